@@ -1,0 +1,34 @@
+"""The contract between an LLM engine and its hardware backends."""
+
+from tokenplane import checks, kernels
+from tokenplane.backend import Backend, Probe
+from tokenplane.buffers import DTYPES, FLOAT_DTYPES, Array, Buffer, BufferSpec, MemoryInfo, Purpose
+from tokenplane.capabilities import Capabilities, Peaks
+from tokenplane.device import Device
+from tokenplane.discovery import BackendInfo, list_backends
+from tokenplane.errors import (
+    DeviceLostError,
+    InvalidInputError,
+    OutOfMemoryError,
+    PluginError,
+    TokenplaneError,
+    UnsupportedError,
+)
+from tokenplane.handles import Event, Trace
+from tokenplane.hookspecs import hookimpl
+from tokenplane.host import host_memory_available, host_threads
+from tokenplane.l2 import L2Grant, L2Policy, L2State
+from tokenplane.opening import open_device
+from tokenplane.paging import PagedKVCacheConfig, PageGeometry, PageTableLayout, PageTableRequest, PageTableUse
+from tokenplane.quantization import QuantFormat, QuantizedArray
+from tokenplane.tracing import Step, TraceConfig, WarmupConfig
+from tokenplane.versions import CONTRACT_VERSION
+
+__all__ = [
+    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "Array", "Backend", "BackendInfo", "Buffer", "BufferSpec",
+    "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant", "L2Policy", "L2State",
+    "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout", "PageTableRequest", "PageTableUse",
+    "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray", "Step",
+    "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "hookimpl",
+    "host_memory_available", "host_threads", "kernels", "list_backends", "open_device",
+]  # fmt: skip

@@ -1,0 +1,191 @@
+"""Buffers: what is asked for, and the opaque name that stands for it afterwards."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenplane import checks
+from tokenplane.errors import InvalidInputError
+from tokenplane.quantization import QuantFormat, QuantizedArray
+
+if TYPE_CHECKING:
+    from tokenplane.device import Device
+
+Array: TypeAlias = NDArray[Any]
+
+FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "int32": np.dtype(np.int32),
+}
+
+
+class Purpose(enum.Enum):
+    """What a buffer is for, so that a backend can choose its layout."""
+
+    WEIGHT = "weight"
+    """[outputs, inputs]: the matrix of a `Linear`, and the table of an `Embedding` tied to it."""
+    EMBEDDING = "embedding"
+    """[vocabulary, width]: a table that only `Embedding` reads."""
+    CONSTANT = "constant"
+    """A norm's scale, a bias or a rotary table."""
+    ACTIVATION = "activation"
+    """What kernels compute, one row a token."""
+    INPUT = "input"
+    """A small array that the host rewrites between steps: tokens, positions, page tables."""
+    PAGED_KV = "paged_kv"
+    """[blocks, KV heads, block size, head size]: one layer's keys, or its values."""
+    LORA_PAGES = "lora_pages"
+    """[pages, slots, page width]: adapter weights."""
+    RECURRENT_STATE = "recurrent_state"
+    """[slots, heads, head size, state size]."""
+    CONV_STATE = "conv_state"
+    """[slots, channels, taps]."""
+
+
+READ_ONLY = frozenset({Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.CONSTANT})
+"""The purposes that no kernel writes."""
+
+_RANKS = {Purpose.WEIGHT: 2, Purpose.EMBEDDING: 2, Purpose.PAGED_KV: 4}
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, tuple) and bool(shape) and all(checks.is_integer(n) and n > 0 for n in shape)
+
+
+@attrs.frozen(kw_only=True)
+class BufferSpec:
+    """A request for a buffer. The shape is logical: a backend may repack, pad or tile."""
+
+    shape: tuple[int, ...] = attrs.field(validator=checks.rule(_is_shape, "a tuple of positive integers"))
+    dtype: str = attrs.field(default="float32", validator=checks.one_of(DTYPES))
+    purpose: Purpose = attrs.field(default=Purpose.ACTIVATION, validator=checks.one_of(tuple(Purpose)))
+    memory: str = "device"
+    """"device", "host", "pinned", or another of the backend's `Capabilities.memories`."""
+    scratch: bool = False
+    """A scratch buffer is only a name: the backend may rebind it, and it is undefined after its step."""
+    bounds: range | None = None
+    """The values that an int32 buffer may hold. Core checks every write, so a kernel may trust them."""
+    quantization: QuantFormat | None = None
+    """If set, the buffer is written and read whole, as a `QuantizedArray`, and `dtype` is not used."""
+    name: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.shape) != _RANKS.get(self.purpose, len(self.shape)):
+            raise InvalidInputError(f"{self} must have {_RANKS[self.purpose]} axes")
+        if self.scratch and self.purpose is not Purpose.ACTIVATION:
+            raise InvalidInputError(f"{self} cannot be scratch: only an activation can")
+        if self.bounds is not None and not (
+            self.dtype == "int32"
+            and not self.scratch
+            and isinstance(self.bounds, range)
+            and self.bounds.step == 1
+            and -(2**31) <= self.bounds.start < self.bounds.stop <= 2**31
+        ):
+            raise InvalidInputError(f"{self}: bounds are a non-empty range, on a persistent int32 buffer")
+        if self.quantization is not None and (
+            self.purpose not in (Purpose.WEIGHT, Purpose.EMBEDDING) or self.shape[1] % self.quantization.group_size
+        ):
+            raise InvalidInputError(
+                f"{self}: only a weight or an embedding whose columns are a multiple of "
+                f"{self.quantization.group_size} can take this format"
+            )
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return DTYPES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        """The size with no padding."""
+        if self.quantization is not None:
+            return math.ceil(math.prod(self.shape) * self.quantization.bits_per_weight / 8)
+        return math.prod(self.shape) * self.numpy_dtype.itemsize
+
+    def __str__(self) -> str:
+        dtype = self.quantization.feature if self.quantization else self.dtype
+        return f"{self.name or self.purpose.value} ({dtype}{list(self.shape)})"
+
+    def check_rows(self, start: int, stop: int) -> None:
+        """Refuse a range that is not within the first axis."""
+        if not (checks.is_integer(start) and checks.is_integer(stop) and 0 <= start < stop <= self.shape[0]):
+            raise InvalidInputError(f"rows {start} to {stop} are not a non-empty range within {self}")
+        if self.quantization is not None and stop - start != self.shape[0]:
+            raise InvalidInputError(f"{self} is quantised, so it is transferred whole")
+
+    def check_copy(self, target: BufferSpec, source_start: int, target_start: int, count: int) -> None:
+        """Refuse a copy to another kind of row, or past either end."""
+        if (self.dtype, self.quantization, self.shape[1:]) != (target.dtype, target.quantization, target.shape[1:]):
+            raise InvalidInputError(f"{self} cannot be copied to {target}: dtype and row shape must match")
+        self.check_rows(source_start, source_start + count)
+        target.check_rows(target_start, target_start + count)
+
+    def prepare(self, data: object, start: int) -> Array | QuantizedArray:
+        """`data` as the `write` hook takes it for the rows from `start`, or an error."""
+        if self.quantization is not None:
+            if not isinstance(data, QuantizedArray) or (data.format, data.shape) != (self.quantization, self.shape):
+                raise InvalidInputError(f"{self} takes a QuantizedArray of its shape, in {self.quantization}")
+            self.check_rows(start, start + len(data))
+            return data
+        array = np.asarray(data)
+        if array.shape[1:] != self.shape[1:] or not array.ndim or array.dtype.kind in "OSUc":
+            raise InvalidInputError(f"data of {array.dtype}{list(array.shape)} does not fit {self}")
+        self.check_rows(start, start + len(array))
+        if self.dtype == "int32":
+            self._check_integers(array)
+        return np.ascontiguousarray(array, DTYPES[self.dtype])
+
+    def _check_integers(self, array: Array) -> None:
+        if array.dtype.kind not in "iu":
+            raise InvalidInputError(f"{self} takes integers, not {array.dtype}")
+        bounds = self.bounds or range(-(2**31), 2**31)
+        # A NumPy reduction costs more than a short list, and most of these writes are short.
+        values = array.ravel().tolist() if array.size <= 64 else (int(array.min()), int(array.max()))
+        for value in (min(values), max(values)):
+            if value not in bounds:
+                raise InvalidInputError(f"{value} is outside {bounds.start} to {bounds.stop - 1}, the range of {self}")
+
+
+@attrs.define(eq=False, repr=False)
+class Buffer:
+    """An allocation. `handle` is whatever the backend's `allocate` returned; no one else looks inside."""
+
+    spec: BufferSpec
+    handle: Any
+    """The backend may assign it anew for a scratch buffer."""
+    device: Device
+    freed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype
+
+    def __repr__(self) -> str:
+        return str(self.spec)
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.device.free(self)
+
+
+@attrs.frozen(kw_only=True)
+class MemoryInfo:
+    """The bytes of one kind of memory that this device may use, and how many of them are not allocated."""
+
+    total: int
+    free: int

@@ -1,0 +1,112 @@
+"""What an open device declares about itself. The engine and the conformance suite adapt to it."""
+
+import attrs
+
+from tokenplane import checks
+from tokenplane.buffers import FLOAT_DTYPES, BufferSpec, Purpose
+from tokenplane.errors import UnsupportedError
+from tokenplane.quantization import QuantFormat
+
+_float_dtypes = checks.rule(
+    lambda names: isinstance(names, tuple) and bool(names) and set(names) <= set(FLOAT_DTYPES),
+    f"a non-empty tuple of {', '.join(FLOAT_DTYPES)}",
+)
+
+
+@attrs.frozen(kw_only=True)
+class Capabilities:
+    """Every default is that of a simple float32 device with no restriction."""
+
+    device_name: str = "unknown"
+    sdk_version: str = ""
+    ran_on: str = attrs.field(default="hardware", validator=checks.one_of(("hardware", "emulator", "mock")))
+
+    # Precision
+    weight_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_float_dtypes)
+    """Weights stored in one of these keep their width; any other is converted to the first."""
+    weight_formats: tuple[QuantFormat, ...] = ()
+    """The quantised formats that it can store. A buffer in any other lives on the fallback backend."""
+    kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_float_dtypes)
+    """The first is the default."""
+    activation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
+    """The dtype of activations, logits and constants."""
+    accumulation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
+    quantized_activation_bits: int | None = attrs.field(default=None, validator=checks.integer(2, optional=True))
+    """If set, a `Linear` over quantised weights may round its input to signed integers of this width,
+    scaled by the largest magnitude in each row and weight group."""
+    batch_invariant: bool = False
+    """A row's result has the same bits whatever the other rows, the chunking and the block size."""
+
+    # Memory
+    memories: tuple[str, ...] = ("device",)
+    """The values that `BufferSpec.memory` may take."""
+    copy_streams: int = attrs.field(default=0, validator=checks.integer(0))
+    """How many streams a copy may name."""
+    lazy_memory: bool = False
+    """An allocation costs nothing until it is written, so the engine reuses pages before it takes new ones."""
+    tied_embeddings: bool = True
+    """One `WEIGHT` buffer can serve both `Embedding` and `Linear`. If not, the engine stores two."""
+    finite_kv: bool = False
+    """Attention is only right if the unused slots of the cache are finite."""
+
+    # Shapes
+    default_block_size: int = attrs.field(default=16, validator=checks.integer())
+    block_size_multiple: int = attrs.field(default=1, validator=checks.integer())
+    head_sizes: tuple[int, ...] | None = None
+    """None: any."""
+    max_sequences: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
+    """The most sequences in one step."""
+    max_rows: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
+    """The most rows in one step, padding included."""
+    decode_batch_sizes: tuple[int, ...] | None = None
+    """The sizes to which a decode batch is padded. None: powers of two."""
+    prefill_lengths: tuple[int, ...] | None = None
+    """The lengths to which a prefill chunk is padded. None: powers of two."""
+    step_work: int | None = None
+    """The multiply-adds that take about a second. The default chunk is cut to it, so that steps stay short."""
+
+    # Steps
+    mixed_steps: bool = True
+    """A step may hold any number of rows for each sequence. If not, a step is all decode or all prefill,
+    and in a prefill step each sequence is padded to the same number of rows."""
+    chunk_alignment: int = attrs.field(default=1, validator=checks.integer())
+    """A prefill chunk starts at a position that is a multiple of this. It needs `mixed_steps=False`."""
+    capture_anytime: bool = True
+    """If not, the engine runs every shape, allocates every input, and captures, all before it serves."""
+
+    def __attrs_post_init__(self) -> None:
+        checks.require(self.chunk_alignment == 1 or not self.mixed_steps, "chunk_alignment needs mixed_steps=False")
+        checks.require(
+            self.default_block_size % self.block_size_multiple == 0,
+            f"default_block_size {self.default_block_size} is not a multiple of {self.block_size_multiple}",
+        )
+
+    def check_buffer(self, spec: BufferSpec, backend: str) -> None:
+        """Raise `UnsupportedError` if `spec` is past a declared limit."""
+
+        def among(setting: str, value: object, choices: tuple[object, ...]) -> None:
+            if value not in choices:
+                remedy = ", ".join(map(str, choices))
+                raise UnsupportedError(f"{setting} {value} is not supported by {backend}: use one of {remedy}")
+
+        among("memory", spec.memory, self.memories)
+        if spec.purpose in (Purpose.WEIGHT, Purpose.EMBEDDING) and spec.quantization is None:
+            among("weight dtype", spec.dtype, self.weight_dtypes)
+        if spec.purpose is Purpose.PAGED_KV:
+            _, _, block_size, head_size = spec.shape
+            among("KV cache dtype", spec.dtype, self.kv_dtypes)
+            among("head size", head_size, self.head_sizes or (head_size,))
+            if block_size % self.block_size_multiple:
+                raise UnsupportedError(
+                    f"block_size {block_size} is not supported by {backend}: "
+                    f"use a multiple of {self.block_size_multiple}"
+                )
+
+
+@attrs.frozen(kw_only=True)
+class Peaks:
+    """A device's measured limits, which a benchmark compares its figures with."""
+
+    read_bytes_per_second: float
+    flops: float
+    """A multiply-add counts as two."""

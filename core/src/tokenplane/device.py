@@ -1,0 +1,358 @@
+"""An open device: the one way to a backend's hooks. It checks every call and owns what is allocated."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+import numpy as np
+
+from tokenplane import checks
+from tokenplane.backend import Backend, new_manager
+from tokenplane.buffers import Array, Buffer, BufferSpec, MemoryInfo
+from tokenplane.capabilities import Capabilities, Peaks
+from tokenplane.defaults import Defaults, Relauncher
+from tokenplane.errors import DeviceLostError, InvalidInputError, OutOfMemoryError, PluginError, UnsupportedError
+from tokenplane.fallback import Fallback
+from tokenplane.handles import ActivePolicy, Event, Launch, Trace
+from tokenplane.kernels import Kernel
+from tokenplane.l2 import L2Grant, L2Policy, L2State
+from tokenplane.paging import PageGeometry, PageTableLayout, PageTableRequest
+from tokenplane.quantization import QuantizedArray
+from tokenplane.tracing import make_step
+from tokenplane.versions import version_needed
+
+
+class Device:
+    """Made by `open_device`. It has a pluggy manager of its own, so no hook call reaches another device."""
+
+    def __init__(
+        self, name: str, backend: Backend, extensions: Sequence[object], open_host: Callable[[], Device] | None
+    ) -> None:
+        self.name = name
+        self.backend = backend
+        """The plugin's own object, for an extension that uses the native handles that it publishes."""
+        manager = new_manager()
+        self._hooks = manager.hook
+        own = [Defaults(manager.hook), backend, Relauncher(manager.hook)]
+        for plugin in (*own, *extensions):
+            manager.register(plugin)
+        self._extension_claims = manager.subset_hook_caller("supports", own) if extensions else None
+        self._lock = threading.RLock()
+        self._fallback = Fallback(self, open_host)
+        self._buffers: dict[Buffer, None] = {}
+        self._traces: list[Trace] = []
+        self._policies: list[ActivePolicy] = []
+        self._closed = False
+        self._lost: DeviceLostError | None = None
+        try:
+            self.capabilities: Capabilities = self._answer(Capabilities, self._hooks.capabilities)
+            self._hooks.device_opened(device=self)
+        except BaseException:
+            self.close()
+            raise
+        atexit.register(self.close)
+
+    # Cache allocation
+
+    def allocate(self, spec: BufferSpec) -> Buffer:
+        """A new buffer. Its contents are undefined, but always within its bounds if it has any."""
+        with self._lock:
+            if not self._can_hold(spec):
+                kind = spec.quantization or f"{spec.dtype} {spec.purpose.value} buffers"
+                return self._fallback.host_for(str(kind)).allocate(spec)
+            self.capabilities.check_buffer(spec, self.name)
+            try:
+                buffer = Buffer(spec, self._answer(object, self._hooks.allocate, spec=spec), self)
+            except MemoryError as error:
+                raise OutOfMemoryError(f"{self.name} has no room for {spec}, of {spec.nbytes:,} bytes") from error
+            self._buffers[buffer] = None
+            if spec.bounds is not None:
+                with ExitStack() as guard:
+                    guard.enter_context(buffer)
+                    self.write(buffer, np.full(spec.shape, spec.bounds.start))
+                    guard.pop_all()
+            return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        """Free a buffer, and release the traces that use it. Freeing it again does nothing."""
+        with self._lock:
+            if buffer.freed:
+                return
+            owner = self._owner(buffer)
+            if any(active.policy.buffer is buffer for active in self._policies):
+                raise InvalidInputError(f"{buffer} is under an L2 policy: leave the policy before freeing it")
+            for trace in [trace for trace in self._traces if buffer in trace.buffers]:
+                self.release(trace)
+            if owner is not self:
+                return owner.free(buffer)
+            self._fallback.forget(buffer)
+            del self._buffers[buffer]
+            try:
+                self._undo(self._hooks.free, buffer=buffer)
+            finally:
+                buffer.freed, buffer.handle = True, None
+
+    def write(self, buffer: Buffer, data: Any, *, start: int = 0) -> None:
+        """Store an array, rounded to the buffer's dtype, in the rows from `start`."""
+        with self._lock:
+            owner = self._owner(buffer)
+            self._fallback.forget(buffer)
+            owner._call(owner._hooks.write, buffer=buffer, data=buffer.spec.prepare(data, start), start=start)
+
+    def read(self, buffer: Buffer, *, start: int = 0, stop: int | None = None) -> Array:
+        """A copy of the rows from `start` to `stop`. It waits for queued work."""
+        if buffer.spec.quantization is not None:
+            raise InvalidInputError(f"{buffer} is quantised: use read_quantized")
+        return cast(Array, self._read(np.ndarray, buffer, start, stop))
+
+    def read_quantized(self, buffer: Buffer) -> QuantizedArray:
+        """A copy of the whole of a quantised buffer."""
+        checks.require(buffer.spec.quantization, f"{buffer} is not quantised: use read")
+        return cast(QuantizedArray, self._read(QuantizedArray, buffer, 0, None))
+
+    def copy(
+        self,
+        source: Buffer,
+        target: Buffer,
+        *,
+        source_start: int = 0,
+        target_start: int = 0,
+        count: int | None = None,
+        stream: int | None = None,
+    ) -> Event:
+        """Copy `count` rows (None: the rest of `source`). After naming a stream, `wait` before using them."""
+        count = source.shape[0] - source_start if count is None else count
+        source.spec.check_copy(target.spec, source_start, target_start, count)
+        checks.require(source is not target or abs(source_start - target_start) >= count, "the two ranges overlap")
+        streams = self.capabilities.copy_streams
+        if stream is not None and not (checks.is_integer(stream) and 0 <= stream < streams):
+            raise UnsupportedError(f"stream {stream} is not supported by {self.name}, which has {streams}")
+        with self._lock:
+            owners = {self._owner(source), self._owner(target)}
+            if owners != {self} or target.spec.bounds not in (None, source.spec.bounds):
+                # Through the host, where the target's bounds are checked.
+                self.write(target, self._read(object, source, source_start, source_start + count), start=target_start)
+                return Event(self, True)
+            self._fallback.forget(target)
+            rows = {"source_start": source_start, "target_start": target_start, "count": count}
+            return Event(self, self._call(self._hooks.copy, source=source, target=target, stream=stream, **rows))
+
+    def wait(self, event: Event | None = None) -> None:
+        """Block until a copy is complete; with no event, until all queued work is."""
+        if event is None:
+            self._call(self._hooks.synchronize)
+        elif event.handle is not True:
+            event.device._call(event.device._hooks.wait_event, event=event.handle)
+
+    def is_done(self, event: Event) -> bool:
+        return event.handle is True or bool(event.device._call(event.device._hooks.event_done, event=event.handle))
+
+    def memory_info(self, memory: str = "device") -> MemoryInfo:
+        self.capabilities.check_buffer(BufferSpec(shape=(1,), memory=memory), self.name)
+        return cast(MemoryInfo, self._answer(MemoryInfo, self._hooks.memory_info, memory=memory))
+
+    # Page-table resolution
+
+    def resolve_page_layout(self, geometry: PageGeometry) -> PageTableLayout:
+        return cast(PageTableLayout, self._answer(PageTableLayout, self._hooks.resolve_page_layout, geometry=geometry))
+
+    def spare_blocks(self, geometry: PageGeometry, layout: PageTableLayout) -> int:
+        return cast(int, self._answer(int, self._hooks.spare_blocks, geometry=geometry, layout=layout))
+
+    def fill_page_table(self, request: PageTableRequest) -> Array:
+        table: Array = self._answer(np.ndarray, self._hooks.fill_page_table, request=request)
+        shape = (len(request.blocks), request.layout.width(request.use))
+        if table.shape != shape or table.dtype != np.int32:
+            raise PluginError(f"{self.name} filled a table of {table.dtype}{table.shape}, not int32{shape}")
+        return table
+
+    # Kernel launch
+
+    def supports(self, kernel: Kernel) -> bool:
+        """Whether the kernel runs with no fallback, whole or split."""
+        with self._lock:
+            return all(launch.by != "fallback" for launch in self._route(kernel))
+
+    def launch(self, kernel: Kernel) -> None:
+        """Run or queue a kernel, splitting it or falling back as needed."""
+        with self._lock:
+            for launch in self._admit([kernel]):
+                self._run(launch)
+
+    @property
+    def fallbacks(self) -> dict[str, int]:
+        """How often each kind of kernel has run on the fallback backend."""
+        return dict(self._fallback.counts.copy())
+
+    # Trace capture
+
+    def capture(self, kernels: Sequence[Kernel]) -> Trace:
+        """Record a step without running it. Each kernel that runs elsewhere splits the record in two."""
+        with self._lock, ExitStack() as guard:
+            launches = self._admit(kernels)
+            buffers = frozenset(buffer for kernel in kernels for buffer in kernel.buffers)
+            trace = guard.enter_context(Trace(self, buffers, tuple(self._policies)))
+            self._traces.append(trace)
+            done = 0
+            for native, group in itertools.groupby(launches, lambda launch: launch.by == "backend"):
+                run = list(group)
+                done += len(run)
+                if native:
+                    later = make_step([launch.kernel for launch in launches[done:]], ()).inputs
+                    step = make_step([launch.kernel for launch in run], set(later))
+                    trace.segments.append(self._call(self._hooks.capture_trace, step=step))
+                else:
+                    trace.segments += run
+            guard.pop_all()
+            return trace
+
+    def replay(self, trace: Trace) -> None:
+        """Run or queue a captured step, over the present contents of its buffers."""
+        with self._lock:
+            if trace.released or trace.device is not self:
+                raise InvalidInputError("this trace is another device's, or was released with a buffer or policy")
+            for segment in trace.segments:
+                if isinstance(segment, Launch):
+                    self._run(segment)
+                else:
+                    self._call(self._hooks.replay_trace, record=segment)
+
+    def release(self, trace: Trace) -> None:
+        """Release a trace. Releasing it again does nothing."""
+        checks.require(trace.device is self, "this trace is another device's")
+        with self._lock, ExitStack() as records:
+            if not trace.released:
+                trace.released = True
+                self._traces.remove(trace)
+                for segment in trace.segments:
+                    if not isinstance(segment, Launch):
+                        records.callback(self._undo, self._hooks.release_trace, record=segment)
+
+    # L2 policy
+
+    @contextmanager
+    def l2_policy(self, policy: L2Policy) -> Iterator[L2Grant]:
+        """Apply a policy for a `with` block. Leaving it releases the traces that were captured inside."""
+        with self._lock:
+            active = ActivePolicy(policy, L2Grant())
+            if self._owner(policy.buffer) is self:
+                active.grant = self._answer(L2Grant, self._hooks.apply_l2_policy, policy=policy)
+                self._policies.append(active)
+        try:
+            yield active.grant
+        finally:
+            with self._lock:
+                while active in self._policies:
+                    self._leave_policy()
+
+    def l2_state(self) -> L2State:
+        return cast(L2State, self._answer(L2State, self._hooks.l2_state))
+
+    # The device's life
+
+    def measure_peaks(self) -> Peaks | None:
+        return cast(Peaks | None, self._call(self._hooks.measure_peaks))
+
+    def close(self) -> None:
+        """Release everything and give the device back, even if a part of that fails."""
+        with self._lock, ExitStack() as steps:  # The steps run from the last to the first.
+            if self._closed:
+                return
+            atexit.unregister(self.close)
+            steps.callback(self._hooks.close_device)
+            steps.callback(setattr, self, "_closed", True)
+            if self._fallback.host is not None:
+                steps.callback(self._fallback.host.close)
+            for buffer in self._buffers:
+                steps.callback(self.free, buffer)
+            for _ in self._policies:
+                steps.callback(self._leave_policy)
+            for trace in self._traces:
+                steps.callback(self.release, trace)
+
+    def __enter__(self) -> Device:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, hook: Any, **arguments: Any) -> Any:
+        with self._lock:
+            if self._closed:
+                raise InvalidInputError(f"device {self.name} is closed")
+            if self._lost is not None:
+                raise DeviceLostError(str(self._lost))
+            try:
+                return hook(**arguments)
+            except DeviceLostError as error:
+                self._lost = error
+                raise
+
+    def _answer(self, kind: type, hook: Any, **arguments: Any) -> Any:
+        answer = self._call(hook, **arguments)
+        if answer is None or not isinstance(answer, kind):
+            raise PluginError(f"{self.name} answered {hook.name} with {answer!r:.60}, not {kind.__name__}")
+        return answer
+
+    def _undo(self, hook: Any, **arguments: Any) -> None:
+        """Call a hook that releases something. A lost device has nothing left to release."""
+        if self._lost is None:
+            self._call(hook, **arguments)
+
+    def _read(self, kind: type, buffer: Buffer, start: int, stop: int | None) -> Any:
+        spec = buffer.spec
+        stop = spec.shape[0] if stop is None else stop
+        spec.check_rows(start, stop)
+        with self._lock:
+            owner = self._owner(buffer)
+            return owner._answer(kind, owner._hooks.read, buffer=buffer, start=start, stop=stop)
+
+    def _owner(self, buffer: Buffer) -> Device:
+        if buffer.freed:
+            raise InvalidInputError(f"{buffer} was freed")
+        if buffer.device is not self and buffer.device is not self._fallback.host:
+            raise InvalidInputError(f"{buffer} belongs to another device")
+        return buffer.device
+
+    def _can_hold(self, spec: BufferSpec) -> bool:
+        known = version_needed(spec) <= self.backend.contract_version
+        formats = self.capabilities.weight_formats
+        return known and (spec.quantization is None or spec.quantization in formats or self.backend.runs_fallbacks)
+
+    def _route(self, kernel: Kernel) -> list[Launch]:
+        if {self._owner(buffer) for buffer in kernel.buffers} == {self}:
+            if self._extension_claims is not None and self._extension_claims(kernel=kernel):
+                return [Launch(kernel, "extension")]
+            known = version_needed(kernel) <= self.backend.contract_version
+            if known and self._call(self._hooks.supports, kernel=kernel):
+                return [Launch(kernel, "backend")]
+        if parts := kernel.decompose():
+            return [launch for part in parts for launch in self._route(part)]
+        return [Launch(kernel, "fallback")]
+
+    def _admit(self, kernels: Sequence[Kernel]) -> list[Launch]:
+        """Route the kernels, and refuse before any of them runs if one needs a fallback that is off."""
+        launches = [launch for kernel in kernels for launch in self._route(kernel)]
+        for launch in launches:
+            if launch.by == "fallback":
+                self._fallback.admit(launch.kernel)
+        return launches
+
+    def _run(self, launch: Launch) -> None:
+        if launch.by == "fallback":
+            self._fallback.run(launch.kernel)
+        else:
+            self._call(self._hooks.launch, kernel=launch.kernel)
+
+    def _leave_policy(self) -> None:
+        active = self._policies.pop()
+        with ExitStack() as steps:
+            steps.callback(self._undo, self._hooks.restore_l2_policy, policy=active.policy, grant=active.grant)
+            for trace in self._traces:
+                if active in trace.policies:
+                    steps.callback(self.release, trace)

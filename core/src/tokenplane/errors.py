@@ -1,0 +1,25 @@
+"""The kinds of expected failure."""
+
+
+class TokenplaneError(Exception):
+    """An expected failure. Its message names the cause and, where there is one, the remedy."""
+
+
+class InvalidInputError(TokenplaneError, ValueError):
+    """A value breaks a rule, whatever the backend. Nothing was changed."""
+
+
+class UnsupportedError(TokenplaneError):
+    """The request is well formed, but this backend or this release cannot do it."""
+
+
+class OutOfMemoryError(TokenplaneError):
+    """There is too little memory. The device is still usable."""
+
+
+class DeviceLostError(TokenplaneError):
+    """The device can do no more work. Only closing it is still allowed."""
+
+
+class PluginError(TokenplaneError):
+    """A backend or an extension is missing, broken, or has no usable device."""

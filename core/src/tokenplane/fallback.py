@@ -1,0 +1,131 @@
+"""Runs a kernel that a backend declined, through host memory, on a backend that is fit for that."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from tokenplane.buffers import READ_ONLY, Array, Buffer
+from tokenplane.errors import InvalidInputError, UnsupportedError
+from tokenplane.kernels import Kernel
+from tokenplane.kernels.attention import PagedKernel
+
+if TYPE_CHECKING:
+    from tokenplane.device import Device
+
+log = logging.getLogger("tokenplane")
+
+
+class Fallback:
+    """One device's way out. The host device is opened when it is first needed."""
+
+    def __init__(self, device: Device, open_host: Callable[[], Device] | None) -> None:
+        self._device = device
+        self._open_host = open_host
+        self._constants: dict[Buffer, Buffer] = {}  # Host copies of weights, kept until those are rewritten.
+        self._reported: set[str] = set()
+        self.host: Device | None = None
+        self.counts: Counter[str] = Counter()
+
+    def host_for(self, what: str) -> Device:
+        """The host device, for `what` the backend lacks. Says so once, or refuses if fallbacks are off."""
+        if self._open_host is None:
+            raise UnsupportedError(f"{self._device.name} does not support {what}, and fallback is off")
+        if self.host is None:
+            self.host = self._open_host()
+        if what not in self._reported:
+            self._reported.add(what)
+            log.warning("%s does not support %s: falling back to %s", self._device.name, what, self.host.name)
+        return self.host
+
+    def admit(self, kernel: Kernel) -> Device:
+        return self.host_for(f"this {type(kernel).__name__} kernel ({kernel.feature})")
+
+    def forget(self, buffer: Buffer) -> None:
+        """`buffer` has been rewritten or freed."""
+        if self._constants and (mirror := self._constants.pop(buffer, None)):
+            mirror.device.free(mirror)
+
+    def run(self, kernel: Kernel) -> None:
+        host, device = self.admit(kernel), self._device
+        self.counts[type(kernel).__name__] += 1
+        with ExitStack() as temporaries:
+            mirrors: dict[Buffer, Buffer] = {}
+            blocks: list[int] = []
+            caches: tuple[Buffer, ...] = ()
+            if isinstance(kernel, PagedKernel) and kernel.key_cache.device is not host:
+                blocks, table = self._touched(kernel)
+                if not blocks:
+                    return
+                caches = (kernel.key_cache, kernel.value_cache)
+                for cache in dict.fromkeys(caches):
+                    pages = np.concatenate([device.read(cache, start=a, stop=b) for a, b in _runs(blocks)])
+                    mirrors[cache] = temporaries.enter_context(_upload(host, cache, pages))
+                bounds = range(-1, len(blocks))
+                mirrors[kernel.batch.table] = temporaries.enter_context(
+                    _upload(host, kernel.batch.table, table, bounds=bounds)
+                )
+            for buffer in kernel.buffers:
+                if buffer not in mirrors:
+                    mirrors[buffer] = self._mirror(host, buffer, buffer in kernel.reads, temporaries)
+            host.launch(kernel.with_buffers(mirrors.__getitem__))
+            for buffer in kernel.writes:
+                if buffer in caches:
+                    done = 0
+                    for start, stop in _runs(blocks):
+                        pages = host.read(mirrors[buffer], start=done, stop=done + stop - start)
+                        device.write(buffer, pages, start=start)
+                        done += stop - start
+                elif mirrors[buffer] is not buffer:
+                    device.write(buffer, host.read(mirrors[buffer]))
+
+    def _mirror(self, host: Device, buffer: Buffer, is_read: bool, temporaries: ExitStack) -> Buffer:
+        if buffer.device is host:
+            return buffer
+        if buffer in self._constants:
+            return self._constants[buffer]
+        mirror = host.allocate(attrs.evolve(buffer.spec, memory="device"))
+        with ExitStack() as guard:
+            guard.enter_context(mirror)
+            if is_read:
+                quantized = buffer.spec.quantization is not None
+                host.write(mirror, self._device.read_quantized(buffer) if quantized else self._device.read(buffer))
+            guard.pop_all()
+        if buffer.spec.purpose in READ_ONLY:
+            return self._constants.setdefault(buffer, mirror)
+        return temporaries.enter_context(mirror)
+
+    def _touched(self, kernel: PagedKernel) -> tuple[list[int], Array]:
+        """The blocks that the kernel uses, in order, and its table with them renumbered from 0."""
+        batch, read = kernel.batch, self._device.read
+        table = read(batch.table)
+        used = np.zeros(table.shape, bool)
+        for sequence, rows, first in batch.spans(read(batch.positions), read(batch.starts)):
+            used[sequence, kernel.columns(first, rows.stop - rows.start)] = True
+        blocks, renumbered = np.unique(table[used], return_inverse=True)
+        if len(blocks) and blocks[0] < 0:
+            raise InvalidInputError(f"{batch.table} holds padding where {type(kernel).__name__} needs a block")
+        compact = np.zeros_like(table)
+        compact[used] = renumbered
+        return blocks.tolist(), compact
+
+
+def _upload(host: Device, like: Buffer, data: Array, bounds: range | None = None) -> Buffer:
+    mirror = host.allocate(attrs.evolve(like.spec, shape=data.shape, memory="device", bounds=bounds))
+    host.write(mirror, data)
+    return mirror
+
+
+def _runs(blocks: list[int]) -> list[tuple[int, int]]:
+    """Sorted ids as ranges, so that neighbours move in one transfer."""
+    runs: list[tuple[int, int]] = []
+    for block in blocks:
+        start = runs.pop()[0] if runs and runs[-1][1] == block else block
+        runs.append((start, block + 1))
+    return runs

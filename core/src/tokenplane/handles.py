@@ -1,0 +1,56 @@
+"""What a `Device` hands out besides buffers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from tokenplane.buffers import Buffer
+from tokenplane.kernels import Kernel
+from tokenplane.l2 import L2Grant, L2Policy
+
+if TYPE_CHECKING:
+    from tokenplane.device import Device
+
+
+@attrs.define(eq=False)
+class Event:
+    """The end of a copy. `handle` is True for one that was in order with the launches."""
+
+    device: Device
+    handle: Any
+
+
+@attrs.define(eq=False)
+class ActivePolicy:
+    policy: L2Policy
+    grant: L2Grant
+
+
+@attrs.frozen(eq=False)
+class Launch:
+    """A supported kernel or a fallback, and who runs it."""
+
+    kernel: Kernel
+    by: str
+    """"backend", "extension" or "fallback"."""
+
+
+@attrs.define(eq=False)
+class Trace:
+    """A captured step. It is released on leaving a `with` block, with a buffer that it uses, or with an
+    L2 policy that it was captured under."""
+
+    device: Device
+    buffers: frozenset[Buffer]
+    policies: tuple[ActivePolicy, ...]
+    segments: list[Any] = attrs.Factory(list)
+    """The backend's records, with a `Launch` between two for each kernel that runs elsewhere."""
+    released: bool = False
+
+    def __enter__(self) -> Trace:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.device.release(self)

@@ -1,0 +1,22 @@
+"""The kernel catalogue. Each kernel is a frozen value that names its buffers and static parameters.
+
+Activations are token-major: [rows, width], with heads side by side in a row. A kernel checks its
+shapes and dtypes when it is made, so a backend need not.
+"""
+
+from tokenplane.kernels.attention import KVWrite, PagedAttention, PagedBatch, Rope
+from tokenplane.kernels.base import Kernel
+from tokenplane.kernels.dense import ACTIVATIONS, Activation, Add, Embedding, Gather, Linear, Multiply, RmsNorm
+from tokenplane.kernels.fused import AddRmsNorm, GatedActivation, MultiLinear, RopeKVWrite
+from tokenplane.kernels.selection import Argmax, TopK
+
+BASIC: tuple[type[Kernel], ...] = (
+    Embedding, RmsNorm, Linear, Rope, KVWrite, PagedAttention, Activation, Add, Multiply, Gather, Argmax, TopK,
+)  # fmt: skip
+FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, RopeKVWrite)
+
+__all__ = [
+    "ACTIVATIONS", "BASIC", "FUSED", "Activation", "Add", "AddRmsNorm", "Argmax", "Embedding", "GatedActivation",
+    "Gather", "KVWrite", "Kernel", "Linear", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch", "RmsNorm",
+    "Rope", "RopeKVWrite", "TopK",
+]  # fmt: skip

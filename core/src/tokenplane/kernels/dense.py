@@ -1,0 +1,108 @@
+"""The basic kernels that work row by row."""
+
+import attrs
+
+from tokenplane import checks
+from tokenplane.buffers import Buffer, Purpose
+from tokenplane.kernels.base import RowKernel
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
+
+
+@attrs.frozen(kw_only=True)
+class Embedding(RowKernel):
+    """`out[r] = table[ids[r]]`. The table may be quantised."""
+
+    table: Buffer
+    ids: Buffer
+
+    def _check(self) -> None:
+        size, width = self._expect("table", self.table, None, None, purposes=(Purpose.EMBEDDING, Purpose.WEIGHT))
+        (rows,) = self._expect_indices("ids", self.ids, range(size), None)
+        self._expect_rows(rows, width)
+
+
+@attrs.frozen(kw_only=True)
+class Gather(RowKernel):
+    """`out[r] = x[indices[r]]`. `live` counts rows of `out`."""
+
+    x: Buffer
+    indices: Buffer
+
+    def _check(self) -> None:
+        size, width = self._expect("x", self.x, None, None)
+        (rows,) = self._expect_indices("indices", self.indices, range(size), None)
+        self._expect_rows(rows, width)
+
+
+@attrs.frozen(kw_only=True)
+class RmsNorm(RowKernel):
+    """`out = x / sqrt(mean(x ** 2) + eps) * weight`, over each run of `len(weight)` columns.
+
+    A weight shorter than the row norms each head by itself. `out` may be `x`.
+    """
+
+    x: Buffer
+    weight: Buffer
+    eps: float = attrs.field(validator=checks.number(0))
+
+    _in_place = ("x",)
+
+    def _check(self) -> None:
+        rows, width = self._expect("x", self.x, None, None)
+        (size,) = self._expect("weight", self.weight, None)
+        if width % size:
+            self._refuse(f"needs the length of {self.weight} to divide the width of {self.x}")
+        self._expect_rows(rows, width)
+
+
+@attrs.frozen(kw_only=True)
+class Linear(RowKernel):
+    """`out = x @ weight.T + bias`. The weight is [outputs, inputs], and may be quantised."""
+
+    x: Buffer
+    weight: Buffer
+    bias: Buffer | None = None
+
+    def _check(self) -> None:
+        rows, inputs = self._expect("x", self.x, None, None)
+        outputs, _ = self._expect("weight", self.weight, None, inputs, purposes=(Purpose.WEIGHT,))
+        if self.bias is not None:
+            self._expect("bias", self.bias, outputs)
+        self._expect_rows(rows, outputs)
+
+
+@attrs.frozen(kw_only=True)
+class Activation(RowKernel):
+    """`out = function(x)`. "gelu" is the exact form and "relu2" is ReLU squared. `out` may be `x`."""
+
+    x: Buffer
+    function: str = attrs.field(validator=checks.one_of(ACTIVATIONS))
+
+    _in_place = ("x",)
+
+    def _check(self) -> None:
+        self._expect_rows(*self._expect("x", self.x, None, None))
+
+
+@attrs.frozen(kw_only=True)
+class _Binary(RowKernel):
+    x: Buffer
+    y: Buffer
+
+    _in_place = ("x", "y")
+
+    def _check(self) -> None:
+        shape = self._expect("x", self.x, None, None)
+        self._expect("y", self.y, *shape)
+        self._expect_rows(*shape)
+
+
+@attrs.frozen(kw_only=True)
+class Add(_Binary):
+    """`out = x + y`. `out` may be either."""
+
+
+@attrs.frozen(kw_only=True)
+class Multiply(_Binary):
+    """`out = x * y`. `out` may be either."""

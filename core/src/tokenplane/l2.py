@@ -1,0 +1,60 @@
+"""Hints that part of a buffer should stay in fast memory. They never change a result."""
+
+from typing import Any, Literal
+
+import attrs
+
+from tokenplane import checks
+from tokenplane.buffers import Buffer
+
+
+@attrs.frozen(kw_only=True)
+class L2Policy:
+    """Keep rows `start` to `stop` (None: the end) of `buffer` in fast memory."""
+
+    buffer: Buffer
+    start: int = 0
+    stop: int | None = None
+    hit_ratio: float | Literal["auto"] = attrs.field(
+        default=0.8,
+        validator=checks.rule(lambda v: v == "auto" or (checks.is_number(v) and 0 <= v <= 1), 'from 0 to 1, or "auto"'),
+    )
+    """The share of accesses that persist. "auto" is min(1, granted set-aside / granted window)."""
+    set_aside_bytes: int | None = attrs.field(default=None, validator=checks.integer(0, optional=True))
+    """The fast memory to reserve. None: as much as the rows take."""
+
+    def __attrs_post_init__(self) -> None:
+        self.buffer.spec.check_rows(self.rows.start, self.rows.stop)
+
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.buffer.shape[0] if self.stop is None else self.stop)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the rows, with no padding."""
+        return self.buffer.spec.nbytes * len(self.rows) // self.buffer.shape[0]
+
+
+@attrs.frozen(kw_only=True)
+class L2Grant:
+    """What a policy really got. The default is nothing."""
+
+    window_bytes: int = 0
+    set_aside_bytes: int = 0
+    hit_ratio: float = 0.0
+    handle: Any = attrs.field(default=None, eq=False, repr=False)
+    """Whatever the backend needs to restore the state before."""
+
+
+@attrs.frozen(kw_only=True)
+class L2State:
+    """The device's fast memory, as it stands."""
+
+    capacity_bytes: int = 0
+    """The most that can be set aside."""
+    set_aside_bytes: int = 0
+    window_bytes: int = 0
+    """Of the innermost policy."""
+    hit_ratio: float = 0.0
+    """Of the innermost policy."""

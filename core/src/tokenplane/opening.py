@@ -1,0 +1,70 @@
+"""Turns a backend's name into an open `Device`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from tokenplane import checks, discovery
+from tokenplane.backend import Backend, check_backend, check_hooks, make_options
+from tokenplane.device import Device
+from tokenplane.errors import InvalidInputError, PluginError, TokenplaneError
+
+
+def open_device(
+    backend: str | type[Backend] = "auto",
+    *,
+    options: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    fallback: bool = True,
+    extensions: Sequence[object] = (),
+) -> Device:
+    """Open "auto", a name, "name:index", or device 0 of a `Backend` class that need not be installed.
+
+    `threads` is the backend's option of that name, if it has one. With `fallback=False` a kernel that the
+    backend declines is an error. An extension is an installed one's name, or an object with hooks.
+    """
+    name, index, plugin = _choose(backend)
+    checks.require(options is None or isinstance(options, Mapping), f"backend options are a dict, not {options!r}")
+    given = dict(options or {})
+    if threads is not None:
+        checks.require(checks.is_integer(threads) and threads > 0, f"threads must be 1 or more, not {threads!r}")
+        if "threads" in attrs.fields_dict(plugin.Options) and given.setdefault("threads", threads) != threads:
+            raise InvalidInputError(f"threads is given twice, as {threads} and {given['threads']}: give it once")
+    checks.require(isinstance(extensions, list | tuple), f"extensions must be a list, not {extensions!r}")
+    loaded = [discovery.load_extension(item) if isinstance(item, str) else item for item in extensions]
+    for extension in loaded:
+        try:
+            check_hooks(type(extension))
+        except PluginError as error:
+            raise PluginError(f"extension {type(extension).__name__} is broken: {error}") from None
+    return Device(name, _claim(name, plugin, index, given), loaded, _open_host if fallback else None)
+
+
+def _choose(backend: str | type[Backend]) -> tuple[str, int, type[Backend]]:
+    if not isinstance(backend, str):
+        name = getattr(backend, "__name__", repr(backend))
+        try:
+            return name, 0, check_backend(backend)
+        except PluginError as error:
+            raise PluginError(f"backend {name} is broken: {error}") from None
+    name, colon, index = backend.partition(":")
+    checks.require(not colon or index.isdecimal(), f"backend {backend!r} must be NAME or NAME:INDEX")
+    info = discovery.find_backend(name)
+    if int(index or 0) >= info.devices or info.backend is None:
+        raise PluginError(f"there is no device {backend}: {info.name} has {info.devices}, numbered from 0")
+    return info.name, int(index or 0), info.backend
+
+
+def _claim(name: str, plugin: type[Backend], index: int, options: Mapping[str, Any]) -> Backend:
+    try:
+        return plugin(index, make_options(name, plugin, options))
+    except TokenplaneError:
+        raise
+    except Exception as error:
+        raise PluginError(f"opening {name}:{index} raised {type(error).__name__}: {error}") from error
+
+
+def _open_host() -> Device:
+    name, plugin = discovery.find_fallback()
+    return Device(name, _claim(name, plugin, 0, {}), (), None)

@@ -1,0 +1,134 @@
+"""All five hook families, in host memory."""
+
+from collections.abc import Callable
+from functools import partial
+
+import attrs
+import numpy as np
+
+import tokenplane as tp
+from tokenplane import checks, hookimpl
+from tokenplane_reference.kernels import IMPLEMENTATIONS
+from tokenplane_reference.l2_model import L2Model
+from tokenplane_reference.storage import Storage, footprint
+
+Record = list[Callable[[], None]]
+
+
+@attrs.frozen(kw_only=True)
+class ReferenceOptions:
+    memory_bytes: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
+    """The most that it allocates. None: what the host has free when the device opens."""
+    l2_bytes: int = attrs.field(default=32 << 20, validator=checks.integer(0))
+    """The modelled capacity for set-asides."""
+    l2_window_bytes: int = attrs.field(default=128 << 20, validator=checks.integer(0))
+    """The modelled cap on a window."""
+
+
+class ReferenceBackend(tp.Backend):
+    contract_version = 1
+    priority = 1
+    runs_fallbacks = True
+    Options = ReferenceOptions
+
+    def __init__(self, index: int, options: ReferenceOptions) -> None:
+        self._total = options.memory_bytes or tp.host_memory_available()
+        self._used = 0
+        self._l2 = L2Model(options.l2_bytes, options.l2_window_bytes)
+
+    @hookimpl
+    def capabilities(self) -> tp.Capabilities:
+        return tp.Capabilities(
+            device_name="host",
+            sdk_version=f"NumPy {np.__version__}",
+            weight_formats=(tp.QuantFormat(bits=8, group_size=32), tp.QuantFormat(bits=4, group_size=32)),
+            memories=("device", "host", "pinned"),
+            copy_streams=4,
+            lazy_memory=True,
+            step_work=1 << 35,
+        )
+
+    # Cache allocation. The three memories are one, and a copy on any stream is complete at once.
+
+    @hookimpl
+    def allocate(self, spec: tp.BufferSpec) -> Storage:
+        size, free = footprint(spec), self._total - self._used
+        if size > free:
+            raise tp.OutOfMemoryError(f"reference has no room for {spec}: it needs {size:,} bytes, {free:,} are free")
+        storage = Storage(spec)
+        self._used += size
+        return storage
+
+    @hookimpl
+    def free(self, buffer: tp.Buffer) -> None:
+        self._used -= footprint(buffer.spec)
+
+    @hookimpl
+    def write(self, buffer: tp.Buffer, data: tp.Array | tp.QuantizedArray, start: int) -> None:
+        buffer.handle.write(data, start)
+
+    @hookimpl
+    def read(self, buffer: tp.Buffer, start: int, stop: int) -> tp.Array | tp.QuantizedArray:
+        storage: Storage = buffer.handle
+        return storage.read(start, stop)
+
+    @hookimpl
+    def copy(self, source: tp.Buffer, target: tp.Buffer, source_start: int, target_start: int, count: int) -> bool:
+        target.handle.write(source.handle.read(source_start, source_start + count), target_start)
+        return True
+
+    @hookimpl
+    def memory_info(self) -> tp.MemoryInfo:
+        return tp.MemoryInfo(total=self._total, free=self._total - self._used)
+
+    # Page-table resolution
+
+    @hookimpl
+    def resolve_page_layout(self, geometry: tp.PageGeometry) -> tp.PageTableLayout:
+        return tp.PageTableLayout.resolve(**attrs.asdict(geometry))
+
+    @hookimpl
+    def fill_page_table(self, request: tp.PageTableRequest) -> tp.Array:
+        # No kernel here reads padding, and -1 lets each one prove that.
+        return request.table(-1)
+
+    # Kernel launch. Fused kernels are declined, so that core's decomposition defines them.
+
+    @hookimpl
+    def supports(self, kernel: tp.kernels.Kernel) -> bool:
+        return type(kernel) in IMPLEMENTATIONS
+
+    @hookimpl
+    def launch(self, kernel: tp.kernels.Kernel) -> None:
+        with np.errstate(all="ignore"):
+            IMPLEMENTATIONS[type(kernel)](kernel)
+
+    # Trace capture
+
+    @hookimpl
+    def capture_trace(self, step: tp.Step) -> Record:
+        return [partial(IMPLEMENTATIONS[type(kernel)], kernel) for kernel in step.kernels]
+
+    @hookimpl
+    def replay_trace(self, record: Record) -> None:
+        with np.errstate(all="ignore"):
+            for run in record:
+                run()
+
+    @hookimpl
+    def release_trace(self, record: Record) -> None:
+        record.clear()
+
+    # L2 policy
+
+    @hookimpl
+    def apply_l2_policy(self, policy: tp.L2Policy) -> tp.L2Grant:
+        return self._l2.apply(policy)
+
+    @hookimpl
+    def restore_l2_policy(self) -> None:
+        self._l2.restore()
+
+    @hookimpl
+    def l2_state(self) -> tp.L2State:
+        return self._l2.state()

@@ -1,0 +1,164 @@
+"""What each basic kernel computes. All arithmetic is float32, rounded once when it is stored."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tokenplane import Array, Buffer, InvalidInputError, kernels
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float32])
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: 0.5 * _erfc(-x / math.sqrt(2)) * x,
+    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "sigmoid": _sigmoid,
+}
+
+
+def embedding(k: kernels.Embedding) -> None:
+    _store(k.out, _array(k.table)[_array(k.ids)[_live(k.live)]])
+
+
+def gather(k: kernels.Gather) -> None:
+    _store(k.out, _array(k.x)[_array(k.indices)[_live(k.live)]])
+
+
+def rms_norm(k: kernels.RmsNorm) -> None:
+    x, weight = _load(k.x, k.live), _load(k.weight)
+    heads = x.reshape(-1, len(weight))
+    normed = heads / np.sqrt(np.mean(heads**2, axis=-1, keepdims=True) + np.float32(k.eps)) * weight
+    _store(k.out, normed.reshape(x.shape))
+
+
+def linear(k: kernels.Linear) -> None:
+    product = _load(k.x, k.live) @ k.weight.handle.weight().T
+    _store(k.out, product if k.bias is None else product + _load(k.bias))
+
+
+def activation(k: kernels.Activation) -> None:
+    _store(k.out, ACTIVATIONS[k.function](_load(k.x, k.live)))
+
+
+def add(k: kernels.Add) -> None:
+    _store(k.out, _load(k.x, k.live) + _load(k.y, k.live))
+
+
+def multiply(k: kernels.Multiply) -> None:
+    _store(k.out, _load(k.x, k.live) * _load(k.y, k.live))
+
+
+def rope(k: kernels.Rope) -> None:
+    x = _load(k.x, k.live)
+    positions = _array(k.positions)[_live(k.live)].clip(0)
+    cos, sin = (_array(table)[positions, None].astype(np.float32) for table in (k.cos, k.sin))
+    half = cos.shape[-1]
+    heads = x.reshape(len(x), x.shape[1] // k.head_size, k.head_size)
+    a, b, rest = np.split(heads, [half, 2 * half], axis=-1)
+    _store(k.out, np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).reshape(x.shape))
+
+
+def kv_write(k: kernels.KVWrite) -> None:
+    _, kv_heads, block_size, head_size = k.key_cache.shape
+    for sequence, rows, first in k.batch.spans(_array(k.batch.positions), _array(k.batch.starts)):
+        positions = _array(k.batch.positions)[rows]
+        blocks = _blocks(k, sequence, first, len(positions))[positions // block_size - first // block_size]
+        for new, cache in ((k.keys, k.key_cache), (k.values, k.value_cache)):
+            _array(cache)[blocks, :, positions % block_size] = _array(new)[rows].reshape(-1, kv_heads, head_size)
+
+
+def paged_attention(k: kernels.PagedAttention) -> None:
+    _, kv_heads, block_size, head_size = k.key_cache.shape
+    for sequence, rows, first in k.batch.spans(_array(k.batch.positions), _array(k.batch.starts)):
+        count = rows.stop - rows.start
+        oldest = max(0, first - k.window + 1) if k.window else 0
+        seen = np.arange(oldest, first + count)
+        blocks = _blocks(k, sequence, first, count)[seen // block_size - oldest // block_size]
+        keys, values = (  # [KV heads, 1, seen, head size]
+            _array(cache)[blocks, :, seen % block_size].astype(np.float32).transpose(1, 0, 2)[:, None]
+            for cache in (k.key_cache, k.value_cache)
+        )
+        queries = _array(k.queries)[rows].astype(np.float32)
+        queries = queries.reshape(count, kv_heads, -1, head_size).transpose(1, 2, 0, 3)
+        scores = queries @ keys.swapaxes(-1, -2) * np.float32(k.scale)
+        weights = _softmax(np.where(_visible(k, rows, first, seen), scores, np.float32(-np.inf)))
+        _array(k.out)[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(count, -1)
+
+
+def argmax(k: kernels.Argmax) -> None:
+    x = _load(k.x, k.live)
+    _store(k.out, np.where(np.isfinite(x).all(axis=-1), x.argmax(axis=-1), -1))
+
+
+def top_k(k: kernels.TopK) -> None:
+    x = _load(k.x, k.live)
+    columns = np.argsort(-x, axis=-1, kind="stable")[:, : k.out.shape[1]]
+    scaled = (x - x.max(axis=-1, keepdims=True)) / _load(k.temperatures, k.live)[:, None]
+    _store(k.probabilities, np.take_along_axis(_softmax(scaled), columns, axis=-1))
+    _store(k.out, np.where(np.isfinite(x).all(axis=-1, keepdims=True), columns, -1))
+
+
+IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Any], None]] = {
+    kernels.Embedding: embedding,
+    kernels.Gather: gather,
+    kernels.RmsNorm: rms_norm,
+    kernels.Linear: linear,
+    kernels.Activation: activation,
+    kernels.Add: add,
+    kernels.Multiply: multiply,
+    kernels.Rope: rope,
+    kernels.KVWrite: kv_write,
+    kernels.PagedAttention: paged_attention,
+    kernels.Argmax: argmax,
+    kernels.TopK: top_k,
+}
+
+
+def _visible(k: kernels.PagedAttention, rows: slice, first: int, seen: Array) -> Array:
+    """[rows, seen]: which positions each row of one sequence attends to."""
+    count = rows.stop - rows.start
+    age = np.arange(first, first + count)[:, None] - seen
+    visible: Array = (age >= 0) & (age < (k.window or np.inf))
+    if k.mask is not None:
+        mask = _array(k.mask)[rows, :count] != 0
+        in_step = len(seen) - count
+        visible[:, in_step : in_step + mask.shape[1]] &= mask | (np.eye(count, mask.shape[1]) != 0)
+    return visible
+
+
+def _blocks(k: kernels.KVWrite | kernels.PagedAttention, sequence: int, first: int, count: int) -> Array:
+    blocks = _array(k.batch.table)[sequence, k.columns(first, count)]
+    if (blocks < 0).any():
+        raise InvalidInputError(f"{k.batch.table} holds padding where sequence {sequence} needs a block")
+    return blocks
+
+
+def _softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _array(buffer: Buffer) -> Array:
+    array: Array = buffer.handle.array
+    return array
+
+
+def _live(live: Buffer | None) -> slice:
+    return slice(None if live is None else int(_array(live)[0]))
+
+
+def _load(buffer: Buffer, live: Buffer | None = None) -> Array:
+    return _array(buffer)[_live(live)].astype(np.float32, copy=False)
+
+
+def _store(buffer: Buffer, rows: Array) -> None:
+    _array(buffer)[: len(rows)] = rows

@@ -1,0 +1,58 @@
+"""A buffer's storage: one array of its logical shape."""
+
+import copy
+import mmap
+
+import numpy as np
+
+from tokenplane import Array, BufferSpec, OutOfMemoryError, Purpose, QuantizedArray
+
+
+def footprint(spec: BufferSpec) -> int:
+    """The bytes that a buffer may come to take here, where a weight is also kept as float32."""
+    if spec.purpose is Purpose.WEIGHT and (spec.dtype != "float32" or spec.quantization):
+        return spec.nbytes + 4 * spec.shape[0] * spec.shape[1]
+    return spec.nbytes
+
+
+class Storage:
+    def __init__(self, spec: BufferSpec) -> None:
+        self._spec = spec
+        self._quantized: QuantizedArray | None = None
+        self._widened: Array | None = None
+        self.array: Array = _untouched(spec) if spec.quantization is None else np.zeros(spec.shape, np.float32)
+
+    def write(self, data: Array | QuantizedArray, start: int) -> None:
+        self._widened = None
+        if isinstance(data, QuantizedArray):
+            self._quantized, self.array = copy.deepcopy(data), data.dequantize()
+        else:
+            self.array[start : start + len(data)] = data
+
+    def read(self, start: int, stop: int) -> Array | QuantizedArray:
+        format = self._spec.quantization
+        if format is None:
+            return self.array[start:stop].copy()
+        if self._quantized is not None:
+            return copy.deepcopy(self._quantized)
+        values = np.zeros(self._spec.shape, np.int8)
+        groups = values[:, :: format.group_size].copy()
+        zeros = groups if format.zero_points else None
+        return QuantizedArray(format=format, values=values, scales=groups.astype(format.scale_dtype), zeros=zeros)
+
+    def weight(self) -> Array:
+        """The matrix as float32. It is kept, since widening it costs more than a product with it."""
+        if self._widened is None:
+            self._widened = self.array.astype(np.float32, copy=False)
+        return self._widened
+
+
+def _untouched(spec: BufferSpec) -> Array:
+    if spec.purpose is not Purpose.PAGED_KV:
+        return np.zeros(spec.shape, spec.numpy_dtype)
+    # NumPy asks for huge pages, with which one token would commit megabytes of each layer's cache.
+    try:
+        pages = mmap.mmap(-1, spec.nbytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise OutOfMemoryError(f"reference cannot map {spec}: {error}") from error
+    return np.frombuffer(pages, np.uint8).view(spec.numpy_dtype).reshape(spec.shape)
