@@ -36,6 +36,7 @@ class Device:
         self.name = name
         self.backend = backend
         """The plugin's own object, for an extension that uses the native handles that it publishes."""
+        self.allows_fallback = open_host is not None
         manager = new_manager()
         self._hooks = manager.hook
         own = [Defaults(manager.hook), backend, Relauncher(manager.hook)]

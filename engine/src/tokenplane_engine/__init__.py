@@ -1,0 +1,11 @@
+"""Runs language models on any Tokenplane backend."""
+
+from tokenplane_engine.llm import LLM
+from tokenplane_engine.outputs import CompletionOutput, Piece, RequestOutput, Stats
+from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.prompts import Prompt
+from tokenplane_engine.request import RequestHandle, Stream
+
+__all__ = [
+    "LLM", "CompletionOutput", "Piece", "Prompt", "RequestHandle", "RequestOutput", "SamplingParams", "Stats", "Stream",
+]  # fmt: skip

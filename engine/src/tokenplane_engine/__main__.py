@@ -1,0 +1,3 @@
+from tokenplane_engine.cli.app import main
+
+main()

@@ -1,0 +1,80 @@
+"""Chooses one output's next token. How it does so never depends on the other requests in the step."""
+
+from collections.abc import Set
+
+import numpy as np
+
+from tokenplane import Array, InvalidInputError, TokenplaneError
+from tokenplane_engine.decoding.distribution import Truncation, draw_from_candidates, draw_from_logits, uniforms
+from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.running.shapes import Path
+
+_NOT_FINITE = (
+    "the model gave non-finite logits: its weights may be damaged, or its keys and values may overflow "
+    'float16, which kv_cache_dtype="float32" avoids'
+)
+
+
+def finite_logits(results: StepResults, row: int) -> Array:
+    logits = results.logits(row)
+    if not np.isfinite(logits).all():
+        raise TokenplaneError(_NOT_FINITE)
+    return logits
+
+
+class Sampler:
+    def __init__(
+        self, params: SamplingParams, *, seed: int, index: int, prompt_length: int, stops: Set[int], paths: Set[Path]
+    ) -> None:
+        """`params` has a temperature, and `paths` are those that the device runs."""
+        self._params = params
+        self._key = (seed, index)
+        self._prompt_length = prompt_length
+        self._stops = list(stops)
+        self._greedy = not params.temperature or params.top_k == 1
+        self.rule = Truncation(
+            temperature=1.0 if self._greedy else min(max(params.temperature or 1, 1e-6), 1e6),
+            top_k=max(params.top_k or 0, 0),
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+        )
+        repeats = params.repetition_penalty not in (None, 1)
+        edits = repeats or params.presence_penalty or params.frequency_penalty or params.logit_bias
+        wanted = Path.ARGMAX if self._greedy else Path.TOP_K
+        self._path = wanted if wanted in paths and not edits else Path.LOGITS
+
+    def path(self, tokens: list[int]) -> Path:
+        """What the step must compute for the token after `tokens`."""
+        return Path.LOGITS if len(tokens) - self._prompt_length < self._params.min_tokens else self._path
+
+    def choose(self, tokens: list[int], results: StepResults, row: int) -> int:
+        path = self.path(tokens)
+        if path is Path.LOGITS:
+            logits = self._edit(finite_logits(results, row), tokens)
+            if self._greedy:
+                return int(logits.argmax())
+            return draw_from_logits(logits, self.rule, uniforms(*self._key, len(tokens)))
+        if (best := results.best(row)) < 0:
+            raise TokenplaneError(_NOT_FINITE)
+        if path is Path.ARGMAX:
+            return best
+        ids, probabilities = results.candidates(row)
+        draws = uniforms(*self._key, len(tokens))
+        return draw_from_candidates(ids, probabilities, self.rule, draws, lambda: results.logits(row))
+
+    def _edit(self, logits: Array, tokens: list[int]) -> Array:
+        params, output = self._params, tokens[self._prompt_length :]
+        if (penalty := params.repetition_penalty or 1) != 1:
+            seen = np.array(tokens)
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        if output and (params.presence_penalty or params.frequency_penalty):
+            ids, counts = np.unique(output, return_counts=True)
+            logits[ids] -= params.presence_penalty + params.frequency_penalty * counts
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        if len(output) < params.min_tokens:
+            if len(self._stops) == len(logits):
+                raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
+            logits[self._stops] = -np.inf
+        return logits

@@ -1,0 +1,210 @@
+"""The engine's public face."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from tokenplane import Backend, PagedKVCacheConfig, TokenplaneError, TraceConfig, WarmupConfig, checks, open_device
+from tokenplane_engine.assembly import assemble
+from tokenplane_engine.intake import Intake
+from tokenplane_engine.loading.generation_config import read_generation_config
+from tokenplane_engine.loading.source import find_model
+from tokenplane_engine.models.config import read_config
+from tokenplane_engine.outputs import RequestOutput, Stats
+from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batch
+from tokenplane_engine.request import Request, RequestHandle, Stream
+from tokenplane_engine.settings import Settings
+from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.worker import Worker
+
+if TYPE_CHECKING:
+    from tokenplane_engine.text.chat import ChatTemplate
+
+Prompts = PromptLike | Sequence[PromptLike]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Messages = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model on a device. Any thread may use it, and concurrent requests share steps.
+
+    `model` is a hub name or a folder. A setting left at None is chosen for the backend and the memory.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: str | type[Backend] = "auto",
+        backend_options: Mapping[str, Any] | None = None,
+        threads: int | None = None,
+        fallback: bool = True,
+        extensions: Sequence[object] = (),
+        quantization: str | None = None,
+        kv_cache_dtype: str | None = None,
+        block_size: int | None = None,
+        num_blocks: int | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        kv_cache: PagedKVCacheConfig | None = None,
+        warmup: WarmupConfig | None = None,
+        trace: str | TraceConfig = "decode_only",
+        l2_policy: str | None = None,
+    ) -> None:
+        self._settings = settings = Settings(
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            block_size=block_size,
+            num_blocks=num_blocks,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            kv_cache=kv_cache,
+            warmup=warmup,
+            trace=trace,
+            l2_policy=l2_policy,
+        )
+        with ExitStack() as guard:
+            self.device = guard.enter_context(
+                open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
+            )
+            self._folder = find_model(model)
+            self._config = config = read_config(self._folder)
+            self._tokenizer = Tokenizer(self._folder)
+            generation = read_generation_config(self._folder, self._tokenizer.eos_id)
+            self._engine = assemble(self.device, self._folder, config, settings)
+            guard.pop_all()
+        cache = self._engine.cache
+        self.backend = self.device.name
+        """The backend in use, which is how to learn what "auto" chose."""
+        self.max_model_len = settings.context_length(config.max_length)
+        self.kv_cache = cache.config
+        """The cache's configuration, resolved."""
+        self.page_layout = cache.layout
+        encoder = PromptEncoder(
+            tokenizer=self._tokenizer,
+            vocab_size=config.vocab_size,
+            max_model_len=self.max_model_len,
+            pool_tokens=cache.capacity,
+        )
+        self._intake = Intake(encoder=encoder, generation=generation, paths=self._engine.runner.paths)
+        self._worker = Worker(self._engine)
+        self._close = weakref.finalize(self, self._worker.close)
+
+    @overload
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, return_errors: Literal[False] = False
+    ) -> list[RequestOutput]: ...
+
+    @overload
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, return_errors: bool
+    ) -> Sequence[RequestOutput | TokenplaneError]: ...
+
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, return_errors: bool = False
+    ) -> Sequence[RequestOutput | TokenplaneError]:
+        """One result a prompt, in order. `params` is one for all, or one each.
+
+        Every prompt is checked before any work, and the first bad one is raised. With `return_errors`
+        an error takes its prompt's place instead, and the others run.
+        """
+        batch = as_batch(prompts)
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
+        checks.require(len(each) == len(batch), f"there are {len(batch)} prompts but {len(each)} params")
+
+        def settle(index: int, outcome: Any) -> Any:
+            if isinstance(outcome, TokenplaneError) and not return_errors:
+                raise type(outcome)(f"prompt {index}: {outcome}") from outcome
+            return outcome
+
+        entries: list[Request | TokenplaneError] = []
+        for index, (prompt, its_params) in enumerate(zip(batch, each, strict=True)):
+            try:
+                entries.append(self._intake.request(prompt, its_params, streamed=False))
+            except TokenplaneError as error:
+                entries.append(settle(index, error))
+        requests = [entry for entry in entries if isinstance(entry, Request)]
+        try:
+            self._worker.submit(requests)
+            return [settle(i, entry.wait()) if isinstance(entry, Request) else entry for i, entry in enumerate(entries)]
+        except BaseException:
+            self._worker.cancel(requests)
+            raise
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        prompts = [
+            self.chat_prompt(one, tools=tools, chat_template_kwargs=chat_template_kwargs) for one in conversations
+        ]
+        return self.generate(prompts, params)
+
+    def chat_prompt(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        """A conversation in the model's chat template, for `stream` or `submit`."""
+        checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
+        text = self._chat_template.render(messages, tools, chat_template_kwargs or {})
+        return Prompt(text=text, add_special_tokens=False)
+
+    def submit(self, prompt: PromptLike, params: SamplingParams | None = None) -> RequestHandle:
+        """Start a request and return at once. A bad prompt is raised here."""
+        request = self._intake.request(prompt, params, streamed=True)
+        self._worker.submit([request])
+        return RequestHandle(request, self._cancel)
+
+    def stream(self, prompt: PromptLike, params: SamplingParams | None = None) -> Stream:
+        """The pieces of a request as they are made."""
+        return Stream(self.submit(prompt, params))
+
+    def warmup(self, config: WarmupConfig | None = None) -> None:
+        """Run and trace shapes now. Repeating it does nothing, and one that failed can be retried."""
+        checks.require(isinstance(config, WarmupConfig | None), f"config must be a WarmupConfig, not {config!r}")
+        self._worker.call(lambda: self._engine.runner.warm_up(config or self._settings.warmup or WarmupConfig()))
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Fail the requests in flight and release the device. It also happens at exit."""
+        self._close()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _cancel(self, request: Request) -> None:
+        # A handle holds this bound method, and so keeps the engine open.
+        self._worker.cancel([request])
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        from tokenplane_engine.text.chat import ChatTemplate  # Jinja is only imported for a chat.
+
+        return ChatTemplate(self._folder, self._tokenizer)

@@ -1,0 +1,99 @@
+"""Single or sharded safetensors files, mapped one tensor at a time so that memory holds each only once."""
+
+import json
+import math
+import mmap
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError
+from tokenplane_engine.loading.files import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "F64": np.dtype(np.float64),
+    "F32": DTYPES["float32"],
+    "F16": DTYPES["float16"],
+    "BF16": DTYPES["bfloat16"],
+}
+
+
+@attrs.frozen(kw_only=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    code: str
+    """The file's name for the dtype."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.code not in _DTYPES:
+            raise UnsupportedError(
+                f"{self.name} in {self.path} is {self.code}: pre-quantised weights are not supported; "
+                "use the float checkpoint, with the quantization option"
+            )
+        return _DTYPES[self.code]
+
+    def load(self) -> Array:
+        """A read-only view of the file, which is unmapped when the array is dropped."""
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        length = skipped + math.prod(self.shape) * self.dtype.itemsize
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=self.offset - skipped)
+        data = np.frombuffer(mapped, np.uint8, offset=skipped).view(self.dtype).reshape(self.shape)
+        return np.require(data, requirements="A")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights. As in transformers, a single file wins over an index."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [folder / SINGLE]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise InvalidInputError(f"{folder / INDEX} has no weight_map")
+    for shard in shards.values():
+        if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise InvalidInputError(f"{folder / INDEX} names {shard!r}, which is not a safetensors file beside it")
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+    """Where each tensor is. No weight is read."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in weight_files(folder):
+        for tensor in _read_header(path):
+            if tensor.name in tensors:
+                raise InvalidInputError(f"{tensor.name} is in both {tensors[tensor.name].path} and {path}")
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    if not path.is_file():
+        raise InvalidInputError(f"the weights {path} are missing: download the model again")
+    try:
+        # The library checks the header against the file, but it would copy each tensor and keep the file mapped.
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, OSError, ValueError) as error:
+        raise InvalidInputError(f"{path} is truncated or damaged ({error}): download it again") from error
+    header.pop("__metadata__", None)
+    return [
+        StoredTensor(
+            name=name,
+            path=path,
+            offset=8 + length + entry["data_offsets"][0],
+            shape=tuple(entry["shape"]),
+            code=entry["dtype"],
+        )
+        for name, entry in header.items()
+    ]

@@ -1,0 +1,35 @@
+"""Reads a model folder's text files as people save them: any Unicode encoding, a BOM, any line ends."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenplane import InvalidInputError
+
+MAX_TEXT_BYTES = 256 << 20
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InvalidInputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InvalidInputError(f"{path} is not Unicode text ({error}): save it as UTF-8") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """The object in a JSON file; an empty one if the file is `optional` and absent."""
+    if optional and not path.exists():
+        return {}
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InvalidInputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value

@@ -1,0 +1,94 @@
+"""Finds a model's folder, downloading it only once its configuration is known to be one that we run."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
+from tokenplane_engine.loading.checkpoint import INDEX, SINGLE, weight_files
+from tokenplane_engine.models.config import read_config
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SMALL_FILES = [
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", INDEX,
+]  # fmt: skip
+
+
+def find_model(model: str | os.PathLike[str]) -> Path:
+    """The folder of a local model, or of a hub model in the cache. A complete cached copy needs no network."""
+    if not isinstance(model, str | os.PathLike) or not str(model):
+        raise InvalidInputError(f"model must be a hub name or a folder, not {model!r}")
+    path = Path(os.path.expanduser(model))
+    if os.path.isdir(path):
+        _check_format(str(path), os.listdir(path))
+        return path
+    if os.path.isfile(path) or path.suffix == ".gguf":
+        _check_format(str(path), [path.name])
+        raise InvalidInputError(f"{path} is a file: give the folder that holds config.json and the weights")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise InvalidInputError(f"there is no model folder {path}")
+    cached = _cached(model)
+    if cached and (cached / "tokenizer.json").exists():
+        return cached
+    try:
+        return _download(model)
+    except TokenplaneError:
+        if cached:
+            return cached
+        raise
+
+
+def _check_format(model: str, names: Iterable[str]) -> None:
+    """Refuse by name the kinds of file that stand where safetensors should."""
+    listed = set(names)
+    if SINGLE in listed or INDEX in listed:
+        return
+    for suffixes, kind in (
+        ((".gguf",), "GGUF files"),
+        (("adapter_config.json",), "a PEFT adapter, not a whole model"),
+        ((".bin", ".pt", ".pth"), "pickled weights, which can run code"),
+        ((".onnx",), "an ONNX graph"),
+    ):
+        if any(name.endswith(suffixes) for name in listed):
+            raise UnsupportedError(f"{model} holds {kind}: use a checkpoint with {SINGLE} or {INDEX}")
+
+
+def _cached(name: str) -> Path | None:
+    # The hub's own look-up imports its HTTP stack, which takes longer than loading a small model.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+        needed = [folder / "config.json", *weight_files(folder)]
+    except (OSError, TokenplaneError):
+        return None
+    return folder if all(path.exists() for path in needed) else None
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        names = hub.list_repo_files(name)
+        _check_format(name, names)
+        if "config.json" not in names:
+            raise InvalidInputError(f"{name} has no config.json, so it is not a transformers model")
+        folder = Path(hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
+        read_config(folder)
+        weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
+        return Path(hub.snapshot_download(name, allow_patterns=weights))
+    except TokenplaneError:
+        raise
+    except errors.GatedRepoError as error:
+        raise TokenplaneError(f"{name} is gated: accept its licence on the hub, then run `hf auth login`") from error
+    except errors.RepositoryNotFoundError as error:
+        raise InvalidInputError(
+            f"{name} is neither a folder nor a model on the hub: check the name, or run `hf auth login`"
+        ) from error
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise TokenplaneError(f"{name} is not a folder, is not in the cache, and did not download: {cause}") from error

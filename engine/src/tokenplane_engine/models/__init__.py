@@ -1,0 +1,1 @@
+"""Model configurations, and models that only emit kernels."""

@@ -1,0 +1,101 @@
+"""Rotary position tables, and the scalings that stretch them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tokenplane import Array, InvalidInputError, UnsupportedError, checks
+
+# Each kind's required settings, and its optional ones.
+_KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "default": ((), ()),
+    "dynamic": (("factor",), ()),  # It only acts past max_position_embeddings, where no request may go.
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
+    "yarn": (
+        ("factor", "original_max_position_embeddings"),
+        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    ),
+}
+
+
+@attrs.frozen(kw_only=True)
+class RopeConfig:
+    kind: str
+    theta: float
+    settings: Mapping[str, float]
+    truncate: bool
+
+    def tables(self, length: int, head_size: int) -> tuple[Array, Array]:
+        """cos and sin, each [length, head_size / 2]."""
+        frequencies: Array = self.theta ** -(np.arange(0, head_size, 2) / head_size)
+        stretched = frequencies / self.settings.get("factor", 1)
+        gain = 1.0
+        if self.kind == "linear":
+            frequencies = stretched
+        elif self.kind in ("llama3", "yarn"):
+            kept = self._llama3_kept(frequencies) if self.kind == "llama3" else self._yarn_kept(head_size)
+            frequencies = kept * frequencies + (1 - kept) * stretched
+            gain = self._yarn_gain() if self.kind == "yarn" else 1.0
+        # The angles are float32, as they were when these models were trained.
+        angles = np.outer(np.arange(length, dtype=np.float32), frequencies.astype(np.float32))
+        return np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
+
+    def _llama3_kept(self, frequencies: Array) -> Array:
+        """The share of each frequency that is not stretched, by its turns over the original context."""
+        turns = frequencies * self.settings["original_max_position_embeddings"] / math.tau
+        low, high = self.settings["low_freq_factor"], self.settings["high_freq_factor"]
+        return np.clip((turns - low) / max(high - low, 1e-12), 0, 1)
+
+    def _yarn_kept(self, head_size: int) -> Array:
+        """The same share, falling along the pairs from the one with `beta_fast` turns to `beta_slow`."""
+        context = self.settings["original_max_position_embeddings"]
+        first, last = (
+            head_size / 2 * math.log(context / (turns * math.tau), self.theta)
+            for turns in (self.settings.get("beta_fast", 32), self.settings.get("beta_slow", 1))
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_size - 1)
+        return np.asarray(1 - np.clip((np.arange(head_size // 2) - first) / (last - first or 1e-3), 0, 1))
+
+    def _yarn_gain(self) -> float:
+        settings = self.settings
+        growth = 0.1 * math.log(max(settings["factor"], 1))
+        if "attention_factor" in settings:
+            return settings["attention_factor"]
+        if "mscale" in settings and "mscale_all_dim" in settings:
+            return (1 + growth * settings["mscale"]) / (1 + growth * settings["mscale_all_dim"])
+        return 1 + growth
+
+
+def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
+    """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
+    key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    given = raw.get(key) or {}
+    checks.require(isinstance(given, dict), f"{key} must be an object, not {given!r}")
+    if any(isinstance(value, dict) for value in given.values()):
+        raise UnsupportedError(f"{key} for each type of layer is not supported")
+    kind = given.get("rope_type", given.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise UnsupportedError(f"rope_type {kind!r} is not supported: use one of {', '.join(_KINDS)}")
+    if given.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
+        raise UnsupportedError(f"partial_rotary_factor is not supported for {raw['model_type']}")
+    theta = given.get("rope_theta", raw.get("rope_theta", 10_000))
+    checks.require(checks.is_number(theta) and theta > 1, f"rope_theta must be a number above 1, not {theta!r}")
+
+    original = "original_max_position_embeddings"
+    given = given | {original: raw.get(original, given.get(original, max_length))}
+    if kind == "yarn" and given.get("factor") is None and checks.is_number(given[original]) and given[original]:
+        given["factor"] = max_length / given[original]
+    required, optional = _KINDS[kind]
+    settings: dict[str, Any] = {name: given.get(name) for name in required} | {
+        name: given[name] for name in optional if given.get(name)
+    }
+    for name, value in settings.items():
+        if not (checks.is_number(value) and value > 0):
+            raise InvalidInputError(f"{key} of type {kind} needs {name} to be a positive number, not {value!r}")
+    return RopeConfig(kind=kind, theta=float(theta), settings=settings, truncate=bool(given.get("truncate", True)))

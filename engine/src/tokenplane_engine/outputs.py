@@ -1,0 +1,67 @@
+"""What the engine gives back."""
+
+from typing import TypeAlias
+
+import attrs
+
+Logprobs: TypeAlias = dict[int, float]
+"""Token id to log-probability: the token at that position first, then the likeliest in order."""
+
+
+@attrs.frozen(kw_only=True)
+class CompletionOutput:
+    """One of a request's `n` outputs."""
+
+    index: int
+    text: str
+    """Without special tokens, and without the stop string or stop token that ended it."""
+    token_ids: list[int]
+    """Every token that was sampled, the one that ended the output too."""
+    logprobs: list[Logprobs] | None
+    finish_reason: str
+    """"stop", "length" or "cancelled"."""
+
+
+@attrs.frozen(kw_only=True)
+class RequestOutput:
+    prompt: str | None
+    """None if the prompt was given as token ids."""
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    """One entry a prompt token. The first is None: nothing predicts it."""
+    outputs: list[CompletionOutput]
+
+
+@attrs.frozen(kw_only=True)
+class Piece:
+    """What one output has gained. An output's pieces join to its text and its tokens."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    finish_reason: str | None
+    """Set on an output's last piece."""
+
+
+@attrs.frozen(kw_only=True)
+class Stats:
+    """Counters since the engine started, and its present load."""
+
+    steps: int
+    computed_tokens: int
+    """Tokens that went through the model: prompts, outputs and what a preemption made it repeat."""
+    generated_tokens: int
+    prefix_hit_tokens: int
+    preemptions: int
+    trace_captures: int
+    trace_replays: int
+    trace_misses: int
+    """Steps that the trace mode covers, but that ran eagerly because their shape had no trace."""
+    fallbacks: int
+    """Kernels that ran on the fallback backend."""
+    running: int
+    waiting: int
+    total_blocks: int
+    free_blocks: int
+    """Those that no sequence holds, including the ones kept for prefix hits."""

@@ -1,0 +1,93 @@
+"""How one request is sampled."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from tokenplane import InvalidInputError, checks
+
+MAX_N = 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+
+def _as_tuple(value: Any) -> Any:
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list | set | range) else value
+
+
+def _as_dict(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _is_token(value: object) -> bool:
+    return checks.is_integer(value) and value >= 0
+
+
+_stops = checks.rule(
+    lambda stops: (
+        isinstance(stops, tuple)
+        and len(stops) <= MAX_STOPS
+        and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
+    ),
+    f"at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters",
+)
+_tokens = checks.rule(lambda ids: isinstance(ids, tuple) and all(map(_is_token, ids)), "a sequence of token ids")
+_biases = checks.rule(
+    lambda biases: (
+        isinstance(biases, dict)
+        and all(_is_token(token) and checks.is_number(bias) and abs(bias) <= 1e6 for token, bias in biases.items())
+    ),
+    "a dict from token id to a number from -1e6 to 1e6",
+    optional=True,
+)
+
+
+@attrs.frozen(kw_only=True)
+class SamplingParams:
+    """The first five settings are the model's own when left at None.
+
+    Logits pass through the repetition, presence and frequency penalties, the bias, the temperature, then
+    top-k, top-p and min-p. Log-probabilities are the model's, from before all of those.
+    """
+
+    temperature: float | None = attrs.field(default=None, validator=checks.number(0, optional=True))
+    """0 is greedy."""
+    top_k: int | None = attrs.field(default=None, validator=checks.integer(-1, optional=True))
+    """0 or -1 keeps every token."""
+    top_p: float | None = attrs.field(default=None, validator=checks.number(0, 1, above=True, optional=True))
+    min_p: float | None = attrs.field(default=None, validator=checks.number(0, 1, optional=True))
+    repetition_penalty: float | None = attrs.field(default=None, validator=checks.number(1e-6, 1e6, optional=True))
+    """Acts on the tokens of the prompt and the output."""
+    max_tokens: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
+    """None: until it stops, or the context is full."""
+    min_tokens: int = attrs.field(default=0, validator=checks.integer(0))
+    seed: int | None = attrs.field(default=None, validator=checks.integer(-(2**63), 2**64 - 1, optional=True))
+    n: int = attrs.field(default=1, validator=checks.integer(1, MAX_N))
+    stop: Sequence[str] = attrs.field(default=(), converter=_as_tuple, validator=_stops)
+    stop_token_ids: Sequence[int] = attrs.field(default=(), converter=_as_tuple, validator=_tokens)
+    ignore_eos: bool = attrs.field(default=False, validator=checks.flag)
+    logprobs: int | None = attrs.field(default=None, validator=checks.integer(0, optional=True))
+    """Report each chosen token's log-probability, and those of this many of the likeliest."""
+    prompt_logprobs: int | None = attrs.field(default=None, validator=checks.integer(0, optional=True))
+    presence_penalty: float = attrs.field(default=0.0, validator=checks.number(-2, 2))
+    """Acts on the tokens of the output, as does the frequency penalty."""
+    frequency_penalty: float = attrs.field(default=0.0, validator=checks.number(-2, 2))
+    logit_bias: Mapping[int, float] | None = attrs.field(
+        default=None, converter=_as_dict, validator=_biases, hash=False
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidInputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
+
+    def check_vocabulary(self, size: int) -> None:
+        """Refuse the settings that a vocabulary of `size` tokens cannot meet."""
+        for name, ids in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias or ())):
+            if (largest := max(ids, default=0)) >= size:
+                raise InvalidInputError(f"{name} holds token {largest}, outside the vocabulary of {size}")
+        for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
+            if (count or 0) > size:
+                raise InvalidInputError(f"{name} {count} is more than the vocabulary of {size}")

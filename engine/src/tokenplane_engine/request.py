@@ -1,0 +1,109 @@
+"""A request in flight: the engine's side of it, and the caller's."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from tokenplane import TokenplaneError
+from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.outputs import Piece, RequestOutput
+
+
+class Request:
+    """Once it is submitted, only the engine's thread changes it."""
+
+    def __init__(self, text: str | None, token_ids: list[int]) -> None:
+        self.text = text
+        self.token_ids = token_ids
+        self.completions: list[Completion] = []
+        self.pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+        self.done = threading.Event()
+        self.outcome: RequestOutput | TokenplaneError | None = None
+
+    def finish(self, error: TokenplaneError | None = None) -> None:
+        self.outcome = error or RequestOutput(
+            prompt=self.text,
+            prompt_token_ids=self.token_ids,
+            prompt_logprobs=self.completions[0].prompt_logprobs,
+            outputs=[completion.output() for completion in self.completions],
+        )
+        self.completions = []
+        self.done.set()
+        self.pieces.put(None)
+
+    def wait(self, timeout: float | None = None) -> RequestOutput | TokenplaneError:
+        if not self.done.wait(timeout):
+            raise TimeoutError(f"the request did not finish in {timeout} seconds")
+        assert self.outcome is not None
+        return self.outcome
+
+
+class RequestHandle:
+    """A submitted request. It runs whether or not anyone reads it, and any thread may use it."""
+
+    def __init__(self, request: Request, cancel: Callable[[Request], None]) -> None:
+        self._request = request
+        self._cancel = cancel
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._request.token_ids
+
+    def __iter__(self) -> Iterator[Piece]:
+        """The pieces that have not been read yet, as they come. Raises the request's error, if it fails."""
+        while (piece := self._request.pieces.get()) is not None:
+            yield piece
+        self._request.pieces.put(None)  # For the next reader.
+        self.result()
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Wait for the whole output, or raise the request's error or `TimeoutError`."""
+        outcome = self._request.wait(timeout)
+        if isinstance(outcome, TokenplaneError):
+            raise outcome
+        return outcome
+
+    def done(self) -> bool:
+        return self._request.done.is_set()
+
+    def cancel(self) -> None:
+        """Stop it after the step that is running. `result` then has the output so far."""
+        if not self.done():
+            self._cancel(self._request)
+
+
+class Stream:
+    """A request's pieces. Closing it, dropping it, or Ctrl-C while it waits cancels the request."""
+
+    def __init__(self, handle: RequestHandle) -> None:
+        self._handle = handle
+        self._pieces = iter(handle)
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Piece:
+        try:
+            return next(self._pieces)
+        except BaseException:
+            self._handle.cancel()
+            raise
+
+    def close(self) -> None:
+        """Cancel the request, and wait until its pages are free."""
+        self._handle.cancel()
+        self._pieces = iter(())
+        with suppress(TokenplaneError):
+            self._handle.result()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._handle.cancel()

@@ -1,0 +1,98 @@
+"""Sizes and allocates the paged KV cache of a group of layers."""
+
+import attrs
+import numpy as np
+
+from tokenplane import (
+    Buffer,
+    BufferSpec,
+    Device,
+    InvalidInputError,
+    OutOfMemoryError,
+    PagedKVCacheConfig,
+    PageGeometry,
+    Purpose,
+)
+from tokenplane_engine.models.config import ModelConfig
+
+# The share of free memory that a pool of no given size may take. Memory that is lazy is the host's, and shared.
+_SHARE, _SHARE_OF_HOST = 0.9, 0.5
+
+
+def block_spec(device: Device, model: ModelConfig, config: PagedKVCacheConfig) -> BufferSpec:
+    """One block of one layer's keys. Refuses what the device cannot hold, before any weight is loaded."""
+    capabilities = device.capabilities
+    spec = BufferSpec(
+        shape=(1, model.kv_heads, config.block_size or capabilities.default_block_size, model.head_size),
+        dtype=config.dtype or capabilities.kv_dtypes[0],
+        purpose=Purpose.PAGED_KV,
+        memory=config.memory_config,
+    )
+    capabilities.check_buffer(spec, device.name)
+    return spec
+
+
+class KVCache:
+    def __init__(
+        self,
+        device: Device,
+        model: ModelConfig,
+        config: PagedKVCacheConfig,
+        *,
+        memory_bytes: int | None,
+        reserved_bytes: int,
+        max_length: int,
+        max_sequences: int,
+        max_chunk: int,
+    ) -> None:
+        """`reserved_bytes` of the free memory are left for activations."""
+        self._device = device
+        self._block = block = block_spec(device, model, config)
+        self.block_size = size = block.shape[2]
+        self.block_bytes = 2 * model.layers * block.nbytes
+        free = device.memory_info(block.memory).free
+        blocks = config.num_blocks
+        if blocks is None:
+            if memory_bytes is None:
+                share = _SHARE_OF_HOST if device.capabilities.lazy_memory else _SHARE
+                useful = max_sequences * -(-max_length // size)
+                blocks = max(1, min(int((free - reserved_bytes) * share) // self.block_bytes, useful))
+            elif not (blocks := memory_bytes // self.block_bytes):
+                raise InvalidInputError(
+                    f"kv_cache_memory_bytes {memory_bytes} is less than one block, which takes {self.block_bytes:,}"
+                )
+            blocks = min(blocks, config.max_num_blocks or blocks)
+        if blocks * self.block_bytes + reserved_bytes > free:
+            raise OutOfMemoryError(
+                f"a KV cache of {blocks:,} blocks needs {blocks * self.block_bytes / 1e6:,.1f} MB and activations need "
+                f"{reserved_bytes / 1e6:,.1f} MB, but {device.name} has {free / 1e6:,.1f} MB free: lower num_blocks, "
+                "kv_cache_memory_bytes or max_num_batched_tokens"
+            )
+        self.num_blocks = blocks
+        self.config = attrs.evolve(config, block_size=size, dtype=block.dtype, num_blocks=blocks)
+        geometry = PageGeometry(
+            block_size=size,
+            model_max_sequence_length=max_length,
+            physical_num_blocks=blocks,
+            max_prefill_chunk_size=max_chunk,
+        )
+        self.layout = device.resolve_page_layout(geometry)
+        self.allocated_blocks = blocks + device.spare_blocks(geometry, self.layout)
+        self.capacity = min(max_length, self.layout.raw_capacity_width * size)
+        """The most positions that one sequence can store."""
+        self.layers = [(self._allocate(f"keys.{i}"), self._allocate(f"values.{i}")) for i in range(model.layers)]
+
+    def scrub(self, pages: list[int]) -> None:
+        """Zero pages that may hold NaN, if the device needs its unused slots finite."""
+        if self._device.capabilities.finite_kv:
+            zeros = np.zeros(self._block.shape, self._block.numpy_dtype)
+            for buffer in (buffer for layer in self.layers for buffer in layer):
+                for page in pages:
+                    self._device.write(buffer, zeros, start=page)
+
+    def _allocate(self, name: str) -> Buffer:
+        shape = (self.allocated_blocks, *self._block.shape[1:])
+        buffer = self._device.allocate(attrs.evolve(self._block, shape=shape, name=name))
+        if self._device.capabilities.finite_kv:
+            self._device.write(buffer, np.zeros(shape, self._block.numpy_dtype))
+        return buffer

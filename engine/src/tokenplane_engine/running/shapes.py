@@ -1,0 +1,105 @@
+"""The padded shapes in which steps run, so that a few traces serve every batch."""
+
+import enum
+from bisect import bisect_left
+from typing import NamedTuple
+
+from tokenplane import Capabilities, UnsupportedError, WarmupConfig
+from tokenplane_engine.scheduling.scheduler import StepLimits
+from tokenplane_engine.scheduling.sequence import Chunk
+
+_MIN_OUTPUTS = 64  # The rows of logits that one step may give for a prompt's log-probabilities.
+
+
+class Path(enum.IntEnum):
+    """What a step computes from its logits. Each path also serves the requests of the ones before it."""
+
+    LOGITS = 0
+    ARGMAX = 1
+    TOP_K = 2
+
+
+class Shape(NamedTuple):
+    """With a `Path`, the key of a trace. It never holds the number of live rows."""
+
+    decode: bool
+    rows: int
+    sequences: int
+    outputs: int
+
+
+class Shapes:
+    def __init__(self, capabilities: Capabilities, backend: str, max_sequences: int, max_rows: int) -> None:
+        self.mixed = capabilities.mixed_steps
+        self._default_lengths = capabilities.prefill_lengths or (128,)
+        self._alignment = alignment = capabilities.chunk_alignment
+        self._max_rows = max_rows
+        self._max_outputs = max(max_sequences, _MIN_OUTPUTS, alignment)
+        self._prefill_batches = _doublings(1, max_sequences)
+        self._batches = sorted(capabilities.decode_batch_sizes or self._prefill_batches)
+        del self._batches[bisect_left(self._batches, max_sequences) + 1 :]
+        lengths = capabilities.prefill_lengths or _doublings(alignment, max(alignment, max_rows - max_rows % alignment))
+        self._lengths = sorted(length for length in lengths if length <= max_rows)
+        if not self._lengths:
+            raise UnsupportedError(
+                f"max_num_batched_tokens {max_rows} is not supported by {backend}: use {min(lengths)} or more"
+            )
+        self._any_length = capabilities.prefill_lengths is None
+        self.preferred: set[Shape] = set()
+        """Prefill shapes that were warmed up. A step takes the smallest of them that it fits."""
+        self.limits = StepLimits(
+            max_sequences=max_sequences,
+            max_rows=self._lengths[-1],
+            max_outputs=self._max_outputs,
+            alignment=alignment,
+            prefill_fits=None if self.mixed else lambda count, rows: self._prefill(count, rows).rows <= max_rows,
+        )
+
+    def choose(self, chunks: list[Chunk]) -> Shape:
+        count, longest = len(chunks), max([chunk.rows for chunk in chunks])
+        if longest == 1 and all(chunk.outputs for chunk in chunks):
+            size = _round_up(self._batches, count)
+            return Shape(True, size, size, size)
+        length = sum(chunk.rows for chunk in chunks) if self.mixed else longest
+        outputs = sum(chunk.outputs for chunk in chunks)
+        warm = [
+            shape
+            for shape in self.preferred
+            if count <= shape.sequences
+            and outputs <= shape.outputs
+            and length <= shape.rows // (1 if self.mixed else shape.sequences)
+        ]
+        shape = min(warm, default=self._prefill(count, length))
+        return shape if outputs <= shape.outputs else shape._replace(outputs=self._max_outputs)
+
+    def decode(self) -> list[Shape]:
+        return [Shape(True, size, size, size) for size in self._batches]
+
+    def prefill(self, config: WarmupConfig) -> list[Shape]:
+        """The shapes that a warm-up names, cut to the engine's limits."""
+        shapes = []
+        for batch in (size for size in config.prefill_batch_sizes if size <= self.limits.max_sequences):
+            for length in config.prefill_seq_lens or self._default_lengths:
+                length = min(length * batch if self.mixed else length, self._lengths[-1])
+                length = length + -length % self._alignment if self._any_length else _round_up(self._lengths, length)
+                shapes.append(Shape(False, length if self.mixed else length * batch, batch, batch))
+        return [shape for shape in dict.fromkeys(shapes) if shape.rows <= self._max_rows]
+
+    def every(self) -> list[Shape]:
+        """All the shapes that a step can take without a warm-up."""
+        shapes = [self._prefill(count, length) for count in self._prefill_batches for length in self._lengths]
+        shapes = [shape for shape in shapes if shape.rows <= self._max_rows]
+        return self.decode() + shapes + [shape._replace(outputs=self._max_outputs) for shape in shapes]
+
+    def _prefill(self, count: int, length: int) -> Shape:
+        """`length` is the whole step's where steps are mixed, and the longest chunk's where they are not."""
+        sequences, length = _round_up(self._prefill_batches, count), _round_up(self._lengths, length)
+        return Shape(False, length if self.mixed else length * sequences, sequences, sequences)
+
+
+def _doublings(first: int, last: int) -> list[int]:
+    return [first << shift for shift in range(last.bit_length()) if first << shift < last] + [last]
+
+
+def _round_up(sizes: list[int], size: int) -> int:
+    return sizes[min(bisect_left(sizes, size), len(sizes) - 1)]

@@ -1,0 +1,1 @@
+"""Which tokens run next, and in which pages. Nothing here knows a device."""

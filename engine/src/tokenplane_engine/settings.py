@@ -1,0 +1,92 @@
+"""`LLM`'s settings: checked before anything is loaded, and completed for the device and the model."""
+
+from typing import Any
+
+import attrs
+
+from tokenplane import (
+    FLOAT_DTYPES,
+    Capabilities,
+    InvalidInputError,
+    PagedKVCacheConfig,
+    TraceConfig,
+    UnsupportedError,
+    WarmupConfig,
+    checks,
+)
+
+DEFAULT_MAX_NUM_SEQS = 32
+MAX_NUM_SEQS = 4096
+MAX_NUM_BATCHED_TOKENS = 1 << 17
+
+_positive = checks.integer(optional=True)
+
+
+def _instance(kind: type) -> checks.Validator:
+    return checks.rule(lambda value: isinstance(value, kind), f"a {kind.__name__}", optional=True)
+
+
+def _as_trace(value: Any) -> TraceConfig:
+    return value if isinstance(value, TraceConfig) else TraceConfig(mode=value)
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    quantization: str | None = attrs.field(validator=checks.one_of(("int8", "int4"), optional=True))
+    kv_cache_dtype: str | None = attrs.field(validator=checks.one_of(FLOAT_DTYPES, optional=True))
+    block_size: int | None = attrs.field(validator=checks.integer(1, 1 << 16, optional=True))
+    num_blocks: int | None = attrs.field(validator=_positive)
+    kv_cache_memory_bytes: int | None = attrs.field(validator=_positive)
+    max_model_len: int | None = attrs.field(validator=checks.integer(2, optional=True))
+    max_num_seqs: int | None = attrs.field(validator=checks.integer(1, MAX_NUM_SEQS, optional=True))
+    max_num_batched_tokens: int | None = attrs.field(validator=checks.integer(1, MAX_NUM_BATCHED_TOKENS, optional=True))
+    enable_prefix_caching: bool = attrs.field(validator=checks.flag)
+    kv_cache: PagedKVCacheConfig | None = attrs.field(validator=_instance(PagedKVCacheConfig))
+    warmup: WarmupConfig | None = attrs.field(validator=_instance(WarmupConfig))
+    trace: TraceConfig = attrs.field(converter=_as_trace)
+    l2_policy: str | None = attrs.field(validator=checks.one_of(("none", "kv", "activations"), optional=True))
+
+    def __attrs_post_init__(self) -> None:
+        if self.kv_cache_config().num_blocks and self.kv_cache_memory_bytes:
+            raise InvalidInputError("num_blocks and kv_cache_memory_bytes both size the KV cache: give one")
+
+    def kv_cache_config(self) -> PagedKVCacheConfig:
+        """`kv_cache`, with the fields that were given as settings of their own."""
+        config = self.kv_cache or PagedKVCacheConfig()
+        given: dict[str, Any] = {
+            "block_size": self.block_size,
+            "num_blocks": self.num_blocks,
+            "dtype": self.kv_cache_dtype,
+        }
+        for name, value in given.items():
+            if value is not None and getattr(config, name) not in (None, value):
+                raise InvalidInputError(
+                    f"the KV cache's {name} is given twice, as {value} and, in kv_cache, {getattr(config, name)}"
+                )
+        return attrs.evolve(config, **{name: value for name, value in given.items() if value is not None})
+
+    def context_length(self, model_limit: int) -> int:
+        if self.max_model_len and self.max_model_len > model_limit:
+            raise InvalidInputError(f"max_model_len {self.max_model_len} is above the model's limit of {model_limit}")
+        return self.max_model_len or model_limit
+
+    def step_size(self, capabilities: Capabilities, backend: str, parameters: int) -> tuple[int, int]:
+        """The most sequences and the most rows in a step, for a model of so many parameters."""
+        most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS
+        most_sequences = min(
+            capabilities.max_sequences or MAX_NUM_SEQS, max(capabilities.decode_batch_sizes or [most_rows]), most_rows
+        )
+        for name, value, most in (
+            ("max_num_seqs", self.max_num_seqs, most_sequences),
+            ("max_num_batched_tokens", self.max_num_batched_tokens, most_rows),
+        ):
+            if value and value > most:
+                raise UnsupportedError(f"{name} {value} is not supported by {backend}: use {most} or less")
+        rows = self.max_num_batched_tokens
+        if rows is None:
+            rows = 2048
+            if capabilities.step_work:
+                rows = min(512, 1 << max(64, capabilities.step_work // parameters).bit_length() - 1)
+            shortest = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])
+            rows = min(max(rows, shortest, self.max_num_seqs or 1), most_rows)
+        return min(self.max_num_seqs or DEFAULT_MAX_NUM_SEQS, most_sequences, rows), rows
