@@ -1,0 +1,36 @@
+// How a weight matrix is stored: in panels of kPanel outputs, each laid out in the order that a product reads it.
+//
+//   float32, float16   [input][output]
+//   bfloat16           the same, but outputs j and j + kLanes share a word: a shift and a mask widen them
+//   int8               for each group: kPanel float16 scales, then [input pair][output][2]
+//   int4               for each group: the scales, then [four inputs][lane][2] 16-bit words. A word's nibbles are
+//                      outputs lane and lane + kLanes for one input, then the same two for that input + 2
+#pragma once
+
+#include "program.h"
+
+namespace tp {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kScaleBytes = kPanel * sizeof(Half);
+
+struct Matrix {
+  char* data;
+  int32_t outputs;
+  int32_t inputs;
+  Dtype dtype;
+  int32_t group_size;  // A multiple of 16, if it is quantised.
+
+  bool quantized() const { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
+  int panels() const { return ceil_div(outputs, kPanel); }
+  int groups() const { return inputs / group_size; }
+  size_t group_bytes() const { return kScaleBytes + kPanel * group_size / (dtype == Dtype::kInt4 ? 2 : 1); }
+
+  size_t panel_bytes() const {
+    return quantized() ? groups() * group_bytes() : size_t{kPanel} * inputs * (dtype == Dtype::kFloat32 ? 4 : 2);
+  }
+
+  char* panel(int index) const { return data + index * panel_bytes(); }
+};
+
+}  // namespace tp

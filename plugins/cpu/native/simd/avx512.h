@@ -1,0 +1,26 @@
+// AVX-512 F, BW, DQ and VL. Included by vector.h, which describes these operations.
+#pragma once
+
+#include <immintrin.h>
+
+namespace tp {
+
+// The masked forms, with every lane on, keep GCC 12 from warning about the plain ones' undefined source.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+TP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TP_INLINE Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
+TP_INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
+TP_INLINE Floats load(const Half* from) { return _mm512_maskz_cvtph_ps(kAllLanes, load_as<__m256i>(from)); }
+
+TP_INLINE void store_halves(Half* to, Floats x) {
+  store(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TP_INLINE Shorts load_bytes(const void* from) { return (Shorts)_mm512_cvtepi8_epi16(load_as<__m256i>(from)); }
+
+TP_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sums) {
+  return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+}  // namespace tp

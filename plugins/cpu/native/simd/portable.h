@@ -1,0 +1,40 @@
+// The compiler's own vectors, for any little-endian processor. Included by vector.h, which describes these.
+#pragma once
+
+namespace tp {
+
+using FourHalves = uint16_t __attribute__((vector_size(8)));
+
+TP_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+TP_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+TP_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+TP_INLINE Floats load(const Half* from) {
+  const Words bits = __builtin_convertvector(load_as<FourHalves>(from), Words);
+  const Ints magnitude = (Ints)(bits & 0x7fff);
+  const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+  return (Floats)((Words)(magnitude < 0x400 ? (Ints)subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+TP_INLINE void store_halves(Half* to, Floats x) {
+  const Words magnitude = (Words)x & 0x7fffffff;
+  // In a sum with one half, the float's last place is the half's subnormal step, so the addition rounds.
+  const Words subnormal = (Words)((Floats)magnitude + 0.5f) - (Words)splat(0.5f);
+  const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Words too_large = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words bits = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : too_large;
+  store(to, __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), FourHalves));
+}
+
+TP_INLINE Shorts load_bytes(const void* from) {
+  using Bytes = int8_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(load_as<Bytes>(from), Shorts);
+}
+
+TP_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sums) {
+  const auto low = [](Shorts pairs) { return (Ints)((Words)pairs << 16) >> 16; };
+  return sums + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+
+}  // namespace tp

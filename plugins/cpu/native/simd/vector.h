@@ -1,0 +1,143 @@
+// The vectors that the kernels are written in. An instruction set supplies their width and a few operations.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#define TP_INLINE inline __attribute__((always_inline))
+#define TP_UNROLL _Pragma("GCC unroll 16")
+
+namespace tp {
+
+#if defined(TOKENPLANE_AVX512)
+constexpr int kLanes = 16;
+#elif defined(TOKENPLANE_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+template <class T>
+TP_INLINE T load_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+TP_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero changes no bit, and spreads the scalar over the lanes.
+TP_INLINE Floats splat(float value) { return value - Floats{}; }
+
+}  // namespace tp
+
+// Each of these defines:
+//   fma(a, b, c)             a * b + c
+//   maximum(a, b)            unspecified where either is NaN
+//   any(mask)                whether a lane of a comparison is set
+//   load(const Half*)        kLanes values, widened
+//   store_halves(to, x)      kLanes values, rounded to nearest even
+//   load_bytes(from)         2 * kLanes signed bytes, widened
+//   dot_pairs(a, b, sums)    sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
+#if defined(TOKENPLANE_AVX512)
+#include "avx512.h"
+#elif defined(TOKENPLANE_AVX2)
+#include "avx2.h"
+#elif defined(TOKENPLANE_NEON)
+#include "neon.h"
+#else
+#include "portable.h"
+#endif
+
+namespace tp {
+
+TP_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
+
+TP_INLINE Floats load(const BFloat* from) {
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return (Floats)(__builtin_convertvector(load_as<Narrow>(from), Words) << 16);
+}
+
+// The first `count` lanes, which may be more than there are. The rest are `fill`.
+TP_INLINE Floats load_first(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Floats value = splat(fill);
+  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+TP_INLINE void store_first(float* to, Floats value, int count) {
+  if (count >= kLanes) return store(to, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+TP_INLINE void store_rounded(float* to, Floats value) { store(to, value); }
+TP_INLINE void store_rounded(Half* to, Floats value) { store_halves(to, value); }
+
+TP_INLINE void store_rounded(BFloat* to, Floats value) {
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Words bits = (Words)value;
+  const Words rounded = value == value ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+  store(to, __builtin_convertvector(rounded >> 16, Narrow));
+}
+
+template <class T>
+TP_INLINE float widen(T value) {
+  T lanes[kLanes] = {value};
+  return load(lanes)[0];
+}
+
+// Folds the lanes in halves: a fixed order, and a short chain.
+template <class Vector, class Combine>
+TP_INLINE auto fold(Vector vector, Combine combine) {
+  decltype(+vector[0]) lanes[kLanes];
+  store(lanes, vector);
+  TP_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    TP_UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+TP_INLINE float sum_lanes(Floats x) {
+  return fold(x, [](float a, float b) { return a + b; });
+}
+
+template <class Vector>
+TP_INLINE auto max_lanes(Vector x) {
+  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Adding this leaves a small float's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+// e^x within 3e-7 of its value. It is exactly 0 below -87 and infinite above 88, and NaN stays NaN.
+TP_INLINE Floats exp(Floats x) {
+  const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder));
+  const Floats power = shifted - kRounder;
+  // What is left of x, within ln(2) / 2 of zero. ln(2) is split so that the first product is exact.
+  const Floats rest = fma(power, splat(-1.42860682e-6f), fma(power, splat(-0.693145752f), x));
+  Floats series = splat(1.0f / 720);
+  TP_UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series =
+      fma(series, rest, splat(term));
+  const Floats value = series * (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.0f ? Floats{} : x > 88.0f ? splat(__builtin_inff()) : value;
+}
+
+}  // namespace tp

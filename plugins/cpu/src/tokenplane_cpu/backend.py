@@ -1,0 +1,140 @@
+"""The hooks. Page tables and L2 policy are core's defaults: a CPU has no control that keeps lines in cache."""
+
+import platform
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import attrs
+
+import tokenplane as tp
+from tokenplane import checks, hookimpl
+from tokenplane_cpu import lowering
+from tokenplane_cpu.memory import Memory
+from tokenplane_cpu.native import ISAS, Pool, Program, usable_isas
+from tokenplane_cpu.peaks import measure_peaks
+from tokenplane_cpu.storage import Pages, Panels, Plain
+
+
+@attrs.frozen(kw_only=True)
+class CpuOptions:
+    threads: int | None = attrs.field(default=None, validator=checks.integer(1, 1024, optional=True))
+    """None: the physical cores that the process may use."""
+    isa: str | None = attrs.field(default=None, validator=checks.one_of(ISAS, optional=True))
+    """None: the widest that the processor runs."""
+    memory_bytes: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
+    """The most that it allocates. None: what the host has free when the device opens."""
+    huge_pages: bool = attrs.field(default=True, validator=checks.flag)
+    """If not, each buffer is an allocation of its own, whose ends a memory checker can see."""
+
+
+class CpuBackend(tp.Backend):
+    contract_version = 1
+    priority = 10
+    Options = CpuOptions
+
+    def __init__(self, index: int, options: CpuOptions) -> None:
+        usable = usable_isas()
+        self._isa = options.isa or usable[0]
+        if self._isa not in usable:
+            raise tp.UnsupportedError(f"isa {self._isa} is not supported by this processor: use {' or '.join(usable)}")
+        self._total = options.memory_bytes or tp.host_memory_available()
+        self._used = 0
+        self._memory = Memory(huge_pages=options.huge_pages)
+        self._pool = Pool(self._isa, options.threads or tp.host_threads())
+
+    @classmethod
+    def probe(cls) -> tp.Probe:
+        return tp.Probe(reason=f"instruction sets: {', '.join(usable_isas())}")
+
+    @hookimpl
+    def capabilities(self) -> tp.Capabilities:
+        return tp.Capabilities(
+            device_name=f"{_processor()}, {self._isa}, threads: {self._pool.threads}",
+            weight_formats=(
+                tp.QuantFormat(bits=8, group_size=64),
+                tp.QuantFormat(bits=8, group_size=32),
+                tp.QuantFormat(bits=4, group_size=32),
+            ),
+            kv_dtypes=("float16", "bfloat16", "float32"),
+            quantized_activation_bits=16,
+            batch_invariant=True,
+            memories=("device", "host", "pinned"),
+            copy_streams=4,  # Each copy is complete at once.
+            lazy_memory=True,
+            step_work=self._pool.threads << 35,
+        )
+
+    @hookimpl
+    def measure_peaks(self) -> tp.Peaks:
+        return measure_peaks(self._pool)
+
+    @hookimpl
+    def close_device(self) -> None:
+        self._pool.close()
+        del self._memory
+
+    @hookimpl
+    def allocate(self, spec: tp.BufferSpec) -> Plain | Panels | Pages:
+        if spec.nbytes > (free := self._total - self._used):
+            raise tp.OutOfMemoryError(f"cpu has no room for {spec}: it needs {spec.nbytes:,} bytes, {free:,} are free")
+        storage: Plain | Panels | Pages
+        if spec.purpose in (tp.Purpose.WEIGHT, tp.Purpose.EMBEDDING):
+            storage = Panels(spec, self._memory, self._pool)
+        elif spec.purpose is tp.Purpose.PAGED_KV:
+            storage = Pages(spec, self._memory)
+        else:
+            storage = Plain(spec, self._memory)
+        self._used += spec.nbytes
+        return storage
+
+    @hookimpl
+    def free(self, buffer: tp.Buffer) -> None:
+        self._used -= buffer.spec.nbytes
+
+    @hookimpl
+    def write(self, buffer: tp.Buffer, data: tp.Array | tp.QuantizedArray, start: int) -> None:
+        buffer.handle.write(data, start)
+
+    @hookimpl
+    def read(self, buffer: tp.Buffer, start: int, stop: int) -> tp.Array | tp.QuantizedArray:
+        storage: Plain | Panels | Pages = buffer.handle
+        return storage.read(start, stop)
+
+    @hookimpl
+    def memory_info(self) -> tp.MemoryInfo:
+        return tp.MemoryInfo(total=self._total, free=self._total - self._used)
+
+    @hookimpl
+    def supports(self, kernel: tp.kernels.Kernel) -> bool:
+        return lowering.supports(kernel)
+
+    @hookimpl
+    def launch(self, kernel: tp.kernels.Kernel) -> None:
+        with closing(Program(self._pool)) as program:
+            lowering.lower(program, kernel)
+            program.run()
+
+    @hookimpl
+    def capture_trace(self, step: tp.Step) -> Program:
+        with ExitStack() as guard:
+            program = guard.enter_context(closing(Program(self._pool)))
+            for kernel in step.kernels:
+                lowering.lower(program, kernel)
+            guard.pop_all()
+            return program
+
+    @hookimpl
+    def replay_trace(self, record: Program) -> None:
+        record.run()
+
+    @hookimpl
+    def release_trace(self, record: Program) -> None:
+        record.close()
+
+
+def _processor() -> str:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next(line.split(":", 1)[1].strip() for line in lines if line.startswith("model name"))
+    except (OSError, StopIteration):
+        return platform.machine()

@@ -1,0 +1,133 @@
+"""Turns each kernel of the catalogue into calls that add it to a native program."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenplane import Buffer, PageTableUse, Purpose
+from tokenplane import kernels as k
+from tokenplane_cpu.native import DTYPE_CODES, Batch, Cache, Program, Projection, Rows
+
+_STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV)
+_MAX_AXIS = 2**30  # The kernels count along an axis in 32 bits.
+
+
+def supports(kernel: k.Kernel) -> bool:
+    """Any shape; but activations and constants only as float32, and no attention mask."""
+    if type(kernel) not in _LOWERINGS or kernel.feature == "tree":
+        return False
+    if isinstance(kernel, k.MultiLinear):
+        weights = [linear.weight.spec for linear in kernel.linears]
+        outputs = {linear.out for linear in kernel.linears}
+        if len({spec.quantization or spec.dtype for spec in weights}) > 1 or outputs & set(kernel.reads):
+            return False
+    paged = kernel.write if isinstance(kernel, k.RopeKVWrite) else kernel
+    if isinstance(paged, k.KVWrite | k.PagedAttention):
+        keys, values = paged.key_cache.handle, paged.value_cache.handle
+        if keys is values or not (keys.can_hold(keys=True) and values.can_hold(keys=False)):
+            return False
+    return all(
+        (buffer.dtype in ("float32", "int32") or buffer.spec.purpose in _STORED_NARROW)
+        and max(buffer.shape) <= _MAX_AXIS
+        for buffer in kernel.buffers
+    )
+
+
+def lower(program: Program, kernel: k.Kernel) -> None:
+    _LOWERINGS[type(kernel)](program, kernel)
+
+
+def _at(*buffers: Buffer | None) -> list[int | None]:
+    return [buffer and buffer.handle.address for buffer in buffers]
+
+
+def _rows(kernel: Any) -> Rows:
+    return Rows(*_at(kernel.live), kernel.out.shape[0])
+
+
+def _embedding(program: Program, kernel: k.Embedding) -> None:
+    program.add("embedding", _rows(kernel), kernel.table.handle.matrix, *_at(kernel.ids, kernel.out))
+
+
+def _gather(program: Program, kernel: k.Gather) -> None:
+    program.add("gather", _rows(kernel), kernel.x.shape[1], *_at(kernel.x, kernel.indices, kernel.out))
+
+
+def _norm(program: Program, norm: k.RmsNorm, add: k.Add | None = None) -> None:
+    sources = _at(add.x, add.y, add.out) if add else _at(norm.x, None, None)
+    sizes = norm.x.shape[1], norm.weight.shape[0]
+    program.add("norm", _rows(norm), *sizes, norm.eps, *sources, *_at(norm.weight, norm.out))
+
+
+def _linears(program: Program, *linears: k.Linear) -> None:
+    projections = (Projection * len(linears))(
+        *(Projection(linear.weight.handle.matrix, *_at(linear.bias, linear.out)) for linear in linears)
+    )
+    program.add("linear", _rows(linears[0]), *_at(linears[0].x), projections, len(linears))
+
+
+def _activation(program: Program, kernel: k.Activation, up: Buffer | None = None) -> None:
+    function = k.ACTIVATIONS.index(kernel.function)
+    program.add("activation", _rows(kernel), kernel.x.shape[1], function, *_at(kernel.x, up, kernel.out))
+
+
+def _binary(program: Program, kernel: k.Add | k.Multiply) -> None:
+    name = "sum" if isinstance(kernel, k.Add) else "product"
+    program.add(name, _rows(kernel), kernel.x.shape[1], *_at(kernel.x, kernel.y, kernel.out))
+
+
+def _rope(program: Program, kernel: k.Rope) -> None:
+    sizes = kernel.x.shape[1], kernel.head_size, kernel.cos.shape[1]
+    program.add("rope", _rows(kernel), *sizes, *_at(kernel.x, kernel.positions, kernel.cos, kernel.sin, kernel.out))
+
+
+def _pages(kernel: k.KVWrite | k.PagedAttention) -> tuple[Cache, Batch]:
+    keys, batch = kernel.key_cache, kernel.batch
+    addresses = keys.handle.hold(keys=True), kernel.value_cache.handle.hold(keys=False)
+    return (
+        Cache(*addresses, DTYPE_CODES[keys.dtype], *keys.shape),
+        Batch(*_at(batch.positions, batch.starts, batch.table), *batch.positions.shape, *batch.table.shape),
+    )
+
+
+def _kv_write(program: Program, kernel: k.KVWrite) -> None:
+    from_first_row = kernel.batch.use is PageTableUse.PREFILL_WRITE
+    program.add("kv_write", *_pages(kernel), from_first_row, *_at(kernel.keys, kernel.values))
+
+
+def _attention(program: Program, kernel: k.PagedAttention) -> None:
+    heads, window = kernel.queries.shape[1] // kernel.key_cache.shape[3], kernel.window or 2**31 - 1
+    program.add("attention", *_pages(kernel), heads, window, kernel.scale, *_at(kernel.queries, kernel.out))
+
+
+def _argmax(program: Program, kernel: k.Argmax) -> None:
+    program.add("argmax", _rows(kernel), kernel.x.shape[1], *_at(kernel.x, kernel.out))
+
+
+def _top_k(program: Program, kernel: k.TopK) -> None:
+    buffers = _at(kernel.x, kernel.temperatures, kernel.out, kernel.probabilities)
+    program.add("top_k", _rows(kernel), kernel.x.shape[1], kernel.out.shape[1], *buffers)
+
+
+def _parts(program: Program, kernel: k.Kernel) -> None:
+    for part in kernel.decompose() or ():
+        lower(program, part)
+
+
+_LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
+    k.Embedding: _embedding,
+    k.Gather: _gather,
+    k.RmsNorm: _norm,
+    k.Linear: _linears,
+    k.Activation: _activation,
+    k.Add: _binary,
+    k.Multiply: _binary,
+    k.Rope: _rope,
+    k.KVWrite: _kv_write,
+    k.PagedAttention: _attention,
+    k.Argmax: _argmax,
+    k.TopK: _top_k,
+    k.AddRmsNorm: lambda program, kernel: _norm(program, kernel.norm, kernel.add),
+    k.MultiLinear: lambda program, kernel: _linears(program, *kernel.linears),
+    k.GatedActivation: lambda program, kernel: _activation(program, kernel.activation, kernel.multiply.y),
+    k.RopeKVWrite: _parts,
+}

@@ -1,0 +1,118 @@
+"""Loads the kernel library for an instruction set, and declares its C interface."""
+
+import ctypes
+import functools
+import sys
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_void_p
+from pathlib import Path
+from typing import Any
+
+from tokenplane import OutOfMemoryError, PluginError
+
+ISAS = ("avx512", "avx2", "neon", "portable")
+"""The fastest first."""
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
+KEY_TILE = 16
+
+
+def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
+    return [(name, c_void_p) for name in pointers.split()] + [(name, c_int32) for name in integers.split()]
+
+
+class Rows(ctypes.Structure):
+    _fields_ = _fields("live", "capacity")
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = _fields("data", "outputs inputs dtype group_size")
+
+
+class Projection(ctypes.Structure):
+    _fields_ = [("weight", Matrix), *_fields("bias out", "")]
+
+
+class Cache(ctypes.Structure):
+    _fields_ = _fields("keys values", "dtype blocks kv_heads block_size head_size")
+
+
+class Batch(ctypes.Structure):
+    _fields_ = _fields("positions starts table", "rows sequences width")
+
+
+_TYPES: dict[str, Any] = {
+    "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows,
+    "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch),
+}  # fmt: skip
+# Each function's arguments, a letter each.
+_SIGNATURES = {
+    "pool_new": "ip", "pool_free": "p", "program_new": "pp", "program_free": "p", "program_run": "p",
+    "matrix_bytes": "Mp", "add_pack": "pMiipp", "add_unpack": "pMiipp", "add_embedding": "pRMpp",
+    "add_linear": "pRpJi", "add_sum": "pRippp", "add_product": "pRippp", "add_activation": "pRiippp",
+    "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiiippppp", "add_argmax": "pRipp",
+    "add_top_k": "pRiipppp", "add_kv_write": "pCBipp", "add_attention": "pCBiifpp",
+    "add_read_probe": "piiiipp", "add_arithmetic_probe": "piipp",
+}  # fmt: skip
+
+
+def usable_isas() -> list[str]:
+    """The instruction sets that were built and that this processor runs, the fastest first."""
+    can_run = load("portable").tp_can_run
+    return [isa for isa in ISAS if _path(isa) and can_run(c_char_p(isa.encode()))]
+
+
+@functools.cache
+def load(isa: str) -> ctypes.CDLL:
+    """The library. Each call into it releases the GIL."""
+    try:
+        library = ctypes.CDLL(str(_path(isa) or f"kernels_{isa}.so"))
+    except OSError as error:
+        raise PluginError(f"its {isa} kernels do not load ({error}): reinstall tokenplane-cpu") from error
+    for name, letters in _SIGNATURES.items():
+        function = getattr(library, f"tp_{name}")
+        function.argtypes = [_TYPES[letter] for letter in letters]
+        function.restype = _check
+    return library
+
+
+class Pool:
+    """The native threads of one device."""
+
+    def __init__(self, isa: str, threads: int) -> None:
+        self.library = load(isa)
+        self.threads = threads
+        self.handle = c_void_p()
+        self.library.tp_pool_new(threads, ctypes.byref(self.handle))
+
+    def close(self) -> None:
+        self.library.tp_pool_free(self.handle)
+        self.handle = c_void_p()
+
+
+class Program:
+    """Kernels that run in order, in one call. It holds addresses, so their buffers must outlive it."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._library = pool.library
+        self._handle = c_void_p()
+        self._library.tp_program_new(pool.handle, ctypes.byref(self._handle))
+
+    def add(self, kernel: str, *arguments: Any) -> None:
+        getattr(self._library, f"tp_add_{kernel}")(self._handle, *arguments)
+
+    def run(self) -> None:
+        self._library.tp_program_run(self._handle)
+
+    def close(self) -> None:
+        self._library.tp_program_free(self._handle)
+        self._handle = c_void_p()
+
+
+def _path(isa: str) -> Path | None:
+    # An editable install keeps the built libraries in a second folder of the package.
+    paths = (Path(folder) / f"kernels_{isa}.so" for folder in sys.modules["tokenplane_cpu"].__path__)
+    return next((path for path in paths if path.exists()), None)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise OutOfMemoryError("cpu could not get the memory or the threads that its kernels need")

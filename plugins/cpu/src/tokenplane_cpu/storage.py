@@ -1,0 +1,104 @@
+"""A buffer's storage, in the layout that the kernels want for its purpose."""
+
+import ctypes
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from tokenplane import Array, BufferSpec, QuantizedArray, UnsupportedError
+from tokenplane_cpu.memory import Memory
+from tokenplane_cpu.native import DTYPE_CODES, KEY_TILE, Matrix, Pool, Program
+
+
+class Plain:
+    """Row-major, as its shape says."""
+
+    def __init__(self, spec: BufferSpec, memory: Memory) -> None:
+        self._array = memory.streamed(spec.nbytes).view(spec.numpy_dtype).reshape(spec.shape)
+        self.address: int = self._array.ctypes.data
+
+    def write(self, data: Any, start: int) -> None:
+        self._array[start : start + len(data)] = data
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._array[start:stop].copy()
+
+
+class Panels:
+    """A matrix in panels, as `native/matrix.h` describes."""
+
+    def __init__(self, spec: BufferSpec, memory: Memory, pool: Pool) -> None:
+        self._spec = spec
+        self._pool = pool
+        format = spec.quantization
+        code = DTYPE_CODES[format.feature if format else spec.dtype]
+        self.matrix = Matrix(None, *spec.shape, code, format.group_size if format else 0)
+        size = ctypes.c_int64()
+        pool.library.tp_matrix_bytes(self.matrix, ctypes.byref(size))
+        self._bytes = memory.streamed(size.value)
+        self.matrix.data = self._bytes.ctypes.data
+
+    def write(self, data: Array | QuantizedArray, start: int) -> None:
+        if isinstance(data, QuantizedArray):
+            self._move("pack", 0, np.ascontiguousarray(data.values), np.ascontiguousarray(data.scales))
+        else:
+            self._move("pack", start, data)
+
+    def read(self, start: int, stop: int) -> Array | QuantizedArray:
+        format, columns = self._spec.quantization, self._spec.shape[1]
+        rows: Array = np.empty((stop - start, columns), np.int8 if format else self._spec.numpy_dtype)
+        if format is None:
+            self._move("unpack", start, rows)
+            return rows
+        scales = np.empty((len(rows), columns // format.group_size), np.float16)
+        self._move("unpack", 0, rows, scales)
+        return QuantizedArray(format=format, values=rows, scales=scales)
+
+    def _move(self, direction: str, start: int, rows: Array, scales: Array | None = None) -> None:
+        with closing(Program(self._pool)) as program:
+            addresses = rows.ctypes.data, None if scales is None else scales.ctypes.data
+            program.add(direction, self.matrix, start, start + len(rows), *addresses)
+            program.run()
+
+
+class Pages:
+    """Keys or values, as `native/cache.h` describes. The first kernel that uses the buffer says which."""
+
+    def __init__(self, spec: BufferSpec, memory: Memory) -> None:
+        self._spec = spec
+        self._holds_keys: bool | None = None
+        self._written = False
+        # Attention may read a whole vector from the last value on.
+        self._elements = memory.lazy(spec.nbytes + 64)[: spec.nbytes].view(spec.numpy_dtype)
+        self.address: int = self._elements.ctypes.data
+
+    def can_hold(self, *, keys: bool) -> bool:
+        return self._holds_keys in (None, keys)
+
+    def hold(self, *, keys: bool) -> int:
+        """Settle the layout, and return the address."""
+        if not self.can_hold(keys=keys):
+            raise UnsupportedError(f"cpu cannot use {self._spec} for both keys and values")
+        if self._holds_keys is None:
+            contents = self.read(0, self._spec.shape[0]) if self._written and keys else None
+            self._holds_keys = keys
+            if contents is not None:
+                self.write(contents, 0)
+        return self.address
+
+    def write(self, data: Any, start: int) -> None:
+        self._written = True
+        blocks = self._blocks()[start : start + len(data)]
+        blocks[...] = data.reshape(blocks.shape)
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._blocks()[start:stop].copy().reshape(-1, *self._spec.shape[1:])
+
+    def _blocks(self) -> Array:
+        """A view whose elements are in the logical order."""
+        blocks, heads, block_size, head_size = self._spec.shape
+        if not self._holds_keys:
+            return self._elements.reshape(heads, blocks, block_size, head_size).swapaxes(0, 1)
+        tile = block_size if block_size % KEY_TILE else KEY_TILE
+        return self._elements.reshape(heads, blocks, -1, head_size, tile).transpose(1, 0, 2, 4, 3)
