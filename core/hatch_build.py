@@ -14,11 +14,13 @@ FOLDERS = {
     "engine": "engine",
     "reference": "plugins/reference",
     "cpu": "plugins/cpu",
+    "conformance": "tests/conformance",
 }
 # Each extra lists every sibling that it needs, so that none is ever looked up by name.
 EXTRAS = {
     "reference": ("engine", "reference"),
     "cpu": ("engine", "reference", "cpu"),
+    "conformance": ("engine", "reference", "conformance"),
 }
 
 

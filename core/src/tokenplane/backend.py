@@ -103,6 +103,13 @@ def make_options(name: str, backend: type[Backend], given: Mapping[str, Any]) ->
         raise InvalidInputError(f"bad option for {name}: {error}") from error
 
 
+def register(manager: pluggy.PluginManager, plugin: object) -> None:
+    try:
+        manager.register(plugin)
+    except (pluggy.PluginValidationError, ValueError) as error:
+        raise PluginError(f"{type(plugin).__name__} cannot be registered: {error}") from error
+
+
 def new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager("tokenplane")
     manager.add_hookspecs(hookspecs)

@@ -136,7 +136,10 @@ class BufferSpec:
                 raise InvalidInputError(f"{self} takes a QuantizedArray of its shape, in {self.quantization}")
             self.check_rows(start, start + len(data))
             return data
-        array = np.asarray(data)
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise InvalidInputError(f"the data for {self} is not an array: {error}") from None
         if array.shape[1:] != self.shape[1:] or not array.ndim or array.dtype.kind in "OSUc":
             raise InvalidInputError(f"data of {array.dtype}{list(array.shape)} does not fit {self}")
         self.check_rows(start, start + len(array))

@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from tokenplane import checks
-from tokenplane.backend import Backend, new_manager
+from tokenplane.backend import Backend, new_manager, register
 from tokenplane.buffers import Array, Buffer, BufferSpec, MemoryInfo
 from tokenplane.capabilities import Capabilities, Peaks
 from tokenplane.defaults import Defaults, Relauncher
@@ -39,18 +39,18 @@ class Device:
         self.allows_fallback = open_host is not None
         manager = new_manager()
         self._hooks = manager.hook
-        own = [Defaults(manager.hook), backend, Relauncher(manager.hook)]
-        for plugin in (*own, *extensions):
-            manager.register(plugin)
-        self._extension_claims = manager.subset_hook_caller("supports", own) if extensions else None
-        self._lock = threading.RLock()
         self._fallback = Fallback(self, open_host)
+        own = [Defaults(manager.hook), self._fallback, backend, Relauncher(manager.hook)]
+        self._lock = threading.RLock()
         self._buffers: dict[Buffer, None] = {}
         self._traces: list[Trace] = []
         self._policies: list[ActivePolicy] = []
         self._closed = False
         self._lost: DeviceLostError | None = None
         try:
+            for plugin in (*own, *extensions):
+                register(manager, plugin)
+            self._extension_claims = manager.subset_hook_caller("supports", own) if extensions else None
             self.capabilities: Capabilities = self._answer(Capabilities, self._hooks.capabilities)
             self._hooks.device_opened(device=self)
         except BaseException:
@@ -72,11 +72,12 @@ class Device:
             except MemoryError as error:
                 raise OutOfMemoryError(f"{self.name} has no room for {spec}, of {spec.nbytes:,} bytes") from error
             self._buffers[buffer] = None
-            if spec.bounds is not None:
-                with ExitStack() as guard:
-                    guard.enter_context(buffer)
+            with ExitStack() as guard:
+                guard.enter_context(buffer)
+                self._call(self._hooks.buffer_allocated, buffer=buffer)
+                if spec.bounds is not None:
                     self.write(buffer, np.full(spec.shape, spec.bounds.start))
-                    guard.pop_all()
+                guard.pop_all()
             return buffer
 
     def free(self, buffer: Buffer) -> None:
@@ -345,10 +346,7 @@ class Device:
         return launches
 
     def _run(self, launch: Launch) -> None:
-        if launch.by == "fallback":
-            self._fallback.run(launch.kernel)
-        else:
-            self._call(self._hooks.launch, kernel=launch.kernel)
+        self._call(self._hooks.launch_fallback if launch.by == "fallback" else self._hooks.launch, kernel=launch.kernel)
 
     def _leave_policy(self) -> None:
         active = self._policies.pop()

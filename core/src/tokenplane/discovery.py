@@ -8,7 +8,7 @@ import attrs
 import importlib_metadata
 
 from tokenplane.backend import Backend, check_backend
-from tokenplane.errors import PluginError
+from tokenplane.errors import InvalidInputError, PluginError
 
 BACKENDS = "tokenplane.backends"
 EXTENSIONS = "tokenplane.extensions"
@@ -18,12 +18,12 @@ log = logging.getLogger("tokenplane")
 
 @attrs.frozen(kw_only=True)
 class BackendInfo:
-    """An installed backend."""
+    """A backend, as it is installed."""
 
     name: str
     distribution: str
     state: str
-    """"usable"; "unavailable" if it has no device here; or "broken"."""
+    """"usable"; "unavailable" if it has no device here; "broken"; or "missing" if it is not installed."""
     reason: str = ""
     devices: int = 0
     backend: type[Backend] | None = None
@@ -36,16 +36,22 @@ def list_backends() -> list[BackendInfo]:
     return sorted(found, key=lambda b: (b.state != "usable", -b.backend.priority if b.backend else 0, b.name))
 
 
+def inspect_backend(name: str) -> BackendInfo:
+    """Import and probe the backend of that name, and no other."""
+    installed = _entry_points(BACKENDS)
+    if name in installed:
+        return _inspect(name, installed[name])
+    reason = f"backend {name!r} is not installed: install it, or use one of {_names(installed)}"
+    return BackendInfo(name=name, distribution="", state="missing", reason=reason)
+
+
 def find_backend(name: str) -> BackendInfo:
     """The usable backend of that name, for which no other is imported; or the best one for "auto"."""
     if name == "auto":
         return _best()
-    installed = _entry_points(BACKENDS)
-    if name not in installed:
-        raise PluginError(f"backend {name!r} is not installed: install it, or use one of {_names(installed)}")
-    info = _inspect(name, installed[name])
+    info = inspect_backend(name)
     if info.state != "usable":
-        raise PluginError(f"backend {name} is {info.state}: {info.reason}")
+        raise PluginError(info.reason if info.state == "missing" else f"backend {name} is {info.state}: {info.reason}")
     return info
 
 
@@ -61,13 +67,16 @@ def find_fallback() -> tuple[str, type[Backend]]:
     raise PluginError("no installed backend can run fallbacks: install tokenplane-reference")
 
 
-def load_extension(name: str) -> object:
-    """A new instance of the installed extension of that name."""
+def load_extension(request: str) -> object:
+    """A new instance of an installed extension, from "NAME", or from "NAME=TEXT" if it takes an argument."""
+    name, *arguments = request.split("=", 1)
     installed = _entry_points(EXTENSIONS)
     if name not in installed:
         raise PluginError(f"extension {name!r} is not installed: install it, or use one of {_names(installed)}")
     try:
-        return _load(installed[name])()
+        return _load(installed[name])(*arguments)
+    except InvalidInputError:
+        raise
     except Exception as error:
         raise PluginError(f"extension {name} is broken: {error}") from error
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from tokenplane.buffers import READ_ONLY, Array, Buffer
 from tokenplane.errors import InvalidInputError, UnsupportedError
+from tokenplane.hookspecs import hookimpl
 from tokenplane.kernels import Kernel
 from tokenplane.kernels.attention import PagedKernel
 
@@ -52,7 +53,8 @@ class Fallback:
         if self._constants and (mirror := self._constants.pop(buffer, None)):
             mirror.device.free(mirror)
 
-    def run(self, kernel: Kernel) -> None:
+    @hookimpl
+    def launch_fallback(self, kernel: Kernel) -> None:
         host, device = self.admit(kernel), self._device
         self.counts[type(kernel).__name__] += 1
         with ExitStack() as temporaries:
@@ -61,8 +63,9 @@ class Fallback:
             caches: tuple[Buffer, ...] = ()
             if isinstance(kernel, PagedKernel) and kernel.key_cache.device is not host:
                 blocks, table = self._touched(kernel)
-                if not blocks:
+                if not blocks and kernel.key_cache in kernel.writes:
                     return
+                blocks = blocks or [0]  # Attention over padding alone still gives its output a value.
                 caches = (kernel.key_cache, kernel.value_cache)
                 for cache in dict.fromkeys(caches):
                     pages = np.concatenate([device.read(cache, start=a, stop=b) for a, b in _runs(blocks)])

@@ -71,6 +71,11 @@ def allocate(spec: BufferSpec) -> Any:
     """
 
 
+@_everyone
+def buffer_allocated(buffer: Buffer) -> None:
+    """For extensions: the handle that `allocate` returned has become `buffer`."""
+
+
 @_first
 def free(buffer: Buffer) -> Any:
     """Required. Release the storage, once queued work no longer needs it. Called once a buffer."""
@@ -156,6 +161,11 @@ def supports(kernel: Kernel) -> bool | None:
 @_first
 def launch(kernel: Kernel) -> Any:
     """Run or queue a supported kernel. An extension that has run it returns True."""
+
+
+@_first
+def launch_fallback(kernel: Kernel) -> Any:
+    """For extensions to wrap: core runs a declined basic kernel on the fallback backend."""
 
 
 # Trace capture

@@ -24,7 +24,7 @@ class L2Policy:
     """The fast memory to reserve. None: as much as the rows take."""
 
     def __attrs_post_init__(self) -> None:
-        self.buffer.spec.check_rows(self.rows.start, self.rows.stop)
+        self.buffer.spec.check_rows(self.start, self.buffer.shape[0] if self.stop is None else self.stop)
 
     @property
     def rows(self) -> range:

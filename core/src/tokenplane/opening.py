@@ -22,7 +22,8 @@ def open_device(
     """Open "auto", a name, "name:index", or device 0 of a `Backend` class that need not be installed.
 
     `threads` is the backend's option of that name, if it has one. With `fallback=False` a kernel that the
-    backend declines is an error. An extension is an installed one's name, or an object with hooks.
+    backend declines is an error. An extension is an object with hooks, or an installed one's name, as
+    "NAME=TEXT" if it takes an argument.
     """
     name, index, plugin = _choose(backend)
     checks.require(options is None or isinstance(options, Mapping), f"backend options are a dict, not {options!r}")

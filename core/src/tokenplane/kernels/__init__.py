@@ -4,8 +4,8 @@ Activations are token-major: [rows, width], with heads side by side in a row. A 
 shapes and dtypes when it is made, so a backend need not.
 """
 
-from tokenplane.kernels.attention import KVWrite, PagedAttention, PagedBatch, Rope
-from tokenplane.kernels.base import Kernel
+from tokenplane.kernels.attention import KVWrite, PagedAttention, PagedBatch, PagedKernel, Rope
+from tokenplane.kernels.base import Kernel, RowKernel
 from tokenplane.kernels.dense import ACTIVATIONS, Activation, Add, Embedding, Gather, Linear, Multiply, RmsNorm
 from tokenplane.kernels.fused import AddRmsNorm, GatedActivation, MultiLinear, RopeKVWrite
 from tokenplane.kernels.selection import Argmax, TopK
@@ -17,6 +17,6 @@ FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, Rop
 
 __all__ = [
     "ACTIVATIONS", "BASIC", "FUSED", "Activation", "Add", "AddRmsNorm", "Argmax", "Embedding", "GatedActivation",
-    "Gather", "KVWrite", "Kernel", "Linear", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch", "RmsNorm",
-    "Rope", "RopeKVWrite", "TopK",
+    "Gather", "KVWrite", "Kernel", "Linear", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch",
+    "PagedKernel", "RmsNorm", "Rope", "RopeKVWrite", "RowKernel", "TopK",
 ]  # fmt: skip

@@ -52,6 +52,10 @@ def _engine(text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **more)
 
 
+def _debugging(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Debugging (slow; from tokenplane-conformance)", **more)
+
+
 def _sampling(text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Sampling", **more)
 
@@ -62,6 +66,8 @@ def _engine_settings(
     threads: Annotated[int | None, _engine("Host threads.", show_default="every core")] = None,
     fallback: Annotated[bool, _engine("Run a kernel that the backend lacks on the reference backend.")] = True,
     extension: Annotated[list[str] | None, _engine("An installed extension to load.", metavar="NAME")] = None,
+    check: Annotated[bool, _debugging("Check indices, pages, copies and values at each kernel.", "--check")] = False,
+    profile: Annotated[str | None, _debugging("Time each kernel, and write a Chrome trace.", metavar="FILE")] = None,
     quantization: Annotated[str | None, _engine("Round the weights as they load.", metavar="int8|int4")] = None,
     kv_cache_dtype: Annotated[str | None, _engine("float16, bfloat16 or float32.", metavar="DTYPE")] = None,
     block_size: Annotated[int | None, _engine("Tokens in a page of the KV cache.")] = None,
@@ -76,7 +82,11 @@ def _engine_settings(
 ) -> dict[str, Any]:
     settings = dict(locals())
     settings["backend_options"] = parse_pairs("--backend-option", settings.pop("backend_option"))
-    settings["extensions"] = list(settings.pop("extension") or ())
+    settings["extensions"] = extensions = list(settings.pop("extension") or ())
+    if settings.pop("profile") is not None:
+        extensions.append(f"profile={profile}")
+    if settings.pop("check"):  # Last, and so outermost: its reads are not timed as a kernel's.
+        extensions.append("check")
     return settings
 
 

@@ -1,6 +1,7 @@
 """A buffer's storage: one array of its logical shape."""
 
 import copy
+import math
 import mmap
 
 import numpy as np
@@ -10,8 +11,11 @@ from tokenplane import Array, BufferSpec, OutOfMemoryError, Purpose, QuantizedAr
 
 def footprint(spec: BufferSpec) -> int:
     """The bytes that a buffer may come to take here, where a weight is also kept as float32."""
-    if spec.purpose is Purpose.WEIGHT and (spec.dtype != "float32" or spec.quantization):
-        return spec.nbytes + 4 * spec.shape[0] * spec.shape[1]
+    elements = math.prod(spec.shape)
+    if spec.quantization:  # A value takes a byte here, whatever its bits.
+        return spec.nbytes + (8 - spec.quantization.bits) * elements // 8 + 4 * elements
+    if spec.purpose is Purpose.WEIGHT and spec.dtype != "float32":
+        return spec.nbytes + 4 * elements
     return spec.nbytes
 
 

@@ -1,0 +1,1 @@
+"""The conformance suite for Tokenplane backends, and the backend author's tools."""

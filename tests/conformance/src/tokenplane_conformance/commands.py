@@ -1,0 +1,113 @@
+"""The commands that this distribution adds to `tokenplane`. The help loads them, so each imports its work late."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenplane import TokenplaneError, checks
+from tokenplane_engine.cli.options import Model, parse_pairs
+
+_NAMES = "NAME or NAME:INDEX; or MODULE:CLASS or FILE.py:CLASS, if it is not installed."
+BackendOptions = Annotated[list[str] | None, typer.Option(help="One of the backend's options.", metavar="NAME=VALUE")]
+
+
+def conform(
+    context: typer.Context,
+    backend: Annotated[str | None, typer.Option(help=_NAMES, metavar="NAME")] = None,
+    backend_option: BackendOptions = None,
+    report: Annotated[Path | None, typer.Option(help="Write the JSON report.", metavar="FILE")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write the matrix as one page.", metavar="FILE")] = None,
+    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML.", metavar="FILE")] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(help="Fail unless this feature set is native; with =fallback, at least that.", metavar="FEATURE"),
+    ] = None,
+    known_failures: Annotated[
+        Path | None, typer.Option(help="Tests that may fail, one a line. It never raises a verdict.", metavar="FILE")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="For each test.", metavar="SECONDS")] = 300,
+    seed: Annotated[int, typer.Option(help="Draw other data and schedules.", min=0, metavar="N")] = 0,
+    stand_in: Annotated[
+        str | None, typer.Option(help="Python that sets up an emulator or mock, if there is no device.", metavar="FILE")
+    ] = None,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="For a debugger. A crash or a hang then ends the run.")
+    ] = False,
+    list_only: Annotated[bool, typer.Option("--list", help="Print the ids of the selected tests.")] = False,
+) -> None:
+    """Test a backend against the contract.
+
+    Other arguments are pytest's: test ids or their folders, -k, -m, --deselect, -x, -v.
+
+    Exits: 0 nothing failed, 1 failed, 2 bad usage, 3 no device, 4 --require not met, 5 nothing ran.
+    """
+    from tokenplane_conformance.running import conform as running
+    from tokenplane_conformance.running.messages import Target
+
+    try:
+        if list_only:
+            raise typer.Exit(running.list_tests(context.args))
+        checks.require(backend not in (None, "", "auto"), "give --backend NAME: `tokenplane backends` lists them")
+        options = parse_pairs("--backend-option", backend_option)
+        status = running.conform(
+            Target(backend=str(backend), options=options, seed=seed, stand_in=stand_in),
+            context.args,
+            report_path=report,
+            html_path=html,
+            junit_path=junit,
+            requirements=require or (),
+            known_failures_path=known_failures,
+            timeout=timeout,
+            in_process=in_process,
+        )
+    except TokenplaneError as error:  # Status 1 would read as a backend that failed.
+        print("error:", error, file=sys.stderr)
+        status = running.Exit.USAGE
+    raise typer.Exit(status)
+
+
+conform.context_settings = {"allow_extra_args": True, "ignore_unknown_options": True}  # type: ignore[attr-defined]
+
+
+def compare(
+    model: Model,
+    backend: Annotated[str, typer.Option(help=_NAMES, metavar="NAME", show_default=False)],
+    backend_option: BackendOptions = None,
+    prompt: Annotated[str, typer.Option(help="The text to run.")] = (
+        "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the name of each"
+    ),
+    max_tokens: Annotated[int, typer.Option(help="The tokens to generate.", min=1)] = 3,
+    quantization: Annotated[str | None, typer.Option(help="Round the weights.", metavar="int8|int4")] = None,
+    kv_cache_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", metavar="DTYPE")] = None,
+    block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+) -> None:
+    """Run a prompt beside the reference, and name the first layer and kernel that diverges."""
+    from tokenplane_conformance.running.execution import load_backend
+    from tokenplane_conformance.tools.comparison import compare_with_reference
+
+    comparison = compare_with_reference(
+        model,
+        prompt,
+        backend=load_backend(backend),
+        backend_options=parse_pairs("--backend-option", backend_option),
+        max_tokens=max_tokens,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        block_size=block_size,
+    )
+    print(comparison)
+    raise typer.Exit(comparison.divergence is not None)
+
+
+def new_backend(
+    name: Annotated[str, typer.Argument(help="The backend's name, such as acme.", show_default=False)],
+    folder: Annotated[
+        Path | None, typer.Option("--dir", help="A new or empty folder.", show_default="tokenplane-NAME")
+    ] = None,
+) -> None:
+    """Write an installable backend that conforms at once, with fallbacks for its kernels."""
+    from tokenplane_conformance.tools.scaffold import next_steps, write_scaffold
+
+    print(next_steps(name, write_scaffold(name, folder)))

@@ -1,0 +1,40 @@
+"""The backend under test, and the one device of it that is open at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenplane as tp
+
+
+class Claim:
+    """Opening a device can take seconds, so tests share one until it fails or a test needs it otherwise."""
+
+    def __init__(self, backend: str | type[tp.Backend], options: Mapping[str, Any]) -> None:
+        self.backend = backend
+        self.options = options
+        self.is_shared = True
+        self._device: tp.Device | None = None
+        self.capabilities = self.device().capabilities
+        self.plugin = type(self.device().backend)
+
+    def device(self) -> tp.Device:
+        if self._device is None:
+            self._device = tp.open_device(self.backend, options=self.options)
+        return self._device
+
+    def reopen(self, *, extensions: Sequence[object] = (), fallback: bool = True, **options: Any) -> tp.Device:
+        """Replace the device with one that lasts for this test only."""
+        self.close()
+        self._device = tp.open_device(
+            self.backend, options={**self.options, **options}, extensions=extensions, fallback=fallback
+        )
+        self.is_shared = False
+        return self._device
+
+    def fallbacks(self) -> dict[str, int]:
+        return self._device.fallbacks if self._device else {}
+
+    def close(self) -> None:
+        device, self._device, self.is_shared = self._device, None, True
+        if device is not None:
+            device.close()

@@ -1,0 +1,116 @@
+"""Random decoders that are small enough for an emulator, run by the engine and judged by the float64 model."""
+
+import json
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+import tokenplane as tp
+from tokenplane import Array, hookimpl
+from tokenplane_conformance.harness.pages import head_size_near
+from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
+from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_conformance.rules import expect
+from tokenplane_engine import LLM, RequestOutput
+
+VOCABULARY = 160
+_MARGIN = 4  # Times the worst error that random roundings at the declared precision cause.
+
+
+class _PoisonNewMemory:
+    @hookimpl
+    def buffer_allocated(self, buffer: tp.Buffer) -> None:
+        spec = buffer.spec
+        if spec.purpose in (tp.Purpose.PAGED_KV, tp.Purpose.ACTIVATION) and spec.dtype != "int32" and not spec.scratch:
+            buffer.device.write(buffer, np.full(spec.shape, np.nan, np.float32))
+
+
+class TinyModel:
+    """Its matrices are small integers times a power of two, so that every dtype and format holds them exactly."""
+
+    def __init__(self, rig: Rig, family: str, *, dtype: str = "bfloat16", window: int | None = None) -> None:
+        self._rig, self._dtype = rig, dtype
+        size = head_size_near(rig.capabilities, 64)
+        hidden = math.lcm(128, *(format.group_size for format in rig.capabilities.weight_formats))
+        self.config: dict[str, Any] = {
+            "model_type": family, "vocab_size": VOCABULARY, "hidden_size": hidden, "intermediate_size": 2 * hidden,
+            "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": size,
+            "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "rope_theta": 1000.0, "sliding_window": window,
+            "tie_word_embeddings": family == "llama",
+        }  # fmt: skip
+        self.weights: dict[str, Array] = {}
+        self._matrix("model.embed_tokens", VOCABULARY, hidden)
+        self._vector("model.norm.weight", hidden, 1)
+        if family != "llama":
+            self._matrix("lm_head", VOCABULARY, hidden)
+        for layer in ("model.layers.0", "model.layers.1"):
+            for part, outputs in (("q", 4 * size), ("k", 2 * size), ("v", 2 * size)):
+                self._matrix(f"{layer}.self_attn.{part}_proj", outputs, hidden)
+                if family == "qwen2":
+                    self._vector(f"{layer}.self_attn.{part}_proj.bias", outputs, 0)
+                if family == "qwen3" and part != "v":
+                    self._vector(f"{layer}.self_attn.{part}_norm.weight", size, 1)
+            self._matrix(f"{layer}.self_attn.o_proj", hidden, 4 * size)
+            self._matrix(f"{layer}.mlp.gate_proj", 2 * hidden, hidden)
+            self._matrix(f"{layer}.mlp.up_proj", 2 * hidden, hidden)
+            self._matrix(f"{layer}.mlp.down_proj", hidden, 2 * hidden)
+            self._vector(f"{layer}.input_layernorm.weight", hidden, 1)
+            self._vector(f"{layer}.post_attention_layernorm.weight", hidden, 1)
+
+    def tokens(self, count: int) -> list[int]:
+        return [int(token) for token in self._rig.rng.integers(0, VOCABULARY, count)]
+
+    def save(self, folder: Path) -> None:
+        (folder / "config.json").write_text(json.dumps(self.config))
+        tensors = {name: weight.astype(tp.DTYPES[self._dtype]) for name, weight in self.weights.items()}
+        save_file(tensors, folder / "model.safetensors")
+
+    @contextmanager
+    def engine(self, **settings: Any) -> Iterator[LLM]:
+        claim = self._rig.claim
+        claim.close()  # A device may allow only one claim.
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            opening = {"backend": claim.backend, "backend_options": claim.options, "extensions": [_PoisonNewMemory()]}
+            with LLM(folder, **opening, **settings) as llm:
+                yield llm
+                self._rig.fallbacks.update(llm.device.fallbacks)
+
+    def verify(self, llm: LLM, results: Sequence[RequestOutput], *, quantized: bool = False) -> None:
+        """Compare every log-probability that `results` report, and check that each token was the greedy one."""
+        noise = Noise.of(self._rig.precision, str(llm.kv_cache.dtype), quantized=quantized)
+        texts = [[*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]] for result in results]
+        exact = [log_probabilities(self.config, self.weights, text, Noise()) for text in texts]
+        noisy = [log_probabilities(self.config, self.weights, text, noise) for text in texts]
+        slack = _MARGIN * max(np.abs(a - b).max() for a, b in zip(exact, noisy, strict=True))
+        rule = f"a model's log-probabilities are those of float64, at the declared precision ({self._rig.precision})"
+        for index, (result, expected) in enumerate(zip(results, exact, strict=True)):
+            found, chosen = reported(result), result.outputs[0].token_ids
+            what = f"request {index}, in [position - {len(expected) - len(found)}, token],"
+            Estimate(expected[-len(found) :], np.full(found.shape, slack)).check(found, rule, what)
+            rows = found[-len(chosen) :]
+            best = rows[np.arange(len(chosen)), chosen] == rows.max(axis=1)
+            expect(best.all(), "a greedy token is the likeliest one", f"request {index}, token {best.argmin()}")
+
+    def _matrix(self, name: str, outputs: int, inputs: int) -> None:
+        levels = self._rig.rng.integers(-7, 8, (outputs, inputs // 16, 16))
+        # With -8 in every group, a quantiser finds the scale that the levels were made with.
+        np.put_along_axis(levels, self._rig.rng.integers(0, 16, (outputs, inputs // 16, 1)), -8, axis=2)
+        scale = 2.0 ** round(math.log2(0.25 / math.sqrt(inputs))) * self._rig.rng.choice([-1, 1], (outputs, 1))
+        self.weights[f"{name}.weight"] = levels.reshape(outputs, inputs) * scale
+
+    def _vector(self, name: str, size: int, mean: int) -> None:
+        self.weights[name] = mean + self._rig.rng.integers(-8, 9, size) / 32
+
+
+def reported(result: RequestOutput) -> Array:
+    """[positions, vocabulary]: all that a request asked for, up to its last position."""
+    rows = [*(result.prompt_logprobs or [])[1:], *(result.outputs[0].logprobs or [])]
+    return np.array([[row[token] for token in range(VOCABULARY)] for row in rows if row])

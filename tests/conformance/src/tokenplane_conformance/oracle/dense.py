@@ -1,0 +1,122 @@
+"""The row-by-row kernels in float64. Each slack is the input's, carried forward, plus the kernel's own."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenplane import Array, kernels
+from tokenplane_conformance.oracle.estimate import Results, State, computed, conversion_slack, placed
+from tokenplane_conformance.oracle.precision import UNDERFLOW, Precision
+
+_CHUNK_ELEMENTS = 1 << 21  # How much of a weight is float64 at one time.
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "relu": lambda x: x * (x > 0),
+    "relu2": lambda x: x * x * (x > 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+def live_rows(k: kernels.RowKernel, state: State) -> slice:
+    return slice(None if k.live is None else int(state[k.live].value[0]))
+
+
+def embedding(k: kernels.Embedding, state: State, precision: Precision) -> Results:
+    table, ids = state[k.table], state[k.ids].value[live_rows(k, state)]
+    rows, _ = table[ids]
+    if table.reach is not None:
+        return {k.out: computed(k.out, rows, 2 * precision.stored * table.reach[ids])}
+    return {k.out: placed(k.out, rows, conversion_slack(k.out, rows))}
+
+
+def gather(k: kernels.Gather, state: State, precision: Precision) -> Results:
+    rows, slack = state[k.x][state[k.indices].value[live_rows(k, state)]]
+    return {k.out: placed(k.out, rows, slack + conversion_slack(k.out, rows))}
+
+
+def rms_norm(k: kernels.RmsNorm, state: State, precision: Precision) -> Results:
+    (weight, _), (size,), width = state[k.weight][:], k.weight.shape, k.x.shape[1]
+    x, x_slack = (array.reshape(-1, size) for array in state[k.x][live_rows(k, state)])
+    square = (x * x).mean(axis=1, keepdims=True) + k.eps
+    y = x / np.sqrt(square) * weight
+    # The normed value may pass through an activation before it is scaled, as it does in transformers.
+    relative = precision.summed(size) / 2 + precision.stored + (np.abs(x) * x_slack).mean(1, keepdims=True) / square
+    slack = np.abs(y) * relative + x_slack * np.abs(weight) / np.sqrt(square)
+    return {k.out: computed(k.out, y.reshape(-1, width), slack.reshape(-1, width))}
+
+
+def linear(k: kernels.Linear, state: State, precision: Precision) -> Results:
+    (x, x_slack), weight, (outputs, inputs) = state[k.x][live_rows(k, state)], state[k.weight], k.weight.shape
+    format, bits = k.weight.spec.quantization, precision.quantized_activation_bits
+    if format and bits:
+        peaks = np.abs(x).reshape(len(x), inputs // format.group_size, format.group_size).max(axis=2)
+        x_slack = x_slack + 3 * peaks.repeat(format.group_size, axis=1) / (2 ** (bits - 1) - 1)
+    # A weight may be converted to the activation dtype first, which is only lossy if it does not fit.
+    converted = bool(format) or k.weight.dtype != precision.activation_dtype != "float32"
+    y, slack = np.empty((2, len(x), outputs))
+    step = max(1, _CHUNK_ELEMENTS // inputs)
+    for start in range(0, outputs, step):
+        part = slice(start, start + step)
+        w = weight.value[part].astype(np.float64)
+        squares = (w * w).T
+        y[:, part] = x @ w.T
+        terms = np.sqrt(x * x @ squares)
+        partial = terms if weight.reach is None else np.sqrt(x * x @ weight.reach[part].astype(np.float64).T ** 2)
+        slack[:, part] = precision.summed(inputs) * (np.abs(y[:, part]) + 2 * partial)
+        slack[:, part] += 4 * precision.stored * converted * terms
+        if x_slack.any():
+            slack[:, part] += np.sqrt(x_slack**2 @ squares) * (1 if format and bits else 2)
+    if k.bias is not None:
+        bias, _ = state[k.bias][:]
+        slack += 2 * precision.stored * np.abs(y) + precision.summed(inputs) * np.abs(bias)
+        y += bias
+    return {k.out: computed(k.out, y, slack)}
+
+
+def activation(k: kernels.Activation, state: State, precision: Precision) -> Results:
+    (x, x_slack), function = state[k.x][live_rows(k, state)], FUNCTIONS[k.function]
+    y = function(x)
+    carried = np.maximum(np.abs(function(x + x_slack) - y), np.abs(function(x - x_slack) - y))
+    # The smooth functions are a gate from 0 to 1, which is only known to a few roundings of 1.
+    gated = {"relu": 0.0, "relu2": np.abs(y) / 8, "sigmoid": 1.0}.get(k.function, np.abs(x))
+    return {k.out: computed(k.out, y, carried + 8 * precision.computed * gated)}
+
+
+def add(k: kernels.Add, state: State, precision: Precision) -> Results:
+    (x, x_slack), (y, y_slack) = (state[buffer][live_rows(k, state)] for buffer in (k.x, k.y))
+    return {k.out: computed(k.out, x + y, x_slack + y_slack + precision.computed * np.abs(x + y))}
+
+
+def multiply(k: kernels.Multiply, state: State, precision: Precision) -> Results:
+    (x, x_slack), (y, y_slack) = (state[buffer][live_rows(k, state)] for buffer in (k.x, k.y))
+    carried = x_slack * (np.abs(y) + y_slack) + y_slack * np.abs(x)
+    return {k.out: computed(k.out, x * y, carried + precision.computed * np.abs(x * y))}
+
+
+def argmax(k: kernels.Argmax, state: State, precision: Precision) -> Results:
+    x, _ = state[k.x][live_rows(k, state)]
+    best = [np.flatnonzero(row == row.max())[0] if np.isfinite(row).all() else -1 for row in x]
+    return {k.out: placed(k.out, np.array(best, np.float64), 0.0)}
+
+
+def top_k(k: kernels.TopK, state: State, precision: Precision) -> Results:
+    (x, _), (temperatures, _) = (state[buffer][live_rows(k, state)] for buffer in (k.x, k.temperatures))
+    width, finite = x.shape[1], np.isfinite(x).all(axis=1, keepdims=True)
+    columns = np.lexsort((np.broadcast_to(np.arange(width), x.shape), -x))[:, : k.out.shape[1]]
+    peak = x.max(axis=1, keepdims=True)
+    exponents = np.where(finite, x - peak, np.nan) / temperatures[:, None]
+    p = np.exp(exponents) / np.exp(exponents).sum(axis=1, keepdims=True)
+    # An exponent's error is relative to its size, and a sum may drop the terms that are below its last bit.
+    exponent_size = np.minimum(np.abs(exponents), 1000) + np.minimum(np.abs(peak) / temperatures[:, None], 64)
+    dropped = (p * (p < 2 * precision.computed)).sum(axis=1, keepdims=True)
+    slack = p * (4 * precision.computed * exponent_size + precision.summed(width) + dropped)
+    slack += 4 * UNDERFLOW[precision.accumulation_dtype]
+    return {
+        k.out: placed(k.out, np.where(finite, columns, -1).astype(np.float64), 0.0),
+        k.probabilities: computed(k.probabilities, *(np.take_along_axis(a, columns, axis=1) for a in (p, slack))),
+    }

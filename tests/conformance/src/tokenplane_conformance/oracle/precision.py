@@ -1,0 +1,54 @@
+"""The one source of tolerances: the precision that a backend declares."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+import ml_dtypes
+
+from tokenplane import DTYPES, Capabilities
+
+ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8, "int32": 0.0}
+"""The largest relative error of rounding to nearest."""
+UNDERFLOW = {"float32": 2.0**-126, "float16": 2.0**-24, "bfloat16": 2.0**-126, "int32": 0.0}
+"""What may be lost near zero. Hardware may flush the subnormals of float32's range, but not float16's."""
+
+
+def largest(dtype: str) -> float:
+    return float(ml_dtypes.finfo(DTYPES[dtype]).max)
+
+
+@attrs.frozen(kw_only=True)
+class Precision:
+    activation_dtype: str
+    accumulation_dtype: str
+    quantized_activation_bits: int | None
+
+    @classmethod
+    def of(cls, capabilities: Capabilities) -> Precision:
+        return cls(**{name: getattr(capabilities, name) for name in attrs.fields_dict(cls)})
+
+    @property
+    def stored(self) -> float:
+        """The relative error of a value that passes through an activation."""
+        return ROUNDOFF[self.activation_dtype]
+
+    @property
+    def computed(self) -> float:
+        """The relative error of one arithmetic operation."""
+        return ROUNDOFF[self.accumulation_dtype]
+
+    @property
+    def largest(self) -> float:
+        """The largest value that can be both computed and stored."""
+        return min(largest(self.activation_dtype), largest(self.accumulation_dtype))
+
+    def summed(self, terms: int) -> float:
+        """The error of a sum in any order, relative to its partial sums. Roundings add up as a random walk."""
+        return self.computed * (2 * math.sqrt(terms) + 8)
+
+    def __str__(self) -> str:
+        text = f"{self.activation_dtype} activations, {self.accumulation_dtype} accumulation"
+        bits = self.quantized_activation_bits
+        return f"{text}, {bits}-bit inputs to quantised weights" if bits else text

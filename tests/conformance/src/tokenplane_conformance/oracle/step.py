@@ -1,0 +1,75 @@
+"""Follows the kernels that a device has run, and checks what they wrote."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenplane import Array, Buffer, Purpose, kernels
+from tokenplane_conformance.oracle import attention, dense
+from tokenplane_conformance.oracle.estimate import Estimate, Results, State
+from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
+from tokenplane_conformance.rules import RuleBroken
+
+DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], Results], str]] = {
+    kernels.Embedding: (dense.embedding, "out[r] = table[ids[r]]"),
+    kernels.Gather: (dense.gather, "out[r] = x[indices[r]]"),
+    kernels.RmsNorm: (dense.rms_norm, "out = x / sqrt(mean(x ** 2) + eps) * weight"),
+    kernels.Linear: (dense.linear, "out = x @ weight.T + bias"),
+    kernels.Activation: (dense.activation, "out = function(x)"),
+    kernels.Add: (dense.add, "out = x + y"),
+    kernels.Multiply: (dense.multiply, "out = x * y"),
+    kernels.Argmax: (dense.argmax, "the first column of the largest value, or -1 for a row that is not finite"),
+    kernels.TopK: (dense.top_k, "the largest columns in order, and their share of the whole row's softmax"),
+    kernels.Rope: (attention.rope, "each pair (i, i + half) of a head rotated by its row's position"),
+    kernels.KVWrite: (attention.kv_write, "each live row in the slot of its position, and no other change"),
+    kernels.PagedAttention: (attention.paged_attention, "softmax(scale * q @ K.T) @ V over the visible positions"),
+}
+
+
+class WrongResult(RuleBroken):
+    """`kernel` is the basic kernel whose output was wrong."""
+
+    def __init__(self, message: str, kernel: kernels.Kernel) -> None:
+        super().__init__(message)
+        self.kernel = kernel
+
+
+def basic_kernels(step: Sequence[kernels.Kernel]) -> list[kernels.Kernel]:
+    return [part for kernel in step for part in kernel.decompose() or (kernel,)]
+
+
+def check_step(
+    step: Sequence[kernels.Kernel],
+    state: dict[Buffer, Estimate],
+    read: Callable[[Buffer], Array | None],
+    precision: Precision,
+    margin: float = 1.0,
+) -> None:
+    """Move `state` from before `step` to after it. `read` gives what a buffer holds now, if it can be read.
+
+    Once a result is checked, later kernels are judged on what the device really computed. So errors only
+    add up through the results that cannot be seen.
+    """
+    parts = basic_kernels(step)
+    last_writer = {buffer: index for index, part in enumerate(parts) for buffer in part.writes}
+    settled = {}
+    for index, part in enumerate(parts):
+        define, meaning = DEFINITIONS[type(part)]
+        with np.errstate(all="ignore"):
+            results = define(part, state, precision)
+        state.update(results)
+        for buffer, estimate in results.items():
+            if last_writer[buffer] != index or (actual := read(buffer)) is None:
+                continue
+            rule = f"{type(part).__name__} gives {meaning}, at the declared precision ({precision})"
+            try:
+                estimate.check(actual, rule, buffer, margin)
+            except RuleBroken as error:
+                raise WrongResult(str(error), part) from None
+            settled[buffer] = Estimate(actual, np.where(np.isinf(estimate.slack), np.inf, 0.0))
+            # A fused step may hand on a result from before it was rounded, but never from before the cache.
+            unrounded = 0.0 if buffer.spec.purpose is Purpose.PAGED_KV else ROUNDOFF[buffer.dtype]
+            size = np.abs(np.nan_to_num(actual.astype(np.float64)))
+            state[buffer] = Estimate(actual, settled[buffer].slack + unrounded * size)
+    state.update(settled)

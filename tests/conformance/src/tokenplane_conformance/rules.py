@@ -1,0 +1,19 @@
+"""The two ways in which a test ends early."""
+
+
+class RuleBroken(AssertionError):
+    """The backend broke the contract. The message states the rule, then the evidence."""
+
+
+class NotDeclared(Exception):
+    """The test needs something that the backend does not declare, so it counts as unsupported."""
+
+
+def expect(holds: object, rule: str, evidence: object = "") -> None:
+    if not holds:
+        raise RuleBroken(f"rule: {rule}" + (f"\nfound: {evidence}" if str(evidence) else ""))
+
+
+def needs(declared: object, reason: str) -> None:
+    if not declared:
+        raise NotDeclared(reason)

@@ -1,0 +1,1 @@
+"""Runs the tests against a backend, in a process of their own."""

@@ -1,0 +1,24 @@
+"""The names by which tests are grouped and counted. pytest loads this in every run, so it imports next to nothing."""
+
+from pathlib import Path
+
+SUITE = Path(__file__).resolve().parent.parent / "suite"
+
+FAMILIES = {
+    "allocation": "Cache allocation",
+    "page_tables": "Page-table resolution",
+    "kernels": "Kernel launch",
+    "traces": "Trace capture",
+    "l2": "L2 policy",
+    "models": "Whole models",
+}
+"""The folders of the suite."""
+FEATURES = ("dense", "int8", "int4", "tree")
+"""A test belongs to the feature set that it is marked with, and else to the first."""
+STATUSES = ("passed", "failed", "unsupported", "fell_back", "not_run")
+
+
+def selects(selector: str, test_id: str) -> bool:
+    """Whether `selector` is a test's id, or that of its function, its file or its folder."""
+    selector = selector.replace("\\", "/").rstrip("/")
+    return test_id == selector or test_id.startswith((f"{selector}/", f"{selector}::", f"{selector}["))

@@ -1,0 +1,127 @@
+"""Opens a backend and runs tests on it, in this process."""
+
+import importlib
+import pkgutil
+import runpy
+import time
+import traceback
+import zlib
+from collections import Counter
+from contextlib import suppress
+
+import attrs
+import importlib_metadata
+
+import tokenplane as tp
+from tokenplane_conformance.harness.claim import Claim
+from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.oracle.precision import Precision
+from tokenplane_conformance.rules import NotDeclared, RuleBroken
+from tokenplane_conformance.running.messages import Case, Opening, Outcome, Target
+
+_FAMILY_HOOKS = {"page_tables": "fill_page_table", "traces": "capture_trace", "l2": "apply_l2_policy"}
+
+
+class Executor:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._claim: Claim | None = None
+        self._is_fresh = True
+
+    def open(self, *, stand_in: bool = False) -> Opening:
+        try:
+            if stand_in:
+                runpy.run_path(str(self._target.stand_in))
+            backend = load_backend(self._target.backend)
+            name = backend.partition(":")[0] if isinstance(backend, str) else ""
+            if absence := _absence(backend, name):
+                return absence
+            self._claim = claim = Claim(backend, self._target.options)
+        except tp.InvalidInputError as error:
+            return Opening(state="refused", reason=str(error))
+        except Exception as error:
+            plain = isinstance(error, tp.TokenplaneError)
+            return Opening(state="broken", reason=str(error) if plain else traceback.format_exc(limit=-3))
+        points = importlib_metadata.entry_points(group="tokenplane.backends", name=name)
+        return Opening(
+            state="usable",
+            capabilities=attrs.asdict(claim.capabilities),
+            precision=str(Precision.of(claim.capabilities)),
+            distribution=", ".join(f"{point.dist.name} {point.dist.version}" for point in points if point.dist),
+            contract_version=claim.plugin.contract_version,
+            core_defaults=tuple(family for family, hook in _FAMILY_HOOKS.items() if not hasattr(claim.plugin, hook)),
+        )
+
+    def run(self, case: Case) -> Outcome:
+        start, was_fresh = time.perf_counter(), self._is_fresh
+        outcome = self._attempt(case)
+        if outcome.status == "failed" and not was_fresh and self._attempt(case).status != "failed":
+            note = "\nnote: it passes on a device that was just opened, so run the tests before it too"
+            outcome = attrs.evolve(outcome, message=outcome.message + note)
+        return attrs.evolve(outcome, seconds=time.perf_counter() - start)
+
+    def close(self) -> None:
+        if self._claim is not None:
+            self._claim.close()
+
+    def _attempt(self, case: Case) -> Outcome:
+        claim = self._claim
+        assert claim is not None
+        test = getattr(importlib.import_module(case.module), case.function)
+        rig = Rig(claim, [self._target.seed, zlib.crc32(case.id.encode())])
+        self._is_fresh = False
+        try:
+            outcome = _judge(test, rig, case)
+            if not claim.is_shared:
+                claim.close()
+            return outcome
+        except RuleBroken as error:
+            failure = Outcome(status="failed", cause="rule", message=str(error))
+        except (Exception, SystemExit):
+            message = "rule: a hook does not raise on input within the declared limits\n"
+            failure = Outcome(status="failed", cause="error", message=message + traceback.format_exc(limit=-4))
+        with suppress(Exception):  # The failure that led here is the one to report.
+            claim.close()
+        self._is_fresh = True
+        return failure
+
+
+def _judge(test: object, rig: Rig, case: Case) -> Outcome:
+    assert callable(test)
+    device = rig.device
+    before = Counter(device.fallbacks)
+    try:
+        with rig.cleanup:
+            test(rig=rig, **case.parameters)
+    except NotDeclared as reason:
+        return Outcome(status="unsupported", message=str(reason))
+    fallbacks = rig.fallbacks + (Counter(device.fallbacks) - before)
+    if not rig.claim.is_shared:
+        fallbacks.update(rig.claim.fallbacks())
+    return Outcome(status="fell_back" if fallbacks else "passed", fallbacks=tuple(sorted(fallbacks)))
+
+
+def load_backend(name: str) -> str | type[tp.Backend]:
+    """The class that MODULE:CLASS or FILE.py:CLASS names. Any other name is an installed backend's."""
+    source, _, member = name.rpartition(":")
+    if not source or not member.isidentifier():
+        return name
+    try:
+        found = runpy.run_path(source)[member] if source.endswith(".py") else pkgutil.resolve_name(name)
+    except (ImportError, OSError, AttributeError, KeyError, ValueError, SyntaxError) as error:
+        raise tp.InvalidInputError(f"backend {name} cannot be loaded: {type(error).__name__}: {error}") from error
+    tp.checks.require(isinstance(found, type) and issubclass(found, tp.Backend), f"{name} is not a tokenplane.Backend")
+    return found  # type: ignore[no-any-return]
+
+
+def _absence(backend: str | type[tp.Backend], name: str) -> Opening | None:
+    """Why there is nothing to open, if that is so."""
+    if not isinstance(backend, str):
+        probe = backend.probe()
+        return None if probe.devices else Opening(state="unavailable", reason=probe.reason)
+    info, index = tp.inspect_backend(name), backend.partition(":")[2]
+    if info.state != "usable":
+        return Opening(state="refused" if info.state == "missing" else info.state, reason=info.reason)
+    if index.isdecimal() and int(index) >= info.devices:
+        return Opening(state="unavailable", reason=f"it has {info.devices} devices, numbered from 0")
+    return None

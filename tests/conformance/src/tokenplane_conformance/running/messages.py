@@ -1,0 +1,75 @@
+"""What passes between pytest's process and the one that holds the device."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Target:
+    """What is tested, and how."""
+
+    backend: str
+    """NAME or NAME:INDEX; or MODULE:CLASS or FILE.py:CLASS, for one that is not installed."""
+    options: Mapping[str, Any] = attrs.Factory(dict)
+    seed: int = 0
+    stand_in: str | None = None
+    """A Python file that puts an emulator or a mock in place of a missing device."""
+
+    def command(self, *selectors: str) -> str:
+        """The command that runs those tests again."""
+        words = ["tokenplane", "conform", "--backend", self.backend]
+        for name, value in self.options.items():
+            words += ["--backend-option", f"{name}={json.dumps(value)}"]
+        words += ["--seed", str(self.seed)] if self.seed else []
+        words += ["--stand-in", self.stand_in] if self.stand_in else []
+        return shlex.join([*words, *selectors])
+
+
+@attrs.frozen(kw_only=True)
+class Opening:
+    """How opening the backend went."""
+
+    state: str
+    """"usable", "unavailable" (no device), "broken", or "refused" (a bad name or option)."""
+    reason: str = ""
+    capabilities: Mapping[str, Any] = attrs.Factory(dict)
+    precision: str = ""
+    distribution: str = ""
+    contract_version: int | None = None
+    core_defaults: tuple[str, ...] = ()
+    """The families that the backend leaves to core."""
+
+
+@attrs.frozen(kw_only=True)
+class Case:
+    """One test."""
+
+    id: str
+    """Its path within the suite, function and parameters. It is the same for every backend."""
+    function: str
+    parameters: Mapping[str, Any]
+    feature: str
+    essential: bool
+    """The `native` verdict needs it to pass with no fallback."""
+
+    @property
+    def family(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def module(self) -> str:
+        return "tokenplane_conformance.suite." + self.id.partition(".py::")[0].replace("/", ".")
+
+
+@attrs.frozen(kw_only=True)
+class Outcome:
+    status: str
+    message: str = ""
+    cause: str = ""
+    """Of a failure: "rule", "error", "crash" or "hang"."""
+    fallbacks: tuple[str, ...] = ()
+    seconds: float = 0.0

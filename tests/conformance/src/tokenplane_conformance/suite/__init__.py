@@ -1,0 +1,1 @@
+"""The tests: one folder for each family of hooks, and one for whole models."""

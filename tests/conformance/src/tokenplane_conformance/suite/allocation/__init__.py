@@ -1,0 +1,1 @@
+"""Cache allocation, and the device's life."""

@@ -1,0 +1,94 @@
+"""Accounting, release and exhaustion."""
+
+import numpy as np
+import pytest
+
+import tokenplane as tp
+from tokenplane import Purpose, kernels
+from tokenplane_conformance.harness.memory import MIB, exhaust, expect_no_leak, shrink, spec_of
+from tokenplane_conformance.harness.pages import head_size_near
+from tokenplane_conformance.rules import RuleBroken, expect
+
+
+def test_free_memory_falls_by_what_is_allocated(rig):
+    before = rig.device.memory_info()
+    expect(0 < before.free <= before.total, "free memory is from 1 to the total", before)
+    size = rig.allocate(spec_of(min(64 * MIB, before.free // 4), rig)).spec.nbytes
+    after = rig.device.memory_info()
+    # Half, since a driver counts in large pages and other programs may free theirs.
+    expect(before.free - after.free >= size // 2, "memory_info counts allocations", f"{before}, then {after}")
+
+
+@pytest.mark.parametrize("purpose", ["weight", "activation", "scratch", "paged_kv"])
+def test_freeing_gives_the_memory_back(rig, purpose):
+    capabilities = rig.capabilities
+    page = (2, capabilities.default_block_size, head_size_near(capabilities, 64))
+    spec = {
+        "weight": tp.BufferSpec(shape=(515, 1030), dtype=capabilities.weight_dtypes[-1], purpose=Purpose.WEIGHT),
+        "activation": tp.BufferSpec(shape=(515, 1030), dtype=capabilities.activation_dtype),
+        "scratch": tp.BufferSpec(shape=(515, 1030), dtype=capabilities.activation_dtype, scratch=True),
+        "paged_kv": tp.BufferSpec(shape=(259, *page), dtype=capabilities.kv_dtypes[0], purpose=Purpose.PAGED_KV),
+    }[purpose]
+
+    def cycle():
+        with rig.allocate(spec) as buffer:
+            rig.device.write(buffer, np.ones(spec.shape, spec.numpy_dtype))
+
+    expect_no_leak(rig, cycle, "free gives back all that allocate took")
+
+
+def test_launches_keep_no_memory(rig):
+    rows = rig.rows(64)
+    x, weight = rig.buffer(rig.normal(rows, 64)), rig.weight(rig.normal(64, 64))
+    kernel = kernels.Linear(x=x, weight=weight, out=rig.output(rows, 64, scratch=True))
+    expect_no_leak(rig, lambda: rig.device.launch(kernel), "a launch frees its temporaries and the scratch it replaces")
+
+
+def test_live_buffers_never_overlap(rig):
+    held = []
+    for _ in range(40):
+        if held and rig.rng.random() < 0.4:
+            rig.device.free(held.pop(rig.rng.integers(len(held))))
+        held.append(rig.buffer(rig.normal(*rig.rng.choice([1, 3, 8, 33], 2).tolist())))
+    rig.verify_unchanged("each live buffer has storage of its own, also where freed memory is used again")
+
+
+def test_freeing_an_input_leaves_queued_work_intact(rig):
+    rows = rig.rows(32)
+    x, zeros, out = rig.buffer(rig.normal(rows, 64)), rig.buffer(np.zeros((rows, 64))), rig.output(rows, 64)
+    rig.device.launch(kernels.Add(x=x, y=zeros, out=out))
+    rig.note(out, rig.contents(x))
+    rig.device.free(x)
+    rig.buffer(rig.normal(rows, 64))
+    rig.verify_unchanged("free releases storage only once queued work no longer needs it")
+
+
+def test_more_than_the_device_has_is_out_of_memory(rig):
+    rig.buffer(rig.normal(8, 64))
+    spec = spec_of(rig.device.memory_info().total + 64 * MIB, rig)
+
+    def cycle():
+        try:
+            rig.allocate(spec)
+        except tp.OutOfMemoryError:
+            return
+        raise RuleBroken(f"rule: more than the total memory raises OutOfMemoryError\nfound: {spec} was granted")
+
+    expect_no_leak(rig, cycle, "a failed allocation leaves nothing allocated")
+    rig.buffer(rig.normal(8, 64))
+    rig.verify_unchanged("the device is usable after OutOfMemoryError")
+
+
+def test_a_full_device_recovers_when_buffers_are_freed(rig):
+    shrink(rig)
+    x = rig.buffer(rig.normal(1, 64))
+    add = kernels.Add(x=x, y=x, out=rig.output(1, 64))
+    promised = rig.device.memory_info().free
+    for _ in range(2):
+        held = exhaust(rig, MIB // 4)
+        taken = sum(buffer.spec.nbytes for buffer in held)
+        expect(taken >= promised // 2, "the memory reported as free can be allocated", f"{taken:,} of {promised:,}")
+        rig.verify_unchanged("running out of memory harms no buffer")
+        for buffer in held:
+            rig.device.free(buffer)
+        rig.run(add)

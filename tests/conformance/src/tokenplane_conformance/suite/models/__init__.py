@@ -1,0 +1,1 @@
+"""All the families together, under the engine."""

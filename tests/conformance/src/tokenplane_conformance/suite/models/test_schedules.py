@@ -1,0 +1,116 @@
+"""Tiny models under seeded random schedules, compared with float64 at every position."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tokenplane as tp
+from tokenplane_conformance.harness.pages import block_size_near
+from tokenplane_conformance.harness.quantized import each_width
+from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
+from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_conformance.rules import expect, needs
+from tokenplane_engine import SamplingParams
+
+MOST_WAVES = 12
+
+
+def greedy(tokens, whole_prompt=False):
+    wanted = {"logprobs": VOCABULARY, "prompt_logprobs": VOCABULARY if whole_prompt else None}
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **wanted)
+
+
+def small_engine(rig, block_size=8, chunk=24, sequences=4):
+    """Settings for short steps, and the unit of tokens in which prefixes can be shared."""
+    capabilities = rig.capabilities
+    block = block_size_near(capabilities, block_size)
+    unit = math.lcm(block, capabilities.chunk_alignment)
+    rows = rig.rows(max(chunk, 2 * min(capabilities.prefill_lengths or [capabilities.chunk_alignment])))
+    sequences = min(
+        sequences, capabilities.max_sequences or sequences, max(capabilities.decode_batch_sizes or [rows]), rows
+    )
+    settings = {"block_size": block, "max_num_seqs": sequences, "max_num_batched_tokens": rows}
+    settings |= {"num_blocks": 6 * unit // block, "max_model_len": 6 * unit}
+    if not capabilities.capture_anytime:
+        settings["warmup"] = tp.WarmupConfig(prefill_seq_lens=(rows // 2,), prefill_batch_sizes=(1, 2))
+    return settings, unit
+
+
+def crowd(rig, model, **overrides):
+    """Waves of requests that share prefixes and outgrow a small pool, until both have had their effect."""
+    settings, unit = small_engine(rig)
+    prefix, results = model.tokens(2 * unit), []
+    with model.engine(**settings, **overrides) as llm:
+        results += llm.generate([prefix + model.tokens(unit + 3)], greedy(2, whole_prompt=True))
+        for wave in range(MOST_WAVES):
+            prompts, params = [], []
+            for _ in range(4):  # Each prompt ends near the edge of a page, so it soon needs another.
+                shared = rig.rng.choice([0, unit, 2 * unit, 2 * unit])
+                prompts.append(prefix[:shared] + model.tokens(max(1, unit - rig.rng.integers(0, 3))))
+                params.append(greedy(int(rig.rng.integers(4, 8)), whole_prompt=shared == 0))
+            results += llm.generate(prompts, params)
+            stats = llm.stats()
+            if wave and stats.prefix_hit_tokens and (stats.preemptions or settings["max_num_seqs"] == 1):
+                break
+        else:
+            expect(False, "the schedule has prefix hits and preemptions", stats)
+        expect(stats.trace_replays or overrides.get("trace") == "none", "a decode step can be traced", stats)
+        model.verify(llm, results, quantized="quantization" in overrides)
+
+
+@pytest.mark.essential
+@pytest.mark.parametrize("trace", ["none", "decode_only", "all"])
+def test_llama(rig, trace):
+    crowd(rig, TinyModel(rig, "llama"), trace=trace)
+
+
+def test_qwen2_with_biases(rig):
+    crowd(rig, TinyModel(rig, "qwen2", dtype="float16"))
+
+
+def test_qwen3_with_head_norms(rig):
+    crowd(rig, TinyModel(rig, "qwen3", dtype="float32"), trace="all")
+
+
+def test_mistral_with_a_sliding_window(rig):
+    crowd(rig, TinyModel(rig, "mistral", window=11))
+
+
+@pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
+def test_cache_dtypes(rig, dtype):
+    needs(dtype in rig.capabilities.kv_dtypes, f"it does not declare a {dtype} cache")
+    crowd(rig, TinyModel(rig, "llama"), kv_cache_dtype=dtype)
+
+
+@pytest.mark.parametrize("covered", ["kv", "activations"])
+def test_under_an_l2_policy(rig, covered):
+    needs(rig.device.l2_state().capacity_bytes, "it declares no fast memory")
+    crowd(rig, TinyModel(rig, "llama"), l2_policy=covered)
+
+
+@pytest.mark.essential
+@each_width
+def test_quantized_llama(rig, bits):
+    crowd(rig, TinyModel(rig, "llama"), quantization=f"int{bits}")
+
+
+def test_a_prompt_of_whole_pages_gives_the_same_twice(rig):
+    model, (settings, unit) = TinyModel(rig, "llama"), small_engine(rig)
+    prompt = model.tokens(3 * unit)
+    with model.engine(**settings) as llm:
+        model.verify(llm, [llm.generate([prompt], greedy(3))[0] for _ in range(2)])
+        expect(llm.stats().prefix_hit_tokens, "the second request reuses pages")
+
+
+def test_the_same_bits_under_any_schedule(rig):
+    needs(rig.capabilities.batch_invariant, "it does not declare batch_invariant")
+    model, (_, unit) = TinyModel(rig, "llama"), small_engine(rig)
+    prompts, runs = [model.tokens(length) for length in (2 * unit + 5, 3, unit)], []
+    for shape, trace in (((8, 64, 1), "none"), ((5, 7, 4), "all"), ((32, 24, 2), "decode_only")):
+        with model.engine(**small_engine(rig, *shape)[0], trace=trace) as llm:
+            results = llm.generate(prompts, greedy(5, whole_prompt=True))
+            needs(not llm.stats().fallbacks, "kernels fall back, and the fallback makes no such promise")
+        runs.append(np.concatenate([reported(result) for result in results]))
+        rule = "under batch_invariant, log-probabilities have the same bits under any schedule"
+        Estimate.exactly(runs[0]).check(runs[-1], rule, f"(block size, chunk, sequences) = {shape}")

@@ -1,0 +1,170 @@
+"""The extension behind `--check`. It stops at the first misuse of the contract, or the first value that is not finite."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+import tokenplane as tp
+from tokenplane import Array, Buffer, Purpose, hookimpl, kernels
+from tokenplane_conformance.oracle.step import basic_kernels
+from tokenplane_conformance.tools.page_ledger import CheckError, PageLedger, kernel_name
+
+Wrapper = Generator[None, Any, Any]
+
+
+class Checker:
+    """The backend still captures each trace, but its kernels then run one by one, so that each can be checked."""
+
+    def __init__(self) -> None:
+        self._pages = PageLedger()
+        self._padding: dict[Buffer, Array] = {}  # For each buffer that has a value, its rows that are undefined.
+        self._copies: list[tuple[Any, Buffer, Buffer]] = []  # Event, source and target of those in flight.
+        self._steps: dict[int, tp.Step] = {}  # By the identity of the backend's record.
+        self._capturing = self._launching = False
+
+    @hookimpl
+    def device_opened(self, device: tp.Device) -> None:
+        self._device = device
+
+    @hookimpl
+    def allocate(self, spec: tp.BufferSpec) -> None:
+        self._use(f"allocating {spec}")
+
+    @hookimpl(wrapper=True)
+    def free(self, buffer: Buffer) -> Wrapper:
+        result = yield  # The buffer is freed even if that was a mistake.
+        self._padding.pop(buffer, None)
+        self._pages.forget(buffer)
+        self._use(f"freeing {buffer}", writes=(buffer,))
+        return result
+
+    @hookimpl
+    def write(self, buffer: Buffer, data: Array | tp.QuantizedArray, start: int) -> None:
+        self._use(f"writing {buffer}", writes=(buffer,))
+        self._note_written(buffer, start, len(data))
+
+    @hookimpl
+    def read(self, buffer: Buffer) -> None:
+        self._use(f"reading {buffer}", reads=(buffer,))
+
+    @hookimpl(wrapper=True)
+    def copy(self, source: Buffer, target: Buffer, target_start: int, count: int, stream: int | None) -> Wrapper:
+        self._use(f"copying {source}", reads=(source,), writes=(target,))
+        event = yield
+        self._note_written(target, target_start, count)
+        if stream is not None and event is not True:
+            self._copies.append((event, source, target))
+        return event
+
+    @hookimpl
+    def wait_event(self, event: Any) -> None:
+        self._use("waiting for a copy")
+        self._copies = [copy for copy in self._copies if copy[0] is not event]
+
+    @hookimpl(wrapper=True)
+    def event_done(self, event: Any) -> Wrapper:
+        if done := (yield):
+            self.wait_event(event)
+        return done
+
+    @hookimpl
+    def synchronize(self) -> None:
+        self._use("waiting for the device")
+        self._copies.clear()
+
+    @hookimpl(wrapper=True)
+    def launch(self, kernel: kernels.Kernel) -> Wrapper:
+        return (yield from self._checked(kernel))
+
+    @hookimpl(wrapper=True)
+    def launch_fallback(self, kernel: kernels.Kernel) -> Wrapper:
+        return (yield from self._checked(kernel))
+
+    @hookimpl(wrapper=True)
+    def capture_trace(self, step: tp.Step) -> Wrapper:
+        self._use("another capture")
+        self._capturing = True
+        try:
+            record = yield
+        finally:
+            self._capturing = False
+        self._steps[id(record)] = step
+        return record
+
+    @hookimpl
+    def replay_trace(self, record: Any) -> bool:
+        step = self._steps[id(record)]
+        for kernel in step.kernels:
+            self._device.launch(kernel)
+        for buffer in {buffer for kernel in step.kernels for buffer in kernel.writes} - set(step.outputs):
+            del self._padding[buffer]
+        return True
+
+    @hookimpl
+    def release_trace(self, record: Any) -> None:
+        self._steps.pop(id(record), None)
+
+    @hookimpl
+    def apply_l2_policy(self) -> None:
+        self._use("applying an L2 policy")
+
+    def _use(self, action: str, reads: tuple[Buffer, ...] = (), writes: tuple[Buffer, ...] = ()) -> None:
+        if self._capturing:
+            raise CheckError(f"{action} is illegal during a capture")
+        for copy in self._copies:
+            _, source, target = copy
+            if target in reads or target in writes or source in writes:
+                self._copies.remove(copy)
+                raise CheckError(f"{action} races with the copy from {source} to {target}: wait for its event first")
+        for buffer in reads:
+            if buffer.spec.scratch and buffer not in self._padding and not self._launching:
+                raise CheckError(f"{action}: {buffer} is scratch, and has no value outside the step that wrote it")
+
+    def _note_written(self, buffer: Buffer, start: int, count: int) -> None:
+        if not self._launching:  # A fallback moves its data with writes.
+            self._padding.setdefault(buffer, np.zeros(buffer.shape[0], bool))[start : start + count] = False
+            self._pages.trust(buffer, range(start, start + count))
+
+    def _checked(self, kernel: kernels.Kernel) -> Wrapper:
+        self._use(f"launching {kernel_name(kernel)}", kernel.reads, kernel.writes)
+        for buffer in kernel.reads:
+            if buffer not in self._padding and buffer.device is self._device and not _is_cache(buffer):
+                raise CheckError(f"{kernel_name(kernel)} reads {buffer}, which nothing has written")
+        parts = basic_kernels([kernel])
+        for part in parts:
+            if isinstance(part, kernels.PagedKernel):
+                self._pages.admit(part, self._device.read)
+        self._launching = True
+        try:
+            result = yield
+        finally:
+            self._launching = False
+        for part in parts:
+            for buffer in (buffer for buffer in part.writes if not _is_cache(buffer)):
+                padding = self._padding[buffer] = self._padding_after(part, buffer)
+                values = self._device.read(buffer).astype(np.float32).reshape(len(padding), -1)
+                if len(wrong := np.argwhere(~np.isfinite(values) & ~padding[:, None])):
+                    row, column = wrong[0]
+                    raise CheckError(f"{kernel_name(part)} gave {values[row, column]} at [{row}, {column}] of {buffer}")
+        return result
+
+    def _padding_after(self, kernel: kernels.Kernel, out: Buffer) -> Array:
+        """The rows of `out` that are undefined: those marked as padding, and those computed from such rows."""
+        read, rows = self._device.read, out.shape[0]
+        padding = np.zeros(rows, bool)
+        if isinstance(kernel, kernels.PagedAttention):
+            return np.asarray(read(kernel.batch.positions) < 0)
+        if isinstance(kernel, kernels.Rope):
+            padding |= read(kernel.positions) < 0
+        if isinstance(kernel, kernels.RowKernel) and kernel.live is not None:
+            padding[read(kernel.live)[0] :] = True
+        if isinstance(kernel, kernels.Gather):
+            return np.asarray(padding | self._padding[kernel.x][read(kernel.indices)])
+        for name in ("x", "y"):
+            padding |= self._padding.get(getattr(kernel, name, None), False)  # type: ignore[arg-type]
+        return padding
+
+
+def _is_cache(buffer: Buffer) -> bool:
+    return buffer.spec.purpose is Purpose.PAGED_KV
