@@ -49,6 +49,11 @@ class Settings:
     def __attrs_post_init__(self) -> None:
         if self.kv_cache_config().num_blocks and self.kv_cache_memory_bytes:
             raise InvalidInputError("num_blocks and kv_cache_memory_bytes both size the KV cache: give one")
+        if self.max_num_seqs and self.max_num_seqs > (self.max_num_batched_tokens or self.max_num_seqs):
+            raise InvalidInputError(
+                f"max_num_seqs {self.max_num_seqs} is above max_num_batched_tokens {self.max_num_batched_tokens}: "
+                "a step takes a token for each sequence"
+            )
 
     def kv_cache_config(self) -> PagedKVCacheConfig:
         """`kv_cache`, with the fields that were given as settings of their own."""

@@ -40,7 +40,7 @@ class _Step:
     logits: Buffer
     selection: kernels.Argmax | kernels.TopK | None
     trace: Trace | None = None
-    has_run: bool = False
+    warm: bool = False
     capture_failed: bool = False
 
     @property
@@ -90,13 +90,14 @@ class Runner:
         keys = [(shape, path) for shape in self._shapes.decode() for path in decode_paths if path in self.paths]
         keys += [(shape, path) for shape in prefill for path in prefill_paths if path in self.paths]
         steps = [(shape, self._steps.get((shape, path)) or self._build(shape, path)) for shape, path in keys]
-        cold = [(shape, step) for shape, step in steps if not step.has_run]
+        cold = [(shape, step) for shape, step in steps if not step.warm]
         capture_anytime = self._device.capabilities.capture_anytime
         if cold and self.captures and not capture_anytime:
             raise UnsupportedError(f"{self._device.name} captures only before serving: give LLM the warmup instead")
         for shape, step in cold:
             self._upload(step, [], shape, [])
             self._launch(step)
+            step.warm = True
         if not capture_anytime:
             self._reserve_persistent_buffers()
         for shape, step in steps:
@@ -175,7 +176,6 @@ class Runner:
     def _launch(self, step: _Step) -> None:
         for kernel in step.kernels:
             self._device.launch(kernel)
-        step.has_run = True
 
     def _capture(self, step: _Step) -> None:
         step.trace = self._device.capture(step.kernels)
