@@ -43,7 +43,7 @@ class Purpose(enum.Enum):
     INPUT = "input"
     """A small array that the host rewrites between steps: tokens, positions, page tables."""
     PAGED_KV = "paged_kv"
-    """[blocks, KV heads, block size, head size]: one layer's keys, or its values."""
+    """[blocks, KV heads, block size, head size]: one layer's keys, or its values. It keeps that role for life."""
     LORA_PAGES = "lora_pages"
     """[pages, slots, page width]: adapter weights."""
     RECURRENT_STATE = "recurrent_state"

@@ -67,7 +67,7 @@ class Fallback:
                     return
                 blocks = blocks or [0]  # Attention over padding alone still gives its output a value.
                 caches = (kernel.key_cache, kernel.value_cache)
-                for cache in dict.fromkeys(caches):
+                for cache in caches:
                     pages = np.concatenate([device.read(cache, start=a, stop=b) for a, b in _runs(blocks)])
                     mirrors[cache] = temporaries.enter_context(_upload(host, cache, pages))
                 bounds = range(-1, len(blocks))

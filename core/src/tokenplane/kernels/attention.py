@@ -80,6 +80,8 @@ class PagedKernel(Kernel):
         paged, batch = (Purpose.PAGED_KV,), self.batch
         shape = self._expect("key_cache", self.key_cache, None, None, None, None, purposes=paged)
         self._expect("value_cache", self.value_cache, *shape, dtypes=(self.key_cache.dtype,), purposes=paged)
+        if self.key_cache is self.value_cache:
+            self._refuse("needs keys and values in buffers of their own")
         blocks, kv_heads, block_size, head_size = shape
         if batch.use not in (prefill_use, PageTableUse.DECODE):
             self._refuse(f"needs a table for {prefill_use} or {PageTableUse.DECODE}, not {batch.use}")

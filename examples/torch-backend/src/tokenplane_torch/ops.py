@@ -34,7 +34,7 @@ def evaluate(kernel: kernels.Kernel, values: Values) -> Results:
 
 
 def rms_norm(k: kernels.RmsNorm, v: Values) -> Results:
-    heads = v[k.x].float().unflatten(1, (-1, k.weight.shape[0]))
+    heads = torch.unflatten(v[k.x].float(), 1, (-1, k.weight.shape[0]))
     return {k.out: (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + k.eps) * v[k.weight]).flatten(1)}
 
 
@@ -46,7 +46,7 @@ def linear(k: kernels.Linear, v: Values) -> Results:
 def rope(k: kernels.Rope, v: Values) -> Results:
     positions, half = v[k.positions].clamp(min=0), k.cos.shape[1]
     cos, sin = v[k.cos][positions].unsqueeze(1), v[k.sin][positions].unsqueeze(1)
-    a, b, rest = v[k.x].float().unflatten(1, (-1, k.head_size)).tensor_split([half, 2 * half], dim=-1)
+    a, b, rest = torch.unflatten(v[k.x].float(), 1, (-1, k.head_size)).tensor_split([half, 2 * half], dim=-1)
     return {k.out: torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(1)}
 
 

@@ -78,8 +78,8 @@ class TinyModel:
         claim.close()  # A device may allow only one claim.
         with tempfile.TemporaryDirectory() as folder:
             self.save(Path(folder))
-            opening = {"backend": claim.backend, "backend_options": claim.options, "extensions": [_PoisonNewMemory()]}
-            with LLM(folder, **opening, **settings) as llm:
+            settings |= {"backend": claim.backend, "backend_options": claim.options, "extensions": [_PoisonNewMemory()]}
+            with LLM(folder, **settings) as llm:
                 yield llm
                 self._rig.fallbacks.update(llm.device.fallbacks)
 

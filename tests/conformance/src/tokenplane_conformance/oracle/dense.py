@@ -83,7 +83,7 @@ def activation(k: kernels.Activation, state: State, precision: Precision) -> Res
     y = function(x)
     carried = np.maximum(np.abs(function(x + x_slack) - y), np.abs(function(x - x_slack) - y))
     # The smooth functions are a gate from 0 to 1, which is only known to a few roundings of 1.
-    gated = {"relu": 0.0, "relu2": np.abs(y) / 8, "sigmoid": 1.0}.get(k.function, np.abs(x))
+    gated = {"relu": np.zeros_like(x), "relu2": np.abs(y) / 8, "sigmoid": np.ones_like(x)}.get(k.function, np.abs(x))
     return {k.out: computed(k.out, y, carried + 8 * precision.computed * gated)}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -29,15 +29,15 @@ class Estimate:
         if not isinstance(data, QuantizedArray):
             return cls(data, no_slack)
         size = data.format.group_size
-        exact = np.float32 if data.format.scale_dtype == "float16" else np.float64
+        exact: Any = np.float32 if data.format.scale_dtype == "float16" else np.float64
         values, scales = data.values.astype(exact), data.scales.astype(exact).repeat(size, axis=1)
         zeros = 0 if data.zeros is None else data.zeros.astype(exact).repeat(size, axis=1)
         reach = (np.abs(values) + np.abs(zeros) + 2 ** (data.format.bits - 1)) * np.abs(scales)
         return cls((values - zeros) * scales, no_slack, reach)
 
-    def __getitem__(self, index: object) -> tuple[Array, Array]:
+    def __getitem__(self, index: Any) -> tuple[Array, Array]:
         """Copies of the value and the slack there, as float64."""
-        return self.value[index].astype(np.float64), self.slack[index].astype(np.float64)  # type: ignore[call-overload]
+        return self.value[index].astype(np.float64), self.slack[index].astype(np.float64)
 
     def check(self, actual: Array, rule: str, what: object, margin: float = 1.0) -> None:
         """Raise `RuleBroken`, with the worst element, unless `actual` is within `margin` times the slack."""

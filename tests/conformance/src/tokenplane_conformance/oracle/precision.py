@@ -5,18 +5,14 @@ from __future__ import annotations
 import math
 
 import attrs
-import ml_dtypes
 
-from tokenplane import DTYPES, Capabilities
+from tokenplane import Capabilities
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8, "int32": 0.0}
 """The largest relative error of rounding to nearest."""
 UNDERFLOW = {"float32": 2.0**-126, "float16": 2.0**-24, "bfloat16": 2.0**-126, "int32": 0.0}
 """What may be lost near zero. Hardware may flush the subnormals of float32's range, but not float16's."""
-
-
-def largest(dtype: str) -> float:
-    return float(ml_dtypes.finfo(DTYPES[dtype]).max)
+LARGEST = {"float32": (2 - 2.0**-23) * 2.0**127, "float16": 65504.0, "bfloat16": (2 - 2.0**-7) * 2.0**127}
 
 
 @attrs.frozen(kw_only=True)
@@ -42,7 +38,7 @@ class Precision:
     @property
     def largest(self) -> float:
         """The largest value that can be both computed and stored."""
-        return min(largest(self.activation_dtype), largest(self.accumulation_dtype))
+        return min(LARGEST[self.activation_dtype], LARGEST[self.accumulation_dtype])
 
     def summed(self, terms: int) -> float:
         """The error of a sum in any order, relative to its partial sums. Roundings add up as a random walk."""

@@ -6,7 +6,7 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -30,11 +30,14 @@ class Worker:
         self._folder = tempfile.TemporaryDirectory(prefix="tokenplane-conform-")
         self._log = Path(self._folder.name) / "output"
         self._uses_stand_in = False
-        self.opening = self._open()
-        if self.opening.state == "unavailable" and target.stand_in:
-            self._stop()  # A stand-in must be in place before the driver is first looked for.
-            self._uses_stand_in = True
+        with ExitStack() as guard:
+            guard.callback(self.close)
             self.opening = self._open()
+            if self.opening.state == "unavailable" and target.stand_in:
+                self._stop()  # A stand-in must be in place before the driver is first looked for.
+                self._uses_stand_in = True
+                self.opening = self._open()
+            guard.pop_all()
 
     def run(self, case: Case) -> Outcome:
         if self._local:
@@ -64,10 +67,15 @@ class Worker:
     def _ask(self, request: Case | bool, timeout: float) -> Any:
         process, start, logged = self._process, time.monotonic(), self._log.stat().st_size
         assert process is not None
-        with suppress(EOFError, OSError):
+        try:
             self._pipe.send((request, timeout))
             if self._pipe.poll(timeout + _GRACE_SECONDS):
                 return self._pipe.recv()
+        except (EOFError, OSError):
+            pass
+        except BaseException:  # Ctrl-C, or an outer timeout. A late answer must not be taken for the next test's.
+            self._stop(patience=2)
+            raise
         seconds = time.monotonic() - start
         self._stop(patience=1)
         code = process.exitcode or 0

@@ -1,4 +1,4 @@
-"""The extension behind `--check`. It stops at the first misuse of the contract, or the first value that is not finite."""
+"""The extension behind `--check`. It stops at the first misuse of the contract, or value that is not finite."""
 
 from collections.abc import Generator
 from typing import Any

@@ -65,5 +65,6 @@ class PageLedger:
                     held = slots[wrong[0] % size]
                     state = "holds nothing" if held == _EMPTY else f"has been reused for position {held}"
                     raise CheckError(
-                        f"{name}: sequence {sequence} reads position {wrong[0]} from a slot of block {block} that {state}"
+                        f"{name}: sequence {sequence} reads position {wrong[0]} "
+                        f"from a slot of block {block} that {state}"
                     )

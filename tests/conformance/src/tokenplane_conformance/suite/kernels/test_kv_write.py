@@ -4,7 +4,7 @@ import pytest
 import tokenplane as tp
 from tokenplane_conformance.harness.pages import Batch, Pool
 from tokenplane_conformance.harness.scenes import SCENES, before_write, stage
-from tokenplane_conformance.oracle.precision import largest
+from tokenplane_conformance.oracle.precision import LARGEST
 
 PHASES = ["decode_page_edges", "prefill_continued"]
 ESSENTIAL = ("decode_one", "prefill_whole_pages")
@@ -24,7 +24,7 @@ def test_each_live_row_goes_to_its_slot_and_nothing_else_changes(rig, scene):
 @pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
 @pytest.mark.parametrize("size", ["usual", "large", "small"])
 def test_values_are_rounded_to_nearest(rig, size, dtype):
-    scale = {"usual": 1, "large": min(largest(dtype), rig.precision.largest) / 8, "small": 1e-5}[size]
+    scale = {"usual": 1, "large": min(LARGEST[dtype], rig.precision.largest) / 8, "small": 1e-5}[size]
     write(rig, "prefill_ragged", scale, dtype=dtype)
 
 

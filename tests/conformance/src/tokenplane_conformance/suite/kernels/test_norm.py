@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokenplane import kernels
-from tokenplane_conformance.oracle.precision import largest
+from tokenplane_conformance.oracle.precision import LARGEST
 
 
 def norm(rig, x, size=None, eps=1e-5, in_place=False):
@@ -37,7 +37,7 @@ def test_eps_is_added_to_the_mean_square(rig, eps):
 
 
 def test_values_whose_squares_only_the_accumulator_holds(rig):
-    size = min(rig.precision.largest / 8, math.sqrt(largest(rig.precision.accumulation_dtype) / 64) / 8)
+    size = min(rig.precision.largest / 8, math.sqrt(LARGEST[rig.precision.accumulation_dtype] / 64) / 8)
     x = rig.normal(3, 64, scale=size)
     x[2, 1:] /= 1000
     rig.run(norm(rig, x))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tokenplane import Purpose
-from tokenplane_conformance.harness.layer import capture
 from tokenplane_conformance.harness.scenes import after_write, stage
 
 pytestmark = pytest.mark.tree
@@ -58,11 +57,3 @@ def test_a_mask_and_a_window_both_apply(rig, window):
 
 def test_a_decode_row_sees_itself_under_any_mask(rig):
     rig.run(masked(rig, "decode_page_edges", "zeros", 4)[0])
-
-
-def test_a_replay_reads_the_present_mask(rig):
-    kernel, batch, spans = masked(rig, "prefill_continued", "ones", 32)
-    (trace,) = capture(rig, [kernel])
-    for kind in ("tree", "zeros"):
-        rig.write(kernel.mask, masks(rig, batch, spans, kind, 32))
-        rig.replay(trace, [kernel])

@@ -11,11 +11,22 @@ from tokenplane_conformance.harness.memory import MIB, exhaust, expect_no_leak, 
 
 
 def decode_step(rig):
+    """The kernels of a step that has run once, and a check that they can still be launched and traced."""
     layer = Layer(rig, 4)
     step = LayerStep(layer, [1], decode=True)
-    step.load([layer.pool.filled(3, 1, 3)])
+    spans = [layer.pool.filled(3, 1, 3)]
+    step.load(spans)
     rig.run(*step.kernels)
-    return step.kernels
+
+    def expect_usable():
+        """On new inputs each time, since a device that does nothing would still hold the last results."""
+        step.load(spans)
+        rig.run(*step.kernels)
+        (trace,) = capture(rig, step.kernels)
+        step.load(spans)
+        rig.replay(trace, step.kernels)
+
+    return step.kernels, expect_usable
 
 
 def try_to_capture(rig, step):
@@ -24,7 +35,7 @@ def try_to_capture(rig, step):
 
 
 def test_releasing_gives_back_what_capturing_took(rig):
-    step = decode_step(rig)
+    step, _ = decode_step(rig)
 
     def cycle():
         with rig.device.capture(step) as trace:
@@ -34,7 +45,7 @@ def test_releasing_gives_back_what_capturing_took(rig):
 
 
 def test_replays_keep_no_memory(rig):
-    (trace,) = capture(rig, decode_step(rig))
+    (trace,) = capture(rig, decode_step(rig)[0])
     expect_no_leak(rig, lambda: rig.device.replay(trace), "a replay keeps no memory")
 
 
@@ -71,17 +82,16 @@ class FailsHalfway:
 def test_a_capture_that_fails_halfway_leaves_the_device_usable(rig):
     saboteur = FailsHalfway()
     rig.claim.reopen(extensions=[saboteur])
-    step = decode_step(rig)
+    step, expect_usable = decode_step(rig)
     saboteur.armed = True
     expect_no_leak(rig, lambda: try_to_capture(rig, step), "a record that was never replayed can be released")
     saboteur.armed = False
-    rig.run(*step)
-    rig.replay(*capture(rig, step), step)
+    expect_usable()
 
 
 def test_a_capture_with_no_memory_left_fails_cleanly_or_works(rig):
     shrink(rig)
-    step = decode_step(rig)
+    step, expect_usable = decode_step(rig)
 
     def cycle():
         room = [rig.allocate(spec_of(size, rig)) for size in (MIB, MIB // 16, MIB // 256, MIB // 4096)]
@@ -94,5 +104,4 @@ def test_a_capture_with_no_memory_left_fails_cleanly_or_works(rig):
 
     expect_no_leak(rig, cycle, "a failed capture releases what it took")
     rig.verify_unchanged("a failed capture changes no buffer")
-    rig.run(*step)
-    rig.replay(*capture(rig, step), step)
+    expect_usable()

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from tokenplane import hookimpl, kernels
+from tokenplane import Purpose, hookimpl, kernels
 from tokenplane_conformance.harness.layer import Layer, LayerStep, capture
 from tokenplane_conformance.harness.pages import IDLE, Span, fitted
+from tokenplane_conformance.harness.scenes import after_write, stage
 
 each_storage = pytest.mark.parametrize("scratch", [False, True], ids=["persistent", "scratch"])
 
@@ -126,6 +127,17 @@ def test_a_replay_reads_the_present_weights(rig):
     for buffer in (layer.table, layer.scale, *layer.weights.values()):
         rig.write(buffer, -rig.contents(buffer).astype(np.float64)[::-1])
     advance(rig, step, trace, spans)
+
+
+@pytest.mark.tree
+def test_a_replay_reads_the_present_mask(rig):
+    pool, batch, _ = stage(rig, "prefill_continued", after_write)
+    mask = rig.buffer(np.ones((batch.rows, 32)), Purpose.INPUT, "int32", name="mask")
+    step = [batch.attention(batch.activations(pool.random(len(batch.live_rows())), "queries"), mask=mask)]
+    (trace,) = capture(rig, step)
+    for _ in range(2):
+        rig.write(mask, rig.rng.integers(0, 2, mask.shape))
+        rig.replay(trace, step)
 
 
 class AddsOnTheHost:

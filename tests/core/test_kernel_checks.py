@@ -1,0 +1,102 @@
+"""A kernel refuses, when it is made, all that a backend would otherwise have to check."""
+
+import attrs
+import pytest
+
+from tokenplane import Buffer, BufferSpec, InvalidInputError, PageTableUse, Purpose, QuantFormat, kernels
+
+
+def buffer(*shape, purpose=Purpose.ACTIVATION, **spec):
+    return Buffer(BufferSpec(shape=shape, purpose=purpose, **spec), None, None)
+
+
+def ints(bounds, *shape):
+    return buffer(*shape, purpose=Purpose.INPUT, dtype="int32", bounds=bounds)
+
+
+def weight(*shape, **spec):
+    return buffer(*shape, purpose=Purpose.WEIGHT, **spec)
+
+
+def cache(*shape, **spec):
+    return buffer(*shape, purpose=Purpose.PAGED_KV, **spec)
+
+
+X, Y, OUT, SCALE = buffer(2, 8), buffer(2, 8), buffer(2, 8), buffer(8, purpose=Purpose.CONSTANT)
+BATCH = kernels.PagedBatch(
+    positions=ints(range(-1, 12), 2), starts=ints(range(3), 3), table=ints(range(-1, 5), 2, 3), use=PageTableUse.DECODE
+)
+PAGES = {"key_cache": cache(5, 2, 4, 4), "value_cache": cache(5, 2, 4, 4), "batch": BATCH}
+EMBEDDING = kernels.Embedding(table=weight(9, 8), ids=ints(range(9), 2), out=OUT)
+LINEAR = kernels.Linear(x=X, weight=weight(8, 8), out=OUT, label="q_proj")
+ADD = kernels.Add(x=X, y=Y, out=X)
+NORM = kernels.RmsNorm(x=X, weight=SCALE, eps=0, out=OUT)
+ROPE = kernels.Rope(x=X, out=X, positions=BATCH.positions, cos=buffer(12, 2), sin=buffer(12, 2), head_size=4)
+WRITE = kernels.KVWrite(keys=X, values=Y, **PAGES)
+ATTENTION = kernels.PagedAttention(queries=X, out=OUT, scale=1, **PAGES)
+TOP_K = kernels.TopK(x=X, temperatures=buffer(2), out=buffer(2, 3, dtype="int32"), probabilities=buffer(2, 3))
+SILU = kernels.Activation(x=X, function="silu", out=X)
+ADD_NORM = kernels.AddRmsNorm(add=ADD, norm=NORM)
+GATE = kernels.GatedActivation(activation=SILU, multiply=kernels.Multiply(x=X, y=Y, out=X))
+ROPE_WRITE = kernels.RopeKVWrite(queries=attrs.evolve(ROPE, x=OUT, out=OUT), keys=ROPE, write=WRITE)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "changes", "named"),
+    [
+        (EMBEDDING, {"ids": ints(range(10), 2)}, r"bounds within range\(0, 9\)"),
+        (EMBEDDING, {"ids": ints(None, 2)}, "bounds"),
+        (LINEAR, {"weight": weight(8, 7)}, r"Linear q_proj needs weight to be .* \[any, 8\]"),
+        (LINEAR, {"weight": buffer(8, 8)}, "to be for weight"),
+        (LINEAR, {"bias": buffer(7)}, "bias"),
+        (LINEAR, {"out": X}, "while it reads it as x"),
+        (LINEAR, {"x": None}, "needs a buffer as x"),
+        (LINEAR, {"live": ints(range(4), 1)}, "live"),
+        (ADD, {"y": buffer(2, 8, dtype="int32")}, "needs y"),
+        (ADD, {"out": buffer(2, 8, purpose=Purpose.CONSTANT)}, "cannot write"),
+        (NORM, {"weight": buffer(3)}, "divide"),
+        (NORM, {"eps": float("nan")}, "eps"),
+        (SILU, {"function": "tanh"}, "function"),
+        (ROPE, {"head_size": 2}, "cannot rotate"),
+        (ROPE, {"positions": ints(range(13), 2)}, "positions"),
+        (WRITE, {"value_cache": cache(5, 2, 4, 4, dtype="float16")}, "value_cache"),
+        (WRITE, {"value_cache": PAGES["key_cache"]}, "of their own"),
+        (WRITE, {"batch": attrs.evolve(BATCH, table=ints(range(6), 2, 3))}, "table"),
+        (WRITE, {"batch": attrs.evolve(BATCH, positions=ints(range(13), 2))}, "positions"),
+        (WRITE, {"batch": attrs.evolve(BATCH, use=PageTableUse.PREFILL_READ)}, "needs a table for"),
+        (ATTENTION, {"value_cache": PAGES["key_cache"]}, "of their own"),
+        (ATTENTION, {"queries": buffer(2, 12)}, "multiple of 2 heads"),
+        (ATTENTION, {"window": 0}, "window"),
+        (ATTENTION, {"mask": ints(None, 3, 2)}, "mask"),
+        (TOP_K, {"out": buffer(2, 9, dtype="int32")}, "cannot take 9"),
+        (ADD_NORM, {"norm": attrs.evolve(NORM, x=Y)}, "add's output"),
+        (GATE, {"multiply": kernels.Multiply(x=X, y=Y, out=OUT)}, "in place"),
+        (ROPE_WRITE, {"queries": ROPE}, "of their own"),
+        (kernels.MultiLinear(linears=(LINEAR,)), {"linears": (LINEAR, LINEAR)}, "of its own"),
+    ],
+)
+def test_buffers_that_do_not_fit_are_refused(kernel, changes, named):
+    with pytest.raises(InvalidInputError, match=named):
+        attrs.evolve(kernel, **changes)
+
+
+def test_a_fused_kernel_reads_only_what_its_parts_have_not_written():
+    assert ADD_NORM.decompose() == (ADD, NORM)
+    assert (ADD_NORM.reads, ADD_NORM.writes) == ((X, Y, SCALE), (X, OUT))
+    apart = kernels.AddRmsNorm(add=attrs.evolve(ADD, x=Y), norm=NORM)
+    assert apart.reads == (Y, SCALE)
+
+
+def test_a_cache_that_is_written_is_also_read():
+    assert set(WRITE.writes) == {PAGES["key_cache"], PAGES["value_cache"]} < set(WRITE.reads)
+
+
+def test_the_feature_set_follows_from_the_value():
+    int4 = attrs.evolve(LINEAR, weight=weight(8, 8, quantization=QuantFormat(bits=4, group_size=8)))
+    masked = attrs.evolve(ATTENTION, mask=ints(None, 2, 2))
+    assert [k.feature for k in (LINEAR, int4, kernels.MultiLinear(linears=(int4,)), masked)] == [
+        "dense",
+        "int4",
+        "int4",
+        "tree",
+    ]

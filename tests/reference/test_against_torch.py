@@ -1,0 +1,138 @@
+"""The reference, and the suite's float64 oracle with it, against PyTorch's and transformers' own operations.
+
+The rig checks each run against the oracle, so one test ties all three together.
+"""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.activations import ACT2FN
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
+
+from tokenplane import Purpose, QuantFormat, kernels
+from tokenplane_conformance.harness.claim import Claim
+from tokenplane_conformance.harness.layer import rotary_tables
+from tokenplane_conformance.harness.pages import Batch, Pool
+from tokenplane_conformance.harness.quantized import random_weight
+from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.harness.tiny_model import TinyModel
+from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
+
+
+@pytest.fixture
+def rig():
+    with closing(Claim("reference", {})) as claim:
+        yield Rig(claim, [0])
+
+
+def tensor(buffer):
+    return torch.from_numpy(buffer.device.read(buffer).astype(np.float64))
+
+
+def assert_holds(buffer, expected):
+    torch.testing.assert_close(tensor(buffer), expected.double(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_embedding_linear_and_gather(rig, dtype):
+    table, ids, bias = rig.weight(rig.normal(11, 20), dtype), [10, 0, 3], rig.constant(rig.normal(11))
+    hidden, logits, kept = rig.output(3, 20), rig.output(3, 11), rig.output(2, 11)
+    rig.run(
+        kernels.Embedding(table=table, ids=rig.indices(ids, range(11)), out=hidden),
+        kernels.Linear(x=hidden, weight=table, bias=bias, out=logits),
+        kernels.Gather(x=logits, indices=rig.indices([2, 0], range(3)), out=kept),
+    )
+    expected = functional.linear(functional.embedding(torch.tensor(ids), tensor(table)), tensor(table), tensor(bias))
+    assert_holds(kept, expected[[2, 0]])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_linear(rig, bits):
+    weight = random_weight(rig, QuantFormat(bits=bits, group_size=8, zero_points=True), 5, 3)
+    kernel = kernels.Linear(x=rig.buffer(rig.normal(2, 24)), weight=rig.weight(weight), out=rig.output(2, 5))
+    rig.run(kernel)
+    values, scales, zeros = (torch.from_numpy(part).double() for part in (weight.values, weight.scales, weight.zeros))
+    x = tensor(kernel.x).view(2, 3, 8)
+    assert_holds(kernel.out, torch.einsum("rgk,ogk,og->ro", x, values.view(5, 3, 8) - zeros[..., None], scales))
+
+
+@pytest.mark.parametrize("size", [24, 8])
+def test_rms_norm(rig, size):
+    kernel = kernels.RmsNorm(
+        x=rig.buffer(rig.normal(3, 24)), weight=rig.constant(rig.normal(size)), eps=0.1, out=rig.output(3, 24)
+    )
+    rig.run(kernel)
+    assert_holds(
+        kernel.out, functional.rms_norm(tensor(kernel.x).view(-1, size), [size], tensor(kernel.weight), 0.1).view(3, 24)
+    )
+
+
+@pytest.mark.parametrize("function", kernels.ACTIVATIONS)
+def test_activation_multiply_and_add(rig, function):
+    x, y, out = rig.buffer(rig.normal(3, 50, scale=4)), rig.buffer(rig.normal(3, 50)), rig.output(3, 50)
+    rig.run(
+        kernels.Activation(x=x, function=function, out=out),
+        kernels.Multiply(x=out, y=y, out=out),
+        kernels.Add(x=y, y=out, out=out),
+    )
+    assert_holds(out, ACT2FN[function.replace("gelu_tanh", "gelu_pytorch_tanh")](tensor(x)) * tensor(y) + tensor(y))
+
+
+@pytest.mark.parametrize("half", [6, 2])
+def test_rope(rig, half):
+    positions, tables = [8, 0, 3], rotary_tables(rig, 9, half)
+    x, out = rig.buffer(rig.normal(3, 24)), rig.output(3, 24)
+    rig.run(kernels.Rope(x=x, out=out, positions=rig.indices(positions, range(9)), head_size=12, **tables))
+    cos, sin = (tensor(tables[name])[positions].repeat(1, 2)[None] for name in ("cos", "sin"))
+    heads = tensor(x).view(1, 3, 2, 12).transpose(1, 2)
+    assert_holds(out, apply_rotary_pos_emb(heads, heads, cos, sin)[0].transpose(1, 2).reshape(3, 24))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("window", [None, 4])
+def test_kv_write_and_attention_equal_dense_attention(rig, window, masked):
+    pool, first, rows = Pool(rig, 9, block_size=3, head_size=8), 7, 6
+    keys, values, queries = pool.random(first + rows), pool.random(first + rows), rig.normal(rows, 6, 8)
+    batch = Batch(pool, [rows], decode=False)
+    batch.load([pool.span(first, rows, keys[:first], values[:first])])
+    shown = rig.rng.integers(0, 2, (batch.rows, rows))
+    mask = rig.buffer(shown, Purpose.INPUT, "int32") if masked else None
+    attention = batch.attention(batch.activations(queries, "q"), scale=0.5, window=window, mask=mask)
+    rig.run(batch.kv_write(batch.activations(keys[first:], "k"), batch.activations(values[first:], "v")), attention)
+
+    visible = torch.ones(rows, first + rows, dtype=torch.bool).tril(first).triu(first + 1 - (window or 99))
+    if masked:
+        visible[:, first:] &= torch.from_numpy(shown[:rows]).fill_diagonal_(1).bool()
+    q, k, v = (torch.from_numpy(part).transpose(0, 1) for part in (queries, keys, values))
+    expected = functional.scaled_dot_product_attention(q, k, v, visible, scale=0.5, enable_gqa=True)
+    torch.testing.assert_close(tensor(attention.out)[:rows], expected.transpose(0, 1).flatten(1), rtol=1e-5, atol=1e-5)
+
+
+def test_argmax_and_top_k(rig):
+    x, temperatures = rig.buffer(rig.normal(2, 300)), rig.buffer([0.5, 2], Purpose.INPUT)
+    best, columns, probabilities = rig.output(2, dtype="int32"), rig.output(2, 7, dtype="int32"), rig.output(2, 7)
+    rig.run(
+        kernels.Argmax(x=x, out=best),
+        kernels.TopK(x=x, temperatures=temperatures, out=columns, probabilities=probabilities),
+    )
+    expected = (tensor(x) / tensor(temperatures)[:, None]).softmax(-1).topk(7)
+    assert_holds(best, tensor(x).argmax(-1))
+    assert_holds(columns, expected.indices)
+    assert_holds(probabilities, expected.values)
+
+
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 11), ("qwen2", None), ("qwen3", None)])
+def test_the_suites_decoder_equals_transformers(rig, tmp_path, family, window):
+    model = TinyModel(rig, family, dtype="float32", window=window)
+    model.save(tmp_path)
+    tokens = model.tokens(40)
+    theirs = AutoModelForCausalLM.from_pretrained(
+        tmp_path, config=AutoConfig.from_pretrained(tmp_path), dtype=torch.float32
+    )
+    with torch.no_grad():
+        expected = theirs(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+    np.testing.assert_allclose(log_probabilities(model.config, model.weights, tokens, Noise()), expected, atol=1e-4)

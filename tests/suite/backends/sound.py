@@ -1,0 +1,241 @@
+"""Backends that are right, each in the manner of some real hardware. The suite must pass them all."""
+
+import copy
+
+import attrs
+import numpy as np
+
+import tokenplane as tp
+from tokenplane import Purpose, hookimpl, kernels
+from tokenplane_reference import ReferenceBackend
+from tokenplane_reference.kernels import IMPLEMENTATIONS
+
+
+def held(buffer):
+    return buffer.handle.array
+
+
+def rounded(x, dtype):
+    return np.asarray(x).astype(tp.DTYPES[dtype]).astype(np.float32)
+
+
+def holding(buffer, data):
+    """A stand-in for `buffer` with other contents."""
+    storage = copy.copy(buffer.handle)
+    storage.array, storage._widened = np.asarray(data), None
+    return tp.Buffer(buffer.spec, storage, buffer.device)
+
+
+def run(kernel, **contents):
+    """The reference's kernel, as if the named fields held other data."""
+    for part in kernel.decompose() or (kernel,):
+        changed = {name: holding(getattr(part, name), data) for name, data in contents.items()}
+        IMPLEMENTATIONS[type(part)](attrs.evolve(part, **changed) if changed else part)
+
+
+def accumulate(k, dtype, stride=8):
+    """A `Linear` whose running sums are rounded to `dtype`."""
+    x, weight, total = held(k.x).astype(np.float32), k.weight.handle.weight(), 0
+    for start in range(0, x.shape[1], stride):
+        total = rounded(total + x[:, start : start + stride] @ weight[:, start : start + stride].T, dtype)
+    held(k.out)[:] = total if k.bias is None else total + held(k.bias).astype(np.float32)
+
+
+def integer_inputs(k, bits, group=None):
+    """The input of a quantised `Linear`, rounded to integers with one step for each `group` columns."""
+    x = held(k.x).astype(np.float32)
+    groups = x.reshape(len(x), -1, group or k.weight.spec.quantization.group_size)
+    steps = np.abs(groups).max(axis=2, keepdims=True) / (2 ** (bits - 1) - 1)
+    return np.rint(groups / np.where(steps == 0, 1, steps)), steps
+
+
+class Plain(ReferenceBackend):
+    """The reference, with seams for the others. It takes fused kernels, and is not fit for fallbacks."""
+
+    runs_fallbacks = False
+    declared = {}  # noqa: RUF012
+
+    @hookimpl
+    def capabilities(self):
+        return attrs.evolve(super().capabilities(), ran_on="mock", **self.declared)
+
+    @hookimpl
+    def supports(self, kernel):
+        return True
+
+    @hookimpl
+    def launch(self, kernel):
+        with np.errstate(all="ignore"):
+            self.compute(kernel)
+
+    def compute(self, kernel):
+        if parts := kernel.decompose():
+            for part in parts:
+                self.compute(part)
+        else:
+            run(kernel)
+
+    @hookimpl
+    def capture_trace(self, step):
+        return list(step.kernels)
+
+    @hookimpl
+    def replay_trace(self, record):
+        for kernel in record:
+            self.launch(kernel)
+
+
+class Tiled(Plain):
+    """Like a tiled accelerator: bfloat16 throughout, fixed shapes, separate phases, and scratch that it drops."""
+
+    declared = {  # noqa: RUF012
+        "activation_dtype": "bfloat16", "accumulation_dtype": "bfloat16", "weight_dtypes": ("bfloat16",),
+        "kv_dtypes": ("bfloat16",), "weight_formats": (), "memories": ("device",), "copy_streams": 0, "finite_kv": True,
+        "tied_embeddings": False, "default_block_size": 32, "block_size_multiple": 32, "head_sizes": (32, 64, 128),
+        "max_sequences": 8, "max_rows": 256, "decode_batch_sizes": (8,), "prefill_lengths": (64, 128),
+        "mixed_steps": False, "chunk_alignment": 64, "capture_anytime": False,
+    }  # fmt: skip
+
+    def __init__(self, index, options):
+        super().__init__(index, options)
+        self._compiled = set()
+
+    @hookimpl
+    def spare_blocks(self, geometry, layout):
+        return max(0, layout.decode_width - geometry.physical_num_blocks)
+
+    @hookimpl
+    def fill_page_table(self, request):
+        return request.table(-1 if request.use is tp.PageTableUse.PREFILL_WRITE else 0)
+
+    @hookimpl
+    def supports(self, kernel):
+        return not (kernel.decompose() or kernel.feature == "tree" or isinstance(kernel, kernels.TopK))
+
+    def compute(self, kernel):
+        self._compiled.add(kernel)
+        if isinstance(kernel, kernels.PagedKernel):
+            self._enforce_limits(kernel)
+        if isinstance(kernel, kernels.Linear):
+            if kernel.x.shape[0] > 256:
+                raise tp.UnsupportedError("too many rows")
+            return accumulate(kernel, "bfloat16", 16)
+        return run(kernel)
+
+    def _enforce_limits(self, k):
+        sequences, rows = k.batch.table.shape[0], k.batch.positions.shape[0]
+        if sequences > 8:
+            raise tp.UnsupportedError("too many sequences")
+        positions, starts = held(k.batch.positions), held(k.batch.starts)
+        assert np.array_equal(starts, np.arange(sequences + 1) * (rows // sequences))
+        if k.batch.use is tp.PageTableUse.DECODE:
+            assert rows == 8
+        else:
+            assert rows <= 256
+            assert rows // sequences in (64, 128)
+            assert all(first % 64 == 0 for _, _, first in k.batch.spans(positions, starts))
+
+    @hookimpl
+    def capture_trace(self, step):
+        assert self._compiled.issuperset(step.kernels), "a kernel was captured before it had run"
+        return [step]
+
+    @hookimpl
+    def replay_trace(self, record):
+        (step,) = record
+        super().replay_trace(step.kernels)
+        for buffer in {buffer for kernel in step.kernels for buffer in kernel.writes} - set(step.outputs):
+            held(buffer)[:] = np.nan
+
+
+class Queued(Plain):
+    """Like a GPU: float16 with float32 sums, 8-bit integer products, and nothing runs until something waits."""
+
+    declared = {  # noqa: RUF012
+        "activation_dtype": "float16", "quantized_activation_bits": 8, "kv_dtypes": ("float16", "bfloat16"),
+        "weight_formats": (
+            tp.QuantFormat(bits=8, group_size=64, scale_dtype="float32"),
+            tp.QuantFormat(bits=4, group_size=128, zero_points=True),
+            tp.QuantFormat(bits=4, group_size=16),
+        ),
+    }  # fmt: skip
+
+    def __init__(self, index, options):
+        super().__init__(index, options)
+        self.queue = []
+
+    def later(self, method, *arguments):
+        self.queue.append(lambda: method(self, *arguments))
+
+    def compute(self, kernel):
+        if isinstance(kernel, kernels.Linear) and kernel.weight.spec.quantization:
+            integers, steps = integer_inputs(kernel, 8)
+            return run(kernel, x=(integers * steps).reshape(kernel.x.shape))
+        return super().compute(kernel)
+
+    @hookimpl
+    def synchronize(self):
+        while self.queue:
+            self.queue.pop(0)()
+
+    @hookimpl
+    def launch(self, kernel):
+        self.later(Plain.launch, kernel)
+
+    @hookimpl
+    def write(self, buffer, data, start):
+        self.later(Plain.write, buffer, copy.deepcopy(data), start)
+
+    @hookimpl
+    def copy(self, source, target, source_start, target_start, count, stream):
+        self.later(Plain.copy, source, target, source_start, target_start, count)
+        return True if stream is None else self.queue[-1]
+
+    @hookimpl
+    def read(self, buffer, start, stop):
+        self.synchronize()
+        return super().read(buffer, start, stop)
+
+    @hookimpl
+    def free(self, buffer):
+        self.synchronize()
+        super().free(buffer)
+
+    @hookimpl
+    def wait_event(self):
+        self.synchronize()
+
+    @hookimpl
+    def event_done(self, event):
+        return event not in self.queue
+
+
+class Idle(Plain):
+    """It stores buffers, and has no kernel."""
+
+    @hookimpl
+    def supports(self, kernel):
+        return False
+
+
+class AllButAttention(Plain):
+    @hookimpl
+    def supports(self, kernel):
+        return not isinstance(kernel, kernels.PagedAttention)
+
+
+class Arena(Plain):
+    """Activations lie end to end in one block, so that an overrun reaches a neighbour."""
+
+    def __init__(self, index, options):
+        super().__init__(index, options)
+        self.arena, self.top = np.zeros(1 << 22, np.float32), 0
+
+    @hookimpl
+    def allocate(self, spec):
+        storage = super().allocate(spec)
+        size = storage.array.size
+        if spec.purpose is Purpose.ACTIVATION and spec.dtype == "float32" and self.top + size + 16 < len(self.arena):
+            storage.array = self.arena[self.top : self.top + size].reshape(spec.shape)
+            self.top = storage.end = self.top + size
+        return storage

@@ -1,0 +1,47 @@
+"""Backends that do worse than compute wrongly."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import tokenplane as tp
+from tests.suite.backends.sound import Plain
+from tokenplane import kernels
+
+
+class CrashesInAdd(Plain):
+    def compute(self, kernel):
+        if isinstance(kernel, kernels.Add):
+            ctypes.string_at(0)
+        super().compute(kernel)
+
+
+class HangsInAdd(Plain):
+    def compute(self, kernel):
+        if isinstance(kernel, kernels.Add):
+            Path("hanging").write_text(str(os.getpid()))
+            time.sleep(3600)
+        super().compute(kernel)
+
+
+class SpoiledByAnAdd(Plain):
+    """Each kernel is right on a device that was just opened."""
+
+    spoiled = False
+
+    def compute(self, kernel):
+        if isinstance(kernel, kernels.Add) or not self.spoiled:
+            super().compute(kernel)
+        self.spoiled |= isinstance(kernel, kernels.Add)
+
+
+class NeedsADriver(Plain):
+    @classmethod
+    def probe(cls):
+        return tp.Probe(devices=int("ACME_EMULATOR" in os.environ), reason="no driver: install it")
+
+
+class FailsToOpen(Plain):
+    def __init__(self, index, options):
+        raise OSError("the firmware is too old")

@@ -1,0 +1,43 @@
+"""Runs the suite with no worker and no pytest session, which is quick enough for a hundred backends."""
+
+import functools
+from contextlib import closing
+from unittest import mock
+
+from tokenplane_conformance.reporting.report import build_report
+from tokenplane_conformance.running import execution
+from tokenplane_conformance.running.catalogue import selects
+from tokenplane_conformance.running.messages import Target
+from tokenplane_conformance.running.session import Session
+
+
+@functools.cache
+def all_cases():
+    session = Session("any")
+    session.collect()
+    return session.cases
+
+
+def run_suite(backend, *selectors, stop_at_failure=False, **options):
+    """The report of the tests that `selectors` name, or of all."""
+    target, outcomes = Target(backend=getattr(backend, "__name__", backend), options=options), {}
+    with (
+        mock.patch.object(execution, "load_backend", return_value=backend),
+        closing(execution.Executor(target)) as executor,
+    ):
+        opening = executor.open()
+        assert opening.state == "usable", opening.reason
+        for case in all_cases():
+            if not selectors or any(selects(selector, case.id) for selector in selectors):
+                outcomes[case.id] = executor.run(case)
+                if stop_at_failure and outcomes[case.id].status == "failed":
+                    break
+    return build_report(target, opening, all_cases(), outcomes, lambda case: False)
+
+
+def failures(report):
+    return {test["id"]: test["message"] for test in report["tests"] if test["status"] == "failed"}
+
+
+def verdicts(report):
+    return {name: feature["verdict"] for name, feature in report["features"].items()}

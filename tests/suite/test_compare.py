@@ -1,0 +1,64 @@
+"""`tokenplane compare`."""
+
+import numpy as np
+import pytest
+
+from tests.suite.backends import broken_paged, broken_traces, sound
+from tests.suite.backends.sound import Plain, held
+from tokenplane import hookimpl
+from tokenplane_conformance.tools.comparison import compare_with_reference
+
+PROMPT = list(range(3, 24))
+
+
+class WrongInOnePlace(Plain):
+    def compute(self, kernel):
+        super().compute(kernel)
+        if kernel.label == "layers.1.v_proj":
+            held(kernel.out)[2, 5] += 0.01
+
+
+class DropsTheLastRowOfAWeight(Plain):
+    @hookimpl
+    def write(self, buffer, data, start):
+        super().write(buffer, data[:-1] if buffer.spec.name.endswith("0.mlp.up_proj.weight") else data, start)
+
+
+class ReadsEveryPageFromBlock0(Plain):
+    @hookimpl
+    def fill_page_table(self, request):
+        table = request.table(0)
+        return table if request.use.value == "prefill_write" else np.zeros_like(table)
+
+
+@pytest.mark.parametrize(
+    ("backend", "quantization"), [(sound.Plain, None), (sound.Tiled, None), (sound.Queued, "int8"), (sound.Idle, None)]
+)
+def test_a_sound_backend_does_not_diverge(tiny_folder, backend, quantization):
+    assert compare_with_reference(tiny_folder, PROMPT, backend=backend, quantization=quantization).divergence is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "named"),
+    [
+        (WrongInOnePlace, "layer 1, kernel Linear (layers.1.v_proj, within MultiLinear), in step 1"),
+        (broken_paged.maps_heads_by_remainder, "layer 0, kernel PagedAttention (layers.0.attention), in step 1"),
+        (DropsTheLastRowOfAWeight, "the weight model.layers.0.mlp.up_proj.weight"),
+        (broken_traces.FreezesTheLengths, "suspect trace capture"),
+        (ReadsEveryPageFromBlock0, "suspect page tables"),
+    ],
+)
+def test_the_first_divergence_is_named(tiny_folder, backend, named):
+    assert named in compare_with_reference(tiny_folder, PROMPT, backend=backend).divergence
+
+
+def test_the_command_exits_with_1_at_a_divergence(command, tiny_folder):
+    done = command("compare", tiny_folder, "--backend", f"{__name__}:WrongInOnePlace", "--prompt", "w1 w2 w3")
+    assert done.status == 1
+    assert "worst element: v_proj (float32[4, 128]) at [2, 5]" in done.output
+
+
+@pytest.mark.slow
+def test_a_real_model_does_not_diverge_on_the_default_backend(command):
+    done = command("compare", "HuggingFaceTB/SmolLM2-135M-Instruct", "--backend", "auto")
+    assert (done.status, done.output.splitlines()[-1]) == (0, "No divergence.")
