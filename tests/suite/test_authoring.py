@@ -50,6 +50,7 @@ def test_the_scaffold_overwrites_nothing(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # The guide computes its padding rows, which hold NaN.
 def test_following_the_guide_earns_native(tmp_path, monkeypatch):
     package = write_scaffold("acme", tmp_path) / "src/tokenplane_acme"
     for file in ("kernels.py", "backend.py"):

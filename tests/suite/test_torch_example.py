@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tokenplane as tp
-from tests.suite.in_process import all_cases, failures, run_suite
+from tests.suite.in_process import failures, run_suite
 from tokenplane import hookimpl, kernels
 from tokenplane_engine import LLM, SamplingParams
 
@@ -31,14 +31,6 @@ def test_auto_neither_picks_it_nor_imports_torch():
     *order, imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert order.index("reference") < order.index("torch")
     assert imported == "False"
-
-
-@pytest.mark.parametrize(
-    "backend", [info.name for info in tp.list_backends() if info.state == "usable" and info.backend.priority <= 10]
-)
-def test_each_host_backend_runs_the_essential_dense_tests_natively(backend):
-    report = run_suite(backend, *(case.id for case in all_cases() if case.essential and case.feature == "dense"))
-    assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
 
 
 def test_a_compiled_trace_is_one_graph_and_launches_nothing(tiny_folder):

@@ -22,12 +22,10 @@ class Claim:
             self._device = tp.open_device(self.backend, options=self.options)
         return self._device
 
-    def reopen(self, *, extensions: Sequence[object] = (), fallback: bool = True, **options: Any) -> tp.Device:
+    def reopen(self, *, extensions: Sequence[object] = (), **options: Any) -> tp.Device:
         """Replace the device with one that lasts for this test only."""
         self.close()
-        self._device = tp.open_device(
-            self.backend, options={**self.options, **options}, extensions=extensions, fallback=fallback
-        )
+        self._device = tp.open_device(self.backend, options={**self.options, **options}, extensions=extensions)
         self.is_shared = False
         return self._device
 

@@ -1,7 +1,7 @@
 """What every test is given: a device, and an account of what each of its buffers must hold."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -134,7 +134,7 @@ class Rig:
         written = {buffer for kernel in step for buffer in kernel.writes}
         self.verify_unchanged("a kernel changes nothing but its outputs", written)
 
-    def verify_unchanged(self, rule: str, skipped: Any = ()) -> None:
+    def verify_unchanged(self, rule: str, skipped: Collection[Buffer] = ()) -> None:
         for buffer, estimate in self._state.items():
             if not (buffer.freed or buffer.spec.scratch or buffer in skipped):
                 estimate.check(self.read(buffer), rule, buffer)

@@ -70,6 +70,6 @@ def check_step(
             settled[buffer] = Estimate(actual, np.where(np.isinf(estimate.slack), np.inf, 0.0))
             # A fused step may hand on a result from before it was rounded, but never from before the cache.
             unrounded = 0.0 if buffer.spec.purpose is Purpose.PAGED_KV else ROUNDOFF[buffer.dtype]
-            size = np.abs(np.nan_to_num(actual.astype(np.float64)))
+            size = np.abs(np.where(np.isinf(estimate.slack), 0, np.nan_to_num(estimate.value)))
             state[buffer] = Estimate(actual, settled[buffer].slack + unrounded * size)
     state.update(settled)

@@ -1,12 +1,14 @@
 """Opens a backend and runs tests on it, in this process."""
 
 import importlib
+import json
 import pkgutil
 import runpy
 import time
 import traceback
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 import attrs
@@ -45,7 +47,7 @@ class Executor:
         points = importlib_metadata.entry_points(group="tokenplane.backends", name=name)
         return Opening(
             state="usable",
-            capabilities=attrs.asdict(claim.capabilities),
+            capabilities=json.loads(json.dumps(attrs.asdict(claim.capabilities), default=str)),
             precision=str(Precision.of(claim.capabilities)),
             distribution=", ".join(f"{point.dist.name} {point.dist.version}" for point in points if point.dist),
             contract_version=claim.plugin.contract_version,
@@ -86,8 +88,7 @@ class Executor:
         return failure
 
 
-def _judge(test: object, rig: Rig, case: Case) -> Outcome:
-    assert callable(test)
+def _judge(test: Callable[..., None], rig: Rig, case: Case) -> Outcome:
     device = rig.device
     before = Counter(device.fallbacks)
     try:

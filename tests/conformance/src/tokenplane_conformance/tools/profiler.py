@@ -16,6 +16,7 @@ from tokenplane_conformance.destinations import check_writable
 FORMAT_VERSION = 1
 MAX_EVENTS = 200_000
 """The trace keeps the first so many. The table counts them all."""
+_LOADED_ONCE = (tp.Purpose.WEIGHT, tp.Purpose.EMBEDDING, tp.Purpose.CONSTANT)  # Loading would dwarf the steps.
 
 Wrapper = Generator[None, Any, Any]
 
@@ -52,6 +53,8 @@ class Profiler:
 
     @hookimpl(wrapper=True)
     def write(self, buffer: tp.Buffer) -> Wrapper:
+        if buffer.spec.purpose in _LOADED_ONCE:
+            return (yield)
         return (yield from self._timed("transfer", "write", buffer.spec.purpose.value))
 
     @hookimpl(wrapper=True)

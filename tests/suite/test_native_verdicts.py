@@ -1,0 +1,18 @@
+"""The suite runs on every installed backend, where falling back is no failure. Ours must also be native."""
+
+import pytest
+
+from tests.suite.in_process import all_cases, run_suite
+
+
+@pytest.mark.parametrize(
+    ("backend", "features"),
+    [
+        ("reference", {"dense", "int8", "int4", "tree"}),
+        ("cpu", {"dense", "int8", "int4"}),
+        ("torch", {"dense", "tree"}),
+    ],
+)
+def test_the_essential_tests_pass_with_no_fallback(backend, features):
+    report = run_suite(backend, *(case.id for case in all_cases() if case.essential and case.feature in features))
+    assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
