@@ -30,7 +30,8 @@ lint: $(VENV)/.test
 
 conform: $(VENV)/.conformance
 	@mkdir -p reports
-	$(BIN)/tokenplane conform --backend $(BACKEND) --report reports/$(BACKEND).json --html reports/$(BACKEND).html
+	$(BIN)/tokenplane conform --backend $(BACKEND) --report reports/$(BACKEND).json --html reports/$(BACKEND).html \
+		$(addprefix --stand-in ,$(wildcard tests/$(BACKEND)/stand_in.py))
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

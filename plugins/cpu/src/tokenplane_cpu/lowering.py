@@ -37,7 +37,7 @@ def lower(program: Program, kernel: k.Kernel) -> None:
 
 
 def _at(*buffers: Buffer | None) -> list[int | None]:
-    return [buffer and buffer.handle.address for buffer in buffers]
+    return [None if buffer is None else buffer.handle.address for buffer in buffers]
 
 
 def _rows(kernel: Any) -> Rows:
