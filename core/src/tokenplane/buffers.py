@@ -131,6 +131,14 @@ class BufferSpec:
 
     def prepare(self, data: object, start: int) -> Array | QuantizedArray:
         """`data` as the `write` hook takes it for the rows from `start`, or an error."""
+        bounds = self.bounds
+        # Each decode step writes short lists of indices, with cold caches, where every NumPy call is dear.
+        if type(data) is list and bounds and type(start) is int and not start and self.shape == (len(data),):
+            for value in data:
+                if type(value) is not int or value not in bounds:
+                    break
+            else:
+                return np.array(data, DTYPES["int32"])
         if self.quantization is not None:
             if not isinstance(data, QuantizedArray) or (data.format, data.shape) != (self.quantization, self.shape):
                 raise InvalidInputError(f"{self} takes a QuantizedArray of its shape, in {self.quantization}")
@@ -151,9 +159,7 @@ class BufferSpec:
         if array.dtype.kind not in "iu":
             raise InvalidInputError(f"{self} takes integers, not {array.dtype}")
         bounds = self.bounds or range(-(2**31), 2**31)
-        # A NumPy reduction costs more than a short list, and most of these writes are short.
-        values = array.ravel().tolist() if array.size <= 64 else (int(array.min()), int(array.max()))
-        for value in (min(values), max(values)):
+        for value in (int(array.min()), int(array.max())):
             if value not in bounds:
                 raise InvalidInputError(f"{value} is outside {bounds.start} to {bounds.stop - 1}, the range of {self}")
 

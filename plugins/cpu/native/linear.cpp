@@ -1,4 +1,4 @@
-// Projections of one input by one or more matrices of the same format, as one phase.
+// Projections of one input by one or more matrices of the same format: a phase that packs, and one that multiplies.
 #include "tiles.h"
 
 namespace tp {
@@ -11,135 +11,155 @@ struct Projection {
 
 namespace {
 
-// The activations of a block of rows stay in the second-level cache while the panels pass by.
+// The activations of a block of tiles stay in the second-level cache while the panels pass by.
 constexpr int kBlockBytes = 256 << 10;
-constexpr int kMinBlockRows = 48;
-// With a single tile there is no later panel's worth of time to fill, only the memory's latency.
-constexpr int kStreamAhead = 2048;
+constexpr int kMinBlockTiles = 8;
+// So few rows leave a product waiting for memory, which is fastest when a core reads several streams from it.
+constexpr int kStreamedRows = 3;
 
-// Where the rounded activations are: in the pool's shared workspace, the scales first.
-struct RoundedInput {
-  Pool* pool;
-  int inputs;
-  int group_size;
-  int64_t capacity;
-
-  size_t scale_count() const { return ceil_div<size_t>(capacity * (inputs / group_size), 16) * 16; }
-  size_t bytes() const { return scale_count() * sizeof(float) + capacity * inputs * sizeof(int16_t); }
-  float* scales() const { return pool->shared().as<float>(); }
-  int16_t* values() const { return reinterpret_cast<int16_t*>(scales() + scale_count()); }
-
-  void round_row(const float* x, int64_t row) const {
-    using Narrow = int16_t __attribute__((vector_size(2 * kLanes)));
-    float* scale = scales() + row * (inputs / group_size);
-    int16_t* rounded = values();
-    for (int64_t start = row * inputs; start < (row + 1) * inputs; start += group_size) {
-      // Magnitudes compare as integers, and NaN is then the largest, so it reaches the scale and the result.
-      Ints peaks{};
-      for (int k = 0; k < group_size; k += kLanes) {
-        const Ints magnitudes = load_as<Ints>(x + start + k) & 0x7fffffff;
-        peaks = magnitudes > peaks ? magnitudes : peaks;
-      }
-      const int32_t bits = max_lanes(peaks);
-      const float peak = std::max(load_as<float>(&bits), 1e-33f);  // The floor keeps its inverse finite.
-      *scale++ = peak * (1.0f / 32767);
-      const Floats inverse = splat(32767 / peak);
-      for (int k = 0; k < group_size; k += kLanes) {
-        const Ints nearest = (Ints)fma(load(x + start + k), inverse, splat(kRounder));
-        store(rounded + start + k, __builtin_convertvector(nearest, Narrow));
-      }
-    }
+// Cuts `count` things into the fewest runs of at most `most`, which differ in length by at most one.
+class EvenSplit {
+ public:
+  EvenSplit(int count, int most) : runs_(ceil_div(count, most)) {
+    if (runs_) length_ = count / runs_, longer_ = count % runs_;
   }
+
+  int runs() const { return runs_; }
+  int start(int run) const { return run * length_ + std::min(run, longer_); }
+  int length(int run) const { return length_ + (run < longer_); }
+
+ private:
+  int runs_, length_ = 0, longer_ = 0;
 };
 
-// A task is one panel for one block of rows. `make_tile` is called in each run, when the workspace is settled.
-template <class MakeTile>
+// Packs each tile into the shared workspace, at its first row's place.
+template <class Tile>
+class PackPhase final : public Phase {
+ public:
+  PackPhase(Pool& pool, Rows rows, Tile tile, const float* x) : pool_(pool), rows_(rows), tile_(tile), x_(x) {
+    pool.shared().reserve(rows.capacity * tile.row_bytes());
+  }
+
+  int plan() override { return ceil_div(rows_.count(), kTileRows); }
+
+  void run(int task, int) noexcept override {
+    const EvenSplit tiles(rows_.count(), kTileRows);
+    const int64_t row = tiles.start(task);
+    tile_.pack(x_ + row * tile_.inputs, tiles.length(task), pool_.shared().as<char>() + row * tile_.row_bytes());
+  }
+
+ private:
+  Pool& pool_;
+  Rows rows_;
+  Tile tile_;
+  const float* x_;
+};
+
+// A task is one panel for one block of tiles; or, for a few rows, one panel from each stream.
+template <class Tile>
 class LinearPhase final : public Phase {
  public:
-  LinearPhase(Rows rows, std::vector<Projection> projections, MakeTile make_tile)
-      : rows_(rows), projections_(std::move(projections)), make_tile_(make_tile) {
-    const Matrix& weight = projections_[0].weight;
-    panel_bytes_ = weight.panel_bytes();
-    max_block_rows_ = std::max<int64_t>(kMinBlockRows, kBlockBytes / (weight.quantized() ? 2 : 4) / weight.inputs);
+  LinearPhase(Pool& pool, Rows rows, Tile tile, std::vector<Projection> projections)
+      : pool_(pool), rows_(rows), tile_(tile), projections_(std::move(projections)) {
+    panel_bytes_ = projections_[0].weight.panel_bytes();
     for (const auto& projection : projections_) panels_ += projection.weight.panels();
   }
 
   int plan() override {
-    const int rows = rows_.count();
-    if (rows != planned_rows_) {  // Left alone, this stays in every core's cache from step to step.
-      planned_rows_ = rows;
-      blocks_ = ceil_div(rows, max_block_rows_);
-      block_rows_ = rows ? ceil_div(ceil_div(rows, blocks_), kTileRows) * kTileRows : 1;
-      blocks_ = ceil_div(rows, block_rows_);
+    if (rows_.count() != planned_rows_) {  // Left alone, the plan stays in every core's cache from step to step.
+      planned_rows_ = rows_.count();
+      tiles_ = EvenSplit(planned_rows_, kTileRows);
+      blocks_ = EvenSplit(tiles_.runs(), std::max<int>(kMinBlockTiles, kBlockBytes / kTileRows / tile_.row_bytes()));
     }
-    return blocks_ * panels_;
+    if (planned_rows_ == 0 || planned_rows_ > kStreamedRows) return blocks_.runs() * panels_;
+    return ceil_div(panels_, streams(planned_rows_));
   }
 
   void run(int task, int) noexcept override {
-    int panel = task % panels_;
-    const Projection* projection = projections_.data();
-    for (; panel >= projection->weight.panels(); ++projection) panel -= projection->weight.panels();
-    const char* weights = projection->weight.data + panel * panel_bytes_;
-
-    const int first = task / panels_ * block_rows_, rows = std::min(block_rows_, planned_rows_ - first);
-    const int tiles = ceil_div(rows, kTileRows);
-    const auto tile = make_tile_();
-    for (int index = 0; index < tiles; ++index) {
-      const int row = first + rows * index / tiles, count = first + rows * (index + 1) / tiles - row;
-      // Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
-      const size_t ahead = tiles == 1 ? kStreamAhead : panel_bytes_ + panel_bytes_ * index / tiles;
-      const Prefetch prefetch{reinterpret_cast<uintptr_t>(weights) + ahead, size_t(ceil_div(kTurnBytes, tiles))};
-      Floats sums[kTileRows][2];
-      with_constant<kTileRows>(count, [&](auto constant) {
-        tile.template multiply<decltype(constant)::value>(row, weights, prefetch, sums);
-      });
-      write(*projection, panel, row, count, sums);
+    if (planned_rows_ <= kStreamedRows) {
+      return with_constant<kStreamedRows>(planned_rows_, [&](auto rows) { stream<decltype(rows)::value>(task); });
+    }
+    const int block = task / panels_, tiles = blocks_.length(block);
+    const Place place = find(task % panels_);
+    // Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
+    Panels<1> panel{
+        {place.weights}, reinterpret_cast<uintptr_t>(place.weights) + panel_bytes_, size_t(ceil_div(kLine, tiles))};
+    const size_t share = panel_bytes_ / tiles;
+    for (int tile = blocks_.start(block); tile < blocks_.start(block + 1); ++tile, panel.ahead += share) {
+      with_constant<kTileRows>(tiles_.length(tile),
+                               [&](auto rows) { multiply<decltype(rows)::value>(tiles_.start(tile), panel, &place); });
     }
   }
 
  private:
-  static void write(const Projection& projection, int panel, int64_t row, int count, const Floats (*sums)[2]) {
-    const int outputs = projection.weight.outputs;
-    for (int half = 0, column = panel * kPanel; half < 2 && column < outputs; ++half, column += kLanes) {
-      const Floats bias = projection.bias ? load_first(projection.bias + column, outputs - column) : Floats{};
-      for (int r = 0; r < count; ++r) {
-        store_first(projection.out + (row + r) * outputs + column, sums[r][half] + bias, outputs - column);
+  struct Place {
+    const Projection* projection;
+    const char* weights;
+    int column;
+  };
+
+  // Panels are numbered through all the projections.
+  Place find(int panel) const {
+    const Projection* projection = projections_.data();
+    for (; panel >= projection->weight.panels(); ++projection) panel -= projection->weight.panels();
+    return {projection, projection->weight.data + panel * panel_bytes_, panel * kPanel};
+  }
+
+  static constexpr int streams(int rows) { return std::min(Tile::kStreams, kTileRows / rows); }
+
+  template <int kRows>
+  void stream(int task) {
+    constexpr int kStreams = streams(kRows);
+    Place places[kStreams];
+    Panels<kStreams> panels;
+    for (int s = 0; s < kStreams; ++s) {
+      // A stream that has run out repeats the task's first panel.
+      const int panel = task + s * ceil_div(panels_, kStreams);
+      places[s] = find(panel < panels_ ? panel : task);
+      panels.at[s] = places[s].weights;
+    }
+    multiply<kRows>(0, panels, places);
+  }
+
+  template <int kRows, int kPanels>
+  TP_INLINE void multiply(int64_t row, Panels<kPanels> panels, const Place* places) {
+    Floats sums[kPanels][kRows][2];
+    tile_.template multiply<kRows>(pool_.shared().as<char>() + row * tile_.row_bytes(), panels, sums);
+    for (int p = 0; p < kPanels; ++p) {
+      const Projection& projection = *places[p].projection;
+      const int outputs = projection.weight.outputs;
+      for (int half = 0, column = places[p].column; half < 2 && column < outputs; ++half, column += kLanes) {
+        const Floats bias = projection.bias ? load_first(projection.bias + column, outputs - column) : Floats{};
+        float* out = projection.out + row * outputs + column;
+        for (int r = 0; r < kRows; ++r, out += outputs) store_first(out, sums[p][r][half] + bias, outputs - column);
       }
     }
   }
 
+  Pool& pool_;
   Rows rows_;
+  Tile tile_;
   std::vector<Projection> projections_;
-  MakeTile make_tile_;
   size_t panel_bytes_;
-  int max_block_rows_;
   int panels_ = 0;
-  int planned_rows_ = -1, blocks_ = 0, block_rows_ = 1;
+  int planned_rows_ = 0;
+  EvenSplit tiles_{0, 1}, blocks_{0, 1};
 };
 
 }  // namespace
 
 TP_EXPORT int tp_add_linear(Program* program, Rows rows, const float* x, const Projection* projections, int count) {
-  const Matrix& weight = projections[0].weight;
-  const auto add = [&](auto make_tile) {
+  const auto add = [&](auto tile) {
     return guarded([&] {
-      program->add<LinearPhase<decltype(make_tile)>>(rows, std::vector(projections, projections + count), make_tile);
+      program->add<PackPhase<decltype(tile)>>(program->pool, rows, tile, x);
+      program->add<LinearPhase<decltype(tile)>>(program->pool, rows, tile,
+                                                std::vector(projections, projections + count));
     });
   };
-  if (!weight.quantized()) {
-    return with_float_type(weight.dtype, [&](auto type) {
-      return add([tile = FloatTile<decltype(type)>{x, weight.inputs}] { return tile; });
-    });
-  }
-  const RoundedInput input{&program->pool, weight.inputs, weight.group_size, rows.capacity};
-  if (guarded([&] { program->pool.shared().reserve(input.bytes()); }) ||
-      add_rows(program, rows, weight.inputs, [=](int64_t row) { input.round_row(x, row); })) {
-    return 1;
-  }
-  if (weight.dtype == Dtype::kInt8) {
-    return add([=] { return IntegerTile<8>{input.values(), input.scales(), input.inputs, input.group_size}; });
-  }
-  return add([=] { return IntegerTile<4>{input.values(), input.scales(), input.inputs, input.group_size}; });
+  const Matrix& weight = projections[0].weight;
+  if (weight.dtype == Dtype::kInt8) return add(IntegerTile<8>{weight.inputs, weight.group_size});
+  if (weight.dtype == Dtype::kInt4) return add(IntegerTile<4>{weight.inputs, weight.group_size});
+  return with_float_type(weight.dtype, [&](auto type) { return add(FloatTile<decltype(type)>{weight.inputs}); });
 }
 
 }  // namespace tp

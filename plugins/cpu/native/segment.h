@@ -104,25 +104,22 @@ class Segment {
   }
 
  private:
-  static TP_INLINE void prefetch(const T* near, uintptr_t distance) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + distance));
-  }
-
   // Scores kVectors vectors of positions from `at`, while their values are fetched.
   template <int kQueries, int kVectors>
   __attribute__((noinline)) void score(const Query* queries, float scale, int at, float (*scores)[kSegment]) const {
     const T* keys[kVectors];
     TP_UNROLL for (int v = 0; v < kVectors; ++v) keys[v] =
         tiles_[(at + v * kLanes) / kKeyTile] + (at + v * kLanes) % kKeyTile;
-    Floats sums[kQueries][kVectors] = {};
-    for (int64_t d = 0; d < head_size_; ++d) {
-      Floats query[kQueries], key[kVectors];
+    Floats sums[kQueries][kVectors];
+    clear(sums);
+    _Pragma("GCC unroll 4") for (int64_t d = 0; d < head_size_; ++d) {
       TP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes % kKeyTile == 0 && kQueries < kTileQueries) prefetch(keys[v] + d * kKeyTile, keys_to_values_);
-        key[v] = load(keys[v] + d * kKeyTile);
-        TP_UNROLL for (int q = 0; q < kQueries; ++q) query[q] = splat(queries[q].values[d]);
+        if (v * kLanes % kKeyTile == 0 && kQueries < kTileQueries)
+          prefetch_near(keys[v] + d * kKeyTile, keys_to_values_);
       }
-      accumulate(query, key, sums);
+      add_outer_product(
+          sums, [&](int q) { return splat(queries[q].values[d]); },
+          [&](int v) { return load(keys[v] + d * kKeyTile); });
     }
     TP_UNROLL for (int q = 0; q < kQueries; ++q) {
       TP_UNROLL for (int v = 0; v < kVectors; ++v) store(scores[q] + at + v * kLanes, sums[q][v] * scale);
@@ -152,28 +149,28 @@ class Segment {
   template <int kQueries, int kVectors>
   __attribute__((noinline)) void weigh(const float (*weights)[kSegment], int from, int stop, int vector,
                                        Partial* const* partials) const {
-    Floats sums[kQueries][kVectors] = {};
-    for (int64_t i = from; i < stop; ++i) {
-      Floats weight[kQueries], value[kVectors];
-      if (kQueries < kTileQueries) prefetch(rows_[i + kSegment] + vector * kLanes, -keys_to_values_);
-      TP_UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load(rows_[i] + (vector + v) * kLanes);
-      TP_UNROLL for (int q = 0; q < kQueries; ++q) weight[q] = splat(weights[q][i]);
-      accumulate(weight, value, sums);
+    Floats sums[kQueries][kVectors];
+    clear(sums);
+    _Pragma("GCC unroll 4") for (int64_t i = from; i < stop; ++i) {
+      if (kQueries < kTileQueries) prefetch_near(rows_[i + kSegment] + vector * kLanes, -keys_to_values_);
+      const T* row = rows_[i] + vector * kLanes;
+      add_outer_product(
+          sums, [&](int q) { return splat(weights[q][i]); }, [&](int v) { return load(row + v * kLanes); });
     }
     TP_UNROLL for (int q = 0; q < kQueries; ++q) {
       TP_UNROLL for (int v = 0; v < kVectors; ++v) partials[q]->sums()[vector + v] = sums[q][v];
     }
   }
 
-  // sums += a (outer product) b. The longer side is the outer loop, so only the shorter stays in registers.
-  template <int kA, int kB>
-  static TP_INLINE void accumulate(const Floats (&a)[kA], const Floats (&b)[kB], Floats (&sums)[kA][kB]) {
+  // sums[i][j] += a(i) * b(j). Only the shorter side is held in registers; the other is loaded as it is used.
+  template <int kA, int kB, class A, class B>
+  static TP_INLINE void add_outer_product(Floats (&sums)[kA][kB], A a, B b) {
     constexpr int kLonger = std::max(kA, kB), kShorter = std::min(kA, kB);
-    TP_UNROLL for (int outer = 0; outer < kLonger; ++outer) {
-      TP_UNROLL for (int inner = 0; inner < kShorter; ++inner) {
-        const int i = kA >= kB ? outer : inner, j = kA >= kB ? inner : outer;
-        sums[i][j] = fma(a[i], b[j], sums[i][j]);
-      }
+    Floats held[kShorter];
+    TP_UNROLL for (int i = 0; i < kShorter; ++i) held[i] = kA < kB ? a(i) : b(i);
+    TP_UNROLL for (int j = 0; j < kLonger; ++j) {
+      const Floats passing = kA < kB ? b(j) : a(j);
+      TP_UNROLL for (int i = 0; i < kShorter; ++i) accumulate(kA < kB ? sums[i][j] : sums[j][i], held[i], passing);
     }
   }
 

@@ -1,5 +1,6 @@
-// The inner loops of a matrix product: a few rows of activations times one panel of weights.
+// The inner loops of a matrix product: a tile of a few rows of activations times one panel of weights.
 //
+// A tile is first packed as [chunk of inputs][row][input], so that a loop reads it through one pointer.
 // Each output is one chain of multiply-adds along the inputs, so its bits do not depend on the tile that it is in.
 #pragma once
 
@@ -14,115 +15,186 @@ constexpr int kTileRows = 8;
 constexpr int kTileRows = 6;
 #endif
 
-// Weights that a later tile needs, fetched a little in each turn of this tile's loop.
-struct Prefetch {
-  uintptr_t address;
-  size_t stride;
+constexpr int kChunk = 16;
+constexpr int kLine = 64;
 
-  TP_INLINE void step() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-    address += stride;
+// Where a loop is in each of the panels that it reads side by side.
+template <int kCount>
+struct Panels {
+  const char* at[kCount];
+  // With one panel: the weights that a later tile needs, and how far to go in them for each line that is read.
+  uintptr_t ahead = 0;
+  size_t stride = 0;
+
+  // The loop is about to read kBytes from `offset`. Several streams are each fetched kAhead bytes on, if at all.
+  template <int kBytes, int kAhead>
+  TP_INLINE void prefetch(int offset) {
+    TP_UNROLL for (int line = 0; line < kBytes; line += kLine) {
+      if ((offset + line) % kLine) continue;
+      if constexpr (kCount == 1) {
+        prefetch_near(ahead, 0);
+        ahead += stride;
+      } else if constexpr (kAhead > 0) {
+        TP_UNROLL for (int p = 0; p < kCount; ++p) prefetch_near(at[p], offset + line + kAhead);
+      }
+    }
   }
+
+  TP_INLINE void skip(int bytes) { TP_UNROLL for (int p = 0; p < kCount; ++p) at[p] += bytes; }
 };
 
-// A turn of either loop reads this much of the panel, and takes one step of its prefetch.
-constexpr int kTurnBytes = 64;
-
-TP_INLINE void load_weights(const float* from, Floats& low, Floats& high) {
-  low = load(from);
-  high = load(from + kLanes);
-}
-
-TP_INLINE void load_weights(const Half* from, Floats& low, Floats& high) {
-  low = load(from);
-  high = load(from + kLanes);
-}
-
-TP_INLINE void load_weights(const BFloat* from, Floats& low, Floats& high) {
-  const Words pairs = load_as<Words>(from);
-  low = (Floats)(pairs << 16);
-  high = (Floats)(pairs & 0xffff0000);
+template <class T>
+TP_INLINE void load_weights(const T* from, Floats& low, Floats& high) {
+  if constexpr (std::is_same_v<T, BFloat>) {
+    const Words pairs = load_as<Words>(from);
+    low = (Floats)(pairs << 16);
+    high = (Floats)(pairs & 0xffff0000);
+  } else {
+    low = load(from);
+    high = load(from + kLanes);
+  }
 }
 
 template <class T>
 struct FloatTile {
-  const float* x;
+  // With so little arithmetic the hardware's prefetcher keeps up, and software prefetches only slow it.
+  static constexpr int kStreams = 4;
+
   int inputs;
 
-  template <int kRows>
-  __attribute__((noinline)) void multiply(int64_t row, const char* panel, Prefetch ahead, Floats (*out)[2]) const {
+  size_t row_bytes() const { return ceil_div(inputs, kChunk) * kChunk * sizeof(float); }
+
+  void pack(const float* x, int rows, char* packed) const {
+    float* to = reinterpret_cast<float*>(packed);
+    for (int k = 0; k < inputs; k += kChunk) {
+      for (int64_t r = 0; r < rows; ++r, to += kChunk) {
+        TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+          if (k + i < inputs) store(to + i, load_first(x + r * inputs + k + i, inputs - k - i));
+        }
+      }
+    }
+  }
+
+  template <int kRows, int kPanels>
+  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
     constexpr int kInputBytes = kPanel * sizeof(T);
-    constexpr int kTurn = std::max(1, kTurnBytes / kInputBytes);
-    const T* weights = reinterpret_cast<const T*>(panel);
-    const int64_t stride = inputs;
-    const float* values = x + row * stride;
-    Floats sums[kRows][2] = {};
-    const auto take = [&](int64_t k) __attribute__((always_inline)) {
-      Floats low, high;
-      load_weights(weights + k * kPanel, low, high);
-      TP_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats value = splat(values[r * stride + k]);
-        sums[r][0] = fma(value, low, sums[r][0]);
-        sums[r][1] = fma(value, high, sums[r][1]);
+    const float* values = reinterpret_cast<const float*>(packed);
+    Floats sums[kPanels][kRows][2];
+    clear(sums);
+    const auto take = [&](int k) __attribute__((always_inline)) {
+      TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        Floats low, high;
+        load_weights(reinterpret_cast<const T*>(panels.at[p]) + k * kPanel, low, high);
+        TP_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Floats value = splat(values[r * kChunk + k]);
+          accumulate(sums[p][r][0], value, low);
+          accumulate(sums[p][r][1], value, high);
+        }
       }
     };
-    int64_t k = 0;
-    for (; k + kTurn <= stride; k += kTurn) {
-      TP_UNROLL for (int line = 0; line < kTurn * kInputBytes / kTurnBytes; ++line) ahead.step();
-      TP_UNROLL for (int i = 0; i < kTurn; ++i) take(k + i);
+    for (int chunks = inputs / kChunk; chunks > 0; --chunks, values += kChunk * kRows) {
+      TP_UNROLL for (int k = 0; k < kChunk; ++k) {
+        panels.template prefetch<kInputBytes, 0>(k * kInputBytes);
+        take(k);
+      }
+      panels.skip(kChunk * kInputBytes);
     }
-    for (; k < stride; ++k) take(k);
-    TP_UNROLL for (int r = 0; r < kRows; ++r) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    for (int k = 0; k < inputs % kChunk; ++k) take(k);
+    TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      TP_UNROLL for (int r = 0; r < kRows; ++r) out[p][r][0] = sums[p][r][0], out[p][r][1] = sums[p][r][1];
+    }
   }
 };
 
-// Activations rounded to 16 bits, with one scale for each row and weight group. A group's sum is an exact 32-bit
-// integer: unlike a byte multiply-add, nothing here can saturate.
+// Activations are rounded to 16 bits, with a scale for each row and weight group, stored after the tile's values.
+// A group's sum is an exact 32-bit integer: unlike a multiply-add of bytes, nothing here can saturate.
 template <int kBits>
 struct IntegerTile {
-  const int16_t* x;
-  const float* x_scales;
+  static constexpr int kStreams = 3;
+  static constexpr int kAhead = 512;
+
   int inputs;
   int group_size;
+  int groups = inputs / group_size;
 
-  template <int kRows>
-  __attribute__((noinline)) void multiply(int64_t row, const char* panel, Prefetch ahead, Floats (*out)[2]) const {
+  size_t row_bytes() const {
+    return ceil_div<size_t>(inputs * sizeof(int16_t) + groups * sizeof(float), kLine) * kLine;
+  }
+
+  void pack(const float* x, int rows, char* packed) const {
+    int16_t* values = reinterpret_cast<int16_t*>(packed);
+    float* scales = reinterpret_cast<float*>(values + int64_t{rows} * inputs);
+    for (int64_t start = 0; start < inputs; start += group_size) {
+      for (int64_t r = 0; r < rows; ++r) {
+        *scales++ = round_group(x + r * inputs + start, rows, values + start * rows + r * kChunk);
+      }
+    }
+  }
+
+  template <int kRows, int kPanels>
+  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
     constexpr int kPairBytes = 2 * kPanel * kBits / 8;
-    constexpr int kTurnPairs = std::max(kBits == 4 ? 2 : 1, kTurnBytes / kPairBytes);
-    const int64_t stride = inputs, groups = inputs / group_size;
-    const int16_t* values = x + row * stride;
-    TP_UNROLL for (int r = 0; r < kRows; ++r) out[r][0] = out[r][1] = Floats{};
-    for (int64_t group = 0; group < groups; ++group) {
-      const Half* scales = reinterpret_cast<const Half*>(panel);
-      panel += kScaleBytes;
-      ahead.address += ahead.stride * kScaleBytes / kTurnBytes;
-      Ints sums[kRows][2] = {};
-      for (const int16_t* end = values + group_size; values < end; values += 2 * kTurnPairs) {
-        ahead.step();
-        TP_UNROLL for (int pair = 0; pair < kTurnPairs; ++pair) {
-          const Shorts low = weights(panel, pair, 0), high = weights(panel, pair, 1);
-          TP_UNROLL for (int r = 0; r < kRows; ++r) {
-            const Shorts value = (Shorts)(load_as<int32_t>(values + r * stride + 2 * pair) + Ints{});
-            sums[r][0] = dot_pairs(value, low, sums[r][0]);
-            sums[r][1] = dot_pairs(value, high, sums[r][1]);
+    const int16_t* values = reinterpret_cast<const int16_t*>(packed);
+    const float* row_scales = reinterpret_cast<const float*>(values + int64_t{kRows} * inputs);
+    const int chunks = group_size / kChunk;
+    TP_UNROLL for (int p = 0; p < kPanels; ++p) clear(out[p]);
+    for (int left = groups; left > 0; --left, row_scales += kRows) {
+      const Panels<kPanels> scales = panels;
+      panels.template prefetch<kScaleBytes, kAhead>(0);
+      panels.skip(kScaleBytes);
+      Ints sums[kPanels][kRows][2];
+      clear(sums);
+      int chunk = chunks;
+      do {
+        TP_UNROLL for (int pair = 0; pair < kChunk / 2; ++pair) {
+          panels.template prefetch<kPairBytes, kAhead>(pair * kPairBytes);
+          TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+            const Shorts low = weights(panels.at[p], pair, 0), high = weights(panels.at[p], pair, 1);
+            TP_UNROLL for (int r = 0; r < kRows; ++r) {
+              accumulate_pairs(sums[p][r][0], sums[p][r][1], values + r * kChunk + 2 * pair, low, high);
+            }
           }
         }
-        panel += kTurnPairs * kPairBytes;
-      }
-      TP_UNROLL for (int half = 0; half < 2; ++half) {
-        const Floats weight_scale = load(scales + half * kLanes);
-        TP_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats scale = weight_scale * x_scales[(row + r) * groups + group];
-          out[r][half] = fma(__builtin_convertvector(sums[r][half], Floats), scale, out[r][half]);
+        panels.skip(kChunk / 2 * kPairBytes);
+        values += kChunk * kRows;
+      } while (--chunk);
+      TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        TP_UNROLL for (int half = 0; half < 2; ++half) {
+          const Floats weight_scale = load(reinterpret_cast<const Half*>(scales.at[p]) + half * kLanes);
+          TP_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Floats sum = __builtin_convertvector(sums[p][r][half], Floats);
+            out[p][r][half] = fma(sum, weight_scale * row_scales[r], out[p][r][half]);
+          }
         }
       }
     }
   }
 
-  // One half of the panel's outputs, for one pair of inputs.
-  static TP_INLINE Shorts weights(const char* turn, int pair, int half) {
-    if constexpr (kBits == 8) return load_bytes(turn + (2 * pair + half) * kPanel);
-    const auto words = load_as<UnsignedShorts>(turn + pair / 2 * sizeof(Shorts));
+  // Returns the group's scale.
+  TP_INLINE float round_group(const float* x, int rows, int16_t* rounded) const {
+    using Narrow = int16_t __attribute__((vector_size(2 * kLanes)));
+    // Magnitudes compare as integers, and NaN is then the largest, so it reaches the scale and the result.
+    Ints peaks{};
+    for (int k = 0; k < group_size; k += kLanes) {
+      const Ints magnitudes = load_as<Ints>(x + k) & 0x7fffffff;
+      peaks = magnitudes > peaks ? magnitudes : peaks;
+    }
+    const int32_t bits = max_lanes(peaks);
+    const float peak = std::max(load_as<float>(&bits), 1e-33f);  // The floor keeps its inverse finite.
+    const Floats inverse = splat(32767 / peak);
+    for (int k = 0; k < group_size; k += kChunk) {
+      TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+        const Ints nearest = (Ints)fma(load(x + k + i), inverse, splat(kRounder));
+        store(rounded + k * rows + i, __builtin_convertvector(nearest, Narrow));
+      }
+    }
+    return peak * (1.0f / 32767);
+  }
+
+  // One half of the panel's outputs, for one pair of a chunk's inputs.
+  static TP_INLINE Shorts weights(const char* chunk, int pair, int half) {
+    if constexpr (kBits == 8) return load_bytes(chunk + (2 * pair + half) * kPanel);
+    const auto words = load_as<UnsignedShorts>(chunk + pair / 2 * sizeof(Shorts));
     return (Shorts)(words << (12 - 8 * (pair % 2) - 4 * half)) >> 12;
   }
 };

@@ -22,11 +22,21 @@ class Truncation(NamedTuple):
     min_p: float
 
 
-def uniforms(seed: int, index: int, position: int) -> tuple[float, float]:
-    """Two numbers in [0, 1) that depend on nothing but their key, so a seeded request always repeats."""
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, index, position), digest_size=12).digest()
-    first, second = divmod(int.from_bytes(digest, "little"), 1 << 48)
-    return first / (1 << 48), second / (1 << 48)
+def stream_key(seed: int, index: int) -> int:
+    """Names one output's random numbers."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, index), digest_size=8).digest(), "little")
+
+
+def uniforms(key: int, position: int) -> tuple[float, float]:
+    """Two numbers in [0, 1) that depend on nothing but their arguments, so a seeded request always repeats.
+
+    They are the halves of SplitMix64's output at that position.
+    """
+    bits = (key + position * 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    bits ^= bits >> 31
+    return (bits >> 32) / 2**32, bits % 2**32 / 2**32
 
 
 def draw_from_logits(logits: Array, rule: Truncation, draws: tuple[float, float], bound: float | None = None) -> int:
@@ -61,11 +71,11 @@ def draw_from_candidates(
     if rule.min_p and probabilities[-1] < (floor := rule.min_p * probabilities[0]):
         kept = min(kept, sum(probability >= floor for probability in probabilities))
     if kept <= len(sums):
-        return int(ids[bisect_right(sums, draws[0] * sums[kept - 1])])
+        return int(ids.item(bisect_right(sums, draws[0] * sums[kept - 1])))
     # The kept tokens go on past the candidates, and the one that crosses top_p is no likelier than the last.
     bound = min(1.0, rule.top_p + probabilities[-1])
     if (point := draws[0] * bound) < sums[-1]:
-        return int(ids[bisect_right(sums, point)])
+        return int(ids.item(bisect_right(sums, point)))
     return draw_from_logits(logits(), rule, draws, bound)
 
 

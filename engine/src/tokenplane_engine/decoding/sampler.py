@@ -5,7 +5,13 @@ from collections.abc import Set
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, TokenplaneError
-from tokenplane_engine.decoding.distribution import Truncation, draw_from_candidates, draw_from_logits, uniforms
+from tokenplane_engine.decoding.distribution import (
+    Truncation,
+    draw_from_candidates,
+    draw_from_logits,
+    stream_key,
+    uniforms,
+)
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
@@ -29,7 +35,7 @@ class Sampler:
     ) -> None:
         """`params` has a temperature, and `paths` are those that the device runs."""
         self._params = params
-        self._key = (seed, index)
+        self._key = stream_key(seed, index)
         self._prompt_length = prompt_length
         self._stops = list(stops)
         self._greedy = not params.temperature or params.top_k == 1
@@ -54,13 +60,13 @@ class Sampler:
             logits = self._edit(finite_logits(results, row), tokens)
             if self._greedy:
                 return int(logits.argmax())
-            return draw_from_logits(logits, self.rule, uniforms(*self._key, len(tokens)))
+            return draw_from_logits(logits, self.rule, uniforms(self._key, len(tokens)))
         if (best := results.best(row)) < 0:
             raise TokenplaneError(_NOT_FINITE)
         if path is Path.ARGMAX:
             return best
         ids, probabilities = results.candidates(row)
-        draws = uniforms(*self._key, len(tokens))
+        draws = uniforms(self._key, len(tokens))
         return draw_from_candidates(ids, probabilities, self.rule, draws, lambda: results.logits(row))
 
     def _edit(self, logits: Array, tokens: list[int]) -> Array:

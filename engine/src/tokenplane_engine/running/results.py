@@ -22,7 +22,8 @@ class StepResults:
     def best(self, row: int) -> int:
         """The likeliest token, or -1 if the row is not finite."""
         ids = self._read_ids()
-        return int(ids[row] if ids.ndim == 1 else ids[row, 0])
+        token: int = ids.item(row) if ids.ndim == 1 else ids.item(row, 0)
+        return token
 
     def candidates(self, row: int) -> tuple[Array, list[float]]:
         """The likeliest tokens in order, and their probabilities at the row's temperature."""

@@ -60,7 +60,7 @@ class Runner:
         self._bodies: dict[Shape, _Step] = {}
         self._steps: dict[tuple[Shape, Path], _Step] = {}
         self._policies = ExitStack()
-        smallest = shapes.decode()[0]
+        smallest = shapes.decode[0]
         selections = {path: self._selection(smallest, path) for path in Path}
         self.paths = frozenset(path for path, kernel in selections.items() if kernel is None or device.supports(kernel))
         """The paths that the device runs natively. The host samples from logits in place of the others."""
@@ -87,7 +87,7 @@ class Runner:
         prefill = self._shapes.prefill(config)
         decode_paths = [Path.LOGITS, Path.ARGMAX, *[Path.TOP_K] * config.include_decode_top_k]
         prefill_paths = [Path.LOGITS, Path.TOP_K if Path.TOP_K in self.paths else Path.ARGMAX]
-        keys = [(shape, path) for shape in self._shapes.decode() for path in decode_paths if path in self.paths]
+        keys = [(shape, path) for shape in self._shapes.decode for path in decode_paths if path in self.paths]
         keys += [(shape, path) for shape in prefill for path in prefill_paths if path in self.paths]
         steps = [(shape, self._steps.get((shape, path)) or self._build(shape, path)) for shape, path in keys]
         cold = [(shape, step) for shape, step in steps if not step.warm]
@@ -107,7 +107,7 @@ class Runner:
 
     def check_kernels(self) -> None:
         """With fallbacks off, refuse a model that needs one now, and not in its first request."""
-        for shape in (self._shapes.decode()[0], Shape(False, self._shapes.limits.max_rows, 1, 1)):
+        for shape in (self._shapes.decode[0], Shape(False, self._shapes.limits.max_rows, 1, 1)):
             for kernel in self._body(shape).body:
                 if not self._device.supports(kernel):
                     kind = f"{type(kernel).__name__} kernel of {kernel.label}"
@@ -118,7 +118,7 @@ class Runner:
         buffers = [buffer for layer in self._cache.layers for buffer in layer]
         if what == "activations":
             width = self.model.config.hidden_size
-            buffers = [self._buffers.activation("hidden", shape.rows, width) for shape in self._shapes.decode()]
+            buffers = [self._buffers.activation("hidden", shape.rows, width) for shape in self._shapes.decode]
         total = sum(buffer.spec.nbytes for buffer in buffers)
         policies = (L2Policy(buffer=buffer, hit_ratio="auto", set_aside_bytes=total) for buffer in buffers)
         grants = [self._policies.enter_context(self._device.l2_policy(policy)) for policy in policies]

@@ -38,6 +38,7 @@ class Shapes:
         self._prefill_batches = _doublings(1, max_sequences)
         self._batches = sorted(capabilities.decode_batch_sizes or self._prefill_batches)
         del self._batches[bisect_left(self._batches, max_sequences) + 1 :]
+        self.decode = [Shape(True, size, size, size) for size in self._batches]
         lengths = capabilities.prefill_lengths or _doublings(alignment, max(alignment, max_rows - max_rows % alignment))
         self._lengths = sorted(length for length in lengths if length <= max_rows)
         if not self._lengths:
@@ -56,24 +57,10 @@ class Shapes:
         )
 
     def choose(self, chunks: list[Chunk]) -> Shape:
-        count, longest = len(chunks), max([chunk.rows for chunk in chunks])
-        if longest == 1 and all(chunk.outputs for chunk in chunks):
-            size = _round_up(self._batches, count)
-            return Shape(True, size, size, size)
-        length = sum(chunk.rows for chunk in chunks) if self.mixed else longest
-        outputs = sum(chunk.outputs for chunk in chunks)
-        warm = [
-            shape
-            for shape in self.preferred
-            if count <= shape.sequences
-            and outputs <= shape.outputs
-            and length <= shape.rows // (1 if self.mixed else shape.sequences)
-        ]
-        shape = min(warm, default=self._prefill(count, length))
-        return shape if outputs <= shape.outputs else shape._replace(outputs=self._max_outputs)
-
-    def decode(self) -> list[Shape]:
-        return [Shape(True, size, size, size) for size in self._batches]
+        for chunk in chunks:
+            if chunk.rows > 1 or not chunk.outputs:
+                return self._choose_prefill(chunks)
+        return self.decode[bisect_left(self._batches, len(chunks))]
 
     def prefill(self, config: WarmupConfig) -> list[Shape]:
         """The shapes that a warm-up names, cut to the engine's limits."""
@@ -89,7 +76,20 @@ class Shapes:
         """All the shapes that a step can take without a warm-up."""
         shapes = [self._prefill(count, length) for count in self._prefill_batches for length in self._lengths]
         shapes = [shape for shape in shapes if shape.rows <= self._max_rows]
-        return self.decode() + shapes + [shape._replace(outputs=self._max_outputs) for shape in shapes]
+        return self.decode + shapes + [shape._replace(outputs=self._max_outputs) for shape in shapes]
+
+    def _choose_prefill(self, chunks: list[Chunk]) -> Shape:
+        count, length = len(chunks), (sum if self.mixed else max)([chunk.rows for chunk in chunks])
+        outputs = sum(chunk.outputs for chunk in chunks)
+        warm = [
+            shape
+            for shape in self.preferred
+            if count <= shape.sequences
+            and outputs <= shape.outputs
+            and length <= shape.rows // (1 if self.mixed else shape.sequences)
+        ]
+        shape = min(warm, default=self._prefill(count, length))
+        return shape if outputs <= shape.outputs else shape._replace(outputs=self._max_outputs)
 
     def _prefill(self, count: int, length: int) -> Shape:
         """`length` is the whole step's where steps are mixed, and the longest chunk's where they are not."""

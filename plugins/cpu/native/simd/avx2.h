@@ -12,10 +12,20 @@ TP_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i
 TP_INLINE void store_halves(Half* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 TP_INLINE Shorts load_bytes(const void* from) { return (Shorts)_mm256_cvtepi8_epi16(load_as<__m128i>(from)); }
 
-TP_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sums) {
-  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sums));  // Integer sums may be reordered, which makes the compiler spill a tile's products.
-  return sums;
+// A tile takes all 16 registers. Left to itself, the compiler moves its sums between them and spills some.
+TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+}
+
+TP_INLINE void accumulate_pairs(Ints& low_sums, Ints& high_sums, const int16_t* pair, Shorts low, Shorts high) {
+  Ints spread, products;
+  asm("vbroadcastss %[pair], %[spread]\n\t"
+      "vpmaddwd %[low], %[spread], %[products]\n\t"
+      "vpmaddwd %[high], %[spread], %[spread]\n\t"
+      "vpaddd %[products], %[low_sums], %[low_sums]\n\t"
+      "vpaddd %[spread], %[high_sums], %[high_sums]"
+      : [low_sums] "+x"(low_sums), [high_sums] "+x"(high_sums), [spread] "=&x"(spread), [products] "=&x"(products)
+      : [pair] "m"(*reinterpret_cast<const int16_t (*)[2]>(pair)), [low] "x"(low), [high] "x"(high));
 }
 
 }  // namespace tp

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
 
 #define TP_INLINE inline __attribute__((always_inline))
 #define TP_UNROLL _Pragma("GCC unroll 16")
@@ -43,6 +44,22 @@ TP_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The address is worked out as an integer, since it may lie outside any allocation.
+template <class Address>
+TP_INLINE void prefetch_near(Address near, uintptr_t distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>((uintptr_t)near + distance));
+}
+
+// Zeroes an array of vectors one by one, which lets it live in registers. `= {}` goes through memory.
+template <class T>
+TP_INLINE void clear(T& value) {
+  if constexpr (std::is_array_v<T>) {
+    TP_UNROLL for (size_t i = 0; i < std::extent_v<T>; ++i) clear(value[i]);
+  } else {
+    value = T{};
+  }
+}
+
 // Subtracting zero changes no bit, and spreads the scalar over the lanes.
 TP_INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -56,6 +73,7 @@ TP_INLINE Floats splat(float value) { return value - Floats{}; }
 //   store_halves(to, x)      kLanes values, rounded to nearest even
 //   load_bytes(from)         2 * kLanes signed bytes, widened
 //   dot_pairs(a, b, sums)    sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
+// In place of the last, AVX2 has its own `accumulate` and `accumulate_pairs`.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
@@ -67,6 +85,17 @@ TP_INLINE Floats splat(float value) { return value - Floats{}; }
 #endif
 
 namespace tp {
+
+#if !defined(TOKENPLANE_AVX2)
+TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) { sums = fma(a, b, sums); }
+
+// Adds the dot product of one pair of values with each pair of `low`, and of `high`.
+TP_INLINE void accumulate_pairs(Ints& low_sums, Ints& high_sums, const int16_t* pair, Shorts low, Shorts high) {
+  const Shorts spread = (Shorts)(load_as<int32_t>(pair) + Ints{});
+  low_sums = dot_pairs(spread, low, low_sums);
+  high_sums = dot_pairs(spread, high, high_sums);
+}
+#endif
 
 TP_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
 
