@@ -26,6 +26,8 @@ from tokenplane.quantization import QuantizedArray
 from tokenplane.tracing import make_step
 from tokenplane.versions import version_needed
 
+_REMEMBERED_ROUTES = 1 << 14
+
 
 class Device:
     """Made by `open_device`. It has a pluggy manager of its own, so no hook call reaches another device."""
@@ -45,6 +47,8 @@ class Device:
         self._buffers: dict[Buffer, None] = {}
         self._traces: list[Trace] = []
         self._policies: list[ActivePolicy] = []
+        # By the kernel's identity, until a buffer is freed: an eager step launches the same values again and again.
+        self._routes: dict[int, tuple[Kernel, list[Launch]]] = {}
         self._closed = False
         self._lost: DeviceLostError | None = None
         try:
@@ -86,6 +90,7 @@ class Device:
             if buffer.freed:
                 return
             owner = self._owner(buffer)
+            self._routes.clear()
             if any(active.policy.buffer is buffer for active in self._policies):
                 raise InvalidInputError(f"{buffer} is under an L2 policy: leave the policy before freeing it")
             for trace in [trace for trace in self._traces if buffer in trace.buffers]:
@@ -183,7 +188,11 @@ class Device:
     def launch(self, kernel: Kernel) -> None:
         """Run or queue a kernel, splitting it or falling back as needed."""
         with self._lock:
-            for launch in self._admit([kernel]):
+            if id(kernel) not in self._routes:
+                if len(self._routes) == _REMEMBERED_ROUTES:
+                    self._routes.clear()
+                self._routes[id(kernel)] = kernel, self._admit([kernel])
+            for launch in self._routes[id(kernel)][1]:
                 self._run(launch)
 
     @property

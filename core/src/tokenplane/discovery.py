@@ -21,13 +21,18 @@ class BackendInfo:
     """A backend, as it is installed."""
 
     name: str
-    distribution: str
     state: str
     """"usable"; "unavailable" if it has no device here; "broken"; or "missing" if it is not installed."""
     reason: str = ""
     devices: int = 0
     backend: type[Backend] | None = None
     """None if it is broken."""
+    _points: tuple[importlib_metadata.EntryPoint, ...] = ()
+
+    @property
+    def distribution(self) -> str:
+        """The name and version of what installed it. Parsing those is too slow to do at every start."""
+        return ", ".join(map(_origin, self._points))
 
 
 def list_backends() -> list[BackendInfo]:
@@ -42,7 +47,7 @@ def inspect_backend(name: str) -> BackendInfo:
     if name in installed:
         return _inspect(name, installed[name])
     reason = f"backend {name!r} is not installed: install it, or use one of {_names(installed)}"
-    return BackendInfo(name=name, distribution="", state="missing", reason=reason)
+    return BackendInfo(name=name, state="missing", reason=reason)
 
 
 def find_backend(name: str) -> BackendInfo:
@@ -117,7 +122,7 @@ def _load(points: list[importlib_metadata.EntryPoint]) -> Any:
 
 
 def _inspect(name: str, points: list[importlib_metadata.EntryPoint]) -> BackendInfo:
-    info = BackendInfo(name=name, distribution=", ".join(map(_origin, points)), state="broken")
+    info = BackendInfo(name=name, points=tuple(points), state="broken")
     try:
         backend = check_backend(_load(points))
         probe = backend.probe()

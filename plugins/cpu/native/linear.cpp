@@ -40,10 +40,10 @@ class PackPhase final : public Phase {
     pool.shared().reserve(rows.capacity * tile.row_bytes());
   }
 
-  int plan() override { return ceil_div(rows_.count(), kTileRows); }
+  int plan() override { return ceil_div(rows_.count(), Tile::kMostRows); }
 
   void run(int task, int) noexcept override {
-    const EvenSplit tiles(rows_.count(), kTileRows);
+    const EvenSplit tiles(rows_.count(), Tile::kMostRows);
     const int64_t row = tiles.start(task);
     tile_.pack(x_ + row * tile_.inputs, tiles.length(task), pool_.shared().as<char>() + row * tile_.row_bytes());
   }
@@ -68,8 +68,9 @@ class LinearPhase final : public Phase {
   int plan() override {
     if (rows_.count() != planned_rows_) {  // Left alone, the plan stays in every core's cache from step to step.
       planned_rows_ = rows_.count();
-      tiles_ = EvenSplit(planned_rows_, kTileRows);
-      blocks_ = EvenSplit(tiles_.runs(), std::max<int>(kMinBlockTiles, kBlockBytes / kTileRows / tile_.row_bytes()));
+      tiles_ = EvenSplit(planned_rows_, Tile::kMostRows);
+      blocks_ =
+          EvenSplit(tiles_.runs(), std::max<int>(kMinBlockTiles, kBlockBytes / Tile::kMostRows / tile_.row_bytes()));
     }
     if (planned_rows_ == 0 || planned_rows_ > kStreamedRows) return blocks_.runs() * panels_;
     return ceil_div(panels_, streams(planned_rows_));
@@ -86,8 +87,8 @@ class LinearPhase final : public Phase {
         {place.weights}, reinterpret_cast<uintptr_t>(place.weights) + panel_bytes_, size_t(ceil_div(kLine, tiles))};
     const size_t share = panel_bytes_ / tiles;
     for (int tile = blocks_.start(block); tile < blocks_.start(block + 1); ++tile, panel.ahead += share) {
-      with_constant<kTileRows>(tiles_.length(tile),
-                               [&](auto rows) { multiply<decltype(rows)::value>(tiles_.start(tile), panel, &place); });
+      with_constant<Tile::kMostRows>(
+          tiles_.length(tile), [&](auto rows) { multiply<decltype(rows)::value>(tiles_.start(tile), panel, &place); });
     }
   }
 
@@ -123,6 +124,11 @@ class LinearPhase final : public Phase {
 
   template <int kRows, int kPanels>
   TP_INLINE void multiply(int64_t row, Panels<kPanels> panels, const Place* places) {
+    if constexpr (kPanels == 1) {  // The outputs' lines arrive while the sums are made.
+      const int64_t outputs = places->projection->weight.outputs;
+      TP_UNROLL for (int r = 0; r < kRows; ++r)
+          prefetch_near(places->projection->out + (row + r) * outputs + places->column, 0);
+    }
     Floats sums[kPanels][kRows][2];
     tile_.template multiply<kRows>(pool_.shared().as<char>() + row * tile_.row_bytes(), panels, sums);
     for (int p = 0; p < kPanels; ++p) {

@@ -22,21 +22,25 @@ class QuantizedGroup {
 
   Half& scale() const { return reinterpret_cast<Half*>(start_)[column_]; }
 
-  int8_t get(int input) const {
-    return nibbles_ ? static_cast<int8_t>(byte(input) << (4 - shift())) >> 4 : static_cast<int8_t>(byte(input));
+  int get(int input) const {
+    const uint8_t byte = quad(input)[input % 4];
+    return nibbles_ ? (byte >> shift() & 0xf) - 8 : byte - 128;
   }
 
-  void set(int input, int8_t value) const {
-    byte(input) = nibbles_ ? (byte(input) & (0xf0 >> shift())) | (value & 0xf) << shift() : value;
+  // Stores the four values from `input` on. Flipping a value's top bit adds the offset.
+  void set_quad(int input, const int8_t* values) const {
+    const uint32_t bytes = load_as<uint32_t>(values);
+    if (!nibbles_) return store(quad(input), bytes ^ 0x80808080);
+    const uint32_t others = load_as<uint32_t>(quad(input)) & 0xf0f0f0f0 >> shift();
+    store(quad(input), others | ((bytes ^ 0x08080808) & 0x0f0f0f0f) << shift());
   }
 
  private:
   int shift() const { return column_ / kLanes * 4; }
 
-  uint8_t& byte(unsigned input) const {
-    uint8_t* values = start_ + kScaleBytes;
-    if (!nibbles_) return values[input / 2 * 2 * kPanel + column_ * 2 + input % 2];
-    return values[input / 4 * 2 * kPanel + column_ % kLanes * 4 + input % 2 * 2 + input / 2 % 2];
+  uint8_t* quad(unsigned input) const {
+    const unsigned columns = nibbles_ ? kLanes : kPanel;
+    return start_ + kScaleBytes + 4 * (input / 4 * columns + (column_ & (columns - 1)));
   }
 
   uint8_t* start_;
@@ -44,16 +48,41 @@ class QuantizedGroup {
   bool nibbles_;
 };
 
+// Transposes eight rows of eight 16-bit elements into a panel, by three rounds of interleaving.
+TP_INLINE void transpose_eight(const char* const* rows, size_t offset, char* to) {
+  using Eight = uint16_t __attribute__((vector_size(16)));
+  Eight now[8], next[8];
+  TP_UNROLL for (int i = 0; i < 8; ++i) now[i] = load_as<Eight>(rows[i] + offset);
+  TP_UNROLL for (int round = 0; round < 3; ++round) {
+    TP_UNROLL for (int i = 0; i < 4; ++i) {
+      const Eight a = now[i], b = now[i + 4];
+      next[2 * i] = Eight{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+      next[2 * i + 1] = Eight{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+    }
+    TP_UNROLL for (int i = 0; i < 8; ++i) now[i] = next[i];
+  }
+  TP_UNROLL for (int i = 0; i < 8; ++i) store(to + i * kPanel * 2, now[i]);
+}
+
+// Stores some outputs of one panel. Loading a model is mostly this.
 template <class T>
 void pack_floats(const Matrix& matrix, int first, int end, const T* rows) {
-  constexpr int kRun = 256;  // Inputs at a time: this much of a panel stays in the first-level cache.
-  for (int from = 0; from < matrix.inputs; from += kRun) {
-    const int count = std::min(kRun, matrix.inputs - from);
-    for (int output = first; output < end; ++output) {
-      const T* __restrict source = rows + size_t(output - first) * matrix.inputs + from;
-      T* __restrict target = float_row<T>(matrix, output) + size_t(from) * kPanel;
-      TP_UNROLL for (int k = 0; k < count; ++k) target[k * kPanel] = source[k];
+  int64_t done = 0;
+  if (sizeof(T) == 2 && end - first == kPanel) {
+    T* panel = float_row<T>(matrix, first);
+    const char* by_slot[kPanel];
+    for (int64_t row = 0; row < kPanel; ++row) {
+      by_slot[float_row<T>(matrix, first + row) - panel] = reinterpret_cast<const char*>(rows + row * matrix.inputs);
     }
+    for (; done + 8 <= matrix.inputs; done += 8) {
+      for (int slot = 0; slot < kPanel; slot += 8) {
+        transpose_eight(by_slot + slot, 2 * done, reinterpret_cast<char*>(panel + done * kPanel + slot));
+      }
+    }
+  }
+  for (int output = first; output < end; ++output, rows += matrix.inputs) {
+    T* stored = float_row<T>(matrix, output);
+    for (int64_t k = done; k < matrix.inputs; ++k) stored[k * kPanel] = rows[k];
   }
 }
 
@@ -89,7 +118,7 @@ TP_EXPORT int tp_add_pack(Program* program, const Matrix* target, int first, int
       for_each_group(matrix, output, [&](QuantizedGroup group, size_t index) {
         const int8_t* values = static_cast<const int8_t*>(rows) + index * size;
         group.scale() = scales[index];
-        TP_UNROLL for (int k = 0; k < size; ++k) group.set(k, values[k]);
+        for (int k = 0; k < size; k += 4) group.set_quad(k, values + k);
       });
     }
   });

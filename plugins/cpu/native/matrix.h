@@ -2,9 +2,9 @@
 //
 //   float32, float16   [input][output]
 //   bfloat16           the same, but outputs j and j + kLanes share a word: a shift and a mask widen them
-//   int8               for each group: kPanel float16 scales, then [input pair][output][2]
-//   int4               for each group: the scales, then [four inputs][lane][2] 16-bit words. A word's nibbles are
-//                      outputs lane and lane + kLanes for one input, then the same two for that input + 2
+//   int8               for each group: kPanel float16 scales, then [four inputs][output][4] bytes, each plus 128
+//   int4               for each group: the scales, then [four inputs][lane][4] bytes, whose low and high nibbles are
+//                      outputs lane and lane + kLanes, each plus 8
 #pragma once
 
 #include "program.h"
@@ -19,7 +19,7 @@ struct Matrix {
   int32_t outputs;
   int32_t inputs;
   Dtype dtype;
-  int32_t group_size;  // A multiple of 16, if it is quantised.
+  int32_t group_size;  // 16, 32, 48 or 64, if it is quantised.
 
   bool quantized() const { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
   int panels() const { return ceil_div(outputs, kPanel); }

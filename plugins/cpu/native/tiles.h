@@ -59,6 +59,7 @@ template <class T>
 struct FloatTile {
   // With so little arithmetic the hardware's prefetcher keeps up, and software prefetches only slow it.
   static constexpr int kStreams = 4;
+  static constexpr int kMostRows = kTileRows;
 
   int inputs;
 
@@ -106,73 +107,88 @@ struct FloatTile {
   }
 };
 
-// Activations are rounded to 16 bits, with a scale for each row and weight group, stored after the tile's values.
-// A group's sum is an exact 32-bit integer: unlike a multiply-add of bytes, nothing here can saturate.
+// Activations are rounded to integers from -64 to 64, so that a multiply-add of two bytes with unsigned weights cannot
+// saturate. To make up for the lost bit each quad, or four inputs, has an integer step of its own, which is applied by
+// the multiply that widens the sums. So a value is quad * step * scale, and a group's sum is an exact integer.
 template <int kBits>
 struct IntegerTile {
   static constexpr int kStreams = 3;
   static constexpr int kAhead = 512;
+  static constexpr int kMostRows = kLanes == 8 ? 5 : kTileRows;  // The steps take one more register.
+  static constexpr int kLargest = 64, kLargestStep = 2048;       // A group of 64 then stays within 31 bits.
+
+  struct Chunk {
+    uint32_t quads[kChunk / 4];
+    uint32_t steps[kChunk / 4];
+  };
+  // These follow the tile's chunks, as [group][row].
+  struct Group {
+    float scale;
+    uint32_t start;  // What cancels the offset that made the weights unsigned.
+  };
 
   int inputs;
   int group_size;
   int groups = inputs / group_size;
 
   size_t row_bytes() const {
-    return ceil_div<size_t>(inputs * sizeof(int16_t) + groups * sizeof(float), kLine) * kLine;
+    return ceil_div<size_t>(inputs / kChunk * sizeof(Chunk) + groups * sizeof(Group), kLine) * kLine;
   }
 
   void pack(const float* x, int rows, char* packed) const {
-    int16_t* values = reinterpret_cast<int16_t*>(packed);
-    float* scales = reinterpret_cast<float*>(values + int64_t{rows} * inputs);
+    Chunk* chunks = reinterpret_cast<Chunk*>(packed);
+    Group* group = reinterpret_cast<Group*>(chunks + inputs / kChunk * rows);
     for (int64_t start = 0; start < inputs; start += group_size) {
-      for (int64_t r = 0; r < rows; ++r) {
-        *scales++ = round_group(x + r * inputs + start, rows, values + start * rows + r * kChunk);
-      }
+      for (int64_t r = 0; r < rows; ++r)
+        *group++ = round_group(x + r * inputs + start, rows, chunks + start / kChunk * rows + r);
     }
   }
 
   template <int kRows, int kPanels>
   __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
-    constexpr int kPairBytes = 2 * kPanel * kBits / 8;
-    const int16_t* values = reinterpret_cast<const int16_t*>(packed);
-    const float* row_scales = reinterpret_cast<const float*>(values + int64_t{kRows} * inputs);
-    const int chunks = group_size / kChunk;
+    constexpr int kQuadBytes = 4 * kPanel * kBits / 8;
+    const Chunk* chunk = reinterpret_cast<const Chunk*>(packed);
+    const Group* group = reinterpret_cast<const Group*>(chunk + inputs / kChunk * kRows);
+    const int group_chunks = group_size / kChunk;
     TP_UNROLL for (int p = 0; p < kPanels; ++p) clear(out[p]);
-    for (int left = groups; left > 0; --left, row_scales += kRows) {
+    for (int left = groups; left > 0; --left, group += kRows) {
       const Panels<kPanels> scales = panels;
       panels.template prefetch<kScaleBytes, kAhead>(0);
       panels.skip(kScaleBytes);
-      Ints sums[kPanels][kRows][2];
-      clear(sums);
-      int chunk = chunks;
+      Words sums[kPanels][kRows][2];
+      TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        TP_UNROLL for (int r = 0; r < kRows; ++r) sums[p][r][0] = sums[p][r][1] = spread(group[r].start);
+      }
+      int chunks = group_chunks;
       do {
-        TP_UNROLL for (int pair = 0; pair < kChunk / 2; ++pair) {
-          panels.template prefetch<kPairBytes, kAhead>(pair * kPairBytes);
+        TP_UNROLL for (int q = 0; q < kChunk / 4; ++q) {
+          panels.template prefetch<kQuadBytes, kAhead>(q * kQuadBytes);
           TP_UNROLL for (int p = 0; p < kPanels; ++p) {
-            const Shorts low = weights(panels.at[p], pair, 0), high = weights(panels.at[p], pair, 1);
+            const Words low = weights(panels.at[p] + q * kQuadBytes, 0),
+                        high = weights(panels.at[p] + q * kQuadBytes, 1);
             TP_UNROLL for (int r = 0; r < kRows; ++r) {
-              accumulate_pairs(sums[p][r][0], sums[p][r][1], values + r * kChunk + 2 * pair, low, high);
+              const Words quad = spread(chunk[r].quads[q]), steps = spread(chunk[r].steps[q]);
+              accumulate_quads(sums[p][r][0], low, quad, steps);
+              accumulate_quads(sums[p][r][1], high, quad, steps);
             }
           }
         }
-        panels.skip(kChunk / 2 * kPairBytes);
-        values += kChunk * kRows;
-      } while (--chunk);
+        panels.skip(kChunk / 4 * kQuadBytes);
+        chunk += kRows;
+      } while (--chunks);
       TP_UNROLL for (int p = 0; p < kPanels; ++p) {
         TP_UNROLL for (int half = 0; half < 2; ++half) {
           const Floats weight_scale = load(reinterpret_cast<const Half*>(scales.at[p]) + half * kLanes);
           TP_UNROLL for (int r = 0; r < kRows; ++r) {
-            const Floats sum = __builtin_convertvector(sums[p][r][half], Floats);
-            out[p][r][half] = fma(sum, weight_scale * row_scales[r], out[p][r][half]);
+            const Floats sum = __builtin_convertvector((Ints)sums[p][r][half], Floats);
+            out[p][r][half] = fma(sum, weight_scale * group[r].scale, out[p][r][half]);
           }
         }
       }
     }
   }
 
-  // Returns the group's scale.
-  TP_INLINE float round_group(const float* x, int rows, int16_t* rounded) const {
-    using Narrow = int16_t __attribute__((vector_size(2 * kLanes)));
+  TP_INLINE Group round_group(const float* x, int rows, Chunk* chunk) const {
     // Magnitudes compare as integers, and NaN is then the largest, so it reaches the scale and the result.
     Ints peaks{};
     for (int k = 0; k < group_size; k += kLanes) {
@@ -181,21 +197,41 @@ struct IntegerTile {
     }
     const int32_t bits = max_lanes(peaks);
     const float peak = std::max(load_as<float>(&bits), 1e-33f);  // The floor keeps its inverse finite.
-    const Floats inverse = splat(32767 / peak);
-    for (int k = 0; k < group_size; k += kChunk) {
+    const Floats inverse = splat(kLargestStep / peak);
+    Floats totals{};  // Of whole numbers, and below 2^24, so it is exact.
+    for (int k = 0; k < group_size; k += kChunk, chunk += rows) {
       TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-        const Ints nearest = (Ints)fma(load(x + k + i), inverse, splat(kRounder));
-        store(rounded + k * rows + i, __builtin_convertvector(nearest, Narrow));
+        const Floats value = load(x + k + i) * inverse;
+        Floats largest = maximum(value, -value);
+        largest = maximum(largest, exchange<1>(largest));
+        largest = maximum(largest, exchange<2>(largest));
+        const Floats step_bits = (largest + 0.501f) + kRounder, step = step_bits - kRounder;
+        const Floats quad_bits = fma(value / step, splat(kLargest), splat(kRounder));
+        totals = fma(quad_bits - kRounder, step, totals);
+        store_bytes(chunk->quads + i / 4, (Ints)((Words)quad_bits << 24) >> 24);
+        const Words steps = (Words)step_bits << 16 | ((Words)step_bits & 0xffff);
+        TP_UNROLL for (int lane = 0; lane < kLanes; lane += 4) chunk->steps[(i + lane) / 4] = steps[lane];
       }
     }
-    return peak * (1.0f / 32767);
+    const float total = sum_lanes(totals);
+    const uint32_t start = total == total ? -uint32_t(int32_t(total)) << (kBits - 1) : 0;
+    return {peak * (1.0f / kLargest / kLargestStep), start};
   }
 
-  // One half of the panel's outputs, for one pair of a chunk's inputs.
-  static TP_INLINE Shorts weights(const char* chunk, int pair, int half) {
-    if constexpr (kBits == 8) return load_bytes(chunk + (2 * pair + half) * kPanel);
-    const auto words = load_as<UnsignedShorts>(chunk + pair / 2 * sizeof(Shorts));
-    return (Shorts)(words << (12 - 8 * (pair % 2) - 4 * half)) >> 12;
+  // Each lane takes the value of the one whose index differs from its own by the bit kBit.
+  template <int kBit>
+  static TP_INLINE Floats exchange(Floats x) {
+    Floats exchanged;
+    TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) exchanged[lane] = x[lane ^ kBit];
+    return exchanged;
+  }
+
+  static TP_INLINE Words spread(uint32_t word) { return word + Words{}; }
+
+  // One half of the panel's outputs, for one quad.
+  static TP_INLINE Words weights(const char* quad, int half) {
+    if constexpr (kBits == 8) return load_as<Words>(quad + half * sizeof(Words));
+    return load_as<Words>(quad) >> 4 * half & 0x0f0f0f0f;
   }
 };
 

@@ -1,6 +1,7 @@
 // The AVX-512 intrinsics that the kernels use, lane by lane, so that their 16-lane shapes run on any x86-64.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -12,7 +13,7 @@ constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 
 namespace mock {
 using Halves = _Float16 __attribute__((vector_size(32)));
-using Bytes = int8_t __attribute__((vector_size(32)));
+using Bytes = int8_t __attribute__((vector_size(64)));
 using Shorts = int16_t __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
@@ -50,7 +51,14 @@ MOCK __m256i _mm512_maskz_cvtps_ph(__mmask16 mask, __m512 a, int) {
   return (__m256i)mock::by_lane<mock::Halves>([&](int i) { return _Float16(a[i]); }, mask);
 }
 
-MOCK __m512i _mm512_cvtepi8_epi16(__m256i a) { return (__m512i)__builtin_convertvector((mock::Bytes)a, mock::Shorts); }
+MOCK __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  const auto x = (mock::Bytes)a, y = (mock::Bytes)b;
+  mock::Shorts sums;
+  for (int i = 0; i < 32; ++i) {
+    sums[i] = std::clamp(uint8_t(x[2 * i]) * y[2 * i] + uint8_t(x[2 * i + 1]) * y[2 * i + 1], -32768, 32767);
+  }
+  return (__m512i)sums;
+}
 
 MOCK __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   const auto x = (mock::Shorts)a, y = (mock::Shorts)b;

@@ -13,7 +13,7 @@ def backends(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")
     """List the installed backends: which are usable, and why the others are not."""
     found = list_backends()
     rows: list[dict[str, Any]] = [
-        attrs.asdict(info, filter=attrs.filters.exclude("backend"))
+        {key: getattr(info, key) for key in ("name", "distribution", "state", "reason", "devices")}
         | {
             "options": list(attrs.fields_dict(info.backend.Options)) if info.backend else [],
             "auto": info is found[0] and info.state == "usable",

@@ -57,8 +57,9 @@ def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
         name: {"tokens_per_second": statistics.median(values), "low": min(values), "high": max(values)}
         for name, values in rates.items()
     }
-    bandwidth = max((peak.read_bytes_per_second for peak in peaks), default=None)
-    flops = max((peak.flops for peak in peaks), default=None)
+    # Each probe keeps its best pass. On a shared machine the limits drift, so they get a median, as the rates do.
+    bandwidth = statistics.median(peak.read_bytes_per_second for peak in peaks) if peaks else None
+    flops = statistics.median(peak.flops for peak in peaks) if peaks else None
     if bandwidth and (decode := results.get("decode")):
         decode["share_of_bandwidth"] = decode["tokens_per_second"] * measure.weight_bytes(llm) / bandwidth
     if flops and (prefill := results.get("prefill")):

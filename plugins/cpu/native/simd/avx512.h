@@ -17,10 +17,8 @@ TP_INLINE void store_halves(Half* to, Floats x) {
   store(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-TP_INLINE Shorts load_bytes(const void* from) { return (Shorts)_mm512_cvtepi8_epi16(load_as<__m256i>(from)); }
-
-TP_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sums) {
-  return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
+  sums += (Words)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)weights, (__m512i)quad), (__m512i)steps);
 }
 
 }  // namespace tp

@@ -27,14 +27,9 @@ TP_INLINE void store_halves(Half* to, Floats x) {
   store(to, __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), FourHalves));
 }
 
-TP_INLINE Shorts load_bytes(const void* from) {
-  using Bytes = int8_t __attribute__((vector_size(8)));
-  return __builtin_convertvector(load_as<Bytes>(from), Shorts);
-}
-
-TP_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sums) {
-  const auto low = [](Shorts pairs) { return (Ints)((Words)pairs << 16) >> 16; };
-  return sums + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
+  const Words pairs = (Words)multiply_byte_pairs(weights, quad);
+  sums += (Words)(((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16)) * (steps >> 16);
 }
 
 }  // namespace tp

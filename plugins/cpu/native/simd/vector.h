@@ -63,6 +63,12 @@ TP_INLINE void clear(T& value) {
 // Subtracting zero changes no bit, and spreads the scalar over the lanes.
 TP_INLINE Floats splat(float value) { return value - Floats{}; }
 
+// Unsigned bytes times signed bytes, with each two neighbouring products added.
+TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  const auto a = (UnsignedShorts)unsigned_bytes, b = (UnsignedShorts)signed_bytes;
+  return (Shorts)(a & 0xff) * ((Shorts)(b << 8) >> 8) + (Shorts)(a >> 8) * ((Shorts)b >> 8);
+}
+
 }  // namespace tp
 
 // Each of these defines:
@@ -71,9 +77,10 @@ TP_INLINE Floats splat(float value) { return value - Floats{}; }
 //   any(mask)                whether a lane of a comparison is set
 //   load(const Half*)        kLanes values, widened
 //   store_halves(to, x)      kLanes values, rounded to nearest even
-//   load_bytes(from)         2 * kLanes signed bytes, widened
-//   dot_pairs(a, b, sums)    sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
-// In place of the last, AVX2 has its own `accumulate` and `accumulate_pairs`.
+//   accumulate_quads(sums, weights, quad, steps)
+//                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
+//                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
+// AVX2 also has its own `accumulate` and `store_bytes`.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
@@ -89,11 +96,9 @@ namespace tp {
 #if !defined(TOKENPLANE_AVX2)
 TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) { sums = fma(a, b, sums); }
 
-// Adds the dot product of one pair of values with each pair of `low`, and of `high`.
-TP_INLINE void accumulate_pairs(Ints& low_sums, Ints& high_sums, const int16_t* pair, Shorts low, Shorts high) {
-  const Shorts spread = (Shorts)(load_as<int32_t>(pair) + Ints{});
-  low_sums = dot_pairs(spread, low, low_sums);
-  high_sums = dot_pairs(spread, high, high_sums);
+TP_INLINE void store_bytes(void* to, Ints x) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(x, Bytes));
 }
 #endif
 

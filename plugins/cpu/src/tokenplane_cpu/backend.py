@@ -1,7 +1,6 @@
 """The hooks. Page tables and L2 policy are core's defaults: a CPU has no control that keeps lines in cache."""
 
 import platform
-from contextlib import ExitStack, closing
 from pathlib import Path
 
 import attrs
@@ -13,6 +12,8 @@ from tokenplane_cpu.memory import Memory
 from tokenplane_cpu.native import ISAS, Pool, Program, usable_isas
 from tokenplane_cpu.peaks import measure_peaks
 from tokenplane_cpu.storage import Pages, Panels, Plain
+
+_REMEMBERED_LAUNCHES = 1 << 14
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +40,8 @@ class CpuBackend(tp.Backend):
             raise tp.UnsupportedError(f"isa {self._isa} is not supported by this processor: use {' or '.join(usable)}")
         self._total = options.memory_bytes or tp.host_memory_available()
         self._used = 0
+        # By the kernel's identity, until a buffer is freed: lowering one costs more than running a small one.
+        self._launched: dict[int, tuple[tp.kernels.Kernel, Program]] = {}
         self._memory = Memory(huge_pages=options.huge_pages)
         self._pool = Pool(self._isa, options.threads or tp.host_threads())
 
@@ -56,7 +59,7 @@ class CpuBackend(tp.Backend):
                 tp.QuantFormat(bits=4, group_size=32),
             ),
             kv_dtypes=("float16", "bfloat16", "float32"),
-            quantized_activation_bits=16,
+            quantized_activation_bits=7,  # The worst case: each four inputs have a finer step of their own.
             batch_invariant=True,
             memories=("device", "host", "pinned"),
             copy_streams=4,  # Each copy is complete at once.
@@ -89,6 +92,7 @@ class CpuBackend(tp.Backend):
 
     @hookimpl
     def free(self, buffer: tp.Buffer) -> None:
+        self._forget_launches()
         self._used -= buffer.spec.nbytes
 
     @hookimpl
@@ -110,18 +114,15 @@ class CpuBackend(tp.Backend):
 
     @hookimpl
     def launch(self, kernel: tp.kernels.Kernel) -> None:
-        with closing(Program(self._pool)) as program:
-            lowering.lower(program, kernel)
-            program.run()
+        if id(kernel) not in self._launched:
+            if len(self._launched) == _REMEMBERED_LAUNCHES:
+                self._forget_launches()
+            self._launched[id(kernel)] = kernel, lowering.compile_kernels(self._pool, [kernel])
+        self._launched[id(kernel)][1].run()
 
     @hookimpl
     def capture_trace(self, step: tp.Step) -> Program:
-        with ExitStack() as guard:
-            program = guard.enter_context(closing(Program(self._pool)))
-            for kernel in step.kernels:
-                lowering.lower(program, kernel)
-            guard.pop_all()
-            return program
+        return lowering.compile_kernels(self._pool, step.kernels)
 
     @hookimpl
     def replay_trace(self, record: Program) -> None:
@@ -130,6 +131,11 @@ class CpuBackend(tp.Backend):
     @hookimpl
     def release_trace(self, record: Program) -> None:
         record.close()
+
+    def _forget_launches(self) -> None:
+        while self._launched:
+            _, (_, program) = self._launched.popitem()
+            program.close()
 
 
 def _processor() -> str:

@@ -1,11 +1,12 @@
 """Turns each kernel of the catalogue into calls that add it to a native program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from typing import Any
 
 from tokenplane import Buffer, PageTableUse, Purpose
 from tokenplane import kernels as k
-from tokenplane_cpu.native import DTYPE_CODES, Batch, Cache, Program, Projection, Rows
+from tokenplane_cpu.native import DTYPE_CODES, Batch, Cache, Pool, Program, Projection, Rows
 
 _STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV)
 _MAX_AXIS = 2**30  # The kernels count along an axis in 32 bits.
@@ -32,7 +33,16 @@ def supports(kernel: k.Kernel) -> bool:
     )
 
 
-def lower(program: Program, kernel: k.Kernel) -> None:
+def compile_kernels(pool: Pool, kernels: Iterable[k.Kernel]) -> Program:
+    with ExitStack() as guard:
+        program = guard.enter_context(closing(Program(pool)))
+        for kernel in kernels:
+            _lower(program, kernel)
+        guard.pop_all()
+        return program
+
+
+def _lower(program: Program, kernel: k.Kernel) -> None:
     _LOWERINGS[type(kernel)](program, kernel)
 
 
@@ -110,7 +120,7 @@ def _top_k(program: Program, kernel: k.TopK) -> None:
 
 def _parts(program: Program, kernel: k.Kernel) -> None:
     for part in kernel.decompose() or ():
-        lower(program, part)
+        _lower(program, part)
 
 
 _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
