@@ -1,0 +1,77 @@
+"""`make bench`: runs the benchmarks, and writes bench.json, bench.md and bench.png."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks import llama_cpp_peer, overheads, report
+from benchmarks.quality import measure_quality
+from benchmarks.speed import SpeedTest, best_peaks
+from tokenplane import host_threads
+from tokenplane_engine import LLM
+from tokenplane_engine.loading.source import find_model
+from tokenplane_engine.measure import WORKLOADS
+
+PARTS = ["speed", "quality", "overheads"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    parser.add_argument("--sizes", nargs="+", default=["135M", "360M"], choices=["135M", "360M", "1.7B"])
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--precisions", nargs="+", default=list(report.TARGETS), choices=report.TARGETS)
+    parser.add_argument("--work", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=host_threads())
+    parser.add_argument("--out", type=Path, default=Path("reports"))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results, speed = {}, SpeedTest(arguments.threads, arguments.rounds)
+    for size in arguments.sizes:
+        model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        print(model, file=sys.stderr)
+        results[model] = _run(model, arguments, speed)
+        (arguments.out / "bench.json").write_text(json.dumps({"version": 1, "models": results}, indent=2))
+    (arguments.out / "bench.md").write_text(report.markdown(results))
+    if "speed" in arguments.parts:
+        report.chart(results, arguments.out / "bench.png")
+    print(report.markdown(results))
+
+
+def _run(model: str, arguments: argparse.Namespace, speed: SpeedTest) -> dict[str, Any]:
+    folder, threads = find_model(model), arguments.threads
+    cache = Path("build/bench") / model.split("/")[-1]
+    cache.mkdir(parents=True, exist_ok=True)
+    gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
+    quantizations = {precision: None if precision == "16-bit" else precision for precision in arguments.precisions}
+    result: dict[str, Any] = {}
+    if "speed" in arguments.parts:
+        result["speed"], peaks = {}, []
+        for precision, quantization in quantizations.items():
+            with LLM(folder, backend="cpu", threads=threads, quantization=quantization) as llm:
+                peaks.append(llm.device.measure_peaks())
+                result["device"] = llm.device.capabilities.device_name
+                result["speed"][precision] = {
+                    work: speed.run(llm, folder, cache, precision, work)
+                    for work in report.TARGETS[precision]
+                    if work in arguments.work
+                }
+        result["peaks"] = best_peaks(peaks)
+    if "quality" in arguments.parts:
+        result["quality"] = measure_quality(folder, cache, arguments.precisions, threads)
+    if "overheads" in arguments.parts:
+        found = result["overheads"] = {"python": {}, "memory": {}}
+        for precision, quantization in quantizations.items():
+            found["memory"][precision] = overheads.peak_memory(model, quantization, threads)
+            with LLM(folder, backend="cpu", threads=threads, quantization=quantization) as llm:
+                found["python"][precision] = overheads.python_share(llm)
+        with LLM(folder, backend="cpu", threads=threads) as llm:
+            found["idle"], found["neighbour"] = overheads.idle_share(llm), overheads.busy_neighbour(llm, gguf, threads)
+        found["scheduler"] = overheads.scheduler_cost(folder)
+        found["start_up"] = overheads.start_up(model, gguf, threads)
+    return result
+
+
+main()

@@ -1,0 +1,138 @@
+"""What the engine costs around its kernels: Python, scheduling, start-up, memory, idling and sharing a core."""
+
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import llama_cpp_peer
+from tokenplane_cpu.native import Program
+from tokenplane_engine import LLM, SamplingParams, measure
+
+_STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
+_OURS = """
+from tokenplane_engine import LLM, SamplingParams
+llm = LLM({model!r}, threads={threads})
+print(llm.generate("Hello", SamplingParams(max_tokens=1))[0].outputs[0].token_ids, flush=True)
+"""
+_THEIRS = """
+from llama_cpp import Llama
+llm = Llama({path!r}, n_threads={threads}, n_threads_batch={threads}, verbose=False)
+print(repr(llm("Hello", max_tokens=1)["choices"][0]["text"]), flush=True)
+"""
+_MEMORY = """
+from tokenplane_engine import LLM, SamplingParams, measure
+llm = LLM({model!r}, threads={threads}, quantization={quantization!r})
+llm.generate([[1000 + request] * 128 for request in range(16)], SamplingParams(max_tokens=64, ignore_eos=True))
+peak = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(peak, measure.weight_bytes(llm), 16 * 192 // llm.kv_cache.block_size * llm._engine.cache.block_bytes)
+"""
+
+
+def python_share(llm: LLM) -> dict[str, float]:
+    """The share of `generate`'s time, over 256 tokens of a story, that is outside the native calls."""
+    native, run = 0.0, Program.run
+
+    def timed(program: Program) -> None:
+        nonlocal native
+        start = time.perf_counter()
+        run(program)
+        native += time.perf_counter() - start
+
+    def share(seed: int, **sampling: float) -> float:
+        nonlocal native
+        native, start = 0.0, time.perf_counter()
+        llm.generate(opening, SamplingParams(max_tokens=256, ignore_eos=True, seed=seed, **sampling))
+        return 1 - native / (time.perf_counter() - start)
+
+    # All of it but the last token is whole cached pages, so that every step is a decode step.
+    (told,) = llm.chat(_STORY, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True))
+    opening = (told.prompt_token_ids + told.outputs[0].token_ids)[: 3 * llm.kv_cache.block_size + 1]
+    with mock.patch.object(Program, "run", timed):
+        return {
+            "greedy": statistics.median(share(seed, temperature=0) for seed in range(3)),
+            "top_p": statistics.median(share(seed, temperature=0.8, top_p=0.95) for seed in range(3)),
+        }
+
+
+def scheduler_cost(folder: Path) -> dict[int, float]:
+    """Microseconds of host work a token, by queued requests. The native calls are skipped, so only it is left."""
+    params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
+
+    def skip(program: Program) -> None:
+        pass
+
+    with LLM(folder, backend="cpu", trace="all") as llm, mock.patch.object(Program, "run", skip):
+
+        def cost(queued: int) -> float:
+            prompts = [[request + 100] * 32 for request in range(queued)]
+            start = time.perf_counter()
+            llm.generate(prompts, params)
+            return (time.perf_counter() - start) / (16 * queued) * 1e6
+
+        gc.freeze()  # Or each full collection would walk the peers' and the oracle's modules too.
+        return {queued: statistics.median(cost(queued) for _ in range(5)) for queued in (100, 1000, 10_000)}
+
+
+def start_up(model: str, gguf: Path, threads: int) -> dict[str, list[float]]:
+    """Seconds from starting a process to its first token, with the model cached."""
+    scripts = {
+        "Tokenplane": _OURS.format(model=model, threads=threads),
+        "llama-cpp-python": _THEIRS.format(path=str(gguf), threads=threads),
+    }
+
+    # The first round, which is not counted, leaves the bytecode that an ordinary install comes with.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+    def seconds(script: str) -> float:
+        start = time.perf_counter()
+        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as process:
+            if not process.stdout.readline():
+                raise RuntimeError(f"no token came from {script}")
+            return time.perf_counter() - start
+
+    rounds = [{engine: seconds(script) for engine, script in scripts.items()} for _ in range(10)][1:]
+    return {engine: [times[engine] for times in rounds] for engine in scripts}
+
+
+def peak_memory(model: str, quantization: str | None, threads: int) -> dict[str, int]:
+    """The peak resident bytes of a process that loads the model and runs the batch workload."""
+    script = _MEMORY.format(model=model, threads=threads, quantization=quantization)
+    numbers = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()
+    return dict(zip(("peak", "weights", "kv"), map(int, numbers), strict=True))
+
+
+def idle_share(llm: LLM) -> float:
+    """The share of one core that this process uses in the three seconds after a request."""
+    llm.generate([1], SamplingParams(max_tokens=8))
+    start = time.process_time()
+    time.sleep(3)
+    return (time.process_time() - start) / 3
+
+
+def busy_neighbour(llm: LLM, gguf: Path, threads: int) -> dict[str, float]:
+    """Decode speed while another process spins on one core, as a share of the speed without it."""
+    workload = measure.Workload(title="", prompt_tokens=1, output_tokens=48, decode_only=True)
+    spin = (
+        f"import os; os.sched_setaffinity(0, {{{min(os.sched_getaffinity(0))}}}); print(flush=True)\nwhile True: pass"
+    )
+    with closing(llama_cpp_peer.LlamaCpp(gguf, workload, threads, flash_attention=True, unified=False)) as peer:
+
+        def speeds() -> dict[str, float]:
+            return {
+                "Tokenplane": statistics.median(measure.tokens_per_second(llm, workload, [[5]]) for _ in range(3)),
+                "llama.cpp": statistics.median(peer.tokens_per_second([[5]]) for _ in range(3)),
+            }
+
+        alone = speeds()
+        with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as neighbour:
+            try:
+                neighbour.stdout.readline()
+                return {engine: speed / alone[engine] for engine, speed in speeds().items()}
+            finally:
+                neighbour.kill()

@@ -1,0 +1,124 @@
+"""The results as Markdown tables and as a chart."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tokenplane_engine.measure import WORKLOADS
+
+TARGETS = {
+    "16-bit": {"decode": 1.3, "long": 1.5, "prefill": 1.15, "batch": 1.6},
+    "int8": {"decode": 1.4, "long": 1.5, "prefill": 1.1, "batch": 2.0},
+    "int4": {"decode": 1.5, "prefill": 1.3},
+}
+"""What is run at each precision, and the ratio over the faster peer that we aim for."""
+_ENGINES = ("Tokenplane", "llama.cpp", "CTranslate2")
+_COLOURS = {"16-bit": "#1f5fa8", "int8": "#2a9d8f", "int4": "#e08e2b"}
+
+Results = dict[str, dict[str, Any]]
+
+
+def ratio(cell: dict[str, Any]) -> float:
+    """Our median over the faster peer's."""
+    medians = {engine: median(entry["rates"]) for engine, entry in cell.items()}
+    return medians.pop("Tokenplane") / max(medians.values())
+
+
+def markdown(results: Results) -> str:
+    return "\n\n".join(part for model, result in results.items() for part in _sections(model, result)) + "\n"
+
+
+def chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    timed = {model: result["speed"] for model, result in results.items() if "speed" in result}
+    figure = Figure(figsize=(3.4 + 2.6 * len(timed), 4), layout="constrained")
+    panels = figure.subplots(1, len(timed), sharex=True, squeeze=False)[0]
+    for axes, (model, speed) in zip(panels, timed.items(), strict=True):
+        cells = [(precision, work) for precision in speed for work in speed[precision]]
+        labels = [f"{precision}: {WORKLOADS[work].title}" for precision, work in cells]
+        ratios = [ratio(speed[precision][work]) for precision, work in cells]
+        axes.barh(labels, ratios, color=[_COLOURS[precision] for precision, _ in cells])
+        for label, value in zip(labels, ratios, strict=True):
+            axes.text(0.05, label, f"{value:.2f}", color="white", va="center", fontsize=9)
+        axes.scatter([TARGETS[precision][work] for precision, work in cells], labels, marker="|", s=200, color="black")
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.set_title(model.split("/")[-1], fontsize=10)
+        axes.tick_params(left=False, labelleft=axes is panels[0])
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.supxlabel("Speed over the faster of llama.cpp and CTranslate2. A black mark is the target.", fontsize=10)
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
+    yield f"### {model.split('/')[-1]}"
+    if speed := result.get("speed"):
+        peaks = result["peaks"]
+        yield (
+            f"{result['device']}. Measured limits: {peaks['read_bytes_per_second'] / 1e9:.1f} GB/s read, "
+            f"{peaks['flops'] / 1e9:.0f} GFLOP/s."
+        )
+        rows = (
+            [
+                precision,
+                WORKLOADS[work].title,
+                *(_spread(cell[engine]["rates"]) if engine in cell else "" for engine in _ENGINES),
+                f"**{ratio(cell):.2f}**",
+                f"{TARGETS[precision][work]}" + (" (missed)" if ratio(cell) < TARGETS[precision][work] else ""),
+            ]
+            for precision in speed
+            for work, cell in speed[precision].items()
+        )
+        yield _table(["Weights", "Work, in tokens/s", *_ENGINES, "Ratio", "Target"], rows)
+    if quality := result.get("quality"):
+        rows = (
+            [precision, *_pair(cell, "kl", 1, ".2g"), *_pair(cell, "bytes", 1e6, ".0f")]
+            for precision, cell in quality.items()
+        )
+        yield _table(["Weights", "Mean KL", "llama.cpp's", "Ratio", "MB", "llama.cpp's", "Ratio"], rows)
+    if overheads := result.get("overheads"):
+        yield _table(["Overhead", "Measured", "Target"], _overheads(overheads))
+
+
+def _overheads(found: dict[str, Any]) -> Iterator[list[str]]:
+    for precision, share in found["python"].items():
+        yield [
+            f"Python's share of a {precision} step",
+            f"greedy {share['greedy']:.1%}, top-p {share['top_p']:.1%}",
+            "under 3%",
+        ]
+    costs = ", ".join(f"{cost:.0f} µs at {int(queued):,}" for queued, cost in found["scheduler"].items())
+    yield ["Host work a token, by queued requests", costs, "flat"]
+    ours, theirs = map(median, found["start_up"].values())
+    yield [
+        "Process start to first token",
+        f"{ours:.2f} s; llama-cpp-python {theirs:.2f} s; ratio {ours / theirs:.2f}",
+        "1.5 or less",
+    ]
+    for precision, memory in found["memory"].items():
+        allowed = 1.25 * memory["weights"] + memory["kv"] + 150e6
+        yield [f"Peak memory, {precision}", f"{memory['peak'] / 1e6:.0f} MB", f"{allowed / 1e6:.0f} MB or less"]
+    yield ["An idle engine's use of a core", f"{found['idle']:.2%}", "none"]
+    kept = found["neighbour"]
+    yield [
+        "Decode speed kept beside a busy core",
+        f"{kept['Tokenplane']:.0%}; llama.cpp {kept['llama.cpp']:.0%}",
+        "no collapse",
+    ]
+
+
+def _spread(rates: list[float]) -> str:
+    digits = 1 if median(rates) < 100 else 0
+    spread = f" ({min(rates):.{digits}f}-{max(rates):.{digits}f})" if len(rates) > 1 else ""
+    return f"{median(rates):.{digits}f}{spread}"
+
+
+def _pair(cell: dict[str, Any], key: str, unit: float, form: str) -> list[str]:
+    ours, theirs = cell["Tokenplane"][key], cell["llama.cpp"][key]
+    return [f"{ours / unit:{form}}", f"{theirs / unit:{form}}", f"{ours / theirs:.2f}"]
+
+
+def _table(head: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
