@@ -64,10 +64,10 @@ TP_EXPORT int tp_add_activation(Program* program, Rows rows, int width, int func
   int status = 0;
   with_constant<int(Function::kSigmoid) + 1>(function + 1, [&](auto constant) {
     constexpr auto kFunction = Function(decltype(constant)::value - 1);
-    status = add_map(program, rows, width, x, up ? up : x, out, [gated = up != nullptr](Floats gate, Floats factor) {
-      const Floats value = activate<kFunction>(gate);
-      return gated ? value * factor : value;
-    });
+    // Two loops: GCC 12 turns a choice between vectors by a bool into an AVX-512 mask of one lane.
+    const auto gated = [](Floats gate, Floats factor) { return activate<kFunction>(gate) * factor; };
+    const auto plain = [](Floats gate, Floats) { return activate<kFunction>(gate); };
+    status = up ? add_map(program, rows, width, x, up, out, gated) : add_map(program, rows, width, x, x, out, plain);
   });
   return status;
 }
