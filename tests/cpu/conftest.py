@@ -5,14 +5,16 @@ import sys
 
 import pytest
 
+from tokenplane_conformance.running.catalogue import FEATURES
+
 
 @pytest.fixture
 def conform(tmp_path):
-    """Runs the conformance suite, requires the native verdict for all three precisions, and gives the report."""
+    """Runs the conformance suite, requires the native verdict for every feature set, and gives the report."""
 
     def run(backend, *arguments, python=(sys.executable,), **environment):
         report = tmp_path / "report.json"
-        required = [f"--require={feature}" for feature in ("dense", "int8", "int4")]
+        required = [f"--require={feature}" for feature in FEATURES]
         command = [*python, "-m", "tokenplane_engine", "conform", "--backend", backend, "--report", report, *required]
         done = subprocess.run([*command, *arguments], env=os.environ | environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]

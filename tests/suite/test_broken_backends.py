@@ -8,6 +8,7 @@ from tests.suite.backends import (  # noqa: F401  (each adds to BROKEN)
     broken_allocation,
     broken_dense,
     broken_l2,
+    broken_lora,
     broken_models,
     broken_page_tables,
     broken_paged,
@@ -17,7 +18,7 @@ from tests.suite.backends import (  # noqa: F401  (each adds to BROKEN)
 )
 from tests.suite.backends.registry import BROKEN
 from tests.suite.in_process import all_cases, failures, run_suite, verdicts
-from tokenplane import kernels
+from tokenplane import hookimpl, kernels
 from tokenplane_conformance.oracle.step import DEFINITIONS
 from tokenplane_conformance.running.catalogue import FAMILIES, FEATURES
 
@@ -80,13 +81,17 @@ def test_one_missing_kernel_of_a_llama_forfeits_native():
 @pytest.mark.parametrize("kind", [kind for kind in kernels.BASIC if kind not in (kernels.Argmax, kernels.TopK)])
 def test_the_lowest_declared_precision_does_not_hide_an_error_of_a_tenth(kind):
     class Inflating(sound.Tiled):
+        @hookimpl
+        def supports(self, kernel):
+            return type(kernel) is kind or super().supports(kernel)
+
         def compute(self, kernel):
             super().compute(kernel)
             if type(kernel) is kind:
                 sound.held(kernel.writes[0])[:] *= 1.1
 
     file = {"Embedding": "lookups", "Gather": "lookups", "RmsNorm": "norm", "Linear": "linear", "Rope": "rope"}
-    file |= {"KVWrite": "kv_write", "PagedAttention": "attention"}
+    file |= {"KVWrite": "kv_write", "PagedAttention": "attention", "KVMove": "tree", "Lora": "lora"}
     report = run_suite(Inflating, f"kernels/test_{file.get(kind.__name__, 'elementwise')}.py", stop_at_failure=True)
     (message,) = failures(report).values()
     assert message.startswith(f"rule: {kind.__name__} gives")

@@ -8,9 +8,9 @@ from tests.suite.in_process import all_cases, run_suite
 @pytest.mark.parametrize(
     ("backend", "features"),
     [
-        ("reference", {"dense", "int8", "int4", "tree"}),
-        ("cpu", {"dense", "int8", "int4"}),
-        ("torch", {"dense", "tree"}),
+        ("reference", {"dense", "int8", "int4", "lora", "tree"}),
+        ("cpu", {"dense", "int8", "int4", "lora", "tree"}),
+        ("torch", {"dense", "lora", "tree"}),
     ],
 )
 def test_the_essential_tests_pass_with_no_fallback(backend, features):

@@ -18,6 +18,7 @@ from tokenplane.handles import Event, Trace
 from tokenplane.hookspecs import hookimpl
 from tokenplane.host import host_memory_available, host_threads
 from tokenplane.l2 import L2Grant, L2Policy, L2State
+from tokenplane.lora import LoraCacheConfig
 from tokenplane.opening import open_device
 from tokenplane.paging import PagedKVCacheConfig, PageGeometry, PageTableLayout, PageTableRequest, PageTableUse
 from tokenplane.quantization import QuantFormat, QuantizedArray
@@ -27,8 +28,8 @@ from tokenplane.versions import CONTRACT_VERSION
 __all__ = [
     "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "Array", "Backend", "BackendInfo", "Buffer", "BufferSpec",
     "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant", "L2Policy", "L2State",
-    "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout", "PageTableRequest", "PageTableUse",
-    "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray", "Step",
-    "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "hookimpl",
+    "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout", "PageTableRequest",
+    "PageTableUse", "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray",
+    "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "hookimpl",
     "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends", "open_device",
 ]  # fmt: skip

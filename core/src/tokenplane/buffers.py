@@ -45,17 +45,17 @@ class Purpose(enum.Enum):
     PAGED_KV = "paged_kv"
     """[blocks, KV heads, block size, head size]: one layer's keys, or its values. It keeps that role for life."""
     LORA_PAGES = "lora_pages"
-    """[pages, slots, page width]: adapter weights."""
+    """[slots, slot width]: a block of the pages that hold adapters' weights."""
     RECURRENT_STATE = "recurrent_state"
     """[slots, heads, head size, state size]."""
     CONV_STATE = "conv_state"
     """[slots, channels, taps]."""
 
 
-READ_ONLY = frozenset({Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.CONSTANT})
+READ_ONLY = frozenset({Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.CONSTANT, Purpose.LORA_PAGES})
 """The purposes that no kernel writes."""
 
-_RANKS = {Purpose.WEIGHT: 2, Purpose.EMBEDDING: 2, Purpose.PAGED_KV: 4}
+_RANKS = {Purpose.WEIGHT: 2, Purpose.EMBEDDING: 2, Purpose.PAGED_KV: 4, Purpose.LORA_PAGES: 2}
 
 
 def _is_shape(shape: object) -> bool:

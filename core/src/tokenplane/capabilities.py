@@ -64,6 +64,8 @@ class Capabilities:
     """The lengths to which a prefill chunk is padded. None: powers of two."""
     step_work: int | None = None
     """The multiply-adds that take about a second. The default chunk is cut to it, so that steps stay short."""
+    ridge_rows: int = attrs.field(default=8, validator=checks.integer())
+    """The rows whose arithmetic takes as long as reading the weights once. Speculation spends what a step leaves."""
 
     # Steps
     mixed_steps: bool = True

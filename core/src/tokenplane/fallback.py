@@ -15,7 +15,7 @@ from tokenplane.buffers import READ_ONLY, Array, Buffer
 from tokenplane.errors import InvalidInputError, UnsupportedError
 from tokenplane.hookspecs import hookimpl
 from tokenplane.kernels import Kernel
-from tokenplane.kernels.attention import PagedKernel
+from tokenplane.kernels.attention import CacheKernel, KVMove, PagedKernel
 
 if TYPE_CHECKING:
     from tokenplane.device import Device
@@ -61,8 +61,8 @@ class Fallback:
             mirrors: dict[Buffer, Buffer] = {}
             blocks: list[int] = []
             caches: tuple[Buffer, ...] = ()
-            if isinstance(kernel, PagedKernel) and kernel.key_cache.device is not host:
-                blocks, table = self._touched(kernel)
+            if isinstance(kernel, CacheKernel) and kernel.key_cache.device is not host:
+                blocks, renumbered = self._moved(kernel) if isinstance(kernel, KVMove) else self._touched(kernel)
                 if not blocks and kernel.key_cache in kernel.writes:
                     return
                 blocks = blocks or [0]  # Attention over padding alone still gives its output a value.
@@ -70,10 +70,9 @@ class Fallback:
                 for cache in caches:
                     pages = np.concatenate([device.read(cache, start=a, stop=b) for a, b in _runs(blocks)])
                     mirrors[cache] = temporaries.enter_context(_upload(host, cache, pages))
-                bounds = range(-1, len(blocks))
-                mirrors[kernel.batch.table] = temporaries.enter_context(
-                    _upload(host, kernel.batch.table, table, bounds=bounds)
-                )
+                for buffer, indices in renumbered.items():
+                    bounds = range(int(indices.max()) + 1)
+                    mirrors[buffer] = temporaries.enter_context(_upload(host, buffer, indices, bounds=bounds))
             for buffer in kernel.buffers:
                 if buffer not in mirrors:
                     mirrors[buffer] = self._mirror(host, buffer, buffer in kernel.reads, temporaries)
@@ -96,6 +95,8 @@ class Fallback:
         mirror = host.allocate(attrs.evolve(buffer.spec, memory="device"))
         with ExitStack() as guard:
             guard.enter_context(mirror)
+            if buffer.spec.purpose in READ_ONLY:
+                self._device.wait()  # The copy is kept, so it must hold what is still on its way on a stream.
             if is_read:
                 quantized = buffer.spec.quantization is not None
                 host.write(mirror, self._device.read_quantized(buffer) if quantized else self._device.read(buffer))
@@ -104,8 +105,9 @@ class Fallback:
             return self._constants.setdefault(buffer, mirror)
         return temporaries.enter_context(mirror)
 
-    def _touched(self, kernel: PagedKernel) -> tuple[list[int], Array]:
+    def _touched(self, kernel: CacheKernel) -> tuple[list[int], dict[Buffer, Array]]:
         """The blocks that the kernel uses, in order, and its table with them renumbered from 0."""
+        assert isinstance(kernel, PagedKernel)
         batch, read = kernel.batch, self._device.read
         table = read(batch.table)
         used = np.zeros(table.shape, bool)
@@ -116,7 +118,16 @@ class Fallback:
             raise InvalidInputError(f"{batch.table} holds padding where {type(kernel).__name__} needs a block")
         compact = np.zeros_like(table)
         compact[used] = renumbered
-        return blocks.tolist(), compact
+        return blocks.tolist(), {batch.table: compact}
+
+    def _moved(self, kernel: KVMove) -> tuple[list[int], dict[Buffer, Array]]:
+        """As `_touched`, with the slots renumbered."""
+        read, size = self._device.read, kernel.key_cache.shape[2]
+        slots, live = np.stack([read(kernel.sources), read(kernel.targets)]), read(kernel.live)[0]
+        blocks = np.unique(slots[:, :live] // size)
+        slots[:, :live] = np.searchsorted(blocks, slots[:, :live] // size) * size + slots[:, :live] % size
+        slots[:, live:] = 0
+        return blocks.tolist(), {kernel.sources: slots[0], kernel.targets: slots[1]}
 
 
 def _upload(host: Device, like: Buffer, data: Array, bounds: range | None = None) -> Buffer:

@@ -1,4 +1,7 @@
 // Shares a step's attention out as tasks. Each reads a KV head once for all the query heads that use it.
+//
+// Under a mask, what a row sees of this step is taken as consecutive positions. So a node of a tree gets the bits that
+// it would get as the end of a chain.
 #include "segment.h"
 
 namespace tp {
@@ -14,8 +17,25 @@ struct Attention {
   int heads;
   int window;
   float scale;
+  const int32_t* mask;
+  int mask_width;
 
   int group() const { return heads / cache.kv_heads; }
+
+  // These count a sequence's rows from its first.
+  int position(int sequence, int row) const { return batch.positions[batch.starts[sequence] + row]; }
+
+  bool hides(int sequence, int row, int earlier) const {
+    if (earlier >= std::min(row, mask_width)) return false;
+    return mask[(int64_t{batch.starts[sequence]} + row) * mask_width + earlier] == 0;
+  }
+
+  // How many positions the row sees, before the window is applied.
+  int seen(int sequence, int row) const {
+    int count = position(sequence, row) + 1;
+    for (int earlier = 0; earlier < std::min(row, mask_width); ++earlier) count -= hides(sequence, row, earlier);
+    return std::max(count, 1);
+  }
 };
 
 // Some queries of one sequence and KV head. A sequence's queries count through each row's group of heads.
@@ -38,7 +58,7 @@ int64_t offset(const Attention& a, const Task& task, int index) {
 }
 
 Query query_of(const Attention& a, const Task& task, int index) {
-  const int end = a.batch.positions[a.batch.starts[task.sequence] + (task.first_query + index) / a.group()] + 1;
+  const int end = a.seen(task.sequence, (task.first_query + index) / a.group());
   return {a.queries + offset(a, task, index), std::max(0, end - a.window), end};
 }
 
@@ -74,7 +94,7 @@ template <class T>
 class AttentionPhase final : public Phase {
  public:
   AttentionPhase(Pool& pool, Attention attention) : pool_(pool), a_(attention) {
-    const size_t spare = a_.cache.tile_width() == kKeyTile ? 0 : sizeof(T) * kSegment * a_.cache.head_size;
+    const size_t spare = sizeof(T) * kSegment * a_.cache.head_size;
     for (int thread = 0; thread < pool.threads(); ++thread) pool.own(thread).reserve(partial_bytes() + spare);
   }
 
@@ -120,10 +140,10 @@ class AttentionPhase final : public Phase {
 
   Task make_task(int sequence, int head, int first_query, int queries) const {
     Task task{sequence, head, first_query, queries, INT32_MAX, 0, -1, 0};
-    const int32_t* positions = a_.batch.positions + a_.batch.starts[sequence];
     for (int row = first_query / a_.group(); row * a_.group() < first_query + queries; ++row) {
-      task.first = std::min(task.first, std::max(0, positions[row] + 1 - a_.window));
-      task.end = std::max(task.end, positions[row] + 1);
+      const int end = a_.seen(sequence, row);
+      task.first = std::min(task.first, std::max(0, end - a_.window));
+      task.end = std::max(task.end, end);
     }
     return task;
   }
@@ -149,10 +169,33 @@ class AttentionPhase final : public Phase {
   }
 
   void attend(const Task& task, int index, const Query* queries, T* spare, char* out) const {
-    const Segment<T> segment(a_.cache, a_.batch.pages(task.sequence), task.head, index, task.first, task.end, spare);
-    const int tiles = ceil_div(task.queries, kTileQueries);
+    const int32_t* pages = a_.batch.pages(task.sequence);
+    const int step_start = a_.position(task.sequence, 0);
+    if (!a_.mask || (index + 1) * kSegment <= step_start) {
+      const Segment<T> segment(a_.cache, pages, task.head, index, task.first, task.end, spare);
+      return attend_tiles(segment, queries, task.queries, out);
+    }
+    // The segment holds rows of this step, and each row sees its own choice of them.
+    for (int q = 0, count; q < task.queries; q += count) {
+      const int row = (task.first_query + q) / a_.group(), end = queries[q].end;
+      count = std::min((row + 1) * a_.group() - task.first_query, task.queries) - q;
+      Segment<T> segment(a_.cache, pages, task.head, index, task.first, task.end, spare);
+      for (int earlier = 0, position = step_start; earlier <= row && position < end; ++earlier) {
+        if (a_.hides(task.sequence, row, earlier)) continue;
+        const int source = a_.position(task.sequence, earlier);
+        if (position != source && position >= task.first && position / kSegment == index) {
+          segment.redirect(a_.cache, pages, task.head, position, source, spare);
+        }
+        ++position;
+      }
+      attend_tiles(segment, queries + q, count, out + q * Partial::bytes(a_.cache.head_size));
+    }
+  }
+
+  void attend_tiles(const Segment<T>& segment, const Query* queries, int total, char* out) const {
+    const int tiles = ceil_div(total, kTileQueries);
     for (int tile = 0; tile < tiles; ++tile) {
-      const int first = task.queries * tile / tiles, count = task.queries * (tile + 1) / tiles - first;
+      const int first = total * tile / tiles, count = total * (tile + 1) / tiles - first;
       with_constant<kTileQueries>(count, [&](auto constant) {
         char* partials = out + first * Partial::bytes(a_.cache.head_size);
         segment.template attend<decltype(constant)::value>(queries + first, a_.scale, partials);
@@ -168,8 +211,8 @@ class AttentionPhase final : public Phase {
 }  // namespace
 
 TP_EXPORT int tp_add_attention(Program* program, const Cache* cache, const Batch* batch, int heads, int window,
-                               float scale, const float* queries, float* out) {
-  const Attention attention{*cache, *batch, queries, out, heads, window, scale};
+                               float scale, const float* queries, float* out, const int32_t* mask, int mask_width) {
+  const Attention attention{*cache, *batch, queries, out, heads, window, scale, mask, mask_width};
   return guarded([&] {
     with_float_type(cache->dtype, [&](auto type) {
       auto& phase = program->add<AttentionPhase<decltype(type)>>(program->pool, attention);

@@ -1,4 +1,4 @@
-// Stores a step's keys and values in their pages.
+// Stores a step's keys and values in their pages, and moves them between slots.
 #include "cache.h"
 
 namespace tp {
@@ -54,7 +54,30 @@ class WritePhase final : public Phase {
   const float* values_;
 };
 
+template <class T>
+void move_slot(const Cache& cache, int head, int source, int target) {
+  const int size = cache.block_size;
+  T *keys = static_cast<T*>(cache.keys), *values = static_cast<T*>(cache.values);
+  const T* key = keys + cache.key_offset(head, source / size, source % size);
+  const T* value = values + cache.value_offset(head, source / size, source % size);
+  T* new_key = keys + cache.key_offset(head, target / size, target % size);
+  T* new_value = values + cache.value_offset(head, target / size, target % size);
+  for (int64_t d = 0, width = cache.tile_width(); d < cache.head_size; ++d) {
+    new_key[d * width] = key[d * width];
+    new_value[d] = value[d];
+  }
+}
+
 }  // namespace
+
+TP_EXPORT int tp_add_kv_move(Program* program, Rows moves, const Cache* layer, const int32_t* sources,
+                             const int32_t* targets) {
+  return add_rows(program, {nullptr, layer->kv_heads}, layer->head_size, [=, cache = *layer](int head) {
+    with_float_type(cache.dtype, [&](auto type) {
+      for (int i = 0; i < moves.count(); ++i) move_slot<decltype(type)>(cache, head, sources[i], targets[i]);
+    });
+  });
+}
 
 TP_EXPORT int tp_add_kv_write(Program* program, const Cache* cache, const Batch* batch, int from_first_row,
                               const float* keys, const float* values) {

@@ -78,6 +78,18 @@ class Segment {
     for (int i = std::max(known, from + kSegment); i < stop + kSegment; ++i) rows_[i] = rows_[from];
   }
 
+  // Makes `position`, which the segment covers, stand for the key and value at `source`. Its tile moves to `spare`.
+  void redirect(const Cache& cache, const int32_t* pages, int head, int position, int source, T* spare) {
+    const int i = position - start_, slot = source % cache.block_size;
+    const int block = std::max(0, pages[source / cache.block_size]);
+    rows_[i] = static_cast<const T*>(cache.values) + cache.value_offset(head, block, slot);
+    T* tile = spare + i / kKeyTile * kKeyTile * head_size_;
+    if (tiles_[i / kKeyTile] != tile) std::copy_n(tiles_[i / kKeyTile], kKeyTile * head_size_, tile);
+    tiles_[i / kKeyTile] = tile;
+    const T* key = static_cast<const T*>(cache.keys) + cache.key_offset(head, block, slot);
+    for (int64_t d = 0; d < head_size_; ++d) tile[d * kKeyTile + i % kKeyTile] = key[d * cache.tile_width()];
+  }
+
   // Fills one `Partial` of `out` for each query.
   template <int kQueries>
   void attend(const Query* queries, float scale, char* out) const {

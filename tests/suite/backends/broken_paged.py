@@ -133,6 +133,35 @@ def gives_every_sequence_the_first_ones_mask(k):
     run(k, mask=mask)
 
 
+@wrong(kernels.PagedAttention, f"{TREE}::test_a_window_counts_only_what_the_mask_leaves", "tree")
+def counts_hidden_rows_in_the_window(k):
+    mask, rows = held(k.mask).copy(), np.arange(k.mask.shape[0])
+    mask[rows[:, None] - np.arange(k.mask.shape[1]) >= k.window] = 0
+    run(k, mask=mask)
+
+
+@wrong(kernels.KVMove, TREE)
+def moves_from_the_last_to_the_first(k):
+    (live,) = held(k.live)
+    run(k, sources=held(k.sources)[:live][::-1], targets=held(k.targets)[:live][::-1])
+
+
+@wrong(kernels.KVMove, TREE)
+def moves_the_padding_too(k):
+    run(k, live=k.sources.shape)
+
+
+@wrong(kernels.KVMove, TREE)
+def leaves_the_values_behind(k):
+    run(k, value_cache=held(k.value_cache).copy())
+
+
+@wrong(kernels.KVMove, TREE)
+def moves_only_within_the_sources_block(k):
+    size = k.key_cache.shape[2]
+    run(k, targets=held(k.sources) // size * size + held(k.targets) % size)
+
+
 @wrong(
     kernels.PagedAttention, "kernels/test_invariance.py::test_attention_in_any_chunks_and_pages", batch_invariant=True
 )

@@ -110,7 +110,7 @@ class Tiled(Plain):
 
     @hookimpl
     def supports(self, kernel):
-        return not (kernel.decompose() or kernel.feature == "tree" or isinstance(kernel, kernels.TopK))
+        return not (kernel.decompose() or kernel.feature in ("lora", "tree") or isinstance(kernel, kernels.TopK))
 
     def compute(self, kernel):
         self._compiled.add(kernel)

@@ -4,19 +4,21 @@ Activations are token-major: [rows, width], with heads side by side in a row. A 
 shapes and dtypes when it is made, so a backend need not.
 """
 
-from tokenplane.kernels.attention import KVWrite, PagedAttention, PagedBatch, PagedKernel, Rope
+from tokenplane.kernels.attention import KVMove, KVWrite, PagedAttention, PagedBatch, PagedKernel, Rope
 from tokenplane.kernels.base import Kernel, RowKernel
 from tokenplane.kernels.dense import ACTIVATIONS, Activation, Add, Embedding, Gather, Linear, Multiply, RmsNorm
 from tokenplane.kernels.fused import AddRmsNorm, GatedActivation, MultiLinear, RopeKVWrite
+from tokenplane.kernels.lora import MAX_LORA_RANK, Lora, LoraPages
 from tokenplane.kernels.selection import Argmax, TopK
 
 BASIC: tuple[type[Kernel], ...] = (
     Embedding, RmsNorm, Linear, Rope, KVWrite, PagedAttention, Activation, Add, Multiply, Gather, Argmax, TopK,
+    KVMove, Lora,
 )  # fmt: skip
 FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, RopeKVWrite)
 
 __all__ = [
-    "ACTIVATIONS", "BASIC", "FUSED", "Activation", "Add", "AddRmsNorm", "Argmax", "Embedding", "GatedActivation",
-    "Gather", "KVWrite", "Kernel", "Linear", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch",
-    "PagedKernel", "RmsNorm", "Rope", "RopeKVWrite", "RowKernel", "TopK",
+    "ACTIVATIONS", "BASIC", "FUSED", "MAX_LORA_RANK", "Activation", "Add", "AddRmsNorm", "Argmax", "Embedding",
+    "GatedActivation", "Gather", "KVMove", "KVWrite", "Kernel", "Linear", "Lora", "LoraPages", "MultiLinear",
+    "Multiply", "PagedAttention", "PagedBatch", "PagedKernel", "RmsNorm", "Rope", "RopeKVWrite", "RowKernel", "TopK",
 ]  # fmt: skip

@@ -64,11 +64,25 @@ class PagedBatch:
 
 
 @attrs.frozen(kw_only=True)
-class PagedKernel(Kernel):
+class CacheKernel(Kernel):
     """A kernel over one layer's cache: two buffers of [blocks, KV heads, block size, head size]."""
 
     key_cache: Buffer
     value_cache: Buffer
+
+    def _expect_cache(self) -> tuple[int, ...]:
+        paged = (Purpose.PAGED_KV,)
+        shape = self._expect("key_cache", self.key_cache, None, None, None, None, purposes=paged)
+        self._expect("value_cache", self.value_cache, *shape, dtypes=(self.key_cache.dtype,), purposes=paged)
+        if self.key_cache is self.value_cache:
+            self._refuse("needs keys and values in buffers of their own")
+        return shape
+
+
+@attrs.frozen(kw_only=True)
+class PagedKernel(CacheKernel):
+    """One that finds its sequences' blocks in a page table."""
+
     batch: PagedBatch
 
     def columns(self, first: int, count: int) -> slice:
@@ -77,12 +91,7 @@ class PagedKernel(Kernel):
 
     def _expect_pages(self, rows: int, prefill_use: PageTableUse) -> tuple[int, int]:
         """Check the cache and the batch, and return the KV heads and the head size."""
-        paged, batch = (Purpose.PAGED_KV,), self.batch
-        shape = self._expect("key_cache", self.key_cache, None, None, None, None, purposes=paged)
-        self._expect("value_cache", self.value_cache, *shape, dtypes=(self.key_cache.dtype,), purposes=paged)
-        if self.key_cache is self.value_cache:
-            self._refuse("needs keys and values in buffers of their own")
-        blocks, kv_heads, block_size, head_size = shape
+        batch, (blocks, kv_heads, block_size, head_size) = self.batch, self._expect_cache()
         if batch.use not in (prefill_use, PageTableUse.DECODE):
             self._refuse(f"needs a table for {prefill_use} or {PageTableUse.DECODE}, not {batch.use}")
         wanted = rows if batch.use is PageTableUse.DECODE else None
@@ -131,7 +140,8 @@ class PagedAttention(PagedKernel):
     window: int | None = attrs.field(default=None, validator=checks.integer(1, 2**31 - 1, optional=True))
     mask: Buffer | None = None
     """int32 [rows, m], of the `tree` feature set: a row does not see the j-th row of its own sequence in
-    this step where `mask[row, j]` is 0. It always sees itself, and columns from m on hide nothing."""
+    this step where `mask[row, j]` is 0. It always sees itself, and columns from m on hide nothing.
+    The window counts only what the row sees, so a node of a tree attends as if its ancestors were a chain."""
 
     @property
     def feature(self) -> str:
@@ -150,3 +160,27 @@ class PagedAttention(PagedKernel):
         self._expect("out", self.out, rows, width)
         if self.mask is not None:
             self._expect("mask", self.mask, rows, None, dtypes=("int32",))
+
+
+@attrs.frozen(kw_only=True)
+class KVMove(CacheKernel):
+    """For each i below `live[0]`, in order, copies slot `sources[i]` to slot `targets[i]` in both caches.
+
+    A slot's number is `block * block_size + offset`. This makes the accepted path of a tree consecutive.
+    """
+
+    sources: Buffer
+    targets: Buffer
+    live: Buffer
+
+    _written = ("key_cache", "value_cache")
+
+    @property
+    def feature(self) -> str:
+        return "tree"
+
+    def _check(self) -> None:
+        blocks, _, block_size, _ = self._expect_cache()
+        (moves,) = self._expect_indices("sources", self.sources, range(blocks * block_size), None)
+        self._expect_indices("targets", self.targets, range(blocks * block_size), moves)
+        self._expect_indices("live", self.live, range(moves + 1), 1)

@@ -138,11 +138,13 @@ class RowKernel(Kernel):
 
 
 def named_buffers(value: Any) -> Iterator[tuple[str, Buffer]]:
-    """Each buffer in a basic kernel or a `PagedBatch`, with the name of its field."""
+    """Each buffer in a basic kernel or in one of its values, with the name of its field."""
     for field in attrs.fields(type(value)):
         member = getattr(value, field.name)
         if isinstance(member, Buffer):
             yield field.name, member
+        elif isinstance(member, tuple):
+            yield from ((field.name, buffer) for buffer in member if isinstance(buffer, Buffer))
         elif attrs.has(type(member)):
             yield from named_buffers(member)
 

@@ -62,6 +62,17 @@ def attention(k: kernels.PagedAttention, v: Values) -> Results:
     return {k.out: paged.attend(*tensors, None if k.mask is None else v[k.mask], k.scale, k.window)}
 
 
+def kv_move(k: kernels.KVMove, v: Values) -> Results:
+    for cache in (k.key_cache, k.value_cache):
+        paged.move(v[cache], v[k.sources], v[k.targets], v[k.live])
+    return {}
+
+
+def lora(k: kernels.Lora, v: Values) -> Results:
+    tables = (v[table][:, k.module] for table in (k.pages.slots, k.pages.ranks, k.pages.scales))
+    return {k.out: paged.adapt(v[k.x], v[k.base], v[k.choices], [v[block] for block in k.pages.blocks], *tables)}
+
+
 def argmax(k: kernels.Argmax, v: Values) -> Results:
     return {k.out: torch.where(v[k.x].isfinite().all(-1), v[k.x].argmax(-1), -1)}
 
@@ -89,4 +100,6 @@ OPS: dict[type[kernels.Kernel], Callable[[Any, Values], Results]] = {
     kernels.PagedAttention: attention,
     kernels.Argmax: argmax,
     kernels.TopK: top_k,
+    kernels.KVMove: kv_move,
+    kernels.Lora: lora,
 }

@@ -35,11 +35,12 @@ def attend(
         seen = torch.arange(max(0, first + 1 - window) if window else 0, first + count)
         # Only filled slots are gathered: the others may hold NaN, which a mask would not hide.
         slots = (table[sequence, seen // block_size], slice(None), seen % block_size)
-        age = positions[live, None] - seen
-        visible = (age >= 0) & (age < (window or first + count))
+        visible = positions[live, None] >= seen
         if mask is not None:
             shown = mask[live, :count] != 0
             visible[:, -count:][:, : shown.shape[1]] &= shown | torch.eye(count, shown.shape[1], dtype=torch.bool)
+        if window:
+            visible &= visible.flip(1).cumsum(1).flip(1) <= window
         heads = (queries[live].view(count, -1, head_size), key_cache[slots], value_cache[slots])
         q, k, v = (part.float().transpose(0, 1).unsqueeze(0) for part in heads)
         attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
@@ -48,3 +49,28 @@ def attend(
 
 
 attend.register_fake(lambda queries, *_: torch.empty_like(queries))
+
+
+@torch.library.custom_op("tokenplane_torch::move", mutates_args=["cache"])
+def move(cache: Tensor, sources: Tensor, targets: Tensor, live: Tensor) -> None:
+    size = cache.shape[2]
+    for source, target in zip(sources[: int(live)].tolist(), targets.tolist(), strict=False):
+        cache[target // size, :, target % size] = cache[source // size, :, source % size]
+
+
+@torch.library.custom_op("tokenplane_torch::adapt", mutates_args=[])
+def adapt(
+    x: Tensor, base: Tensor, choices: Tensor, blocks: list[Tensor], slots: Tensor, ranks: Tensor, scales: Tensor
+) -> Tensor:
+    """The tables are one module's columns."""
+    out, sizes = base.to(torch.float32, copy=True), (x.shape[1], base.shape[1])
+    for adapter in set(choices.tolist()) - {-1}:
+        (block, slot), rank = divmod(int(slots[adapter]), len(blocks[0])), int(ranks[adapter])
+        weights, rows = blocks[block][slot:].flatten()[: rank * sum(sizes)].float(), choices == adapter
+        if 0 < rank * sum(sizes) == len(weights):
+            a, b = weights[: rank * sizes[0]].view(rank, -1), weights[rank * sizes[0] :].view(rank, -1)
+            out[rows] += (x[rows].float() @ a.T * scales[adapter]) @ b
+    return out
+
+
+adapt.register_fake(lambda x, base, *_: torch.empty_like(base, dtype=torch.float32))

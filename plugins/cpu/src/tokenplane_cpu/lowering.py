@@ -1,20 +1,21 @@
 """Turns each kernel of the catalogue into calls that add it to a native program."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
 from tokenplane import Buffer, PageTableUse, Purpose
 from tokenplane import kernels as k
-from tokenplane_cpu.native import DTYPE_CODES, Batch, Cache, Pool, Program, Projection, Rows
+from tokenplane_cpu.native import DTYPE_CODES, AdapterPages, Batch, Cache, Pool, Program, Projection, Rows
 
-_STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV)
+_STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV, Purpose.LORA_PAGES)
 _MAX_AXIS = 2**30  # The kernels count along an axis in 32 bits.
 
 
 def supports(kernel: k.Kernel) -> bool:
-    """Any shape; but activations and constants only as float32, and no attention mask."""
-    if type(kernel) not in _LOWERINGS or kernel.feature == "tree":
+    """Any shape; but activations and constants only as float32."""
+    if type(kernel) not in _LOWERINGS:
         return False
     if isinstance(kernel, k.MultiLinear):
         weights = [linear.weight.spec for linear in kernel.linears]
@@ -22,7 +23,7 @@ def supports(kernel: k.Kernel) -> bool:
         if len({spec.quantization or spec.dtype for spec in weights}) > 1 or outputs & set(kernel.reads):
             return False
     paged = kernel.write if isinstance(kernel, k.RopeKVWrite) else kernel
-    if isinstance(paged, k.KVWrite | k.PagedAttention):
+    if isinstance(paged, k.KVWrite | k.PagedAttention | k.KVMove):
         keys, values = paged.key_cache.handle, paged.value_cache.handle
         if keys is values or not (keys.can_hold(keys=True) and values.can_hold(keys=False)):
             return False
@@ -90,13 +91,15 @@ def _rope(program: Program, kernel: k.Rope) -> None:
     program.add("rope", _rows(kernel), *sizes, *_at(kernel.x, kernel.positions, kernel.cos, kernel.sin, kernel.out))
 
 
-def _pages(kernel: k.KVWrite | k.PagedAttention) -> tuple[Cache, Batch]:
-    keys, batch = kernel.key_cache, kernel.batch
-    addresses = keys.handle.hold(keys=True), kernel.value_cache.handle.hold(keys=False)
-    return (
-        Cache(*addresses, DTYPE_CODES[keys.dtype], *keys.shape),
-        Batch(*_at(batch.positions, batch.starts, batch.table), *batch.positions.shape, *batch.table.shape),
-    )
+def _cache(kernel: k.PagedKernel | k.KVMove) -> Cache:
+    keys, values = kernel.key_cache, kernel.value_cache
+    return Cache(keys.handle.hold(keys=True), values.handle.hold(keys=False), DTYPE_CODES[keys.dtype], *keys.shape)
+
+
+def _pages(kernel: k.PagedKernel) -> tuple[Cache, Batch]:
+    batch = kernel.batch
+    addresses = _at(batch.positions, batch.starts, batch.table)
+    return _cache(kernel), Batch(*addresses, *batch.positions.shape, *batch.table.shape)
 
 
 def _kv_write(program: Program, kernel: k.KVWrite) -> None:
@@ -106,7 +109,24 @@ def _kv_write(program: Program, kernel: k.KVWrite) -> None:
 
 def _attention(program: Program, kernel: k.PagedAttention) -> None:
     heads, window = kernel.queries.shape[1] // kernel.key_cache.shape[3], kernel.window or 2**31 - 1
-    program.add("attention", *_pages(kernel), heads, window, kernel.scale, *_at(kernel.queries, kernel.out))
+    buffers, mask_width = _at(kernel.queries, kernel.out, kernel.mask), kernel.mask.shape[1] if kernel.mask else 0
+    program.add("attention", *_pages(kernel), heads, window, kernel.scale, *buffers, mask_width)
+
+
+def _kv_move(program: Program, kernel: k.KVMove) -> None:
+    moves = Rows(*_at(kernel.live), *kernel.sources.shape)
+    program.add("kv_move", moves, _cache(kernel), *_at(kernel.sources, kernel.targets))
+
+
+def _lora(program: Program, kernel: k.Lora) -> None:
+    pages, blocks = kernel.pages, kernel.pages.blocks
+    columns = (table.handle.address + 4 * kernel.module for table in (pages.slots, pages.ranks, pages.scales))
+    (slots, width), last = blocks[0].shape, blocks[-1].shape[0]
+    described = AdapterPages(*columns, DTYPE_CODES[blocks[0].dtype], pages.slots.shape[1], width, slots, last)
+    addresses = (ctypes.c_void_p * len(blocks))(*_at(*blocks))
+    sizes = len(blocks), kernel.x.shape[1], kernel.out.shape[1]
+    buffers = _at(kernel.choices, kernel.x, kernel.base, kernel.out)
+    program.add("lora", _rows(kernel), described, addresses, *sizes, *buffers)
 
 
 def _argmax(program: Program, kernel: k.Argmax) -> None:
@@ -136,6 +156,8 @@ _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.PagedAttention: _attention,
     k.Argmax: _argmax,
     k.TopK: _top_k,
+    k.KVMove: _kv_move,
+    k.Lora: _lora,
     k.AddRmsNorm: lambda program, kernel: _norm(program, kernel.norm, kernel.add),
     k.MultiLinear: lambda program, kernel: _linears(program, *kernel.linears),
     k.GatedActivation: lambda program, kernel: _activation(program, kernel.activation, kernel.multiply.y),

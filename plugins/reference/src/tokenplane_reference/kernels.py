@@ -94,6 +94,26 @@ def paged_attention(k: kernels.PagedAttention) -> None:
         _array(k.out)[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(count, -1)
 
 
+def kv_move(k: kernels.KVMove) -> None:
+    size = k.key_cache.shape[2]
+    for source, target in zip(_array(k.sources)[_live(k.live)], _array(k.targets), strict=False):
+        for cache in (_array(k.key_cache), _array(k.value_cache)):
+            cache[target // size, :, target % size] = cache[source // size, :, source % size]
+
+
+def lora(k: kernels.Lora) -> None:
+    x, out, choices = _load(k.x, k.live), _load(k.base, k.live).copy(), _array(k.choices)[_live(k.live)]
+    inputs, outputs = x.shape[1], out.shape[1]
+    for adapter in np.unique(choices[choices >= 0]):
+        slot, rank = (int(_array(table)[adapter, k.module]) for table in (k.pages.slots, k.pages.ranks))
+        if rank and (place := k.pages.locate(slot, rank * (inputs + outputs))):
+            block, slots = place
+            a, b, _ = np.split(_array(block)[slots].astype(np.float32).ravel(), rank * np.cumsum([inputs, outputs]))
+            hidden = x[choices == adapter] @ a.reshape(rank, inputs).T * _array(k.pages.scales)[adapter, k.module]
+            out[choices == adapter] += hidden @ b.reshape(rank, outputs)
+    _store(k.out, out)
+
+
 def argmax(k: kernels.Argmax) -> None:
     x = _load(k.x, k.live)
     _store(k.out, np.where(np.isfinite(x).all(axis=-1), x.argmax(axis=-1), -1))
@@ -120,18 +140,21 @@ IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Any], None]] = {
     kernels.PagedAttention: paged_attention,
     kernels.Argmax: argmax,
     kernels.TopK: top_k,
+    kernels.KVMove: kv_move,
+    kernels.Lora: lora,
 }
 
 
 def _visible(k: kernels.PagedAttention, rows: slice, first: int, seen: Array) -> Array:
     """[rows, seen]: which positions each row of one sequence attends to."""
     count = rows.stop - rows.start
-    age = np.arange(first, first + count)[:, None] - seen
-    visible: Array = (age >= 0) & (age < (k.window or np.inf))
+    visible: Array = np.arange(first, first + count)[:, None] >= seen
     if k.mask is not None:
         mask = _array(k.mask)[rows, :count] != 0
         in_step = len(seen) - count
         visible[:, in_step : in_step + mask.shape[1]] &= mask | (np.eye(count, mask.shape[1]) != 0)
+    if k.window:
+        visible &= visible[:, ::-1].cumsum(axis=1)[:, ::-1] <= k.window
     return visible
 
 

@@ -38,15 +38,26 @@ def kv_write(k: kernels.KVWrite, state: State, precision: Precision) -> Results:
     return results
 
 
+def kv_move(k: kernels.KVMove, state: State, precision: Precision) -> Results:
+    size, live = k.key_cache.shape[2], state[k.live].value[0]
+    results = {cache: Estimate(*state[cache][...]) for cache in (k.key_cache, k.value_cache)}
+    for move in range(live):
+        source, target = (divmod(state[slots].value[move], size) for slots in (k.sources, k.targets))
+        for array in (array for after in results.values() for array in (after.value, after.slack)):
+            array[target[0], :, target[1]] = array[source[0], :, source[1]]
+    return results
+
+
 def paged_attention(k: kernels.PagedAttention, state: State, precision: Precision) -> Results:
     _, kv_heads, block_size, head_size = k.key_cache.shape
     live = list(_live(k.batch, state))
     out, slack = np.empty((2, len(live), k.out.shape[1]))
     for index, (sequence, row, position, first) in enumerate(live):
-        seen = np.arange(max(0, position + 1 - (k.window or position + 1)), position + 1)
+        seen = np.arange(position + 1)
         if k.mask is not None:
             hidden = first + np.flatnonzero(state[k.mask].value[row] == 0)
             seen = seen[~np.isin(seen, hidden) | (seen == position)]
+        seen = seen[-(k.window or len(seen)) :]
         slots = np.s_[state[k.batch.table].value[sequence, seen // block_size], :, seen % block_size]
         # Queries are [KV heads, heads of each, head size]; keys and values are [KV heads, seen, head size].
         q, q_slack = (array.reshape(kv_heads, -1, head_size) for array in state[k.queries][row])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tokenplane import Array, Buffer, Purpose, kernels
-from tokenplane_conformance.oracle import attention, dense
+from tokenplane_conformance.oracle import attention, dense, lora
 from tokenplane_conformance.oracle.estimate import Estimate, Results, State
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.rules import RuleBroken
@@ -24,6 +24,8 @@ DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], 
     kernels.Rope: (attention.rope, "each pair (i, i + half) of a head rotated by its row's position"),
     kernels.KVWrite: (attention.kv_write, "each live row in the slot of its position, and no other change"),
     kernels.PagedAttention: (attention.paged_attention, "softmax(scale * q @ K.T) @ V over the visible positions"),
+    kernels.KVMove: (attention.kv_move, "each live source slot in its target, in order, and no other change"),
+    kernels.Lora: (lora.lora, "out = base + scale * (A @ x) @ B, with each row's own adapter"),
 }
 
 

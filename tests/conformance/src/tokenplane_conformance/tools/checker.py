@@ -1,6 +1,6 @@
 """The extension behind `--check`. It stops at the first misuse of the contract, or value that is not finite."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tokenplane_conformance.oracle.step import basic_kernels
 from tokenplane_conformance.tools.page_ledger import CheckError, PageLedger, kernel_name
 
 Wrapper = Generator[None, Any, Any]
+Rows = tuple[Buffer, range]
 
 
 class Checker:
@@ -19,7 +20,7 @@ class Checker:
     def __init__(self) -> None:
         self._pages = PageLedger()
         self._padding: dict[Buffer, Array] = {}  # For each buffer that has a value, its rows that are undefined.
-        self._copies: list[tuple[Any, Buffer, Buffer]] = []  # Event, source and target of those in flight.
+        self._copies: list[tuple[Any, Rows, Rows]] = []  # Event, source and target of those in flight.
         self._steps: dict[int, tp.Step] = {}  # By the identity of the backend's record.
         self._capturing = self._launching = False
 
@@ -36,25 +37,29 @@ class Checker:
         result = yield  # The buffer is freed even if that was a mistake.
         self._padding.pop(buffer, None)
         self._pages.forget(buffer)
-        self._use(f"freeing {buffer}", writes=(buffer,))
+        self._use(f"freeing {buffer}", writes=[_whole(buffer)])
         return result
 
     @hookimpl
     def write(self, buffer: Buffer, data: Array | tp.QuantizedArray, start: int) -> None:
-        self._use(f"writing {buffer}", writes=(buffer,))
+        self._use(f"writing {buffer}", writes=[(buffer, range(start, start + len(data)))])
         self._note_written(buffer, start, len(data))
 
     @hookimpl
-    def read(self, buffer: Buffer) -> None:
-        self._use(f"reading {buffer}", reads=(buffer,))
+    def read(self, buffer: Buffer, start: int, stop: int) -> None:
+        self._use(f"reading {buffer}", reads=[(buffer, range(start, stop))])
 
     @hookimpl(wrapper=True)
-    def copy(self, source: Buffer, target: Buffer, target_start: int, count: int, stream: int | None) -> Wrapper:
-        self._use(f"copying {source}", reads=(source,), writes=(target,))
+    def copy(
+        self, source: Buffer, target: Buffer, source_start: int, target_start: int, count: int, stream: int | None
+    ) -> Wrapper:
+        read = source, range(source_start, source_start + count)
+        written = target, range(target_start, target_start + count)
+        self._use(f"copying {source}", reads=[read], writes=[written])
         event = yield
         self._note_written(target, target_start, count)
         if stream is not None and event is not True:
-            self._copies.append((event, source, target))
+            self._copies.append((event, read, written))
         return event
 
     @hookimpl
@@ -109,15 +114,17 @@ class Checker:
     def apply_l2_policy(self) -> None:
         self._use("applying an L2 policy")
 
-    def _use(self, action: str, reads: tuple[Buffer, ...] = (), writes: tuple[Buffer, ...] = ()) -> None:
+    def _use(self, action: str, reads: Sequence[Rows] = (), writes: Sequence[Rows] = ()) -> None:
         if self._capturing:
             raise CheckError(f"{action} is illegal during a capture")
         for copy in self._copies:
             _, source, target = copy
-            if target in reads or target in writes or source in writes:
+            if _overlaps(target, [*reads, *writes]) or _overlaps(source, writes):
                 self._copies.remove(copy)
-                raise CheckError(f"{action} races with the copy from {source} to {target}: wait for its event first")
-        for buffer in reads:
+                raise CheckError(
+                    f"{action} races with the copy from {source[0]} to {target[0]}: wait for its event first"
+                )
+        for buffer, _ in reads:
             if buffer.spec.scratch and buffer not in self._padding and not self._launching:
                 raise CheckError(f"{action}: {buffer} is scratch, and has no value outside the step that wrote it")
 
@@ -127,14 +134,19 @@ class Checker:
             self._pages.trust(buffer, range(start, start + count))
 
     def _checked(self, kernel: kernels.Kernel) -> Wrapper:
-        self._use(f"launching {kernel_name(kernel)}", kernel.reads, kernel.writes)
-        for buffer in kernel.reads:
+        reads = [_whole(buffer) for buffer in kernel.reads if buffer.spec.purpose is not Purpose.LORA_PAGES]
+        if isinstance(kernel, kernels.Lora):
+            reads += self._adapter_slots(kernel)
+        self._use(f"launching {kernel_name(kernel)}", reads, list(map(_whole, kernel.writes)))
+        for buffer, _ in reads:
             if buffer not in self._padding and buffer.device is self._device and not _is_cache(buffer):
                 raise CheckError(f"{kernel_name(kernel)} reads {buffer}, which nothing has written")
         parts = basic_kernels([kernel])
         for part in parts:
             if isinstance(part, kernels.PagedKernel):
                 self._pages.admit(part, self._device.read)
+            elif isinstance(part, kernels.KVMove):
+                self._pages.move(part, self._device.read)
         self._launching = True
         try:
             result = yield
@@ -149,6 +161,17 @@ class Checker:
                     raise CheckError(f"{kernel_name(part)} gave {values[row, column]} at [{row}, {column}] of {buffer}")
         return result
 
+    def _adapter_slots(self, kernel: kernels.Lora) -> list[Rows]:
+        """What the live rows read. Other adapters may be on their way to the same blocks."""
+        read, used = self._device.read, []
+        choices = read(kernel.choices)[: None if kernel.live is None else read(kernel.live)[0]]
+        slots, ranks = (read(table)[:, kernel.module].tolist() for table in (kernel.pages.slots, kernel.pages.ranks))
+        for adapter in set(choices.tolist()) - {-1}:
+            elements = ranks[adapter] * (kernel.x.shape[1] + kernel.out.shape[1])
+            if elements and (place := kernel.pages.locate(slots[adapter], elements)):
+                used.append((place[0], range(place[1].start, place[1].stop)))
+        return used
+
     def _padding_after(self, kernel: kernels.Kernel, out: Buffer) -> Array:
         """The rows of `out` that are undefined: those marked as padding, and those computed from such rows."""
         read, rows = self._device.read, out.shape[0]
@@ -161,10 +184,18 @@ class Checker:
             padding[read(kernel.live)[0] :] = True
         if isinstance(kernel, kernels.Gather):
             return np.asarray(padding | self._padding[kernel.x][read(kernel.indices)])
-        for name in ("x", "y"):
+        for name in ("x", "y", "base"):
             padding |= self._padding.get(getattr(kernel, name, None), False)  # type: ignore[arg-type]
         return padding
 
 
 def _is_cache(buffer: Buffer) -> bool:
     return buffer.spec.purpose is Purpose.PAGED_KV
+
+
+def _whole(buffer: Buffer) -> Rows:
+    return buffer, range(buffer.shape[0])
+
+
+def _overlaps(one: Rows, others: Sequence[Rows]) -> bool:
+    return any(one[0] is buffer and one[1].start < rows.stop and rows.start < one[1].stop for buffer, rows in others)

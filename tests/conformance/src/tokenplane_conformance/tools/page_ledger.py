@@ -32,6 +32,13 @@ class PageLedger:
         if buffer.spec.purpose is Purpose.PAGED_KV:
             self._slots[buffer].update((block, np.full(buffer.shape[2], _TRUSTED)) for block in blocks)
 
+    def move(self, kernel: kernels.KVMove, read: Callable[[Buffer], Array]) -> None:
+        """A target keeps its position, so both ends must have been written."""
+        size, live, blocks = kernel.key_cache.shape[2], read(kernel.live)[0], self._slots[kernel.key_cache]
+        for slot in (*read(kernel.sources)[:live].tolist(), *read(kernel.targets)[:live].tolist()):
+            if slot // size not in blocks or blocks[slot // size][slot % size] == _EMPTY:
+                raise CheckError(f"{kernel_name(kernel)}: slot {slot % size} of block {slot // size} holds nothing")
+
     def admit(self, kernel: kernels.PagedKernel, read: Callable[[Buffer], Array]) -> None:
         """Check the kernel's batch and the slots that it reads, and note those that it writes."""
         batch, size, name = kernel.batch, kernel.key_cache.shape[2], kernel_name(kernel)

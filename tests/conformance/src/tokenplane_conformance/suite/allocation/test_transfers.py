@@ -15,7 +15,7 @@ SHAPES = {
     Purpose.CONSTANT: (37,),
     Purpose.ACTIVATION: (37, 19),
     Purpose.INPUT: (37,),
-    Purpose.LORA_PAGES: (37, 2, 24),
+    Purpose.LORA_PAGES: (37, 24),
     Purpose.RECURRENT_STATE: (37, 2, 8, 4),
     Purpose.CONV_STATE: (37, 6, 3),
 }
