@@ -126,6 +126,11 @@ class Rigid(ReferenceBackend):
             capture_anytime=False,
             finite_kv=True,
             tied_embeddings=False,
+            whole_page_writes=True,
+            max_prefill_sequences=2,
+            memories=("device", "host"),
+            kv_memories=("device",),
+            quantization_remedy="its own packing",
         )
 
     @hookimpl
@@ -161,5 +166,6 @@ class Rigid(ReferenceBackend):
             assert len(positions) == 8
             assert batch.table.shape[1] <= kernel.key_cache.shape[0]
         else:
+            assert batch.table.shape[0] <= 2
             assert set(np.diff(starts)) in ({64}, {128})
             assert all(first % 64 == 0 for _, _, first in batch.spans(positions, starts))

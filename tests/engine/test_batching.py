@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine.stand_ins import Rigid
 from tests.engine.tiny_models import greedy, oracle, oracle_logits, random_tokens, save_model, tokens_of
-from tokenplane import InvalidInputError, UnsupportedError, WarmupConfig
+from tokenplane import InvalidInputError, PagedKVCacheConfig, UnsupportedError, WarmupConfig
 from tokenplane_engine import Prompt
 
 
@@ -105,6 +105,9 @@ def test_a_backend_that_captures_only_before_serving_runs_other_shapes_eagerly(o
     ("settings", "remedy"),
     [
         ({"block_size": 16}, "multiple of 32"),
+        ({"block_size": 96}, "multiple of 32 that divides 64"),
+        ({"kv_cache": PagedKVCacheConfig(memory_config="host")}, "one of device"),
+        ({"quantization": "int8"}, "its own packing"),
         ({"max_num_seqs": 9}, "8 or less"),
         ({"max_num_batched_tokens": 32}, "64 or more"),
     ],

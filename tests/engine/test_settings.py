@@ -1,5 +1,6 @@
 """Each field of the configuration values, set on `LLM`, changes the hook calls."""
 
+import attrs
 import pytest
 
 from tests.engine.stand_ins import Fault, Recorder
@@ -218,3 +219,24 @@ def test_an_impossible_setting_is_refused_by_name(open_llm, settings, kind, name
     with pytest.raises(TokenplaneError, match=named) as caught:
         open_llm(**settings)
     assert type(caught.value) is kind
+
+
+def packing(**declared):
+    class Packing(ReferenceBackend):
+        @hookimpl
+        def capabilities(self):
+            return attrs.evolve(super().capabilities(), **declared)
+
+    return Packing
+
+
+def test_a_cache_is_sized_by_the_bits_that_the_backend_stores(open_llm):
+    settings = {"kv_cache_dtype": "float16", "kv_cache_memory_bytes": 17 * BLOCK_BYTES}
+    assert open_llm(backend=packing(kv_bits=8.5), **settings).kv_cache.num_blocks == 32
+
+
+def test_weights_are_budgeted_by_the_bits_that_the_backend_stores(open_llm):
+    # The tiny model's matrices, but for the embedding, have 166,080 elements, and the rest takes 0.1 MB.
+    backend = packing(weight_bits=8, quantization_remedy="its own packing")
+    with pytest.raises(OutOfMemoryError, match=r"need 0\.3 MB .* or its own packing"):
+        open_llm(backend=backend, backend_options={"memory_bytes": 1000})

@@ -1,5 +1,7 @@
 """What an open device declares about itself. The engine and the conformance suite adapt to it."""
 
+import math
+
 import attrs
 
 from tokenplane import checks
@@ -26,6 +28,8 @@ class Capabilities:
     """Weights stored in one of these keep their width; any other is converted to the first."""
     weight_formats: tuple[QuantFormat, ...] = ()
     """The quantised formats that it can store. A buffer in any other lives on the fallback backend."""
+    quantization_remedy: str = ""
+    """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
     kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_float_dtypes)
     """The first is the default."""
     activation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
@@ -42,6 +46,12 @@ class Capabilities:
     """The values that `BufferSpec.memory` may take."""
     copy_streams: int = attrs.field(default=0, validator=checks.integer(0))
     """How many streams a copy may name."""
+    kv_memories: tuple[str, ...] | None = None
+    """Those that can hold a KV cache. None: all."""
+    weight_bits: float | None = attrs.field(default=None, validator=checks.number(0, above=True, optional=True))
+    """If set, it packs each element of an unquantised `WEIGHT` into so many bits, and the engine budgets for that."""
+    kv_bits: float | None = attrs.field(default=None, validator=checks.number(0, above=True, optional=True))
+    """The same for the KV cache."""
     lazy_memory: bool = False
     """An allocation costs nothing until it is written, so the engine reuses pages before it takes new ones."""
     tied_embeddings: bool = True
@@ -56,6 +66,8 @@ class Capabilities:
     """None: any."""
     max_sequences: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
     """The most sequences in one step."""
+    max_prefill_sequences: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
+    """The most sequences in a prefill step. It needs `mixed_steps=False`."""
     max_rows: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
     """The most rows in one step, padding included."""
     decode_batch_sizes: tuple[int, ...] | None = None
@@ -73,15 +85,30 @@ class Capabilities:
     and in a prefill step each sequence is padded to the same number of rows."""
     chunk_alignment: int = attrs.field(default=1, validator=checks.integer())
     """A prefill chunk starts at a position that is a multiple of this. It needs `mixed_steps=False`."""
+    whole_page_writes: bool = False
+    """A prefill may leave anything finite in the rest of a sequence's last page. A chunk must then start a page,
+    so the block size divides `chunk_alignment`."""
     capture_anytime: bool = True
     """If not, the engine runs every shape, allocates every input, and captures, all before it serves."""
 
     def __attrs_post_init__(self) -> None:
         checks.require(self.chunk_alignment == 1 or not self.mixed_steps, "chunk_alignment needs mixed_steps=False")
         checks.require(
+            self.max_prefill_sequences is None or not self.mixed_steps, "max_prefill_sequences needs mixed_steps=False"
+        )
+        checks.require(
             self.default_block_size % self.block_size_multiple == 0,
             f"default_block_size {self.default_block_size} is not a multiple of {self.block_size_multiple}",
         )
+        checks.require(
+            not self.whole_page_writes or self.chunk_alignment % self.default_block_size == 0,
+            f"whole_page_writes needs a chunk_alignment that default_block_size {self.default_block_size} divides",
+        )
+
+    def stored_bytes(self, spec: BufferSpec) -> int:
+        """What a buffer takes on the device, but for padding."""
+        bits = {Purpose.WEIGHT: self.weight_bits, Purpose.PAGED_KV: self.kv_bits}.get(spec.purpose)
+        return spec.nbytes if bits is None or spec.quantization else math.ceil(math.prod(spec.shape) * bits / 8)
 
     def check_buffer(self, spec: BufferSpec, backend: str) -> None:
         """Raise `UnsupportedError` if `spec` is past a declared limit."""
@@ -96,12 +123,15 @@ class Capabilities:
             among("weight dtype", spec.dtype, self.weight_dtypes)
         if spec.purpose is Purpose.PAGED_KV:
             _, _, block_size, head_size = spec.shape
+            among("KV cache memory", spec.memory, self.kv_memories or self.memories)
             among("KV cache dtype", spec.dtype, self.kv_dtypes)
             among("head size", head_size, self.head_sizes or (head_size,))
-            if block_size % self.block_size_multiple:
+            if block_size % self.block_size_multiple or (self.whole_page_writes and self.chunk_alignment % block_size):
                 raise UnsupportedError(
                     f"block_size {block_size} is not supported by {backend}: "
                     f"use a multiple of {self.block_size_multiple}"
+                    + f" that divides {self.chunk_alignment}"
+                    * self.whole_page_writes
                 )
 
 

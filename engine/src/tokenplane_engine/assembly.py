@@ -22,6 +22,7 @@ def assemble(device: Device, folder: Path, config: ModelConfig, settings: Settin
     max_length, cache_config = settings.context_length(config.max_length), settings.kv_cache_config()
     shapes = Shapes(capabilities, device.name, *settings.step_size(capabilities, device.name, parameter_count(tensors)))
     block_spec(device, config, cache_config)
+    settings.check_quantization(capabilities, device.name)
 
     weights = load_weights(
         device, read_checkpoint(folder), tensors, tied=config.tied_embeddings, quantization=settings.quantization

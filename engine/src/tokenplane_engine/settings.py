@@ -75,6 +75,12 @@ class Settings:
             raise InvalidInputError(f"max_model_len {self.max_model_len} is above the model's limit of {model_limit}")
         return self.max_model_len or model_limit
 
+    def check_quantization(self, capabilities: Capabilities, backend: str) -> None:
+        """Refuse a width that would run on the fallback backend, where the device offers something in its place."""
+        declared = {format.feature for format in capabilities.weight_formats}
+        if self.quantization and self.quantization not in declared and (remedy := capabilities.quantization_remedy):
+            raise UnsupportedError(f"quantization {self.quantization} is not supported by {backend}: use {remedy}")
+
     def step_size(self, capabilities: Capabilities, backend: str, parameters: int) -> tuple[int, int]:
         """The most sequences and the most rows in a step, for a model of so many parameters."""
         most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS

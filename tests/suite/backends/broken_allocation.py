@@ -23,6 +23,26 @@ class LeaksTheCachesPadding(Plain):
 
 
 @caught_by(MEMORY)
+class DeclaresWeightsThatItDoesNotPack(Plain):
+    declared = {"weight_bits": 8.5}  # noqa: RUF012
+
+
+@caught_by(MEMORY)
+class DeclaresACacheThatItDoesNotPack(Plain):
+    declared = {"kv_bits": 8.5}  # noqa: RUF012
+
+
+@caught_by(f"{TRANSFERS}::test_every_memory_declared_for_a_cache_holds_one")
+class DropsWritesToACacheInItsSecondMemory(Plain):
+    declared = {"kv_memories": ("device", "host")}  # noqa: RUF012
+
+    @hookimpl
+    def write(self, buffer, data, start):
+        if (buffer.spec.purpose, buffer.spec.memory) != (Purpose.PAGED_KV, "host"):
+            super().write(buffer, data, start)
+
+
+@caught_by(MEMORY)
 class LeaksWhenAnAllocationFails(Plain):
     @hookimpl
     def allocate(self, spec):

@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 
 from tests.suite.backends.registry import wrong
-from tests.suite.backends.sound import Tiled, held, holding, rounded, run
+from tests.suite.backends.sound import Tiled, fill_last_pages, held, holding, rounded, run
 from tokenplane import PageTableUse, kernels
 
 WRITE, ATTENTION, TREE = "kernels/test_kv_write.py", "kernels/test_attention.py", "kernels/test_tree.py"
@@ -51,6 +51,34 @@ def writes_a_pages_first_token_into_the_page_before(k):
 def truncates_to_bfloat16(k):
     cut = {name: (held(getattr(k, name)).view(np.uint32) & 0xFFFF0000).view(np.float32) for name in ("keys", "values")}
     run(k, **(cut if k.key_cache.dtype == "bfloat16" else {}))
+
+
+@wrong(kernels.KVWrite, WRITE, base=Tiled)
+def fills_the_last_page_with_its_padding_rows(k):
+    fill_last_pages(k, np.nan)
+    run(k)
+
+
+@wrong(kernels.KVWrite, WRITE, base=Tiled, whole_page_writes=False)
+def writes_whole_pages_without_declaring_it(k):
+    fill_last_pages(k, 0)
+    run(k)
+
+
+@wrong(kernels.KVWrite, WRITE, base=Tiled)
+def clears_the_rest_of_a_page_in_decode_too(k):
+    size = k.key_cache.shape[2]
+    for sequence, _, first in spans(k) if k.batch.use is PageTableUse.DECODE else ():
+        held(k.key_cache)[held(k.batch.table)[sequence, first // size], :, first % size :] = 0
+    run(k)
+
+
+@wrong(kernels.PagedAttention, "kernels/test_padding.py", base=Tiled)
+def drops_the_prefills_past_its_limit(k):
+    positions = held(k.batch.positions).copy()
+    if k.batch.use is PageTableUse.PREFILL_READ:
+        positions[3 * len(positions) // k.batch.table.shape[0] :] = -1
+    run(with_batch(k, positions=positions))
 
 
 @wrong(kernels.KVWrite, WRITE)

@@ -49,6 +49,14 @@ def integer_inputs(k, bits, group=None):
     return np.rint(groups / np.where(steps == 0, 1, steps)), steps
 
 
+def fill_last_pages(k, value):
+    """Overwrites the whole of the last page that a prefill writes for each sequence."""
+    if k.batch.use is tp.PageTableUse.PREFILL_WRITE:
+        for sequence, rows, first in k.batch.spans(held(k.batch.positions), held(k.batch.starts)):
+            block = held(k.batch.table)[sequence, k.columns(first, rows.stop - rows.start)][-1]
+            held(k.key_cache)[block] = held(k.value_cache)[block] = value
+
+
 class Plain(ReferenceBackend):
     """The reference, with seams for the others. It takes fused kernels, and is not fit for fallbacks."""
 
@@ -93,7 +101,9 @@ class Tiled(Plain):
         "kv_dtypes": ("bfloat16",), "weight_formats": (), "memories": ("device",), "copy_streams": 0, "finite_kv": True,
         "tied_embeddings": False, "default_block_size": 32, "block_size_multiple": 32, "head_sizes": (32, 64, 128),
         "max_sequences": 8, "max_rows": 256, "decode_batch_sizes": (8,), "prefill_lengths": (64, 128),
-        "mixed_steps": False, "chunk_alignment": 64, "capture_anytime": False,
+        "mixed_steps": False, "chunk_alignment": 64, "capture_anytime": False, "whole_page_writes": True,
+        "max_prefill_sequences": 3, "kv_memories": ("device",), "quantization_remedy": "bfloat16",
+        "weight_bits": 48, "kv_bits": 16,  # The reference keeps a weight as float32 too.
     }  # fmt: skip
 
     def __init__(self, index, options):
@@ -120,11 +130,13 @@ class Tiled(Plain):
             if kernel.x.shape[0] > 256:
                 raise tp.UnsupportedError("too many rows")
             return accumulate(kernel, "bfloat16", 16)
+        if isinstance(kernel, kernels.KVWrite):
+            fill_last_pages(kernel, 7)
         return run(kernel)
 
     def _enforce_limits(self, k):
         sequences, rows = k.batch.table.shape[0], k.batch.positions.shape[0]
-        if sequences > 8:
+        if sequences > (8 if k.batch.use is tp.PageTableUse.DECODE else 3):
             raise tp.UnsupportedError("too many sequences")
         positions, starts = held(k.batch.positions), held(k.batch.starts)
         assert np.array_equal(starts, np.arange(sequences + 1) * (rows // sequences))

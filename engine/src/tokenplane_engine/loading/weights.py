@@ -32,11 +32,12 @@ def load_weights(
         for name, tensor in tensors.items()
         if not (shared and name == HEAD)
     }
-    needed, free = sum(spec.nbytes for spec in specs.values()), device.memory_info().free
+    needed, free = sum(map(device.capabilities.stored_bytes, specs.values())), device.memory_info().free
     if needed > free:
+        remedy = device.capabilities.quantization_remedy or "quantization"
         raise OutOfMemoryError(
             f"the weights need {needed / 1e6:,.1f} MB and {device.name} has {free / 1e6:,.1f} MB free: "
-            "use a smaller model or quantization"
+            f"use a smaller model or {remedy}"
         )
     if quantization and (kept := [n for n, s in specs.items() if len(s.shape) == 2 and not s.quantization]):
         log.warning("%d matrices, such as %s, are not quantised: no group size divides their rows", len(kept), kept[0])

@@ -49,7 +49,7 @@ class KVCache:
         self._device = device
         self._block = block = block_spec(device, model, config)
         self.block_size = size = block.shape[2]
-        self.block_bytes = 2 * model.layers * block.nbytes
+        self.block_bytes = 2 * model.layers * device.capabilities.stored_bytes(block)
         free = device.memory_info(block.memory).free
         blocks = config.num_blocks
         if blocks is None:

@@ -35,8 +35,8 @@ class Shapes:
         self._alignment = alignment = capabilities.chunk_alignment
         self._max_rows = max_rows
         self._max_outputs = max(max_sequences, _MIN_OUTPUTS, alignment)
-        self._prefill_batches = _doublings(1, max_sequences)
-        self._batches = sorted(capabilities.decode_batch_sizes or self._prefill_batches)
+        self._prefill_batches = _doublings(1, min(max_sequences, capabilities.max_prefill_sequences or max_sequences))
+        self._batches = sorted(capabilities.decode_batch_sizes or _doublings(1, max_sequences))
         del self._batches[bisect_left(self._batches, max_sequences) + 1 :]
         self.decode = [Shape(True, size, size, size) for size in self._batches]
         lengths = capabilities.prefill_lengths or _doublings(alignment, max(alignment, max_rows - max_rows % alignment))
@@ -53,7 +53,7 @@ class Shapes:
             max_rows=self._lengths[-1],
             max_outputs=self._max_outputs,
             alignment=alignment,
-            prefill_fits=None if self.mixed else lambda count, rows: self._prefill(count, rows).rows <= max_rows,
+            prefill_fits=None if self.mixed else self._prefill_fits,
         )
 
     def choose(self, chunks: list[Chunk]) -> Shape:
@@ -65,7 +65,7 @@ class Shapes:
     def prefill(self, config: WarmupConfig) -> list[Shape]:
         """The shapes that a warm-up names, cut to the engine's limits."""
         shapes = []
-        for batch in (size for size in config.prefill_batch_sizes if size <= self.limits.max_sequences):
+        for batch in (size for size in config.prefill_batch_sizes if size <= self._prefill_batches[-1]):
             for length in config.prefill_seq_lens or self._default_lengths:
                 length = min(length * batch if self.mixed else length, self._lengths[-1])
                 length = length + -length % self._alignment if self._any_length else _round_up(self._lengths, length)
@@ -90,6 +90,9 @@ class Shapes:
         ]
         shape = min(warm, default=self._prefill(count, length))
         return shape if outputs <= shape.outputs else shape._replace(outputs=self._max_outputs)
+
+    def _prefill_fits(self, count: int, length: int) -> bool:
+        return count <= self._prefill_batches[-1] and self._prefill(count, length).rows <= self._max_rows
 
     def _prefill(self, count: int, length: int) -> Shape:
         """`length` is the whole step's where steps are mixed, and the longest chunk's where they are not."""

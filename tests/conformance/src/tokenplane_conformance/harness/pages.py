@@ -29,7 +29,11 @@ def head_size_near(capabilities: tp.Capabilities, wanted: int) -> int:
 
 
 def block_size_near(capabilities: tp.Capabilities, wanted: int) -> int:
-    return wanted + -wanted % capabilities.block_size_multiple
+    multiple, alignment = capabilities.block_size_multiple, capabilities.chunk_alignment
+    if capabilities.whole_page_writes:
+        sizes = [size for size in range(multiple, alignment + 1, multiple) if alignment % size == 0]
+        return min((size for size in sizes if size >= wanted), default=sizes[-1])
+    return wanted + -wanted % multiple
 
 
 def padded(size: int, buckets: Sequence[int] | None) -> int:
@@ -200,7 +204,7 @@ def fitted(capabilities: tp.Capabilities, chunks: Sequence[tuple[int, int]], *, 
     chunks = chunks[: capabilities.max_sequences]
     if decode:
         return list(chunks[: min(most_rows, max(capabilities.decode_batch_sizes or [most_rows]))])
-    alignment = capabilities.chunk_alignment
+    chunks, alignment = chunks[: capabilities.max_prefill_sequences], capabilities.chunk_alignment
     lengths = [length for length in capabilities.prefill_lengths or () if length <= most_rows]
     longest = max(lengths, default=most_rows - most_rows % alignment)
     chunks = [(first + -first % alignment, min(rows, longest)) for first, rows in chunks]

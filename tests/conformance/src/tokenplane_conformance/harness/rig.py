@@ -11,6 +11,7 @@ import tokenplane as tp
 from tokenplane import Array, Buffer, BufferSpec, Purpose, QuantizedArray, kernels
 from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_conformance.oracle.page_tails import open_page_tails
 from tokenplane_conformance.oracle.precision import Precision
 from tokenplane_conformance.oracle.step import check_step
 from tokenplane_conformance.rules import NotDeclared, RuleBroken, expect
@@ -130,6 +131,8 @@ class Rig:
 
     def verify(self, step: Sequence[kernels.Kernel]) -> None:
         """The device has been given `step`. Scratch is not read, so it is judged by what follows from it."""
+        if self.capabilities.whole_page_writes:
+            open_page_tails(step, self._state)
         check_step(step, self._state, lambda buffer: None if buffer.spec.scratch else self.read(buffer), self.precision)
         written = {buffer for kernel in step for buffer in kernel.writes}
         self.verify_unchanged("a kernel changes nothing but its outputs", written)

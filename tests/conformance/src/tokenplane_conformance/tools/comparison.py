@@ -9,6 +9,7 @@ import attrs
 import tokenplane as tp
 from tokenplane import hookimpl, kernels
 from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_conformance.oracle.page_tails import open_page_tails
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.oracle.step import WrongResult, check_step
 from tokenplane_conformance.rules import RuleBroken
@@ -71,6 +72,8 @@ class KernelJudge:
         if self.divergence is not None:
             return (yield)
         state = {buffer: self._held(buffer) for buffer in kernel.reads}
+        if self._device.capabilities.whole_page_writes:
+            open_page_tails([kernel], state)
         result = yield
         try:
             check_step([kernel], state, self._device.read, self._precision, _KERNEL_MARGIN)

@@ -7,7 +7,7 @@ import tokenplane as tp
 from tokenplane import Purpose, kernels
 from tokenplane_conformance.harness.memory import MIB, exhaust, expect_no_leak, shrink, spec_of
 from tokenplane_conformance.harness.pages import head_size_near
-from tokenplane_conformance.rules import RuleBroken, expect
+from tokenplane_conformance.rules import RuleBroken, expect, needs
 
 
 def test_free_memory_falls_by_what_is_allocated(rig):
@@ -17,6 +17,22 @@ def test_free_memory_falls_by_what_is_allocated(rig):
     after = rig.device.memory_info()
     # Half, since a driver counts in large pages and other programs may free theirs.
     expect(before.free - after.free >= size // 2, "memory_info counts allocations", f"{before}, then {after}")
+
+
+@pytest.mark.parametrize("purpose", ["weight", "paged_kv"])
+def test_packed_buffers_take_the_declared_bits(rig, purpose):
+    capabilities = rig.capabilities
+    page = (2, capabilities.default_block_size, head_size_near(capabilities, 64))
+    bits, shape, dtypes = {
+        "weight": (capabilities.weight_bits, (4096, 4096), capabilities.weight_dtypes),
+        "paged_kv": (capabilities.kv_bits, (4096, *page), capabilities.kv_dtypes),
+    }[purpose]
+    needs(bits, "it declares no packing")
+    before = rig.device.memory_info().free
+    spec = rig.allocate(tp.BufferSpec(shape=shape, dtype=dtypes[0], purpose=Purpose(purpose))).spec
+    taken, declared = before - rig.device.memory_info().free, capabilities.stored_bytes(spec)
+    rule = "a packed buffer takes at most an eighth more than its declared bits"
+    expect(8 * taken <= 9 * declared, rule, f"{spec} took {taken:,} bytes, for {declared:,}")
 
 
 @pytest.mark.parametrize("purpose", ["weight", "activation", "scratch", "paged_kv"])

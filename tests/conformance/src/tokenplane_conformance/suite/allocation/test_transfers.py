@@ -114,6 +114,13 @@ def test_every_declared_memory_holds_data(rig):
     rig.verify_unchanged(KEPT)
 
 
+def test_every_memory_declared_for_a_cache_holds_one(rig):
+    needs(rig.capabilities.kv_memories, "it does not say which memories hold a cache")
+    for memory in rig.capabilities.kv_memories:
+        random_buffer(rig, "paged_kv", memory=memory)
+    rig.verify_unchanged(KEPT)
+
+
 def test_a_copy_on_a_stream_follows_queued_work_and_ends_at_its_event(rig):
     needs(rig.capabilities.copy_streams, "it declares no copy streams")
     device, rows = rig.device, rig.rows(32)

@@ -86,3 +86,14 @@ def test_sequences_past_the_declared_limit_are_refused_or_right(rig):
         batch.load([pool.filled(1, 1, 2)] * count)
         rig.run(batch.attention(batch.activations(pool.random(count), "queries")))
     rig.verify_unchanged("a refused launch changes nothing")
+
+
+def test_prefills_past_the_declared_limit_are_refused_or_right(rig):
+    needs(rig.capabilities.max_prefill_sequences, "it declares no limit on the sequences of a prefill")
+    count = rig.capabilities.max_prefill_sequences + 1
+    with contextlib.suppress(tp.UnsupportedError):
+        pool = Pool(rig, 3, kv_heads=1)
+        batch = Batch(pool, [1] * count, decode=False)
+        batch.load([pool.filled(0, 1, 1)] * count)
+        rig.run(batch.attention(batch.activations(pool.random(count), "queries")))
+    rig.verify_unchanged("a refused launch changes nothing")

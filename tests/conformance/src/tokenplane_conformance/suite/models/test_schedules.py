@@ -92,6 +92,9 @@ def test_under_an_l2_policy(rig, covered):
 @pytest.mark.essential
 @each_width
 def test_quantized_llama(rig, bits):
+    remedy = rig.capabilities.quantization_remedy
+    declared = any(format.bits == bits for format in rig.capabilities.weight_formats)
+    needs(declared or not remedy, f"it offers {remedy} in place of int{bits}")
     crowd(rig, TinyModel(rig, "llama"), quantization=f"int{bits}")
 
 
