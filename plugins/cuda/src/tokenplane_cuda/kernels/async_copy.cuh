@@ -1,0 +1,78 @@
+// Copies from global to shared memory that run beside the threads: cp.async, and TMA from sm_90.
+#pragma once
+
+#include "numbers.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A swizzle repeats every 1024 bytes, so tiles start at such a multiple. The launch gives that much extra.
+DEVICE char* aligned_shared_memory() {
+  extern __shared__ __align__(16) char dynamic_shared[];
+  return dynamic_shared + (-shared_address(dynamic_shared) & 1023);
+}
+
+// The offset of a row's 16-byte chunk, placed so that 8 rows of one column fall in different banks.
+// For rows of 32, 64 and 128 bytes it is TMA's swizzle of that width.
+template <int kRowBytes>
+DEVICE u32 swizzled(u32 row, u32 chunk) {
+  const u32 turn = kRowBytes >= 128 ? row % 8 : row * kRowBytes / 128 % (kRowBytes / 16);
+  return row * kRowBytes + (chunk ^ turn) * 16;
+}
+
+// Fills 16 bytes: the first `bytes` from `base + offset`, and zeros after them.
+DEVICE void copy_async(char* to, const void* base, size_t offset, int bytes) {
+  bytes = max(0, min(bytes, 16));
+  const size_t from = __cvta_generic_to_global(base) + (bytes ? offset : 0);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies, but for its newest `kPending` groups.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+#if __CUDA_ARCH__ >= 900
+// In shared memory. A phase ends when one thread has said how many bytes to expect, and they have all arrived.
+struct TransferBarrier {
+  u64 state;
+
+  // The block must synchronise before another thread uses it.
+  DEVICE void initialize() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+    asm volatile("fence.proxy.async;" ::: "memory");
+  }
+
+  DEVICE void expect(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  DEVICE void await(u32 phase) {
+    u32 done;
+    do {
+      asm volatile(
+          "{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(phase % 2)
+          : "memory");
+    } while (!done);
+  }
+};
+
+// `map` must be a __grid_constant__ parameter. What lies outside the tensor arrives as zeros, and counts as bytes.
+DEVICE void load_tile(char* to, const TensorMap& map, int column, int row, TransferBarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
+          "r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
+#endif

@@ -1,0 +1,86 @@
+// PagedAttention for a step of any layout. The grid is [query tiles, KV heads].
+//
+// A sequence's queries for one KV head are numbered by row and then by head. A block takes 64 of them, and a warp 16.
+#include "attention.cuh"
+
+constexpr int kThreads = 128, kQueries = 64;
+
+struct Mask {
+  const int* data;  // Null if there is none.
+  int columns;      // 0 if there is none.
+
+  DEVICE bool shows(int row, u32 column) const {
+    return column >= columns || data[size_t(row) * columns + column] != 0;
+  }
+
+  // Where the window of a row at `position` starts. It counts only what the row sees.
+  DEVICE int window_start(int row, int position, int step_start, int window) const {
+    if (window > position) return 0;
+    int oldest = max(position - (window - 1), step_start + min(position - step_start, columns));
+    int left = window - 1 - (position - oldest);
+#pragma unroll 1
+    while (left > 0 && oldest > step_start) left -= shows(row, --oldest - step_start);
+    return oldest - left;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_prefill(Attention a, Pages pages, Mask mask) {
+  await_previous_kernel();
+  // Numbered so, each sequence has enough tiles and no table of them is needed. The last, which see most, start first.
+  const auto first_tile = [&](int sequence) { return pages.starts[sequence] * a.group / kQueries + sequence; };
+  const int tile = gridDim.x - 1 - blockIdx.x;
+  const int sequence = pages.find_sequence([&](int s) { return first_tile(s) <= tile; });
+  const int first_row = pages.starts[sequence], end_row = pages.starts[sequence + 1];
+  const int first_query = (tile - first_tile(sequence)) * kQueries;
+  if (first_query < 0) return;
+
+  const auto row_of = [&](int query) { return first_row + u32(first_query + query) / a.group; };
+  const bool is_live = threadIdx.x < kQueries && row_of(threadIdx.x) < end_row && a.positions[row_of(threadIdx.x)] >= 0;
+  const int live = __syncthreads_count(is_live);  // Live rows come first.
+  if (live == 0) return;
+  const auto locate = [&](int query) {
+    const int head = blockIdx.y * a.group + u32(first_query + query) % a.group;
+    return Place{query < live ? int(row_of(query)) : -1, head * a.head_size};
+  };
+  const int step_start = a.positions[first_row];
+  const int earliest = a.positions[row_of(0)], latest = a.positions[row_of(live - 1)];
+  const Span span = {sequence, int(blockIdx.y), max(0, (mask.data ? step_start : earliest) - (a.window - 1)),
+                     latest + 1};
+
+  const int warp_query = 16 * warp_index(), lane_query = warp_query + lane_index() / 4;
+  const Place places[2] = {locate(lane_query), locate(lane_query + 8)};
+  int positions[2], oldest[2];
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    positions[which] = places[which].row < 0 ? -1 : a.positions[places[which].row];
+    oldest[which] = mask.window_start(places[which].row, positions[which], step_start, a.window);
+  }
+
+  char* const stages = aligned_shared_memory();
+  char* const queries = stages + 2 * kStageBytes;
+  RunningSoftmax softmax;
+  walk_tiles<kThreads>(
+      stages, pages, a.head_size, span, [&] { load_queries<kQueries, kThreads>(queries, a, locate); },
+      [&](const char* stage, int first) {
+        if (warp_query >= live) return;
+        const int last = first + kKeys - 1;
+        const bool hides_some = last > earliest || latest - first >= a.window || (mask.data && last >= step_start);
+        softmax.attend<kKeys>(queries, warp_query, stage, 0, a.scale, hides_some, [&](int which, int key) {
+          const int at = first + key;
+          if (at > positions[which] || at < oldest[which]) return false;
+          return at == positions[which] || mask.shows(places[which].row, at - step_start);
+        });
+      });
+
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const float inverse = 1 / reduce_lanes<4>(softmax.totals[which], Sum{});
+    if (places[which].row < 0) continue;
+#pragma unroll
+    for (int i = 0; i < kHead / 8; ++i) {
+      const Floats<4>& sums = softmax.sums[i];
+      store_pair(a, places[which], 8 * i + lane_index() % 4 * 2, sums[2 * which] * inverse,
+                 sums[2 * which + 1] * inverse);
+    }
+  }
+}

@@ -1,0 +1,69 @@
+// How threads, blocks and consecutive kernels work together.
+#pragma once
+
+#include "numbers.cuh"
+
+constexpr u32 kWholeWarp = 0xffffffff;
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
+
+// From sm_90 a kernel may start while the one before it still runs. Every thread must call this before it returns or
+// touches anything but a weight. It then lets the next kernel start, so at most two overlap.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// The rows of a row-by-row kernel.
+struct Rows {
+  const int* live_count;  // Null if all are live.
+  int count;
+
+  DEVICE int live() const { return live_count ? *live_count : count; }
+};
+
+struct Sum {
+  DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Largest {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
+};
+
+// Over each run of `kLanes` lanes. All of them get the result.
+template <int kLanes, typename T, typename Combine>
+DEVICE T reduce_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(kWholeWarp, value, step));
+  return value;
+}
+
+template <typename T, typename Combine>
+DEVICE T reduce_block(T value, T neutral, Combine combine) {
+  __shared__ T of_warp[32];
+  value = reduce_lanes<32>(value, combine);
+  if (lane_index() == 0) of_warp[warp_index()] = value;
+  __syncthreads();
+  value = lane_index() < blockDim.x / 32 ? of_warp[lane_index()] : neutral;
+  __syncthreads();
+  return reduce_lanes<32>(value, combine);
+}
+
+// Where the blocks that split one job leave their parts. Every counter is 0 between kernels.
+struct Workspace {
+  void* parts;
+  u32* counters;
+
+  // True in the last of the job's blocks to get here, which may then read all their parts with `__ldcg`.
+  DEVICE bool finishes(int job, int blocks) const {
+    __threadfence();
+    __syncthreads();
+    const bool last = threadIdx.x == 0 && atomicInc(counters + job, blocks - 1) == blocks - 1;
+    __threadfence();
+    return __syncthreads_count(last);
+  }
+};

@@ -1,0 +1,34 @@
+// Loops that reach the card's limits, for benchmarks. Their results are stored only so that they are not compiled away.
+#include "tensor_core.cuh"
+
+// `count` is a multiple of four times the threads.
+extern "C" __global__ void read_memory(const Chunk* data, int count, u32* sink) {
+  await_previous_kernel();
+  const int threads = gridDim.x * blockDim.x;
+  u32 folded = 0;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += 4 * threads) {
+#pragma unroll
+    for (int load = 0; load < 4; ++load) {
+      const Chunk chunk = data[i + load * threads];
+      folded ^= chunk[0] ^ chunk[1] ^ chunk[2] ^ chunk[3];
+    }
+  }
+  if (folded == 1) *sink = folded;
+}
+
+// Each warp does 8 independent products a round.
+extern "C" __global__ void multiply_in_registers(int rounds, u32* sink) {
+  await_previous_kernel();
+  constexpr u32 kOne = Bfloat16::kOne;
+  Floats<4> sums[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i] = {float(i)};
+  for (int round = 0; round < rounds; ++round) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) multiply_add(Bfloat16{}, sums[i], {kOne, kOne, kOne, kOne}, kOne, kOne);
+  }
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) total += sums[i][0];
+  if (total < 0) *sink = 1;
+}

@@ -1,0 +1,42 @@
+// A weight matrix as it is stored.
+//
+// 16-bit rows are padded with zeros to 16 bytes. Integers are stored unsigned, with 128 or 8 added. Of the eight 4-bit
+// ones in a word, the even ones fill its low half and the odd ones its high half, so one mask takes out a pair.
+#pragma once
+
+#include "numbers.cuh"
+
+struct Weights {
+  const char* data;
+  const u16* scales;  // float16 [rows, groups].
+  int row_bytes;
+  int groups;
+  int group_shift;  // A group has 1 << group_shift columns, and at least 32.
+  int rows;
+
+  // 0 outside the matrix.
+  DEVICE float scale(int row, int column) const {
+    const int group = column >> group_shift;
+    return row < rows && group < groups ? Float16::widen(__ldg(scales + size_t(row) * groups + group)) : 0;
+  }
+};
+
+// Byte `index` of `word`, times `scale`. The byte is placed in the mantissa of 32768, which avoids a slow conversion.
+DEVICE float scaled_byte(u32 word, int index, float scale) {
+  return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 | index << 4)), scale, -(32768 + 128) * scale);
+}
+
+// The pair of weights at `index` in `word`, as the tensor cores take it.
+template <typename Half, int kBits>
+DEVICE u32 weight_pair(u32 word, int index, float scale) {
+  if constexpr (kBits == 16) {
+    return word;
+  } else if constexpr (kBits == 8) {
+    return Half::pack(scaled_byte(word, 2 * index, scale), scaled_byte(word, 2 * index + 1, scale));
+  } else {
+    constexpr u32 kSigns = 0x80008000;
+    const u32 offset = (word >> 4 * index & 0x000f000f) | Half::kUnitStep;
+    const u32 integers = Half::fma(offset, Half::kOne, Half::kUnitStep | 0x00080008 | kSigns);
+    return Half::fma(integers, Half::pack(scale, scale), kSigns);
+  }
+}

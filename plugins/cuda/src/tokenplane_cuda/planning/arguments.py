@@ -1,0 +1,60 @@
+"""The bytes of the kernels' parameters. Each function is named after its type in `kernels/`."""
+
+import struct
+
+import numpy as np
+
+import tokenplane as tp
+from tokenplane import kernels
+from tokenplane_cuda.layouts import Quantized
+
+HALF_TYPES = {"bfloat16": "Bfloat16", "float16": "Float16"}
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def ints(*values: int) -> bytes:
+    try:
+        return struct.pack(f"{len(values)}i", *values)
+    except struct.error:
+        raise tp.UnsupportedError(f"the kernels count in 32 bits, which do not hold all of {values}") from None
+
+
+def real(value: float) -> bytes:
+    return struct.pack("f", min(value, _LARGEST_FLOAT))
+
+
+def pointer(to: tp.Buffer | int | None) -> bytes:
+    return struct.pack("Q", to.handle.address if isinstance(to, tp.Buffer) else to or 0)
+
+
+def record(*fields: bytes) -> bytes:
+    """A struct whose pointers come first, so that its only padding is at its end."""
+    packed = b"".join(fields)
+    return packed + bytes(-len(packed) % 8)
+
+
+def matrix(buffer: tp.Buffer | None) -> bytes:
+    if buffer is None:
+        return bytes(16)
+    return pointer(buffer) + ints(buffer.handle.layout.pitch, DTYPE_CODES[buffer.dtype])
+
+
+def rows(count: int, live: tp.Buffer | None) -> bytes:
+    return record(pointer(live), ints(count))
+
+
+def weights(buffer: tp.Buffer) -> bytes:
+    layout = buffer.handle.layout
+    if not isinstance(layout, Quantized):
+        return pointer(buffer) + pointer(None) + ints(layout.row_bytes, 0, 0, buffer.shape[0])
+    scales, group_shift = buffer.handle.address + layout.scales_offset, layout.format.group_size.bit_length() - 1
+    return pointer(buffer) + pointer(scales) + ints(layout.row_bytes, layout.groups, group_shift, buffer.shape[0])
+
+
+def pages(kernel: kernels.PagedKernel | None) -> bytes:
+    if kernel is None:
+        return bytes(64)
+    batch, (_, kv_heads, block_size, _) = kernel.batch, kernel.key_cache.shape
+    caches = matrix(kernel.key_cache) + matrix(kernel.value_cache)
+    return caches + pointer(batch.starts) + pointer(batch.table) + ints(*batch.table.shape, kv_heads, block_size)

@@ -1,0 +1,82 @@
+"""Lookups, norms and element-by-element kernels. They take any float dtypes, and are each compiled once."""
+
+import tokenplane as tp
+from tokenplane import kernels
+from tokenplane_cuda.compiler import Unit
+from tokenplane_cuda.launches import Call
+from tokenplane_cuda.layouts import round_up
+from tokenplane_cuda.planning.arguments import ints, matrix, pointer, real, rows, weights
+from tokenplane_cuda.planning.site import Site
+
+_THREADS = 128
+_FUNCTIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")  # As `Function` in elementwise.cu.
+
+
+def embedding(k: kernels.Embedding, site: Site) -> list[Call]:
+    return _lookup(k, k.table, k.ids)
+
+
+def gather(k: kernels.Gather, site: Site) -> list[Call]:
+    return _lookup(k, k.x, k.indices)
+
+
+def rms_norm(k: kernels.RmsNorm, site: Site) -> list[Call]:
+    return _norm(k, k.x, None)
+
+
+def add_rms_norm(k: kernels.AddRmsNorm, site: Site) -> list[Call]:
+    return _norm(k.norm, k.add.x, k.add.y)
+
+
+def activation(k: kernels.Activation, site: Site) -> list[Call]:
+    return _elementwise(k, k.x, k.function, None)
+
+
+def binary(k: kernels.Add | kernels.Multiply, site: Site) -> list[Call]:
+    return _elementwise(k, k.x, None, k.y)
+
+
+def gated_activation(k: kernels.GatedActivation, site: Site) -> list[Call]:
+    return _elementwise(k.multiply, k.activation.x, k.activation.function, k.multiply.y)
+
+
+def _lookup(k: kernels.RowKernel, table: tp.Buffer, indices: tp.Buffer) -> list[Call]:
+    (count, width), format = k.out.shape, table.spec.quantization
+    source = (weights(table), ints(format.bits)) if format else (matrix(table),)
+    return [
+        Call(
+            unit=Unit("lookup.cu"),
+            function="dequantize_rows" if format else "copy_rows",
+            grid=(count, -(-width // (8 * _THREADS))),
+            threads=_THREADS,
+            arguments=(*source, pointer(indices), matrix(k.out), rows(count, k.live)),
+        )
+    ]
+
+
+def _norm(k: kernels.RmsNorm, x: tp.Buffer, addend: tp.Buffer | None) -> list[Call]:
+    (count, width), (size,) = k.x.shape, k.weight.shape
+    norm = b"".join(map(matrix, (x, addend, k.x, k.weight, k.out))) + ints(size) + real(k.eps)
+    return [
+        Call(
+            unit=Unit("norm.cu"),
+            function="rms_norm",
+            grid=(count * (width // size),),
+            threads=min(1024, round_up(size if size % 8 else size // 8, 32)),
+            arguments=(norm, ints(width // size), rows(count, k.live)),
+        )
+    ]
+
+
+def _elementwise(k: kernels.RowKernel, x: tp.Buffer, function: str | None, y: tp.Buffer | None) -> list[Call]:
+    count, width = x.shape
+    code, multiplies = ints(_FUNCTIONS.index(function)), ints(isinstance(k, kernels.Multiply))
+    return [
+        Call(
+            unit=Unit("elementwise.cu"),
+            function="elementwise",
+            grid=(-(-count * round_up(width, 8) // (8 * _THREADS)),),
+            threads=_THREADS,
+            arguments=(matrix(x), code, matrix(y), multiplies, matrix(k.out), rows(count, k.live)),
+        )
+    ]

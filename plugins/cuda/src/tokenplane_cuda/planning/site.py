@@ -1,0 +1,31 @@
+"""What planning needs to know of the device."""
+
+import attrs
+
+from tokenplane_cuda.cards import Card
+from tokenplane_cuda.planning.arguments import pointer
+
+COUNTERS = 1024
+COUNTER_BYTES = 4 * COUNTERS
+PART_BYTES = 8 << 20
+
+
+@attrs.frozen
+class Site:
+    card: Card
+    workspace_address: int
+    """Of the counters, then the parts. Kernels run one after another, so all share them."""
+
+    @property
+    def parts_address(self) -> int:
+        return self.workspace_address + COUNTER_BYTES
+
+    @property
+    def workspace(self) -> bytes:
+        return pointer(self.parts_address) + pointer(self.workspace_address)
+
+    def splits(self, jobs: int, *, most: int, part_bytes: int) -> int:
+        """Into how many blocks to split each job, for two blocks a multiprocessor."""
+        if jobs > COUNTERS:
+            return 1
+        return max(1, min(-(-2 * self.card.multiprocessors // jobs), most, PART_BYTES // (jobs * part_bytes)))
