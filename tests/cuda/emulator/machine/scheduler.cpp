@@ -1,0 +1,226 @@
+// Runs a grid: its blocks one at a time, and each warp until it has to wait. Also the interface that library.py
+// declares.
+#include <algorithm>
+#include <bit>
+#include <climits>
+
+#include "machine.h"
+
+void Warp::assign(const Instruction& in, int index, const Register& values, u32 lanes) {
+  Register& target = operand(in, index);
+  if (lanes == kAllLanes) {
+    target = values;
+  } else {
+    for (u64 lane = 0; lane < kLanes; ++lane) target[lane] = u64{lanes} >> lane & 1 ? values[lane] : target[lane];
+  }
+}
+
+namespace {
+
+// The first registers, in the order of SPECIAL_REGISTERS in ptx.py. The literals follow them.
+enum Special { kThread = 0, kThreads = 1, kBlock = 2, kBlocks = 5, kSpecials = 8 };
+
+struct Program {
+  std::vector<Instruction> code;
+  std::vector<u64> literals;
+  int register_count;
+  std::vector<SharedMemory::Range> shared;       // The last is the dynamic part.
+  std::vector<std::vector<Register>> registers;  // For each warp. They are kept, since filling in literals is slow.
+};
+
+struct Position {
+  u32 block[3];
+  int warp, instruction;
+} position;
+
+u32 lanes_where(const Register& predicate) {
+  u64 lanes = 0;
+  for (u64 lane = 0; lane < kLanes; ++lane) lanes |= (predicate[lane] & 1) << lane;
+  return lanes;
+}
+
+// Joins paths that have met. Returns the one to run, which is the furthest behind, and where it meets another.
+Warp::Path* choose_path(Warp& warp, int& meeting) {
+  auto& paths = warp.paths;
+  std::erase_if(paths, [](const Warp::Path& path) { return !path.lanes; });
+  std::sort(paths.begin(), paths.end(), [](const auto& a, const auto& b) { return a.next < b.next; });
+  for (size_t i = paths.size(); i-- > 1;) {
+    if (paths[i].next != paths[i - 1].next) continue;
+    paths[i - 1] = {paths[i].next, paths[i].lanes | paths[i - 1].lanes};
+    paths.erase(paths.begin() + i);
+  }
+  const auto chosen = std::find_if(paths.begin(), paths.end(), [](const auto& path) { return !path.parked; });
+  if (chosen == paths.end()) return nullptr;
+  meeting = chosen + 1 == paths.end() ? INT_MAX : chosen[1].next;
+  return &*chosen;
+}
+
+// Runs up to a branch, a wait or the meeting. Returns whether any instruction ran.
+bool run_path(Warp& warp, Warp::Path& path, int meeting, const std::vector<Instruction>& code) {
+  for (const int first = path.next; path.next != meeting; ++path.next) {
+    const Instruction& in = code[position.instruction = path.next];
+    u32 lanes = path.lanes;
+    if (in.guard >= 0) lanes &= lanes_where(warp.registers[in.guard]) ^ (in.guard_is_negated ? kAllLanes : 0);
+    if (!lanes) continue;
+    const Flow flow = in.opcode->flow;
+    if (flow == Flow::kBranch || flow == Flow::kExit) {
+      if (flow == Flow::kExit && warp.block->overlaps && (lanes & ~warp.awaited_previous_kernel)) {
+        throw Fault{"a thread returns before griddepcontrol.wait, so the next kernel may overtake the previous one"};
+      }
+      path = {path.next + 1, path.lanes & ~lanes};
+      if (flow == Flow::kBranch) warp.paths.push_back({in.operands[0], lanes});
+      return true;
+    }
+    if (flow != Flow::kPlain && lanes != kAllLanes) {
+      warp.stalled = true;
+    } else if (flow == Flow::kBarrier) {
+      warp.barrier = &in;
+      ++path.next;
+      return true;
+    } else {
+      in.opcode->run(warp, in, lanes);
+    }
+    if (warp.stalled) {
+      warp.stalled = false;
+      path.parked = true;
+      return path.next != first;
+    }
+  }
+  return true;
+}
+
+bool run_warp(Warp& warp, const std::vector<Instruction>& code) {
+  bool progressed = false;
+  for (Warp::Path& path : warp.paths) path.parked = false;
+  int meeting;
+  while (Warp::Path* path = warp.barrier ? nullptr : choose_path(warp, meeting)) {
+    progressed |= run_path(warp, *path, meeting, code);
+  }
+  return progressed;
+}
+
+// bar.red.popc count, 0, predicate also counts. Afterwards every warp knows of the copies that any has waited for.
+void release_barrier(Block& block) {
+  Register votes = {};
+  Phases seen;
+  for (Warp& warp : block.warps) {
+    if (warp.barrier->opcode->count) votes[0] += std::popcount(lanes_where(warp.operand(*warp.barrier, 2)));
+    for (const auto& [barrier, phases] : warp.phases_seen) seen[barrier] = std::max(seen[barrier], phases);
+  }
+  votes.fill(votes[0]);
+  for (Warp& warp : block.warps) {
+    if (warp.barrier->opcode->count) warp.operand(*warp.barrier, 0) = votes;
+    warp.phases_seen = seen;
+    warp.barrier = nullptr;
+  }
+  block.shared.pass_barrier();
+}
+
+void require_copies_finished(const Block& block) {
+  for (const auto& [address, barrier] : block.barriers) {
+    const auto has_seen = [&, at = address, needed = barrier.phases_needed](const Warp& warp) {
+      return warp.phases_seen.contains(at) && warp.phases_seen.at(at) >= needed;
+    };
+    if (barrier.phases_needed && std::ranges::none_of(block.warps, has_seen))
+      throw Fault{"a block ends with a bulk copy in flight"};
+  }
+}
+
+void run_block(Block& block, const Program& program) {
+  while (true) {
+    bool progressed = false;
+    size_t waiting = 0, finished = 0;
+    for (Warp& warp : block.warps) {
+      position.warp = warp.first_thread / kLanes;
+      progressed |= run_warp(warp, program.code);
+      waiting += warp.barrier != nullptr;
+      finished += warp.paths.empty();
+    }
+    if (finished == block.warps.size()) return require_copies_finished(block);
+    if (waiting == block.warps.size()) {
+      release_barrier(block);
+    } else if (!progressed) {
+      throw Fault{
+          "deadlock: some threads never reach a barrier or a warp-wide instruction, or an mbarrier never completes"};
+    }
+  }
+}
+
+void start_block(Block& block, Program& program, const u32* grid, u32 threads) {
+  block.shared.begin_block(program.shared);
+  block.barriers.clear();
+  block.warps.clear();
+  block.warps.resize(threads / kLanes);
+  for (size_t index = 0; index < block.warps.size(); ++index) {
+    if (index == program.registers.size()) {
+      auto& added = program.registers.emplace_back(program.register_count);
+      for (int lane = 0; lane < kLanes; ++lane) added[kThread][lane] = index * kLanes + lane;
+      for (size_t i = 0; i < program.literals.size(); ++i) added[kSpecials + i].fill(program.literals[i]);
+    }
+    Warp& warp = block.warps[index];
+    warp.block = &block;
+    warp.registers = program.registers[index].data();
+    warp.first_thread = index * kLanes;
+    warp.paths = {{0, kAllLanes}};
+    warp.registers[kThreads].fill(threads);
+    for (int axis = 0; axis < 3; ++axis) {
+      warp.registers[kBlock + axis].fill(position.block[axis]);
+      warp.registers[kBlocks + axis].fill(grid[axis]);
+    }
+  }
+}
+
+Opcodes all_opcodes() {
+  Opcodes table;
+  for (const auto add : {add_arithmetic, add_loads_and_stores, add_warp_operations, add_async_copies}) add(table);
+  table["bra"] = table["bra.uni"] = {.flow = Flow::kBranch};
+  table["ret"] = {.flow = Flow::kExit};
+  table["bar.sync"] = {.flow = Flow::kBarrier, .count = 0};
+  table["bar.red.popc.u32"] = {.flow = Flow::kBarrier, .count = 1};
+  return table;
+}
+
+}  // namespace
+
+extern "C" {
+
+const Opcode* machine_opcode(const char* name) {
+  static const Opcodes table = all_opcodes();
+  const auto found = table.find(name);
+  return found == table.end() ? nullptr : &found->second;
+}
+
+void machine_map(u64 address, u64 size) { allocations()[address + size] = {address, address + size}; }
+void machine_unmap(u64 address, u64 size) { allocations().erase(address + size); }
+
+Program* machine_load(const Instruction* code, int length, const u64* literals, int literal_count, int registers,
+                      const SharedMemory::Range* shared, int ranges) {
+  return new Program{
+      {code, code + length}, {literals, literals + literal_count}, registers, {shared, shared + ranges}, {}};
+}
+
+void machine_unload(Program* program) { delete program; }
+
+// Returns null, or what went wrong, with the block's three indices, the warp and the instruction in `where`.
+const char* machine_run(Program* program, const u32* grid, u32 threads, u32 dynamic_bytes, const uint8_t* parameters,
+                        u64 parameter_bytes, int overlaps, Position* where) {
+  static Block block;
+  static std::string fault;
+  block.parameters = parameters;
+  block.parameter_bytes = parameter_bytes;
+  block.overlaps = overlaps;
+  program->shared.back().end = program->shared.back().begin + dynamic_bytes;
+  try {
+    // Backwards, since a kernel that depends on the order most likely expects the other one.
+    for (u64 index = u64{grid[0]} * grid[1] * grid[2]; index-- > 0;) {
+      position = {{u32(index % grid[0]), u32(index / grid[0] % grid[1]), u32(index / grid[0] / grid[1])}, 0, 0};
+      start_block(block, *program, grid, threads);
+      run_block(block, *program);
+    }
+    return nullptr;
+  } catch (const Fault& error) {
+    *where = position;
+    return (fault = error.what).c_str();
+  }
+}
+}
