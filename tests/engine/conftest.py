@@ -19,11 +19,12 @@ def editable(tiny, tmp_path):
 
 @pytest.fixture
 def open_llm(tiny):
-    """Opens engines, by default over the tiny model on cpu, and closes them after the test."""
+    """Opens engines, by default over the tiny model on one thread of cpu, and closes them after the test."""
     opened = []
 
     def make(model=tiny, **settings):
-        opened.append(LLM(model, **{"backend": "cpu"} | settings))
+        usual = {} if "backend" in settings else {"backend": "cpu", "threads": 1}
+        opened.append(LLM(model, **usual | settings))
         return opened[-1]
 
     yield make

@@ -91,6 +91,10 @@ class Fault:
     def replay_trace(self):
         self._strike("replay_trace")
 
+    @hookimpl
+    def copy(self):
+        self._strike("copy")
+
 
 class Script:
     """Makes a greedy request say the given tokens."""
@@ -143,7 +147,7 @@ class Rigid(ReferenceBackend):
 
     @hookimpl
     def allocate(self, spec):
-        assert spec.scratch or not self.captured, f"{spec} was made after a capture"
+        assert spec.scratch or spec.memory == "host" or not self.captured, f"{spec} was made after a capture"
         return super().allocate(spec)
 
     @hookimpl

@@ -33,7 +33,20 @@ def test_a_quantised_model_is_transformers_over_the_rounded_weights(open_llm, tm
             assert formats[name].feature == ("int8" if "embed" in name else quantization)
             tensor.data = torch.tensor(quantize(tensor.detach().numpy(), formats[name]).dequantize())
     ids = random_tokens(60)
-    np.testing.assert_allclose(engine_logprobs(llm, ids), oracle_logprobs(model, ids), atol=3e-3)
+    expected = oracle_logprobs(model, ids)
+    allowed = 3e-3
+    if bits := llm.device.capabilities.quantized_activation_bits:
+        # A backend that rounds its inputs may be no further off than transformers is with inputs rounded so.
+        for module in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], bits))
+        allowed = np.abs(oracle_logprobs(model, ids) - expected).max()
+    np.testing.assert_allclose(engine_logprobs(llm, ids), expected, atol=allowed)
+
+
+def rounded(x, bits):
+    groups = x.unflatten(-1, (-1, 32))
+    step = groups.abs().amax(-1, keepdim=True) / 2 ** (bits - 1)
+    return ((groups / step).round() * step).flatten(-2)
 
 
 def test_a_matrix_that_no_group_divides_keeps_its_width_and_says_so(open_llm, tmp_path, caplog):

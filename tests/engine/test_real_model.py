@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from tests.engine.test_beams import transformers_beams
+from tests.engine.tiny_adapters import adapted, save_adapter
 from tests.engine.tiny_models import SMOLLM, greedy, oracle, oracle_logprobs
 from tokenplane_engine import LLM, SamplingParams
 
@@ -36,9 +38,8 @@ def llm(request):
         yield llm
 
 
-def test_log_probabilities_match_at_every_position(llm, passage):
-    ids, expected = passage
-    (result,) = llm.generate([ids], greedy(1, prompt_logprobs=5))
+def assert_close(llm, ids, expected, **more):
+    (result,) = llm.generate([ids], greedy(1, prompt_logprobs=5), **more)
     rows = result.prompt_logprobs
     assert rows[0] is None
     errors = np.array([abs(rows[at][ids[at]] - expected[at - 1, ids[at]]) for at in range(1, 701)])
@@ -46,6 +47,31 @@ def test_log_probabilities_match_at_every_position(llm, passage):
     print(f"{llm.backend}: worst {errors.max():.5f}, mean {errors.mean():.6f}")
     assert max(likeliest) < 0.03
     assert errors.mean() < 0.002
+
+
+def test_log_probabilities_match_at_every_position(llm, passage):
+    assert_close(llm, *passage)
+
+
+def test_they_match_pefts_under_an_adapter(passage, tmp_path):
+    (ids, plain), folder = passage, save_adapter(SMOLLM, tmp_path, r=16, strength=0.03)
+    expected = oracle_logprobs(adapted(SMOLLM, folder), ids)
+    assert np.abs(expected - plain).mean() > 0.1
+    with LLM(SMOLLM, backend="cpu", max_lora_rank=16, fallback=False) as llm:
+        assert_close(llm, ids, expected, lora=folder)
+
+
+def test_beams_match(tokenizer, model):
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    short = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "What is the capital of France?"}], add_generation_prompt=True, return_dict=False
+    )
+    with LLM(SMOLLM, backend="cpu") as llm:
+        results = llm.generate([prompt, short], SamplingParams(beam_width=4, max_tokens=14))
+    for result in results:
+        tokens, scores = transformers_beams(model, result.prompt_token_ids, 4, 14, [tokenizer.eos_token_id])
+        assert [output.token_ids for output in result.outputs] == tokens
+        assert [output.score for output in result.outputs] == pytest.approx(scores, abs=0.002)
 
 
 def test_a_greedy_chat_matches(llm, tokenizer, model):

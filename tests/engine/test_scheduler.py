@@ -58,32 +58,49 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.remove(sequence, spoiled=spoiled)
 
     @precondition(lambda self: self.live)
-    @rule(times=st.integers(1, 6))
-    def steps(self, times):
+    @rule(times=st.integers(1, 6), children=st.integers(0, 3), guesses=st.integers(0, 5))
+    def steps(self, times, children, guesses):
         for _ in range(times):
             if self.live:
-                self.step()
+                self.step(children, guesses)
 
-    def step(self):
+    def step(self, children=0, guesses=0):
         chunks, limits = self.scheduler.schedule(), self.limits
+        while self.scheduler.copies:
+            source, target = self.scheduler.copies.pop(0)
+            self.slots.update({(target, at): self.slots.get((source, at)) for at in range(self.size)})
         assert 0 < len(chunks) <= limits.max_sequences
         assert sum(chunk.rows for chunk in chunks) <= limits.max_rows
         assert sum(chunk.outputs for chunk in chunks) <= limits.max_outputs
         holders = self.holders()
-        for sequence, start, rows, outputs in chunks:
+        for sequence, start, rows, outputs, _ in chunks:
             assert rows == 1 or start % limits.alignment == 0
             assert outputs == max(0, start + rows - sequence.logits_from) <= rows
             for position in range(start, start + rows):
                 assert holders[sequence.pages[position // self.size]] == 1, "a shared page was written"
                 self.slots[self.slot(sequence, position)] = self.prefix(sequence, position)
+        for chunk in chunks:  # Guesses are written past the tokens, and then rejected.
+            length = min(len(chunk.sequence.tokens) + guesses, self.capacity)
+            if guesses and self.scheduler.reserve(chunk.sequence, length):
+                for position in range(len(chunk.sequence.tokens), length):
+                    assert self.holders()[chunk.sequence.pages[position // self.size]] == 1
+                    self.slots[self.slot(chunk.sequence, position)] = "guess"
         self.scheduler.commit(chunks)
-        for sequence, start, rows, outputs in chunks:
+        forks, ended = [], []
+        for sequence, start, rows, outputs, _ in chunks:
             sequence.logits_from += outputs
             if start + rows == len(sequence.tokens):
+                last = len(sequence.tokens) + 1 == self.live[sequence][1]
+                for token in range(0 if last or len(self.live) > 8 else children):
+                    forks.append((sequence, child := sequence.branch()))
+                    child.append(token % 2)
+                    self.live[child] = self.live[sequence]
                 sequence.append(sum(sequence.tokens) % 2)
-                if len(sequence.tokens) == self.live[sequence][1]:
-                    del self.live[sequence]
-                    self.scheduler.remove(sequence)
+                if last or children == 3:
+                    ended.append(sequence)
+        self.scheduler.branch(forks, ended)
+        for sequence in ended:
+            del self.live[sequence]
 
     @invariant()
     def no_page_is_leaked(self):

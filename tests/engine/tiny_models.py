@@ -66,9 +66,9 @@ def oracle_logprobs(model, ids):
     return oracle_logits(model, ids).log_softmax(-1).numpy()
 
 
-def engine_logprobs(llm, ids):
+def engine_logprobs(llm, ids, **more):
     """[positions, vocabulary], as `oracle_logprobs`."""
-    (result,) = llm.generate([ids], greedy(1, logprobs=VOCAB, prompt_logprobs=VOCAB))
+    (result,) = llm.generate([ids], greedy(1, logprobs=VOCAB, prompt_logprobs=VOCAB), **more)
     rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
     return np.array([[row[token] for token in range(VOCAB)] for row in rows])
 

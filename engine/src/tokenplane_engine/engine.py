@@ -1,80 +1,92 @@
-"""One step after another: schedule, run, sample. It has no thread of its own."""
+"""One step after another: schedule, guess, run, decode. It has no thread of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from tokenplane import Device, DeviceLostError, TokenplaneError
-from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.decoding.batch import assemble
+from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import Stats
 from tokenplane_engine.request import Request
 from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.scheduler import Scheduler
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+
+if TYPE_CHECKING:
+    from tokenplane_engine.adapters.cache import AdapterCache
+    from tokenplane_engine.speculation.speculator import Speculator
 
 
 class Engine:
-    def __init__(self, device: Device, cache: KVCache, scheduler: Scheduler, runner: Runner) -> None:
+    """A failure ends the requests that it touches. Only a lost device is raised."""
+
+    def __init__(
+        self,
+        device: Device,
+        cache: KVCache,
+        scheduler: Scheduler,
+        runner: Runner,
+        adapters: AdapterCache | None,
+        speculator: Speculator | None,
+    ) -> None:
         self.cache = cache
         self.runner = runner
+        self.adapters = adapters
         self._device = device
         self._scheduler = scheduler
-        self._active: dict[Sequence, tuple[Request, Completion]] = {}
+        self._speculator = speculator
+        self._owners: dict[Sequence, Request] = {}
+        self._loading: dict[Request, None] = {}  # They join the scheduler once their adapter is on the host.
         self._steps = self._computed_tokens = self._generated_tokens = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._active)
+        return bool(self._owners)
 
     def add(self, requests: list[Request]) -> None:
         for request in requests:
-            for completion in request.completions:
-                self._active[completion.sequence] = (request, completion)
-                self._scheduler.add(completion.sequence)
+            try:
+                ready = not (self.adapters and request.adapter) or self.adapters.hold(request.adapter)
+            except TokenplaneError as error:
+                request.finish(error)
+                continue
+            self._adopt(request, request.prompt)
+            if ready:
+                self._scheduler.add(request.prompt)
+            else:
+                self._loading[request] = None
 
     def cancel(self, requests: list[Request]) -> None:
         for request in requests:
-            for completion in request.completions:
-                if completion.sequence in self._active:
-                    completion.cancel()
-                    self._retire(completion.sequence)
+            if request.sequences:
+                request.strategy.cancel()
+                self._finish(request)
 
     def step(self) -> None:
-        """A failure ends the requests that it touches. Only a lost device is raised."""
-        chunks = self._scheduler.schedule()
-        members = [self._active[chunk.sequence] for chunk in chunks]
-        path, temperatures = Path.LOGITS, []
-        for chunk, (_, completion) in zip(chunks, members, strict=True):
-            path = max(path, completion.sampler.path(chunk.sequence.tokens))
-            temperatures += [completion.sampler.rule.temperature] * chunk.outputs
-        try:
-            results = self.runner.run(chunks, path, temperatures)
-        except Exception as error:
-            for request, _ in members:
-                self._fail(request, error)
+        if self._loading:
+            self._start_loaded()
+        if not (chunks := self._schedule()):
+            if self.adapters:
+                self.adapters.wait()
             return
-        self._scheduler.commit(chunks)
-        self._steps += 1
-        row = 0
-        for chunk, (request, completion) in zip(chunks, members, strict=True):
-            self._computed_tokens += chunk.rows
-            try:
-                if chunk.outputs and request.outcome is None:
-                    self._generated_tokens += completion.advance(chunk, results, row)
-                    if completion.finish_reason:
-                        self._retire(chunk.sequence)
-            except Exception as error:
-                self._fail(request, error)
-            row += chunk.outputs
+        requests = [self._owners[chunk.sequence] for chunk in chunks]
+        try:
+            self._run(chunks, requests)
+        except Exception as error:
+            self._fail(requests, error)
 
     def abandon(self, error: TokenplaneError) -> None:
         """End every request with `error`, without touching the device."""
-        for sequence, (request, _) in self._active.items():
-            self._scheduler.remove(sequence)
-            if request.outcome is None:
-                request.finish(error)
-        self._active.clear()
+        for request in dict.fromkeys(self._owners.values()):
+            self._finish(request, error)
 
     def stats(self) -> Stats:
-        scheduler, runner = self._scheduler, self.runner
+        scheduler, runner, adapters, speculator = self._scheduler, self.runner, self.adapters, self._speculator
         return Stats(
             steps=self._steps,
             computed_tokens=self._computed_tokens,
@@ -86,34 +98,115 @@ class Engine:
             trace_misses=runner.misses,
             fallbacks=sum(self._device.fallbacks.values()),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._loading),
             total_blocks=scheduler.pool.size,
             free_blocks=scheduler.pool.available,
+            drafted_tokens=speculator.drafted if speculator else 0,
+            accepted_tokens=speculator.accepted if speculator else 0,
+            adapter_loads=adapters.loads if adapters else 0,
+            adapter_evictions=adapters.near.evictions if adapters else 0,
+            total_adapter_pages=adapters.near.size if adapters else 0,
+            free_adapter_pages=adapters.near.size - adapters.near.pinned_pages if adapters else 0,
         )
 
     def close(self) -> None:
+        with ExitStack() as steps:
+            steps.callback(self._device.close)
+            steps.callback(self.runner.close)
+            if self.adapters:
+                self.adapters.close()
+
+    def _start_loaded(self) -> None:
+        assert self.adapters
+        for adapter, error in self.adapters.finish_loads().items():
+            for request in [request for request in self._loading if request.adapter == adapter]:
+                del self._loading[request]
+                self._scheduler.add(request.prompt)
+                if error:
+                    self._fail([request], error)
+
+    def _schedule(self) -> list[Chunk]:
+        scheduler = self._scheduler
         try:
-            self.runner.close()
-        finally:
-            self._device.close()
+            chunks = scheduler.schedule()
+        except Exception as error:  # Only moving an adapter for the head of the queue touches the device.
+            self._fail([self._owners[next(iter(scheduler.waiting))]], error)
+            return []
+        try:
+            while scheduler.copies:
+                self.cache.copy_page(*scheduler.copies.pop(0))
+        except Exception as error:
+            self._fail([self._owners[sequence] for sequence in scheduler.running], error)
+            return []
+        return chunks
 
-    def _retire(self, sequence: Sequence) -> None:
-        request, _ = self._active.pop(sequence)
-        self._scheduler.remove(sequence)
-        if all(completion.finish_reason for completion in request.completions):
-            request.finish()
+    def _run(self, chunks: list[Chunk], requests: list[Request]) -> None:
+        speculator, path, temperatures = self._speculator, Path.LOGITS, []
+        if speculator:
+            chunks = speculator.extend(chunks, [request.strategy for request in requests])
+        for chunk, request in zip(chunks, requests, strict=True):
+            sampler = request.strategy.sampler
+            path = max(path, sampler.path)
+            temperatures += [sampler.rule.temperature] * chunk.outputs
+            self._computed_tokens += chunk.rows
+        results = self.runner.run(chunks, path, temperatures)
+        self._steps += 1
 
-    def _fail(self, request: Request, error: Exception) -> None:
+        batch, changes = assemble(chunks, speculator.decoder_tokens if speculator else 1), Changes()
+        errors: dict[Request, Exception] = {}
+        for step in batch.steps:
+            for slot, rows in step:
+                if (request := self._owners[slot.sequence]) not in errors:
+                    try:
+                        request.take(slot, rows, results, changes)
+                    except Exception as error:
+                        errors[request] = error
+        self._generated_tokens += changes.tokens
+        if speculator:
+            chunks = speculator.settle(chunks, batch.slots, changes.accepted, results)
+        self._scheduler.commit(chunks)
+        for request, cause in errors.items():
+            self._fail([request], cause)
+        if changes.forks or changes.ended:
+            self._branch(changes)
+
+    def _branch(self, changes: Changes) -> None:
+        forks = [(parent, child) for parent, child in changes.forks if parent in self._owners]
+        ended = [sequence for sequence in changes.ended if sequence in self._owners]
+        for parent, child in forks:
+            self._adopt(self._owners[parent], child)
+        self._scheduler.branch(forks, ended)
+        for sequence in ended:
+            request = self._owners.pop(sequence)
+            del request.sequences[sequence]
+            if not request.sequences:
+                self._finish(request)
+
+    def _adopt(self, request: Request, sequence: Sequence) -> None:
+        self._owners[sequence] = request
+        request.sequences[sequence] = None
+
+    def _finish(self, request: Request, error: TokenplaneError | None = None) -> list[int]:
+        """Release all that a request holds, give it its outcome, and return the pages that became free."""
+        pages = []
+        while request.sequences:
+            sequence, _ = request.sequences.popitem()
+            del self._owners[sequence]
+            pages += self._scheduler.remove(sequence, spoiled=error is not None)
+        self._loading.pop(request, None)
+        if self.adapters and request.adapter:
+            self.adapters.let_go(request.adapter)
+        request.finish(error)
+        return pages
+
+    def _fail(self, requests: Iterable[Request], error: Exception) -> None:
         if isinstance(error, DeviceLostError):
             raise error
-        if request.outcome is not None:
-            return
-        pages = []
-        for completion in request.completions:
-            if self._active.pop(completion.sequence, None):
-                pages += self._scheduler.remove(completion.sequence, spoiled=True)
-        request.finish(as_tokenplane_error(error, f"a step on {self._device.name} failed"))
-        self.cache.scrub(pages)
+        for request in requests:
+            if request.sequences:
+                self.cache.scrub(
+                    self._finish(request, as_tokenplane_error(error, f"a step on {self._device.name} failed"))
+                )
 
 
 def as_tokenplane_error(error: BaseException, context: str) -> TokenplaneError:

@@ -1,14 +1,22 @@
 """Checks a prompt and its settings, and makes the request that the engine runs."""
 
+import functools
 import os
+import queue
 from collections.abc import Set
+from typing import Any
 
 import attrs
 
 from tokenplane import InvalidInputError
+from tokenplane_engine.adapters.peft import AdapterReader
+from tokenplane_engine.decoding.beams import BeamSearch
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import Sampler
+from tokenplane_engine.decoding.sampling import Sampling
+from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.loading.generation_config import GenerationConfig
+from tokenplane_engine.outputs import Piece
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import PromptEncoder, PromptLike, as_prompt
 from tokenplane_engine.request import Request
@@ -16,38 +24,43 @@ from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Sequence
 from tokenplane_engine.text.detokenizer import Detokenizer
 
+Lora = str | os.PathLike[str] | None
+
 
 @attrs.frozen(kw_only=True)
 class Intake:
     encoder: PromptEncoder
     generation: GenerationConfig
     paths: Set[Path]
+    adapters: AdapterReader
 
-    def request(self, given: PromptLike, params: SamplingParams | None, *, streamed: bool) -> Request:
+    def request(self, given: PromptLike, params: SamplingParams | None, lora: Lora, *, streamed: bool) -> Request:
         if not isinstance(params, SamplingParams | None):
             raise InvalidInputError(f"params must be a SamplingParams, not {params!r:.40}")
-        encoder, prompt = self.encoder, as_prompt(given)
-        params = self.generation.complete(params or SamplingParams())
-        params.check_vocabulary(encoder.vocab_size)
-        request = Request(prompt.text, encoder.encode(prompt))
+        prompt, params = as_prompt(given), self.generation.complete(params or SamplingParams())
+        params.check_vocabulary(self.encoder.vocab_size)
+        adapter = None if lora is None else self.adapters.read(lora)
+        sequence = Sequence(self.encoder.encode(prompt), prompt.cache_salt, adapter)
+        pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+        strategy = self._strategy(sequence, params, pieces.put if streamed else None)
+        return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
+
+    def _strategy(self, sequence: Sequence, params: SamplingParams, emit: Any) -> Strategy:
+        encoder, length = self.encoder, sequence.prompt_length
         ends = () if params.ignore_eos else self.generation.eos_token_ids
         stops = {*params.stop_token_ids, *(token for token in ends if 0 <= token < encoder.vocab_size)}
         seed = int.from_bytes(os.urandom(8), "little") if params.seed is None else params.seed
-        tokens = request.token_ids
-        request.completions = [
-            Completion(
-                Sequence(list(tokens), prompt.cache_salt),
-                params,
-                index=index,
-                sampler=Sampler(
-                    params, seed=seed, index=index, prompt_length=len(tokens), stops=stops, paths=self.paths
-                ),
-                stops=stops,
-                # The last token is never run, so it needs no slot in the cache.
-                max_length=min(encoder.max_model_len, encoder.pool_tokens + 1),
-                detokenizer=Detokenizer(encoder.tokenizer, tokens),
-                emit=request.pieces.put if streamed else None,
-            )
-            for index in range(params.n)
-        ]
-        return request
+        # The last token is never run, so it needs no slot in the cache.
+        max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + (params.max_tokens or 2**31))
+        sampler = functools.partial(Sampler, params, seed=seed, prompt_length=length, stops=stops, paths=self.paths)
+        detokenizer = functools.partial(Detokenizer, encoder.tokenizer, list(sequence.tokens))
+        shared: dict[str, Any] = {"stops": stops, "max_length": max_length, "emit": emit}
+        if params.beam_widths:
+            return BeamSearch(sequence, params, sampler=sampler(index=0), detokenizer=detokenizer, **shared)
+        sequences = [sequence, *(sequence.branch() for _ in range(1, params.n))]
+        return Sampling(
+            [
+                Completion(own, params, index=index, sampler=sampler(index=index), detokenizer=detokenizer(), **shared)
+                for index, own in enumerate(sequences)
+            ]
+        )

@@ -9,12 +9,23 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from tokenplane import Backend, PagedKVCacheConfig, TokenplaneError, TraceConfig, WarmupConfig, checks, open_device
+from tokenplane import (
+    Backend,
+    LoraCacheConfig,
+    PagedKVCacheConfig,
+    TokenplaneError,
+    TraceConfig,
+    WarmupConfig,
+    checks,
+    open_device,
+)
+from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.assembly import assemble
-from tokenplane_engine.intake import Intake
+from tokenplane_engine.intake import Intake, Lora
 from tokenplane_engine.loading.generation_config import read_generation_config
 from tokenplane_engine.loading.source import find_model
 from tokenplane_engine.models.config import read_config
+from tokenplane_engine.models.llama import projections
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batch
@@ -28,6 +39,7 @@ if TYPE_CHECKING:
 
 Prompts = PromptLike | Sequence[PromptLike]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = Lora | Sequence[Lora]
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -59,6 +71,9 @@ class LLM:
         warmup: WarmupConfig | None = None,
         trace: str | TraceConfig = "decode_only",
         l2_policy: str | None = None,
+        max_lora_rank: int = 0,
+        lora_cache: LoraCacheConfig | Sequence[LoraCacheConfig] | None = None,
+        speculative: Mapping[str, Any] | None = None,
     ) -> None:
         self._settings = settings = Settings(
             quantization=quantization,
@@ -74,6 +89,9 @@ class LLM:
             warmup=warmup,
             trace=trace,
             l2_policy=l2_policy,
+            max_lora_rank=max_lora_rank,
+            lora_cache=lora_cache,
+            speculative=speculative,
         )
         with ExitStack() as guard:
             self.device = guard.enter_context(
@@ -92,37 +110,42 @@ class LLM:
         self.kv_cache = cache.config
         """The cache's configuration, resolved."""
         self.page_layout = cache.layout
+        adapters = self._engine.adapters
+        self.lora_cache = (adapters.host.config, adapters.near.config) if adapters else ()
+        """The host and the device tier of the adapter cache, resolved."""
         encoder = PromptEncoder(
             tokenizer=self._tokenizer,
             vocab_size=config.vocab_size,
             max_model_len=self.max_model_len,
             pool_tokens=cache.capacity,
         )
-        self._intake = Intake(encoder=encoder, generation=generation, paths=self._engine.runner.paths)
+        reader = AdapterReader(projections(config), max_lora_rank)
+        self._intake = Intake(encoder=encoder, generation=generation, paths=self._engine.runner.paths, adapters=reader)
         self._worker = Worker(self._engine)
         self._close = weakref.finalize(self, self._worker.close)
 
     @overload
     def generate(
-        self, prompts: Prompts, params: Params = None, *, return_errors: Literal[False] = False
+        self, prompts: Prompts, params: Params = None, *, lora: Loras = None, return_errors: Literal[False] = False
     ) -> list[RequestOutput]: ...
 
     @overload
     def generate(
-        self, prompts: Prompts, params: Params = None, *, return_errors: bool
+        self, prompts: Prompts, params: Params = None, *, lora: Loras = None, return_errors: bool
     ) -> Sequence[RequestOutput | TokenplaneError]: ...
 
     def generate(
-        self, prompts: Prompts, params: Params = None, *, return_errors: bool = False
+        self, prompts: Prompts, params: Params = None, *, lora: Loras = None, return_errors: bool = False
     ) -> Sequence[RequestOutput | TokenplaneError]:
-        """One result a prompt, in order. `params` is one for all, or one each.
+        """One result a prompt, in order. `params` and `lora` are one for all, or one each.
 
         Every prompt is checked before any work, and the first bad one is raised. With `return_errors`
         an error takes its prompt's place instead, and the others run.
         """
         batch = as_batch(prompts)
-        each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
-        checks.require(len(each) == len(batch), f"there are {len(batch)} prompts but {len(each)} params")
+        given = zip(
+            batch, _one_each(params, len(batch), "params"), _one_each(lora, len(batch), "adapters"), strict=True
+        )
 
         def settle(index: int, outcome: Any) -> Any:
             if isinstance(outcome, TokenplaneError) and not return_errors:
@@ -130,9 +153,9 @@ class LLM:
             return outcome
 
         entries: list[Request | TokenplaneError] = []
-        for index, (prompt, its_params) in enumerate(zip(batch, each, strict=True)):
+        for index, (prompt, its_params, its_lora) in enumerate(given):
             try:
-                entries.append(self._intake.request(prompt, its_params, streamed=False))
+                entries.append(self._intake.request(prompt, its_params, its_lora, streamed=False))
             except TokenplaneError as error:
                 entries.append(settle(index, error))
         requests = [entry for entry in entries if isinstance(entry, Request)]
@@ -148,6 +171,7 @@ class LLM:
         messages: Messages | Sequence[Messages],
         params: Params = None,
         *,
+        lora: Loras = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
@@ -157,7 +181,7 @@ class LLM:
         prompts = [
             self.chat_prompt(one, tools=tools, chat_template_kwargs=chat_template_kwargs) for one in conversations
         ]
-        return self.generate(prompts, params)
+        return self.generate(prompts, params, lora=lora)
 
     def chat_prompt(
         self,
@@ -171,15 +195,15 @@ class LLM:
         text = self._chat_template.render(messages, tools, chat_template_kwargs or {})
         return Prompt(text=text, add_special_tokens=False)
 
-    def submit(self, prompt: PromptLike, params: SamplingParams | None = None) -> RequestHandle:
+    def submit(self, prompt: PromptLike, params: SamplingParams | None = None, *, lora: Lora = None) -> RequestHandle:
         """Start a request and return at once. A bad prompt is raised here."""
-        request = self._intake.request(prompt, params, streamed=True)
+        request = self._intake.request(prompt, params, lora, streamed=True)
         self._worker.submit([request])
         return RequestHandle(request, self._cancel)
 
-    def stream(self, prompt: PromptLike, params: SamplingParams | None = None) -> Stream:
+    def stream(self, prompt: PromptLike, params: SamplingParams | None = None, *, lora: Lora = None) -> Stream:
         """The pieces of a request as they are made."""
-        return Stream(self.submit(prompt, params))
+        return Stream(self.submit(prompt, params, lora=lora))
 
     def warmup(self, config: WarmupConfig | None = None) -> None:
         """Run and trace shapes now. Repeating it does nothing, and one that failed can be retried."""
@@ -208,3 +232,9 @@ class LLM:
         from tokenplane_engine.text.chat import ChatTemplate  # Jinja is only imported for a chat.
 
         return ChatTemplate(self._folder, self._tokenizer)
+
+
+def _one_each(given: Any, prompts: int, what: str) -> Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * prompts
+    checks.require(len(each) == prompts, f"there are {prompts} prompts but {len(each)} {what}")
+    return each

@@ -2,13 +2,15 @@
 
 import math
 import time
+from typing import cast
 
 import attrs
 import numpy as np
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.llm import LLM
+from tokenplane_engine.llm import LLM, Loras
 from tokenplane_engine.loading.weights import HEAD, parameter_count
+from tokenplane_engine.models.llama import Llama
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import Prompt
 
@@ -44,35 +46,39 @@ def random_prompts(workload: Workload, vocab_size: int, rng: np.random.Generator
     return prompts
 
 
-def tokens_per_second(llm: LLM, workload: Workload, prompts: list[list[int]], **sampling: float) -> float:
-    settings: dict[str, object] = {"temperature": 0, "repetition_penalty": 1, **sampling}
-    params = SamplingParams(max_tokens=workload.output_tokens, ignore_eos=True, **settings)  # type: ignore[arg-type]
+def tokens_per_second(llm: LLM, workload: Workload, prompts: list[list[int]], lora: Loras = None) -> float:
+    params = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=workload.output_tokens, ignore_eos=True)
     if workload.prompt_tokens + workload.output_tokens > llm.max_model_len:
         raise InvalidInputError(f"it does not fit max_model_len {llm.max_model_len}")
     batch = [Prompt(token_ids=prompt) for prompt in prompts]
     if workload.decode_only and workload.prompt_tokens > 1:
-        llm.generate(batch, attrs.evolve(params, max_tokens=1))
+        llm.generate(batch, attrs.evolve(params, max_tokens=1), lora=lora)
     before, start = llm.stats(), time.perf_counter()
-    llm.generate(batch, params)
+    llm.generate(batch, params, lora=lora)
     seconds, after = time.perf_counter() - start, llm.stats()
     if after.generated_tokens - before.generated_tokens != workload.requests * workload.output_tokens:
         raise TokenplaneError("it does not fit the KV cache")
-    if workload.decode_only and after.steps - before.steps != workload.output_tokens:
+    computed = after.computed_tokens - before.computed_tokens - (after.drafted_tokens - before.drafted_tokens)
+    if workload.decode_only and computed > workload.output_tokens + 2 * (llm.kv_cache.block_size or 0):
         raise TokenplaneError("it needs prefix caching")
     return counted_tokens(workload) / seconds
 
 
 def weight_bytes(llm: LLM) -> int:
     """What one decode step must read: each weight once, and of an untied embedding next to nothing."""
-    weights = llm._engine.runner.model.weights
+    weights = _model(llm).weights
     return sum(buffer.spec.nbytes for name, buffer in weights.items() if "embed_tokens" not in name)
 
 
 def prefill_flops(llm: LLM, tokens: int) -> int:
     """The arithmetic that a prefill really does: the last layer's MLP and the LM head see one row."""
-    model = llm._engine.runner.model
+    model = _model(llm)
     config, shapes = model.config, {name: buffer.shape for name, buffer in model.weights.items()}
     queries = config.heads * config.head_size
     one_row = config.hidden_size * (queries + 3 * config.intermediate_size)
     seen = sum(min(position + 1, window or tokens) for window in config.windows for position in range(tokens))
     return 2 * (tokens * (parameter_count(shapes) - one_row) + one_row + math.prod(shapes[HEAD]) + 2 * queries * seen)
+
+
+def _model(llm: LLM) -> Llama:
+    return cast(Llama, llm._engine.runner.model)

@@ -10,7 +10,7 @@ Logprobs: TypeAlias = dict[int, float]
 
 @attrs.frozen(kw_only=True)
 class CompletionOutput:
-    """One of a request's `n` outputs."""
+    """One of a request's `n` outputs, or one of its beams."""
 
     index: int
     text: str
@@ -20,6 +20,8 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: str
     """"stop", "length" or "cancelled"."""
+    score: float | None = None
+    """A beam's log-probability, over its length to the power of `length_penalty`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -50,7 +52,7 @@ class Stats:
 
     steps: int
     computed_tokens: int
-    """Tokens that went through the model: prompts, outputs and what a preemption made it repeat."""
+    """Tokens that went through the model: prompts, outputs, guesses, and what a preemption made it repeat."""
     generated_tokens: int
     prefix_hit_tokens: int
     preemptions: int
@@ -65,3 +67,13 @@ class Stats:
     total_blocks: int
     free_blocks: int
     """Those that no sequence holds, including the ones kept for prefix hits."""
+    drafted_tokens: int
+    """Guesses that the model verified."""
+    accepted_tokens: int
+    adapter_loads: int
+    """Adapters that were read from their files."""
+    adapter_evictions: int
+    """From the device tier, which the next two describe as well."""
+    total_adapter_pages: int
+    free_adapter_pages: int
+    """Those that no running sequence needs, including the ones of idle adapters."""

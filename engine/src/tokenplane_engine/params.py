@@ -8,6 +8,7 @@ import attrs
 from tokenplane import InvalidInputError, checks
 
 MAX_N = 1024
+MAX_BEAM_WIDTH = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -35,6 +36,13 @@ _stops = checks.rule(
     f"at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters",
 )
 _tokens = checks.rule(lambda ids: isinstance(ids, tuple) and all(map(_is_token, ids)), "a sequence of token ids")
+_widths = checks.rule(
+    lambda given: all(
+        checks.is_integer(width) and 0 < width <= MAX_BEAM_WIDTH
+        for width in (given if isinstance(given, tuple) and given else (given,))
+    ),
+    f"an integer from 1 to {MAX_BEAM_WIDTH}, or a sequence of them",
+)
 _biases = checks.rule(
     lambda biases: (
         isinstance(biases, dict)
@@ -78,10 +86,23 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = attrs.field(
         default=None, converter=_as_dict, validator=_biases, hash=False
     )
+    beam_width: int | Sequence[int] = attrs.field(default=1, converter=_as_tuple, validator=_widths)
+    """The beams that are kept, or one number for each step, the last repeating. The last is how many are returned."""
+    length_penalty: float = attrs.field(default=1.0, validator=checks.number(-10, 10))
+    """A finished beam's log-probability is divided by its length to this power."""
 
     def __attrs_post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
+        for name in ("temperature", "top_k", "top_p", "min_p", "n") if self.beam_widths else ():
+            if getattr(self, name) not in ((None, 0) if name in ("temperature", "top_k", "min_p") else (None, 1)):
+                raise InvalidInputError(f"{name} cannot be set with beam_width: beam search does not sample")
+
+    @property
+    def beam_widths(self) -> tuple[int, ...]:
+        """The width of each step. Empty if this is no beam search."""
+        widths = self.beam_width if isinstance(self.beam_width, tuple) else (self.beam_width,)
+        return widths if max(widths) > 1 else ()
 
     def check_vocabulary(self, size: int) -> None:
         """Refuse the settings that a vocabulary of `size` tokens cannot meet."""

@@ -8,29 +8,59 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.decoding.completion import Completion
-from tokenplane_engine.outputs import Piece, RequestOutput
+from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.decoding.distribution import log_probabilities
+from tokenplane_engine.decoding.sampler import finite_logits
+from tokenplane_engine.decoding.strategy import Changes, Strategy
+from tokenplane_engine.outputs import Logprobs, Piece, RequestOutput
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.scheduling.sequence import Sequence
 
 
 class Request:
     """Once it is submitted, only the engine's thread changes it."""
 
-    def __init__(self, text: str | None, token_ids: list[int]) -> None:
+    def __init__(
+        self,
+        text: str | None,
+        prompt: Sequence,
+        strategy: Strategy,
+        pieces: queue.SimpleQueue[Piece | None],
+        prompt_logprobs: int | None,
+    ) -> None:
         self.text = text
-        self.token_ids = token_ids
-        self.completions: list[Completion] = []
-        self.pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+        self.token_ids = list(prompt.tokens)
+        self.prompt = prompt
+        self.adapter = prompt.adapter
+        self.strategy = strategy
+        self.sequences: dict[Sequence, None] = {}
+        """Those that the engine has, and that have not ended."""
+        self.pieces = pieces
         self.done = threading.Event()
         self.outcome: RequestOutput | TokenplaneError | None = None
+        self._prompt_count = prompt_logprobs
+        self._prompt_scores: list[Logprobs | None] = [None]
+        if prompt_logprobs is not None:
+            prompt.logits_from = 0
+
+    def take(self, slot: Slot, rows: range, results: StepResults, changes: Changes) -> None:
+        """Some of a slot's rows of logits. Those that score the prompt come first, and the strategy gets the rest."""
+        if scoring := slot.prompt_rows:
+            for row in range(rows.start, min(rows.stop, scoring)):
+                self.prompt.logits_from += 1
+                logits, known = finite_logits(results, slot.first_output + row), self.token_ids[self.prompt.logits_from]
+                self._prompt_scores.append(log_probabilities(logits, known, self._prompt_count or 0))
+            rows = range(max(0, rows.start - scoring), rows.stop - scoring)
+        if rows:
+            self.strategy.take(slot, rows, results, changes)
 
     def finish(self, error: TokenplaneError | None = None) -> None:
         self.outcome = error or RequestOutput(
             prompt=self.text,
             prompt_token_ids=self.token_ids,
-            prompt_logprobs=self.completions[0].prompt_logprobs,
-            outputs=[completion.output() for completion in self.completions],
+            prompt_logprobs=None if self._prompt_count is None else self._prompt_scores,
+            outputs=self.strategy.outputs(),
         )
-        self.completions = []
         self.done.set()
         self.pieces.put(None)
 

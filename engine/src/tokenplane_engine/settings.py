@@ -8,12 +8,15 @@ from tokenplane import (
     FLOAT_DTYPES,
     Capabilities,
     InvalidInputError,
+    LoraCacheConfig,
     PagedKVCacheConfig,
     TraceConfig,
     UnsupportedError,
     WarmupConfig,
     checks,
+    kernels,
 )
+from tokenplane_engine.speculation.config import SpeculativeConfig, read_speculative
 
 DEFAULT_MAX_NUM_SEQS = 32
 MAX_NUM_SEQS = 4096
@@ -28,6 +31,14 @@ def _instance(kind: type) -> checks.Validator:
 
 def _as_trace(value: Any) -> TraceConfig:
     return value if isinstance(value, TraceConfig) else TraceConfig(mode=value)
+
+
+def _as_tiers(value: Any) -> tuple[LoraCacheConfig, ...]:
+    tiers = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(tier, LoraCacheConfig) for tier in tiers):
+        raise InvalidInputError(f"lora_cache must be a LoraCacheConfig, or one for each tier, not {value!r:.40}")
+    checks.require(len({t.memory_type == "device" for t in tiers}) == len(tiers), "lora_cache configures a tier twice")
+    return tiers
 
 
 @attrs.frozen(kw_only=True)
@@ -45,8 +56,12 @@ class Settings:
     warmup: WarmupConfig | None = attrs.field(validator=_instance(WarmupConfig))
     trace: TraceConfig = attrs.field(converter=_as_trace)
     l2_policy: str | None = attrs.field(validator=checks.one_of(("none", "kv", "activations"), optional=True))
+    max_lora_rank: int = attrs.field(validator=checks.integer(0, kernels.MAX_LORA_RANK))
+    lora_cache: tuple[LoraCacheConfig, ...] = attrs.field(converter=_as_tiers)
+    speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
 
     def __attrs_post_init__(self) -> None:
+        checks.require(self.max_lora_rank or not self.lora_cache, "lora_cache needs a max_lora_rank")
         if self.kv_cache_config().num_blocks and self.kv_cache_memory_bytes:
             raise InvalidInputError("num_blocks and kv_cache_memory_bytes both size the KV cache: give one")
         if self.max_num_seqs and self.max_num_seqs > (self.max_num_batched_tokens or self.max_num_seqs):

@@ -48,6 +48,17 @@ def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
     return parsed
 
 
+def _parse_speculative(text: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        method, *pairs = text.split(",")
+        options = parse_pairs("--speculative", pairs)
+        return {"method": method, **options} | ({"model": str(options["model"])} if "model" in options else {})
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InvalidInputError(f"--speculative is not valid JSON: {error}") from None
+
+
 def _engine(text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **more)
 
@@ -79,8 +90,17 @@ def _engine_settings(
     enable_prefix_caching: Annotated[bool, _engine("Reuse the pages of a prompt's known start.")] = True,
     trace: Annotated[str, _engine("Steps to replay: none, decode_only or all.", metavar="MODE")] = "decode_only",
     l2_policy: Annotated[str | None, _engine("Keep in fast memory: none, kv or activations.", metavar="WHAT")] = None,
+    max_lora_rank: Annotated[int, _engine("The largest rank of an adapter.", show_default="that of --lora")] = 0,
+    speculative: Annotated[
+        str | None,
+        _engine(
+            "ngram, draft, medusa, eagle3 or redrafter, with its options; or all as JSON.",
+            metavar="METHOD[,NAME=VALUE...]",
+        ),
+    ] = None,
 ) -> dict[str, Any]:
     settings = dict(locals())
+    settings["speculative"] = speculative and _parse_speculative(speculative)
     settings["backend_options"] = parse_pairs("--backend-option", settings.pop("backend_option"))
     settings["extensions"] = extensions = list(settings.pop("extension") or ())
     if settings.pop("profile") is not None:
@@ -103,8 +123,14 @@ def _sampling_params(
     seed: Annotated[int | None, _sampling("Makes sampling repeat.")] = None,
     stop: Annotated[list[str] | None, _sampling("End the output at this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, _sampling("Go on past the model's end token.", "--ignore-eos")] = False,
+    beam_width: Annotated[
+        list[int] | None, _sampling("Search with this many beams. Repeat it to give one width a step.")
+    ] = None,
+    length_penalty: Annotated[float, _sampling("A beam's score is divided by its length to this power.")] = 1.0,
 ) -> SamplingParams:
-    return SamplingParams(**locals())
+    given = dict(locals())
+    given["beam_width"] = beam_width or 1
+    return SamplingParams(**given)
 
 
 engine_options = option_group("settings", _engine_settings)

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine.adapters.peft import largest_rank
 from tokenplane_engine.cli.options import Model, engine_options, sampling_options
 from tokenplane_engine.llm import LLM
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import PromptLike
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Lora = Annotated[str | None, typer.Option(help="A PEFT adapter: a hub name, or a folder.", metavar="ADAPTER")]
 
 
 @engine_options
@@ -28,24 +30,27 @@ def generate(
         bool, typer.Option("--chat", help="Ask the prompt as a user's message, in the chat template.")
     ] = False,
     system: System = None,
+    lora: Lora = None,
 ) -> None:
     """Stream a model's continuation of a prompt, or with --chat its answer."""
     if prompt == "-":
         prompt = _read_input()
-    with LLM(model, **settings) as llm:
+    with _open(model, settings, lora) as llm:
         messages = [*_system(system), {"role": "user", "content": prompt}]
-        _answer(llm, llm.chat_prompt(messages) if chat or system else prompt, params)
+        _answer(llm, llm.chat_prompt(messages) if chat or system else prompt, params, lora)
 
 
 @engine_options
 @sampling_options
-def chat(model: Model, settings: dict[str, Any], params: SamplingParams, system: System = None) -> None:
+def chat(
+    model: Model, settings: dict[str, Any], params: SamplingParams, system: System = None, lora: Lora = None
+) -> None:
     """Talk with a model. Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."""
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
-    with LLM(model, **settings) as llm:
+    with _open(model, settings, lora) as llm:
         llm.chat_prompt([{"role": "user", "content": "?"}])  # A model with no template is refused before any typing.
         _note(f"{model} on {llm.backend}. /clear starts again, and /exit or Ctrl-D leaves.")
         messages = _system(system)
@@ -55,30 +60,41 @@ def chat(model: Model, settings: dict[str, Any], params: SamplingParams, system:
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    messages = [*asked, {"role": "assistant", "content": _answer(llm, llm.chat_prompt(asked), params)}]
+                    answer = _answer(llm, llm.chat_prompt(asked), params, lora)
+                    messages = [*asked, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
                     _note("[stopped]")
                 except InvalidInputError as error:
                     _note(f"error: {error} (/clear forgets the conversation)")
 
 
-def _answer(llm: LLM, prompt: PromptLike, params: SamplingParams) -> str:
-    """Stream one answer, then say how fast it came."""
-    start = time.perf_counter()
-    handle = llm.submit(prompt, params)
+def _open(model: str, settings: dict[str, Any], lora: str | None) -> LLM:
+    if lora and not settings["max_lora_rank"]:
+        settings = settings | {"max_lora_rank": largest_rank(lora)}
+    return LLM(model, **settings)
+
+
+def _answer(llm: LLM, prompt: PromptLike, params: SamplingParams, lora: str | None) -> str:
+    """Stream one answer, or the best beam, then say how fast it came."""
+    start, before = time.perf_counter(), llm.stats()
+    handle = llm.submit(prompt, params, lora=lora)
     times = []
     try:
         for piece in handle:
             times.append(time.perf_counter())
-            print(piece.text, end="", flush=True)
+            print("" if piece.index else piece.text, end="", flush=True)
     finally:
         handle.cancel()
         print(flush=True)
     output = handle.result().outputs[0]
     count, first = len(output.token_ids), times[0] - start
-    rate = (count - 1) / (times[-1] - times[0]) if count > 1 else 1 / first
+    rate = count / first if count == 1 or params.beam_widths else (count - 1) / (times[-1] - times[0])
+    drafted, accepted = (
+        getattr(llm.stats(), name) - getattr(before, name) for name in ("drafted_tokens", "accepted_tokens")
+    )
+    guesses = f"{accepted} of {drafted} guesses accepted, " if drafted else ""
     _note(
-        f"[{llm.backend}: {len(handle.prompt_token_ids)} prompt tokens in {first:.2f} s, "
+        f"[{llm.backend}: {len(handle.prompt_token_ids)} prompt tokens in {first:.2f} s, {guesses}"
         f"{count} new tokens ({output.finish_reason}) at {rate:.1f} tokens/s]"
     )
     return output.text

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Set
 
 from tokenplane_engine.decoding.distribution import log_probabilities
-from tokenplane_engine.decoding.sampler import Sampler, finite_logits
+from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.tree import Proposal
 from tokenplane_engine.text.detokenizer import Detokenizer, StopStrings
 
 
 class Completion:
-    """The decoding strategy of plain sampling: it takes its rows of a step, and adds one token."""
-
     def __init__(
         self,
         sequence: Sequence,
@@ -30,45 +29,34 @@ class Completion:
         self.sequence = sequence
         self.sampler = sampler
         self.finish_reason: str | None = None
-        self.prompt_logprobs: list[Logprobs | None] | None = None
+        self.max_length = max_length
         self._params = params
         self._index = index
         self._stops = stops
         self._prompt_length = self._flushed = len(sequence.tokens)
-        self._max_length = min(max_length, self._prompt_length + (params.max_tokens or max_length))
         self._detokenizer = detokenizer
         self._stop_strings = StopStrings(params.stop) if params.stop else None
         self._emit = emit
         self._texts: list[str] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        if params.prompt_logprobs is not None and index == 0:
-            self.prompt_logprobs = [None]
-            sequence.logits_from = 0
 
-    def advance(self, chunk: Chunk, results: StepResults, first_row: int) -> bool:
-        """Take the chunk's output rows, from `first_row` of `results`. True if that added a token."""
+    def advance(self, results: StepResults, row: int, guess: tuple[int, Proposal] | None = None) -> int:
+        """Choose a token from one row of logits, and add it. A `guess` that was drawn at random is tried first."""
         sequence, params = self.sequence, self._params
         tokens = sequence.tokens
-        samples = chunk.start + chunk.rows == len(tokens)
-        if self.prompt_logprobs is not None:
-            for row in range(first_row, first_row + chunk.outputs - samples):
-                sequence.logits_from += 1
-                logits, known = finite_logits(results, row), tokens[sequence.logits_from]
-                self.prompt_logprobs.append(log_probabilities(logits, known, params.prompt_logprobs or 0))
-        if not samples:
-            return False
-        row = first_row + chunk.outputs - 1
-        token = self.sampler.choose(tokens, results, row)
+        token = (
+            self.sampler.verify(tokens, results, row, *guess) if guess else self.sampler.choose(tokens, results, row)
+        )
         if self._logprobs is not None:
             self._logprobs.append(log_probabilities(results.logits(row), token, params.logprobs or 0))
         sequence.append(token)
         if token in self._stops:
             self.finish_reason = "stop"
-        elif len(tokens) >= self._max_length:
+        elif len(tokens) >= self.max_length:
             self.finish_reason = "length"
         if self.finish_reason or self._emit or self._stop_strings:
             self._flush()
-        return True
+        return token
 
     def cancel(self) -> None:
         self.finish_reason = "cancelled"

@@ -7,14 +7,17 @@ import numpy as np
 from tokenplane import Array, InvalidInputError, TokenplaneError
 from tokenplane_engine.decoding.distribution import (
     Truncation,
+    accept_or_redraw,
     draw_from_candidates,
     draw_from_logits,
+    probabilities_of,
     stream_key,
     uniforms,
 )
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
+from tokenplane_engine.scheduling.tree import Proposal
 
 _NOT_FINITE = (
     "the model gave non-finite logits: its weights may be damaged, or its keys and values may overflow "
@@ -48,16 +51,28 @@ class Sampler:
         repeats = params.repetition_penalty not in (None, 1)
         edits = repeats or params.presence_penalty or params.frequency_penalty or params.logit_bias
         wanted = Path.ARGMAX if self._greedy else Path.TOP_K
-        self._path = wanted if wanted in paths and not edits else Path.LOGITS
+        self.path = wanted if wanted in paths and not edits and not params.beam_widths else Path.LOGITS
+        """What each step must compute."""
+        self.wants_random_guesses = not self._greedy and params.seed is None
+        """A seeded output must not depend on what was guessed, so it only takes guesses that equal its own draws."""
 
-    def path(self, tokens: list[int]) -> Path:
-        """What the step must compute for the token after `tokens`."""
-        return Path.LOGITS if len(tokens) - self._prompt_length < self._params.min_tokens else self._path
+    def guess(self, ids: Array, probabilities: list[float], position: int) -> tuple[int, Proposal]:
+        """Draw a guess from a drafter's likeliest tokens, which have these probabilities at our temperature."""
+        with np.errstate(divide="ignore"):
+            shares = probabilities_of(np.log(probabilities), self.rule._replace(temperature=1.0))
+        sums = np.cumsum(shares)
+        drawn = np.searchsorted(sums, uniforms(~self._key, position)[0] * sums[-1], side="right")
+        return int(ids[drawn]), dict(zip(ids.tolist(), shares.tolist(), strict=True))
+
+    def verify(self, tokens: list[int], results: StepResults, row: int, guess: int, proposal: Proposal) -> int:
+        """As `choose`, but leaning towards a `guess` in the way that keeps the distribution."""
+        target = probabilities_of(self.edit(finite_logits(results, row), tokens), self.rule)
+        return accept_or_redraw(target, guess, proposal, uniforms(self._key, len(tokens)))
 
     def choose(self, tokens: list[int], results: StepResults, row: int) -> int:
-        path = self.path(tokens)
+        path = Path.LOGITS if len(tokens) - self._prompt_length < self._params.min_tokens else self.path
         if path is Path.LOGITS:
-            logits = self._edit(finite_logits(results, row), tokens)
+            logits = self.edit(finite_logits(results, row), tokens)
             if self._greedy:
                 return int(logits.argmax())
             return draw_from_logits(logits, self.rule, uniforms(self._key, len(tokens)))
@@ -69,7 +84,8 @@ class Sampler:
         draws = uniforms(self._key, len(tokens))
         return draw_from_candidates(ids, probabilities, self.rule, draws, lambda: results.logits(row))
 
-    def _edit(self, logits: Array, tokens: list[int]) -> Array:
+    def edit(self, logits: Array, tokens: list[int]) -> Array:
+        """Apply the penalties, the bias and `min_tokens`, in place."""
         params, output = self._params, tokens[self._prompt_length :]
         if (penalty := params.repetition_penalty or 1) != 1:
             seen = np.array(tokens)

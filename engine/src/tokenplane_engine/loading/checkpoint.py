@@ -42,14 +42,34 @@ class StoredTensor:
             )
         return _DTYPES[self.code]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Array:
+        """A copy, which is safe from a file that is being saved again."""
+        return self._read(self.dtype)
+
+    def read_integers(self) -> Array:
+        if self.code not in ("I32", "I64"):
+            raise InvalidInputError(f"{self.name} in {self.path} must be integers, not {self.code}")
+        return self._read(np.dtype(np.int32 if self.code == "I32" else np.int64)).astype(np.int64)
+
     def load(self) -> Array:
         """A read-only view of the file, which is unmapped when the array is dropped."""
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        length = skipped + math.prod(self.shape) * self.dtype.itemsize
+        length = skipped + self.nbytes
         with self.path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=self.offset - skipped)
         data = np.frombuffer(mapped, np.uint8, offset=skipped).view(self.dtype).reshape(self.shape)
         return np.require(data, requirements="A")
+
+    def _read(self, dtype: np.dtype[Any]) -> Array:
+        try:
+            data = np.fromfile(self.path, np.uint8, math.prod(self.shape) * dtype.itemsize, offset=self.offset)
+            return data.view(dtype).reshape(self.shape)
+        except (OSError, ValueError) as error:
+            raise InvalidInputError(f"cannot read {self.name} from {self.path}, which has changed: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -69,14 +89,15 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     """Where each tensor is. No weight is read."""
     tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
-        for tensor in _read_header(path):
+        for tensor in read_tensors(path).values():
             if tensor.name in tensors:
                 raise InvalidInputError(f"{tensor.name} is in both {tensors[tensor.name].path} and {path}")
             tensors[tensor.name] = tensor
     return tensors
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_tensors(path: Path) -> dict[str, StoredTensor]:
+    """The same for one file."""
     if not path.is_file():
         raise InvalidInputError(f"the weights {path} are missing: download the model again")
     try:
@@ -87,8 +108,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
     except (SafetensorError, OSError, ValueError) as error:
         raise InvalidInputError(f"{path} is truncated or damaged ({error}): download it again") from error
     header.pop("__metadata__", None)
-    return [
-        StoredTensor(
+    return {
+        name: StoredTensor(
             name=name,
             path=path,
             offset=8 + length + entry["data_offsets"][0],
@@ -96,4 +117,4 @@ def _read_header(path: Path) -> list[StoredTensor]:
             code=entry["dtype"],
         )
         for name, entry in header.items()
-    ]
+    }

@@ -27,7 +27,9 @@ class GenerationConfig:
     def complete(self, params: SamplingParams) -> SamplingParams:
         """`params` with the model's own value wherever it has None."""
         own = {name: getattr(self.defaults, name) for name in _SETTINGS if getattr(params, name) is None}
-        if own.get("temperature", 0) is None:
+        if params.beam_widths:
+            own = {name: value for name, value in own.items() if name == "repetition_penalty"}
+        elif own.get("temperature", 0) is None:
             # The model does not sample by itself, so only a request that asks for randomness gets it.
             asked = (params.top_k, params.top_p, params.min_p, params.seed)
             own["temperature"] = float(params.n > 1 or any(value is not None for value in asked))

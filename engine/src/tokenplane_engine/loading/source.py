@@ -1,8 +1,10 @@
 """Finds a model's folder, downloading it only once its configuration is known to be one that we run."""
 
+import contextlib
+import fnmatch
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
@@ -10,6 +12,7 @@ from tokenplane_engine.loading.checkpoint import INDEX, SINGLE, weight_files
 from tokenplane_engine.models.config import read_config
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_PICKLES = (".bin", ".pt", ".pth")
 _SMALL_FILES = [
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", INDEX,
@@ -40,6 +43,34 @@ def find_model(model: str | os.PathLike[str]) -> Path:
         raise
 
 
+def find_files(source: object, kind: str, patterns: Sequence[str]) -> Path:
+    """The folder of an adapter or a drafter, with a file for each pattern. A cached copy needs no network."""
+    if not isinstance(source, str | os.PathLike) or not str(source):
+        raise InvalidInputError(f"the {kind} must be a hub name or a folder, not {source!r:.40}")
+    folder = Path(os.path.expanduser(source))
+    if os.path.isdir(folder):
+        _require_files(f"the {kind} {folder}", os.listdir(folder), patterns)
+        return folder
+    if os.path.isfile(folder):
+        raise InvalidInputError(f"{folder} is a file: give the {kind}'s folder")
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
+        raise InvalidInputError(f"there is no {kind} folder {folder}")
+    if (cached := _snapshot(source)) and all(any(cached.glob(pattern)) for pattern in patterns):
+        return cached
+    import huggingface_hub as hub
+
+    with _hub_errors(source):
+        _require_files(f"the {kind} {source}", hub.list_repo_files(source), patterns)
+        return Path(hub.snapshot_download(source, allow_patterns=list(patterns), ignore_patterns="*/*"))
+
+
+def _require_files(what: str, names: list[str], patterns: Sequence[str]) -> None:
+    for pattern in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
+        if pattern.endswith(".safetensors") and any(name.endswith(_PICKLES) for name in names):
+            raise UnsupportedError(f"{what} holds pickled weights, which can run code: save them as {pattern}")
+        raise InvalidInputError(f"{what} has no {pattern}")
+
+
 def _check_format(model: str, names: Iterable[str]) -> None:
     """Refuse by name the kinds of file that stand where safetensors should."""
     listed = set(names)
@@ -48,31 +79,37 @@ def _check_format(model: str, names: Iterable[str]) -> None:
     for suffixes, kind in (
         ((".gguf",), "GGUF files"),
         (("adapter_config.json",), "a PEFT adapter, not a whole model"),
-        ((".bin", ".pt", ".pth"), "pickled weights, which can run code"),
+        (_PICKLES, "pickled weights, which can run code"),
         ((".onnx",), "an ONNX graph"),
     ):
         if any(name.endswith(suffixes) for name in listed):
             raise UnsupportedError(f"{model} holds {kind}: use a checkpoint with {SINGLE} or {INDEX}")
 
 
-def _cached(name: str) -> Path | None:
+def _snapshot(name: str) -> Path | None:
     # The hub's own look-up imports its HTTP stack, which takes longer than loading a small model.
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     try:
-        folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
-        needed = [folder / "config.json", *weight_files(folder)]
-    except (OSError, TokenplaneError):
+        return repository / "snapshots" / (repository / "refs/main").read_text().strip()
+    except OSError:
         return None
-    return folder if all(path.exists() for path in needed) else None
+
+
+def _cached(name: str) -> Path | None:
+    with contextlib.suppress(OSError, TokenplaneError):
+        if (folder := _snapshot(name)) and all(
+            path.exists() for path in (folder / "config.json", *weight_files(folder))
+        ):
+            return folder
+    return None
 
 
 def _download(name: str) -> Path:
     import huggingface_hub as hub
-    from huggingface_hub import errors
 
-    try:
+    with _hub_errors(name):
         names = hub.list_repo_files(name)
         _check_format(name, names)
         if "config.json" not in names:
@@ -81,6 +118,14 @@ def _download(name: str) -> Path:
         read_config(folder)
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
         return Path(hub.snapshot_download(name, allow_patterns=weights))
+
+
+@contextlib.contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except TokenplaneError:
         raise
     except errors.GatedRepoError as error:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tokenplane import Buffer, BufferSpec, Device, InvalidInputError, OutOfMemoryError, Purpose, QuantFormat
+from tokenplane import Array, Buffer, BufferSpec, Device, InvalidInputError, OutOfMemoryError, Purpose, QuantFormat
 from tokenplane_engine.loading.checkpoint import StoredTensor
 from tokenplane_engine.loading.quantize import quantize
+from tokenplane_engine.models.config import ModelConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -16,16 +17,8 @@ HEAD = "lm_head.weight"
 log = logging.getLogger("tokenplane")
 
 
-def load_weights(
-    device: Device,
-    checkpoint: Mapping[str, StoredTensor],
-    shapes: Mapping[str, tuple[int, ...]],
-    *,
-    tied: bool,
-    quantization: str | None,
-) -> dict[str, Buffer]:
-    """A buffer for each name in `shapes`. Every tensor is checked, and the memory too, before any is read."""
-    tensors = _find_tensors(checkpoint, shapes, tied)
+def load_weights(device: Device, tensors: Mapping[str, StoredTensor], quantization: str | None) -> dict[str, Buffer]:
+    """A buffer for each tensor. The memory is checked before any is read."""
     shared = tensors[HEAD] is tensors[EMBEDDING] and device.capabilities.tied_embeddings
     specs = {
         name: _spec(device, name, tensor, shared, quantization)
@@ -44,11 +37,24 @@ def load_weights(
     buffers = {}
     # The largest goes first: while a tensor loads it is in memory twice.
     for name in sorted(specs, key=lambda name: name not in (EMBEDDING, HEAD)):
-        spec, data = specs[name], tensors[name].load()
-        buffers[name] = device.allocate(spec)
-        device.write(buffers[name], quantize(data, spec.quantization) if spec.quantization else data)
+        buffers[name] = _store(device, specs[name], tensors[name].load())
     buffers.setdefault(HEAD, buffers[EMBEDDING])
     return buffers
+
+
+def upload(device: Device, name: str, data: Array, quantization: str | None) -> Buffer:
+    """One matrix or vector. Its name may lack the "model." of a whole model's."""
+    return _store(device, _spec(device, name, data, False, quantization), data)
+
+
+def load_rotary(device: Device, config: ModelConfig, length: int) -> tuple[Buffer, Buffer]:
+    """The cos and sin tables of `length` positions."""
+    dtype = device.capabilities.activation_dtype
+    cos, sin = (
+        _store(device, BufferSpec(shape=table.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=name), table)
+        for name, table in zip(("cos", "sin"), config.rope.tables(length, config.head_size), strict=True)
+    )
+    return cos, sin
 
 
 def parameter_count(shapes: Mapping[str, tuple[int, ...]]) -> int:
@@ -56,9 +62,10 @@ def parameter_count(shapes: Mapping[str, tuple[int, ...]]) -> int:
     return sum(math.prod(shape) for name, shape in shapes.items() if name not in (EMBEDDING, HEAD))
 
 
-def _find_tensors(
-    checkpoint: Mapping[str, StoredTensor], shapes: Mapping[str, tuple[int, ...]], tied: bool
+def find_tensors(
+    checkpoint: Mapping[str, StoredTensor], shapes: Mapping[str, tuple[int, ...]], *, tied: bool
 ) -> dict[str, StoredTensor]:
+    """The tensor for each name in `shapes`, checked."""
     # A checkpoint of the bare decoder has no "model." before its names.
     stored = {name if name in shapes else f"model.{name}": tensor for name, tensor in checkpoint.items()}
     if tied:  # As in transformers: either tensor may stand for both, and two that differ stay apart.
@@ -87,14 +94,22 @@ def _equal(first: StoredTensor, second: StoredTensor) -> bool:
     return all(np.array_equal(a[at : at + step], b[at : at + step]) for at in range(0, len(a), step))
 
 
-def _spec(device: Device, name: str, tensor: StoredTensor, shared: bool, quantization: str | None) -> BufferSpec:
+def _store(device: Device, spec: BufferSpec, data: Array) -> Buffer:
+    buffer = device.allocate(spec)
+    device.write(buffer, quantize(data, spec.quantization) if spec.quantization else data)
+    return buffer
+
+
+def _spec(
+    device: Device, name: str, tensor: StoredTensor | Array, shared: bool, quantization: str | None
+) -> BufferSpec:
     capabilities = device.capabilities
     if len(tensor.shape) == 1:
         return BufferSpec(shape=tensor.shape, dtype=capabilities.activation_dtype, purpose=Purpose.CONSTANT, name=name)
-    format = None
+    format, is_embedding = None, EMBEDDING in (name, f"model.{name}")
     if quantization:
         # The vocabulary's matrices lose most from rounding, so they keep 8 bits.
-        bits = 8 if name in (EMBEDDING, HEAD) else int(quantization.removeprefix("int"))
+        bits = 8 if is_embedding or name == HEAD else int(quantization.removeprefix("int"))
         declared = [format for format in capabilities.weight_formats if format.bits == bits]
         choices = declared or [QuantFormat(bits=bits, group_size=32)]
         format = next((format for format in choices if tensor.shape[1] % format.group_size == 0), None)
@@ -102,7 +117,7 @@ def _spec(device: Device, name: str, tensor: StoredTensor, shared: bool, quantiz
     return BufferSpec(
         shape=tensor.shape,
         dtype=tensor.dtype.name if tensor.dtype.name in dtypes else dtypes[0],
-        purpose=Purpose.EMBEDDING if name == EMBEDDING and not shared else Purpose.WEIGHT,
+        purpose=Purpose.EMBEDDING if is_embedding and not shared else Purpose.WEIGHT,
         quantization=format,
         name=name,
     )

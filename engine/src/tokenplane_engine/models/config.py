@@ -59,10 +59,14 @@ def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     raw = read_json(path)
     try:
-        _check_kind(raw)
-        return _parse(_DEFAULTS | _FAMILY_DEFAULTS[raw["model_type"]] | raw)
+        return parse_config(raw)
     except TokenplaneError as error:
         raise type(error)(f"{path}: {error}") from None
+
+
+def parse_config(raw: dict[str, Any]) -> ModelConfig:
+    _check_kind(raw)
+    return _parse(_DEFAULTS | _FAMILY_DEFAULTS[raw["model_type"]] | raw)
 
 
 def _check_kind(raw: dict[str, Any]) -> None:

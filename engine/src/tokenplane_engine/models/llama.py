@@ -6,6 +6,13 @@ from tokenplane import Buffer
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.ops import Ops, Projection
 
+FINAL_HIDDEN = "final_hidden"
+
+
+def layer_input(layer: int) -> str:
+    """The name under which a layer's input is exposed."""
+    return f"layer_input.{layer}"
+
 
 def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The tensors that a checkpoint must hold."""
@@ -37,11 +44,25 @@ def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     }
 
 
+def projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each attention and MLP projection, by its module's name."""
+    shapes = tensor_shapes(config).items()
+    return {name.removesuffix(".weight"): (s[1], s[0]) for name, s in shapes if name.endswith("_proj.weight")}
+
+
 class Llama:
-    def __init__(self, config: ModelConfig, weights: Mapping[str, Buffer], rotary: tuple[Buffer, Buffer]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Mapping[str, Buffer],
+        rotary: tuple[Buffer, Buffer],
+        taps: Sequence[int] = (),
+    ) -> None:
+        """It exposes the input of each layer in `taps`. The number of layers stands for the final hidden state."""
         self.config = config
         self.weights = weights
         self._rotary = rotary
+        self._taps = taps
 
     def forward(self, ops: Ops, caches: Sequence[tuple[Buffer, Buffer]]) -> Buffer:
         """Emit one step, and return its logits."""
@@ -55,6 +76,8 @@ class Llama:
                 x = ops.norm("input_norm", hidden, scale, eps)
             else:
                 x = ops.add_norm("input_norm", hidden, update, scale, eps)
+            if index in self._taps:
+                ops.expose(layer_input(index), hidden)
 
             qkv = ops.project(x, *self._projections(f"{layer}.self_attn", "q_proj", "k_proj", "v_proj"))
             if config.qk_norm:
@@ -74,7 +97,9 @@ class Llama:
         assert update is not None
         ops.scope = ""
         x = ops.add_norm("final_norm", hidden, update, weights["model.norm.weight"], eps)
-        (logits,) = ops.project(x, Projection("logits", weights["lm_head.weight"], None))
+        if config.layers in self._taps:
+            ops.expose(FINAL_HIDDEN, x)
+        (logits,) = ops.project(x, Projection("logits", weights["lm_head.weight"]))
         return logits
 
     def _projections(self, module: str, *names: str) -> list[Projection]:

@@ -1,7 +1,7 @@
 """The operations that a model is written in. Each emits kernels and returns the buffer of its result."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import attrs
 
@@ -11,7 +11,20 @@ from tokenplane import Buffer, kernels
 class Projection(NamedTuple):
     name: str
     weight: Buffer
-    bias: Buffer | None
+    bias: Buffer | None = None
+
+
+class Adapted(NamedTuple):
+    """The adapters on the device, and the module number of each weight that they may adapt."""
+
+    pages: kernels.LoraPages
+    modules: Mapping[Buffer, int]
+
+
+class Activations(Protocol):
+    def activation(self, name: str, rows: int, width: int, *, persistent: bool = False) -> Buffer: ...
+
+    def row_numbers(self, rows: int) -> Buffer: ...
 
 
 @attrs.frozen(kw_only=True)
@@ -22,29 +35,47 @@ class StepInputs:
     live: Buffer
     write: kernels.PagedBatch
     read: kernels.PagedBatch
+    rotary_positions: Buffer
+    """The batches' positions, unless the step holds trees."""
+    mask: Buffer | None
     output_rows: Buffer | None
     """The rows whose logits are wanted. None: all of them."""
     live_outputs: Buffer
+    adapters: Buffer | None
+    """Each row's adapter."""
+    output_adapters: Buffer | None
 
 
-class Ops:
-    """Collects one step's kernels.
+class RowOps:
+    """Collects the kernels of a network that takes each row by itself.
 
     A result's name picks its buffer, so every layer uses the same few, and a result is only good until
     the next one of that name.
     """
 
-    def __init__(self, inputs: StepInputs, activation: Callable[[str, int, int], Buffer]) -> None:
+    def __init__(self, tokens: Buffer, live: Buffer, buffers: Activations) -> None:
         self.kernels: list[kernels.Kernel] = []
         self.scope = ""
-        self._inputs = inputs
-        self._activation = activation
-        self._live = inputs.live
-        self._rows = inputs.tokens.shape[0]
+        self.given: dict[str, Buffer] = {}
+        self.exposed: dict[str, Buffer] = {}
+        self._tokens = tokens
+        self._buffers = buffers
+        self._live = live
+        self._rows = tokens.shape[0]
+
+    def take(self, name: str, width: int) -> Buffer:
+        """Rows that the host writes before each step."""
+        self.given[name] = self._buffers.activation(f"given_{name}", self._rows, width, persistent=True)
+        return self.given[name]
+
+    def expose(self, name: str, x: Buffer) -> None:
+        """Keeps a copy of `x`, which the host may read after the step."""
+        out = self.exposed[name] = self._buffers.activation(name, *x.shape, persistent=True)
+        self._gather(x, self._buffers.row_numbers(self._rows), out)
 
     def embed(self, table: Buffer) -> Buffer:
         out = self._result("hidden", table.shape[1])
-        ids = self._inputs.tokens
+        ids = self._tokens
         self.kernels.append(kernels.Embedding(table=table, ids=ids, out=out, live=self._live, label="embedding"))
         return out
 
@@ -55,6 +86,11 @@ class Ops:
     def norm_heads(self, name: str, x: Buffer, weight: Buffer, eps: float) -> None:
         """Norms each head of `x`, in place."""
         self.kernels.append(self._norm(name, x, weight, eps, x))
+
+    def add(self, name: str, x: Buffer, y: Buffer) -> Buffer:
+        out = self._result(name, x.shape[1])
+        self.kernels.append(kernels.Add(x=x, y=y, out=out, live=self._live, label=self._label(name)))
+        return out
 
     def add_norm(self, name: str, hidden: Buffer, update: Buffer, weight: Buffer, eps: float) -> Buffer:
         """Adds `update` to `hidden` in place, and returns the norm of the sum."""
@@ -79,12 +115,61 @@ class Ops:
         self.kernels.append(linears[0] if len(linears) == 1 else kernels.MultiLinear(linears=linears, label=label))
         return [linear.out for linear in linears]
 
+    def activate(self, function: str, x: Buffer) -> Buffer:
+        """In place."""
+        self.kernels.append(self._activation(function, x, function))
+        return x
+
     def gate(self, function: str, gate: Buffer, up: Buffer) -> Buffer:
-        label = self._label("gate")
-        activation = kernels.Activation(x=gate, function=function, out=gate, live=self._live, label=label)
-        multiply = kernels.Multiply(x=gate, y=up, out=gate, live=self._live, label=label)
-        self.kernels.append(kernels.GatedActivation(activation=activation, multiply=multiply, label=label))
+        activation = self._activation(function, gate, "gate")
+        multiply = kernels.Multiply(x=gate, y=up, out=gate, live=self._live, label=activation.label)
+        self.kernels.append(kernels.GatedActivation(activation=activation, multiply=multiply, label=activation.label))
         return gate
+
+    def _activation(self, function: str, x: Buffer, name: str) -> kernels.Activation:
+        return kernels.Activation(x=x, function=function, out=x, live=self._live, label=self._label(name))
+
+    def _gather(self, x: Buffer, indices: Buffer, out: Buffer) -> Buffer:
+        label = self._label(out.spec.name)
+        self.kernels.append(kernels.Gather(x=x, indices=indices, out=out, live=self._live, label=label))
+        return out
+
+    def _norm(self, name: str, x: Buffer, weight: Buffer, eps: float, out: Buffer) -> kernels.RmsNorm:
+        return kernels.RmsNorm(x=x, weight=weight, eps=eps, out=out, live=self._live, label=self._label(name))
+
+    def _result(self, name: str, width: int) -> Buffer:
+        return self._buffers.activation(name, self._rows, width, persistent=name == "logits")
+
+    def _label(self, name: str) -> str:
+        return f"{self.scope}.{name}" if self.scope else name
+
+
+class Ops(RowOps):
+    """Collects the kernels of one step of a decoder, whose rows have pages and adapters."""
+
+    def __init__(self, inputs: StepInputs, buffers: Activations, adapted: Adapted | None) -> None:
+        super().__init__(inputs.tokens, inputs.live, buffers)
+        self._inputs = inputs
+        self._adapted = adapted
+        self._adapters = inputs.adapters
+
+    def project(self, x: Buffer, *projections: Projection) -> list[Buffer]:
+        results = super().project(x, *projections)
+        for (name, weight, _), out in zip(projections, results, strict=True):
+            if self._adapters and self._adapted and weight in self._adapted.modules:
+                self.kernels.append(
+                    kernels.Lora(
+                        x=x,
+                        base=out,
+                        out=out,
+                        choices=self._adapters,
+                        pages=self._adapted.pages,
+                        module=self._adapted.modules[weight],
+                        live=self._live,
+                        label=self._label(f"{name}.lora"),
+                    )
+                )
+        return results
 
     def attend(
         self, qkv: list[Buffer], rotary: tuple[Buffer, Buffer], cache: tuple[Buffer, Buffer], window: int | None
@@ -96,7 +181,7 @@ class Ops:
             kernels.Rope(
                 x=x,
                 out=x,
-                positions=inputs.write.positions,
+                positions=inputs.rotary_positions,
                 cos=cos,
                 sin=sin,
                 head_size=head_size,
@@ -117,31 +202,21 @@ class Ops:
             out=self._result("attended", queries.shape[1]),
             scale=head_size**-0.5,
             window=window,
+            mask=inputs.mask,
             label=self._label("attention"),
         )
-        self.kernels += (
-            kernels.RopeKVWrite(queries=rotate_queries, keys=rotate_keys, write=write, label=label),
-            attention,
-        )
+        if inputs.mask is None:
+            self.kernels.append(kernels.RopeKVWrite(queries=rotate_queries, keys=rotate_keys, write=write, label=label))
+        else:  # A node is rotated for its depth, and stored at its place in the step.
+            self.kernels += (rotate_queries, rotate_keys, write)
+        self.kernels.append(attention)
         return attention.out
 
     def keep_output_rows(self, *states: Buffer) -> list[Buffer]:
         """From here on, only the rows whose logits are wanted are computed."""
-        indices = self._inputs.output_rows
-        if indices is None:
+        inputs = self._inputs
+        if inputs.output_rows is None:
             return list(states)
-        self._live, self._rows = self._inputs.live_outputs, indices.shape[0]
-        kept = [self._result(f"kept_{state.spec.name}", state.shape[1]) for state in states]
-        for state, out in zip(states, kept, strict=True):
-            label = self._label(out.spec.name)
-            self.kernels.append(kernels.Gather(x=state, indices=indices, out=out, live=self._live, label=label))
-        return kept
-
-    def _norm(self, name: str, x: Buffer, weight: Buffer, eps: float, out: Buffer) -> kernels.RmsNorm:
-        return kernels.RmsNorm(x=x, weight=weight, eps=eps, out=out, live=self._live, label=self._label(name))
-
-    def _result(self, name: str, width: int) -> Buffer:
-        return self._activation(name, self._rows, width)
-
-    def _label(self, name: str) -> str:
-        return f"{self.scope}.{name}" if self.scope else name
+        self._live, self._rows = inputs.live_outputs, inputs.output_rows.shape[0]
+        self._adapters = inputs.output_adapters
+        return [self._gather(x, inputs.output_rows, self._result(f"kept_{x.spec.name}", x.shape[1])) for x in states]

@@ -39,17 +39,19 @@ class KVCache:
         model: ModelConfig,
         config: PagedKVCacheConfig,
         *,
+        draft: ModelConfig | None,
         memory_bytes: int | None,
         reserved_bytes: int,
         max_length: int,
         max_sequences: int,
         max_chunk: int,
     ) -> None:
-        """`reserved_bytes` of the free memory are left for activations."""
+        """`reserved_bytes` of the free memory are left alone. A `draft` model gets pages of the same numbers."""
         self._device = device
-        self._block = block = block_spec(device, model, config)
+        block = block_spec(device, model, config)
+        draft_blocks = [block_spec(device, draft, config)] * draft.layers if draft else []
         self.block_size = size = block.shape[2]
-        self.block_bytes = 2 * model.layers * device.capabilities.stored_bytes(block)
+        self.block_bytes = 2 * sum(map(device.capabilities.stored_bytes, [block] * model.layers + draft_blocks))
         free = device.memory_info(block.memory).free
         blocks = config.num_blocks
         if blocks is None:
@@ -80,19 +82,26 @@ class KVCache:
         self.allocated_blocks = blocks + device.spare_blocks(geometry, self.layout)
         self.capacity = min(max_length, self.layout.raw_capacity_width * size)
         """The most positions that one sequence can store."""
-        self.layers = [(self._allocate(f"keys.{i}"), self._allocate(f"values.{i}")) for i in range(model.layers)]
+        self.layers = [self._allocate(block, f"{index}") for index in range(model.layers)]
+        self.draft_layers = [self._allocate(spec, f"draft.{index}") for index, spec in enumerate(draft_blocks)]
+        self._buffers = [buffer for layer in self.layers + self.draft_layers for buffer in layer]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for buffer in self._buffers:
+            self._device.copy(buffer, buffer, source_start=source, target_start=target, count=1)
 
     def scrub(self, pages: list[int]) -> None:
         """Zero pages that may hold NaN, if the device needs its unused slots finite."""
-        if self._device.capabilities.finite_kv:
-            zeros = np.zeros(self._block.shape, self._block.numpy_dtype)
-            for buffer in (buffer for layer in self.layers for buffer in layer):
-                for page in pages:
-                    self._device.write(buffer, zeros, start=page)
+        for buffer in self._buffers if self._device.capabilities.finite_kv else ():
+            for page in pages:
+                self._device.write(buffer, np.zeros((1, *buffer.shape[1:]), buffer.spec.numpy_dtype), start=page)
 
-    def _allocate(self, name: str) -> Buffer:
-        shape = (self.allocated_blocks, *self._block.shape[1:])
-        buffer = self._device.allocate(attrs.evolve(self._block, shape=shape, name=name))
-        if self._device.capabilities.finite_kv:
-            self._device.write(buffer, np.zeros(shape, self._block.numpy_dtype))
-        return buffer
+    def _allocate(self, block: BufferSpec, layer: str) -> tuple[Buffer, Buffer]:
+        shape = (self.allocated_blocks, *block.shape[1:])
+        keys, values = (
+            self._device.allocate(attrs.evolve(block, shape=shape, name=f"{name}.{layer}"))
+            for name in ("keys", "values")
+        )
+        for buffer in (keys, values) if self._device.capabilities.finite_kv else ():
+            self._device.write(buffer, np.zeros(shape, block.numpy_dtype))
+        return keys, values

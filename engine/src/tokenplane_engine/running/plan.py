@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from tokenplane import Array
 from tokenplane_engine.running.shapes import Shape
 from tokenplane_engine.scheduling.sequence import Chunk
 
@@ -29,10 +32,12 @@ def make_plan(chunks: Sequence[Chunk], shape: Shape, block_size: int, *, packed:
     output_rows: list[int] = []
     pages, spans = [], []
     live = 0
-    for sequence, start, rows, outputs in chunks:
+    for sequence, start, rows, outputs, draft in chunks:
         row, stop = len(starts) * share if share else live, start + rows
         live = row + rows
-        tokens[row:live] = sequence.tokens[start:stop]
+        tokens[row:live] = (
+            sequence.tokens[start : stop - len(draft)] + draft.tokens if draft else sequence.tokens[start:stop]
+        )
         positions[row:live] = range(start, stop)
         starts.append(row)
         output_rows += range(live - outputs, live)
@@ -40,3 +45,25 @@ def make_plan(chunks: Sequence[Chunk], shape: Shape, block_size: int, *, packed:
         spans.append((start, stop))
     starts += [index * share if share else live for index in range(len(chunks), shape.sequences + 1)]
     return StepPlan(tokens, positions, live, starts, output_rows, pages, spans)
+
+
+def adapter_rows(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
+    """Each row's adapter, or -1."""
+    adapters = [-1] * len(plan.tokens)
+    for chunk, row in zip(chunks, plan.starts, strict=False):
+        adapters[row : row + chunk.rows] = [chunk.sequence.adapter_row] * chunk.rows
+    return adapters
+
+
+def tree_inputs(chunks: Sequence[Chunk], plan: StepPlan) -> tuple[list[int], Array]:
+    """Each row's position for RoPE, and the mask. A guess sees the sequence and its ancestors, and follows those."""
+    positions, mask = list(plan.positions), np.ones((len(plan.tokens),) * 2, np.int32)
+    for (_, start, rows, _, draft), row in zip(chunks, plan.starts, strict=False):
+        if draft:
+            known = rows - len(draft)
+            positions[row + known : row + rows] = [start + known - 1 + depth for depth in draft.depths]
+            nodes = mask[row + known : row + rows, known:rows]
+            for node, parent in enumerate(draft.parents):
+                nodes[node] = nodes[parent] if parent >= 0 else 0
+                nodes[node, node] = 1
+    return positions, mask

@@ -1,5 +1,7 @@
 """What a step left on the device, read only when it is asked for."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tokenplane import Array, Buffer, Device, kernels
@@ -8,7 +10,14 @@ from tokenplane import Array, Buffer, Device, kernels
 class StepResults:
     """Rows count the step's outputs, in the order of its chunks. Good until the next step runs."""
 
-    def __init__(self, device: Device, logits: Buffer, selection: kernels.Argmax | kernels.TopK | None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        logits: Buffer,
+        selection: kernels.Argmax | kernels.TopK | None,
+        exposed: Mapping[str, Buffer],
+    ) -> None:
+        self._exposed = exposed
         self._device = device
         self._logits = logits
         self._selection = selection
@@ -18,6 +27,10 @@ class StepResults:
     def logits(self, row: int) -> Array:
         """A float32 copy of one row."""
         return self._device.read(self._logits, start=row, stop=row + 1).astype(np.float32, copy=False).reshape(-1)
+
+    def exposed(self, name: str, start: int, stop: int) -> Array:
+        """Rows of a result that the model exposed."""
+        return self._device.read(self._exposed[name], start=start, stop=stop).astype(np.float32, copy=False)
 
     def best(self, row: int) -> int:
         """The likeliest token, or -1 if the row is not finite."""

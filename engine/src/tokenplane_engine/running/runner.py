@@ -1,29 +1,18 @@
 """Builds each shape's kernels once, and runs them eagerly or from a trace."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple, Protocol
 
-import attrs
-
-from tokenplane import (
-    Buffer,
-    Device,
-    L2Policy,
-    OutOfMemoryError,
-    Purpose,
-    Trace,
-    TraceConfig,
-    UnsupportedError,
-    WarmupConfig,
-    kernels,
-)
-from tokenplane_engine.models.llama import Llama
-from tokenplane_engine.models.ops import Ops, StepInputs
+from tokenplane import Array, Buffer, Device, L2Policy, Purpose, TraceConfig, UnsupportedError, WarmupConfig, kernels
+from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.ops import Adapted, Ops, StepInputs
 from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.plan import make_plan
+from tokenplane_engine.running.program import Program
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.running.shapes import Path, Shape, Shapes
+from tokenplane_engine.running.shapes import Guesses, Path, Shape, Shapes
 from tokenplane_engine.running.step_buffers import StepBuffers
 from tokenplane_engine.scheduling.sequence import Chunk
 
@@ -32,55 +21,83 @@ TOP_K = 64
 
 log = logging.getLogger("tokenplane")
 
+Layers = Sequence[tuple[Buffer, Buffer]]
+"""Each layer's keys and values."""
 
-@attrs.define(kw_only=True)
-class _Step:
+
+class Model(Protocol):
+    config: ModelConfig
+
+    def forward(self, ops: Ops, caches: Layers) -> Buffer:
+        """Emit one step, and return its logits."""
+
+
+class _Body(NamedTuple):
     inputs: StepInputs
-    body: list[kernels.Kernel]
+    ops: Ops
     logits: Buffer
-    selection: kernels.Argmax | kernels.TopK | None
-    trace: Trace | None = None
-    warm: bool = False
-    capture_failed: bool = False
 
-    @property
-    def kernels(self) -> list[kernels.Kernel]:
-        return self.body if self.selection is None else [*self.body, self.selection]
+
+class _Step(NamedTuple):
+    body: _Body
+    selection: kernels.Argmax | kernels.TopK | None
+    program: Program
 
 
 class Runner:
-    def __init__(self, device: Device, model: Llama, cache: KVCache, shapes: Shapes, trace: TraceConfig) -> None:
-        self.captures = self.replays = self.misses = 0
+    def __init__(
+        self,
+        device: Device,
+        model: Model,
+        cache: KVCache,
+        layers: Layers,
+        shapes: Shapes,
+        trace: TraceConfig,
+        adapted: Adapted | None = None,
+    ) -> None:
+        self.replays = self.misses = 0
         self._device = device
         self.model = model
         self._cache = cache
+        self._layers = layers
         self._shapes = shapes
         self._trace = trace
-        self._buffers = StepBuffers(device, cache, model.config.vocab_size)
-        self._bodies: dict[Shape, _Step] = {}
+        self._adapted = adapted
+        adapters = adapted.pages.slots.shape[0] if adapted else 0
+        self._buffers = StepBuffers(device, cache, model.config.vocab_size, adapters)
+        self._bodies: dict[Shape, _Body] = {}
         self._steps: dict[tuple[Shape, Path], _Step] = {}
+        self._warm: set[tuple[Shape, Path]] = set()
         self._policies = ExitStack()
-        smallest = shapes.decode[0]
-        selections = {path: self._selection(smallest, path) for path in Path}
+        selections = {path: self._selection(shapes.decode[0], path) for path in Path}
         self.paths = frozenset(path for path, kernel in selections.items() if kernel is None or device.supports(kernel))
         """The paths that the device runs natively. The host samples from logits in place of the others."""
 
-    def run(self, chunks: list[Chunk], path: Path, temperatures: list[float]) -> StepResults:
-        """Run one step. `temperatures` has one entry an output row, and is read on the top-k path."""
+    @property
+    def captures(self) -> int:
+        return sum(step.program.trace is not None for step in list(self._steps.values()))
+
+    def run(
+        self, chunks: list[Chunk], path: Path, temperatures: list[float], given: Mapping[str, Array] | None = None
+    ) -> StepResults:
+        """Run one step. `temperatures` has one entry an output row, and `given` the rows that the model takes."""
         shape = self._shapes.choose(chunks)
-        if path is Path.ARGMAX and not shape.decode and Path.TOP_K in self.paths:
+        if path is Path.ARGMAX and not (shape.decode or shape.guesses) and Path.TOP_K in self.paths:
             path = Path.TOP_K  # One prefill trace serves both.
-        step = self._steps.get((shape, path)) or self._build(shape, path)
+        body, selection, program = step = self._steps.get((shape, path)) or self._build(shape, path)
         self._upload(step, chunks, shape, temperatures)
-        if step.trace is None and self._is_traced(shape):
-            self._capture_on_first_use(step)
-        if step.trace is None:
-            self.misses += self._is_traced(shape)
-            self._launch(step)
-        else:
-            self._device.replay(step.trace)
+        for name, rows in given.items() if given else ():
+            self._device.write(body.ops.given[name], rows)
+        if program.run():
             self.replays += 1
-        return StepResults(self._device, step.logits, step.selection)
+        else:
+            self.misses += program.traced
+        return StepResults(self._device, body.logits, selection, body.ops.exposed)
+
+    def runs_trees(self) -> bool:
+        """Whether the device has masked attention of its own."""
+        step = self._body(Shape(False, 2, 1, 2, Guesses.TREES)).ops.kernels
+        return all(self._device.supports(kernel) for kernel in step if kernel.feature == "tree")
 
     def warm_up(self, config: WarmupConfig) -> None:
         """Run and trace the shapes that `config` names. Every row is padding, so no page is written."""
@@ -89,33 +106,33 @@ class Runner:
         prefill_paths = [Path.LOGITS, Path.TOP_K if Path.TOP_K in self.paths else Path.ARGMAX]
         keys = [(shape, path) for shape in self._shapes.decode for path in decode_paths if path in self.paths]
         keys += [(shape, path) for shape in prefill for path in prefill_paths if path in self.paths]
-        steps = [(shape, self._steps.get((shape, path)) or self._build(shape, path)) for shape, path in keys]
-        cold = [(shape, step) for shape, step in steps if not step.warm]
+        steps = {key: self._steps.get(key) or self._build(*key) for key in keys}
+        cold = [key for key in keys if key not in self._warm]
         capture_anytime = self._device.capabilities.capture_anytime
         if cold and self.captures and not capture_anytime:
             raise UnsupportedError(f"{self._device.name} captures only before serving: give LLM the warmup instead")
-        for shape, step in cold:
-            self._upload(step, [], shape, [])
-            self._launch(step)
-            step.warm = True
+        for key in cold:
+            self._upload(steps[key], [], key[0], [])
+            steps[key].program.launch()
+            self._warm.add(key)
         if not capture_anytime:
             self._reserve_persistent_buffers()
-        for shape, step in steps:
-            if step.trace is None and self._is_traced(shape):
-                self._capture(step)
+        for _, _, program in steps.values():
+            if program.traced and program.trace is None:
+                program.capture()
         self._shapes.preferred.update(prefill)
 
     def check_kernels(self) -> None:
         """With fallbacks off, refuse a model that needs one now, and not in its first request."""
         for shape in (self._shapes.decode[0], Shape(False, self._shapes.limits.max_rows, 1, 1)):
-            for kernel in self._body(shape).body:
+            for kernel in self._body(shape).ops.kernels:
                 if not self._device.supports(kernel):
                     kind = f"{type(kernel).__name__} kernel of {kernel.label}"
                     raise UnsupportedError(f"{self._device.name} does not support the {kind}, and fallback is off")
 
     def keep_in_fast_memory(self, what: str) -> None:
         """Apply L2 policies over the cache or the decode steps' hidden state, until `close`."""
-        buffers = [buffer for layer in self._cache.layers for buffer in layer]
+        buffers = [buffer for layer in self._layers for buffer in layer]
         if what == "activations":
             width = self.model.config.hidden_size
             buffers = [self._buffers.activation("hidden", shape.rows, width) for shape in self._shapes.decode]
@@ -128,36 +145,30 @@ class Runner:
     def close(self) -> None:
         self._policies.close()
 
-    def _body(self, shape: Shape) -> _Step:
+    def _body(self, shape: Shape) -> _Body:
         if shape not in self._bodies:
             inputs = self._buffers.inputs(shape)
-            ops = Ops(inputs, self._buffers.activation)
-            logits = self.model.forward(ops, self._cache.layers)
-            self._bodies[shape] = _Step(inputs=inputs, body=ops.kernels, logits=logits, selection=None)
+            ops = Ops(inputs, self._buffers, self._adapted)
+            self._bodies[shape] = _Body(inputs, ops, self.model.forward(ops, self._layers))
         return self._bodies[shape]
 
     def _build(self, shape: Shape, path: Path) -> _Step:
-        step = self._steps[shape, path] = attrs.evolve(self._body(shape), selection=self._selection(shape, path))
-        return step
+        body = self._body(shape)
+        selection = self._selection(shape, path, body.logits)
+        traced = self._trace.decode_enabled if shape.decode or shape.guesses else self._trace.prefill_enabled
+        program = Program(self._device, body.ops.kernels + ([selection] if selection else []), traced=traced)
+        return self._steps.setdefault((shape, path), _Step(body, selection, program))
 
-    def _selection(self, shape: Shape, path: Path) -> kernels.Argmax | kernels.TopK | None:
-        get, rows, vocabulary = self._buffers.get, shape.outputs, self.model.config.vocab_size
-        logits, live = self._buffers.activation("logits", rows, vocabulary), self._buffers.inputs(shape).live_outputs
-        if path is Path.LOGITS:
-            return None
+    def _selection(
+        self, shape: Shape, path: Path, logits: Buffer | None = None
+    ) -> kernels.Argmax | kernels.TopK | None:
+        buffers, rows = self._buffers, shape.outputs
+        logits = logits or buffers.activation("logits", rows, self.model.config.vocab_size, persistent=True)
+        live = buffers.inputs(shape).live_outputs
         if path is Path.ARGMAX:
-            return kernels.Argmax(
-                x=logits, out=get("best", (rows,), "int32", Purpose.ACTIVATION), live=live, label="argmax"
-            )
-        size = (rows, min(TOP_K, vocabulary))
-        return kernels.TopK(
-            x=logits,
-            temperatures=get("temperatures", (rows,), "float32", Purpose.INPUT),
-            out=get("candidates", size, "int32", Purpose.ACTIVATION),
-            probabilities=get("probabilities", size, "float32", Purpose.ACTIVATION),
-            live=live,
-            label="top_k",
-        )
+            best = buffers.get("best", (rows,), "int32", Purpose.ACTIVATION)
+            return kernels.Argmax(x=logits, out=best, live=live, label="argmax")
+        return buffers.top_k(logits, TOP_K, live) if path is Path.TOP_K else None
 
     def _reserve_persistent_buffers(self) -> None:
         """On some devices a replay may overwrite a buffer that was made after the capture."""
@@ -166,25 +177,7 @@ class Runner:
                 self._selection(shape, path)
 
     def _upload(self, step: _Step, chunks: Sequence[Chunk], shape: Shape, temperatures: list[float]) -> None:
-        self._buffers.upload(step.inputs, make_plan(chunks, shape, self._cache.block_size, packed=self._shapes.mixed))
+        plan = make_plan(chunks, shape, self._cache.block_size, packed=self._shapes.mixed)
+        self._buffers.upload(step.body.inputs, chunks, plan)
         if isinstance(step.selection, kernels.TopK):
-            self._buffers.put(step.selection.temperatures, temperatures + [1.0] * (shape.outputs - len(temperatures)))
-
-    def _is_traced(self, shape: Shape) -> bool:
-        return self._trace.decode_enabled if shape.decode else self._trace.prefill_enabled
-
-    def _launch(self, step: _Step) -> None:
-        for kernel in step.kernels:
-            self._device.launch(kernel)
-
-    def _capture(self, step: _Step) -> None:
-        step.trace = self._device.capture(step.kernels)
-        self.captures += 1
-
-    def _capture_on_first_use(self, step: _Step) -> None:
-        if self._device.capabilities.capture_anytime and not step.capture_failed:
-            try:
-                self._capture(step)
-            except (OutOfMemoryError, UnsupportedError) as error:
-                step.capture_failed = True
-                log.warning("a step will run eagerly, because its capture failed: %s", error)
+            self._buffers.put(step.selection.temperatures, temperatures, 1.0)

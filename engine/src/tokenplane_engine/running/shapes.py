@@ -19,6 +19,14 @@ class Path(enum.IntEnum):
     TOP_K = 2
 
 
+class Guesses(enum.IntEnum):
+    """What follows the sequences' own tokens in a step."""
+
+    NONE = 0
+    CHAINS = 1
+    TREES = 2
+
+
 class Shape(NamedTuple):
     """With a `Path`, the key of a trace. It never holds the number of live rows."""
 
@@ -26,15 +34,18 @@ class Shape(NamedTuple):
     rows: int
     sequences: int
     outputs: int
+    guesses: Guesses = Guesses.NONE
 
 
 class Shapes:
-    def __init__(self, capabilities: Capabilities, backend: str, max_sequences: int, max_rows: int) -> None:
+    def __init__(
+        self, capabilities: Capabilities, backend: str, max_sequences: int, max_rows: int, tree_size: int
+    ) -> None:
         self.mixed = capabilities.mixed_steps
         self._default_lengths = capabilities.prefill_lengths or (128,)
         self._alignment = alignment = capabilities.chunk_alignment
         self._max_rows = max_rows
-        self._max_outputs = max(max_sequences, _MIN_OUTPUTS, alignment)
+        self._max_outputs = max(max_sequences, _MIN_OUTPUTS, alignment, tree_size)
         self._prefill_batches = _doublings(1, min(max_sequences, capabilities.max_prefill_sequences or max_sequences))
         self._batches = sorted(capabilities.decode_batch_sizes or _doublings(1, max_sequences))
         del self._batches[bisect_left(self._batches, max_sequences) + 1 :]
@@ -59,7 +70,7 @@ class Shapes:
     def choose(self, chunks: list[Chunk]) -> Shape:
         for chunk in chunks:
             if chunk.rows > 1 or not chunk.outputs:
-                return self._choose_prefill(chunks)
+                return self._choose_long(chunks)
         return self.decode[bisect_left(self._batches, len(chunks))]
 
     def prefill(self, config: WarmupConfig) -> list[Shape]:
@@ -78,8 +89,12 @@ class Shapes:
         shapes = [shape for shape in shapes if shape.rows <= self._max_rows]
         return self.decode + shapes + [shape._replace(outputs=self._max_outputs) for shape in shapes]
 
-    def _choose_prefill(self, chunks: list[Chunk]) -> Shape:
+    def _choose_long(self, chunks: list[Chunk]) -> Shape:
         count, length = len(chunks), (sum if self.mixed else max)([chunk.rows for chunk in chunks])
+        if drafts := [chunk.draft for chunk in chunks if chunk.draft]:
+            guesses = Guesses.CHAINS if all(draft.is_chain for draft in drafts) else Guesses.TREES
+            shape = self._prefill(count, length)
+            return shape._replace(outputs=min(shape.rows, self._max_outputs), guesses=guesses)
         outputs = sum(chunk.outputs for chunk in chunks)
         warm = [
             shape

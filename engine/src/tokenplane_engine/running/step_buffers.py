@@ -1,59 +1,41 @@
-"""The buffers that steps share: one for each name and shape, made when it is first needed."""
+"""The input buffers of a decoder's steps, and how a plan gets into them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from tokenplane import Buffer, BufferSpec, Device, PageTableRequest, PageTableUse, Purpose, kernels
+from tokenplane import Buffer, Device, PageTableRequest, PageTableUse, kernels
 from tokenplane_engine.models.ops import StepInputs
+from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.kv_cache import KVCache
-from tokenplane_engine.running.plan import StepPlan
-from tokenplane_engine.running.shapes import Shape
+from tokenplane_engine.running.plan import StepPlan, adapter_rows, tree_inputs
+from tokenplane_engine.running.shapes import Guesses, Shape
+from tokenplane_engine.scheduling.sequence import Chunk
 
 
-class StepBuffers:
-    def __init__(self, device: Device, cache: KVCache, vocab_size: int) -> None:
-        self._device = device
+class StepBuffers(BufferStore):
+    def __init__(self, device: Device, cache: KVCache, vocab_size: int, adapters: int) -> None:
+        """`adapters` is how many the device's tables hold."""
+        super().__init__(device)
         self._cache = cache
         self._vocab_size = vocab_size
-        self._made: dict[tuple[Any, ...], Buffer] = {}
-        self._contents: dict[Buffer, Any] = {}  # What each input was last written from.
-
-    def activation(self, name: str, rows: int, width: int) -> Buffer:
-        """Scratch, but for the logits, which the host may read after the step."""
-        dtype = self._device.capabilities.activation_dtype
-        return self.get(name, (rows, width), dtype, Purpose.ACTIVATION, scratch=name != "logits")
-
-    def get(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: str,
-        purpose: Purpose,
-        *,
-        scratch: bool = False,
-        bounds: range | None = None,
-    ) -> Buffer:
-        key = (name, shape, bounds)
-        if key not in self._made:
-            spec = BufferSpec(name=name, shape=shape, dtype=dtype, purpose=purpose, scratch=scratch, bounds=bounds)
-            self._made[key] = self._device.allocate(spec)
-        return self._made[key]
+        self._adapters = adapters
 
     def inputs(self, shape: Shape) -> StepInputs:
-        cache, rows = self._cache, shape.rows
-
-        def indices(name: str, bounds: range, *sizes: int) -> Buffer:
-            return self.get(name, sizes, "int32", Purpose.INPUT, bounds=bounds)
+        cache, rows, indices = self._cache, shape.rows, self.indices
+        positions, tree = indices("positions", range(-1, cache.capacity), rows), shape.guesses is Guesses.TREES
 
         def batch(use: PageTableUse) -> kernels.PagedBatch:
             width = cache.layout.width(use)
             return kernels.PagedBatch(
-                positions=indices("positions", range(-1, cache.capacity), rows),
+                positions=positions,
                 starts=indices("starts", range(rows + 1), shape.sequences + 1),
                 table=indices(f"{use.value}_table", range(-1, cache.allocated_blocks), shape.sequences, width),
                 use=use,
             )
+
+        def adapters(name: str, count: int) -> Buffer | None:
+            return indices(name, range(-1, self._adapters), count) if self._adapters else None
 
         live = indices("live", range(rows + 1), 1)
         return StepInputs(
@@ -61,11 +43,15 @@ class StepBuffers:
             live=live,
             write=batch(PageTableUse.DECODE if shape.decode else PageTableUse.PREFILL_WRITE),
             read=batch(PageTableUse.DECODE if shape.decode else PageTableUse.PREFILL_READ),
+            rotary_positions=indices("rotary_positions", range(-1, cache.capacity), rows) if tree else positions,
+            mask=indices("mask", range(2), rows, rows) if tree else None,
             output_rows=None if shape.decode else indices("output_rows", range(rows), shape.outputs),
             live_outputs=live if shape.decode else indices("live_outputs", range(shape.outputs + 1), 1),
+            adapters=adapters("adapters", rows),
+            output_adapters=None if shape.decode else adapters("output_adapters", shape.outputs),
         )
 
-    def upload(self, inputs: StepInputs, plan: StepPlan) -> None:
+    def upload(self, inputs: StepInputs, chunks: Sequence[Chunk], plan: StepPlan) -> None:
         put = self.put
         put(inputs.tokens, plan.tokens)
         put(inputs.read.positions, plan.positions)
@@ -76,14 +62,16 @@ class StepBuffers:
             self._contents[inputs.read.table] = plan.pages
         if inputs.output_rows is not None:
             self._put_table(inputs.write, plan)
-            put(inputs.output_rows, plan.output_rows + [0] * (inputs.output_rows.shape[0] - len(plan.output_rows)))
+            put(inputs.output_rows, plan.output_rows)
             put(inputs.live_outputs, [len(plan.output_rows)])
-
-    def put(self, buffer: Buffer, values: list[Any]) -> None:
-        """Write `values`, unless the buffer holds them already."""
-        if self._contents.pop(buffer, None) != values:
-            self._device.write(buffer, values)
-        self._contents[buffer] = values
+        if inputs.mask is not None:
+            positions, mask = tree_inputs(chunks, plan)
+            put(inputs.rotary_positions, positions)
+            self._device.write(inputs.mask, mask)
+        if inputs.adapters is not None:
+            put(inputs.adapters, choices := adapter_rows(chunks, plan))
+            if inputs.output_adapters is not None:
+                put(inputs.output_adapters, [choices[row] for row in plan.output_rows], -1)
 
     def _put_table(self, batch: kernels.PagedBatch, plan: StepPlan) -> None:
         self._contents.pop(batch.table, None)

@@ -43,9 +43,15 @@ class PagePool:
             pages.append(self._by_key[key])
         return pages
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
+    def can_claim(self, shared: list[int], count: int) -> bool:
+        return count + sum(page in self._idle for page in shared) <= self.available
+
     def claim(self, shared: list[int], count: int) -> list[int] | None:
         """Hold the `shared` pages and `count` new ones, or nothing."""
-        if count + sum(page in self._idle for page in shared) > self.available:
+        if not self.can_claim(shared, count):
             return None
         for page in shared:
             self._idle.pop(page, None)

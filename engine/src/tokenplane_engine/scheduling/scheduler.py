@@ -1,13 +1,19 @@
 """Continuous batching: first come, first served, with chunked prefill, prefix hits and preemption."""
 
+from __future__ import annotations
+
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
 from tokenplane_engine.scheduling.pages import PagePool
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+
+if TYPE_CHECKING:
+    from tokenplane_engine.adapters.peft import Adapter
 
 
 @attrs.frozen(kw_only=True)
@@ -21,22 +27,43 @@ class StepLimits:
     """None if a step may mix prefill and decode. Else: whether so many chunks, padded to a length, fit one."""
 
 
+class AdapterPages(Protocol):
+    def acquire(self, adapter: Adapter) -> int | None: ...
+
+    def release(self, adapter: Adapter) -> None: ...
+
+
 class Scheduler:
-    """A sequence is admitted with pages for all its tokens, and then takes one more as it needs it.
+    """A sequence is admitted with its adapter and with pages for all its tokens, and takes more as it needs them.
 
     When there is none, the youngest gives up its pages and waits at the head of the queue. The oldest is
-    never preempted for another, so every sequence that fits the pool finishes.
+    never preempted for another, and no one passes the head, so every sequence that fits the pool finishes.
+    A running sequence whose tokens are all computed is at rest: it is a beam that waits for its siblings.
     """
 
-    def __init__(self, pool: PagePool, block_size: int, limits: StepLimits, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        block_size: int,
+        limits: StepLimits,
+        *,
+        prefix_caching: bool,
+        adapters: AdapterPages | None = None,
+        recomputed_tokens: int = 0,
+    ) -> None:
+        """The pages of the last `recomputed_tokens` of a prefix hit are not shared."""
         self.pool = pool
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.copies: list[tuple[int, int]] = []
+        """Pages to copy before the next step, as (source, target), in order. The caller empties it."""
         self.preemptions = 0
         self.prefix_hit_tokens = 0
         self._block_size = block_size
         self._limits = limits
         self._prefix_caching = prefix_caching
+        self._adapters = adapters
+        self._recomputed_pages = -(-recomputed_tokens // block_size)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. The caller has checked that it fits the pool."""
@@ -44,46 +71,92 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, *, spoiled: bool = False) -> list[int]:
         """Drop a sequence and return the pages that became free. `spoiled` ones serve no later prefix."""
-        if sequence in self.waiting:
-            del self.waiting[sequence]
+        self.waiting.pop(sequence, None)
+        if not sequence.pages:
             return []
         self.running.remove(sequence)
-        pages, sequence.pages, sequence.computed = sequence.pages, [], 0
+        if self._adapters and sequence.adapter:
+            self._adapters.release(sequence.adapter)
+        pages, sequence.pages, sequence.computed, sequence.drafted = sequence.pages, [], 0, 0
         for page in pages if spoiled else ():
             self.pool.forget(page)
         return self.pool.release(pages)
 
+    def branch(self, forks: list[tuple[Sequence, Sequence]], ended: Collection[Sequence]) -> None:
+        """Add each (parent, child)'s child beside its parent, sharing its pages. Then remove `ended`."""
+        room = self._limits.max_sequences - len(self.running) + sum(bool(sequence.pages) for sequence in ended)
+        late = []
+        for parent, child in forks:
+            if room and parent.pages and self._start(child, parent.pages[: self._pages_for(parent.computed)], 0):
+                child.computed = parent.computed
+                self.running.insert(self.running.index(parent), child)
+                room -= 1
+            else:
+                late.append(child)
+        for child in reversed(late):
+            self._queue_first(child)
+        for sequence in ended:
+            self.remove(sequence)
+
     def schedule(self) -> list[Chunk]:
-        """The next step. It is empty only when nothing runs or waits."""
-        may_admit = self._grow()
-        if self._limits.prefill_fits is None:
-            return self._fill(self.running, may_admit)
-        prefilling = [sequence for sequence in self.running if len(sequence.tokens) - sequence.computed > 1]
-        return self._fill(prefilling, may_admit) or [Chunk(s, s.computed, 1, 1) for s in self.running]
+        """The next step. It is empty only when nothing runs or waits, or the next adapter is on its way."""
+        while not (chunks := self._plan()) and self.running and self.waiting:
+            self._preempt()  # All that runs is at rest, and keeps out what it waits for.
+        return chunks
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Give a running sequence room for `length` positions until the next commit, if that preempts no one."""
+        pages = self.pool.claim([], max(0, self._pages_for(length) - len(sequence.pages)))
+        sequence.pages += pages or ()
+        return pages is not None
 
     def commit(self, chunks: list[Chunk]) -> None:
-        """The step has run."""
+        """The step has run, and these rows of it are kept."""
         size = self._block_size
-        for sequence, start, rows, _ in chunks:
+        for sequence, start, rows, _, _ in chunks:
             sequence.computed = start + rows
             if self._prefix_caching:
                 for page in range(start // size, sequence.computed // size):
                     self.pool.publish(sequence.pages[page], sequence.key(page, size))
+            while (len(sequence.pages) - 1) * size >= len(sequence.tokens):
+                self.pool.release([sequence.pages.pop()])
+
+    def _plan(self) -> list[Chunk]:
+        may_admit = self._grow()
+        ready = [sequence for sequence in self.running if sequence.computed < len(sequence.tokens)]
+        if self._limits.prefill_fits is None:
+            return self._fill(ready, may_admit)
+        prefilling = [sequence for sequence in ready if len(sequence.tokens) - sequence.computed > 1]
+        return self._fill(prefilling, may_admit) or [Chunk(s, s.computed, 1, 1) for s in ready]
 
     def _grow(self) -> bool:
-        """Give each running sequence room for its newest token. False if that took a preemption."""
-        before = self.preemptions
+        """Give each running sequence a page of its own for its newest token. False if that took a preemption."""
+        before, size = self.preemptions, self._block_size
         for sequence in self.running:  # A preemption only shortens the part that is still to come.
-            while sequence.pages and len(sequence.pages) * self._block_size < len(sequence.tokens):
-                if page := self.pool.claim([], 1):
-                    sequence.pages += page
+            while sequence.pages and sequence.computed < len(sequence.tokens):
+                short = len(sequence.pages) * size < len(sequence.tokens)
+                if not (short or self.pool.is_shared(sequence.pages[-1])):
+                    break
+                if not (page := self.pool.claim([], 1)):
+                    self._preempt()
                     continue
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting[youngest] = None
-                self.waiting.move_to_end(youngest, last=False)
-                self.preemptions += 1
+                if not short:
+                    self.copies.append((sequence.pages[-1], page[0]))
+                    self.pool.release([sequence.pages.pop()])
+                sequence.pages += page
         return self.preemptions == before or not self.running
+
+    def _preempt(self) -> None:
+        youngest = self.running[-1]
+        at_rest = youngest.computed == len(youngest.tokens)
+        self.remove(youngest)
+        if not at_rest:
+            self._queue_first(youngest)
+        self.preemptions += 1
+
+    def _queue_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def _fill(self, sequences: list[Sequence], may_admit: bool) -> list[Chunk]:
         """Chunks for `sequences`, then for as many waiting ones as the step has room for."""
@@ -113,12 +186,26 @@ class Scheduler:
         shared = []
         if self._prefix_caching:
             shared = self.pool.find(sequence.key(page, size) for page in range(sequence.logits_from // size))
-            del shared[len(shared) - len(shared) % (math.lcm(size, self._limits.alignment) // size) :]
-        pages = self.pool.claim(shared, -(-len(sequence.tokens) // size) - len(shared))
-        if pages is None:
+            count = max(0, len(shared) - self._recomputed_pages)
+            del shared[count - count % (math.lcm(size, self._limits.alignment) // size) :]
+        if not self._start(sequence, shared, self._pages_for(len(sequence.tokens)) - len(shared)):
             return None
         del self.waiting[sequence]
         self.running.append(sequence)
-        sequence.pages, sequence.computed = pages, len(shared) * size
+        sequence.computed = len(shared) * size
         self.prefix_hit_tokens += sequence.computed
         return sequence
+
+    def _start(self, sequence: Sequence, shared: list[int], count: int) -> bool:
+        """Give a sequence its adapter, the `shared` pages and `count` new ones, or nothing."""
+        if not self.pool.can_claim(shared, count):
+            return False
+        if self._adapters and sequence.adapter:
+            if (row := self._adapters.acquire(sequence.adapter)) is None:
+                return False
+            sequence.adapter_row = row
+        sequence.pages = self.pool.claim(shared, count) or []
+        return True
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self._block_size)

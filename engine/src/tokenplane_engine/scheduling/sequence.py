@@ -1,24 +1,49 @@
 """What the scheduler knows of one output, and what it plans for it."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenplane_engine.scheduling.pages import page_key, root_key
+from tokenplane_engine.scheduling.tree import Tree
+
+if TYPE_CHECKING:
+    from tokenplane_engine.adapters.peft import Adapter
 
 
 class Sequence:
     """Tokens, of which the first `computed` have their keys and values in `pages`."""
 
-    def __init__(self, tokens: list[int], namespace: str = "") -> None:
+    def __init__(self, tokens: list[int], namespace: str = "", adapter: Adapter | None = None) -> None:
         self.tokens = tokens
+        self.prompt_length = len(tokens)
         self.computed = 0
+        self.drafted = 0
+        """The same count for a draft model, whose cache has the same page numbers."""
         self.pages: list[int] = []
         self.logits_from = len(tokens) - 1
         """The first position whose logits are still wanted. No prefix hit goes past it."""
-        self._keys = [root_key(namespace)]
+        self.adapter = adapter
+        self.adapter_row = -1
+        """The adapter's row in the device's tables, while the sequence runs."""
+        self._keys = [root_key(repr((namespace, adapter and adapter.key)))]
 
     def append(self, token: int) -> None:
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
+
+    def branch(self) -> Sequence:
+        """A sequence with the same tokens so far. It has no pages until the scheduler shares this one's."""
+        other = self.with_tokens(list(self.tokens))
+        other.computed, other.drafted, other.pages, other._keys = 0, 0, [], list(self._keys)
+        return other
+
+    def with_tokens(self, tokens: list[int]) -> Sequence:
+        """Other tokens over the same pages, for a drafter's own steps."""
+        other = copy.copy(self)
+        other.tokens = tokens
+        return other
 
     def key(self, page: int, block_size: int) -> bytes:
         """The prefix key of a page that the tokens fill."""
@@ -27,6 +52,10 @@ class Sequence:
             stop = len(keys) * block_size
             keys.append(page_key(keys[-1], self.tokens[stop - block_size : stop]))
         return keys[page + 1]
+
+    def slot(self, position: int, block_size: int) -> int:
+        """Where a position is, counted through the whole cache."""
+        return self.pages[position // block_size] * block_size + position % block_size
 
 
 class Chunk(NamedTuple):
@@ -37,3 +66,5 @@ class Chunk(NamedTuple):
     rows: int
     outputs: int
     """How many of the last rows need logits."""
+    draft: Tree | None = None
+    """The last rows are these guesses, and not the sequence's tokens."""

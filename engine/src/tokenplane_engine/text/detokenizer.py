@@ -53,7 +53,7 @@ class StopStrings:
             return text[: min(matches)[1]]
         cut = len(text)
         if not final:
-            first = max(0, cut - max(map(len, self._stops)) + 1)
+            first = max(0, cut - max(map(len, self._stops), default=0) + 1)
             starts = (at for at in range(first, cut) if any(stop.startswith(text[at:]) for stop in self._stops))
             cut = next(starts, cut)
         self._held = text[cut:]

@@ -46,6 +46,9 @@ class Tokenizer:
         """The text of `ids`, without special tokens."""
         return "" if self._backend is None else str(self._backend.decode(ids))
 
+    def vocabulary(self) -> dict[int, str]:
+        return {} if self._backend is None else {id: token for token, id in self._backend.get_vocab().items()}
+
     def _special_id(self, name: str) -> int | None:
         token = self.special_tokens.get(name)
         return self._backend.token_to_id(token) if self._backend and token else None

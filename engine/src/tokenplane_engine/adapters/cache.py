@@ -1,0 +1,153 @@
+"""Moves adapters from their files to the host tier, and from there to the device, while steps go on."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import numpy as np
+
+from tokenplane import Array, BufferSpec, Device, Event, LoraCacheConfig, OutOfMemoryError, Purpose, kernels
+from tokenplane_engine.adapters.layout import PageFormat, Placement, plan_tiers
+from tokenplane_engine.adapters.peft import Adapter
+from tokenplane_engine.adapters.tier import Tier
+
+_PATIENCE = 0.01  # Seconds that an engine with nothing to run waits for a file, before it looks for commands.
+
+
+class AdapterCache:
+    """Only the engine's thread calls it. Files are read on a thread of its own.
+
+    A request `hold`s its adapter on the host from start to end, and a running sequence `acquire`s it on the device.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        modules: Mapping[str, tuple[int, int]],
+        max_rank: int,
+        given: Sequence[LoraCacheConfig],
+        max_sequences: int,
+    ) -> None:
+        self._device = device
+        self._format, host, near = plan_tiers(device, given, list(map(sum, modules.values())), max_rank, max_sequences)
+        self.host = Tier(device, host, self._format, "host")
+        self.near = Tier(device, near, self._format, "device")
+        self.loads = 0
+        # An adapter's row in each table is the number of its first page.
+        table = functools.partial(BufferSpec, shape=(self.near.size, len(modules)), purpose=Purpose.INPUT)
+        every_slot = range(self.near.size * self._format.slots_per_page)
+        self.pages = kernels.LoraPages(
+            blocks=tuple(self.near.blocks),
+            slots=device.allocate(table(name="lora.slots", dtype="int32", bounds=every_slot)),
+            ranks=device.allocate(table(name="lora.ranks", dtype="int32", bounds=range(max_rank + 1))),
+            scales=device.allocate(table(name="lora.scales")),
+        )
+        device.write(self.pages.scales, np.zeros(self.pages.scales.shape))
+        streams = max(host.config.num_copy_streams, near.config.num_copy_streams)
+        self._streams = itertools.cycle(range(streams) if device.capabilities.copy_streams else [None])
+        self._placement = functools.lru_cache(1024)(functools.partial(_place, self._format))
+        self._reader = ThreadPoolExecutor(1, "tokenplane-adapters")
+        self._reading: dict[Adapter, Future[list[Array]]] = {}
+        self._copying: dict[Adapter, list[Event]] = {}
+
+    # The host tier
+
+    def hold(self, adapter: Adapter) -> bool:
+        """Pin an adapter on the host. False if it is not there yet: `finish_loads` will name it."""
+        placement = self._placement(adapter)
+        if not self.host.has_room(adapter, len(placement.used)):
+            raise OutOfMemoryError(
+                f"the adapter cache is full: {adapter.folder} needs {len(placement.used)} host pages, and requests "
+                f"hold {self.host.pinned_pages} of {self.host.size}: send it again, or raise total_num_pages"
+            )
+        self.host.pin(adapter, len(placement.used))
+        if adapter not in self.host.pages and adapter not in self._reading:
+            self._reading[adapter] = self._reader.submit(self._format.pack, adapter, placement)
+        return adapter in self.host.pages
+
+    def let_go(self, adapter: Adapter) -> None:
+        self.host.unpin(adapter, len(self._placement(adapter).used))
+        if not self.host.is_pinned(adapter) and adapter in self._reading:
+            self._reading.pop(adapter).cancel()
+
+    def finish_loads(self) -> dict[Adapter, Exception | None]:
+        """Store the adapters whose files have been read. Returns them, each with its error if it failed."""
+        outcomes: dict[Adapter, Exception | None] = {}
+        for adapter in list(itertools.takewhile(lambda adapter: self._reading[adapter].done(), self._reading)):
+            try:
+                self._store(adapter, self._reading.pop(adapter).result())
+                outcomes[adapter] = None
+            except Exception as error:
+                outcomes[adapter] = error
+        return outcomes
+
+    def _store(self, adapter: Adapter, contents: list[Array]) -> None:
+        self._finish_copies()
+        pages = self.host.claim(adapter, len(contents))
+        try:
+            for page, slots in zip(pages, contents, strict=True):
+                block, first = self.host.locate(page)
+                self._device.write(block, slots, start=first)
+        except BaseException:
+            self.host.drop(adapter)
+            raise
+        self.loads += 1
+
+    # The device tier
+
+    def acquire(self, adapter: Adapter) -> int | None:
+        """Pin a held adapter on the device and return its row, or return None while it waits for pages or a copy."""
+        placement = self._placement(adapter)
+        if not self.near.has_room(adapter, len(placement.used)):
+            return None
+        if adapter not in self.near.pages:
+            self._finish_copies()
+            try:
+                self._upload(adapter, placement, self.near.claim(adapter, len(placement.used)))
+            except BaseException:
+                self.near.drop(adapter)
+                raise
+        if not all(map(self._device.is_done, self._copying.get(adapter, ()))):
+            return None
+        self._copying.pop(adapter, None)
+        self.near.pin(adapter, len(placement.used))
+        return self.near.pages[adapter][0]
+
+    def release(self, adapter: Adapter) -> None:
+        self.near.unpin(adapter, len(self._placement(adapter).used))
+
+    def wait(self) -> None:
+        """For an engine with nothing to run: block briefly, until an adapter may have arrived."""
+        if self._copying:
+            self._finish_copies()
+        elif self._reading:
+            wait(self._reading.values(), _PATIENCE, FIRST_COMPLETED)
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    def _upload(self, adapter: Adapter, placement: Placement, pages: list[int]) -> None:
+        events = self._copying[adapter] = []
+        for far, near, count in zip(self.host.pages[adapter], pages, placement.used, strict=True):
+            (source, first), (target, start) = self.host.locate(far), self.near.locate(near)
+            rows = {"source_start": first, "target_start": start, "count": count}
+            events.append(self._device.copy(source, target, stream=next(self._streams), **rows))
+        shape = (1, self.pages.slots.shape[1])
+        slots, ranks, scales = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+        for weights, (page, slot) in zip(adapter.modules, placement.starts, strict=True):
+            slots[0, weights.module] = pages[page] * self._format.slots_per_page + slot
+            ranks[0, weights.module], scales[0, weights.module] = weights.rank, weights.scale
+        for table, row in ((self.pages.slots, slots), (self.pages.ranks, ranks), (self.pages.scales, scales)):
+            self._device.write(table, row, start=pages[0])
+
+    def _finish_copies(self) -> None:
+        """An eviction must not hand out pages that a copy still uses."""
+        while self._copying:
+            for event in self._copying.popitem()[1]:
+                self._device.wait(event)
+
+
+def _place(format: PageFormat, adapter: Adapter) -> Placement:
+    return format.place(math.prod(weights.a.shape) + math.prod(weights.b.shape) for weights in adapter.modules)

@@ -1,0 +1,128 @@
+"""Where an adapter's modules lie in pages, and how large the pages and the tiers are by default."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from tokenplane import DTYPES, Array, Device, InvalidInputError, LoraCacheConfig, OutOfMemoryError, UnsupportedError
+from tokenplane_engine.adapters.peft import Adapter
+
+_USUAL_RANK = 8
+_HOST_ADAPTERS = 1024
+_SHARE_OF_MEMORY = 0.25
+_SHARED_FIELDS = ("dtype", "slots_per_page", "page_width")
+
+
+class Placement(NamedTuple):
+    starts: list[tuple[int, int]]
+    """Each module's page, counted from the adapter's first, and its first slot there."""
+    used: list[int]
+    """How many slots of each page are in use."""
+
+
+@attrs.frozen(kw_only=True)
+class PageFormat:
+    """What both tiers share."""
+
+    dtype: str
+    slots_per_page: int
+    page_width: int
+
+    @property
+    def page_bytes(self) -> int:
+        return self.slots_per_page * self.page_width * DTYPES[self.dtype].itemsize
+
+    def place(self, sizes: Iterable[int]) -> Placement:
+        """Lay out modules of so many elements, in order. One that does not fit a page's rest starts the next."""
+        placement = Placement([], [])
+        for size in sizes:
+            slots = -(-size // self.page_width)
+            if slots > self.slots_per_page:
+                raise InvalidInputError(
+                    f"a module of {size:,} elements takes {slots:,} slots of page_width {self.page_width}, "
+                    f"but slots_per_page is {self.slots_per_page}"
+                )
+            if not placement.used or placement.used[-1] + slots > self.slots_per_page:
+                placement.used.append(0)
+            placement.starts.append((len(placement.used) - 1, placement.used[-1]))
+            placement.used[-1] += slots
+        return placement
+
+    def pack(self, adapter: Adapter, placement: Placement) -> list[Array]:
+        """Read the weights, and return each page's used slots."""
+        pages = [np.zeros((slots, self.page_width), DTYPES[self.dtype]) for slots in placement.used]
+        for weights, (page, slot) in zip(adapter.modules, placement.starts, strict=True):
+            elements = np.concatenate([weights.a.read(), weights.b.read().T], axis=None, dtype=np.float32)
+            if not np.abs(elements).max() <= (65504 if self.dtype == "float16" else 3e38):
+                raise InvalidInputError(
+                    f"the adapter {adapter.folder} is damaged, or needs a wider dtype in lora_cache: "
+                    f"{weights.a.name} or its lora_B is not finite in {self.dtype}"
+                )
+            pages[page].reshape(-1)[slot * self.page_width :][: len(elements)] = elements
+        adapter.check_unchanged()
+        return pages
+
+
+class TierPlan(NamedTuple):
+    config: LoraCacheConfig
+    """With every field set."""
+    memory: str
+    """The backend's memory that holds it."""
+    on_demand: bool
+    """A block is only allocated when its first page is needed."""
+
+
+def plan_tiers(
+    device: Device, given: Sequence[LoraCacheConfig], widths: Sequence[int], max_rank: int, max_sequences: int
+) -> tuple[PageFormat, TierPlan, TierPlan]:
+    """The format, the host tier and the device tier, for modules with `widths` inputs plus outputs."""
+    memories, format = device.capabilities.memories, _format(device, given, widths, max_rank)
+    largest = len(format.place(max_rank * width for width in widths).used)
+    best_host = next(memory for memory in ("pinned", "host", "device") if memory in memories)
+
+    def plan(on_device: bool) -> TierPlan:
+        config = next((c for c in given if (c.memory_type == "device") == on_device), None)
+        memory = config.memory_type if config else "device" if on_device else best_host
+        config = config or LoraCacheConfig(memory_type="host" if memory == "device" and not on_device else memory)
+        free = device.memory_info(memory).free
+        affordable = int(free * _SHARE_OF_MEMORY) // format.page_bytes
+        on_demand = config.total_num_pages is None and not on_device
+        on_demand &= memory != "device" or device.capabilities.capture_anytime
+        adapters = _HOST_ADAPTERS if on_demand else max_sequences
+        pages = config.total_num_pages or max(largest, min(affordable, adapters * largest))
+        if pages < largest:
+            raise InvalidInputError(
+                f"lora_cache: total_num_pages {pages} of {config.memory_type} memory cannot hold one adapter of "
+                f"max_lora_rank {max_rank}: use {largest} or more"
+            )
+        if pages * format.page_bytes > free:
+            raise OutOfMemoryError(
+                f"lora_cache: {pages:,} pages need {pages * format.page_bytes / 1e6:,.1f} MB of {memory} memory, but "
+                f"{device.name} has {free / 1e6:,.1f} MB free: lower total_num_pages or max_lora_rank"
+            )
+        block = config.max_pages_per_block or (8 if on_device else 24)
+        resolved = attrs.evolve(config, total_num_pages=pages, max_pages_per_block=block, **attrs.asdict(format))
+        return TierPlan(resolved, memory, on_demand)
+
+    streams, most = max((c.num_copy_streams for c in given), default=1), max(1, device.capabilities.copy_streams)
+    if streams > most:
+        raise UnsupportedError(f"num_copy_streams {streams} is not supported by {device.name}: use {most} or less")
+    return format, plan(False), plan(True)
+
+
+def _format(device: Device, given: Sequence[LoraCacheConfig], widths: Sequence[int], max_rank: int) -> PageFormat:
+    chosen: dict[str, Any] = {}
+    for name in _SHARED_FIELDS:
+        values = {getattr(config, name) for config in given} - {None}
+        if len(values) > 1:
+            raise InvalidInputError(f"lora_cache: the tiers must have one {name}, not {sorted(values)}")
+        chosen[name] = next(iter(values), None)
+    dtypes, page_width = device.capabilities.weight_dtypes, chosen["page_width"] or min(widths)
+    usual = sum(-(-min(_USUAL_RANK, max_rank) * width // page_width) for width in widths)
+    return PageFormat(
+        dtype=chosen["dtype"] or ("float16" if "float16" in dtypes else dtypes[0]),
+        slots_per_page=chosen["slots_per_page"] or max(usual, -(-max_rank * max(widths) // page_width)),
+        page_width=page_width,
+    )

@@ -1,0 +1,38 @@
+"""The interface behind which each way of decoding stands."""
+
+from typing import Protocol
+
+from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.decoding.sampler import Sampler
+from tokenplane_engine.outputs import CompletionOutput
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.scheduling.sequence import Sequence
+
+
+class Changes:
+    """What the strategies made of one step. They append tokens themselves; the engine does the rest."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.accepted: dict[Sequence, list[int]] = {}
+        """The nodes of each draft that are kept, from the root down."""
+        self.forks: list[tuple[Sequence, Sequence]] = []
+        """(parent, child): the child has the parent's computed tokens, and one more."""
+        self.ended: list[Sequence] = []
+
+
+class Strategy(Protocol):
+    """Decodes one request. It starts with the prompt's sequence, and is over when all its sequences have ended."""
+
+    sampler: Sampler
+    """Says what a step must compute from the logits."""
+
+    def room(self, sequence: Sequence) -> int:
+        """How many guesses it could accept after the sequence's last token."""
+
+    def take(self, slot: Slot, rows: range, results: StepResults, changes: Changes) -> None:
+        """Use some of a slot's rows of logits. Row 0 is the last token's, and row i + 1 is that of guess i."""
+
+    def cancel(self) -> None: ...
+
+    def outputs(self) -> list[CompletionOutput]: ...

@@ -1,0 +1,61 @@
+"""The buffers that steps share: one for each name and shape, made when it is first needed."""
+
+from typing import Any
+
+from tokenplane import Buffer, BufferSpec, Device, Purpose, kernels
+
+
+class BufferStore:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._made: dict[tuple[Any, ...], Buffer] = {}
+        self._contents: dict[Buffer, Any] = {}  # What each input was last written from.
+
+    def get(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: str,
+        purpose: Purpose,
+        *,
+        scratch: bool = False,
+        bounds: range | None = None,
+    ) -> Buffer:
+        key = (name, shape, bounds)
+        if key not in self._made:
+            spec = BufferSpec(name=name, shape=shape, dtype=dtype, purpose=purpose, scratch=scratch, bounds=bounds)
+            self._made[key] = self._device.allocate(spec)
+        return self._made[key]
+
+    def activation(self, name: str, rows: int, width: int, *, persistent: bool = False) -> Buffer:
+        dtype = self._device.capabilities.activation_dtype
+        return self.get(name, (rows, width), dtype, Purpose.ACTIVATION, scratch=not persistent)
+
+    def indices(self, name: str, bounds: range, *shape: int) -> Buffer:
+        return self.get(name, shape, "int32", Purpose.INPUT, bounds=bounds)
+
+    def row_numbers(self, rows: int) -> Buffer:
+        buffer = self.indices("row_numbers", range(rows), rows)
+        self.put(buffer, list(range(rows)))
+        return buffer
+
+    def top_k(self, logits: Buffer, count: int, live: Buffer, prefix: str = "") -> kernels.TopK:
+        """The kernel that finds each row's `count` likeliest tokens, with its buffers."""
+        rows, vocabulary = logits.shape
+        size = (rows, min(count, vocabulary))
+        return kernels.TopK(
+            x=logits,
+            temperatures=self.get("temperatures", (rows,), "float32", Purpose.INPUT),
+            out=self.get(f"{prefix}candidates", size, "int32", Purpose.ACTIVATION),
+            probabilities=self.get(f"{prefix}probabilities", size, "float32", Purpose.ACTIVATION),
+            live=live,
+            label="top_k",
+        )
+
+    def put(self, buffer: Buffer, values: list[Any], padding: Any = 0) -> None:
+        """Write `values`, padded to the buffer's length, unless it holds them already."""
+        if len(values) < buffer.shape[0]:
+            values = values + [padding] * (buffer.shape[0] - len(values))
+        if self._contents.pop(buffer, None) != values:
+            self._device.write(buffer, values)
+        self._contents[buffer] = values

@@ -1,0 +1,38 @@
+"""A list of kernels that runs from a trace where it may, and eagerly where it may not."""
+
+import logging
+from collections.abc import Sequence
+
+from tokenplane import Device, OutOfMemoryError, Trace, UnsupportedError, kernels
+
+log = logging.getLogger("tokenplane")
+
+
+class Program:
+    def __init__(self, device: Device, step: Sequence[kernels.Kernel], *, traced: bool) -> None:
+        self.kernels = step
+        self.traced = traced
+        self.trace: Trace | None = None
+        self._device = device
+        self._capture_on_use = traced and device.capabilities.capture_anytime
+
+    def run(self) -> bool:
+        """True if that was a replay."""
+        if self._capture_on_use and self.trace is None:
+            try:
+                self.capture()
+            except (OutOfMemoryError, UnsupportedError) as error:
+                self._capture_on_use = False
+                log.warning("a step will run eagerly, because its capture failed: %s", error)
+        if self.trace is None:
+            self.launch()
+            return False
+        self._device.replay(self.trace)
+        return True
+
+    def launch(self) -> None:
+        for kernel in self.kernels:
+            self._device.launch(kernel)
+
+    def capture(self) -> None:
+        self.trace = self._device.capture(self.kernels)

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters guess the next tokens, and one pass of the model verifies them."""

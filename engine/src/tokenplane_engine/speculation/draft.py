@@ -1,0 +1,117 @@
+"""Guesses with a smaller model that has the same tokens."""
+
+from collections.abc import Mapping
+
+from tokenplane import InvalidInputError
+from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.loading.checkpoint import read_checkpoint
+from tokenplane_engine.loading.source import find_model
+from tokenplane_engine.loading.weights import find_tensors, load_rotary, load_weights
+from tokenplane_engine.models.config import read_config
+from tokenplane_engine.models.llama import Llama, tensor_shapes
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.running.shapes import Path
+from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.speculation.config import SpeculativeConfig
+from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want, Workshop
+from tokenplane_engine.text.tokenizer import Tokenizer
+
+
+class DraftModel(Drafter):
+    """It only runs when it is asked to guess, and then first catches up with the sequence."""
+
+    def __init__(self, workshop: Workshop, model: Llama) -> None:
+        self.cost = workshop.share_of_target(*model.weights.values())
+        self._runner = workshop.runner(model)
+        self._vocabulary = min(model.config.vocab_size, workshop.target.config.vocab_size)
+        self._block_size = workshop.cache.block_size
+        self._max_rows = workshop.shapes.limits.max_rows
+        self._filled: dict[int, bytes] = {}  # The prefix key of each page whose draft KV is complete.
+
+    def propose(self, wants: list[Want]) -> list[Tree]:
+        trees = [Tree() for _ in wants]
+        live = []
+        for want, tree in zip(wants, trees, strict=True):
+            sequence = want.sequence
+            # Padding may give either model tokens that the other lacks.
+            if max(sequence.tokens[sequence.drafted :]) < self._vocabulary:
+                self._catch_up(sequence)
+                live.append((want, tree, sequence.with_tokens(list(sequence.tokens))))
+        while live:
+            chunks = [
+                Chunk(own, want.sequence.drafted, len(own.tokens) - want.sequence.drafted, 1) for want, _, own in live
+            ]
+            random = any(want.sampler.wants_random_guesses for want, _, _ in live)
+            temperatures = [want.sampler.rule.temperature for want, _, _ in live]
+            results = self._run(chunks, Path.TOP_K if random else Path.ARGMAX, temperatures)
+            for want, _, own in live:
+                want.sequence.drafted = len(own.tokens)
+            live = [entry for row, entry in enumerate(live) if self._guess(*entry, results, row)]
+        return trees
+
+    def observe(
+        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+    ) -> None:
+        size = self._block_size
+        for sequence, start, rows, _, _ in chunks:
+            sequence.drafted = min(sequence.drafted, start + rows)
+            self._note_filled(sequence, range(start // size, sequence.drafted // size))
+
+    def _guess(self, want: Want, tree: Tree, own: Sequence, results: StepResults, row: int) -> bool:
+        """Add a guess to the chain. True if it wants another."""
+        token, proposal = results.best(row), None
+        if token >= 0 and want.sampler.wants_random_guesses:
+            ids, probabilities = results.candidates(row)
+            known = ids < self._vocabulary
+            if not known[0]:
+                return False
+            shares = [share for share, is_known in zip(probabilities, known, strict=True) if is_known]
+            token, proposal = want.sampler.guess(ids[known], shares, len(own.tokens))
+        if not 0 <= token < self._vocabulary:
+            return False
+        tree.add(len(tree) - 1, token)
+        tree.proposals += [proposal] if proposal else []
+        own.tokens.append(token)
+        return len(tree) < want.depth
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Leave at most two tokens to do. Others may share the earlier pages, so these steps are its own."""
+        size, last = self._block_size, len(sequence.tokens) - 1
+        while (page := sequence.drafted // size) < last // size:
+            if self._filled.get(sequence.pages[page]) != sequence.key(page, size):
+                break
+            sequence.drafted = (page + 1) * size
+        first = sequence.drafted
+        while sequence.drafted < last - (first == last - 1 and last % size > 0):
+            rows = min(last - sequence.drafted, self._max_rows)
+            self._run([Chunk(sequence, sequence.drafted, rows, 0)], Path.LOGITS, [])
+            sequence.drafted += rows
+        self._note_filled(sequence, range(first // size, sequence.drafted // size))
+
+    def _run(self, chunks: list[Chunk], path: Path, temperatures: list[float]) -> StepResults:
+        for sequence, start, rows, _, _ in chunks:
+            for page in sequence.pages[start // self._block_size : (start + rows - 1) // self._block_size + 1]:
+                self._filled.pop(page, None)
+        return self._runner.run(chunks, path, temperatures)
+
+    def _note_filled(self, sequence: Sequence, pages: range) -> None:
+        self._filled.update((sequence.pages[page], sequence.key(page, self._block_size)) for page in pages)
+
+
+def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
+    folder = find_model(config.model)
+    own, checkpoint = read_config(folder), read_checkpoint(folder)
+    ours, theirs = Tokenizer(folder).vocabulary(), Tokenizer(target.folder).vocabulary()
+    same = all(theirs.get(id, token) == token for id, token in ours.items())
+    if not (same if ours and theirs else own.vocab_size == target.config.vocab_size):
+        raise InvalidInputError(
+            f"the draft model {config.model} has other tokens than the model: use one of its family"
+        )
+    tensors = find_tensors(checkpoint, tensor_shapes(own), tied=own.tied_embeddings)
+
+    def build(workshop: Workshop) -> Drafter:
+        weights = load_weights(workshop.device, tensors, workshop.quantization)
+        return DraftModel(workshop, Llama(own, weights, load_rotary(workshop.device, own, workshop.cache.capacity)))
+
+    return DrafterPlan(build=build, kv=own, weight_bytes=sum(tensor.nbytes for tensor in set(tensors.values())))

@@ -1,0 +1,188 @@
+"""EAGLE-3: a one-layer decoder over the target's features, which grows a tree where it is most confident."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tokenplane import Array, Buffer, TokenplaneError
+from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.models.config import ModelConfig, parse_config
+from tokenplane_engine.models.llama import layer_input
+from tokenplane_engine.models.ops import RowOps
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.running.shapes import Path
+from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.speculation.config import SpeculativeConfig
+from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want, Workshop, steps_of
+from tokenplane_engine.speculation.eagle_layer import EagleLayer, expect_tensors
+from tokenplane_engine.speculation.files import DrafterFiles
+from tokenplane_engine.speculation.network import Network
+
+
+class Prediction(NamedTuple):
+    """What the layer made of one row."""
+
+    output: Array
+    tokens: list[int]
+    """The likeliest, as the target's ids. None of them if the row was not finite."""
+    probabilities: list[float]
+
+
+class Guess(NamedTuple):
+    total: float
+    """The summed log-probability of `path`."""
+    path: tuple[int, ...]
+    parent: int
+    """Among the nodes that were run."""
+    feature: Array
+
+
+class Growth:
+    """One sequence's tree while it grows. The nodes that are run stay in every later step, as its mask needs."""
+
+    def __init__(self, want: Want, branches: int, root: Prediction) -> None:
+        self.want, self.branches = want, branches
+        self.run, self.features = Tree(), list[Array]()
+        self.guesses = self._children(Guess(0.0, (), -1, root.output), -1, root)
+        self._newest, self._expanding = list(self.guesses), list[Guess]()
+
+    def next_chunk(self) -> Chunk | None:
+        """Adds the best of the newest guesses to the nodes that are run."""
+        self._expanding = sorted(self._newest, key=lambda guess: -guess.total)[: self.branches]
+        if not self._expanding or len(self._expanding[0].path) == self.want.depth:
+            return None
+        for guess in self._expanding:
+            self.run.add(guess.parent, guess.path[-1])
+            self.features.append(guess.feature)
+        sequence = self.want.sequence
+        return Chunk(sequence, len(sequence.tokens) - 1, len(self.run), len(self._expanding), self.run)
+
+    def expand(self, predictions: Iterator[Prediction]) -> None:
+        nodes = enumerate(self._expanding, len(self.run) - len(self._expanding))
+        self._newest = [child for node, guess in nodes for child in self._children(guess, node, next(predictions))]
+        self.guesses += self._newest
+
+    def best(self) -> Tree:
+        return Tree((guess.path for guess in sorted(self.guesses, key=lambda guess: -guess.total)), self.want.nodes)
+
+    def _children(self, guess: Guess, node: int, prediction: Prediction) -> list[Guess]:
+        ranked = zip(prediction.tokens[: self.branches], prediction.probabilities, strict=False)
+        return [
+            Guess(guess.total + math.log(max(share, 1e-30)), (*guess.path, token), node, prediction.output)
+            for token, share in ranked
+        ]
+
+
+class Eagle3(Drafter):
+    """Its position t pairs the target's feature t with token t + 1. It keeps step with the target."""
+
+    branches = True
+
+    def __init__(
+        self,
+        workshop: Workshop,
+        files: DrafterFiles,
+        own: ModelConfig,
+        config: SpeculativeConfig,
+        taps: tuple[int, ...],
+        target_ids: Array,
+    ) -> None:
+        layer = EagleLayer(workshop, files, own)
+        self._runner, self._limits = workshop.runner(layer), workshop.shapes.limits
+        self._fc = files.projection(workshop, "fc", "fc")
+        self._mixer = Network(workshop, self._emit_fc)
+        self._taps, self._target_ids = taps, target_ids
+        self._size = min(config.max_draft_tree_size, self._limits.max_rows)
+        self._branches = min(config.branches or 10, self._size)
+        self._roots: WeakKeyDictionary[Sequence, Prediction] = WeakKeyDictionary()
+        self.max_depth = self._size + 1
+        self.cost = 1 / workshop.target.config.layers + workshop.share_of_target(layer.head.weight)
+
+    def room(self, want: Want) -> int:
+        return max(want.nodes + 1, self._branches_for(want) * (want.depth - 1))
+
+    def observe(
+        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+    ) -> None:
+        """Runs the kept rows through the layer, with the target's true features."""
+        own, rows = [], list[int]()
+        for (sequence, start, count, _, _), slot in zip(chunks, slots, strict=True):
+            rows += range(slot.first_input, slot.first_input + (1 if slot.draft else count))
+            rows += (slot.first_input + 1 + node for node in paths.get(sequence, ()))
+            # A beam has no next token yet. Any will do, since beams take no guesses.
+            following = sequence.with_tokens([*sequence.tokens[1:], 0])
+            own.append(Chunk(following, start, count, int(slot.next_prompt_token is None)))
+        joined = np.hstack([results.exposed(layer_input(layer), 0, rows[-1] + 1)[rows] for layer in self._taps])
+        predictions = self._predict(own, self._mixer.run(joined=joined).exposed["feature"])
+        for slot in slots:
+            if slot.next_prompt_token is None:
+                self._roots[slot.sequence] = next(predictions)
+
+    def propose(self, wants: list[Want]) -> list[Tree]:
+        growths = {
+            want.sequence: Growth(want, self._branches_for(want), self._roots[want.sequence])
+            for want in wants
+            if want.sequence in self._roots
+        }
+        growing = list(growths.values())
+        while levels := [(growth, chunk) for growth in growing if (chunk := growth.next_chunk())]:
+            growing, chunks = [growth for growth, _ in levels], [chunk for _, chunk in levels]
+            for step in steps_of(chunks, self._limits):
+                features = np.stack([feature for growth in growing[step] for feature in growth.features])
+                predictions = self._predict(chunks[step], features)
+                for growth in growing[step]:
+                    growth.expand(predictions)
+        return [growths[want.sequence].best() if want.sequence in growths else Tree() for want in wants]
+
+    def _branches_for(self, want: Want) -> int:
+        if want.nodes == want.depth:
+            return 1
+        return min(self._branches, want.nodes, self._size // max(1, want.depth - 1))
+
+    def _predict(self, chunks: list[Chunk], features: Array) -> Iterator[Prediction]:
+        """One for each output row."""
+        count = sum(chunk.outputs for chunk in chunks)
+        results = self._runner.run(chunks, Path.TOP_K, [1.0] * count, {"feature": features})
+        predictions = []
+        for row, output in enumerate(results.exposed("output", 0, count) if count else ()):
+            ids, probabilities = results.candidates(row)
+            tokens = self._target_ids[ids[: self._branches]].tolist() if ids[0] >= 0 else []
+            predictions.append(Prediction(output, tokens, probabilities))
+        return iter(predictions)
+
+    def _emit_fc(self, ops: RowOps) -> list[Buffer]:
+        ops.expose("feature", *ops.project(ops.take("joined", self._fc.weight.shape[1]), self._fc))
+        return []
+
+
+def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
+    files, layers, vocabulary = DrafterFiles(config.model, "eagle3"), target.config.layers, target.config.vocab_size
+    if layers < 7:
+        raise files.error(f"reads three of the model's layers, so it needs 7 or more, not {layers}")
+    try:
+        own = parse_config(files.config | {"architectures": None, "model_type": "llama", "num_hidden_layers": 1})
+    except TokenplaneError as error:
+        raise type(error)(f"{files.folder / 'config.json'}: {error}") from None
+    files.match("vocab_size", vocabulary)
+    files.match(
+        "target_hidden_size" if files.config.get("target_hidden_size") else "hidden_size", target.config.hidden_size
+    )
+    draft_vocabulary = files.size("draft_vocab_size", vocabulary)
+    expect_tensors(files, own, draft_vocabulary)
+    files.expect_linear("fc", own.hidden_size, 3 * target.config.hidden_size, bias=False)
+    if "embed_tokens.weight" in files or own.hidden_size != target.config.hidden_size:
+        files.expect("embed_tokens.weight", vocabulary, own.hidden_size)
+    target_ids = np.arange(vocabulary)
+    if "d2t" in files or draft_vocabulary != vocabulary:
+        target_ids = files.token_ids("d2t", draft_vocabulary, vocabulary, offsets=True)
+    if len(np.unique(target_ids)) < len(target_ids):
+        raise files.error("is damaged: d2t leads two of its tokens to one")
+    files.ignore("t2d")  # Only training uses it.
+    taps = (2, layers // 2, layers - 3)
+    build = functools.partial(Eagle3, files=files, own=own, config=config, taps=taps, target_ids=target_ids)
+    return DrafterPlan(build=build, weight_bytes=files.close(), kv=own, taps=taps, lookahead=1)

@@ -1,0 +1,82 @@
+"""A trained drafter's folder, read strictly: every tensor that is needed must be there, and no other."""
+
+from typing import Any
+
+from tokenplane import Array, Buffer, InvalidInputError, checks
+from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
+from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.loading.source import find_files
+from tokenplane_engine.loading.weights import upload
+from tokenplane_engine.models.ops import Projection
+from tokenplane_engine.speculation.drafter import Workshop
+
+
+class DrafterFiles:
+    """A plan names its tensors with `expect`, and calls `close`. Once the target is loaded, it uploads them."""
+
+    def __init__(self, source: Any, kind: str, prefix: str = "") -> None:
+        self.folder = find_files(source, f"{kind} drafter", ("config.json", "*.safetensors"))
+        self.config = read_json(self.folder / "config.json")
+        self._kind = kind
+        self._unclaimed = {
+            name.removeprefix(prefix): tensor
+            for path in sorted(self.folder.glob("*.safetensors"))
+            for name, tensor in read_tensors(path).items()
+        }
+        self._claimed: dict[str, StoredTensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unclaimed or name in self._claimed
+
+    def error(self, reason: str) -> InvalidInputError:
+        return InvalidInputError(f"the {self._kind} drafter {self.folder} {reason}")
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = default if self.config.get(key) is None else self.config[key]
+        if not (checks.is_integer(value) and least <= value < 2**31):
+            raise self.error(f"needs {key} in config.json to be an integer of {least} or more, not {value!r:.40}")
+        return value
+
+    def match(self, key: str, value: int) -> None:
+        """Where the configuration states a size of the target, it must be this one."""
+        if self.size(key, value) != value:
+            raise self.error(f"is for a model whose {key} is {self.config[key]}, but this model's is {value}")
+
+    def expect(self, name: str, *shape: int | None) -> tuple[int, ...]:
+        """None stands for any size. Returns the shape."""
+        if name not in self._unclaimed:
+            raise self.error(f"has no tensor {name}")
+        found = self._claimed[name] = self._unclaimed.pop(name)
+        if len(found.shape) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found.shape, strict=True)):
+            raise self.error(f"is for another model: {name} has shape {list(found.shape)}, not {list(shape)}")
+        return found.shape
+
+    def expect_linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> None:
+        self.expect(f"{name}.weight", outputs, inputs)
+        if bias:
+            self.expect(f"{name}.bias", outputs)
+
+    def token_ids(self, name: str, count: int, vocabulary: int, *, offsets: bool = False) -> Array:
+        """The target's id of each of the drafter's `count` tokens."""
+        self.expect(name, count)
+        ids = self._claimed.pop(name).read_integers() + (range(count) if offsets else 0)
+        if ids.min() < 0 or ids.max() >= vocabulary:
+            raise self.error(f"is for another model: {name} leads outside the vocabulary of {vocabulary}")
+        return ids
+
+    def ignore(self, name: str) -> None:
+        self._unclaimed.pop(name, None)
+
+    def close(self) -> int:
+        """Refuse what is left over, and return the bytes of the rest."""
+        if self._unclaimed:
+            raise self.error(f"has a tensor {next(iter(self._unclaimed))} that its layout does not have")
+        return sum(tensor.nbytes for tensor in self._claimed.values())
+
+    def upload(self, workshop: Workshop, name: str, columns: slice = slice(None)) -> Buffer:
+        return upload(workshop.device, name, self._claimed[name].load()[..., columns], workshop.quantization)
+
+    def projection(self, workshop: Workshop, name: str, result: str, columns: slice = slice(None)) -> Projection:
+        """A linear layer, or some of its columns. Those from the first on take the bias."""
+        bias = self.upload(workshop, f"{name}.bias") if f"{name}.bias" in self and not columns.start else None
+        return Projection(result, self.upload(workshop, f"{name}.weight", columns), bias)

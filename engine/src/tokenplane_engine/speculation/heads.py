@@ -1,0 +1,40 @@
+"""The base of the drafters that read the target's final hidden state."""
+
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tokenplane import Array
+from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.models.llama import FINAL_HIDDEN
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.speculation.drafter import Drafter, Want
+
+
+class HiddenStateDrafter(Drafter):
+    branches = True
+
+    def __init__(self) -> None:
+        # The state from which each sequence's last token was chosen.
+        self._hidden: WeakKeyDictionary[Sequence, Array] = WeakKeyDictionary()
+
+    def observe(
+        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+    ) -> None:
+        for slot in slots:
+            if slot.next_prompt_token is None:
+                row = slot.first_output + slot.prompt_rows + 1 + (paths.get(slot.sequence) or [-1])[-1]
+                self._hidden[slot.sequence] = results.exposed(FINAL_HIDDEN, row, row + 1)
+
+    def propose(self, wants: list[Want]) -> list[Tree]:
+        known = [want for want in wants if want.sequence in self._hidden]
+        hidden = [self._hidden[want.sequence] for want in known]
+        trees = iter(self.grow(known, np.concatenate(hidden)) if known else ())
+        return [next(trees) if want.sequence in self._hidden else Tree() for want in wants]
+
+    def grow(self, wants: list[Want], hidden: Array) -> list[Tree]:
+        """One tree for each row of `hidden`."""
+        raise NotImplementedError

@@ -1,0 +1,33 @@
+"""Guesses that the text goes on as it did the last time that it ended this way."""
+
+import itertools
+import sys
+from weakref import WeakKeyDictionary
+
+from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.speculation.config import SpeculativeConfig
+from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want
+
+
+class Ngram(Drafter):
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._lengths = range(longest, shortest - 1, -1)
+        # One character a token, since a string's search is far faster than any over a list.
+        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+
+    def propose(self, wants: list[Want]) -> list[Tree]:
+        return [Tree([self._continuation(want.sequence, want.depth)]) for want in wants]
+
+    def _continuation(self, sequence: Sequence, count: int) -> list[int]:
+        tokens, text = sequence.tokens, self._texts.get(sequence, "")
+        text = self._texts[sequence] = text + "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
+        for length in self._lengths:
+            if length < len(text) and (at := text.rfind(text[-length:], 0, -1)) >= 0:
+                # A match that is closer than `count` means a loop, which goes round again.
+                return list(itertools.islice(itertools.cycle(tokens[at + length : at + length + count]), count))
+        return []
+
+
+def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
+    return DrafterPlan(build=lambda _: Ngram(config.prompt_lookup_min, config.prompt_lookup_max))
