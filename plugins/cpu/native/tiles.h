@@ -9,7 +9,9 @@
 namespace tp {
 
 // Two sums a row, two vectors of weights and a broadcast fill the vector registers.
-#if defined(TOKENPLANE_AVX512) || defined(TOKENPLANE_NEON)
+#if defined(TOKENPLANE_AVX512)
+constexpr int kTileRows = 12;
+#elif defined(TOKENPLANE_NEON)
 constexpr int kTileRows = 8;
 #else
 constexpr int kTileRows = 6;
@@ -32,7 +34,9 @@ struct Panels {
     TP_UNROLL for (int line = 0; line < kBytes; line += kLine) {
       if ((offset + line) % kLine) continue;
       if constexpr (kCount == 1) {
-        prefetch_near(ahead, 0);
+        // A panel of 32 outputs is larger than the first-level cache, so it gets there in two moves.
+        prefetch_near<kLanes == 16 ? 2 : 3>(ahead, 0);
+        if (kLanes == 16) prefetch_near(at[0], offset + line + 512);
         ahead += stride;
       } else if constexpr (kAhead > 0) {
         TP_UNROLL for (int p = 0; p < kCount; ++p) prefetch_near(at[p], offset + line + kAhead);

@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include "x86_tiles.h"
+
 namespace tp {
 
 TP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -10,20 +12,6 @@ TP_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 TP_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 TP_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
 TP_INLINE void store_halves(Half* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-
-// A tile takes all 16 registers. Left to itself, the compiler moves its sums between them and spills some.
-TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) {
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-}
-
-TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
-  Words products;
-  asm("vpmaddubsw %[quad], %[weights], %[products]\n\t"
-      "vpmaddwd %[steps], %[products], %[products]\n\t"
-      "vpaddd %[products], %[sums], %[sums]"
-      : [sums] "+x"(sums), [products] "=&x"(products)
-      : [weights] "x"(weights), [quad] "x"(quad), [steps] "x"(steps));
-}
 
 TP_INLINE void store_bytes(void* to, Ints x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));

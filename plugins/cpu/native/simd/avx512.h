@@ -3,6 +3,10 @@
 
 #include <immintrin.h>
 
+#if defined(__AVX512F__)
+#include "x86_tiles.h"
+#endif
+
 namespace tp {
 
 // The masked forms, with every lane on, keep GCC 12 from warning about the plain ones' undefined source.
@@ -17,8 +21,10 @@ TP_INLINE void store_halves(Half* to, Floats x) {
   store(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#if !defined(TP_HAS_ACCUMULATE)
 TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
   sums += (Words)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)weights, (__m512i)quad), (__m512i)steps);
 }
+#endif
 
 }  // namespace tp

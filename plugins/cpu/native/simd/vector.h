@@ -45,9 +45,9 @@ TP_INLINE void store(void* to, T value) {
 }
 
 // The address is worked out as an integer, since it may lie outside any allocation.
-template <class Address>
+template <int kLocality = 3, class Address>
 TP_INLINE void prefetch_near(Address near, uintptr_t distance) {
-  __builtin_prefetch(reinterpret_cast<const void*>((uintptr_t)near + distance));
+  __builtin_prefetch(reinterpret_cast<const void*>((uintptr_t)near + distance), 0, kLocality);
 }
 
 // Zeroes an array of vectors one by one, which lets it live in registers. `= {}` goes through memory.
@@ -80,7 +80,7 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 //   accumulate_quads(sums, weights, quad, steps)
 //                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
 //                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
-// AVX2 also has its own `accumulate` and `store_bytes`.
+// x86 also has its own `accumulate`, and AVX2 its own `store_bytes`.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
@@ -93,9 +93,11 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 
 namespace tp {
 
-#if !defined(TOKENPLANE_AVX2)
+#if !defined(TP_HAS_ACCUMULATE)
 TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) { sums = fma(a, b, sums); }
+#endif
 
+#if !defined(TOKENPLANE_AVX2)
 TP_INLINE void store_bytes(void* to, Ints x) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   store(to, __builtin_convertvector(x, Bytes));
