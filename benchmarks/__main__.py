@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import llama_cpp_peer, overheads, report
+from benchmarks.adapters import measure_adapters
 from benchmarks.quality import measure_quality
+from benchmarks.speculation import measure_speculation
 from benchmarks.speed import SpeedTest, best_peaks
 from tokenplane import host_threads
 from tokenplane_engine import LLM
 from tokenplane_engine.loading.source import find_model
 from tokenplane_engine.measure import WORKLOADS
 
-PARTS = ["speed", "quality", "overheads"]
+PARTS = ["speed", "quality", "overheads", "adapters", "speculation"]
+WHOLE = ("speed", "quality")
+"""The parts that run at every size. Overheads and adapters run at the first, and speculation has sizes of its own."""
 
 
 def main() -> None:
@@ -29,25 +33,30 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     results, speed = {}, SpeedTest(arguments.threads, arguments.rounds)
-    for size in arguments.sizes:
-        model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-        print(model, file=sys.stderr)
-        results[model] = _run(model, arguments, speed)
-        (arguments.out / "bench.json").write_text(json.dumps({"version": 1, "models": results}, indent=2))
+
+    def record(title: str, result: dict[str, Any]) -> None:
+        results[title] = result
+        (arguments.out / "bench.json").write_text(json.dumps({"version": 1, "results": results}, indent=2))
+
+    for index, size in enumerate(arguments.sizes):
+        if parts := [part for part in arguments.parts if part != "speculation" and (not index or part in WHOLE)]:
+            print(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct", file=sys.stderr)
+            record(model, _run(model, parts, arguments, speed))
+    if "speculation" in arguments.parts:
+        record("Speculation", {"speculation": measure_speculation(arguments.threads)})
     (arguments.out / "bench.md").write_text(report.markdown(results))
     if "speed" in arguments.parts:
         report.chart(results, arguments.out / "bench.png")
     print(report.markdown(results))
 
 
-def _run(model: str, arguments: argparse.Namespace, speed: SpeedTest) -> dict[str, Any]:
+def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: SpeedTest) -> dict[str, Any]:
     folder, threads = find_model(model), arguments.threads
     cache = Path("build/bench") / model.split("/")[-1]
     cache.mkdir(parents=True, exist_ok=True)
-    gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
     quantizations = {precision: None if precision == "16-bit" else precision for precision in arguments.precisions}
     result: dict[str, Any] = {}
-    if "speed" in arguments.parts:
+    if "speed" in parts:
         result["speed"], peaks = {}, []
         for precision, quantization in quantizations.items():
             with LLM(folder, backend="cpu", threads=threads, quantization=quantization) as llm:
@@ -59,9 +68,12 @@ def _run(model: str, arguments: argparse.Namespace, speed: SpeedTest) -> dict[st
                     if work in arguments.work
                 }
         result["peaks"] = best_peaks(peaks)
-    if "quality" in arguments.parts:
+    if "quality" in parts:
         result["quality"] = measure_quality(folder, cache, arguments.precisions, threads)
-    if "overheads" in arguments.parts:
+    if "adapters" in parts:
+        result["adapters"] = measure_adapters(folder, cache, threads, arguments.rounds)
+    if "overheads" in parts:
+        gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
         found = result["overheads"] = {"python": {}, "memory": {}}
         for precision, quantization in quantizations.items():
             found["memory"][precision] = overheads.peak_memory(model, quantization, threads)

@@ -65,8 +65,7 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
                 precision,
                 WORKLOADS[work].title,
                 *(_spread(cell[engine]["rates"]) if engine in cell else "" for engine in _ENGINES),
-                f"**{ratio(cell):.2f}**",
-                f"{TARGETS[precision][work]}" + (" (missed)" if ratio(cell) < TARGETS[precision][work] else ""),
+                *_against(ratio(cell), TARGETS[precision][work]),
             ]
             for precision in speed
             for work, cell in speed[precision].items()
@@ -80,6 +79,27 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
         yield _table(["Weights", "Mean KL", "llama.cpp's", "Ratio", "MB", "llama.cpp's", "Ratio"], rows)
     if overheads := result.get("overheads"):
         yield _table(["Overhead", "Measured", "Target"], _overheads(overheads))
+    if adapters := result.get("adapters"):
+        rows = (
+            [engine, *map(_spread, cell.values()), f"{median(cell['adapted']) / median(cell['base']):.0%}"]
+            for engine, cell in adapters.items()
+        )
+        yield _table(["16 requests, in tokens/s", "Base model", "16 adapters", "Kept"], rows)
+    if cases := result.get("speculation"):
+        rows = (
+            [
+                case["title"],
+                *(_spread([case[name]]) for name in ("plain", "speculative")),
+                f"{case['accepted']} of {case['drafted']}",
+                *_against(case["speculative"] / case["plain"], case["target"]),
+            ]
+            for case in cases
+        )
+        yield _table(["Work, in output tokens/s", "Plain", "Speculative", "Guesses accepted", "Ratio", "Target"], rows)
+
+
+def _against(value: float, target: float) -> list[str]:
+    return [f"**{value:.2f}**", f"{target}" + (" (missed)" if value < target else "")]
 
 
 def _overheads(found: dict[str, Any]) -> Iterator[list[str]]:
