@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tokenplane_cpu.native import usable_isas
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PLUGIN = ROOT / "plugins/cpu"
@@ -38,7 +40,7 @@ def sanitized(tmp_path_factory):
     return build(tmp_path_factory.mktemp("sanitized"), "TOKENPLANE_SANITIZE=ON")
 
 
-@pytest.mark.parametrize("isa", ["avx2", "portable"])
+@pytest.mark.parametrize("isa", usable_isas())
 def test_the_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(conform, sanitized, isa):
     assert b"__asan_report_load" in (sanitized / f"kernels_{isa}.so").read_bytes()
     report = conform(
