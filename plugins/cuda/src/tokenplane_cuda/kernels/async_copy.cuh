@@ -70,8 +70,8 @@ struct TransferBarrier {
 // `map` must be a __grid_constant__ parameter. What lies outside the tensor arrives as zeros, and counts as bytes.
 DEVICE void load_tile(char* to, const TensorMap& map, int column, int row, TransferBarrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
-          "r"(shared_address(to)),
+      "cp.async.bulk.tensor.2d.shared::cta.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
       "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
       : "memory");
 }

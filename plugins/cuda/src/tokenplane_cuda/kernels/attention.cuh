@@ -96,16 +96,19 @@ DEVICE void walk_tiles(char* stages, const Pages& pages, int head_size, const Sp
   }
 }
 
+// The set of a tile's first `count` keys, one bit each.
+DEVICE u64 first_keys(int count) { return count >= 64 ? ~u64{0} : (u64{1} << max(count, 0)) - 1; }
+
 // One warp's softmax(q K^T) V for 16 queries, not yet divided by `totals`. A lane has queries g and g + 8.
 struct RunningSoftmax {
   Floats<4> sums[kHead / 8] = {};
   float peaks[2] = {kLowest, kLowest};  // Finite, so that a query that has seen nothing makes no NaN.
   float totals[2] = {};                 // This lane's share. Four lanes make up a query.
 
-  // Takes in `kCount` keys from `first_key` of the stage. `sees(0 or 1, key)` is asked only if `hides_some`.
-  template <int kCount, typename Sees>
+  // Takes in `kCount` keys from `first_key` of the stage. If `hides_some`, each query sees only its `visible` set.
+  template <int kCount>
   DEVICE void attend(const char* queries, int first_query, const char* stage, int first_key, float scale,
-                     bool hides_some, Sees sees) {
+                     bool hides_some, const u64 (&visible)[2]) {
     Floats<4> scores[kCount / 8] = {};
 #pragma unroll
     for (int step = 0; step < kHead / 16; ++step) {
@@ -118,10 +121,12 @@ struct RunningSoftmax {
       }
     }
     if (hides_some) {
+      const int lane_key = first_key + lane_index() % 4 * 2;
+      const u64 own[2] = {visible[0] >> lane_key, visible[1] >> lane_key};
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
-        const int key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-        if (!sees(i / 2 % 2, key)) scores[i / 4][i % 4] = __uint_as_float(0xff800000);  // Minus infinity.
+        const bool sees = own[i / 2 % 2] >> (i / 4 * 8 + i % 2) & 1;
+        if (!sees) scores[i / 4][i % 4] = __uint_as_float(0xff800000);  // Minus infinity.
       }
     }
     exponentiate<0>(scores, scale);

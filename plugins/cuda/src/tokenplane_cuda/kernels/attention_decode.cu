@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_decode(Attentio
       [&](const char* stage, int first) {
         const int first_key = 16 * warp_index(), left = span.end - first;
         if (first_key >= left) return;
-        softmax.attend<16>(queries, 0, stage, first_key, a.scale, true, [&](int, int key) { return key < left; });
+        softmax.attend<16>(queries, 0, stage, first_key, a.scale, left < kKeys, {first_keys(left), first_keys(left)});
       });
 
   static_assert(kWarps * 16 * sizeof(Part) <= 2 * kStageBytes);

@@ -9,8 +9,17 @@ struct Mask {
   const int* data;  // Null if there is none.
   int columns;      // 0 if there is none.
 
-  DEVICE bool shows(int row, u32 column) const {
-    return column >= columns || data[size_t(row) * columns + column] != 0;
+  DEVICE bool shows(int row, int column) const { return data[size_t(row) * columns + column] != 0; }
+
+  // The keys of a tile that it hides from a row, of those that this lane holds. Columns count from the step's start.
+  DEVICE u64 hidden(int row, int tile_column, int own_column) const {
+    u64 keys = 0;
+#pragma unroll 1
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const int key = i / 2 * 8 + lane_index() % 4 * 2 + i % 2, column = tile_column + key;
+      if (column >= 0 && column < min(columns, own_column) && !shows(row, column)) keys |= u64{1} << key;
+    }
+    return keys;
   }
 
   // Where the window of a row at `position` starts. It counts only what the row sees.
@@ -64,12 +73,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_prefill(Attenti
       [&](const char* stage, int first) {
         if (warp_query >= live) return;
         const int last = first + kKeys - 1;
+        u64 visible[2] = {~u64{0}, ~u64{0}};
         const bool hides_some = last > earliest || latest - first >= a.window || (mask.data && last >= step_start);
-        softmax.attend<kKeys>(queries, warp_query, stage, 0, a.scale, hides_some, [&](int which, int key) {
-          const int at = first + key;
-          if (at > positions[which] || at < oldest[which]) return false;
-          return at == positions[which] || mask.shows(places[which].row, at - step_start);
-        });
+        if (hides_some) {
+#pragma unroll
+          for (int which = 0; which < 2; ++which) {
+            visible[which] = first_keys(positions[which] + 1 - first) & ~first_keys(oldest[which] - first);
+            if (mask.data)
+              visible[which] &= ~mask.hidden(places[which].row, first - step_start, positions[which] - step_start);
+          }
+        }
+        softmax.attend<kKeys>(queries, warp_query, stage, 0, a.scale, hides_some, visible);
       });
 
 #pragma unroll

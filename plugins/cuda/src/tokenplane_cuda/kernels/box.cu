@@ -36,7 +36,7 @@ extern "C" __global__ void load_box(const __grid_constant__ TensorMap map, Corne
   if (threadIdx.x == 0) {
     barrier.initialize();
     barrier.expect(bytes);
-    asm volatile("cp.async.bulk.tensor." TEXT(RANK) "d.shared::cluster.global." MODE
+    asm volatile("cp.async.bulk.tensor." TEXT(RANK) "d.shared::cta.global." MODE
                                                     ".mbarrier::complete_tx::bytes [%0], [%1, {" OF_RANK(
                                                         COORDINATES_, RANK) "}], [%2]" OFFSETS ";"
                  :

@@ -26,9 +26,13 @@ template <typename Visit>
 DEVICE void scan(const Matrix& x, int width, Visit visit) {
   for (int start = blockIdx.y * 8 * kThreads; start < width; start += gridDim.y * 8 * kThreads) {
     const int column = start + 8 * threadIdx.x;
-    const Floats<8> values = column < width ? x.load<8>(blockIdx.x, column) : Floats<8>{};
+    Floats<8> values = column < width ? x.load<8>(blockIdx.x, column) : Floats<8>{};
+#pragma unroll 1  // `visit` may be long. The values move up, since registers cannot be indexed.
+    for (int i = 0; i < 8; ++i) {
+      visit(values[0], column + i, column + i < width);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) visit(values[i], column + i, column + i < width);
+      for (int j = 0; j < 7; ++j) values[j] = values[j + 1];
+    }
   }
 }
 
