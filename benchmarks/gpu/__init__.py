@@ -1,0 +1,1 @@
+"""Everything about the cuda backend that only a GPU can tell. `run` installs and starts it."""
