@@ -12,6 +12,8 @@ from tests.cuda.emulator.streams import Graph, stream_of
 from tokenplane_cuda.driver import api
 
 _SHARED_WITHOUT_OPT_IN = 48 << 10
+# The bindings' view of a CUlaunchConfig shows no attributes but those that were set through it.
+_ATTRIBUTES_OFFSET, _ATTRIBUTE_BYTES = 40, 72
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
 
@@ -118,7 +120,9 @@ def cuLaunchKernelEx(gpu: Gpu, config_address: int, handle: int, pointers: int, 
         value = ctypes.c_uint64.from_address(pointers + 8 * index).value
         arguments = arguments.ljust(offset, b"\xff") + ctypes.string_at(value, size)
     window, overlaps = None, False
-    for attribute in config.attrs:
+    attributes = ctypes.c_uint64.from_address(config_address + _ATTRIBUTES_OFFSET).value
+    for index in range(config.numAttrs):
+        attribute = api.CUlaunchAttribute(_ptr=attributes + index * _ATTRIBUTE_BYTES)
         if attribute.id == api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW:
             window = _checked_window(gpu, attribute.value.accessPolicyWindow)
         elif attribute.id == api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:

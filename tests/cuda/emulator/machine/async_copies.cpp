@@ -203,7 +203,7 @@ void add_async_copies(Opcodes& table) {
   table["mbarrier.arrive.expect_tx.shared::cta.b64"] = {arrive_and_expect};
   table["mbarrier.try_wait.parity.shared::cta.b64"] = {await_phase};
   for (int rank = 1; rank <= 5; ++rank) {
-    const std::string head = "cp.async.bulk.tensor." + std::to_string(rank) + "d.shared::cluster.global.";
+    const std::string head = "cp.async.bulk.tensor." + std::to_string(rank) + "d.shared::cta.global.";
     table[head + "tile.mbarrier::complete_tx::bytes"] = {.run = copy_box<false>, .count = rank};
     table[head + "im2col.mbarrier::complete_tx::bytes"] = {.run = copy_box<true>, .count = rank};
   }
