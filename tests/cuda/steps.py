@@ -1,9 +1,11 @@
-"""Small steps, for tests that look at the driver and not at the arithmetic."""
+"""The kernels that these tests run: trivial ones on a device, and random ones on the conformance suite's rig."""
 
 import numpy as np
 
 import tokenplane as tp
 from tokenplane import kernels
+from tokenplane_conformance.harness.pages import Batch, Pool, blocks_for
+from tokenplane_conformance.harness.quantized import random_weight
 
 
 def filled(device, value, shape=(2, 64), **spec):
@@ -23,3 +25,19 @@ def assert_usable(device):
     with device.capture([kernel]) as trace:
         device.replay(trace)
     assert (device.read(kernel.out) == 6).all()
+
+
+def linear(rig, rows, inputs, outputs, bits=16, **fields):
+    weight = rig.normal(outputs, inputs)
+    if bits < 16:
+        weight = random_weight(rig, tp.QuantFormat(bits=bits, group_size=32), outputs, inputs // 32)
+    x = rig.buffer(rig.normal(rows, inputs))
+    return kernels.Linear(x=x, weight=rig.weight(weight), out=rig.output(rows, outputs), **fields)
+
+
+def attention(rig, chunks, *, group, window=None, **pool_options):
+    pool = Pool(rig, blocks_for(chunks, 16), **pool_options)
+    batch = Batch(pool, [rows for _, rows in chunks], decode=all(rows == 1 for _, rows in chunks))
+    batch.load([pool.filled(first, rows, first + rows) for first, rows in chunks])
+    queries = rig.normal(len(batch.live_rows()), group * pool.kv_heads * pool.head_size)
+    return batch.attention(batch.activations(queries, "queries"), window=window)

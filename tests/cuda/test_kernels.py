@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
+from tests.cuda.steps import attention, linear
 from tokenplane import Purpose, kernels
-from tokenplane_conformance.harness.pages import Batch, Pool, blocks_for
-from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_cuda.cards import Card
 from tokenplane_cuda.planning import PLANNERS
 
@@ -25,22 +24,6 @@ def few_multiprocessors(monkeypatch):
 def plan(rig, kernel):
     with rig.device.backend.context:
         return PLANNERS[type(kernel)](kernel, rig.device.backend._session.site)
-
-
-def linear(rig, rows, inputs, outputs, bits=16, **fields):
-    weight = rig.normal(outputs, inputs)
-    if bits < 16:
-        weight = random_weight(rig, tp.QuantFormat(bits=bits, group_size=32), outputs, inputs // 32)
-    x = rig.buffer(rig.normal(rows, inputs))
-    return kernels.Linear(x=x, weight=rig.weight(weight), out=rig.output(rows, outputs), **fields)
-
-
-def attention(rig, chunks, *, group, window=None, **pool_options):
-    pool = Pool(rig, blocks_for(chunks, 16), **pool_options)
-    batch = Batch(pool, [rows for _, rows in chunks], decode=all(rows == 1 for _, rows in chunks))
-    batch.load([pool.filled(first, rows, first + rows) for first, rows in chunks])
-    queries = rig.normal(len(batch.live_rows()), group * pool.kv_heads * pool.head_size)
-    return batch.attention(batch.activations(queries, "queries"), window=window)
 
 
 @each_generation

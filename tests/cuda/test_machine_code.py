@@ -15,6 +15,7 @@ TARGETS = (80, 90, 100, 120)
 EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64"
 ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16.*RAGGED=0|attention.*Bfloat16 HEAD=64|box.*RANK=4 IM2COL=1"
 
+QUANTIZED = ("matvec", "matmul", "dequantize_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
 ASYNC_COPY, MATRIX_LOAD = r"LDGSTS\.E\S*\.128", r"LDSM\.16\.M88\.4"
 
@@ -25,7 +26,7 @@ def meant(function, macros, target):
     attention = [ASYNC_COPY, MATRIX_LOAD, r"LDSM\.16\.MT88\.4", product]
     feed = [r"UTMALDG\.2D", r"SYNCS\.PHASECHK"] if target >= 90 else [ASYNC_COPY]
     return {
-        "matvec": [r"LDG\.E\.NA\.128\.CONSTANT", product],
+        "matvec": [r"LDG\.E\.NA\.128", product],
         "matmul": [*feed, MATRIX_LOAD, product],
         "attend_decode": attention,
         "attend_prefill": attention,
@@ -40,6 +41,14 @@ def meant(function, macros, target):
 
 def marks(unit, target):
     return () if re.match(ON_HOPPER if target == 90 else EVERYWHERE, str(unit)) else pytest.mark.slow
+
+
+def assert_only_weights_come_before_the_wait(function, code):
+    """The assembler may move a CONSTANT load across the wait for the previous kernel, so only scales may use one."""
+    scales, accesses = "LDG.E.U16.CONSTANT", r"(?:LDG|STG|ATOMG|UTMALDG|LD\.|ST\.)\S*"
+    early, _ = code.split("ACQBULK")
+    assert set(re.findall(accesses, early)) - {scales} == ({"LDG.E.NA.128"} if function == "matvec" else set())
+    assert set(re.findall(r"LDG\S*CONSTANT", code)) <= ({scales} if function in QUANTIZED else set())
 
 
 def disassemble(cubin, folder):
@@ -68,6 +77,8 @@ def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit
     assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * len(functions)
     for function, code in functions.items():
         assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []
+        if target >= 90:
+            assert_only_weights_come_before_the_wait(function, code)
 
 
 def test_every_source_is_among_the_units():

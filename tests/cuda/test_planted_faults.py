@@ -5,17 +5,23 @@ import re
 import pytest
 
 import tokenplane as tp
-from tests.cuda.test_kernels import attention, linear
+from tests.cuda.steps import attention, linear
 from tokenplane import kernels
 from tokenplane_conformance.rules import RuleBroken
 from tokenplane_cuda import compiler
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
 
+
+def after_a_kernel(rig, kernel):
+    rig.run(kernels.Add(x=kernel.x, y=kernel.x, out=kernel.x))
+    return kernel
+
+
 STEPS = {
     "add": lambda rig: kernels.Add(x=(x := rig.buffer(rig.normal(2, 40))), y=x, out=rig.output(2, 40)),
     "argmax": lambda rig: kernels.Argmax(x=rig.buffer(rig.normal(1, 5000)), out=rig.output(1, dtype="int32")),
-    "matvec": lambda rig: linear(rig, 1, 515, 16),
+    "matvec": lambda rig: after_a_kernel(rig, linear(rig, 1, 515, 16)),
     "matmul": lambda rig: linear(rig, 32, 700, 32),
     "decode": lambda rig: attention(rig, [(200, 1)], group=2),
 }
@@ -31,33 +37,22 @@ FAULTS = {
     "no_fence_before_the_counter": ("argmax", 90, "cooperation.cuh", "__threadfence();", "", "no fence"),
     "no_barrier": ("matvec", 90, "matvec.cu", "__syncthreads();", "", "before it is written|race"),
     "barrier_that_some_skip": (
-        "matvec",
-        90,
-        "matvec.cu",
-        "__syncthreads();",
-        "if (threadIdx.x < 32) __syncthreads();",
-        "deadlock",
+        "matvec", 90, "matvec.cu", "__syncthreads();", "if (threadIdx.x < 32) __syncthreads();", "deadlock",
     ),
     "past_shared_memory": ("matvec", 90, "matvec.cu", "of_thread[32 * kMaxWarps]", "of_thread[32]", "shared address"),
+    "input_loaded_as_a_weight": (
+        "matvec", 90, "matvec.cu", "*reinterpret_cast<const Chunk*>(row + column)",
+        "{__ldg(row + column)}", "read-only load",
+    ),
     "padding_in_a_sum": ("matvec", 90, "matvec.cu", "#if RAGGED", "#if 0", WRONG),
     "wrong_fragment": (
-        "matvec",
-        90,
-        "matvec.cu",
-        "{upper[0], lower[0], upper[1],",
-        "{upper[0], upper[1], lower[0],",
-        WRONG,
+        "matvec", 90, "matvec.cu", "{upper[0], lower[0], upper[1],", "{upper[0], upper[1], lower[0],", WRONG,
     ),
     "wrong_swizzle": ("matmul", 90, "async_copy.cuh", "row % 8", "row % 4", WRONG),
     "tile_not_aligned": ("matmul", 90, "async_copy.cuh", "& 1023", "& 15", "MISALIGNED_ADDRESS"),
     "no_proxy_fence": ("matmul", 90, "async_copy.cuh", "fence.proxy.async;", "", "no fence.proxy.async"),
     "too_many_bytes_expected": (
-        "matmul",
-        90,
-        "matmul.cu",
-        "expect(kStageBytes)",
-        "expect(kStageBytes + 16)",
-        "deadlock",
+        "matmul", 90, "matmul.cu", "expect(kStageBytes)", "expect(kStageBytes + 16)", "deadlock",
     ),
     "too_few_bytes_expected": ("matmul", 90, "matmul.cu", "expect(kStageBytes)", "expect(kInputBytes)", "mbarrier"),
     "stale_phase": ("matmul", 90, "matmul.cu", "await(step / kStages)", "await(0)", "deadlock"),
@@ -65,15 +60,11 @@ FAULTS = {
     "stage_refilled_early": ("matmul", 90, "matmul.cu", "__syncthreads();  // Every", "// Every", "race|mbarrier"),
     "one_group_too_few": ("matmul", 80, "matmul.cu", "<kStages - 2>", "<kStages - 1>", "before cp.async.wait_group"),
     "copies_of_other_threads": (
-        "decode",
-        90,
-        "attention.cuh",
-        "await_copies<1>();\n    __syncthreads();",
-        "await_copies<1>();",
-        "race|wait_group|before it is written",
+        "decode", 90, "attention.cuh", "await_copies<1>();\n    __syncthreads();",
+        "await_copies<1>();", "race|wait_group|before it is written",
     ),
     "not_transposed": ("decode", 90, "tensor_core.cuh", '".trans"', '""', WRONG),
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("fault", FAULTS)

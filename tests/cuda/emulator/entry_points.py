@@ -79,7 +79,7 @@ def _admit(name: str, needs: str, capturable: bool) -> Gpu | None:
 
 
 def _fail(status: str, reason: str) -> int:
-    code = int(api.CUresult[f"CUDA_ERROR_{status}"])
+    code = int(getattr(api.CUresult, f"CUDA_ERROR_{status}"))
     _reasons[code] = ctypes.create_string_buffer(reason.encode())
     return code
 

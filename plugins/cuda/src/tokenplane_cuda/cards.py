@@ -29,7 +29,9 @@ class Card:
         device = call("cuDeviceGet", index)
 
         def attribute(name: str) -> int:
-            return int(call("cuDeviceGetAttribute", api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+            return int(
+                call("cuDeviceGetAttribute", getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+            )
 
         return cls(
             index=index,

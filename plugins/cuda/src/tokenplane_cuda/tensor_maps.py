@@ -226,7 +226,7 @@ class Im2colTensorMap(_TensorMap):
 
 
 def _constant(kind: str, name: str) -> int:
-    return int(getattr(api, kind)[f"CU_TENSOR_MAP_{name.upper()}"])
+    return int(getattr(getattr(api, kind), f"CU_TENSOR_MAP_{name.upper()}"))
 
 
 @functools.cache

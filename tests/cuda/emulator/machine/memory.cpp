@@ -18,6 +18,7 @@ Allocation& find_allocation(u64 address, u64 size) {
 
 namespace {
 
+// kReadOnly is global memory that is loaded as weights are. That may come before griddepcontrol.wait.
 enum class Space { kParameters, kShared, kGlobal, kReadOnly };
 
 // Checks the addresses of one instruction. Its lanes mostly share an allocation, which is then looked up once.
@@ -42,7 +43,7 @@ class Access {
     }
     if (!last_ || address < last_->begin || address + size > last_->end) last_ = &find_allocation(address, size);
     if (kSpace == Space::kReadOnly && block.overlaps && last_->written_by_kernel) {
-      throw Fault{"ld.global.nc reads memory that kernels write, in a launch that overlaps them"};
+      throw Fault{"a read-only load is of memory that kernels write, in a launch that overlaps them"};
     }
     last_->written_by_kernel |= kWrites;
     return reinterpret_cast<uint8_t*>(address);
@@ -91,7 +92,7 @@ void add_type(Opcodes& table, const std::string& type) {
     // The only generic addresses that these take are global ones.
     for (const char* head : {"ld", "ld.global", "ld.global.cg"}) add(head, load<Space::kGlobal, T>);
     for (const char* head : {"st", "st.global"}) add(head, store<Space::kGlobal, T>);
-    for (const char* head : {"ld.global.nc", "ld.global.nc.L1::no_allocate"}) add(head, load<Space::kReadOnly, T>);
+    for (const char* head : {"ld.global.nc", "ld.global.L1::no_allocate"}) add(head, load<Space::kReadOnly, T>);
   }
 }
 

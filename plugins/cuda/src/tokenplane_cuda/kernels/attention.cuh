@@ -110,7 +110,8 @@ struct RunningSoftmax {
   DEVICE void attend(const char* queries, int first_query, const char* stage, int first_key, float scale,
                      bool hides_some, const u64 (&visible)[2]) {
     Floats<4> scores[kCount / 8] = {};
-#pragma unroll
+    constexpr int kUnrolled = kHead < 256 ? kHead / 16 : 4;  // The largest head has no registers to spare.
+#pragma unroll kUnrolled
     for (int step = 0; step < kHead / 16; ++step) {
       const Chunk a = load_a<kRowBytes>(queries, first_query, step);
 #pragma unroll

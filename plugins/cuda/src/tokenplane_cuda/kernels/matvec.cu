@@ -26,7 +26,8 @@ DEVICE Batch load_batch(const Weights& weights, int row, int index) {
     const int chunk = chunk_of(index, load);
     if (row < weights.rows && chunk * 16 < weights.row_bytes) {
       Chunk& words = batch.words[load];
-      asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+      // Not .nc, which would let the assembler move these loads below the wait for the previous kernel.
+      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                    : "l"(weights.data + size_t(row) * weights.row_bytes + chunk * 16));
     }
@@ -49,7 +50,7 @@ DEVICE Chunk load_inputs(const u16* row, int column, int width) {
   return inputs;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 3)
+extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, RAGGED ? 2 : 3)
     matvec(const __grid_constant__ Projections all, Matrix x, int inputs, Rows rows) {
   const int owner = all.owner(blockIdx.x), warps = blockDim.x / 32, group = lane_index() / 4;
   const Projection& part = all.parts[owner];
