@@ -1,0 +1,178 @@
+"""The five hook families on one Tenstorrent chip."""
+
+from contextlib import ExitStack
+
+import attrs
+
+import tokenplane as tp
+from tokenplane import hookimpl
+from tokenplane_ttnn import launching, limits, probing
+from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.l1_budget import L1Budget
+from tokenplane_ttnn.options import TtnnOptions
+from tokenplane_ttnn.sdk import translated, ttnn
+from tokenplane_ttnn.storage import OnHost, Resident, Rows, make_storage
+from tokenplane_ttnn.traces import Record, Tracer
+
+_PACKED_BITS = {"bfloat16": None, "bfloat8_b": 8.5}
+
+
+class TtnnBackend(tp.Backend):
+    contract_version = 1
+    priority = 100
+    Options = TtnnOptions
+
+    @classmethod
+    def probe(cls) -> tp.Probe:
+        return probing.probe()
+
+    def __init__(self, index: int, options: TtnnOptions) -> None:
+        self._options = options
+        self._chip = Chip(index, options.trace_region_bytes)
+        with ExitStack() as guard:
+            guard.callback(self._chip.close)
+            self._l1 = L1Budget(self._chip, options.l1_bytes)
+            guard.pop_all()
+        self._launcher = launching.Launcher(self._chip)
+        self._tracer = Tracer(self._chip, self._launcher)
+        self._host_bytes = tp.host_memory_available()
+        self._last_read: tuple[tp.Buffer, tp.Array] | None = None
+
+    @hookimpl
+    def capabilities(self) -> tp.Capabilities:
+        return tp.Capabilities(
+            device_name=self._chip.name,
+            sdk_version=f"ttnn {probing.installed_version() or 'from source'}",
+            ran_on=probing.ran_on(),
+            weight_dtypes=("bfloat16",),
+            quantization_remedy="the backend option weight_dtype=bfloat8_b, the chip's own 8-bit format",
+            kv_dtypes=("bfloat16",),
+            activation_dtype="bfloat16",
+            # Products and norms sum in float32, but attention does not.
+            accumulation_dtype="bfloat16",
+            memories=("device", "l1", "host"),
+            kv_memories=("device",),
+            weight_bits=_PACKED_BITS[self._options.weight_dtype],
+            kv_bits=_PACKED_BITS[self._options.kv_dtype],
+            tied_embeddings=False,
+            finite_kv=True,
+            default_block_size=limits.CHUNK_ALIGNMENT,  # Attention works page by page, so the larger is better.
+            block_size_multiple=limits.TILE,
+            head_sizes=limits.HEAD_SIZES,
+            max_sequences=max(limits.DECODE_BATCH_SIZES),
+            max_prefill_sequences=limits.MAX_PREFILL_SEQUENCES,
+            max_rows=max(limits.PREFILL_LENGTHS),
+            decode_batch_sizes=limits.DECODE_BATCH_SIZES,
+            prefill_lengths=limits.PREFILL_LENGTHS,
+            mixed_steps=False,
+            chunk_alignment=limits.CHUNK_ALIGNMENT,
+            whole_page_writes=True,
+            capture_anytime=False,
+        )
+
+    @hookimpl
+    def close_device(self) -> None:
+        self._chip.close()
+
+    # Cache allocation
+
+    @hookimpl
+    def allocate(self, spec: tp.BufferSpec) -> OnHost | Resident:
+        if spec.nbytes > (total := self.memory_info(spec.memory).total):
+            raise tp.OutOfMemoryError(f"ttnn has no room for {spec}: its {spec.memory} memory is {total:,} bytes")
+        with translated(spec):
+            return make_storage(self._chip, spec, self._options)
+
+    @hookimpl
+    def free(self, buffer: tp.Buffer) -> None:
+        # There is one queue, so whatever takes the memory next comes after the work that still uses it.
+        self._contents_change()
+        buffer.handle.free()
+
+    @hookimpl
+    def write(self, buffer: tp.Buffer, data: tp.Array, start: int) -> None:
+        self._contents_change()
+        with translated(f"writing {buffer}"):
+            buffer.handle.write(data, start)
+
+    @hookimpl
+    def read(self, buffer: tp.Buffer, start: int, stop: int) -> tp.Array:
+        storage: OnHost | Resident = buffer.handle
+        with translated(f"reading {buffer}"):
+            if not isinstance(storage, Rows) or stop - start == buffer.shape[0]:
+                return storage.read(start, stop)
+            # Logits are read row by row. They cross once, and whole: a slice would be compiled for each row.
+            if self._last_read is None or self._last_read[0] is not buffer:
+                self._last_read = buffer, storage.read(0, buffer.shape[0])
+            return self._last_read[1][start:stop].copy()
+
+    @hookimpl
+    def synchronize(self) -> None:
+        with translated("waiting"):
+            ttnn.synchronize_device(self._chip.device)
+
+    @hookimpl
+    def memory_info(self, memory: str) -> tp.MemoryInfo:
+        if memory == "host":
+            return tp.MemoryInfo(total=self._host_bytes, free=min(self._host_bytes, tp.host_memory_available()))
+        return self._chip.memory_info(memory)
+
+    # Page-table resolution
+
+    @hookimpl
+    def resolve_page_layout(self, geometry: tp.PageGeometry) -> tp.PageTableLayout:
+        return tp.PageTableLayout.resolve(**attrs.asdict(geometry), alignment=limits.TABLE_ALIGNMENT)
+
+    @hookimpl
+    def spare_blocks(self, geometry: tp.PageGeometry, layout: tp.PageTableLayout) -> int:
+        # The cache update refuses a table with more columns than the cache has blocks.
+        return max(0, layout.decode_width - geometry.physical_num_blocks)
+
+    @hookimpl
+    def fill_page_table(self, request: tp.PageTableRequest) -> tp.Array:
+        # The fill skips -1, where 0 would overwrite block 0. Attention follows every entry that it reaches.
+        return request.table(-1 if request.use is tp.PageTableUse.PREFILL_WRITE else 0)
+
+    # Kernel launch
+
+    @hookimpl
+    def supports(self, kernel: tp.kernels.Kernel) -> bool:
+        return launching.supports(kernel)
+
+    @hookimpl
+    def launch(self, kernel: tp.kernels.Kernel) -> None:
+        self._last_read = None
+        self._launcher.launch(kernel)
+
+    # Trace capture
+
+    @hookimpl
+    def capture_trace(self, step: tp.Step) -> Record:
+        return self._tracer.capture(step)
+
+    @hookimpl
+    def replay_trace(self, record: Record) -> None:
+        self._last_read = None
+        self._tracer.replay(record)
+
+    @hookimpl
+    def release_trace(self, record: Record) -> None:
+        self._tracer.release(record)
+
+    # L2 policy
+
+    @hookimpl
+    def apply_l2_policy(self, policy: tp.L2Policy) -> tp.L2Grant:
+        return self._l1.apply(policy)
+
+    @hookimpl
+    def restore_l2_policy(self) -> None:
+        self._l1.restore()
+
+    @hookimpl
+    def l2_state(self) -> tp.L2State:
+        return self._l1.state()
+
+    def _contents_change(self) -> None:
+        self._last_read = None
+        self._chip.forget_shared()

@@ -1,0 +1,108 @@
+"""One open chip: its memories, the way to and from them, and the settings that ops take."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenplane import Array, MemoryInfo, PluginError
+from tokenplane_ttnn.sdk import NotWarm, Tensor, translated, ttnn
+
+_claimed: set[int] = set()
+
+
+class Format(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    """ttnn's name for it."""
+    tiled: bool = True
+
+    @property
+    def layout(self) -> Any:
+        return ttnn.TILE_LAYOUT if self.tiled else ttnn.ROW_MAJOR_LAYOUT
+
+    @property
+    def host_dtype(self) -> str:
+        """ttnn exchanges no 16-bit float with NumPy."""
+        return self.dtype if "int" in self.dtype else "float32"
+
+
+class Chip:
+    def __init__(self, index: int, trace_region_bytes: int) -> None:
+        if index in _claimed:
+            raise PluginError(f"ttnn:{index} is already open in this process: close it first")
+        with translated(f"opening device {index}"):
+            self.device = ttnn.open_device(device_id=index, trace_region_size=trace_region_bytes)
+        _claimed.add(index)
+        self._index = index
+        self.name = self.device.arch().name.lower()
+        self.grid = self.device.compute_with_storage_grid_size()
+        self.dram = ttnn.DRAM_MEMORY_CONFIG
+        self.memories = {"device": self.dram, "l1": ttnn.L1_MEMORY_CONFIG}
+        # On Wormhole a hardware fault makes a product's fourth pass harmful when sums are float32.
+        self.float32_sums = self._arithmetic("HiFi3" if self.name == "wormhole_b0" else "HiFi4", wide=True)
+        self.bfloat16_sums = self._arithmetic("HiFi4", wide=False)
+        self.capturing = False
+        self._placements = 0
+        self._shared: dict[Hashable, Any] = {}
+
+    def close(self) -> None:
+        self.forget_shared()
+        _claimed.discard(self._index)
+        ttnn.close_device(self.device)
+
+    @property
+    def epoch(self) -> tuple[int, int]:
+        """Changes when something lasting takes device memory, or moves: a buffer, or a compiled program."""
+        return self._placements, self.device.num_program_cache_entries()
+
+    def note_placement(self) -> None:
+        self._placements += 1
+
+    def memory_info(self, memory: str) -> MemoryInfo:
+        view = ttnn.get_memory_view(self.device, self.memories[memory].buffer_type)
+        banks = view.num_banks
+        return MemoryInfo(total=banks * view.total_bytes_per_bank, free=banks * view.total_bytes_free_per_bank)
+
+    def temporary(self, format: Format, memory: str = "device") -> Tensor:
+        """A tensor that is gone before the next replay. ttnn frees it with its last reference."""
+        shape, dtype = ttnn.Shape(format.shape), getattr(ttnn, format.dtype)
+        return ttnn.allocate_tensor_on_device(shape, dtype, format.layout, self.device, self.memories[memory])
+
+    def allocate(self, format: Format, memory: str) -> Tensor:
+        """A tensor that lasts."""
+        if self.capturing:
+            raise NotWarm(f"{format} is not on the device yet")
+        tensor = self.temporary(format, memory)
+        self.note_placement()
+        return tensor
+
+    def upload(self, tensor: Tensor, format: Format, data: Array) -> None:
+        """Write in place, so that traces see it. Nothing is allocated or compiled on the device."""
+        array = np.array(data, format.host_dtype, order="C").reshape(format.shape)  # ttnn refuses a read-only one.
+        ttnn.copy_host_to_device_tensor(ttnn.Tensor(array, getattr(ttnn, format.dtype), layout=format.layout), tensor)
+
+    def download(self, tensor: Tensor, format: Format) -> Array:
+        """Waits for queued work. Nothing is allocated or compiled on the device."""
+        host = ttnn.from_device(tensor)
+        if format.dtype != format.host_dtype:
+            host = ttnn.to_dtype(host, ttnn.float32)
+        return np.array(ttnn.to_layout(host, ttnn.ROW_MAJOR_LAYOUT).to_numpy())
+
+    def shared(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """What follows from a step's inputs alone is computed once, and serves all its layers."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def forget_shared(self) -> None:
+        self._shared.clear()
+
+    def _arithmetic(self, fidelity: str, *, wide: bool) -> Any:
+        return ttnn.init_device_compute_kernel_config(
+            self.device.arch(),
+            math_fidelity=getattr(ttnn.MathFidelity, fidelity),
+            math_approx_mode=False,
+            fp32_dest_acc_en=wide,
+            packer_l1_acc=wide,
+        )

@@ -1,0 +1,76 @@
+"""Which kernels run on the chip, and the scratch that they leave there."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenplane import PageTableUse, kernels
+from tokenplane_ttnn import limits, paged, rowwise
+from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.sdk import translated
+from tokenplane_ttnn.storage import Matrix, Mirrored, Rows
+
+_IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
+    kernels.Embedding: rowwise.embedding,
+    kernels.Gather: rowwise.gather,
+    kernels.RmsNorm: rowwise.rms_norm,
+    kernels.Linear: rowwise.linear,
+    kernels.Activation: rowwise.activation,
+    kernels.Add: rowwise.add,
+    kernels.Multiply: rowwise.multiply,
+    kernels.Rope: rowwise.rope,
+    kernels.Argmax: rowwise.argmax,
+    kernels.KVWrite: paged.kv_write,
+    kernels.PagedAttention: paged.attention,
+}
+# How a kernel's field must be held, if it has that field.
+_HELD_AS = dict.fromkeys(("x", "y", "queries", "keys", "values", "out"), (Rows,)) | {
+    "weight": (Matrix, Mirrored),
+    "bias": (Mirrored,),
+    "cos": (Mirrored,),
+    "sin": (Mirrored,),
+}
+
+
+def supports(k: kernels.Kernel) -> bool:
+    if type(k) not in _IMPLEMENTATIONS or k.feature != "dense":
+        return False
+    if any(buffer.dtype not in ("bfloat16", "int32") or buffer.spec.memory == "host" for buffer in k.buffers):
+        return False
+    for name, kinds in _HELD_AS.items():
+        if (buffer := getattr(k, name, None)) and not isinstance(buffer.handle, kinds):
+            return False
+    if isinstance(k, kernels.Embedding):
+        return not isinstance(k.table.handle, Matrix)
+    if isinstance(k, kernels.RmsNorm):
+        return k.weight.shape[0] % limits.TILE == 0
+    if isinstance(k, kernels.Rope):
+        return k.head_size in limits.HEAD_SIZES and 2 * k.cos.shape[1] == k.head_size
+    return not isinstance(k, kernels.PagedKernel) or _batch_fits(k)
+
+
+def _batch_fits(k: kernels.PagedKernel) -> bool:
+    (rows,), (sequences, width) = k.batch.positions.shape, k.batch.table.shape
+    blocks, kv_heads, _, _ = k.key_cache.shape
+    if width % limits.TABLE_ALIGNMENT:
+        return False
+    if k.batch.use is PageTableUse.DECODE:
+        return rows <= max(limits.DECODE_BATCH_SIZES) and width <= blocks and kv_heads <= limits.TILE
+    return rows % (sequences * limits.CHUNK_ALIGNMENT) == 0
+
+
+class Launcher:
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self._scratch: set[Rows] = set()
+
+    def launch(self, kernel: kernels.Kernel) -> None:
+        with translated(f"the {type(kernel).__name__} kernel {kernel.label}".rstrip()):
+            _IMPLEMENTATIONS[type(kernel)](self._chip, kernel)
+        self._scratch.update(buffer.handle for buffer in kernel.writes if buffer.spec.scratch)
+
+    def end_step(self) -> None:
+        """Free every tensor that launches have left. It may lie where a trace keeps its intermediate results."""
+        self._chip.forget_shared()
+        while self._scratch:
+            if (storage := self._scratch.pop()).loose:
+                storage.free()

@@ -1,0 +1,14 @@
+"""The shapes that ttnn's kernels get right. It checks few of them itself, and gives wrong numbers instead."""
+
+TILE = 32
+HEAD_SIZES = (32, 64, 128, 192, 256)
+"""The rotation splits a head into halves of whole tiles, and has a path of its own for a single tile."""
+CHUNK_ALIGNMENT = 64
+"""A fill starts a page and chunked attention starts one of its chunks, so this allows pages of 32 and 64."""
+DECODE_BATCH_SIZES = (1, 8, 32)
+"""One tile of rows serves them all, but attention gives the sequences of a smaller batch more cores each."""
+PREFILL_LENGTHS = (64, 128, 256, 512, 1024, 2048)
+MAX_PREFILL_SEQUENCES = 4
+"""Chunked attention takes one start for its whole batch, so each sequence costs a call of its own."""
+TABLE_ALIGNMENT = 8
+"""A row of a page table is read in units of 32 bytes."""

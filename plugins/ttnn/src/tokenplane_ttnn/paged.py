@@ -1,0 +1,145 @@
+"""The KV write and attention, on ttnn's paged ops. Prefill and decode are different ops."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenplane import InvalidInputError, PageTableUse, kernels
+from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.limits import CHUNK_ALIGNMENT, TILE
+from tokenplane_ttnn.sdk import Tensor, ttnn
+from tokenplane_ttnn.storage import VERBATIM, Form
+
+_LIVE_ROWS = Form("bfloat16", True, lambda positions: (positions >= 0).reshape(1, 1, -1, 1))
+_POSITION_OF_ROW = Form("int32", False, lambda positions, row: np.maximum(positions[row : row + 1], 0))
+
+
+def kv_write(chip: Chip, k: kernels.KVWrite) -> None:
+    check_batch(chip, k.batch)
+    write = _update if k.batch.use is PageTableUse.DECODE else _fill
+    for new, cache in ((k.keys, k.key_cache), (k.values, k.value_cache)):
+        write(chip, k.batch, cache.handle.tensor, new.handle.heads(cache.shape[3]))
+
+
+def attention(chip: Chip, k: kernels.PagedAttention) -> None:
+    check_batch(chip, k.batch)
+    attend = _decode if k.batch.use is PageTableUse.DECODE else _prefill
+    k.out.handle.store(attend(chip, k, k.queries.handle.heads(k.key_cache.shape[3])))
+
+
+def check_batch(chip: Chip, batch: kernels.PagedBatch) -> None:
+    """Refuse contents that ttnn would turn into stray accesses or wrong numbers. Core has checked the ranges."""
+    chip.shared(("checked", batch), lambda: _check(batch))
+
+
+def _check(batch: kernels.PagedBatch) -> None:
+    if batch.use is not PageTableUse.PREFILL_WRITE and batch.table.handle.array.min() < 0:
+        raise InvalidInputError(f"{batch.table} holds -1, and ttnn reads its padding: fill it with fill_page_table")
+    if batch.use is PageTableUse.DECODE:
+        return
+    positions, starts = batch.positions.handle.array, batch.starts.handle.array
+    share = _share(batch)
+    if (np.diff(starts) != share).any():
+        raise InvalidInputError(f"{batch.starts} is {starts.tolist()}, but ttnn gives each sequence {share} rows")
+    for first in positions[::share].tolist():
+        if first > 0 and first % CHUNK_ALIGNMENT:
+            raise InvalidInputError(f"a chunk starts at {first}, but ttnn needs a multiple of {CHUNK_ALIGNMENT}")
+
+
+def _update(chip: Chip, batch: kernels.PagedBatch, cache: Tensor, heads: Tensor) -> None:
+    _, _, rows, size = heads.shape
+    a_core_for_each_row = ttnn.create_sharded_memory_config(
+        (TILE, size),
+        ttnn.num_cores_to_corerangeset(rows, chip.grid, True),
+        ttnn.ShardStrategy.HEIGHT,
+        ttnn.ShardOrientation.ROW_MAJOR,
+        use_height_and_width_as_shard_shape=True,
+    )
+    # It stays bfloat16 whatever the cache is: the op repacks the tile that it changes.
+    ttnn.experimental.paged_update_cache(
+        cache,
+        ttnn.to_memory_config(_swap_heads_and_rows(chip, heads), a_core_for_each_row),
+        update_idxs_tensor=batch.positions.handle.form(VERBATIM),
+        page_table=batch.table.handle.form(VERBATIM),
+    )
+
+
+def _fill(chip: Chip, batch: kernels.PagedBatch, cache: Tensor, heads: Tensor) -> None:
+    # The op copies whole tiles, so padding rows land in the last page, where a NaN would get past the mask.
+    heads = ttnn.where(batch.positions.handle.form(_LIVE_ROWS), heads, 0.0, memory_config=chip.dram)
+    if heads.dtype != cache.dtype:
+        heads = ttnn.typecast(heads, cache.dtype)
+    table = batch.table.handle.form(VERBATIM)
+    for sequence in range(batch.table.shape[0]):
+        ttnn.experimental.paged_fill_cache(cache, _rows_of(batch, sequence, heads), table, batch_idx=sequence)
+
+
+def _decode(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
+    attended = ttnn.transformer.paged_scaled_dot_product_attention_decode(
+        _swap_heads_and_rows(chip, queries),
+        k.key_cache.handle.tensor,
+        k.value_cache.handle.tensor,
+        page_table_tensor=k.batch.table.handle.form(VERBATIM),
+        cur_pos_tensor=k.batch.positions.handle.form(VERBATIM),
+        # Float32 sums halve this op's registers, and some head counts then hang the chip.
+        compute_kernel_config=chip.bfloat16_sums,
+        **_settings(chip, k),
+    )
+    return _swap_heads_and_rows(chip, attended)
+
+
+def _prefill(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
+    parts = [
+        ttnn.transformer.chunked_scaled_dot_product_attention(
+            _rows_of(k.batch, sequence, queries),
+            k.key_cache.handle.tensor,
+            k.value_cache.handle.tensor,
+            _table_of(chip, k.batch, sequence),
+            # As a tensor, since a trace would freeze a number.
+            chunk_start_idx_tensor=k.batch.positions.handle.form(_POSITION_OF_ROW, sequence * _share(k.batch)),
+            compute_kernel_config=chip.float32_sums,
+            **_settings(chip, k),
+        )
+        for sequence in range(k.batch.table.shape[0])
+    ]
+    return parts[0] if len(parts) == 1 else ttnn.concat(parts, dim=2)
+
+
+def _settings(chip: Chip, k: kernels.PagedAttention) -> dict[str, Any]:
+    # With a page for a chunk, a live row never reads the table's padding, and so never another sequence's NaN.
+    chunk = k.key_cache.shape[2]
+    reach = k.batch.table.shape[1] * chunk
+    return {
+        "scale": float(np.float32(k.scale)),  # The chunked op refuses a number that float32 does not hold.
+        "sliding_window_size": k.window if k.window and k.window < reach else None,
+        "program_config": ttnn.SDPAProgramConfig(
+            compute_with_storage_grid_size=chip.grid, q_chunk_size=chunk, k_chunk_size=chunk, exp_approx_mode=False
+        ),
+        "memory_config": chip.dram,
+    }
+
+
+def _swap_heads_and_rows(chip: Chip, tensor: Tensor) -> Tensor:
+    # Decode attention takes unsharded queries from DRAM only, and a transpose of two axes of 1 moves nothing.
+    return ttnn.to_memory_config(ttnn.transpose(tensor, 1, 2, memory_config=chip.dram), chip.dram)
+
+
+def _share(batch: kernels.PagedBatch) -> int:
+    return batch.positions.shape[0] // batch.table.shape[0]
+
+
+def _rows_of(batch: kernels.PagedBatch, sequence: int, heads: Tensor) -> Tensor:
+    (_, count, rows, size), share = heads.shape, _share(batch)
+    if share == rows:
+        return heads
+    return ttnn.slice(heads, [0, 0, sequence * share, 0], [1, count, (sequence + 1) * share, size])
+
+
+def _table_of(chip: Chip, batch: kernels.PagedBatch, sequence: int) -> Tensor:
+    table, (sequences, width) = batch.table.handle.form(VERBATIM), batch.table.shape
+    if sequences == 1:
+        return table
+    return chip.shared(
+        ("table", batch.table, sequence),
+        lambda: ttnn.slice(table, [sequence, 0], [sequence + 1, width], memory_config=chip.dram),
+    )

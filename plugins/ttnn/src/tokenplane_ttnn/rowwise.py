@@ -1,0 +1,103 @@
+"""The kernels that work row by row, as ttnn ops. Padding rows are computed with the rest: a tile is 32 rows."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenplane import Buffer, kernels
+from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.sdk import Tensor, ttnn
+from tokenplane_ttnn.storage import Form
+
+# A lookup takes its indices as unsigned, so position -1 would read far past the table.
+_INDICES = Form("uint32", False, lambda indices: np.maximum(indices, 0)[None])
+_ROW = Form("bfloat16", True, lambda vector: vector.reshape(1, 1, 1, -1))
+_FOR_BOTH_HALVES = Form("bfloat16", False, lambda table: np.concatenate([table, table], axis=1))
+
+
+def embedding(chip: Chip, k: kernels.Embedding) -> None:
+    k.out.handle.store(_look_up(k.ids, k.table.handle.tensor, _memory(chip, k)))
+
+
+def gather(chip: Chip, k: kernels.Gather) -> None:
+    k.out.handle.store(_look_up(k.indices, k.x.handle.rows(), _memory(chip, k)))
+
+
+def rms_norm(chip: Chip, k: kernels.RmsNorm) -> None:
+    normed = ttnn.rms_norm(
+        k.x.handle.heads(k.weight.shape[0]),
+        weight=k.weight.handle.form(_ROW),
+        epsilon=float(k.eps),
+        memory_config=_memory(chip, k),
+        compute_kernel_config=chip.float32_sums,
+    )
+    k.out.handle.store(normed)
+
+
+def linear(chip: Chip, k: kernels.Linear) -> None:
+    product = ttnn.linear(
+        k.x.handle.rows(),
+        k.weight.handle.tensor,
+        bias=None if k.bias is None else k.bias.handle.form(_ROW),
+        dtype=ttnn.bfloat16,
+        memory_config=_memory(chip, k),
+        compute_kernel_config=chip.float32_sums,
+    )
+    k.out.handle.store(product)
+
+
+def activation(chip: Chip, k: kernels.Activation) -> None:
+    x, memory = k.x.handle.rows(), _memory(chip, k)
+    if k.function == "relu2":
+        result = ttnn.square(ttnn.relu(x), memory_config=memory)
+    elif k.function in ("gelu", "gelu_tanh"):
+        variant = ttnn.GeluVariant.Accurate if k.function == "gelu" else ttnn.GeluVariant.Tanh
+        result = ttnn.gelu(x, variant=variant, memory_config=memory)
+    else:
+        result = getattr(ttnn, k.function)(x, memory_config=memory)
+    k.out.handle.store(result)
+
+
+def add(chip: Chip, k: kernels.Add) -> None:
+    k.out.handle.store(ttnn.add(k.x.handle.rows(), k.y.handle.rows(), memory_config=_memory(chip, k)))
+
+
+def multiply(chip: Chip, k: kernels.Multiply) -> None:
+    k.out.handle.store(ttnn.multiply(k.x.handle.rows(), k.y.handle.rows(), memory_config=_memory(chip, k)))
+
+
+def rope(chip: Chip, k: kernels.Rope) -> None:
+    """The op's prefill mode takes a row of angles for each token, so it serves a decode batch as well."""
+
+    def angles(table: Buffer) -> Tensor:
+        return chip.shared(
+            ("angles", table, k.positions),
+            lambda: _look_up(k.positions, table.handle.form(_FOR_BOTH_HALVES), chip.dram),
+        )
+
+    rotated = ttnn.experimental.rotary_embedding_hf(
+        k.x.handle.heads(k.head_size),
+        angles(k.cos),
+        angles(k.sin),
+        is_decode_mode=False,
+        memory_config=_memory(chip, k),
+    )
+    k.out.handle.store(rotated)
+
+
+def argmax(chip: Chip, k: kernels.Argmax) -> None:
+    x = k.x.handle.rows()
+    # On a tiled tensor the op would use one core.
+    best = ttnn.argmax(ttnn.to_layout(x, ttnn.ROW_MAJOR_LAYOUT), dim=-1, keepdim=True)
+    best = ttnn.typecast(ttnn.to_layout(best, ttnn.TILE_LAYOUT), ttnn.int32)
+    finite = ttnn.typecast(ttnn.min(ttnn.isfinite(x), dim=-1, keepdim=True), ttnn.int32)
+    k.out.handle.store(ttnn.where(finite, best, -1))
+
+
+def _look_up(indices: Buffer, table: Tensor, memory: Any) -> Tensor:
+    found = ttnn.embedding(indices.handle.form(_INDICES), table, layout=ttnn.TILE_LAYOUT, memory_config=memory)
+    return ttnn.reshape(found, (1, *found.shape))
+
+
+def _memory(chip: Chip, k: kernels.RowKernel) -> Any:
+    return chip.memories[k.out.handle.memory]
