@@ -1,0 +1,58 @@
+"""A tensor on the mock device, with the values that it would hold on a chip."""
+
+import itertools
+import math
+import weakref
+from functools import cached_property
+
+import numpy as np
+
+clock = itertools.count()
+"""Orders allocations and captures."""
+
+
+def dtype_name(tensor):
+    return tensor.dtype.name.lower()
+
+
+class Memory:
+    """What lies at one address. A trace keeps this, as it keeps an address, and not the allocation."""
+
+    def __init__(self, real):
+        self.born = next(clock)
+        self.size, self.dtype = math.prod(real.shape), dtype_name(real)
+        self.owners = weakref.WeakSet()
+        self.description = f"{self.dtype}{list(real.shape)}"
+
+    @cached_property
+    def values(self):
+        """New memory holds the worst that it could."""
+        return np.full(self.size, 0x7EADBEEF, self.dtype) if "int" in self.dtype else np.full(self.size, np.nan, "f4")
+
+
+class DeviceTensor:
+    """It has only what the plugin may use, so that nothing reads the mock's zeros by mistake."""
+
+    def __init__(self, real, memory):
+        self.real, self.shape, self.dtype = real, real.shape, real.dtype
+        self.memory = memory
+        memory.owners.add(self)
+
+    @cached_property
+    def values(self):
+        """A view of its memory."""
+        return self.memory.values.reshape(tuple(self.shape))
+
+    def memory_config(self):
+        return self.real.memory_config()
+
+
+def replaced(value, replace):
+    """An op's arguments, with `replace` applied to each tensor among them."""
+    if isinstance(value, DeviceTensor):
+        return replace(value)
+    if isinstance(value, list | tuple):
+        return type(value)(replaced(member, replace) for member in value)
+    if isinstance(value, dict):
+        return {name: replaced(member, replace) for name, member in value.items()}
+    return value

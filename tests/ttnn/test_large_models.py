@@ -1,0 +1,93 @@
+"""Real ttnn accepts every call of the models that a card is bought for, in the default shapes. No value is computed."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tokenplane as tp
+from tokenplane import Purpose, hookimpl
+from tokenplane_engine import LLM, SamplingParams, assembly
+from tokenplane_engine.loading.checkpoint import StoredTensor
+from tokenplane_engine.models.config import read_config
+from tokenplane_engine.models.llama import tensor_shapes
+
+KEYS = (
+    "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings",
+)  # fmt: skip
+MODELS = {
+    "Llama-3.2-1B": ("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072),
+    "Llama-3.1-8B": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072),
+    "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 32768),
+    "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960),
+    "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
+}
+
+
+class Unwritten(StoredTensor):
+    def load(self):
+        return np.zeros(self.shape, self.dtype)
+
+
+class NoValues:
+    def __init__(self, ttnn):
+        self._ttnn = ttnn
+
+    @hookimpl
+    def device_opened(self):
+        self._ttnn.traces.computes = False
+
+    @hookimpl
+    def write(self, buffer):
+        return buffer.spec.purpose in (Purpose.WEIGHT, Purpose.EMBEDDING) or None
+
+    @hookimpl
+    def read(self, buffer, start, stop):
+        return np.zeros((stop - start, *buffer.shape[1:]), buffer.spec.numpy_dtype)
+
+
+@pytest.fixture
+def open_model(ttnn, tmp_path, monkeypatch):
+    def make(name, layers=None, **settings):
+        config = dict(zip(KEYS, MODELS[name], strict=True)) | {"rms_norm_eps": 1e-6, "rope_theta": 5e5}
+        config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+        (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+        checkpoint = {
+            name: Unwritten(name=name, path=tmp_path, code="BF16", shape=shape, offset=0)
+            for name, shape in tensor_shapes(read_config(tmp_path)).items()
+        }
+        monkeypatch.setattr(assembly, "read_checkpoint", lambda folder: checkpoint)
+        return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn)], **settings)
+
+    return make
+
+
+def serve(ttnn, llm):
+    ttnn.calls.clear()
+    prompts = [[1] * 2100, *([token] * 70 for token in range(31))]
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3, ignore_eos=True))
+    assert [len(result.outputs[0].token_ids) for result in results] == [3] * 32
+    assert ttnn.calls["execute_trace"] == llm.stats().trace_replays >= 2
+    assert ttnn.calls["begin_trace_capture"] == llm.stats().trace_misses == 0
+
+
+def test_one_layer_of_llama_8b(ttnn, open_model):
+    with open_model("Llama-3.1-8B", 1, backend_options={"weight_dtype": "bfloat8_b"}, num_blocks=4096) as llm:
+        serve(ttnn, llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_a_whole_model_fits_and_runs(ttnn, open_model, chip, name):
+    options = {"activation_memory": "l1"}
+    if MODELS[name][2] > 2048:
+        options = dict.fromkeys(("weight_dtype", "kv_dtype"), "bfloat8_b" if chip == "wormhole" else "bfloat16")
+    with open_model(name, backend_options=options, l2_policy="activations") as llm:
+        print(f"{name} on {chip}: {llm.kv_cache.num_blocks * llm.kv_cache.block_size:,} tokens of cache")
+        serve(ttnn, llm)
+
+
+def test_a_model_that_does_not_fit_is_told_of_bfloat8_b(open_model):
+    with pytest.raises(tp.OutOfMemoryError, match="weight_dtype=bfloat8_b"):
+        open_model("Llama-3.1-8B", 80)
