@@ -174,7 +174,7 @@ def test_sampling_keeps_the_distribution_and_a_biased_rule_does_not(
         take = Sampling.take
 
         def lenient(self, slot, rows, results, changes):
-            sampler = self._completions[slot.sequence].sampler
+            sampler = self.sampler(slot.sequence)
             vars(sampler).pop("choose", None), vars(sampler).pop("verify", None)
             if (
                 slot.draft

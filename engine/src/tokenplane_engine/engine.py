@@ -145,7 +145,7 @@ class Engine:
         if speculator:
             chunks = speculator.extend(chunks, [request.strategy for request in requests])
         for chunk, request in zip(chunks, requests, strict=True):
-            sampler = request.strategy.sampler
+            sampler = request.strategy.sampler(chunk.sequence)
             path = max(path, sampler.path)
             temperatures += [sampler.rule.temperature] * chunk.outputs
             self._computed_tokens += chunk.rows

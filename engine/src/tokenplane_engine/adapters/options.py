@@ -48,7 +48,9 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
             raise UnsupportedError(f"{key} {raw.get(key)!r:.40} is not supported: use {choices}")
     for key, value in raw.items():
         if value and key not in _READ and key not in _WITHOUT_EFFECT:
-            raise UnsupportedError(f"{key} {value!r:.40} is not supported: merge such an adapter into its base model")
+            raise UnsupportedError(
+                f"{key} {value!r:.40} is not supported: merge the adapter, or remove a key of no effect"
+            )
     checks.require(raw.get("target_modules"), "target_modules is missing")
 
 

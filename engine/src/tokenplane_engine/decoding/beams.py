@@ -47,7 +47,7 @@ class BeamSearch:
         detokenizer: Callable[[], Detokenizer],
         emit: Callable[[Piece], None] | None,
     ) -> None:
-        self.sampler = sampler
+        self._sampler = sampler
         self._params = params
         self._widths = params.beam_widths
         self._stops = stops
@@ -58,6 +58,9 @@ class BeamSearch:
         self._offers: dict[Sequence, list[Offer]] = {}
         self._finished: list[Hypothesis] = []  # The best first.
 
+    def sampler(self, sequence: Sequence) -> Sampler:
+        return self._sampler
+
     def room(self, sequence: Sequence) -> int:
         return 0
 
@@ -65,7 +68,7 @@ class BeamSearch:
         sequence, wanted = slot.sequence, self._params.logprobs
         width = self._widths[min(slot.generation_step, len(self._widths) - 1)]
         logits = finite_logits(results, slot.first_output + slot.prompt_rows)
-        scores, total = self.sampler.edit(logits - log_total(logits), sequence.tokens), self._beams[sequence].total
+        scores, total = self._sampler.edit(logits - log_total(logits), sequence.tokens), self._beams[sequence].total
         # Enough that `width` go on, even if every stop token is among the best.
         tokens = likeliest(scores, min(len(scores), width * max(2, 1 + len(self._stops)))).tolist()
         top = {} if wanted is None else log_probabilities(logits, tokens[0], wanted, also=tokens)
@@ -138,8 +141,9 @@ class BeamSearch:
 
     def _announce(self) -> None:
         """No token is certain before the end, so a stream gets each beam whole."""
-        for beam in self.outputs() if self._emit else ():
-            assert self._emit
+        if self._emit is None:
+            return
+        for beam in self.outputs():
             self._emit(
                 Piece(
                     index=beam.index,

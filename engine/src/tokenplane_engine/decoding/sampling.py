@@ -2,6 +2,7 @@
 
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import CompletionOutput
 from tokenplane_engine.running.results import StepResults
@@ -12,9 +13,11 @@ class Sampling:
     """Only the first completion runs the prompt. The others draw from the same logits, and then fork."""
 
     def __init__(self, completions: list[Completion]) -> None:
-        self.sampler = completions[0].sampler
         self._completions = {completion.sequence: completion for completion in completions}
         self._unborn = completions[1:]
+
+    def sampler(self, sequence: Sequence) -> Sampler:
+        return self._completions[sequence].sampler
 
     def room(self, sequence: Sequence) -> int:
         return 0 if self._unborn else self._completions[sequence].max_length - len(sequence.tokens) - 1
@@ -26,8 +29,9 @@ class Sampling:
         path = changes.accepted.setdefault(sequence, []) if draft else []
         node = path[-1] if path else -1
         while node + 1 in rows:
-            drawn = draft and node + 1 < len(draft.proposals)
-            guess = (draft.tokens[node + 1], draft.proposals[node + 1]) if draft and drawn else None
+            guess = None
+            if draft and node + 1 < len(draft.proposals):
+                guess = draft.tokens[node + 1], draft.proposals[node + 1]
             token = completion.advance(results, root + node + 1, guess)
             changes.tokens += 1
             if completion.finish_reason:

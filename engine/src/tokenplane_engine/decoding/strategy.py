@@ -24,8 +24,8 @@ class Changes:
 class Strategy(Protocol):
     """Decodes one request. It starts with the prompt's sequence, and is over when all its sequences have ended."""
 
-    sampler: Sampler
-    """Says what a step must compute from the logits."""
+    def sampler(self, sequence: Sequence) -> Sampler:
+        """It says what a step must compute from the logits, and has the sequence's own random numbers."""
 
     def room(self, sequence: Sequence) -> int:
         """How many guesses it could accept after the sequence's last token."""

@@ -88,7 +88,7 @@ class Speculator:
             deepest = pace.depth(self._drafter.cost + width * batch / (self._ridge + batch), deepest)
         for depth in range(deepest, 0, -1):
             for nodes in (min(depth * width, most_nodes), depth):
-                want = Want(sequence, strategy.sampler, depth, nodes)
+                want = Want(sequence, strategy.sampler(sequence), depth, nodes)
                 length = start + self._drafter.room(want)
                 if length <= self._cache.capacity and self._scheduler.reserve(sequence, length):
                     return want
