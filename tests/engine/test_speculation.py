@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from tests.engine import tiny_drafters as toy
-from tests.engine.stand_ins import Fault, Rigid
+from tests.engine.stand_ins import Fault, Recorder, Rigid
 from tests.engine.test_cli import run
 from tests.engine.test_sampling import exact_distribution
 from tests.engine.tiny_adapters import save_adapter
@@ -246,6 +246,17 @@ def test_so_does_each_other_layout(open_llm, monkeypatch, speaker, tmp_path, met
         tensor.data *= torch.rand_like(tensor) + (0.5 if "norm" in name else 2)
     folder = toy.save(drafter, tmp_path, drafter.config, names)
     assert_drafts_as_stated(open_llm, monkeypatch, speaker, drafter, method, folder)
+
+
+def test_eagle_keeps_within_the_limits_on_both_trees(open_llm, monkeypatch, speaker, options):
+    limits, recorder = {"max_draft_tree_size": 4, "max_verify_tree_size": 8, "adaptive": False}, Recorder()
+    llm = open_llm(speaker, speculative=options["eagle3"] | limits, trace="none", extensions=[recorder])
+    seen = drafts_of(monkeypatch)
+    llm.generate([PROMPT], greedy(30))
+    assert max(len(paths) for _, paths in seen) <= 7
+    assert max(len(path) for _, paths in seen for path in paths) == 3
+    masked = [k for k in recorder.of("launch") if k.label == "eagle.attention" and k.mask]
+    assert max(kernel.mask.shape[0] for kernel in masked) == 4
 
 
 def test_a_token_map_leads_back_to_the_models_tokens(open_llm, speaker, drafters, tmp_path):

@@ -100,7 +100,7 @@ class Eagle3(Drafter):
         self._size = min(config.max_draft_tree_size, self._limits.max_rows)
         self._branches = min(config.branches or 10, self._size)
         self._roots: WeakKeyDictionary[Sequence, Prediction] = WeakKeyDictionary()
-        self.max_depth = self._size + 1
+        self.max_depth = 1 + self._size // min(2, self._branches)  # A small limit still leaves a tree.
         self.cost = 1 / workshop.target.config.layers + workshop.share_of_target(layer.head.weight)
 
     def room(self, want: Want) -> int:
