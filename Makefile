@@ -8,36 +8,47 @@ BACKEND ?= cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard plugins/cpu/native/*.cpp plugins/cpu/native/*.h plugins/cpu/native/simd/*.h)
+CUDA_NATIVE := $(wildcard plugins/cuda/src/tokenplane_cuda/kernels/* tests/cuda/emulator/machine/*)
 PRODUCT := core engine plugins/reference plugins/cpu
+# The tests run side by side, so no library may take every core for itself.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-full lint conform bench clean
+.PHONY: run test test-full test-main lint conform clean bench
 
 run: $(VENV)/.product
 	@$(BIN)/tokenplane generate "$(MODEL)" "$(PROMPT)" --chat --backend $(BACKEND) --max-tokens 256
 
-test: lint
-	$(BIN)/pytest
+test: $(VENV)/.test
+	@$(MAKE) --no-print-directory -j2 test-main lint test-ttnn
+
+test-main: $(VENV)/.test
+	$(PYTEST)
 
 test-full: test
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
+	@$(MAKE) --no-print-directory test-ttnn-slow
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check --quiet
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(CUDA_NATIVE)
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	PYTHONPATH=plugins/ttnn/src $(BIN)/lint-imports --no-cache
 
-conform: $(VENV)/.conformance
+ifeq ($(BACKEND),ttnn)
+conform: conform-ttnn
+else
+conform: $(VENV)/$(if $(filter cuda,$(BACKEND)),.cuda,.conformance)
 	@mkdir -p reports
 	$(BIN)/tokenplane conform --backend $(BACKEND) --report reports/$(BACKEND).json --html reports/$(BACKEND).html \
 		$(addprefix --stand-in ,$(wildcard tests/$(BACKEND)/stand_in.py))
+endif
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) build reports
+	rm -rf $(VENV) $(TTNN_VENV) build reports
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -51,7 +62,11 @@ $(VENV)/.conformance: tests/conformance/pyproject.toml | $(VENV)/.product
 	$(INSTALL) -e ./tests/conformance
 	@touch $@
 
-$(VENV)/.test: requirements/test.txt examples/torch-backend/pyproject.toml | $(VENV)/.conformance
+$(VENV)/.cuda: requirements/cuda.txt plugins/cuda/pyproject.toml | $(VENV)/.conformance
+	$(INSTALL) -r requirements/cuda.txt -e ./plugins/cuda
+	@touch $@
+
+$(VENV)/.test: requirements/test.txt examples/torch-backend/pyproject.toml | $(VENV)/.cuda
 	$(INSTALL) -r requirements/test.txt -e ./examples/torch-backend
 	@touch $@
 
@@ -59,3 +74,5 @@ $(VENV)/.bench: requirements/bench.txt | $(VENV)/.test
 	@echo "Installing the peers; llama.cpp takes about ten minutes to compile" >&2
 	$(INSTALL) -r requirements/bench.txt
 	@touch $@
+
+include tests/ttnn/rules.mk

@@ -14,12 +14,16 @@ FOLDERS = {
     "engine": "engine",
     "reference": "plugins/reference",
     "cpu": "plugins/cpu",
+    "cuda": "plugins/cuda",
+    "ttnn": "plugins/ttnn",
     "conformance": "tests/conformance",
 }
 # Each extra lists every sibling that it needs, so that none is ever looked up by name.
 EXTRAS = {
     "reference": ("engine", "reference"),
     "cpu": ("engine", "reference", "cpu"),
+    "cuda": ("engine", "reference", "cuda"),
+    "ttnn": ("engine", "reference", "ttnn"),
     "conformance": ("engine", "reference", "conformance"),
 }
 
