@@ -104,9 +104,11 @@ def test_kv_write_and_attention_equal_dense_attention(rig, window, masked):
     attention = batch.attention(batch.activations(queries, "q"), scale=0.5, window=window, mask=mask)
     rig.run(batch.kv_write(batch.activations(keys[first:], "k"), batch.activations(values[first:], "v")), attention)
 
-    visible = torch.ones(rows, first + rows, dtype=torch.bool).tril(first).triu(first + 1 - (window or 99))
+    visible = torch.ones(rows, first + rows, dtype=torch.bool).tril(first)
     if masked:
         visible[:, first:] &= torch.from_numpy(shown[:rows]).fill_diagonal_(1).bool()
+    for row in visible if window else ():
+        row[row.nonzero()[:-window]] = False
     q, k, v = (torch.from_numpy(part).transpose(0, 1) for part in (queries, keys, values))
     expected = functional.scaled_dot_product_attention(q, k, v, visible, scale=0.5, enable_gqa=True)
     torch.testing.assert_close(tensor(attention.out)[:rows], expected.transpose(0, 1).flatten(1), rtol=1e-5, atol=1e-5)

@@ -123,7 +123,7 @@ def test_a_part_of_the_suite_earns_no_verdict_for_the_rest(conform):
 
 
 def test_falling_back_does_not_meet_a_requirement_to_be_native(conform):
-    done = conform(f"{BACKENDS}.sound:Idle", "-m", "tree", "--require", "tree")
+    done = conform(f"{BACKENDS}.sound:Idle", "-m", "tree and essential", "--require", "tree")
     assert (done.status, set(statuses(done.report))) == (4, {"fell_back"})
     assert "tree is required to be native, and is fallback" in done.output
 
