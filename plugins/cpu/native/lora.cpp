@@ -58,7 +58,12 @@ class LoraPhase final : public Phase {
       std::copy_n(o_.base + task.row * o_.outputs, int64_t{task.rows} * o_.outputs, o_.out + task.row * o_.outputs);
       return;
     }
-    with_constant<kRows>(task.rows, [&](auto rows) { apply<decltype(rows)::value>(task); });
+    // A module's weights are too few for the hardware's prefetcher to get going. So each task fetches the next one's,
+    // and the last fetches what follows its own, which is the next module's.
+    const T* next = index + 1 < int(tasks_.size()) ? tasks_[index + 1].weights : nullptr;
+    const uintptr_t own_bytes = task.rank * (int64_t{o_.inputs} + o_.outputs) * sizeof(T);
+    const uintptr_t ahead = next ? (uintptr_t)next - (uintptr_t)task.weights : own_bytes;
+    with_constant<kRows>(task.rows, [&](auto rows) { apply<decltype(rows)::value>(task, ahead); });
   }
 
  private:
@@ -82,33 +87,32 @@ class LoraPhase final : public Phase {
   }
 
   template <int kCount>
-  void apply(const Task& task) const {
+  void apply(const Task& task, uintptr_t ahead) const {
     float hidden[kCount][kMaxRank];
     int rank = 0;
-    for (; rank + kWide <= task.rank; rank += kWide) shrink<kCount, kWide>(task, rank, hidden);
-    for (; rank < task.rank; ++rank) shrink<kCount, 1>(task, rank, hidden);
+    for (; rank + kWide <= task.rank; rank += kWide) shrink<kCount, kWide>(task, ahead, rank, hidden);
+    for (; rank < task.rank; ++rank) shrink<kCount, 1>(task, ahead, rank, hidden);
     int column = 0;
     for (; column + kWide * kLanes <= o_.outputs; column += kWide * kLanes) {
-      expand<kCount, kWide>(task, hidden, column, kLanes);
+      expand<kCount, kWide>(task, ahead, hidden, column, kLanes);
     }
-    for (; column < o_.outputs; column += kLanes) expand<kCount, 1>(task, hidden, column, o_.outputs - column);
+    for (; column < o_.outputs; column += kLanes) expand<kCount, 1>(task, ahead, hidden, column, o_.outputs - column);
   }
 
-  // The hidden values of kRanks ranks from `first`. The same ranks of B are fetched meanwhile.
+  // The hidden values of kRanks ranks from `first`.
   template <int kCount, int kRanks>
-  TP_INLINE void shrink(const Task& task, int first, float (*hidden)[kMaxRank]) const {
+  TP_INLINE void shrink(const Task& task, uintptr_t ahead, int first, float (*hidden)[kMaxRank]) const {
     const int64_t inputs = o_.inputs;
     const float* x = o_.x + task.row * inputs;
     const T* a = task.weights + first * inputs;
-    const T* b = task.weights + task.rank * inputs + int64_t{first} * o_.outputs;
     Floats sums[kCount][kRanks];
     clear(sums);
     const auto take = [&](int k, int count) __attribute__((always_inline)) {
       TP_UNROLL for (int j = 0; j < kRanks; ++j) {
-        prefetch_near(b, (int64_t{k} * kRanks + j * kLanes) * sizeof(T));
+        if (kCount == 1) prefetch_near<2>(a + j * inputs + k, ahead);
         const Floats weights = load_some(a + j * inputs + k, count);
         TP_UNROLL for (int r = 0; r < kCount; ++r) {
-          sums[r][j] = fma(load_first(x + r * inputs + k, count), weights, sums[r][j]);
+          accumulate(sums[r][j], load_first(x + r * inputs + k, count), weights);
         }
       }
     };
@@ -122,14 +126,21 @@ class LoraPhase final : public Phase {
 
   // kVectors vectors of outputs from `column`, each of `count` lanes.
   template <int kCount, int kVectors>
-  TP_INLINE void expand(const Task& task, const float (*hidden)[kMaxRank], int column, int count) const {
+  TP_INLINE void expand(const Task& task, uintptr_t ahead, const float (*hidden)[kMaxRank], int column,
+                        int count) const {
     const T* b = task.weights + int64_t{task.rank} * o_.inputs + column;
     Floats sums[kCount][kVectors];
     clear(sums);
+    TP_UNROLL for (int r = 0; r < kCount; ++r) {  // Another core may have written these.
+      TP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        prefetch_near(o_.base + (task.row + r) * o_.outputs + column, (kVectors + v) * sizeof(Floats));
+      }
+    }
     for (int j = 0; j < task.rank; ++j, b += o_.outputs) {
       TP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (kCount == 1) prefetch_near<2>(b + v * kLanes, ahead);
         const Floats weights = load_some(b + v * kLanes, count);
-        TP_UNROLL for (int r = 0; r < kCount; ++r) sums[r][v] = fma(splat(hidden[r][j]), weights, sums[r][v]);
+        TP_UNROLL for (int r = 0; r < kCount; ++r) accumulate(sums[r][v], splat(hidden[r][j]), weights);
       }
     }
     TP_UNROLL for (int r = 0; r < kCount; ++r) {
