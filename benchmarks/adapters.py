@@ -72,7 +72,7 @@ def _peft(folder: Path, adapters: list[Path], prompts: list[list[int]], threads:
         model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, **length, **more)
         return [measure.counted_tokens(_WORKLOAD) / (time.perf_counter() - start)]
 
-    model.generate(input_ids=ids[:, :2], max_new_tokens=2)
+    model.generate(input_ids=ids[:1, :2], max_new_tokens=2)
     base = rate()
     model = peft.PeftModel.from_pretrained(model, adapters[0], adapter_name=adapters[0].name)
     for adapter in adapters[1:]:

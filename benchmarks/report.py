@@ -105,7 +105,7 @@ def _against(value: float, target: float) -> list[str]:
 def _overheads(found: dict[str, Any]) -> Iterator[list[str]]:
     for precision, share in found["python"].items():
         yield [
-            f"Python's share of a {precision} step",
+            f"Python's share of a step, {precision}",
             f"greedy {share['greedy']:.1%}, top-p {share['top_p']:.1%}",
             "under 3%",
         ]
