@@ -123,8 +123,9 @@ def test_a_part_of_the_suite_earns_no_verdict_for_the_rest(conform):
 
 
 def test_falling_back_does_not_meet_a_requirement_to_be_native(conform):
-    done = conform(f"{BACKENDS}.sound:Idle", "-m", "tree and essential", "--require", "tree")
-    assert (done.status, set(statuses(done.report))) == (4, {"fell_back"})
+    done = conform(f"{BACKENDS}.sound:Idle", "-m", "tree", "--require", "tree")
+    # Those of batch invariance are unsupported, since it does not declare that.
+    assert (done.status, set(statuses(done.report))) == (4, {"fell_back", "unsupported"})
     assert "tree is required to be native, and is fallback" in done.output
 
 
