@@ -105,11 +105,17 @@ def test_closing_a_stream_cancels_it(open_llm):
     assert_idle(llm)
 
 
-def test_ctrl_c_returns_in_the_middle_of_a_step_and_leaves_the_engine_usable(open_llm):
+@pytest.mark.parametrize("wakes_the_waiter", [True, False])
+def test_ctrl_c_returns_in_the_middle_of_a_step_and_leaves_the_engine_usable(open_llm, wakes_the_waiter):
     gate = Gate()
     llm = open_llm(extensions=[gate])
     main = threading.get_ident()
-    threading.Thread(target=lambda: gate.reached.wait() and signal.pthread_kill(main, signal.SIGINT)).start()
+
+    def interrupt():
+        gate.reached.wait()
+        signal.pthread_kill(main if wakes_the_waiter else threading.get_ident(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["hi", "ho"], greedy(600))
     gate.opened.set()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -15,6 +17,9 @@ from tokenplane_engine.decoding.strategy import Changes, Strategy
 from tokenplane_engine.outputs import Logprobs, Piece, RequestOutput
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import Sequence
+
+_WAKE_SECONDS = 0.1
+"""A signal that comes just as a thread starts to wait does not wake it, so Ctrl-C needs waits that end."""
 
 
 class Request:
@@ -64,9 +69,16 @@ class Request:
         self.done.set()
         self.pieces.put(None)
 
+    def next_piece(self) -> Piece | None:
+        while True:
+            with suppress(queue.Empty):
+                return self.pieces.get(timeout=_WAKE_SECONDS)
+
     def wait(self, timeout: float | None = None) -> RequestOutput | TokenplaneError:
-        if not self.done.wait(timeout):
-            raise TimeoutError(f"the request did not finish in {timeout} seconds")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.done.wait(min(_WAKE_SECONDS, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the request did not finish in {timeout} seconds")
         assert self.outcome is not None
         return self.outcome
 
@@ -84,7 +96,7 @@ class RequestHandle:
 
     def __iter__(self) -> Iterator[Piece]:
         """The pieces that have not been read yet, as they come. Raises the request's error, if it fails."""
-        while (piece := self._request.pieces.get()) is not None:
+        while (piece := self._request.next_piece()) is not None:
             yield piece
         self._request.pieces.put(None)  # For the next reader.
         self.result()
