@@ -1,5 +1,6 @@
 """The command's entry: its subcommands, and how failures reach the user."""
 
+import importlib.util
 import logging
 import os
 import sys
@@ -8,18 +9,20 @@ import importlib_metadata
 import typer
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.cli.backends import backends
-from tokenplane_engine.cli.bench import bench
-from tokenplane_engine.cli.talk import chat, generate
 
 COMMANDS = "tokenplane.commands"
 """The entry-point group through which other distributions add a command: a function that Typer can call."""
+
+_MODULES = {
+    "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build", "inspect": "build",
+    "backends": "backends", "bench": "bench",
+}  # fmt: skip
 
 log = logging.getLogger("tokenplane")
 
 
 def build_app(wanted: str | None) -> typer.Typer:
-    """Another distribution's command is imported only if it is the one `wanted`, or for the help."""
+    """A command is imported only if it is the one `wanted`, or for the help."""
     app = typer.Typer(
         help="Run language models on any hardware that has a Tokenplane backend.",
         no_args_is_help=True,
@@ -27,10 +30,11 @@ def build_app(wanted: str | None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    own = {"generate": generate, "chat": chat, "backends": backends, "bench": bench}
-    for name, command in own.items():
-        app.command(name)(command)
-    if wanted not in own:
+    app.callback()(lambda: None)  # Or Typer would take a lone command for the whole program.
+    for name in [wanted] if wanted in _MODULES else _MODULES:
+        if importlib.util.find_spec(module := f"tokenplane_engine.cli.{_MODULES[name]}"):
+            app.command(name)(getattr(importlib.import_module(module), name))
+    if wanted not in _MODULES:
         added = importlib_metadata.entry_points(group=COMMANDS)
         for point in added.select(name=wanted) or added:
             try:
