@@ -12,7 +12,6 @@ from contextlib import suppress
 from tokenplane import TokenplaneError
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.distribution import log_probabilities
-from tokenplane_engine.decoding.sampler import finite_logits
 from tokenplane_engine.decoding.strategy import Changes, Strategy
 from tokenplane_engine.outputs import Logprobs, Piece, RequestOutput
 from tokenplane_engine.running.results import StepResults
@@ -53,7 +52,7 @@ class Request:
         if scoring := slot.prompt_rows:
             for row in range(rows.start, min(rows.stop, scoring)):
                 self.prompt.logits_from += 1
-                logits, known = finite_logits(results, slot.first_output + row), self.token_ids[self.prompt.logits_from]
+                logits, known = results.logits(slot.first_output + row), self.token_ids[self.prompt.logits_from]
                 self._prompt_scores.append(log_probabilities(logits, known, self._prompt_count or 0))
             rows = range(max(0, rows.start - scoring), rows.stop - scoring)
         if rows:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.distribution import likeliest, log_probabilities, log_total
-from tokenplane_engine.decoding.sampler import Sampler, finite_logits
+from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
 from tokenplane_engine.params import SamplingParams
@@ -67,7 +67,7 @@ class BeamSearch:
     def take(self, slot: Slot, rows: range, results: StepResults, changes: Changes) -> None:
         sequence, wanted = slot.sequence, self._params.logprobs
         width = self._widths[min(slot.generation_step, len(self._widths) - 1)]
-        logits = finite_logits(results, slot.first_output + slot.prompt_rows)
+        logits = results.logits(slot.first_output + slot.prompt_rows)
         scores, total = self._sampler.edit(logits - log_total(logits), sequence.tokens), self._beams[sequence].total
         # Enough that `width` go on, even if every stop token is among the best.
         tokens = likeliest(scores, min(len(scores), width * max(2, 1 + len(self._stops)))).tolist()

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 import numpy as np
 
-from tokenplane import Array, InvalidInputError, TokenplaneError
+from tokenplane import Array, InvalidInputError
 from tokenplane_engine.decoding.distribution import (
     Truncation,
     accept_or_redraw,
@@ -18,18 +18,6 @@ from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.tree import Proposal
-
-_NOT_FINITE = (
-    "the model gave non-finite logits: its weights may be damaged, or its keys and values may overflow "
-    'float16, which kv_cache_dtype="float32" avoids'
-)
-
-
-def finite_logits(results: StepResults, row: int) -> Array:
-    logits = results.logits(row)
-    if not np.isfinite(logits).all():
-        raise TokenplaneError(_NOT_FINITE)
-    return logits
 
 
 class Sampler:
@@ -66,18 +54,17 @@ class Sampler:
 
     def verify(self, tokens: list[int], results: StepResults, row: int, guess: int, proposal: Proposal) -> int:
         """As `choose`, but leaning towards a `guess` in the way that keeps the distribution."""
-        target = probabilities_of(self.edit(finite_logits(results, row), tokens), self.rule)
+        target = probabilities_of(self.edit(results.logits(row), tokens), self.rule)
         return accept_or_redraw(target, guess, proposal, uniforms(self._key, len(tokens)))
 
     def choose(self, tokens: list[int], results: StepResults, row: int) -> int:
         path = Path.LOGITS if len(tokens) - self._prompt_length < self._params.min_tokens else self.path
         if path is Path.LOGITS:
-            logits = self.edit(finite_logits(results, row), tokens)
+            logits = self.edit(results.logits(row), tokens)
             if self._greedy:
                 return int(logits.argmax())
             return draw_from_logits(logits, self.rule, uniforms(self._key, len(tokens)))
-        if (best := results.best(row)) < 0:
-            raise TokenplaneError(_NOT_FINITE)
+        best = results.best(row)
         if path is Path.ARGMAX:
             return best
         ids, probabilities = results.candidates(row)

@@ -4,7 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tokenplane import Array, Buffer, Device, kernels
+from tokenplane import Array, Buffer, Device, TokenplaneError, kernels
+
+
+class NotFiniteError(TokenplaneError):
+    """The model gave NaN or an infinity."""
+
+
+_NOT_FINITE = (
+    "the model gave non-finite logits: its weights may be damaged, or its keys and values may overflow "
+    'float16, which kv_cache_dtype="float32" avoids'
+)
 
 
 class StepResults:
@@ -25,17 +35,22 @@ class StepResults:
         self._probabilities: Array | None = None
 
     def logits(self, row: int) -> Array:
-        """A float32 copy of one row."""
-        return self._device.read(self._logits, start=row, stop=row + 1).astype(np.float32, copy=False).reshape(-1)
+        """A float32 copy of one row. Like `best`, it raises if the model gave a value that is not finite."""
+        logits = self._device.read(self._logits, start=row, stop=row + 1).astype(np.float32, copy=False).reshape(-1)
+        if not np.isfinite(logits).all():
+            raise NotFiniteError(_NOT_FINITE)
+        return logits
 
     def exposed(self, name: str, start: int, stop: int) -> Array:
         """Rows of a result that the model exposed."""
         return self._device.read(self._exposed[name], start=start, stop=stop).astype(np.float32, copy=False)
 
     def best(self, row: int) -> int:
-        """The likeliest token, or -1 if the row is not finite."""
+        """The likeliest token."""
         ids = self._read_ids()
         token: int = ids.item(row) if ids.ndim == 1 else ids.item(row, 0)
+        if token < 0:
+            raise NotFiniteError(_NOT_FINITE)
         return token
 
     def candidates(self, row: int) -> tuple[Array, list[float]]:

@@ -9,7 +9,7 @@ from tokenplane_engine.loading.source import find_model
 from tokenplane_engine.loading.weights import find_tensors, load_rotary, load_weights
 from tokenplane_engine.models.config import read_config
 from tokenplane_engine.models.llama import Llama, tensor_shapes
-from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.running.results import NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.scheduling.tree import Tree
@@ -60,15 +60,18 @@ class DraftModel(Drafter):
 
     def _guess(self, want: Want, tree: Tree, own: Sequence, results: StepResults, row: int) -> bool:
         """Add a guess to the chain. True if it wants another."""
-        token, proposal = results.best(row), None
-        if token >= 0 and want.sampler.wants_random_guesses:
+        try:
+            token, proposal = results.best(row), None
+        except NotFiniteError:
+            return False
+        if want.sampler.wants_random_guesses:
             ids, probabilities = results.candidates(row)
             known = ids < self._vocabulary
             if not known[0]:
                 return False
             shares = [share for share, is_known in zip(probabilities, known, strict=True) if is_known]
             token, proposal = want.sampler.guess(ids[known], shares, len(own.tokens))
-        if not 0 <= token < self._vocabulary:
+        if token >= self._vocabulary:
             return False
         tree.add(len(tree) - 1, token)
         tree.proposals += [proposal] if proposal else []
