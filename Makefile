@@ -67,7 +67,7 @@ $(VENV)/.cuda: requirements/cuda.txt plugins/cuda/pyproject.toml | $(VENV)/.conf
 	@touch $@
 
 $(VENV)/.test: requirements/test.txt examples/torch-backend/pyproject.toml | $(VENV)/.cuda
-	$(INSTALL) -r requirements/test.txt -e ./examples/torch-backend
+	$(INSTALL) -r requirements/test.txt -e "./engine[serve,onnx]" -e ./examples/torch-backend
 	@touch $@
 
 $(VENV)/.bench: requirements/bench.txt | $(VENV)/.test
@@ -75,4 +75,4 @@ $(VENV)/.bench: requirements/bench.txt | $(VENV)/.test
 	$(INSTALL) -r requirements/bench.txt
 	@touch $@
 
-include tests/ttnn/rules.mk
+include $(wildcard tests/*/rules.mk)

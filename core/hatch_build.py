@@ -25,6 +25,9 @@ EXTRAS = {
     "cuda": ("engine", "reference", "cuda"),
     "ttnn": ("engine", "reference", "ttnn"),
     "conformance": ("engine", "reference", "conformance"),
+    "serve": ("engine[serve]", "reference"),
+    "onnx": ("engine[onnx]", "reference"),
+    "ray": ("engine[ray]", "reference"),
 }
 
 
@@ -35,7 +38,7 @@ class SiblingExtras(MetadataHookInterface):
         }
 
     def _requirement(self, part: str, version: str) -> str:
-        folder = Path(self.root).resolve().parent / FOLDERS[part]
+        folder = Path(self.root).resolve().parent / FOLDERS[part.partition("[")[0]]
         if os.environ.get("TOKENPLANE_RELEASE") or not (folder / "pyproject.toml").is_file():
             return f"tokenplane-{part}=={version}"
         return f"tokenplane-{part} @ {folder.as_uri()}"
