@@ -22,6 +22,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F16": DTYPES["float16"],
     "BF16": DTYPES["bfloat16"],
 }
+CODES = _DTYPES | {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8), "I32": DTYPES["int32"], "I64": np.dtype(np.int64)}
+"""The format's names for the dtypes that we read and write."""
 
 
 @attrs.frozen(kw_only=True)
