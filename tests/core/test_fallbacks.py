@@ -53,6 +53,29 @@ def test_a_weight_crosses_once_until_it_is_rewritten():
             assert device.read(linear.out) == device.read(weight) @ [3, 4]
 
 
+@pytest.mark.parametrize(("positions", "moved"), [([4, 5, -1, 0, 9], [(7, 9)]), ([-1] * 5, [])])
+def test_only_the_slots_of_live_sequences_move(positions, moved):
+    spy = Spy()
+    with tp.open_device(Minimal, extensions=[spy]) as device:
+        expected = np.arange(40.0).reshape(20, 1, 2)
+        state = put(device, expected, Purpose.CONV_STATE)
+        batch = kernels.StateBatch(
+            positions=indices(device, positions, range(-1, 10)),
+            starts=indices(device, [0, 2, 3, 4, 5], range(6)),
+            slots=indices(device, [8, 15, 7, -1], range(-1, 20)),
+        )
+        x, out = put(device, [[50.0], [51], [52], [53], [54]]), put(device, np.zeros((5, 1)))
+        weight = put(device, [[1.0, 2.0]], Purpose.CONSTANT)
+        spy.calls.clear()
+        device.launch(kernels.CausalConv(x=x, weight=weight, state=state, batch=batch, out=out))
+        assert [(start, stop) for buffer, start, stop in spy.of("write") if buffer is state] == moved
+        assert [(start, stop) for buffer, start, stop in spy.of("read") if buffer is state] == (moved or [(0, 1)])
+        if moved:
+            expected[7:9, 0] = [0, 53], [50, 51]
+            assert device.read(out)[[0, 1, 3], 0].tolist() == [17 + 100, 50 + 102, 106]
+        assert (device.read(state) == expected).all()
+
+
 def test_only_the_touched_pages_move():
     spy = Spy()
     with tp.open_device(Minimal, extensions=[spy]) as device:

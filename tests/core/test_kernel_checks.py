@@ -39,6 +39,15 @@ SILU = kernels.Activation(x=X, function="silu", out=X)
 ADD_NORM = kernels.AddRmsNorm(add=ADD, norm=NORM)
 GATE = kernels.GatedActivation(activation=SILU, multiply=kernels.Multiply(x=X, y=Y, out=X))
 ROPE_WRITE = kernels.RopeKVWrite(queries=attrs.evolve(ROPE, x=OUT, out=OUT), keys=ROPE, write=WRITE)
+STATES = kernels.StateBatch(positions=BATCH.positions, starts=BATCH.starts, slots=ints(range(-1, 3), 2))
+HEADS = {"a_log": buffer(2, purpose=Purpose.CONSTANT), "dt_bias": buffer(2, purpose=Purpose.CONSTANT), "batch": STATES}
+MATRICES, GATES = buffer(3, 2, 4, 4, purpose=Purpose.RECURRENT_STATE), buffer(2, 2)
+CONV = kernels.CausalConv(
+    x=X, weight=buffer(8, 4, purpose=Purpose.CONSTANT), state=buffer(3, 8, 4, purpose=Purpose.CONV_STATE), batch=STATES,
+    out=OUT,
+)  # fmt: skip
+DELTA = kernels.GatedDelta(x=buffer(2, 16), a=GATES, b=GATES, state=MATRICES, key_heads=1, out=OUT, **HEADS)
+SCAN = kernels.SelectiveScan(x=buffer(2, 16), dt=GATES, d=HEADS["a_log"], state=MATRICES, groups=1, out=OUT, **HEADS)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +55,19 @@ ROPE_WRITE = kernels.RopeKVWrite(queries=attrs.evolve(ROPE, x=OUT, out=OUT), key
     [
         (EMBEDDING, {"ids": ints(range(10), 2)}, r"bounds within range\(0, 9\)"),
         (EMBEDDING, {"ids": ints(None, 2)}, "bounds"),
+        (CONV, {"out": X}, "while it reads it as x"),
+        (CONV, {"state": MATRICES}, "to be for conv_state"),
+        (CONV, {"state": buffer(3, 8, 4, purpose=Purpose.CONV_STATE, dtype="float16")}, "state to be float32"),
+        (CONV, {"state": buffer(2, 8, 4, purpose=Purpose.CONV_STATE)}, r"slots to have bounds within range\(-1, 2\)"),
+        (CONV, {"weight": buffer(8, 3, purpose=Purpose.CONSTANT)}, r"weight to be .* \[8, 4\]"),
+        (CONV, {"batch": attrs.evolve(STATES, starts=ints(range(4), 3))}, "starts to have bounds"),
+        (DELTA, {"key_heads": 3}, "to divide the 2 heads"),
+        (DELTA, {"key_heads": 2}, r"x to be .* \[2, 24\]"),
+        (DELTA, {"b": X}, r"b to be .* \[2, 2\]"),
+        (SCAN, {"groups": 3}, "to divide the 2 heads"),
+        (SCAN, {"d": SCALE}, r"d to be .* \[2\]"),
+        (SCAN, {"dt_min": 0.5, "dt_max": 0.1}, "at least dt_min"),
+        (SCAN, {"dt_max": float("inf")}, "dt_max must be a finite number"),
         (LINEAR, {"weight": weight(8, 7)}, r"Linear q_proj needs weight to be .* \[any, 8\]"),
         (LINEAR, {"weight": buffer(8, 8)}, "to be for weight"),
         (LINEAR, {"bias": buffer(7)}, "bias"),
@@ -89,6 +111,8 @@ def test_a_fused_kernel_reads_only_what_its_parts_have_not_written():
 
 def test_a_cache_that_is_written_is_also_read():
     assert set(WRITE.writes) == {PAGES["key_cache"], PAGES["value_cache"]} < set(WRITE.reads)
+    for kernel in (CONV, DELTA, SCAN):
+        assert (kernel.state in kernel.reads, set(kernel.writes)) == (True, {kernel.state, OUT})
 
 
 def test_the_feature_set_follows_from_the_value():

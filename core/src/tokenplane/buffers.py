@@ -47,13 +47,16 @@ class Purpose(enum.Enum):
     LORA_PAGES = "lora_pages"
     """[slots, slot width]: a block of the pages that hold adapters' weights."""
     RECURRENT_STATE = "recurrent_state"
-    """[slots, heads, head size, state size]."""
+    """[slots, heads, ., .]: a matrix for each head, which `GatedDelta` or `SelectiveScan` advances."""
     CONV_STATE = "conv_state"
-    """[slots, channels, taps]."""
+    """[slots, channels, taps]: the last inputs of a `CausalConv`."""
 
 
 READ_ONLY = frozenset({Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.CONSTANT, Purpose.LORA_PAGES})
 """The purposes that no kernel writes."""
+
+CACHES = frozenset({Purpose.PAGED_KV, Purpose.RECURRENT_STATE, Purpose.CONV_STATE})
+"""The purposes that a kernel writes only in part, and that outlive a step."""
 
 _RANKS = {Purpose.WEIGHT: 2, Purpose.EMBEDDING: 2, Purpose.PAGED_KV: 4, Purpose.LORA_PAGES: 2}
 

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
-from tokenplane.buffers import READ_ONLY, Array, Buffer
+from tokenplane.buffers import CACHES, READ_ONLY, Array, Buffer
 from tokenplane.errors import InvalidInputError, UnsupportedError
 from tokenplane.hookspecs import hookimpl
-from tokenplane.kernels import Kernel
-from tokenplane.kernels.attention import CacheKernel, KVMove, PagedKernel
+from tokenplane.kernels import Kernel, KVMove, PagedKernel, StateBatch, StateKernel
 
 if TYPE_CHECKING:
     from tokenplane.device import Device
@@ -59,19 +58,17 @@ class Fallback:
         self.counts[type(kernel).__name__] += 1
         with ExitStack() as temporaries:
             mirrors: dict[Buffer, Buffer] = {}
-            blocks: list[int] = []
-            caches: tuple[Buffer, ...] = ()
-            if isinstance(kernel, CacheKernel) and kernel.key_cache.device is not host:
-                blocks, renumbered = self._moved(kernel) if isinstance(kernel, KVMove) else self._touched(kernel)
-                if not blocks and kernel.key_cache in kernel.writes:
+            blocks: list[int] = []  # The rows of the caches that it touches: pages, or slots of a state.
+            caches = [buffer for buffer in kernel.reads if buffer.spec.purpose in CACHES and buffer.device is not host]
+            if caches:
+                blocks, renumbered = self._compacted(kernel)
+                if not blocks and set(kernel.writes) <= set(caches):
                     return
-                blocks = blocks or [0]  # Attention over padding alone still gives its output a value.
-                caches = (kernel.key_cache, kernel.value_cache)
-                for cache in caches:
-                    pages = np.concatenate([device.read(cache, start=a, stop=b) for a, b in _runs(blocks)])
+                for cache in caches:  # A kernel over padding alone still gives its output a value.
+                    pages = np.concatenate([device.read(cache, start=a, stop=b) for a, b in _runs(blocks or [0])])
                     mirrors[cache] = temporaries.enter_context(_upload(host, cache, pages))
                 for buffer, indices in renumbered.items():
-                    bounds = range(int(indices.max()) + 1)
+                    bounds = range(min(0, int(indices.min())), int(indices.max()) + 1)
                     mirrors[buffer] = temporaries.enter_context(_upload(host, buffer, indices, bounds=bounds))
             for buffer in kernel.buffers:
                 if buffer not in mirrors:
@@ -105,9 +102,22 @@ class Fallback:
             return self._constants.setdefault(buffer, mirror)
         return temporaries.enter_context(mirror)
 
-    def _touched(self, kernel: CacheKernel) -> tuple[list[int], dict[Buffer, Array]]:
-        """The blocks that the kernel uses, in order, and its table with them renumbered from 0."""
+    def _compacted(self, kernel: Kernel) -> tuple[list[int], dict[Buffer, Array]]:
+        """The rows of its caches that the kernel uses, in order, and its indices with them renumbered from 0."""
+        if isinstance(kernel, StateKernel):
+            return self._advanced(kernel.batch)
+        if isinstance(kernel, KVMove):
+            return self._moved(kernel)
         assert isinstance(kernel, PagedKernel)
+        return self._touched(kernel)
+
+    def _advanced(self, batch: StateBatch) -> tuple[list[int], dict[Buffer, Array]]:
+        read = self._device.read
+        slots = read(batch.slots)
+        used = sorted({slot for slot, _, _ in batch.spans(read(batch.positions), read(batch.starts), slots)})
+        return used, {batch.slots: np.where(np.isin(slots, used), np.searchsorted(used, slots), -1)}
+
+    def _touched(self, kernel: PagedKernel) -> tuple[list[int], dict[Buffer, Array]]:
         batch, read = kernel.batch, self._device.read
         table = read(batch.table)
         used = np.zeros(table.shape, bool)
@@ -121,7 +131,6 @@ class Fallback:
         return blocks.tolist(), {batch.table: compact}
 
     def _moved(self, kernel: KVMove) -> tuple[list[int], dict[Buffer, Array]]:
-        """As `_touched`, with the slots renumbered."""
         read, size = self._device.read, kernel.key_cache.shape[2]
         slots, live = np.stack([read(kernel.sources), read(kernel.targets)]), read(kernel.live)[0]
         blocks = np.unique(slots[:, :live] // size)

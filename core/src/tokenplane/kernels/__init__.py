@@ -9,16 +9,18 @@ from tokenplane.kernels.base import Kernel, RowKernel
 from tokenplane.kernels.dense import ACTIVATIONS, Activation, Add, Embedding, Gather, Linear, Multiply, RmsNorm
 from tokenplane.kernels.fused import AddRmsNorm, GatedActivation, MultiLinear, RopeKVWrite
 from tokenplane.kernels.lora import MAX_LORA_RANK, Lora, LoraPages
+from tokenplane.kernels.recurrent import CausalConv, GatedDelta, SelectiveScan, StateBatch, StateKernel
 from tokenplane.kernels.selection import Argmax, TopK
 
 BASIC: tuple[type[Kernel], ...] = (
     Embedding, RmsNorm, Linear, Rope, KVWrite, PagedAttention, Activation, Add, Multiply, Gather, Argmax, TopK,
-    KVMove, Lora,
+    KVMove, Lora, CausalConv, GatedDelta, SelectiveScan,
 )  # fmt: skip
 FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, RopeKVWrite)
 
 __all__ = [
-    "ACTIVATIONS", "BASIC", "FUSED", "MAX_LORA_RANK", "Activation", "Add", "AddRmsNorm", "Argmax", "Embedding",
-    "GatedActivation", "Gather", "KVMove", "KVWrite", "Kernel", "Linear", "Lora", "LoraPages", "MultiLinear",
-    "Multiply", "PagedAttention", "PagedBatch", "PagedKernel", "RmsNorm", "Rope", "RopeKVWrite", "RowKernel", "TopK",
+    "ACTIVATIONS", "BASIC", "FUSED", "MAX_LORA_RANK", "Activation", "Add", "AddRmsNorm", "Argmax", "CausalConv",
+    "Embedding", "GatedActivation", "GatedDelta", "Gather", "KVMove", "KVWrite", "Kernel", "Linear", "Lora",
+    "LoraPages", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch", "PagedKernel", "RmsNorm", "Rope",
+    "RopeKVWrite", "RowKernel", "SelectiveScan", "StateBatch", "StateKernel", "TopK",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import attrs
 
-from tokenplane.buffers import FLOAT_DTYPES, READ_ONLY, Buffer, Purpose
+from tokenplane.buffers import CACHES, FLOAT_DTYPES, READ_ONLY, Buffer, Purpose
 from tokenplane.errors import InvalidInputError
 
 Value = TypeVar("Value")
@@ -69,7 +69,7 @@ class Kernel:
             dict.fromkeys(
                 buffer
                 for name, buffer in named_buffers(self)
-                if name not in self._written or buffer.spec.purpose is Purpose.PAGED_KV
+                if name not in self._written or buffer.spec.purpose in CACHES
             )
         )
 

@@ -1,7 +1,7 @@
 """What each basic kernel computes. All arithmetic is float32, rounded once when it is stored."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -114,6 +114,38 @@ def lora(k: kernels.Lora) -> None:
     _store(k.out, out)
 
 
+def causal_conv(k: kernels.CausalConv) -> None:
+    weight, bias = _load(k.weight), 0 if k.bias is None else _load(k.bias)
+    for state, row, x in _tokens(k):
+        state[:] = np.column_stack([state[:, 1:], x])
+        _array(k.out)[row] = ACTIVATIONS["silu"]((state * weight).sum(axis=-1) + bias)
+
+
+def gated_delta(k: kernels.GatedDelta) -> None:
+    _, heads, key_size, _ = k.state.shape
+    decays = np.exp(-np.exp(_load(k.a_log)) * _softplus(_load(k.a) + _load(k.dt_bias)))[..., None, None]
+    betas = _sigmoid(_load(k.b))[..., None, None]
+    for state, row, x in _tokens(k):
+        pair, value = np.split(x, [2 * k.key_heads * key_size])
+        pair = pair.reshape(2, k.key_heads, 1, key_size).repeat(heads // k.key_heads, axis=1)
+        query, key = pair / np.sqrt((pair**2).sum(axis=-1, keepdims=True) + np.float32(1e-6))
+        state *= decays[row]
+        state += key.swapaxes(1, 2) * (betas[row] * (value.reshape(heads, 1, -1) - key @ state))
+        _array(k.out)[row] = (query @ state).ravel() / math.sqrt(key_size)
+
+
+def selective_scan(k: kernels.SelectiveScan) -> None:
+    _, heads, head_size, state_size = k.state.shape
+    steps = _softplus(_load(k.dt) + _load(k.dt_bias)).clip(k.dt_min, k.dt_max).astype(np.float32)[..., None, None]
+    decays = np.exp(-np.exp(_load(k.a_log))[:, None, None] * steps)
+    for state, row, x in _tokens(k):
+        u = x[: heads * head_size].reshape(heads, head_size, 1)
+        b, c = x[heads * head_size :].reshape(2, k.groups, 1, state_size).repeat(heads // k.groups, axis=1)
+        state *= decays[row]
+        state += steps[row] * u * b
+        _array(k.out)[row] = (state @ c.swapaxes(1, 2) + _load(k.d)[:, None, None] * u).ravel()
+
+
 def argmax(k: kernels.Argmax) -> None:
     x = _load(k.x, k.live)
     _store(k.out, np.where(np.isfinite(x).all(axis=-1), x.argmax(axis=-1), -1))
@@ -142,6 +174,9 @@ IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Any], None]] = {
     kernels.TopK: top_k,
     kernels.KVMove: kv_move,
     kernels.Lora: lora,
+    kernels.CausalConv: causal_conv,
+    kernels.GatedDelta: gated_delta,
+    kernels.SelectiveScan: selective_scan,
 }
 
 
@@ -163,6 +198,20 @@ def _blocks(k: kernels.KVWrite | kernels.PagedAttention, sequence: int, first: i
     if (blocks < 0).any():
         raise InvalidInputError(f"{k.batch.table} holds padding where sequence {sequence} needs a block")
     return blocks
+
+
+def _tokens(k: kernels.StateKernel) -> Iterator[tuple[Array, int, Array]]:
+    """For each live row, in order: its sequence's state, to be changed in place, its index and its input."""
+    for slot, rows, first in k.batch.spans(_array(k.batch.positions), _array(k.batch.starts), _array(k.batch.slots)):
+        state = _array(k.state)[slot]
+        if first == 0:
+            state[:] = 0
+        for row in range(rows.start, rows.stop):
+            yield state, row, _array(k.x)[row].astype(np.float32)
+
+
+def _softplus(x: Array) -> Array:
+    return np.asarray(np.logaddexp(x, np.float32(0)))
 
 
 def _softmax(x: Array) -> Array:

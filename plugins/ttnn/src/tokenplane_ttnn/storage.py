@@ -14,7 +14,7 @@ from tokenplane_ttnn.sdk import Tensor, ttnn
 
 
 class OnHost:
-    """A buffer in host memory, which no kernel reads."""
+    """A buffer in host memory, which no op reads."""
 
     def __init__(self, spec: BufferSpec) -> None:
         self.spec = spec
@@ -237,6 +237,8 @@ class Rows(Resident):
 def make_storage(chip: Chip, spec: BufferSpec, options: TtnnOptions) -> OnHost | Resident:
     shape, memory = spec.shape, spec.memory
     if memory == "host":
+        return OnHost(spec)
+    if spec.purpose in (Purpose.RECURRENT_STATE, Purpose.CONV_STATE):  # Only the fallback, on the host, reads them.
         return OnHost(spec)
     if spec.purpose is Purpose.CONSTANT or spec.bounds is not None:
         return Mirrored(chip, spec)
