@@ -1,0 +1,91 @@
+"""Checks what a graph's structure shows against its configuration.
+
+This is exact where a probe is blunt: a probe hardly feels an epsilon, and never reaches a long window.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tokenplane import InvalidInputError
+from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.onnx_import.attention import Attention
+from tokenplane_engine.onnx_import.constants import Constant, rounding
+from tokenplane_engine.onnx_import.decoder import Decoder
+from tokenplane_engine.onnx_import.graph import Graph
+from tokenplane_engine.onnx_import.rotary import read_rotary
+
+
+def disagreement(what: str, found: object, wanted: object) -> InvalidInputError:
+    return InvalidInputError(
+        f"it does not compute what config.json says: {what} is {found} in the graph and {wanted} in config.json"
+    )
+
+
+def check_settings(graph: Graph, decoder: Decoder, config: ModelConfig, fixed_length: int | None) -> None:
+    """`fixed_length` is the one length that the graph takes, if it takes only one."""
+    if len(decoder.layers) != config.layers:
+        raise disagreement("num_hidden_layers", len(decoder.layers), config.layers)
+    for name, norm in decoder.norms().items():
+        if not math.isclose(norm.eps, config.norm_eps, rel_tol=1e-6):
+            raise disagreement(f"the rms_norm_eps of {name}", f"{norm.eps:.6g}", f"{config.norm_eps:.6g}")
+    tables: dict[tuple[str, str], None] = {}
+    for index, (layer, window) in enumerate(zip(decoder.layers, config.windows, strict=True)):
+        if config.activation not in layer.activations:
+            found = next(iter(layer.activations), "an unknown function")
+            raise disagreement(f"the hidden_act of layer {index}", found, config.activation)
+        _check_heads(graph, index, layer.attention, config)
+        own = layer.attention.window
+        # The mask of a graph of one length may be a constant, which the probe sees whole.
+        if (own if own and own < config.max_length else None) != window and (own or not fixed_length):
+            raise disagreement(f"the sliding_window of layer {index}", own or "absent", window or "absent")
+        for operand in (layer.attention.q, layer.attention.k):
+            if not operand.tables:
+                raise disagreement(f"the rotary embedding of layer {index}", "absent", "present")
+            tables[operand.tables] = None
+    for cos, sin in tables:
+        rotary = read_rotary(graph, cos, sin, config.head_size)
+        if rotary and not rotary.fits(config.rope):
+            own_cos, own_sin = config.rope.tables(2, config.head_size)
+            raise disagreement(
+                "the rotary embedding (rope_theta and its scaling)",
+                _describe(rotary.frequencies, rotary.gain),
+                _describe(np.arctan2(own_sin[1], own_cos[1]), own_cos[0, 0]),
+            )
+
+
+def check_tensors(found: Mapping[str, Constant], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Constant]:
+    """The tensor for each name in `shapes`."""
+    tensors = {}
+    for name, shape in shapes.items():
+        if name in found:
+            tensors[name] = found[name]
+        elif name.endswith(".bias"):  # Exporters leave out a bias that is all zeros.
+            tensors[name] = Constant.of(np.zeros(shape, tensors[name.removesuffix("bias") + "weight"].dtype))
+        else:
+            raise disagreement(name, "absent", "present")
+        if tensors[name].shape != shape:
+            raise disagreement(f"the shape of {name}", list(tensors[name].shape), list(shape))
+    for name in (name for name in found if name not in shapes):
+        raise disagreement(name, "present", "absent")
+    return tensors
+
+
+def _check_heads(graph: Graph, index: int, attention: Attention, config: ModelConfig) -> None:
+    for operand, key, wanted in (
+        (attention.q, "num_attention_heads", config.heads),
+        (attention.k, "num_key_value_heads", config.kv_heads),
+    ):
+        size, width = operand.head_size or config.head_size, operand.linear.weight.shape[0]
+        if (size, width) != (config.head_size, wanted * config.head_size):
+            found = f"{width / size:g} (of size {size})"
+            raise disagreement(f"the {key} of layer {index}", found, f"{wanted} (of size {config.head_size})")
+    # Queries and keys may each be scaled by a rounded root.
+    wanted_scale, slack = config.head_size**-0.5, 3 * rounding(graph.precision) + 1e-6
+    if attention.scale is not None and not math.isclose(attention.scale, wanted_scale, rel_tol=slack):
+        raise disagreement(f"the attention scale of layer {index}", f"{attention.scale:.6g}", f"{wanted_scale:.6g}")
+
+
+def _describe(frequencies: np.ndarray, gain: float) -> str:
+    return f"frequencies from {frequencies[0]:.6g} to {frequencies[-1]:.6g} with gain {gain:.6g}"

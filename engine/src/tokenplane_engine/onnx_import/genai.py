@@ -1,0 +1,94 @@
+"""The configuration of an export by ONNX Runtime GenAI's builder, which writes no config.json.
+
+genai_config.json gives the family and the sizes. The rest is read from the graph.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenplane import Array, InvalidInputError, checks
+from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.models.rope import read_rope
+from tokenplane_engine.onnx_import.decoder import Decoder
+from tokenplane_engine.onnx_import.graph import Graph
+from tokenplane_engine.onnx_import.rotary import Rotary, read_rotary
+
+_SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+def read_stated(path: Path) -> dict[str, Any]:
+    """What the file says, under the keys of config.json."""
+    model = _section(path, read_json(path), "model")
+    decoder = _section(path, model, "decoder")
+    return {
+        "model_type": model.get("type"),
+        "vocab_size": model.get("vocab_size"),
+        "max_position_embeddings": model.get("context_length"),
+        "head_dim": decoder.get("head_size"),
+        **{key: decoder.get(key) for key in _SIZES},
+        **{key: model[key] for key in ("bos_token_id", "eos_token_id") if key in model},
+    }
+
+
+def read_sampling(path: Path) -> dict[str, Any]:
+    """The content of a generation_config.json."""
+    search = _section(path, {"search": {}} | read_json(path), "search")
+    return {key: search[key] for key in _SAMPLING if key in search}
+
+
+def read_shown(graph: Graph, decoder: Decoder) -> dict[str, Any]:
+    """The keys of config.json that the first layer shows, and the windows of all."""
+    layer, windows = decoder.layers[0], [layer.attention.window for layer in decoder.layers]
+    activation, q = next(iter(layer.activations), "silu"), layer.attention.q
+    return {
+        "intermediate_size": layer.up.weight.shape[0],
+        "hidden_act": "gelu_pytorch_tanh" if activation == "gelu_tanh" else activation,
+        "rms_norm_eps": float(f"{layer.input_norm.eps:.7g}"),
+        "attention_bias": any(each.attention.q.linear.bias or each.o.bias for each in decoder.layers),
+        "mlp_bias": any(each.up.bias or each.down.bias for each in decoder.layers),
+        "sliding_window": next(filter(None, windows), None),
+        "use_sliding_window": any(windows),
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
+        "rope_parameters": _fit(read_rotary(graph, *q.tables, q.head_size) if q.tables and q.head_size else None),
+    }
+
+
+def _section(path: Path, content: dict[str, Any], key: str) -> dict[str, Any]:
+    checks.require(isinstance(content.get(key), dict), f"{path} has no {key!r} object")
+    return dict(content[key])
+
+
+def _fit(rotary: Rotary | None) -> dict[str, Any]:
+    if rotary and len(rotary.frequencies) > 1 and np.isfinite(rotary.frequencies).all():
+        for parameters in _candidates(rotary.frequencies):
+            if rotary.fits(read_rope({"rope_parameters": parameters}, 1)):
+                return parameters
+    raise InvalidInputError(
+        "its rotary scaling cannot be told from its tables: copy the model's config.json into the folder"
+    )
+
+
+def _candidates(frequencies: Array) -> Iterator[dict[str, Any]]:
+    """Plain, linear and Llama 3 settings that may give these frequencies, those with the fewest digits first."""
+    pairs = len(frequencies)
+    if not (frequencies > 0).all():
+        return
+    for digits in range(1, 8):
+        # Theta follows from any two pairs that are stretched alike.
+        for fast, slow in ((0, pairs - 1), (0, max(1, pairs // 4)), (pairs - 2, pairs - 1)):
+            theta = float(f"{(frequencies[fast] / frequencies[slow]) ** (pairs / (slow - fast)):.{digits}g}")
+            if not 1 < theta < 1e15:
+                continue
+            plain = theta ** -(np.arange(pairs) / pairs)
+            factor = float(f"{plain[-1] / frequencies[-1]:.{digits}g}")
+            yield {"rope_type": "default", "rope_theta": theta}
+            if 1 < factor < 1e6:
+                scaled = {"rope_theta": theta, "factor": factor}
+                yield {"rope_type": "linear", **scaled}
+                for power in range(4, 18):
+                    ends = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+                    yield {"rope_type": "llama3", **scaled, **ends, "original_max_position_embeddings": 1 << power}

@@ -1,0 +1,83 @@
+"""Restates a graph so that ONNX Runtime can run it on any CPU.
+
+It computes in float32 throughout, which is also sharper than half precision. Its weights are inputs, so that ONNX
+Runtime opens no path of the graph's and copies no weight.
+"""
+
+from collections.abc import Mapping
+
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tokenplane import Array
+from tokenplane_engine.onnx_import.constants import ELEMENT_OF, Constant
+from tokenplane_engine.onnx_import.graph import Graph, node_of
+
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "stash_type", "softmax_precision", "dtype")
+_INLINE_SIZE = 256
+_IR_VERSION = 10
+"""Later ones only add types that are not read here."""
+
+
+def portable_graph(graph: Graph, feeds: Mapping[str, Array]) -> tuple[onnx.ModelProto, dict[str, Constant]]:
+    """The graph to run, and the constants that it takes as inputs beside `feeds`."""
+    domains = {"", "ai.onnx", *(proto.domain for proto in graph.protos)}
+    opsets = [opset for opset in graph.model.opset_import if opset.domain in domains]
+    model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=opsets)
+    body, mapped, unplaced = model.graph, dict[str, Constant](), dict(graph.stored)
+    body.name = "probe"
+    for proto in (proto for proto in graph.protos if proto.op_type != "Constant"):
+        for name in proto.input:
+            if not (constant := unplaced.pop(name, None)):
+                continue
+            if constant.size <= _INLINE_SIZE:
+                body.initializer.append(numpy_helper.from_array(constant.widened(), name))
+            elif ELEMENT_OF[constant.dtype] in _HALVES:
+                mapped[f"{name} as stored"] = constant
+                body.node.append(helper.make_node("Cast", [f"{name} as stored"], [name], to=TensorProto.FLOAT))
+            else:
+                mapped[name] = constant
+        body.node.extend(_restated(graph, proto))
+    dtypes = {name: value.dtype for values in (feeds, mapped) for name, value in values.items()}
+    body.input.extend(helper.make_tensor_value_info(name, ELEMENT_OF[dtype], None) for name, dtype in dtypes.items())
+    body.output.add(name=graph.logits)
+    return model, mapped
+
+
+def _restated(graph: Graph, original: onnx.NodeProto) -> list[onnx.NodeProto]:
+    proto = onnx.NodeProto()
+    proto.CopyFrom(original)
+    for entry in list(proto.attribute):
+        if entry.name in _TYPE_ATTRIBUTES and entry.i in _HALVES:
+            entry.i = TensorProto.FLOAT
+        elif entry.name in ("sliding_window_cache", "qk_norm_epsilon"):  # The first only lays out the cache.
+            proto.attribute.remove(entry)
+    if proto.op_type != "GroupQueryAttention":
+        return [proto]
+    del proto.input[14:]
+    return [*_head_norms(graph, original, proto), proto]
+
+
+def _head_norms(graph: Graph, original: onnx.NodeProto, attention: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Only the GPU kernels norm the heads inside attention, so it is done before, and `attention` is rewired."""
+    node, nodes = node_of(original), list[onnx.NodeProto]()
+    weights = [graph.constant(node.input(index)) for index in (14, 15)]
+    if not any(weights):
+        return []
+
+    def add(op: str, *inputs: str, outputs: int = 1, **attributes: object) -> list[str]:
+        names = [f"{node.outputs[0]} step {len(nodes)}.{index}" for index in range(outputs)]
+        nodes.append(helper.make_node(op, inputs, names, **attributes))  # type: ignore[arg-type]
+        return names
+
+    size = max(weight.size for weight in weights if weight)
+    widths = [size * node.get(name, 0) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
+    if not node.input(1):
+        attention.input[:3] = add("Split", node.input(0), *add("Constant", value_ints=widths), outputs=3, axis=-1)
+    for index in (index for index, weight in enumerate(weights) if weight):
+        heads = add("Reshape", attention.input[index], *add("Constant", value_ints=[0, 0, -1, size]))
+        eps = node.get("qk_norm_epsilon", 1e-6)
+        normed = add("SimplifiedLayerNormalization", *heads, node.input(14 + index), epsilon=eps, axis=-1)
+        (attention.input[index],) = add("Reshape", *normed, *add("Constant", value_ints=[0, 0, -1]))
+    return nodes

@@ -1,0 +1,117 @@
+"""Compares the imported model with ONNX Runtime's run of the graph, at every position of one random prompt."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from onnx import TypeProto
+
+from tokenplane import Array, InvalidInputError, OutOfMemoryError, checks, list_backends
+from tokenplane_engine.llm import LLM
+from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.onnx_import.constants import ELEMENTS, FLOATS, Constant
+from tokenplane_engine.onnx_import.decoder import Decoder
+from tokenplane_engine.onnx_import.graph import Graph
+from tokenplane_engine.onnx_import.runtime import CannotRunError, run_graph
+from tokenplane_engine.params import SamplingParams
+
+LENGTH = 96
+MAX_FIXED_TOKENS = 4096
+TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 8e-2}
+"""The error allowed at a position, as a share of the spread of its logits.
+
+Both sides compute in float32, but a half-precision graph has rounded its rotary tables and attention scale.
+"""
+
+_COMPARED = 32
+
+log = logging.getLogger("tokenplane")
+
+
+def fixed_sizes(graph: Graph, decoder: Decoder) -> tuple[int | None, int | None]:
+    """The batch and the length, where the graph takes no other."""
+    batch, length, *_ = [*_sizes(graph.inputs[decoder.input]), None, None]
+    return batch, length
+
+
+def probe(graph: Graph, decoder: Decoder, config: ModelConfig, embedding: Constant, checkpoint: Path) -> None:
+    """It raises `CannotRunError` if either side cannot run here."""
+    batch, length = fixed_sizes(graph, decoder)
+    batch, length = batch or 1, length or min(LENGTH, config.max_length - 1)
+    if batch * length > MAX_FIXED_TOKENS or not 0 < length < config.max_length:
+        raise CannotRunError(f"it takes only {batch} x {length} tokens, which is more than a probe can have")
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=length)
+    feeds = _feeds(graph, decoder, config, embedding, np.tile(tokens, (batch, 1)))
+    widest = max(config.hidden_size, config.intermediate_size, config.heads * max(length, config.head_size))
+    logits = run_graph(graph, feeds, 4 * batch * length * (4 * config.vocab_size + (64 + config.layers) * widest))
+    rows = decoder.head.weight.shape[0]
+    if logits.size not in (batch * length * rows, batch * rows) or logits.shape[-1] != rows:
+        raise InvalidInputError(f"it gives logits of shape {list(logits.shape)} for {batch} x {length} tokens")
+    checks.require(np.isfinite(logits).all(), "it gives logits that are not finite")
+
+    theirs = logits.reshape(batch, -1, rows)[0]
+    ours = _log_probabilities(checkpoint, tokens.tolist(), min(_COMPARED, rows))[-len(theirs) :]
+    errors = [_error(row, own) for row, own in zip(theirs, ours, strict=True)]
+    allowed = TOLERANCES[graph.precision.name]
+    for position, error in enumerate(errors, length - len(errors)):
+        if not error <= allowed:
+            raise InvalidInputError(
+                f"it does not compute what config.json says: at position {position} of a probe, ONNX Runtime's logits "
+                f"differ from the imported model's by {error:.2%} of their spread, and {allowed:.1%} is allowed"
+            )
+    log.info("the imported model is within %.2g of ONNX Runtime on %d tokens", max(errors), length)
+
+
+def _error(logits: Array, ours: dict[int, float]) -> float:
+    """The root mean square of the differences at our likeliest tokens."""
+    wide = logits.astype(np.float64) - logits.max()
+    theirs = (wide - np.log(np.exp(wide).sum()))[list(ours)]
+    return float(np.sqrt(np.mean((theirs - list(ours.values())) ** 2)) / max(wide.std(), 1e-2))
+
+
+def _log_probabilities(checkpoint: Path, tokens: list[int], count: int) -> list[dict[int, float]]:
+    """From the backend that runs fallbacks: it is exact, and takes no accelerator."""
+    hosts = [info.name for info in list_backends() if info.backend and info.backend.runs_fallbacks]
+    if not hosts:
+        raise CannotRunError("tokenplane-reference is not installed")
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=count, prompt_logprobs=count)
+    try:
+        with LLM(
+            checkpoint, backend=hosts[0], kv_cache_dtype="float32", max_model_len=len(tokens) + 1, max_num_seqs=1
+        ) as llm:
+            (result,) = llm.generate([tokens], params)
+    except OutOfMemoryError as error:
+        raise CannotRunError(str(error)) from error
+    return [dict(row) for row in (*(result.prompt_logprobs or ()), *(result.outputs[0].logprobs or ())) if row]
+
+
+def _feeds(graph: Graph, decoder: Decoder, config: ModelConfig, embedding: Constant, tokens: Array) -> dict[str, Array]:
+    """An input is told by its rank and by what it feeds."""
+    (batch, length), feeds = tokens.shape, {}
+    tables = decoder.layers[0].attention.q.tables or ()
+    positions = {name for table in tables for name in graph.ancestry(table)}
+    positions.update(name for proto in graph.protos if proto.op_type == "RotaryEmbedding" for name in proto.input)
+    masks = set(graph.ancestry(decoder.layers[0].attention.mask))
+    used = {name for proto in graph.protos for name in proto.input}
+    for name, kind in graph.inputs.items():
+        if name not in used:
+            continue
+        checks.require(kind.elem_type in ELEMENTS, f"its input {name!r} is not a tensor of numbers")
+        sizes, is_float = _sizes(kind), kind.elem_type in FLOATS
+        data: Array
+        if name == decoder.input:
+            data = tokens if decoder.embedding else embedding.load()[tokens]
+        elif is_float and len(sizes) == 4 and name not in masks and sizes[2] is None:
+            data = np.zeros((batch, config.kv_heads, 0, config.head_size))  # An empty cache.
+        elif len(sizes) == 2 and (name not in positions or "mask" in name) and "position" not in name:
+            data = np.ones_like(tokens)
+        elif not is_float and len(sizes) in (1, 2) and (name in positions or "position" in name):
+            data = np.broadcast_to(np.arange(length), tokens.shape[-len(sizes) :])
+        else:
+            raise CannotRunError(f"its input {name!r} is not one that a probe can fill")
+        feeds[name] = data.astype(np.float32 if is_float else ELEMENTS[kind.elem_type])
+    return feeds
+
+
+def _sizes(kind: TypeProto.Tensor) -> list[int | None]:
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim]
