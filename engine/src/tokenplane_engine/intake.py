@@ -2,8 +2,7 @@
 
 import functools
 import os
-import queue
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import attrs
@@ -12,14 +11,14 @@ from tokenplane import InvalidInputError
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.decoding.beams import BeamSearch
 from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.decoding.grammar import Grammars
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.loading.generation_config import GenerationConfig
-from tokenplane_engine.outputs import Piece
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import PromptEncoder, PromptLike, as_prompt
-from tokenplane_engine.request import Request
+from tokenplane_engine.request import Outbox, Request
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Sequence
 from tokenplane_engine.text.detokenizer import Detokenizer
@@ -33,15 +32,28 @@ class Intake:
     generation: GenerationConfig
     paths: Set[Path]
     adapters: AdapterReader
+    grammars: Grammars = attrs.field(init=False)
 
-    def request(self, given: PromptLike, params: SamplingParams | None, lora: Lora, *, streamed: bool) -> Request:
+    @grammars.default
+    def _grammars(self) -> Grammars:
+        return Grammars(self.encoder.tokenizer, self.encoder.vocab_size, self.generation.eos_token_ids)
+
+    def request(
+        self,
+        given: PromptLike,
+        params: SamplingParams | None,
+        lora: Lora,
+        *,
+        streamed: bool,
+        notify: Callable[[], object] | None = None,
+    ) -> Request:
         if not isinstance(params, SamplingParams | None):
             raise InvalidInputError(f"params must be a SamplingParams, not {params!r:.40}")
         prompt, params = as_prompt(given), self.generation.complete(params or SamplingParams())
         params.check_vocabulary(self.encoder.vocab_size)
         adapter = None if lora is None else self.adapters.read(lora)
         sequence = Sequence(self.encoder.encode(prompt), prompt.cache_salt, adapter)
-        pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+        pieces = Outbox(notify)
         strategy = self._strategy(sequence, params, pieces.put if streamed else None)
         return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
 
@@ -52,8 +64,11 @@ class Intake:
         seed = int.from_bytes(os.urandom(8), "little") if params.seed is None else params.seed
         # The last token is never run, so it needs no slot in the cache.
         max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + (params.max_tokens or 2**31))
-        sampler = functools.partial(Sampler, params, seed=seed, prompt_length=length, stops=stops, paths=self.paths)
-        detokenizer = functools.partial(Detokenizer, encoder.tokenizer, list(sequence.tokens))
+        constraint = self.grammars.constraint(params)
+        sampler = functools.partial(
+            Sampler, params, seed=seed, prompt_length=length, stops=stops, paths=self.paths, constraint=constraint
+        )
+        detokenizer = functools.partial(Detokenizer, encoder.tokenizer, list(sequence.tokens), params.shown_token_ids)
         shared: dict[str, Any] = {"stops": stops, "max_length": max_length, "emit": emit}
         if params.beam_widths:
             return BeamSearch(sequence, params, sampler=sampler(index=0), detokenizer=detokenizer, **shared)

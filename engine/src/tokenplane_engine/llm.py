@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tokenplane import (
     Backend,
+    InvalidInputError,
     LoraCacheConfig,
     PagedKVCacheConfig,
     TokenplaneError,
@@ -99,14 +101,15 @@ class LLM:
             )
             self._folder = find_model(model)
             self._config = config = read_config(self._folder)
-            self._tokenizer = Tokenizer(self._folder)
-            generation = read_generation_config(self._folder, self._tokenizer.eos_id)
+            self.tokenizer = Tokenizer(self._folder)
+            generation = read_generation_config(self._folder, self.tokenizer.eos_id)
             self._engine = assemble(self.device, self._folder, config, settings)
             guard.pop_all()
         cache = self._engine.cache
         self.backend = self.device.name
         """The backend in use, which is how to learn what "auto" chose."""
         self.max_model_len = settings.context_length(config.max_length)
+        self.max_num_seqs = self._engine.runner._shapes.limits.max_sequences
         self.kv_cache = cache.config
         """The cache's configuration, resolved."""
         self.page_layout = cache.layout
@@ -114,7 +117,7 @@ class LLM:
         self.lora_cache = (adapters.host.config, adapters.near.config) if adapters else ()
         """The host and the device tier of the adapter cache, resolved."""
         encoder = PromptEncoder(
-            tokenizer=self._tokenizer,
+            tokenizer=self.tokenizer,
             vocab_size=config.vocab_size,
             max_model_len=self.max_model_len,
             pool_tokens=cache.capacity,
@@ -192,12 +195,22 @@ class LLM:
     ) -> Prompt:
         """A conversation in the model's chat template, for `stream` or `submit`."""
         checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
-        text = self._chat_template.render(messages, tools, chat_template_kwargs or {})
+        text = self.chat_template.render(messages, tools, chat_template_kwargs or {})
         return Prompt(text=text, add_special_tokens=False)
 
-    def submit(self, prompt: PromptLike, params: SamplingParams | None = None, *, lora: Lora = None) -> RequestHandle:
-        """Start a request and return at once. A bad prompt is raised here."""
-        request = self._intake.request(prompt, params, lora, streamed=True)
+    def submit(
+        self,
+        prompt: PromptLike,
+        params: SamplingParams | None = None,
+        *,
+        lora: Lora = None,
+        notify: Callable[[], object] | None = None,
+    ) -> RequestHandle:
+        """Start a request and return at once. A bad prompt is raised here.
+
+        `notify` is called after each piece and after the end. It runs on the engine's thread, so it must not wait.
+        """
+        request = self._intake.request(prompt, params, lora, streamed=True, notify=notify)
         self._worker.submit([request])
         return RequestHandle(request, self._cancel)
 
@@ -212,6 +225,20 @@ class LLM:
 
     def stats(self) -> Stats:
         return self._engine.stats()
+
+    @property
+    def failure(self) -> TokenplaneError | None:
+        """What stopped the engine for good, such as a lost device."""
+        return self._worker.failure
+
+    def supervise(self, on_failure: Callable[[TokenplaneError], object], *, step_timeout: float | None = None) -> None:
+        """Have `on_failure` called once, on another thread, if the engine stops. Its requests have failed by then.
+
+        A step of more than `step_timeout` seconds counts as a lost device.
+        """
+        if not (step_timeout is None or (checks.is_number(step_timeout) and step_timeout > 0)):
+            raise InvalidInputError(f"step_timeout must be a number above 0, not {step_timeout!r:.40}")
+        self._worker.supervise(on_failure, step_timeout or math.inf)
 
     def close(self) -> None:
         """Fail the requests in flight and release the device. It also happens at exit."""
@@ -228,10 +255,10 @@ class LLM:
         self._worker.cancel([request])
 
     @cached_property
-    def _chat_template(self) -> ChatTemplate:
+    def chat_template(self) -> ChatTemplate:
         from tokenplane_engine.text.chat import ChatTemplate  # Jinja is only imported for a chat.
 
-        return ChatTemplate(self._folder, self._tokenizer)
+        return ChatTemplate(self._folder, self.tokenizer)
 
 
 def _one_each(given: Any, prompts: int, what: str) -> Sequence[Any]:

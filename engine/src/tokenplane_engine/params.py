@@ -1,5 +1,7 @@
 """How one request is sampled."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ MAX_N = 1024
 MAX_BEAM_WIDTH = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SCHEMA_LENGTH = 128 << 10
+MAX_GRAMMAR_LENGTH = 1 << 20
 
 
 def _as_tuple(value: Any) -> Any:
@@ -27,6 +31,19 @@ def _is_token(value: object) -> bool:
     return checks.is_integer(value) and value >= 0
 
 
+def _is_schema(schema: object) -> bool:
+    try:
+        return isinstance(schema, dict) and len(json.dumps(schema, allow_nan=False)) <= MAX_SCHEMA_LENGTH
+    except (TypeError, ValueError, RecursionError):
+        return False
+
+
+_schema = checks.rule(_is_schema, f"a dict of at most {MAX_SCHEMA_LENGTH:,} characters as JSON", optional=True)
+_grammar = checks.rule(
+    lambda text: isinstance(text, str) and len(text) <= MAX_GRAMMAR_LENGTH and not re.search("[\ud800-\udfff]", text),
+    f"Unicode text of at most {MAX_GRAMMAR_LENGTH:,} characters",
+    optional=True,
+)
 _stops = checks.rule(
     lambda stops: (
         isinstance(stops, tuple)
@@ -90,8 +107,18 @@ class SamplingParams:
     """The beams that are kept, or one number for each step, the last repeating. The last is how many are returned."""
     length_penalty: float = attrs.field(default=1.0, validator=checks.number(-10, 10))
     """A finished beam's log-probability is divided by its length to this power."""
+    json_schema: Mapping[str, Any] | None = attrs.field(default=None, converter=_as_dict, validator=_schema, hash=False)
+    """The output is a JSON value of this schema."""
+    grammar: str | None = attrs.field(default=None, validator=_grammar)
+    """The output matches this grammar, in llguidance's Lark syntax."""
+    shown_token_ids: Sequence[int] = attrs.field(default=(), converter=_as_tuple, validator=_tokens)
+    """Special tokens that appear in the text. The others are left out."""
 
     def __attrs_post_init__(self) -> None:
+        structured = [name for name in ("json_schema", "grammar") if getattr(self, name) is not None]
+        checks.require(len(structured) < 2, "json_schema and grammar cannot both be set")
+        if structured and self.ignore_eos:
+            raise InvalidInputError(f"ignore_eos cannot be set with {structured[0]}: only the end can follow a match")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
         for name in ("temperature", "top_k", "top_p", "min_p", "n") if self.beam_widths else ():
@@ -106,8 +133,8 @@ class SamplingParams:
 
     def check_vocabulary(self, size: int) -> None:
         """Refuse the settings that a vocabulary of `size` tokens cannot meet."""
-        for name, ids in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias or ())):
-            if (largest := max(ids, default=0)) >= size:
+        for name in ("stop_token_ids", "shown_token_ids", "logit_bias"):
+            if (largest := max(getattr(self, name) or (), default=0)) >= size:
                 raise InvalidInputError(f"{name} holds token {largest}, outside the vocabulary of {size}")
         for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
             if (count or 0) > size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import queue
 import threading
@@ -20,6 +21,32 @@ from tokenplane_engine.scheduling.sequence import Sequence
 _WAKE_SECONDS = 0.1
 """A signal that comes just as a thread starts to wait does not wake it, so Ctrl-C needs waits that end."""
 
+log = logging.getLogger("tokenplane")
+
+
+class Outbox:
+    """A request's pieces on their way to its readers. None follows the last."""
+
+    def __init__(self, notify: Callable[[], object] | None) -> None:
+        self._queue: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+        self._notify = notify
+
+    def put(self, piece: Piece | None) -> None:
+        self._queue.put(piece)
+        if notify := self._notify:
+            if piece is None:
+                self._notify = None  # It often holds the handle, and a cycle would keep the output in memory.
+            try:
+                notify()
+            except Exception as error:
+                log.warning("a request's notify failed: %r", error)
+
+    def get(self, timeout: float) -> Piece | None:
+        """Raises `queue.Empty` if nothing comes in time."""
+        if (piece := self._queue.get(timeout=timeout)) is None:
+            self._queue.put(None)  # For the next reader.
+        return piece
+
 
 class Request:
     """Once it is submitted, only the engine's thread changes it."""
@@ -29,7 +56,7 @@ class Request:
         text: str | None,
         prompt: Sequence,
         strategy: Strategy,
-        pieces: queue.SimpleQueue[Piece | None],
+        pieces: Outbox,
         prompt_logprobs: int | None,
     ) -> None:
         self.text = text
@@ -58,11 +85,18 @@ class Request:
         if rows:
             self.strategy.take(slot, rows, results, changes)
 
+    @property
+    def prompt_logprobs(self) -> list[Logprobs | None] | None:
+        return None if self._prompt_count is None else self._prompt_scores
+
     def finish(self, error: TokenplaneError | None = None) -> None:
+        """The first outcome stands: a step that was given up on may yet return."""
+        if self.outcome is not None:
+            return
         self.outcome = error or RequestOutput(
             prompt=self.text,
             prompt_token_ids=self.token_ids,
-            prompt_logprobs=None if self._prompt_count is None else self._prompt_scores,
+            prompt_logprobs=self.prompt_logprobs,
             outputs=self.strategy.outputs(),
         )
         self.done.set()
@@ -71,7 +105,7 @@ class Request:
     def next_piece(self) -> Piece | None:
         while True:
             with suppress(queue.Empty):
-                return self.pieces.get(timeout=_WAKE_SECONDS)
+                return self.pieces.get(_WAKE_SECONDS)
 
     def wait(self, timeout: float | None = None) -> RequestOutput | TokenplaneError:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -93,11 +127,23 @@ class RequestHandle:
     def prompt_token_ids(self) -> list[int]:
         return self._request.token_ids
 
+    @property
+    def prompt_logprobs(self) -> list[Logprobs | None] | None:
+        """Complete once the first piece has come."""
+        return self._request.prompt_logprobs
+
+    def poll(self) -> list[Piece]:
+        """The pieces that have come and have not been read yet. It never waits, and never raises."""
+        pieces = []
+        with suppress(queue.Empty):
+            while (piece := self._request.pieces.get(0)) is not None:
+                pieces.append(piece)
+        return pieces
+
     def __iter__(self) -> Iterator[Piece]:
         """The pieces that have not been read yet, as they come. Raises the request's error, if it fails."""
         while (piece := self._request.next_piece()) is not None:
             yield piece
-        self._request.pieces.put(None)  # For the next reader.
         self.result()
 
     def result(self, timeout: float | None = None) -> RequestOutput:

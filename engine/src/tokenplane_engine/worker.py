@@ -4,12 +4,17 @@ import atexit
 import os
 import queue
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
-from tokenplane import TokenplaneError
+from tokenplane import DeviceLostError, TokenplaneError
 from tokenplane_engine.engine import Engine, as_tokenplane_error
 from tokenplane_engine.request import Request
+
+_TICK_SECONDS = 0.25
+_CLOSING_SECONDS = 10
+"""How long a device that has failed may take to close."""
 
 
 class Worker:
@@ -20,6 +25,12 @@ class Worker:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # Orders a command against the end of the thread.
         self._stopped: TokenplaneError | None = None
+        self.failure: TokenplaneError | None = None
+        """What stopped the engine, if it was not asked to stop."""
+        self._requests: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._turn: object = None  # New for each step or command, and None while the thread sleeps.
+        self._stuck = False
+        self._ended = threading.Event()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="tokenplane-engine", daemon=True)
         self._thread.start()
@@ -27,7 +38,7 @@ class Worker:
 
     def submit(self, requests: list[Request]) -> None:
         """The requests join the queue together, so their schedule does not depend on timing."""
-        self._send(lambda: self._engine.add(requests))
+        self._send(lambda: self._engine.add(requests), requests)
 
     def cancel(self, requests: list[Request]) -> None:
         self._inbox.put(lambda: self._engine.cancel(requests))
@@ -46,40 +57,70 @@ class Worker:
         self._send(command)
         outcome.result()
 
+    def supervise(self, on_failure: Callable[[TokenplaneError], object], step_timeout: float) -> None:
+        threading.Thread(
+            target=self._watch, args=(on_failure, step_timeout), name="tokenplane-watchdog", daemon=True
+        ).start()
+
     def close(self) -> None:
         """Fail what is in flight, close the device, and wait for both."""
         atexit.unregister(self.close)
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() is self._thread:
+            return
+        while self._thread.is_alive() and not self.failure:
+            self._thread.join(_TICK_SECONDS)
+        self._thread.join(0 if self._stuck else _CLOSING_SECONDS)
 
-    def _send(self, command: Callable[[], None]) -> None:
+    def _send(self, command: Callable[[], None], requests: Iterable[Request] = ()) -> None:
         if os.getpid() != self._process:
             raise TokenplaneError("an LLM does not survive a fork: make a new one in this process")
         with self._lock:
             if self._stopped is not None:
                 raise type(self._stopped)(str(self._stopped))
+            self._requests.update(requests)
             self._inbox.put(command)
+
+    def _watch(self, on_failure: Callable[[TokenplaneError], object], step_timeout: float) -> None:
+        # It counts its own ticks, not the clock's, so that a process that was suspended is not taken for stuck.
+        tick, seen, waited = min(_TICK_SECONDS, step_timeout), None, 0.0
+        while not self._ended.wait(tick):
+            turn = self._turn
+            seen, waited = turn, waited + tick if turn is not None and turn is seen else 0.0
+            if waited >= step_timeout:
+                self._give_up(DeviceLostError(f"a step took more than the limit of {step_timeout:g} seconds"))
+        if self.failure:
+            on_failure(self.failure)
+
+    def _give_up(self, error: TokenplaneError) -> None:
+        """The engine's thread may never return, so its requests are ended from here."""
+        with self._lock:
+            self._stuck = True
+            self._stopped = self.failure = self.failure or error
+            requests = list(self._requests)
+        for request in requests:
+            request.finish(self._stopped)
+        self._inbox.put(None)
+        self._ended.set()
 
     def _serve(self) -> None:
         engine, inbox = self._engine, self._inbox
-        reason = TokenplaneError("the engine is closed")
         try:
             while True:
-                if engine.busy and inbox.empty():
-                    engine.step()
-                elif command := inbox.get():
-                    command()
-                else:
+                self._turn = None
+                if (command := engine.step if engine.busy and inbox.empty() else inbox.get()) is None:
                     break
+                self._turn = object()
+                command()
         except BaseException as error:
-            reason = as_tokenplane_error(error, "the engine stopped")
+            self.failure = self.failure or as_tokenplane_error(error, "the engine stopped")
         with self._lock:
-            self._stopped = reason
+            self._stopped = reason = self.failure or TokenplaneError("the engine is closed")
         try:
             while not inbox.empty():
                 if command := inbox.get():
                     command()
             engine.abandon(reason)
         finally:
+            self._ended.set()
             engine.close()

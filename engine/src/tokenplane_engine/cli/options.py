@@ -4,15 +4,17 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tokenplane import InvalidInputError
+from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.params import SamplingParams
 
 Model = Annotated[str, typer.Argument(help="A hub name, or a model folder.", show_default=False)]
-Command = Callable[..., None]
+Command = Callable[..., Any]
 
 
 def option_group(parameter: str, collect: Callable[..., Any]) -> Callable[[Command], Command]:
@@ -21,9 +23,9 @@ def option_group(parameter: str, collect: Callable[..., Any]) -> Callable[[Comma
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(**given: Any) -> None:
+        def run(**given: Any) -> Any:
             collected = collect(**{name: given.pop(name) for name in shared})
-            command(**given, **{parameter: collected})
+            return command(**given, **{parameter: collected})
 
         own = [p for name, p in inspect.signature(command).parameters.items() if name != parameter]
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
@@ -57,6 +59,15 @@ def _parse_speculative(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise InvalidInputError(f"--speculative is not valid JSON: {error}") from None
+
+
+def _parse_schema(text: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return read_json(Path(text))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"--json-schema is not valid JSON: {error}") from None
 
 
 def _engine(text: str, *names: str, **more: Any) -> Any:
@@ -127,8 +138,10 @@ def _sampling_params(
         list[int] | None, _sampling("Search with this many beams. Repeat it to give one width a step.")
     ] = None,
     length_penalty: Annotated[float, _sampling("A beam's score is divided by its length to this power.")] = 1.0,
+    json_schema: Annotated[str | None, _sampling("Answer in JSON of this schema.", metavar="JSON|FILE")] = None,
 ) -> SamplingParams:
     given = dict(locals())
+    given["json_schema"] = None if json_schema is None else _parse_schema(json_schema)
     given["beam_width"] = beam_width or 1
     return SamplingParams(**given)
 

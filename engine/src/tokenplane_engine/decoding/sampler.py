@@ -14,6 +14,7 @@ from tokenplane_engine.decoding.distribution import (
     stream_key,
     uniforms,
 )
+from tokenplane_engine.decoding.grammar import Constraint
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
@@ -22,13 +23,22 @@ from tokenplane_engine.scheduling.tree import Proposal
 
 class Sampler:
     def __init__(
-        self, params: SamplingParams, *, seed: int, index: int, prompt_length: int, stops: Set[int], paths: Set[Path]
+        self,
+        params: SamplingParams,
+        *,
+        seed: int,
+        index: int,
+        prompt_length: int,
+        stops: Set[int],
+        paths: Set[Path],
+        constraint: Constraint | None = None,
     ) -> None:
         """`params` has a temperature, and `paths` are those that the device runs."""
         self._params = params
         self._key = stream_key(seed, index)
         self._prompt_length = prompt_length
         self._stops = list(stops)
+        self._constraint = constraint.copy() if constraint and index else constraint
         self._greedy = not params.temperature or params.top_k == 1
         self.rule = Truncation(
             temperature=1.0 if self._greedy else min(max(params.temperature or 1, 1e-6), 1e6),
@@ -37,7 +47,7 @@ class Sampler:
             min_p=params.min_p or 0.0,
         )
         repeats = params.repetition_penalty not in (None, 1)
-        edits = repeats or params.presence_penalty or params.frequency_penalty or params.logit_bias
+        edits = repeats or params.presence_penalty or params.frequency_penalty or params.logit_bias or constraint
         wanted = Path.ARGMAX if self._greedy else Path.TOP_K
         self.path = wanted if wanted in paths and not edits and not params.beam_widths else Path.LOGITS
         """What each step must compute."""
@@ -72,7 +82,7 @@ class Sampler:
         return draw_from_candidates(ids, probabilities, self.rule, draws, lambda: results.logits(row))
 
     def edit(self, logits: Array, tokens: list[int]) -> Array:
-        """Apply the penalties, the bias and `min_tokens`, in place."""
+        """Apply the penalties, the bias, the grammar and `min_tokens`, in place."""
         params, output = self._params, tokens[self._prompt_length :]
         if (penalty := params.repetition_penalty or 1) != 1:
             seen = np.array(tokens)
@@ -82,8 +92,12 @@ class Sampler:
             logits[ids] -= params.presence_penalty + params.frequency_penalty * counts
         if params.logit_bias:
             logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        if self._constraint:
+            self._constraint.mask(logits, output)
         if len(output) < params.min_tokens:
             if len(self._stops) == len(logits):
                 raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
-            logits[self._stops] = -np.inf
+            stops, logits[self._stops] = logits[self._stops], -np.inf
+            if logits.max() == -np.inf:  # The grammar has ended, and so must the output.
+                logits[self._stops] = stops
         return logits

@@ -23,7 +23,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        sources = _sources(folder, tokenizer.settings)
+        self._sources = sources = _sources(folder, tokenizer.settings)
         if "default" not in sources:
             raise InvalidInputError(f"the model in {folder} has no chat template: give it a plain prompt instead")
         self._reads_tools = "tools" in sources.get("tool_use", sources["default"])
@@ -31,6 +31,9 @@ class ChatTemplate:
             self._templates = {name: environment.from_string(source) for name, source in sources.items()}
         except jinja2.TemplateError as error:
             raise InvalidInputError(f"the chat template in {folder} is not valid Jinja: {error}") from error
+
+    def source(self, *, with_tools: bool) -> str:
+        return self._sources.get("tool_use" if with_tools else "default", self._sources["default"])
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None, variables: Mapping[str, Any]

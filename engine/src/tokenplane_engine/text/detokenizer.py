@@ -10,8 +10,10 @@ _INCOMPLETE = "\ufffd"
 class Detokenizer:
     """Decodes a short window: the tokens that gave the last text, for context, and those since."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], shown: Sequence[int] = ()) -> None:
+        """Special tokens are left out, except for those that are `shown`."""
         self._tokenizer = tokenizer
+        self._hidden = tokenizer.special_ids.difference(shown) if shown else tokenizer.special_ids
         self._context: list[int] = []
         self._context_text = ""
         self._pending: list[int] = []
@@ -24,7 +26,7 @@ class Detokenizer:
 
     def push(self, tokens: Sequence[int], *, final: bool) -> str:
         """The new text. Part of a character is held until the rest comes, or the output ends."""
-        self._pending += (token for token in tokens if token not in self._tokenizer.special_ids)
+        self._pending += (token for token in tokens if token not in self._hidden)
         text = self._tokenizer.decode(self._context + self._pending)
         if text.endswith(_INCOMPLETE) and not final:
             return ""
