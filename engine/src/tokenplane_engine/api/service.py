@@ -1,0 +1,115 @@
+"""A model and its adapters under the names that requests use."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+
+from tokenplane import TokenplaneError, checks
+from tokenplane_engine.adapters import peft
+from tokenplane_engine.api.call import Call, Job, Json
+from tokenplane_engine.api.chat import ChatJob
+from tokenplane_engine.api.completions import CompletionJob
+from tokenplane_engine.api.errors import ApiError, as_api_error
+from tokenplane_engine.api.schema import ChatBody, CompletionBody, read_body
+from tokenplane_engine.llm import LLM
+from tokenplane_engine.loading.source import find_files
+from tokenplane_engine.params import SamplingParams
+
+BODIES: dict[str, type[ChatBody | CompletionBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+}
+ROUTES = tuple(BODIES)
+
+
+@attrs.frozen(kw_only=True)
+class ServiceConfig:
+    model: str
+    settings: Mapping[str, Any] = attrs.field(factory=dict)
+    """`LLM`'s keywords."""
+    name: str | None = None
+    """What requests call the model. None: `model` as it was given."""
+    adapters: Mapping[str, str] = attrs.field(factory=dict)
+    """Folders or hub names, by what requests call them."""
+
+    def __attrs_post_init__(self) -> None:
+        name = self.name or self.model
+        checks.require(name not in self.adapters, f"an adapter cannot have the model's own name, {name}")
+
+
+class Service:
+    """Any thread may use it. A request picks from the names that were given at the start, and never names a file."""
+
+    def __init__(self, config: ServiceConfig) -> None:
+        self.name = config.name or config.model
+        self._created = int(time.time())
+        self._adapters = {
+            name: find_files(source, "adapter", (peft.CONFIG, peft.WEIGHTS)).resolve()
+            for name, source in config.adapters.items()
+        }
+        settings = dict(config.settings)
+        if self._adapters and not settings.get("max_lora_rank"):
+            settings["max_lora_rank"] = max(map(peft.largest_rank, self._adapters.values()))
+        with ExitStack() as guard:
+            self.llm = guard.enter_context(LLM(config.model, **settings))
+            for folder in self._adapters.values():  # One that does not fit fails the start, not its first user.
+                self.llm.submit([0], SamplingParams(max_tokens=1), lora=folder).result()
+            guard.pop_all()
+
+    @property
+    def failure(self) -> TokenplaneError | None:
+        return self.llm.failure
+
+    def models(self) -> list[Json]:
+        return [self.describe(name) for name in (self.name, *self._adapters)]
+
+    def describe(self, name: str) -> Json:
+        if name != self.name and name not in self._adapters:
+            known = ", ".join([self.name, *self._adapters])
+            raise ApiError(404, f"there is no model {name!r:.80}: use one of {known}", "model", "model_not_found")
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tokenplane",
+            "parent": self.name if name in self._adapters else None,
+            "max_model_len": self.llm.max_model_len,
+        }
+
+    def submit(self, route: str, body: Any, notify: Callable[[], object] | None = None) -> Call:
+        """Start a request, or raise `ApiError`. `notify` is as in `LLM.submit`."""
+        if route not in ROUTES:
+            raise ApiError(404, f"there is no route {route!r:.80}: use {' or '.join(ROUTES)}", code="unknown_url")
+        llm, checked = self.llm, read_body(BODIES[route], body)
+        self.describe(checked.model)
+        handles = []
+        try:
+            job: Job
+            if isinstance(checked, ChatBody):
+                job = ChatJob(checked, llm.tokenizer, llm.chat_template)
+            else:
+                job = CompletionJob(checked, llm.tokenizer, llm.max_model_len)
+            with ExitStack() as guard:
+                for prompt in job.prompts:
+                    handles.append(
+                        llm.submit(prompt, job.params, lora=self._adapters.get(checked.model), notify=notify)
+                    )
+                    guard.callback(handles[-1].cancel)
+                guard.pop_all()
+        except TokenplaneError as error:
+            raise (ApiError(503, str(llm.failure)) if llm.failure else as_api_error(error)) from error
+        return Call(checked, job, handles)
+
+    def close(self) -> None:
+        self.llm.close()
+
+    def __enter__(self) -> Service:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

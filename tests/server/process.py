@@ -1,0 +1,105 @@
+"""A real `tokenplane serve` on loopback, and ways to ask it things."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+
+PATIENCE = 120
+
+
+def until(condition):
+    """Wait for `condition` to give something true, and return that."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """Its standard error goes to a file in `folder`. It is killed when its `with` block ends."""
+
+    def __init__(self, folder, model, *options, key=None, env=()):
+        self.key = key
+        self._log = folder / "server.log"
+        command = [sys.executable, "-m", "tokenplane_engine", "serve", model, "--port", 0, "--backend", "cpu"]
+        env = os.environ | dict(env) | ({"TOKENPLANE_API_KEY": key} if key else {})
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen([*map(str, (*command, "--threads", 1, *options))], stderr=log, env=env)
+
+    def __enter__(self):
+        try:
+            until(lambda: "/v1\n" in self.log or self.process.poll() is not None)
+            found = re.search(r"^Serving .* at http://127.0.0.1:(\d+)/v1$", self.log, re.MULTILINE)
+            assert found, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        self.port = int(found[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def client(self):
+        import openai
+
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=self.key or "none",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=transport,
+        )
+
+    def send(self, path, body=None, method=None, headers=()):
+        """A connection on which the request has been sent. `body` is a dict, bytes, or bytes in chunks."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        usual = {"content-type": "application/json"} | ({"authorization": f"Bearer {self.key}"} if self.key else {})
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, usual | dict(headers))
+        return connection
+
+    def ask(self, *request, **more):
+        return answer(self.send(*request, **more))
+
+    def metrics(self):
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.ask("/metrics")[1])
+        return {
+            " ".join([sample.name.removeprefix("tokenplane_"), *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def is_idle(self):
+        now = self.metrics()
+        free = now["kv_pages_free"] == now["kv_pages"] and now["adapter_pages_free"] == now["adapter_pages"]
+        return free and now["requests_in_flight"] == now["running_sequences"] == now["waiting_sequences"] == 0
+
+
+def answer(connection):
+    """(status, body): parsed JSON, a stream's list of events, or text."""
+    try:
+        response = connection.getresponse()
+        text, kind = response.read().decode(), response.getheader("content-type", "")
+    finally:
+        connection.close()
+    if kind.startswith("text/event-stream"):
+        *events, rest = text.split("\n\n")
+        assert not rest
+        assert all(event.startswith("data: ") for event in events)
+        return response.status, [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+    return response.status, json.loads(text) if kind == "application/json" else text
