@@ -32,6 +32,8 @@ class Backend:
     priority: ClassVar[int] = 0
     """`backend="auto"` takes the highest that is usable, then goes by name. The reference has 1, a tuned
     CPU backend 10, and an accelerator 100. With 0 it is only used when asked for, or if it is alone."""
+    cluster_resource: ClassVar[str | None] = None
+    """Ray's name for one of its devices, which a replica is given and sees as device 0. None: it uses the host."""
     runs_fallbacks: ClassVar[bool] = False
     """It works in host memory and may run the kernels that another backend declines."""
     Options: ClassVar[type[Any]] = _NoOptions

@@ -39,6 +39,7 @@ class CudaOptions:
 class CudaBackend(tp.Backend):
     contract_version = 1
     priority = 100
+    cluster_resource = "GPU"
     Options = CudaOptions
 
     def __init__(self, index: int, options: CudaOptions) -> None:
