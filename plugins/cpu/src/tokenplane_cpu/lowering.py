@@ -1,13 +1,14 @@
 """Turns each kernel of the catalogue into calls that add it to a native program."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
 from tokenplane import Buffer, PageTableUse, Purpose
 from tokenplane import kernels as k
-from tokenplane_cpu.native import DTYPE_CODES, AdapterPages, Batch, Cache, Pool, Program, Projection, Rows
+from tokenplane_cpu.native import DTYPE_CODES, AdapterPages, Batch, Cache, Pool, Program, Projection, Rows, StateBatch
 
 _STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV, Purpose.LORA_PAGES)
 _MAX_AXIS = 2**30  # The kernels count along an axis in 32 bits.
@@ -129,6 +130,27 @@ def _lora(program: Program, kernel: k.Lora) -> None:
     program.add("lora", _rows(kernel), described, addresses, *sizes, *buffers)
 
 
+def _states(kernel: k.StateKernel) -> tuple[Any, ...]:
+    """The batch, and the shape of a slot."""
+    batch = kernel.batch
+    return StateBatch(*_at(batch.positions, batch.starts, batch.slots), *batch.slots.shape), *kernel.state.shape[1:]
+
+
+def _causal_conv(program: Program, kernel: k.CausalConv) -> None:
+    program.add("causal_conv", *_states(kernel), *_at(kernel.x, kernel.weight, kernel.bias, kernel.state, kernel.out))
+
+
+def _gated_delta(program: Program, kernel: k.GatedDelta) -> None:
+    buffers = _at(kernel.x, kernel.a, kernel.b, kernel.a_log, kernel.dt_bias, kernel.state, kernel.out)
+    program.add("gated_delta", *_states(kernel), kernel.key_heads, *buffers)
+
+
+def _selective_scan(program: Program, kernel: k.SelectiveScan) -> None:
+    limits = kernel.dt_min, math.inf if kernel.dt_max is None else kernel.dt_max
+    buffers = _at(kernel.x, kernel.dt, kernel.a_log, kernel.dt_bias, kernel.d, kernel.state, kernel.out)
+    program.add("selective_scan", *_states(kernel), kernel.groups, *limits, *buffers)
+
+
 def _argmax(program: Program, kernel: k.Argmax) -> None:
     program.add("argmax", _rows(kernel), kernel.x.shape[1], *_at(kernel.x, kernel.out))
 
@@ -158,6 +180,9 @@ _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.TopK: _top_k,
     k.KVMove: _kv_move,
     k.Lora: _lora,
+    k.CausalConv: _causal_conv,
+    k.GatedDelta: _gated_delta,
+    k.SelectiveScan: _selective_scan,
     k.AddRmsNorm: lambda program, kernel: _norm(program, kernel.norm, kernel.add),
     k.MultiLinear: lambda program, kernel: _linears(program, *kernel.linears),
     k.GatedActivation: lambda program, kernel: _activation(program, kernel.activation, kernel.multiply.y),

@@ -39,12 +39,16 @@ class Batch(ctypes.Structure):
     _fields_ = _fields("positions starts table", "rows sequences width")
 
 
+class StateBatch(ctypes.Structure):
+    _fields_ = _fields("positions starts slots", "sequences")
+
+
 class AdapterPages(ctypes.Structure):
     _fields_ = _fields("slots ranks scales", "dtype modules slot_width block_slots last_block_slots")
 
 
 _TYPES: dict[str, Any] = {
-    "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages),
+    "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages), "S": POINTER(StateBatch),
     "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch),
 }  # fmt: skip
 # Each function's arguments, a letter each.
@@ -54,7 +58,8 @@ _SIGNATURES = {
     "add_linear": "pRpJi", "add_sum": "pRippp", "add_product": "pRippp", "add_activation": "pRiippp",
     "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiiippppp", "add_argmax": "pRipp",
     "add_top_k": "pRiipppp", "add_kv_write": "pCBipp", "add_attention": "pCBiifpppi",
-    "add_kv_move": "pRCpp", "add_lora": "pRApiiipppp",
+    "add_kv_move": "pRCpp", "add_lora": "pRApiiipppp", "add_causal_conv": "pSiippppp",
+    "add_gated_delta": "pSiiiippppppp", "add_selective_scan": "pSiiiiffppppppp",
     "add_read_probe": "piiiipp", "add_arithmetic_probe": "piipp",
 }  # fmt: skip
 
