@@ -14,6 +14,7 @@ TARGETS = (80, 90, 100, 120)
 # By default the products are compiled for every card, and one variant of each other kernel for sm_90. The rest is slow.
 EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64"
 ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16.*RAGGED=0|attention.*Bfloat16 HEAD=64|box.*RANK=4 IM2COL=1"
+ON_HOPPER += r"|causal_conv.*TAPS=4|recurrence.*LENGTH=128"
 
 QUANTIZED = ("matvec", "matmul", "dequantize_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
@@ -34,6 +35,9 @@ def meant(function, macros, target):
         "multiply_in_registers": [product],
         "dequantize_rows": [WIDE_STORE],
         "rope_and_write": [],
+        "causal_conv": [WIDE_LOAD, WIDE_STORE],
+        "gated_delta": [r"LDG\.E\S*\.64", r"STG\.E\S*\.64", r"LDS\.128", "SHFL"],
+        "selective_scan": [WIDE_LOAD, WIDE_STORE, r"LDS\.128", "SHFL"],
         **dict.fromkeys(("copy_rows", "elementwise", "rms_norm", "move_slots", "lora_expand"), (WIDE_LOAD, WIDE_STORE)),
         **dict.fromkeys(("argmax", "top_k", "lora_shrink", "read_memory"), (WIDE_LOAD,)),
     }[function]

@@ -123,6 +123,11 @@ void add_floats(Opcodes& table) {
   table["setp.gtu.f32"] = of([](float a, float b) { return !(a <= b); });
   table["setp.geu.f32"] = of([](float a, float b) { return !(a < b); });
   table["add.f32"] = of([](float a, float b) { return a + b; });
+  table["add.rz.f32"] = of([](float a, float b) {
+    const float nearest = a + b, of_b = nearest - a, lost = (a - (nearest - of_b)) + (b - of_b);
+    if (std::isinf(nearest) && std::isfinite(a) && std::isfinite(b)) return std::nextafter(nearest, 0.0f);
+    return double{lost} * nearest < 0 ? std::nextafter(nearest, 0.0f) : nearest;
+  });
   table["sub.f32"] = of([](float a, float b) { return a - b; });
   table["mul.f32"] = of([](float a, float b) { return a * b; });
   table["fma.rn.f32"] = of([](float a, float b, float c) { return std::fma(a, b, c); });

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenplane import kernels
 from tokenplane_cuda.launches import Call
-from tokenplane_cuda.planning import attention, linear, lora, rowwise, selection
+from tokenplane_cuda.planning import attention, linear, lora, recurrent, rowwise, selection
 from tokenplane_cuda.planning.site import Site
 
 PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
@@ -25,6 +25,9 @@ PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
     kernels.PagedAttention: attention.paged_attention,
     kernels.KVMove: attention.kv_move,
     kernels.Lora: lora.lora,
+    kernels.CausalConv: recurrent.causal_conv,
+    kernels.GatedDelta: recurrent.recurrence,
+    kernels.SelectiveScan: recurrent.recurrence,
     kernels.Argmax: selection.argmax,
     kernels.TopK: selection.top_k,
 }
