@@ -66,7 +66,8 @@ def test_following_the_guide_earns_native(tmp_path, monkeypatch):
 def test_the_hook_reference_names_every_hook_kernel_field_and_capability():
     reference = (ROOT / "docs/hooks.md").read_text(encoding="utf-8")
     hooks = [name for name, member in vars(hookspecs).items() if hasattr(member, "tokenplane_spec")]
-    values = (*kernels.BASIC, *kernels.FUSED, kernels.PagedBatch, tp.Capabilities, tp.BufferSpec, tp.L2Policy, tp.Step)
+    batches = (kernels.PagedBatch, kernels.StateBatch)
+    values = (*kernels.BASIC, *kernels.FUSED, *batches, tp.Capabilities, tp.BufferSpec, tp.L2Policy, tp.Step)
     names = {*hooks, *(kernel.__name__ for kernel in values), *(name for v in values for name in attrs.fields_dict(v))}
     assert len(hooks) > 20
     assert [name for name in sorted(names) if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", reference)] == []

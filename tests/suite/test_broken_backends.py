@@ -13,6 +13,7 @@ from tests.suite.backends import (  # noqa: F401  (each adds to BROKEN)
     broken_page_tables,
     broken_paged,
     broken_quantized,
+    broken_recurrent,
     broken_traces,
     sound,
 )
@@ -92,6 +93,7 @@ def test_the_lowest_declared_precision_does_not_hide_an_error_of_a_tenth(kind):
 
     file = {"Embedding": "lookups", "Gather": "lookups", "RmsNorm": "norm", "Linear": "linear", "Rope": "rope"}
     file |= {"KVWrite": "kv_write", "PagedAttention": "attention", "KVMove": "tree", "Lora": "lora"}
+    file |= dict.fromkeys(("CausalConv", "GatedDelta", "SelectiveScan"), "recurrent")
     report = run_suite(Inflating, f"kernels/test_{file.get(kind.__name__, 'elementwise')}.py", stop_at_failure=True)
     (message,) = failures(report).values()
     assert message.startswith(f"rule: {kind.__name__} gives")

@@ -3,13 +3,14 @@
 import pytest
 
 from tests.suite.in_process import all_cases, run_suite
+from tokenplane_conformance.running.catalogue import FEATURES
 
 
 @pytest.mark.parametrize(
     ("backend", "features"),
     [
-        ("reference", {"dense", "int8", "int4", "lora", "tree"}),
-        ("cpu", {"dense", "int8", "int4", "lora", "tree"}),
+        ("reference", FEATURES),
+        ("cpu", FEATURES),
         ("torch", {"dense", "lora", "tree"}),
     ],
 )

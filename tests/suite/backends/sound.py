@@ -120,7 +120,8 @@ class Tiled(Plain):
 
     @hookimpl
     def supports(self, kernel):
-        return not (kernel.decompose() or kernel.feature in ("lora", "tree") or isinstance(kernel, kernels.TopK))
+        lacking = kernel.feature in ("lora", "tree", "recurrent") or isinstance(kernel, kernels.TopK)
+        return not (lacking or kernel.decompose())
 
     def compute(self, kernel):
         self._compiled.add(kernel)

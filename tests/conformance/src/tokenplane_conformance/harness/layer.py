@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenplane import Buffer, Purpose, Trace, kernels
+from tokenplane import Buffer, Purpose, Trace, hookimpl, kernels
 from tokenplane_conformance.harness.pages import Batch, Pool, Span
 from tokenplane_conformance.harness.rig import Rig
 
@@ -94,6 +94,22 @@ class LayerStep:
         kept = rig.rng.permutation(batch.live_rows())[: batch.sequences]
         rig.write(self._kept, np.pad(kept, (0, batch.sequences - len(kept))))
         rig.write(self._live_kept, [len(kept)])
+
+
+class AddsOnTheHost:
+    """An extension that takes one kind of kernel, as a fallback would."""
+
+    @hookimpl
+    def supports(self, kernel: kernels.Kernel) -> bool | None:
+        return isinstance(kernel, kernels.Add) or None
+
+    @hookimpl
+    def launch(self, kernel: kernels.Kernel) -> bool | None:
+        if not isinstance(kernel, kernels.Add):
+            return None
+        device = kernel.out.device
+        device.write(kernel.out, device.read(kernel.x).astype(np.float32) + device.read(kernel.y).astype(np.float32))
+        return True
 
 
 def capture(rig: Rig, *steps: Sequence[kernels.Kernel]) -> list[Trace]:

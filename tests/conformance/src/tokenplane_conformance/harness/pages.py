@@ -113,13 +113,12 @@ class Pool:
         return self.span(first, rows, self.random(stored), self.random(stored))
 
 
-class Batch:
-    """The input buffers of one padded shape, which `load` fills again and again."""
+class RowLayout:
+    """The rows of one padded shape, laid out as the backend declares."""
 
-    def __init__(self, pool: Pool, counts: Sequence[int], *, decode: bool) -> None:
-        """`counts` are the most rows that each sequence will have."""
-        self._pool, self._rig = pool, pool.rig
-        rig, capabilities = pool.rig, pool.rig.capabilities
+    def __init__(self, rig: Rig, counts: Sequence[int], longest: int, *, decode: bool) -> None:
+        """`counts` are the most rows that each sequence will have, and positions are below `longest`."""
+        self._rig, capabilities = rig, rig.capabilities
         self.sequences = padded(len(counts), capabilities.decode_batch_sizes) if decode else len(counts)
         if decode:
             self._share = 1
@@ -129,34 +128,20 @@ class Batch:
             aligned = max(counts) + -max(counts) % capabilities.chunk_alignment
             self._share = padded(aligned, capabilities.prefill_lengths)
         self.rows = self._share * self.sequences or padded(rig.rows(sum(counts) + 2), capabilities.prefill_lengths)
-        self.positions = rig.indices(np.full(self.rows, -1), range(-1, pool.capacity), "positions")
+        self.positions = rig.indices(np.full(self.rows, -1), range(-1, longest), "positions")
         self.live = rig.live(0, self.rows)
-        self._starts = rig.indices(np.zeros(self.sequences + 1), range(self.rows + 1), "starts")
-        self.write = self._batch(PageTableUse.DECODE if decode else PageTableUse.PREFILL_WRITE)
-        self.read = self.write if decode else self._batch(PageTableUse.PREFILL_READ)
+        self.starts = rig.indices(np.zeros(self.sequences + 1), range(self.rows + 1), "starts")
 
-    def load(self, spans: Sequence[Span]) -> None:
-        rig, pool = self._rig, self._pool
-        spans = [*spans, *[IDLE] * (self.sequences - len(spans))]
-        starts = np.cumsum([0, *(self._share or span.rows for span in spans)])
+    def place(self, chunks: Sequence[tuple[int, int]]) -> None:
+        """Write the positions for each sequence's (first position, rows). Sequences past those are idle."""
+        chunks = [*chunks, *[(0, 0)] * (self.sequences - len(chunks))]
+        starts = np.cumsum([0, *(self._share or rows for _, rows in chunks)])
         positions = np.full(self.rows, -1)
-        # Past a sequence's own blocks are stale ids, as a careless caller would leave them.
-        blocks = rig.rng.integers(0, pool.spare.start, (self.sequences, pool.layout.raw_capacity_width), np.int32)
-        for sequence, (start, span) in enumerate(zip(starts, spans, strict=False)):
-            positions[start : start + span.rows] = range(span.first, span.first + span.rows)
-            blocks[sequence, : len(span.blocks)] = span.blocks
-        rig.write(self.positions, positions)
-        rig.write(self._starts, starts)
-        rig.write(self.live, [np.flatnonzero(positions >= 0).max(initial=-1) + 1])
-        for batch in dict.fromkeys((self.write, self.read)):
-            request = tp.PageTableRequest(
-                use=batch.use,
-                layout=pool.layout,
-                blocks=blocks,
-                first_positions=np.array([span.first for span in spans], np.int32),
-                lengths=np.array([span.first + span.rows for span in spans], np.int32),
-            )
-            rig.write(batch.table, filled_table(rig.device, request, pool.spare))
+        for start, (first, rows) in zip(starts, chunks, strict=False):
+            positions[start : start + rows] = range(first, first + rows)
+        self._rig.write(self.positions, positions)
+        self._rig.write(self.starts, starts)
+        self._rig.write(self.live, [np.flatnonzero(positions >= 0).max(initial=-1) + 1])
 
     def live_rows(self) -> Array:
         return np.flatnonzero(self._rig.contents(self.positions) >= 0)
@@ -166,6 +151,34 @@ class Batch:
         whole = np.full((self.rows, data[0].size if len(data) else data.shape[1]), np.nan)
         whole[self.live_rows()] = data.reshape(len(data), whole.shape[1])
         return self._rig.buffer(whole, name=name)
+
+
+class Batch(RowLayout):
+    """The input buffers of one padded shape, which `load` fills again and again."""
+
+    def __init__(self, pool: Pool, counts: Sequence[int], *, decode: bool) -> None:
+        super().__init__(pool.rig, counts, pool.capacity, decode=decode)
+        self._pool = pool
+        self.write = self._batch(PageTableUse.DECODE if decode else PageTableUse.PREFILL_WRITE)
+        self.read = self.write if decode else self._batch(PageTableUse.PREFILL_READ)
+
+    def load(self, spans: Sequence[Span]) -> None:
+        rig, pool = self._rig, self._pool
+        spans = [*spans, *[IDLE] * (self.sequences - len(spans))]
+        self.place([(span.first, span.rows) for span in spans])
+        # Past a sequence's own blocks are stale ids, as a careless caller would leave them.
+        blocks = rig.rng.integers(0, pool.spare.start, (self.sequences, pool.layout.raw_capacity_width), np.int32)
+        for sequence, span in enumerate(spans):
+            blocks[sequence, : len(span.blocks)] = span.blocks
+        for batch in dict.fromkeys((self.write, self.read)):
+            request = tp.PageTableRequest(
+                use=batch.use,
+                layout=pool.layout,
+                blocks=blocks,
+                first_positions=np.array([span.first for span in spans], np.int32),
+                lengths=np.array([span.first + span.rows for span in spans], np.int32),
+            )
+            rig.write(batch.table, filled_table(rig.device, request, pool.spare))
 
     def kv_write(self, keys: Buffer, values: Buffer) -> kernels.KVWrite:
         pool = self._pool
@@ -195,7 +208,7 @@ class Batch:
     def _batch(self, use: PageTableUse) -> kernels.PagedBatch:
         empty = np.zeros((self.sequences, self._pool.layout.width(use)))
         table = self._rig.indices(empty, range(-1, self._pool.spare.stop), f"{use.value} table")
-        return kernels.PagedBatch(positions=self.positions, starts=self._starts, table=table, use=use)
+        return kernels.PagedBatch(positions=self.positions, starts=self.starts, table=table, use=use)
 
 
 def fitted(capabilities: tp.Capabilities, chunks: Sequence[tuple[int, int]], *, decode: bool) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.oracle.estimate import Estimate
 from tokenplane_conformance.oracle.page_tails import open_page_tails
 from tokenplane_conformance.oracle.precision import Precision
-from tokenplane_conformance.oracle.step import check_step
+from tokenplane_conformance.oracle.step import DEFINITIONS, check_step
 from tokenplane_conformance.rules import NotDeclared, RuleBroken, expect
 
 INTEGER_POISON = -0x5A5A5A5A
@@ -119,6 +119,11 @@ class Rig:
         return data
 
     # Running and checking
+
+    def expected(self, kernel: kernels.Kernel) -> dict[Buffer, Estimate]:
+        """What a basic kernel would give if it ran now."""
+        with np.errstate(all="ignore"):
+            return DEFINITIONS[type(kernel)][0](kernel, self._state, self.precision)
 
     def run(self, *step: kernels.Kernel) -> None:
         for kernel in step:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tokenplane import Array, Buffer, Purpose, kernels
-from tokenplane_conformance.oracle import attention, dense, lora
+from tokenplane_conformance.oracle import attention, dense, lora, recurrent
 from tokenplane_conformance.oracle.estimate import Estimate, Results, State
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.rules import RuleBroken
 
+CACHES = (Purpose.PAGED_KV, Purpose.RECURRENT_STATE, Purpose.CONV_STATE)
 DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], Results], str]] = {
     kernels.Embedding: (dense.embedding, "out[r] = table[ids[r]]"),
     kernels.Gather: (dense.gather, "out[r] = x[indices[r]]"),
@@ -26,6 +27,12 @@ DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], 
     kernels.PagedAttention: (attention.paged_attention, "softmax(scale * q @ K.T) @ V over the visible positions"),
     kernels.KVMove: (attention.kv_move, "each live source slot in its target, in order, and no other change"),
     kernels.Lora: (lora.lora, "out = base + scale * (A @ x) @ B, with each row's own adapter"),
+    kernels.CausalConv: (recurrent.causal_conv, "silu(last inputs . weight + bias), with those left in the slot"),
+    kernels.GatedDelta: (recurrent.gated_delta, "the gated delta rule, once for each live row, from its slot's state"),
+    kernels.SelectiveScan: (
+        recurrent.selective_scan,
+        "Mamba-2's update, once for each live row, from its slot's state",
+    ),
 }
 
 
@@ -71,7 +78,7 @@ def check_step(
                 raise WrongResult(str(error), part) from None
             settled[buffer] = Estimate(actual, np.where(np.isinf(estimate.slack), np.inf, 0.0))
             # A fused step may hand on a result from before it was rounded, but never from before the cache.
-            unrounded = 0.0 if buffer.spec.purpose is Purpose.PAGED_KV else ROUNDOFF[buffer.dtype]
+            unrounded = 0.0 if buffer.spec.purpose in CACHES else ROUNDOFF[buffer.dtype]
             size = np.abs(np.where(np.isinf(estimate.slack), 0, np.nan_to_num(estimate.value)))
             state[buffer] = Estimate(actual, settled[buffer].slack + unrounded * size)
     state.update(settled)

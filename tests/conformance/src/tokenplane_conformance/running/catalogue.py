@@ -13,7 +13,7 @@ FAMILIES = {
     "models": "Whole models",
 }
 """The folders of the suite."""
-FEATURES = ("dense", "int8", "int4", "lora", "tree")
+FEATURES = ("dense", "int8", "int4", "lora", "tree", "recurrent")
 """A test belongs to the feature set that it is marked with, and else to the first."""
 STATUSES = ("passed", "failed", "unsupported", "fell_back", "not_run")
 

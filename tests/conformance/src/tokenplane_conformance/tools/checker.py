@@ -7,8 +7,9 @@ import numpy as np
 
 import tokenplane as tp
 from tokenplane import Array, Buffer, Purpose, hookimpl, kernels
-from tokenplane_conformance.oracle.step import basic_kernels
+from tokenplane_conformance.oracle.step import CACHES, basic_kernels
 from tokenplane_conformance.tools.page_ledger import CheckError, PageLedger, kernel_name
+from tokenplane_conformance.tools.state_ledger import StateLedger
 
 Wrapper = Generator[None, Any, Any]
 Rows = tuple[Buffer, range]
@@ -19,6 +20,7 @@ class Checker:
 
     def __init__(self) -> None:
         self._pages = PageLedger()
+        self._states = StateLedger()
         self._padding: dict[Buffer, Array] = {}  # For each buffer that has a value, its rows that are undefined.
         self._copies: list[tuple[Any, Rows, Rows]] = []  # Event, source and target of those in flight.
         self._steps: dict[int, tp.Step] = {}  # By the identity of the backend's record.
@@ -37,6 +39,7 @@ class Checker:
         result = yield  # The buffer is freed even if that was a mistake.
         self._padding.pop(buffer, None)
         self._pages.forget(buffer)
+        self._states.forget(buffer)
         self._use(f"freeing {buffer}", writes=[_whole(buffer)])
         return result
 
@@ -56,8 +59,10 @@ class Checker:
         read = source, range(source_start, source_start + count)
         written = target, range(target_start, target_start + count)
         self._use(f"copying {source}", reads=[read], writes=[written])
+        positions = self._states.positions(*read)
         event = yield
         self._note_written(target, target_start, count)
+        self._states.note(*written, positions)
         if stream is not None and event is not True:
             self._copies.append((event, read, written))
         return event
@@ -132,6 +137,7 @@ class Checker:
         if not self._launching:  # A fallback moves its data with writes.
             self._padding.setdefault(buffer, np.zeros(buffer.shape[0], bool))[start : start + count] = False
             self._pages.trust(buffer, range(start, start + count))
+            self._states.note(buffer, range(start, start + count))
 
     def _checked(self, kernel: kernels.Kernel) -> Wrapper:
         reads = [_whole(buffer) for buffer in kernel.reads if buffer.spec.purpose is not Purpose.LORA_PAGES]
@@ -147,6 +153,8 @@ class Checker:
                 self._pages.admit(part, self._device.read)
             elif isinstance(part, kernels.KVMove):
                 self._pages.move(part, self._device.read)
+            elif isinstance(part, kernels.StateKernel):
+                self._states.admit(part, self._device.read)
         self._launching = True
         try:
             result = yield
@@ -178,6 +186,11 @@ class Checker:
         padding = np.zeros(rows, bool)
         if isinstance(kernel, kernels.PagedAttention):
             return np.asarray(read(kernel.batch.positions) < 0)
+        if isinstance(kernel, kernels.StateKernel):
+            batch, padding = kernel.batch, ~padding
+            for _, live, _ in batch.spans(read(batch.positions), read(batch.starts), read(batch.slots)):
+                padding[live] = False
+            return padding
         if isinstance(kernel, kernels.Rope):
             padding |= read(kernel.positions) < 0
         if isinstance(kernel, kernels.RowKernel) and kernel.live is not None:
@@ -190,7 +203,7 @@ class Checker:
 
 
 def _is_cache(buffer: Buffer) -> bool:
-    return buffer.spec.purpose is Purpose.PAGED_KV
+    return buffer.spec.purpose in CACHES
 
 
 def _whole(buffer: Buffer) -> Rows:

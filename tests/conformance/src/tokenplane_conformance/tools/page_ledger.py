@@ -21,6 +21,17 @@ def kernel_name(kernel: kernels.Kernel) -> str:
     return f"{type(kernel).__name__} {kernel.label}".rstrip()
 
 
+def check_rows(name: str, positions: Array, starts: Array) -> None:
+    """The rules that every batch keeps."""
+    if (np.diff(starts) < 0).any():
+        raise CheckError(f"{name}: starts must never fall, but are {starts.tolist()}")
+    expected = np.full(len(positions), -1)
+    for _, rows, first in kernels.PagedBatch.spans(positions, starts):
+        expected[rows] = np.arange(first, first + rows.stop - rows.start)
+    if (expected != positions).any():
+        raise CheckError(f"{name}: a sequence's rows must be consecutive positions, then -1: {positions.tolist()}")
+
+
 class PageLedger:
     def __init__(self) -> None:
         self._slots: dict[Buffer, dict[int, Array]] = defaultdict(dict)
@@ -43,16 +54,9 @@ class PageLedger:
         """Check the kernel's batch and the slots that it reads, and note those that it writes."""
         batch, size, name = kernel.batch, kernel.key_cache.shape[2], kernel_name(kernel)
         positions, starts, table = read(batch.positions), read(batch.starts), read(batch.table)
-        if (np.diff(starts) < 0).any():
-            raise CheckError(f"{name}: starts must never fall, but are {starts.tolist()}")
-        expected = np.full(len(positions), -1)
+        check_rows(name, positions, starts)
         writers: dict[int, int] = {}
-        spans = list(batch.spans(positions, starts))
-        for _, rows, first in spans:
-            expected[rows] = np.arange(first, first + rows.stop - rows.start)
-        if (expected != positions).any():
-            raise CheckError(f"{name}: a sequence's rows must be consecutive positions, then -1: {positions.tolist()}")
-        for sequence, rows, first in spans:
+        for sequence, rows, first in batch.spans(positions, starts):
             count, writes = rows.stop - rows.start, isinstance(kernel, kernels.KVWrite)
             window = getattr(kernel, "window", None) or first + 1
             used = np.arange(first if writes else max(0, first + 1 - window), first + count)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tokenplane import Purpose, hookimpl, kernels
-from tokenplane_conformance.harness.layer import Layer, LayerStep, capture
-from tokenplane_conformance.harness.pages import IDLE, Span, fitted
+from tokenplane import Purpose, kernels
+from tokenplane_conformance.harness.layer import AddsOnTheHost, Layer, LayerStep, capture
+from tokenplane_conformance.harness.pages import IDLE, Span, fitted, head_size_near
 from tokenplane_conformance.harness.scenes import after_write, stage
 
 each_storage = pytest.mark.parametrize("scratch", [False, True], ids=["persistent", "scratch"])
@@ -129,6 +129,32 @@ def test_a_replay_reads_the_present_weights(rig):
     advance(rig, step, trace, spans)
 
 
+def test_a_replay_reads_the_weight_that_was_last_copied_in(rig):
+    head, *others = (rig.weight(rig.normal(96, 64)) for _ in range(3))
+    step = [kernels.Linear(x=rig.buffer(rig.normal(1, 64)), weight=head, out=rig.output(1, 96))]
+    (trace,) = capture(rig, step)
+    for other in (*others, others[0]):
+        rig.device.replay(trace)  # It may still be queued when the copy comes.
+        rig.device.copy(other, head)
+        rig.note(head, rig.contents(other))
+        rig.replay(trace, step)
+
+
+@pytest.mark.parametrize("rotated", [1, 0.25], ids=["whole", "partial"])
+def test_a_replay_reads_rotary_tables_that_are_activations(rig, rotated):
+    """With positions on several axes, the host gives each row its own angles."""
+    size, rows = head_size_near(rig.capabilities, 64), rig.rows(5)
+    cos, sin = (rig.buffer(np.zeros((rows, max(1, int(size * rotated) // 2))), name=name) for name in ("cos", "sin"))
+    x, positions = rig.buffer(rig.normal(rows, 2 * size)), rig.indices(np.arange(rows), range(-1, rows), "positions")
+    step = [kernels.Rope(x=x, positions=positions, cos=cos, sin=sin, head_size=size, out=rig.output(*x.shape))]
+    (trace,) = capture(rig, step)
+    for count in (rows, rows, 1):
+        angles = rig.rng.uniform(0, 2 * np.pi, (count, cos.shape[1]))
+        rig.write(cos, np.cos(angles))
+        rig.write(sin, np.sin(angles))
+        rig.replay(trace, step)
+
+
 @pytest.mark.tree
 def test_a_replay_reads_the_present_mask(rig):
     pool, batch, _ = stage(rig, "prefill_continued", after_write)
@@ -138,22 +164,6 @@ def test_a_replay_reads_the_present_mask(rig):
     for _ in range(2):
         rig.write(mask, rig.rng.integers(0, 2, mask.shape))
         rig.replay(trace, step)
-
-
-class AddsOnTheHost:
-    """An extension that takes one kind of kernel, as a fallback would."""
-
-    @hookimpl
-    def supports(self, kernel):
-        return isinstance(kernel, kernels.Add) or None
-
-    @hookimpl
-    def launch(self, kernel):
-        if not isinstance(kernel, kernels.Add):
-            return None
-        device = kernel.out.device
-        device.write(kernel.out, device.read(kernel.x).astype(np.float32) + device.read(kernel.y).astype(np.float32))
-        return True
 
 
 def test_scratch_crosses_a_kernel_that_splits_the_trace(rig):
