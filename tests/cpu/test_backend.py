@@ -1,12 +1,16 @@
 """What is particular to the cpu backend. The conformance suite covers the contract."""
 
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import tokenplane as tp
 from tokenplane import kernels
+from tokenplane_conformance.harness.claim import Claim
+from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.harness.states import Recurrence
 from tokenplane_cpu.native import ISAS, Program, usable_isas
 
 
@@ -70,6 +74,20 @@ def test_a_table_with_padding_where_a_block_belongs_touches_nothing():
         device.launch(kernels.KVWrite(keys=new, values=new, key_cache=keys, value_cache=values, batch=batch))
         assert (device.read(keys) == 1).all()
         assert (device.read(values) == 1).all()
+
+
+@pytest.mark.parametrize("isa", usable_isas())
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("conv", (700, 4)), ("delta", (2, 24, 150, 1)), ("scan", (2, 90, 120, 1))], ids=str
+)
+def test_a_recurrence_has_the_same_bits_on_any_number_of_threads(isa, kind, shape):
+    results = set()
+    for threads in (1, 5):
+        with closing(Claim("cpu", {"isa": isa, "threads": threads})) as claim:
+            rig = Rig(claim, [0])
+            kernel = Recurrence(rig, kind, shape, slots=1).run([(3, 19)]).kernel
+            results.add(rig.contents(kernel.out)[:19].tobytes() + rig.contents(kernel.state).tobytes())
+    assert len(results) == 1
 
 
 def test_a_trace_replays_as_one_native_call(monkeypatch):

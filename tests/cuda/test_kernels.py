@@ -7,6 +7,7 @@ import pytest
 import tokenplane as tp
 from tests.cuda.steps import attention, linear
 from tokenplane import Purpose, kernels
+from tokenplane_conformance.harness.states import Recurrence
 from tokenplane_cuda.cards import Card
 from tokenplane_cuda.planning import PLANNERS
 
@@ -107,6 +108,24 @@ def test_adapters_in_more_blocks_than_one_launch_takes(open_rig):
     rig.run(kernels.Lora(x=x, base=base, choices=choices, pages=pages, module=0, out=rig.output(5, 24)))
 
 
+@pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("conv", (261, 4)), ("delta", (2, 128, 37, 1)), ("scan", (2, 37, 128, 1))], ids=str
+)
+def test_the_recurrences_round_nothing_to_16_bits_but_their_output(open_rig, kind, shape, dtype):
+    rig = open_rig()
+    rig.capabilities = attrs.evolve(rig.capabilities, activation_dtype=dtype)
+    rig.precision = attrs.evolve(rig.precision, activation_dtype="float32")
+    Recurrence(rig, kind, shape, slots=2).run([(3, 18), (0, 2)])
+
+
+@pytest.mark.parametrize("taps", [4, 16])
+def test_a_convolution_in_segments_that_end_anywhere(open_rig, taps):
+    rig = open_rig()
+    step = Recurrence(rig, "conv", (5, taps)).run([(9, 33), (0, 200), (2, 32), (1, 67)])
+    assert plan(rig, step.kernel)[0].grid == (4, 1, 10)
+
+
 def test_the_grids_of_a_1b_model_fill_a_large_card_at_batch_1(open_rig):
     rig = open_rig()
     count = rig.device.backend._session.card.multiprocessors
@@ -124,5 +143,9 @@ def test_values_past_a_kernels_limits_are_declined(open_rig):
     wide = attrs.evolve(linear(rig, 2, 8, 8), x=rig.buffer(np.ones((2, 8)), dtype="float32"))
     outputs = {"out": rig.output(1, 1025, dtype="int32"), "probabilities": rig.output(1, 1025, dtype="float32")}
     many = kernels.TopK(x=rig.output(1, 2000), temperatures=rig.buffer([1], Purpose.INPUT, "float32"), **outputs)
-    for kernel in (wide, many, attention(rig, [(3, 1)], group=1, head_size=264)):
+    layers = (
+        Recurrence(rig, *each) for each in (("conv", (1, 17)), ("delta", (1, 257, 1, 1)), ("scan", (1, 1, 257, 1)))
+    )
+    states = [layer.step(layer.turns([(0, 1)], decode=True), decode=True).kernel for layer in layers]
+    for kernel in (wide, many, attention(rig, [(3, 1)], group=1, head_size=264), *states):
         assert not rig.device.supports(kernel)

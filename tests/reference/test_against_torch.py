@@ -12,6 +12,8 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
+from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
+from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_update, torch_chunk_gated_delta_rule
 
 from tokenplane import Purpose, QuantFormat, kernels
 from tokenplane_conformance.harness.claim import Claim
@@ -19,8 +21,10 @@ from tokenplane_conformance.harness.layer import rotary_tables
 from tokenplane_conformance.harness.pages import Batch, Pool
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.harness.states import Recurrence
+from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_model import TinyModel
-from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
+from tokenplane_conformance.oracle.decoder import Noise
 
 
 @pytest.fixture
@@ -127,9 +131,45 @@ def test_argmax_and_top_k(rig):
     assert_holds(probabilities, expected.values)
 
 
-@pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 11), ("qwen2", None), ("qwen3", None)])
-def test_the_suites_decoder_equals_transformers(rig, tmp_path, family, window):
-    model = TinyModel(rig, family, dtype="float32", window=window)
+def advanced(rig, kind, shape, **fields):
+    """A kernel that has run 11 rows of one sequence, its inputs as float32 tensors, and the state before it."""
+    layer = Recurrence(rig, kind, shape, slots=1, **fields)
+    step = layer.step(layer.turns([(5, 11)], decode=False), decode=False)
+    before = tensor(layer.state).float()
+    rig.run(step.kernel)
+    return step.kernel, [tensor(getattr(step.kernel, name))[None, :11].float() for name in layer.widths], before
+
+
+def assert_advanced(k, out, state):
+    torch.testing.assert_close(tensor(k.out)[:11], out.reshape(11, -1).double(), rtol=1e-4, atol=1e-5)
+    assert_holds(k.state, state)
+
+
+def test_causal_conv(rig):
+    k, (x,), state = advanced(rig, "conv", (10, 4))
+    out = causal_conv1d_update(x.mT, state, tensor(k.weight).float(), tensor(k.bias).float(), activation="silu")
+    assert_advanced(k, out.mT, state)
+
+
+def test_gated_delta_equals_the_chunked_form(rig):
+    k, (x, a, b), before = advanced(rig, "delta", (6, 7, 5, 2))
+    heads = (part.unflatten(-1, (count, -1)) for part, count in zip(x.split([14, 14, 30], -1), (2, 2, 6), strict=True))
+    g = -tensor(k.a_log).exp() * functional.softplus(a + tensor(k.dt_bias))
+    options = {"chunk_size": 4, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    assert_advanced(k, *torch_chunk_gated_delta_rule(*heads, g, b.sigmoid(), initial_state=before, **options))
+
+
+def test_selective_scan_equals_the_chunked_form(rig):
+    k, (x, dt), before = advanced(rig, "scan", (6, 5, 7, 2), dt_min=0.2, dt_max=1.5)
+    u, b, c = (part.unflatten(-1, (n, -1)) for part, n in zip(x.split([30, 14, 14], -1), (6, 2, 2), strict=True))
+    a_log, bias, d = (tensor(buffer).float() for buffer in (k.a_log, k.dt_bias, k.d))
+    options = {"dt_softplus": True, "dt_limit": (0.2, 1.5), "return_final_states": True}
+    assert_advanced(k, *mamba2_chunk_scan(u, dt, -a_log.exp(), b, c, 4, d, bias, initial_states=before, **options))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", *HYBRIDS])
+def test_the_suites_decoder_equals_transformers(rig, tmp_path, family):
+    model = HYBRIDS.get(family, TinyModel)(rig, family, dtype="float32", window=11 if family == "mistral" else None)
     model.save(tmp_path)
     tokens = model.tokens(40)
     theirs = AutoModelForCausalLM.from_pretrained(
@@ -137,4 +177,4 @@ def test_the_suites_decoder_equals_transformers(rig, tmp_path, family, window):
     )
     with torch.no_grad():
         expected = theirs(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
-    np.testing.assert_allclose(log_probabilities(model.config, model.weights, tokens, Noise()), expected, atol=1e-4)
+    np.testing.assert_allclose(model.oracle(model.config, model.weights, tokens, Noise()), expected, atol=1e-4)

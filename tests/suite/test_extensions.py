@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.core.fakes import paged_batch, put
+from tests.core.fakes import indices, paged_batch, put
 from tests.suite.backends import sound
 from tokenplane import PageTableUse, Purpose, hookimpl, kernels
+from tokenplane_conformance.tools.comparison import KernelJudge
 from tokenplane_engine import LLM, SamplingParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -86,6 +87,60 @@ def test_a_page_that_is_read_after_another_sequence_took_it(device):
 def test_indices_that_are_in_bounds_but_wrong(device, positions, starts, table, named):
     with refused(named):
         Cache(device).write(positions, starts, table)
+
+
+class Slots:
+    """Three slots of a convolution that adds its last two inputs."""
+
+    def __init__(self, device):
+        self.device = device
+        self.state = device.allocate(tp.BufferSpec(shape=(3, 1, 2), purpose=Purpose.CONV_STATE))
+
+    def kernel(self, positions, slots):
+        device, count = self.device, len(slots)
+        batch = kernels.StateBatch(
+            positions=indices(device, positions, range(-1, 9)),
+            starts=indices(device, np.arange(count + 1), range(count + 1)),
+            slots=indices(device, slots, range(-1, 3)),
+        )
+        x, out = put(device, np.full((count, 1), 30)), put(device, np.full((count, 1), np.nan))
+        weight = put(device, [[1, 1]], Purpose.CONSTANT)
+        return kernels.CausalConv(x=x, weight=weight, state=self.state, batch=batch, out=out)
+
+    def advance(self, positions, slots):
+        self.device.launch(self.kernel(positions, slots))
+
+
+@pytest.mark.parametrize("backend", [sound.Queued, sound.Idle])
+def test_a_state_that_is_lost_shared_or_advanced_twice(backend):
+    with tp.open_device(backend, extensions=["check"]) as device:
+        slots = Slots(device)
+        slots.advance([0, -1, 4], [2, 0, -1])
+        slots.advance([1], [2])
+        with refused("position 1 from slot 2, which holds the state before position 2"):
+            slots.advance([1], [2])
+        with refused("position 2 from slot 0, which holds nothing"):
+            slots.advance([2], [0])
+        with refused("both advance slot 2"):
+            slots.advance([2, 0], [2, 2])
+        device.copy(slots.state, slots.state, source_start=2, target_start=0, count=1)
+        with refused("position 3 from slot 0, which holds the state before position 2"):
+            slots.advance([3], [0])
+        device.write(slots.state, [[[1, 2]]], start=1)
+        slots.advance([2, 7, 2], [0, 1, 2])
+        assert device.read(slots.state)[:, 0].tolist() == [[30, 30], [2, 30], [30, 30]]
+
+
+@pytest.mark.parametrize("backend", [sound.Queued, sound.Idle])
+@pytest.mark.parametrize("extension", ["check", "profile", KernelJudge])
+def test_no_tool_advances_a_state_twice_or_in_a_capture(backend, extension):
+    with tp.open_device(backend, extensions=[extension if isinstance(extension, str) else extension()]) as device:
+        slots = Slots(device)
+        kernel = slots.kernel([5], [1])
+        for run in (lambda: device.launch(kernel), lambda: device.replay(device.capture([kernel]))):
+            device.write(slots.state, [[[1, 2]]], start=1)
+            run()
+            assert (device.read(slots.state)[1].tolist(), device.read(kernel.out)) == ([[2, 30]], 32)
 
 
 def test_a_buffer_that_is_used_or_freed_under_a_copy(device):

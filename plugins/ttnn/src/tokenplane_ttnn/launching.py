@@ -26,8 +26,8 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
 _HELD_AS = dict.fromkeys(("x", "y", "queries", "keys", "values", "out"), (Rows,)) | {
     "weight": (Matrix, Mirrored),
     "bias": (Mirrored,),
-    "cos": (Mirrored,),
-    "sin": (Mirrored,),
+    "cos": (Mirrored, Rows),
+    "sin": (Mirrored, Rows),
 }
 
 
@@ -44,6 +44,8 @@ def supports(k: kernels.Kernel) -> bool:
     if isinstance(k, kernels.RmsNorm):
         return k.weight.shape[0] % limits.TILE == 0
     if isinstance(k, kernels.Rope):
+        if k.cos.shape[1] % limits.TILE and any(isinstance(table.handle, Rows) for table in (k.cos, k.sin)):
+            return False  # The chip joins two halves of whole tiles only.
         return k.head_size in limits.HEAD_SIZES and 2 * k.cos.shape[1] == k.head_size
     return not isinstance(k, kernels.PagedKernel) or _batch_fits(k)
 

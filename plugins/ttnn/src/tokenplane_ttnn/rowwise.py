@@ -7,7 +7,7 @@ import numpy as np
 from tokenplane import Buffer, kernels
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.sdk import Tensor, ttnn
-from tokenplane_ttnn.storage import Form
+from tokenplane_ttnn.storage import Form, Rows
 
 # A lookup takes its indices as unsigned, so position -1 would read far past the table.
 _INDICES = Form("uint32", False, lambda indices: np.maximum(indices, 0)[None])
@@ -70,6 +70,9 @@ def rope(chip: Chip, k: kernels.Rope) -> None:
     """The op's prefill mode takes a row of angles for each token, so it serves a decode batch as well."""
 
     def angles(table: Buffer) -> Tensor:
+        if isinstance(table.handle, Rows):  # A kernel may write it, so its lookup is not shared.
+            half = _look_up(k.positions, table.handle.rows(), chip.dram)
+            return ttnn.concat([half, half], dim=3)
         return chip.shared(
             ("angles", table, k.positions),
             lambda: _look_up(k.positions, table.handle.form(_FOR_BOTH_HALVES), chip.dram),

@@ -92,11 +92,12 @@ class StateStep(RowLayout):
         self._inputs = {
             name: rig.buffer(np.full((self.rows, width), np.nan), name=name) for name, width in layer.widths.items()
         }
+        fields: dict[str, Any] = {**layer.fields, **self._inputs}
         self.kernel = layer.kernel_type(
             state=layer.state,
             batch=kernels.StateBatch(positions=self.positions, starts=self.starts, slots=self._slots),
             out=rig.output(self.rows, layer.out_width),
-            **(layer.fields | self._inputs),
+            **fields,
         )
 
     def load(self, turns: Sequence[Turn], **inputs: Array) -> None:

@@ -17,6 +17,7 @@ from tokenplane_conformance.harness.pages import head_size_near
 from tokenplane_conformance.harness.rig import Rig
 from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
 from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_conformance.oracle.step import CACHES
 from tokenplane_conformance.rules import expect
 from tokenplane_engine import LLM, RequestOutput
 
@@ -28,12 +29,14 @@ class _PoisonNewMemory:
     @hookimpl
     def buffer_allocated(self, buffer: tp.Buffer) -> None:
         spec = buffer.spec
-        if spec.purpose in (tp.Purpose.PAGED_KV, tp.Purpose.ACTIVATION) and spec.dtype != "int32" and not spec.scratch:
+        if spec.purpose in (*CACHES, tp.Purpose.ACTIVATION) and spec.dtype != "int32" and not spec.scratch:
             buffer.device.write(buffer, np.full(spec.shape, np.nan, np.float32))
 
 
 class TinyModel:
     """Its matrices are small integers times a power of two, so that every dtype and format holds them exactly."""
+
+    oracle = staticmethod(log_probabilities)
 
     def __init__(self, rig: Rig, family: str, *, dtype: str = "bfloat16", window: int | None = None) -> None:
         self._rig, self._dtype = rig, dtype
@@ -46,23 +49,7 @@ class TinyModel:
             "tie_word_embeddings": family == "llama",
         }  # fmt: skip
         self.weights: dict[str, Array] = {}
-        self._matrix("model.embed_tokens", VOCABULARY, hidden)
-        self._vector("model.norm.weight", hidden, 1)
-        if family != "llama":
-            self._matrix("lm_head", VOCABULARY, hidden)
-        for layer in ("model.layers.0", "model.layers.1"):
-            for part, outputs in (("q", 4 * size), ("k", 2 * size), ("v", 2 * size)):
-                self._matrix(f"{layer}.self_attn.{part}_proj", outputs, hidden)
-                if family == "qwen2":
-                    self._vector(f"{layer}.self_attn.{part}_proj.bias", outputs, 0)
-                if family == "qwen3" and part != "v":
-                    self._vector(f"{layer}.self_attn.{part}_norm.weight", size, 1)
-            self._matrix(f"{layer}.self_attn.o_proj", hidden, 4 * size)
-            self._matrix(f"{layer}.mlp.gate_proj", 2 * hidden, hidden)
-            self._matrix(f"{layer}.mlp.up_proj", 2 * hidden, hidden)
-            self._matrix(f"{layer}.mlp.down_proj", hidden, 2 * hidden)
-            self._vector(f"{layer}.input_layernorm.weight", hidden, 1)
-            self._vector(f"{layer}.post_attention_layernorm.weight", hidden, 1)
+        self._build(hidden, size)
 
     def tokens(self, count: int) -> list[int]:
         return [int(token) for token in self._rig.rng.integers(0, VOCABULARY, count)]
@@ -87,8 +74,8 @@ class TinyModel:
         """Compare every log-probability that `results` report, and check that each token was the greedy one."""
         noise = Noise.of(self._rig.precision, str(llm.kv_cache.dtype), quantized=quantized)
         texts = [[*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]] for result in results]
-        exact = [log_probabilities(self.config, self.weights, text, Noise()) for text in texts]
-        noisy = [log_probabilities(self.config, self.weights, text, noise) for text in texts]
+        exact = [self.oracle(self.config, self.weights, text, Noise()) for text in texts]
+        noisy = [self.oracle(self.config, self.weights, text, noise) for text in texts]
         slack = _MARGIN * max(np.abs(a - b).max() for a, b in zip(exact, noisy, strict=True))
         rule = f"a model's log-probabilities are those of float64, at the declared precision ({self._rig.precision})"
         for index, (result, expected) in enumerate(zip(results, exact, strict=True)):
@@ -98,6 +85,29 @@ class TinyModel:
             rows = found[-len(chosen) :]
             best = rows[np.arange(len(chosen)), chosen] == rows.max(axis=1)
             expect(best.all(), "a greedy token is the likeliest one", f"request {index}, token {best.argmin()}")
+
+    def _build(self, hidden: int, size: int) -> None:
+        family = self.config["model_type"]
+        self._matrix("model.embed_tokens", VOCABULARY, hidden)
+        self._vector("model.norm.weight", hidden, 1)
+        if family != "llama":
+            self._matrix("lm_head", VOCABULARY, hidden)
+        for layer in ("model.layers.0", "model.layers.1"):
+            for part, outputs in (("q", 4 * size), ("k", 2 * size), ("v", 2 * size)):
+                self._matrix(f"{layer}.self_attn.{part}_proj", outputs, hidden)
+                if family == "qwen2":
+                    self._vector(f"{layer}.self_attn.{part}_proj.bias", outputs, 0)
+                if family == "qwen3" and part != "v":
+                    self._vector(f"{layer}.self_attn.{part}_norm.weight", size, 1)
+            self._matrix(f"{layer}.self_attn.o_proj", hidden, 4 * size)
+            self._mlp_and_norms(layer, hidden, 1)
+
+    def _mlp_and_norms(self, layer: str, hidden: int, mean: int) -> None:
+        self._matrix(f"{layer}.mlp.gate_proj", 2 * hidden, hidden)
+        self._matrix(f"{layer}.mlp.up_proj", 2 * hidden, hidden)
+        self._matrix(f"{layer}.mlp.down_proj", hidden, 2 * hidden)
+        self._vector(f"{layer}.input_layernorm.weight", hidden, mean)
+        self._vector(f"{layer}.post_attention_layernorm.weight", hidden, mean)
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> None:
         levels = self._rig.rng.integers(-7, 8, (outputs, inputs // 16, 16))

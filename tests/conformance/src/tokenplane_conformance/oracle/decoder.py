@@ -43,48 +43,73 @@ class Noise:
         return self.rounded(self.spread(x, self.computed * math.sqrt(terms) / 3), self.stored)
 
 
+@attrs.frozen
+class Pass:
+    """The parts of a decoder, over weights with transformers' names. Heads are [heads, tokens, size]."""
+
+    weights: Mapping[str, Array]
+    noise: Noise
+    eps: float
+
+    def look_up(self, name: str, tokens: Sequence[int]) -> Array:
+        return self.weights[f"{name}.weight"][list(tokens)].astype(np.float64)
+
+    def norm(self, x: Array, name: str) -> Array:
+        normed = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self.eps)
+        return self.noise.result(normed * self.weights[f"{name}.weight"], 4)
+
+    def project(self, x: Array, name: str) -> Array:
+        product = self.noise.spread(x, self.noise.quantized) @ self.weights[f"{name}.weight"].T
+        return self.noise.result(product + self.weights.get(f"{name}.bias", 0), x.shape[1])
+
+    def heads(self, x: Array, name: str, size: int) -> Array:
+        return self.project(x, name).reshape(len(x), -1, size).transpose(1, 0, 2)
+
+    def rotate(self, x: Array, theta: float, share: float = 1.0) -> Array:
+        size = int(x.shape[2] * share)
+        # The angles are float32 by definition: the models were trained with them so.
+        frequencies = (theta ** -(np.arange(0, size, 2) / size)).astype(np.float32)
+        turns = np.exp(1j * np.outer(np.arange(x.shape[1], dtype=np.float32), frequencies).astype(np.float64))
+        turned = (x[..., : size // 2] + 1j * x[..., size // 2 : size]) * turns
+        return self.noise.result(np.concatenate([turned.real, turned.imag, x[..., size:]], axis=-1), 2)
+
+    def attend(self, q: Array, k: Array, v: Array, window: int | None = None) -> Array:
+        noise, (heads, count, size) = self.noise, q.shape
+        age = np.arange(count)[:, None] - np.arange(count)
+        k, v = (noise.rounded(cached, noise.cached).repeat(heads // len(cached), axis=0) for cached in (k, v))
+        scores = noise.result(q @ k.transpose(0, 2, 1), size) / math.sqrt(size)
+        shares = np.exp(_log_softmax(np.where((age >= 0) & (age < (window or count)), scores, -np.inf)))
+        return noise.result(shares @ v, count).transpose(1, 0, 2).reshape(count, -1)
+
+    def gated_mlp(self, x: Array, name: str) -> Array:
+        gate, up = self.project(x, f"{name}.gate_proj"), self.project(x, f"{name}.up_proj")
+        return self.project(self.noise.result(gate / (1 + np.exp(-gate)) * up, 4), f"{name}.down_proj")
+
+    def predict(self, x: Array, head: str) -> Array:
+        return _log_softmax(self.project(x, head))
+
+
 def log_probabilities(
     config: Mapping[str, Any], weights: Mapping[str, Array], tokens: Sequence[int], noise: Noise
 ) -> Array:
     """[tokens, vocabulary]: the distribution after each token. `config` and `weights` have transformers' names."""
-    count, size, group = len(tokens), config["head_dim"], config["num_attention_heads"] // config["num_key_value_heads"]
-    age = np.arange(count)[:, None] - np.arange(count)
-    visible = (age >= 0) & (age < (config.get("sliding_window") or count))
-    # The angles are float32 by definition: the models were trained with them so.
-    frequencies = (config["rope_theta"] ** -(np.arange(0, size, 2) / size)).astype(np.float32)
-    turns = np.exp(1j * np.outer(np.arange(count, dtype=np.float32), frequencies).astype(np.float64))
-
-    def norm(x: Array, name: str) -> Array:
-        normed = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + config["rms_norm_eps"])
-        return noise.result(normed * weights[f"{name}.weight"], 4)
-
-    def project(x: Array, name: str) -> Array:
-        product = noise.spread(x, noise.quantized) @ weights[f"{name}.weight"].T
-        return noise.result(product + weights.get(f"{name}.bias", 0), x.shape[1])
+    run = Pass(weights, noise, config["rms_norm_eps"])
 
     def heads(x: Array, name: str) -> Array:
-        split = project(x, f"{name}_proj").reshape(count, -1, size).transpose(1, 0, 2)
-        return norm(split, f"{name}_norm") if f"{name}_norm.weight" in weights else split
+        split = run.heads(x, f"{name}_proj", config["head_dim"])
+        return run.norm(split, f"{name}_norm") if f"{name}_norm.weight" in weights else split
 
-    def rotate(x: Array) -> Array:
-        turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * turns
-        return noise.result(np.concatenate([turned.real, turned.imag], axis=-1), 2)
-
-    hidden = weights["model.embed_tokens.weight"][list(tokens)].astype(np.float64)
+    hidden = run.look_up("model.embed_tokens", tokens)
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
-        x = norm(hidden, f"{layer}.input_layernorm")
+        x = run.norm(hidden, f"{layer}.input_layernorm")
         q, k, v = (heads(x, f"{layer}.self_attn.{part}") for part in "qkv")
-        k, v = (noise.rounded(cached, noise.cached).repeat(group, axis=0) for cached in (rotate(k), v))
-        scores = np.where(visible, noise.result(rotate(q) @ k.transpose(0, 2, 1), size) / math.sqrt(size), -np.inf)
-        attended = noise.result(np.exp(_log_softmax(scores)) @ v, count).transpose(1, 0, 2).reshape(count, -1)
-        hidden = noise.result(hidden + project(attended, f"{layer}.self_attn.o_proj"))
-
-        x = norm(hidden, f"{layer}.post_attention_layernorm")
-        gate, up = project(x, f"{layer}.mlp.gate_proj"), project(x, f"{layer}.mlp.up_proj")
-        gated = noise.result(gate / (1 + np.exp(-gate)) * up, 4)
-        hidden = noise.result(hidden + project(gated, f"{layer}.mlp.down_proj"))
+        k, q = (run.rotate(part, config["rope_theta"]) for part in (k, q))
+        attended = run.attend(q, k, v, config.get("sliding_window"))
+        hidden = noise.result(hidden + run.project(attended, f"{layer}.self_attn.o_proj"))
+        update = run.gated_mlp(run.norm(hidden, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        hidden = noise.result(hidden + update)
     head = "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head"
-    return _log_softmax(project(norm(hidden, "model.norm"), head))
+    return run.predict(run.norm(hidden, "model.norm"), head)
 
 
 def _log_softmax(x: Array) -> Array:
