@@ -1,0 +1,66 @@
+"""Runs a job from wherever its output ends."""
+
+import itertools
+import os
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+
+import attrs
+
+from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine.api import Service, ServiceConfig
+from tokenplane_engine.batch.answers import answer
+from tokenplane_engine.batch.entries import Entry, read_entries
+from tokenplane_engine.batch.identity import Identity, identify, name_backend
+from tokenplane_engine.batch.lines import InputFile
+from tokenplane_engine.batch.output import Output
+from tokenplane_engine.batch.progress import Progress
+from tokenplane_engine.batch.records import Record
+
+
+@attrs.frozen(kw_only=True)
+class Work:
+    """What is left of a job. It can be sent to another process."""
+
+    config: ServiceConfig
+    identity: Identity
+    input: InputFile
+    done: int
+    total: int
+
+    def entries(self) -> Generator[Entry, None, None]:
+        with closing(read_entries(self.input)) as entries:  # From the start, since an earlier line may own an id.
+            yield from itertools.islice(entries, self.done, None)
+
+
+Answerer = Callable[[Work], Generator[Record, None, None]]
+"""Gives the record of each entry, in order."""
+
+
+def answer_here(work: Work) -> Generator[Record, None, None]:
+    with Service(work.config) as service, closing(work.entries()) as entries:
+        yield from answer(service, work.identity.job, entries)
+
+
+def run_job(config: ServiceConfig, source: Path, target: Path, answerer: Answerer = answer_here) -> None:
+    config = name_backend(config)
+    file = InputFile.find(source)
+    if os.path.exists(target) and source.samefile(target):
+        raise InvalidInputError(f"{target} is the input: name another output")
+    with Output(target) as output:
+        total, digest = file.survey()
+        identity = identify(digest, config, {output.path, source.resolve()})
+        progress = Progress(total)
+        with closing(file.lines()) as lines:
+            for record in output.resume(identity, (number for number, _ in lines)):
+                progress.count(record)
+        if progress.done < total:
+            work = Work(config=config, identity=identity, input=file, done=progress.done, total=total)
+            with progress.shown(), closing(answerer(work)) as records:
+                for record in records:
+                    output.append(record)
+                    progress.count(record)
+            if progress.done != total:
+                raise TokenplaneError(f"the job ended after {progress.done} of {total} lines: run it again to resume")
+    progress.summarize(target)
