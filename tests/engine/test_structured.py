@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pydantic
 import pytest
+import tokenizers
 
 from tests.server.folders import EOS, VOCAB, make_tokenizer, save_model
 from tokenplane import InvalidInputError, UnsupportedError
@@ -39,6 +40,17 @@ def folder(tmp_path_factory):
 def llm(folder):
     with LLM(folder, backend="cpu", threads=1) as llm:
         yield llm
+
+
+def chain(links, nesting):
+    """Arrays in arrays, through so many references."""
+    definitions = {str(links): {"type": "null"}}
+    for link in range(links):
+        schema = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(nesting):
+            schema = {"items": schema}
+        definitions[str(link)] = schema
+    return {"$defs": definitions, "$ref": "#/$defs/0"}
 
 
 def outputs(llm, prompt=PROMPT, **params):
@@ -118,6 +130,30 @@ def test_stops_and_max_tokens_cut_a_structured_output(llm):
     assert [(one.text, one.finish_reason) for one in outputs(llm, grammar=grammar, max_tokens=3)] == [("one", "length")]
 
 
+@pytest.mark.parametrize(
+    "schema", [chain(19, 100), {"type": "object", "properties": dict.fromkeys(map(str, range(1000)), True)}]
+)
+def test_a_schema_at_the_limits_runs(llm, schema):
+    assert outputs(llm, json_schema=schema, max_tokens=4, min_tokens=4)[0].text
+
+
+def test_a_vocabulary_with_byte_fallback_spells_what_it_has_no_token_for(tmp_path):
+    """As in Mistral's and Llama 2's."""
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "▁", "▁a", "a", '"']
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: id for id, name in enumerate(names)}, [("▁", "a")], byte_fallback=True)
+    )
+    steps = tokenizers.decoders
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(left=1)]
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    with LLM(save_model(tmp_path, tokenizer=tokenizer), backend="cpu", threads=1) as llm:
+        (output,) = outputs(llm, "a", json_schema={"const": "é a"})
+        assert output.text == b"".join(map(llm.tokenizer.token_bytes, output.token_ids[:-1])).decode() == '"é a"'
+
+
 def test_a_special_token_is_in_the_text_only_if_it_is_shown(llm):
     token = make_tokenizer().token_to_id("[ARGS]")
     grammar = f'start: "a" <[{token}]> "b"'
@@ -131,6 +167,9 @@ def test_a_special_token_is_in_the_text_only_if_it_is_shown(llm):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "JSON schema cannot be used.*uniqueItems"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"type": "string", "pattern": "("}}, "unclosed group"),
+        ({"json_schema": chain(2000, 1)}, "too many references"),
+        ({"json_schema": chain(21, 100)}, "too many references"),
+        ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1,000 properties"),
         ({"json_schema": {"enum": []}}, "Unsatisfiable"),
         ({"json_schema": {"const": "x" * 200_000}}, "at most 131,072 characters"),
         ({"json_schema": {"const": float("nan")}}, "json_schema must be"),

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import deque
 from typing import Any, NamedTuple, Protocol
 
 from tokenplane import TokenplaneError
@@ -13,6 +14,9 @@ from tokenplane_engine.prompts import Prompt
 from tokenplane_engine.request import RequestHandle
 
 Json = dict[str, Any]
+
+_PIECES_AT_ONCE = 32
+"""A reader that has fallen far behind must not keep its caller's event loop while it catches up."""
 
 
 class Choice(Protocol):
@@ -56,6 +60,8 @@ class Call:
         self._with_usage = bool(body.stream_options.include_usage)
         self._created = int(time.time())
         self._choices: dict[int, Choice] = {}
+        self.backlog: deque[tuple[int, Piece]] = deque()
+        """The pieces that `chunks` has left for its next call, each with its prompt's index."""
 
     def done(self) -> bool:
         return all(handle.done() for handle in self._handles)
@@ -82,17 +88,18 @@ class Call:
     def chunks(self) -> list[Json]:
         """The chunks that are ready. It never waits, and raises `ApiError` once those before a failure are read."""
         done, choices = self.done(), []
-        for prompt, handle in enumerate(self._handles):
-            for piece in handle.poll():
-                index = prompt * self._job.params.n + piece.index
-                if index not in self._choices:
-                    self._choices[index] = self._job.choice(prompt, handle)
-                if piece.finish_reason != "cancelled":
-                    choices += [{"index": index} | delta for delta in self._choices[index].deltas(piece)]
+        self.backlog += ((prompt, piece) for prompt, handle in enumerate(self._handles) for piece in handle.poll())
+        for _ in range(min(len(self.backlog), _PIECES_AT_ONCE)):
+            prompt, piece = self.backlog.popleft()
+            index = prompt * self._job.params.n + piece.index
+            if index not in self._choices:
+                self._choices[index] = self._job.choice(prompt, self._handles[prompt])
+            if piece.finish_reason != "cancelled":
+                choices += [{"index": index} | delta for delta in self._choices[index].deltas(piece)]
         chunks = [self._envelope(self._job.names.chunk, [choice]) for choice in choices]
         if self._with_usage:
             chunks = [chunk | {"usage": None} for chunk in chunks]
-        if done and not chunks:
+        if done and not (chunks or self.backlog):
             usage = self.usage()
             self.ended = True
             return [self._envelope(self._job.names.chunk, []) | {"usage": usage}] if self._with_usage else []

@@ -13,6 +13,8 @@ from tokenplane_engine.params import MAX_SCHEMA_LENGTH, MAX_STOP_LENGTH, MAX_STO
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_TOKEN_IDS = 1024
+"""In `logit_bias`, and in `stop_token_ids`."""
 
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -69,7 +71,7 @@ class Body(_Part):
     frequency_penalty: Penalty = 0
     logit_bias: Annotated[
         dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=1024),
+        Field(max_length=MAX_TOKEN_IDS),
     ] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     user: str | None = None
@@ -79,7 +81,7 @@ class Body(_Part):
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop_token_ids: Annotated[Tokens, Field(max_length=1024)] = []
+    stop_token_ids: Annotated[Tokens, Field(max_length=MAX_TOKEN_IDS)] = []
     cache_salt: str = ""
 
     def output_schema(self) -> dict[str, Any] | None:
@@ -210,6 +212,8 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
     given = {name: value for name, value in body.items() if value is not None}
     if (unknown := next((name for name in given if name not in kind.model_fields), None)) is not None:
         raise ApiError(400, f"{unknown!r:.80} is not a supported parameter", str(unknown), "unknown_parameter")
+    if isinstance(biases := given.get("logit_bias"), dict) and len(biases) > MAX_TOKEN_IDS:  # A dict cannot fail fast.
+        raise ApiError(400, f"logit_bias has over {MAX_TOKEN_IDS:,} tokens", "logit_bias", "invalid_value")
     try:
         return kind.model_validate(given)
     except pydantic.ValidationError as error:

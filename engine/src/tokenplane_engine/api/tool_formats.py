@@ -86,7 +86,9 @@ class JsonCalls:
         return calls, expect(rf"\s*({re.escape(self.closer) or '[;,]?'}|\Z)", text, at).end()
 
     def grammar(self, lark: Lark, schemas: Schemas, *, several: bool) -> str:
-        heads = {name: quote(f'{{"name": "{name}", "{self.key}": ') for name in schemas}
+        # The lexer takes the longest match, so as one literal this would shut out an answer in JSON that starts alike.
+        words = {name: ["{", '"name"', ": ", f'"{name}"', ", ", f'"{self.key}"', ": "] for name in schemas}
+        heads = {name: " ".join(map(quote, words[name])) for name in schemas}
         call = lark.rule(" | ".join(f'{heads[name]} {json_rule(schema)} "}}"' for name, schema in schemas.items()))
         if self.listed:
             more = f'(", " {call})*' if several else ""

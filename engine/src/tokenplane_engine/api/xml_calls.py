@@ -7,9 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tokenplane import checks
 from tokenplane_engine.api.lark import Lark, quote
 from tokenplane_engine.api.tool_formats import JSON, Schemas, ToolCall, expect
-from tokenplane_engine.decoding.grammar import json_rule
+from tokenplane_engine.decoding.grammar import check_complexity, json_rule
+from tokenplane_engine.params import MAX_GRAMMAR_LENGTH
 
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>(?=\s*(<parameter=|</function>))", re.DOTALL)
 _END = "\n</parameter>\n"
@@ -40,6 +42,7 @@ class XmlCalls:
 
 
 def _function(name: str, schema: Mapping[str, Any], text: str) -> str:
+    check_complexity(schema)
     required = schema["required"] if isinstance(schema.get("required"), list) else []
     parts = [quote(f"\n<function={name}>\n")]
     for key, own in _properties(schema).items():
@@ -48,10 +51,12 @@ def _function(name: str, schema: Mapping[str, Any], text: str) -> str:
         elif words := _words(own):
             value = "(" + " | ".join(quote(word + _END) for word in words) + ")"
         else:
-            shared = {part: schema[part] for part in _SHARED if part in schema}
+            wanted = _SHARED if "$ref" in str(own) else ("x-guidance",)
+            shared = {part: schema[part] for part in wanted if part in schema}
             value = f"{json_rule(shared | (own if isinstance(own, dict) else {'allOf': [own]}))} {quote(_END)}"
         tag = quote(f"<parameter={key}>\n")
         parts.append(f"({tag} {value})" + ("" if key in required else "?"))
+        checks.require(sum(map(len, parts)) <= MAX_GRAMMAR_LENGTH, f"the parameters of {name} are too large to enforce")
     return " ".join([*parts, quote("</function>\n")])
 
 

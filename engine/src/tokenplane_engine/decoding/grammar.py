@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +20,37 @@ if TYPE_CHECKING:
 
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """A model that may write any white space can write it for ever."""
+MAX_PROPERTIES = 1000
+"""Of one object. Compiling takes time in their square."""
+MAX_REFERENCE_DEPTH = 2000
+_STACK_BYTES = 64 << 20
+"""llguidance follows references by recursion, at about 5 kB a level, and a stack that overflows ends the process."""
+_stack_lock = threading.Lock()
+
+
+def check_complexity(schema: Mapping[str, Any]) -> None:
+    """A path through the schema follows each reference at most once, so the sum of their depths bounds its length."""
+    depths: dict[str, int] = {}
+    pending: list[tuple[Any, int]] = [(schema, 1)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, list | tuple):
+            pending += ((item, depth) for item in value)
+        elif isinstance(value, Mapping):
+            pending += ((item, depth + 1) for item in value.values())
+            if isinstance(target := value.get("$ref"), str):
+                depths[target] = max(depth, depths.get(target, 0))
+            if isinstance(named := value.get("properties"), Mapping) and len(named) > MAX_PROPERTIES:
+                raise InvalidInputError(f"the JSON schema has an object of over {MAX_PROPERTIES:,} properties")
+    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
+        raise InvalidInputError(
+            f"the JSON schema has too many references: their depths add up to over {MAX_REFERENCE_DEPTH:,}"
+        )
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The part of a Lark grammar that matches the JSON values of `schema`."""
+    check_complexity(schema)
     own = schema.get("x-guidance")
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | (own if isinstance(own, dict) else {})})
 
@@ -73,16 +101,27 @@ class Grammars:
             grammar = params.grammar
         else:
             return None
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._load(), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # Much of the work is put off until here, and so are some errors.
+        with ThreadPoolExecutor(1) as thread:
+            with _stack_lock:  # The size is the whole process's, and is read as a thread starts.
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiling = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            matcher = compiling.result()
         if matcher.is_error():
             _, in_schema, cause = _cause(matcher).rpartition("failed to compile JSON schema: ")
             raise InvalidInputError(f"the {'JSON schema' if in_schema else 'grammar'} cannot be used: {cause}")
         return Constraint(matcher)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(max_items_in_row=8 * MAX_PROPERTIES, verbose_errors=False)
+        matcher = LLMatcher(self._load(), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # Much of the work is put off until here, and so are some errors.
+        return matcher
 
     def _load(self) -> LLTokenizer:
         """Indexing the vocabulary takes up to a second, so it waits for the first request that needs it."""
@@ -102,4 +141,4 @@ class Grammars:
 
 def _cause(matcher: LLMatcher) -> str:
     """Without the numbered lines that quote the grammar, which may be long."""
-    return " ".join(re.split(r"\n *\d+ \|", matcher.get_error())[0].split())[:400]
+    return " ".join(re.split(r"\n *\d+ \|", matcher.get_error())[0].split()).removesuffix(" <non-verbose/>")[:400]

@@ -104,7 +104,7 @@ class Exchange(Response):
         await response(scope, receive, send)
 
     async def _stream(self, call: Call, flight: Flight, gone: asyncio.Task[None], send: Send) -> None:
-        """A slow reader blocks only this task's `send`. Its pieces wait, and then go out together."""
+        """A slow reader blocks only this task's `send`. Its pieces wait in its handle."""
         headers = [*_STREAM_HEADERS, (b"x-request-id", call.id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._is_streaming = True
@@ -114,8 +114,10 @@ class Exchange(Response):
                 break
             if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-            if not call.done():
-                await _wait(flight, gone)
+            if call.backlog or call.done():
+                flight.news.set()
+                await asyncio.sleep(0)
+            await _wait(flight, gone)
         self._succeed(call, flight)
         await send({"type": "http.response.body", "body": data + LAST_EVENT})
 

@@ -8,6 +8,8 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 
@@ -18,8 +20,8 @@ from tokenplane_engine.server.config import ServerConfig
 
 _RED_SECONDS = 2
 """How long `/health` reports a failure before the server stops listening."""
-_LAST_WORDS_SECONDS = 2
-"""How long clients have to read that their requests were cancelled."""
+_LAST_WORDS_SECONDS = 10
+"""How long the step under way has to end, and clients to read that their requests were cancelled."""
 _FROZEN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep a connection, so that it never closes just as they send on it."""
@@ -29,13 +31,11 @@ log = logging.getLogger("tokenplane.server")
 
 def run_server(served: ServiceConfig, config: ServerConfig) -> None:
     """Serve until SIGTERM or Ctrl-C. If the engine fails, the process ends with status 1."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    for logger, level in ((log, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
     # The port is claimed before the model loads, and only listens after.
     with _bind(config) as listener, Service(served) as service:
+        with _address_errors(config):  # Another server may have claimed it too, and been quicker.
+            listener.listen()
+        _log_to_stderr()
         server = _Server(service, config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained.
             signal.signal(number, server.handle_exit)
@@ -87,21 +87,42 @@ class _Server(uvicorn.Server):
         self.config.timeout_graceful_shutdown = int(seconds) + 1 + _LAST_WORDS_SECONDS
         self._end_if_frozen(seconds + self._own.step_timeout)
         log.info("draining: %d requests in flight have %g seconds", len(self._flights), seconds)
-        asyncio.get_running_loop().call_later(seconds, self._flights.close)
+        asyncio.get_running_loop().call_later(seconds, self._end_drain)
         await super().shutdown(sockets)
+
+    def _end_drain(self) -> None:
+        count = len(self._flights)
+        self._flights.close()
+        log.info("cancelling %d requests", count)
 
     def _end_if_frozen(self, seconds: float) -> None:
         """A native call that hangs while it holds the GIL stops the watchdog too. This timer needs no GIL."""
         faulthandler.dump_traceback_later(seconds + _FROZEN_SECONDS, exit=True)
 
 
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    for logger, level in ((log, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+
+
 def _bind(config: ServerConfig) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
+    with _address_errors(config), ExitStack() as guard:
+        found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = guard.enter_context(socket.socket(family, kind, protocol))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        guard.pop_all()
+    return listener
+
+
+@contextmanager
+def _address_errors(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         message = f"cannot listen on {config.host} port {config.port}: {getattr(error, 'strerror', error)}"
         raise TokenplaneError(f"{message}: choose another --host or --port") from error
-    return listener
