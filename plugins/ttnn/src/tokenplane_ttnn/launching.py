@@ -36,6 +36,8 @@ def supports(k: kernels.Kernel) -> bool:
         return False
     if any(buffer.dtype not in ("bfloat16", "int32") or buffer.spec.memory == "host" for buffer in k.buffers):
         return False
+    if isinstance(k, kernels.Gather):  # It also takes its rows from a constant.
+        return isinstance(k.out.handle, Rows)
     for name, kinds in _HELD_AS.items():
         if (buffer := getattr(k, name, None)) and not isinstance(buffer.handle, kinds):
             return False

@@ -12,6 +12,7 @@ from tokenplane_ttnn.storage import Form, Rows
 # A lookup takes its indices as unsigned, so position -1 would read far past the table.
 _INDICES = Form("uint32", False, lambda indices: np.maximum(indices, 0)[None])
 _ROW = Form("bfloat16", True, lambda vector: vector.reshape(1, 1, 1, -1))
+_TABLE = Form("bfloat16", False, np.asarray)
 _FOR_BOTH_HALVES = Form("bfloat16", False, lambda table: np.concatenate([table, table], axis=1))
 
 
@@ -20,7 +21,8 @@ def embedding(chip: Chip, k: kernels.Embedding) -> None:
 
 
 def gather(chip: Chip, k: kernels.Gather) -> None:
-    k.out.handle.store(_look_up(k.indices, k.x.handle.rows(), _memory(chip, k)))
+    table = k.x.handle.rows() if isinstance(k.x.handle, Rows) else k.x.handle.form(_TABLE)
+    k.out.handle.store(_look_up(k.indices, table, _memory(chip, k)))
 
 
 def rms_norm(chip: Chip, k: kernels.RmsNorm) -> None:

@@ -45,3 +45,9 @@ def test_gather(rig, rows, size, width):
     x, indices = rig.normal(size, width), picks(rig, rows, size)
     x[np.setdiff1d(range(size), rig.contents(indices))] = np.nan
     rig.run(kernels.Gather(x=rig.buffer(x), indices=indices, out=rig.output(*indices.shape, width)))
+
+
+def test_gather_spreads_a_constant_over_rows(rig):
+    rows = rig.rows(3)
+    zeros = rig.indices([0] * rows, range(1))
+    rig.run(kernels.Gather(x=rig.constant(rig.normal(1, 96)), indices=zeros, out=rig.output(rows, 96)))
