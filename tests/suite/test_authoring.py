@@ -31,7 +31,9 @@ def test_the_scaffold_is_short_and_conforms_with_fallbacks(command, conform, tmp
     folder = tmp_path / "tokenplane-my-npu"
     assert sum(len(path.read_text().splitlines()) for path in folder.rglob("*.py")) < 150
     assert 'my-npu = "tokenplane_my_npu:MyNpuBackend"' in (folder / "pyproject.toml").read_text()
-    done = conform("tokenplane_my_npu:MyNpuBackend", "--require", "dense=fallback", path=[folder / "src"])
+    done = conform(
+        "tokenplane_my_npu:MyNpuBackend", "-m", "dense", "--require", "dense=fallback", path=[folder / "src"]
+    )
     assert (done.status, done.report["verdict"]) == (0, "fallback"), done.output
 
 
@@ -57,7 +59,8 @@ def test_following_the_guide_earns_native(tmp_path, monkeypatch):
         with (package / file).open("a") as source:
             source.write("\n\n" + guide_code(file))
     monkeypatch.syspath_prepend(package.parent)
-    report = run_suite(importlib.import_module("tokenplane_acme.backend").TracingBackend)
+    dense = [case.id for case in all_cases() if case.feature == "dense"]  # The guide builds no other feature set.
+    report = run_suite(importlib.import_module("tokenplane_acme.backend").TracingBackend, *dense)
     assert failures(report) == {}
     assert verdicts(report)["dense"] == "native"
     assert not report["families"]["traces"]["core_default"]

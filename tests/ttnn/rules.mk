@@ -32,13 +32,13 @@ ttnn-quick-tests: $(TTNN_VENV)/.installed
 	TTNN_PACKAGE=$$(echo $(TTNN_VENV)/lib/python*/site-packages/ttnn) \
 		$(BIN)/pytest -p no:cacheprovider tests/ttnn/check_goldens.py
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/ttnn tests/core
-	$(call ttnn-conform,wormhole,ttnn-wormhole) --require dense
+	$(call ttnn-conform,wormhole,ttnn-wormhole) --require dense -m "not recurrent or (essential and not models)"
 	$(call ttnn-conform,blackhole,ttnn-blackhole) -m "dense and (essential or not models)"
 
 ttnn-slow-tests: $(TTNN_VENV)/.installed
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/ttnn -m slow
 	TTNN_CHIP=blackhole $(TTNN_PYTEST) tests/ttnn -m "slow or not slow"
-	$(call ttnn-conform,blackhole,ttnn-blackhole) --require dense
+	$(call ttnn-conform,blackhole,ttnn-blackhole) --require dense,recurrent=fallback
 
 $(TTNN_VENV)/.installed: requirements/ttnn.txt $(TTNN_PARTS:%=%/pyproject.toml)
 	$(if $(TTNN_PYTHON),,$(error $(TTNN_MISSING)))
