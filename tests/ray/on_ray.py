@@ -51,6 +51,20 @@ def test_a_batch_loses_nothing_when_a_replica_is_killed(scene, model, source, ta
     scene.check_gone()
 
 
+def test_a_lost_device_stops_a_batch_with_one_line(scene, model, source, target, expected):
+    scene.hold(0)
+    job = scene.tokenplane("batch", model, source, target, "--backend", "cpu", "--replicas", 2)
+    scene.wait(job, lambda: len(scene.pids("held")) == 2)
+    (scene.folder / f"lose-{scene.pids('held')[0]}").touch()
+    scene.check_private()
+    scene.release()
+    code, said = scene.finish(job)
+    assert (code, said.splitlines()[-1]) == (1, "error: the card fell off the bus"), said
+    done = answers(target) if target.exists() else []
+    assert done == expected[: len(done)]
+    scene.check_gone()
+
+
 def test_a_batch_whose_command_is_killed_takes_ray_along_and_resumes_without_it(scene, model, source, target, expected):
     scene.hold(100)
     command = ["batch", model, source, target, "--backend", "gpus", "--max-num-seqs", 4]
@@ -156,8 +170,10 @@ def test_jobs_and_servers_run_on_a_cluster_and_leave_it_as_they_found_it(scene, 
     code, said = scene.finish(failing)
     assert (code, "error: the replicas did not start: max_model_len 1000000 is above" in said) == (1, True), said
 
+    for path in scene.folder.glob("opened-*"):
+        path.unlink()
     server = Server(scene, model.name, "--backend", "cards", *joining, cwd=model.parent)
-    assert sorted(device["TT_VISIBLE_DEVICES"] for device in scene.devices() if device["TT_VISIBLE_DEVICES"])[-1] == "1"
+    assert sorted(device["TT_VISIBLE_DEVICES"] for device in scene.devices()) == ["0", "1"]
     assert server.ask(3) == expected[3][1]
     scene.check_private()
     code, said = scene.finish(scene.tokenplane("serve", model, "--backend", "cpu", "--replicas", 1, *joining))

@@ -22,8 +22,9 @@ from tokenplane_engine.settings import DEFAULT_MAX_NUM_SEQS
 _CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 8
 """In a replica. With more than one, its steps stay full while a chunk's last requests end."""
-_RETRIES = 3
-"""Of a chunk whose replica dies. With no limit, a request that kills replicas would run for ever."""
+_RETRIES = 10
+"""Of a chunk whose replica dies. With no limit, a request that kills replicas would run for ever.
+Ray also spends retries on a replica that it does not yet know to be dead."""
 _QUEUED_BYTES = 64 << 20
 
 
@@ -45,7 +46,7 @@ def answer_on_replicas(work: Work, *, replicas: int, address: str | None) -> Gen
         answered = _read(work, lines).map_batches(
             BatchReplica,
             fn_constructor_args=(placement, work, address is not None),
-            batch_size=None,
+            batch_size=1,
             batch_format="pyarrow",
             compute=pool,
             max_task_retries=_RETRIES,

@@ -80,6 +80,6 @@ def local_node(resources: Mapping[str, int]) -> dict[str, Any]:
     }
 
 
-def last_line(error: BaseException) -> str:
+def last_line(error: BaseException | str) -> str:
     """Ray's errors hold whole tracebacks, which end with the cause."""
     return re.sub(r"^tokenplane\.errors\.\w+: ", "", (str(error).strip() or type(error).__name__).splitlines()[-1])

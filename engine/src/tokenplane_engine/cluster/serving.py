@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import signal
 import socket
 import sys
@@ -36,6 +37,7 @@ def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int
 
         from tokenplane_engine.cluster.server_replica import ServerReplica
 
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         # Serve has one HTTP address on a cluster. Joining it would ignore --host, which may be what keeps us private.
         if (found := serve.status()).proxies or found.applications:
             raise TokenplaneError(
@@ -51,14 +53,15 @@ def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int
             graceful_shutdown_wait_loop_s=0.5,
             graceful_shutdown_timeout_s=server.drain_timeout,
         )
-        logs = {"enable_access_log": False}
+        logs = {"enable_access_log": False, "log_level": "WARNING"}
         try:
             try:
                 http = {"host": server.host, "port": port}
                 serve.start(proxy_location="HeadOnly", http_options=http, logging_config=logs)
                 serve.run(deployment.bind(placement, server), name=_APPLICATION, logging_config=logs)
             except RuntimeError as error:
-                raise TokenplaneError(f"the replicas did not start: {last_line(error)}") from error
+                causes = _causes(serve.status().applications.get(_APPLICATION)) or [last_line(error)]
+                raise TokenplaneError(f"the replicas did not start: {causes[0]}") from error
             with _until_stopped() as stopped:
                 host = f"[{server.host}]" if ":" in server.host else server.host
                 where = f"{placement.config.settings['backend']}, {replicas} replicas, at http://{host}:{port}/v1"
@@ -82,8 +85,11 @@ def _watch(serve: Any, stopped: list[int]) -> None:
             raise TokenplaneError("the application is gone from Ray Serve")
         if (state := application.status.name) != before:
             before = state
-            causes = [one.message.strip().splitlines()[-1] for one in application.deployments.values() if one.message]
-            print(": ".join([f"the replicas are {state.lower()}", *causes]), file=sys.stderr, flush=True)
+            print(": ".join([f"the replicas are {state.lower()}", *_causes(application)]), file=sys.stderr, flush=True)
+
+
+def _causes(application: Any) -> list[str]:
+    return [last_line(one.message) for one in application.deployments.values() if one.message] if application else []
 
 
 @contextlib.contextmanager
