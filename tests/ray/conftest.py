@@ -96,7 +96,7 @@ class Scene:
         assert set(hosts) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
     def check_gone(self):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + PATIENCE  # After a SIGKILL, Ray's agents try for a minute to report it.
         while left := self.processes():
             assert time.monotonic() < deadline, left
             time.sleep(0.2)
