@@ -60,6 +60,8 @@ def _parse(line: int, data: bytes | None) -> Entry:
 
     if data is None:
         return refuse("line_too_long", f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+    if data.startswith(b"[") or data == b"{":
+        return refuse("invalid_json_line", "each line must hold one JSON object: not an array, and not indented JSON")
     try:
         value = parse_json(data.decode())
     except UnicodeDecodeError as error:
