@@ -107,6 +107,11 @@ def test_a_body_may_have_a_bom_nulls_and_any_content_type(server):
     assert server.ask(TEXT, body.encode("utf-8-sig"), headers={"content-type": "text/plain"})[0] == 200
 
 
+def test_a_whole_number_may_have_a_point(server):
+    assert server.ask(TEXT, LONG | {"max_tokens": 3.0, "n": 2.0})[1]["usage"]["completion_tokens"] == 6
+    assert server.ask(TEXT, LONG | {"max_tokens": 3.5})[0] == 400
+
+
 def test_a_large_body_is_refused_before_it_has_come(server):
     status, body = server.ask(TEXT, b"", headers={"content-length": str(10**12)})
     assert (status, check(body)["error"]["code"]) == (413, "request_too_large")

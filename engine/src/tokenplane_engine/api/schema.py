@@ -209,7 +209,7 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
     """A null counts as a field left out."""
     if not isinstance(body, dict):
         raise ApiError(400, "the request's body must be a JSON object")
-    given = {name: value for name, value in body.items() if value is not None}
+    given = {name: int(value) if _is_whole(value) else value for name, value in body.items() if value is not None}
     if (unknown := next((name for name in given if name not in kind.model_fields), None)) is not None:
         raise ApiError(400, f"{unknown!r:.80} is not a supported parameter", str(unknown), "unknown_parameter")
     if isinstance(biases := given.get("logit_bias"), dict) and len(biases) > MAX_TOKEN_IDS:  # A dict cannot fail fast.
@@ -224,6 +224,11 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
     if first["type"] == "missing":
         raise ApiError(400, f"{param} is required", param, "missing_required_parameter")
     raise ApiError(400, f"{param:.200}: {first['msg']}", param, "invalid_value")
+
+
+def _is_whole(value: Any) -> bool:
+    """JSON Schema counts 12.0 as an integer, and pandas writes a column with gaps so."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def check_schema_size(schemas: Any, param: str) -> None:
