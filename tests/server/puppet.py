@@ -32,6 +32,8 @@ class Puppet:
         if (self._folder / "say").exists():
             self._script = json.loads((self._folder / "say").read_text())
             (self._folder / "say").unlink()
+        while not self._script and (self._folder / "hold after script").exists():
+            time.sleep(0.005)
         data = yield
         if self._script and buffer.spec.name in ("best", "candidates"):
             data[...] = self._script.pop(0)
@@ -57,6 +59,9 @@ class Strings:
     def pull(self, name):
         (self._folder / name).touch()
 
+    def release(self, name):
+        (self._folder / name).unlink()
+
     def is_held(self):
         return (self._folder / "held").exists()
 
@@ -68,4 +73,4 @@ class Strings:
         try:
             yield
         finally:
-            (self._folder / "hold").unlink()
+            self.release("hold")

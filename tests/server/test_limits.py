@@ -235,3 +235,15 @@ def test_no_word_of_a_request_reaches_the_log_or_the_metrics(server):
     assert server.ask("/planted", headers={"authorization": "Bearer planted"})[0] == 401
     assert "planted" not in server.log + server.ask("/metrics")[1]
     assert "secret" not in server.log
+
+
+def test_a_stream_gets_its_tokens_while_the_request_runs(server, strings):
+    strings.say("abc")
+    strings.pull("hold after script")
+    try:
+        with server.send(TEXT, LONG | {"temperature": 0, "stream": True}).getresponse() as response:
+            events = [json.loads(response.readline()[6:] + response.readline()) for _ in range(3)]
+            assert [event["choices"][0]["text"] for event in events] == ["a", "b", "c"]
+            assert server.metrics()["requests_in_flight"] == 1
+    finally:
+        strings.release("hold after script")

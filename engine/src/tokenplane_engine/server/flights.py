@@ -5,9 +5,15 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from tokenplane_engine.api import ApiError, Call, Service, parse_json
+
+_GATHER_SECONDS = 0.005
+_MOST_GATHER_SECONDS = 0.1
+"""Each write takes a core from the model. So a token waits for more to go with it, a little for each other request
+in flight. A first token and an end never wait."""
 
 
 class Flight:
@@ -43,12 +49,15 @@ class Flight:
     def _notify(self) -> None:
         """On the engine's thread, for every token."""
         self.last_token = time.monotonic() - self.started
+        is_first = not self.first_token
         self.first_token = self.first_token or self.last_token
         if call := self.call:
             if done := call.done():
                 self._flights.release(self)
-            if done or call.streamed:
-                self._flights.wake(self)
+            if done or (is_first and call.streamed):
+                _call_soon(self.loop, self.news.set)
+            elif call.streamed:
+                self._flights.wake_shortly(self)
 
 
 class Flights:
@@ -56,7 +65,7 @@ class Flights:
         self._limit = limit
         self._flights: set[Flight] = set()
         self._lock = threading.Lock()
-        self._due: dict[asyncio.AbstractEventLoop, list[Flight]] = {}
+        self._due: dict[asyncio.AbstractEventLoop, set[Flight]] = {}
         self._is_closed = False
 
     def __len__(self) -> int:
@@ -83,18 +92,23 @@ class Flights:
         for flight in self._flights.copy():
             flight.cancel()
 
-    def wake(self, flight: Flight) -> None:
-        """From any thread. The tokens of one step share one wake-up, which is a system call."""
+    def wake_shortly(self, flight: Flight) -> None:
+        """From any thread. Those that are due together share one wake-up, which is a system call."""
+        loop = flight.loop
         with self._lock:
-            due = self._due.setdefault(flight.loop, [])
-            due.append(flight)
-            is_first = len(due) == 1
+            is_first = loop not in self._due
+            self._due.setdefault(loop, set()).add(flight)
         if is_first:
-            with suppress(RuntimeError):  # The loop has closed.
-                flight.loop.call_soon_threadsafe(self._deliver, flight.loop)
+            delay = min(_GATHER_SECONDS * (len(self._flights) - 1), _MOST_GATHER_SECONDS)
+            _call_soon(loop, lambda: loop.call_later(delay, self._deliver, loop))
 
     def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
         with self._lock:
             due = self._due.pop(loop)
         for flight in due:
             flight.news.set()
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    with suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(callback)
