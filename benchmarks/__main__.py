@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks import llama_cpp_peer, overheads, report
 from benchmarks.adapters import measure_adapters
 from benchmarks.quality import measure_quality
+from benchmarks.serving import find_llama_server, measure_serving
 from benchmarks.speculation import measure_speculation
 from benchmarks.speed import SpeedTest, best_peaks
 from tokenplane import host_threads
@@ -16,9 +17,9 @@ from tokenplane_engine import LLM
 from tokenplane_engine.loading.source import find_model
 from tokenplane_engine.measure import WORKLOADS
 
-PARTS = ["speed", "quality", "overheads", "adapters", "speculation"]
+PARTS = ["speed", "quality", "overheads", "adapters", "serving", "speculation"]
 WHOLE = ("speed", "quality")
-"""The parts that run at every size. Overheads and adapters run at the first, and speculation has sizes of its own."""
+"""The parts that run at every size. Speculation has sizes of its own, and the others run at the first."""
 
 
 def main() -> None:
@@ -72,6 +73,13 @@ def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: Spe
         result["quality"] = measure_quality(folder, cache, arguments.precisions, threads)
     if "adapters" in parts:
         result["adapters"] = measure_adapters(folder, cache, threads, arguments.rounds)
+    if "serving" in parts:
+        if not find_llama_server():
+            print("  no llama-server is on PATH or named in LLAMA_SERVER, so it is left out", file=sys.stderr)
+        result["serving"] = {
+            precision: measure_serving(folder, cache, precision, threads, arguments.rounds)
+            for precision in arguments.precisions
+        }
     if "overheads" in parts:
         gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
         found = result["overheads"] = {"python": {}, "memory": {}}

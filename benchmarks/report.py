@@ -14,6 +14,11 @@ TARGETS = {
 }
 """What is run at each precision, and the ratio over the faster peer that we aim for."""
 _ENGINES = ("Tokenplane", "llama.cpp", "CTranslate2")
+_SERVING = [
+    ("offline", "Offline", 0.9),
+    ("llama-server", "llama-server", 1.5),
+    ("llama.cpp", "llama.cpp, no server", 1.5),
+]
 _COLOURS = {"16-bit": "#1f5fa8", "int8": "#2a9d8f", "int4": "#e08e2b"}
 
 Results = dict[str, dict[str, Any]]
@@ -85,6 +90,21 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             for engine, cell in adapters.items()
         )
         yield _table(["16 requests, in tokens/s", "Base model", "16 adapters", "Kept"], rows)
+    if serving := result.get("serving"):
+        rows = [(precision, *item) for precision, found in serving.items() for item in found["rates"].items()]
+        for engine, title, target in _SERVING:
+            cells = [
+                [
+                    precision,
+                    work,
+                    *(_spread(rates[name]) for name in ("served", engine)),
+                    *_against(median(rates["served"]) / median(rates[engine]), target),
+                ]
+                for precision, work, rates in rows
+                if engine in rates
+            ]
+            if cells:
+                yield _table(["Weights", "Work, in tokens/s", "Served", title, "Ratio", "Target"], cells)
     if cases := result.get("speculation"):
         rows = (
             [
