@@ -54,7 +54,9 @@ class Recorder:
 
 def describe(step):
     """(phase, rows, sequences, sampling path)."""
-    batch = next(kernel.batch for kernel in step.kernels if isinstance(kernel, tp.kernels.PagedAttention))
+    batch = next((kernel.batch for kernel in step.kernels if isinstance(kernel, tp.kernels.PagedAttention)), None)
+    if batch is None:
+        return "rows", step.kernels[0].writes[0].shape[0], 0, step.kernels[-1].label
     phase = "decode" if batch.use is tp.PageTableUse.DECODE else "prefill"
     return phase, batch.positions.shape[0], batch.table.shape[0], step.kernels[-1].label
 

@@ -10,13 +10,15 @@ import pytest
 from tests.engine.tiny_adapters import save_adapter
 from tests.engine.tiny_models import SMOLLM
 from tokenplane import LoraCacheConfig
-from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine import LLM, BuilderConfig, SamplingParams
 from tokenplane_engine.speculation.config import SpeculativeConfig
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/engine.md", "docs/adapters.md", "docs/decoding.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("engine", "models", "builder", "adapters", "decoding"))]
+)
 def test_the_examples_run(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
@@ -33,6 +35,7 @@ def test_the_examples_run(page, tiny, tmp_path, monkeypatch):
     ("page", "names"),
     [
         ("engine.md", [*inspect.signature(LLM).parameters, *attrs.fields_dict(SamplingParams)]),
+        ("builder.md", attrs.fields_dict(BuilderConfig)),
         ("adapters.md", attrs.fields_dict(LoraCacheConfig)),
         ("decoding.md", attrs.fields_dict(SpeculativeConfig)),
     ],

@@ -19,6 +19,17 @@ SIZES = {
     "vocab_size": VOCAB, "hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 6,
     "num_key_value_heads": 2, "max_position_embeddings": 700, "bos_token_id": BOS, "eos_token_id": EOS,
 }  # fmt: skip
+HYBRIDS = {
+    "qwen3_5_text": {
+        "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 5, "hybrid_override_pattern": "M-*M-", "head_dim": 32, "mamba_num_heads": 4,
+        "mamba_head_dim": 24, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16,
+    },
+}  # fmt: skip
 
 torch.set_num_threads(1)  # Its threads spin, which slows every test on a busy machine.
 
@@ -35,15 +46,21 @@ def byte_tokenizer():
 
 
 def save_model(folder, family="llama", *, dtype=torch.float32, shard="1GB", **config):
+    config = transformers.AutoConfig.for_model(family, **SIZES | HYBRIDS.get(family, {}) | config)
+    return save_random(transformers.AutoModelForCausalLM.from_config(config), folder, dtype, shard)
+
+
+def save_random(model, folder, dtype=torch.float32, shard="1GB"):
     """Weights are large, and norms and biases far from neutral, so that any wrong kernel moves the logits."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZES | config))
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             tensor.normal_(1.0 if "norm" in name else 0.0, 0.3 if tensor.ndim == 1 else 1.5 * tensor.shape[1] ** -0.5)
+            if name.endswith("dt_bias"):
+                tensor -= 3  # So that a state remembers dozens of tokens.
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    settings = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 

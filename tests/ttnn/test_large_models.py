@@ -7,7 +7,8 @@ import pytest
 
 import tokenplane as tp
 from tokenplane import Purpose, hookimpl
-from tokenplane_engine import LLM, SamplingParams, assembly
+from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine.loading import model_files
 from tokenplane_engine.loading.checkpoint import StoredTensor
 from tokenplane_engine.models.config import read_config
 from tokenplane_engine.models.llama import tensor_shapes
@@ -57,7 +58,7 @@ def open_model(ttnn, tmp_path, monkeypatch):
             name: Unwritten(name=name, path=tmp_path, code="BF16", shape=shape, offset=0)
             for name, shape in tensor_shapes(read_config(tmp_path)).items()
         }
-        monkeypatch.setattr(assembly, "read_checkpoint", lambda folder: checkpoint)
+        monkeypatch.setattr(model_files, "read_checkpoint", lambda folder: checkpoint)
         return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn)], **settings)
 
     return make

@@ -1,4 +1,4 @@
-"""Puts an engine together from a model folder, settings and an open device.
+"""Puts an engine together from a model's files, settings and an open device.
 
 Adapters and speculation are imported only where they are asked for, which keeps start-up short.
 """
@@ -6,42 +6,59 @@ Adapters and speculation are imported only where they are asked for, which keeps
 from __future__ import annotations
 
 import importlib
-from pathlib import Path
+import logging
 from typing import TYPE_CHECKING
 
-from tokenplane import DTYPES, Device, UnsupportedError, WarmupConfig
+import attrs
+
+from tokenplane import Device, UnsupportedError, checks
 from tokenplane_engine.engine import Engine
-from tokenplane_engine.loading.checkpoint import read_checkpoint
-from tokenplane_engine.loading.weights import find_tensors, load_rotary, load_weights, parameter_count
+from tokenplane_engine.loading.model_files import ModelFiles
+from tokenplane_engine.loading.tensors import HEAD
+from tokenplane_engine.loading.weights import load_rotary, load_weights, parameter_count
 from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.models.llama import Llama, projections, tensor_shapes
+from tokenplane_engine.models.families import decoder_class, projections
 from tokenplane_engine.models.ops import Adapted
+from tokenplane_engine.running.footprint import activation_bytes, state_bytes
 from tokenplane_engine.running.kv_cache import KVCache, block_spec
+from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
+from tokenplane_engine.running.state_cache import StateCache
 from tokenplane_engine.scheduling.pages import PagePool
 from tokenplane_engine.scheduling.scheduler import Scheduler, StepLimits
 from tokenplane_engine.settings import Settings
+from tokenplane_engine.speculation.guessing import Guessing
+from tokenplane_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenplane_engine.adapters.cache import AdapterCache
     from tokenplane_engine.speculation.drafter import DrafterPlan
 
+_SHARE_FOR_STATE = 0.25
 
-def assemble(device: Device, folder: Path, config: ModelConfig, settings: Settings) -> Engine:
+log = logging.getLogger("tokenplane")
+
+
+def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: Settings) -> Engine:
     """All that can be refused is refused before the weights are read."""
-    capabilities, tensors, speculative = device.capabilities, tensor_shapes(config), settings.speculative
+    capabilities, config, tensors = device.capabilities, files.config, files.arranged()
+    settings = _without_what_cannot_run(device, config, settings)
     max_length, cache_config = settings.context_length(config.max_length), settings.kv_cache_config()
-    step_size = settings.step_size(capabilities, device.name, parameter_count(tensors))
-    shapes = Shapes(capabilities, device.name, *step_size, speculative.max_verify_tree_size if speculative else 1)
+    affordable = max(1, int(device.memory_info().free * _SHARE_FOR_STATE) // max(1, state_bytes(config)))
+    step_size = settings.step_size(capabilities, device.name, parameter_count(tensors), affordable)
+    shapes = Shapes(capabilities, device.name, *step_size, settings.verified_rows)
+    limits = shapes.limits
     block_spec(device, config, cache_config)
     settings.check_quantization(capabilities, device.name)
-    stored = find_tensors(read_checkpoint(folder), tensors, tied=config.tied_embeddings)
-    drafter = _plan_drafter(device, folder, config, settings)
+    checks.require(settings.max_lora_rank or not settings.lora_cache, "lora_cache needs a max_lora_rank")
+    drafter = _plan_drafter(device, tokenizer, config, settings)
 
-    weights = load_weights(device, stored, settings.quantization)
-    adapters = _adapter_cache(device, config, settings, shapes.limits)
-    activations = _activation_bytes(config, shapes.limits, capabilities.activation_dtype)
+    weights = load_weights(device, tensors, settings.quantization)
+    heads = LMHeads(device, weights[HEAD], settings.max_lm_heads, config.vocab_size, files.vocab_map)
+    adapters = _adapter_cache(device, config, settings, limits)
+    states = StateCache(device, config, limits.max_sequences)
+    activations = activation_bytes(config, limits.max_rows, limits.max_outputs, capabilities.activation_dtype)
     cache = KVCache(
         device,
         config,
@@ -50,19 +67,23 @@ def assemble(device: Device, folder: Path, config: ModelConfig, settings: Settin
         memory_bytes=settings.kv_cache_memory_bytes,
         reserved_bytes=2 * activations + drafter.weight_bytes if drafter else activations,
         max_length=max_length,
-        max_sequences=shapes.limits.max_sequences,
-        max_chunk=shapes.limits.max_rows,
+        max_sequences=limits.max_sequences,
+        max_chunk=limits.max_rows,
     )
-    model = Llama(config, weights, load_rotary(device, config, cache.capacity), drafter.taps if drafter else ())
-    modules = {weights[f"{name}.weight"]: index for index, name in enumerate(projections(config))}
-    adapted = Adapted(adapters.pages, modules) if adapters else None
-    runner = Runner(device, model, cache, cache.layers, shapes, settings.trace, adapted)
+    model = decoder_class(config)(
+        config,
+        weights | {HEAD: heads.current},
+        load_rotary(device, config, cache.capacity),
+        vocab_map=files.vocab_map,
+        states=states.layers,
+        taps=drafter.taps if drafter else (),
+    )
+    adapted = None
+    if adapters:
+        adapted = Adapted(adapters.pages, {weights[f"{name}.weight"]: i for i, name in enumerate(projections(config))})
+    runner = Runner(device, model, cache, cache.layers, shapes, settings.trace, settings.labels, adapted)
     if settings.l2_policy in ("kv", "activations"):
         runner.keep_in_fast_memory(settings.l2_policy)
-    if settings.warmup is not None or not capabilities.capture_anytime:
-        runner.warm_up(settings.warmup or WarmupConfig())
-    elif not device.allows_fallback:
-        runner.check_kernels()
 
     # Where untouched pages cost nothing, a pool that no one sized keeps only one context of idle prefixes.
     sized = cache_config.is_resolved() or settings.kv_cache_memory_bytes is not None
@@ -70,13 +91,13 @@ def assemble(device: Device, folder: Path, config: ModelConfig, settings: Settin
     scheduler = Scheduler(
         PagePool(cache.num_blocks, max_idle),
         cache.block_size,
-        shapes.limits,
+        limits,
         prefix_caching=settings.enable_prefix_caching,
         adapters=adapters,
         recomputed_tokens=drafter.lookahead if drafter else 0,
     )
-    speculator = None
-    if speculative and drafter:
+    guessing = Guessing()
+    if settings.speculative and drafter:
         from tokenplane_engine.speculation.drafter import Workshop
         from tokenplane_engine.speculation.speculator import Speculator
 
@@ -87,22 +108,41 @@ def assemble(device: Device, folder: Path, config: ModelConfig, settings: Settin
             shapes=shapes,
             quantization=settings.quantization,
             traced=settings.trace.decode_enabled,
+            labels=settings.labels,
         )
-        speculator = Speculator(speculative, drafter.build(workshop), workshop, runner, scheduler)
-    return Engine(device, cache, scheduler, runner, adapters, speculator)
+        guessing = Speculator(settings.speculative, drafter.build(workshop), workshop, runner, scheduler)
+        if settings.profiles:
+            shapes.also_warm += guessing.shapes(settings.profiles.generation["tokens"])
+    if settings.warmup is not None or not capabilities.capture_anytime:
+        runner.warm_up(settings.default_warmup())
+    elif not device.allows_fallback:
+        runner.check_kernels()
+    return Engine(device, cache, states, heads, scheduler, runner, adapters, guessing)
 
 
-def _plan_drafter(device: Device, folder: Path, config: ModelConfig, settings: Settings) -> DrafterPlan | None:
+def _without_what_cannot_run(device: Device, config: ModelConfig, settings: Settings) -> Settings:
+    """Both only ever change the speed, so a hybrid goes without them. Its state cannot be shared or wound back."""
+    if config.recurrent:
+        wanted = {"prefix caching": settings.enable_prefix_caching, "speculation": settings.speculative}
+        for feature in filter(wanted.get, wanted):
+            log.warning("%s is off: %s has recurrent layers, whose state has no earlier copy", feature, config.family)
+        return attrs.evolve(settings, enable_prefix_caching=False, speculative=None)
+    if settings.speculative and not (device.capabilities.mixed_steps and device.capabilities.capture_anytime):
+        reason = f"is not supported by {device.name}, whose steps have fixed shapes"
+        if settings.speculation_asked:
+            raise UnsupportedError(f"speculative {reason}: leave it out")
+        log.warning("the engine's draft is not used: speculation %s", reason)
+        return attrs.evolve(settings, speculative=None)
+    return settings
+
+
+def _plan_drafter(device: Device, tokenizer: Tokenizer, config: ModelConfig, settings: Settings) -> DrafterPlan | None:
     if settings.speculative is None:
         return None
-    if not (device.capabilities.mixed_steps and device.capabilities.capture_anytime):
-        raise UnsupportedError(
-            f"speculative is not supported by {device.name}, whose steps have fixed shapes: leave it out"
-        )
     from tokenplane_engine.speculation.drafter import Target
 
     method = importlib.import_module(f"tokenplane_engine.speculation.{settings.speculative.method}")
-    plan: DrafterPlan = method.plan(settings.speculative, Target(folder, config))
+    plan: DrafterPlan = method.plan(settings.speculative, Target(tokenizer, config))
     if plan.kv:
         block_spec(device, plan.kv, settings.kv_cache_config())
     return plan
@@ -114,11 +154,3 @@ def _adapter_cache(device: Device, config: ModelConfig, settings: Settings, limi
     from tokenplane_engine.adapters.cache import AdapterCache
 
     return AdapterCache(device, projections(config), settings.max_lora_rank, settings.lora_cache, limits.max_sequences)
-
-
-def _activation_bytes(config: ModelConfig, limits: StepLimits, dtype: str) -> int:
-    """An upper estimate. Shapes double in size, so all of them together take twice the largest."""
-    attention = (config.heads + config.kv_heads) * config.head_size
-    row = 5 * config.hidden_size + 2 * config.intermediate_size + 3 * attention
-    rows = limits.max_rows + limits.max_outputs
-    return 2 * (rows * row + limits.max_outputs * config.vocab_size) * DTYPES[dtype].itemsize

@@ -12,14 +12,16 @@ from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import Stats
 from tokenplane_engine.request import Request
 from tokenplane_engine.running.kv_cache import KVCache
+from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Path
+from tokenplane_engine.running.state_cache import StateCache
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.speculation.guessing import Guessing
 
 if TYPE_CHECKING:
     from tokenplane_engine.adapters.cache import AdapterCache
-    from tokenplane_engine.speculation.speculator import Speculator
 
 
 class Engine:
@@ -29,17 +31,21 @@ class Engine:
         self,
         device: Device,
         cache: KVCache,
+        states: StateCache,
+        heads: LMHeads,
         scheduler: Scheduler,
         runner: Runner,
         adapters: AdapterCache | None,
-        speculator: Speculator | None,
+        guessing: Guessing,
     ) -> None:
         self.cache = cache
+        self.heads = heads
         self.runner = runner
         self.adapters = adapters
         self._device = device
         self._scheduler = scheduler
-        self._speculator = speculator
+        self._states = states
+        self._guessing = guessing
         self._owners: dict[Sequence, Request] = {}
         self._loading: dict[Request, None] = {}  # They join the scheduler once their adapter is on the host.
         self._steps = self._computed_tokens = self._generated_tokens = 0
@@ -74,6 +80,7 @@ class Engine:
             if self.adapters:
                 self.adapters.wait()
             return
+        chunks = self.heads.select(chunks)
         requests = [self._owners[chunk.sequence] for chunk in chunks]
         try:
             self._run(chunks, requests)
@@ -86,7 +93,7 @@ class Engine:
             self._finish(request, error)
 
     def stats(self) -> Stats:
-        scheduler, runner, adapters, speculator = self._scheduler, self.runner, self.adapters, self._speculator
+        scheduler, runner, adapters = self._scheduler, self.runner, self.adapters
         return Stats(
             steps=self._steps,
             computed_tokens=self._computed_tokens,
@@ -101,8 +108,8 @@ class Engine:
             waiting=len(scheduler.waiting) + len(self._loading),
             total_blocks=scheduler.pool.size,
             free_blocks=scheduler.pool.available,
-            drafted_tokens=speculator.drafted if speculator else 0,
-            accepted_tokens=speculator.accepted if speculator else 0,
+            drafted_tokens=self._guessing.drafted,
+            accepted_tokens=self._guessing.accepted,
             adapter_loads=adapters.loads if adapters else 0,
             adapter_evictions=adapters.near.evictions if adapters else 0,
             total_adapter_pages=adapters.near.size if adapters else 0,
@@ -135,15 +142,17 @@ class Engine:
         try:
             while scheduler.copies:
                 self.cache.copy_page(*scheduler.copies.pop(0))
+            while scheduler.states.copies:
+                self._states.copy_slot(*scheduler.states.copies.pop(0))
         except Exception as error:
             self._fail([self._owners[sequence] for sequence in scheduler.running], error)
             return []
         return chunks
 
     def _run(self, chunks: list[Chunk], requests: list[Request]) -> None:
-        speculator, path, temperatures = self._speculator, Path.LOGITS, []
-        if speculator:
-            chunks = speculator.extend(chunks, [request.strategy for request in requests])
+        guessing, path, temperatures = self._guessing, Path.LOGITS, []
+        self.heads.switch()
+        chunks = guessing.extend(chunks, (request.strategy for request in requests))
         for chunk, request in zip(chunks, requests, strict=True):
             sampler = request.strategy.sampler(chunk.sequence)
             path = max(path, sampler.path)
@@ -152,7 +161,7 @@ class Engine:
         results = self.runner.run(chunks, path, temperatures)
         self._steps += 1
 
-        batch, changes = assemble(chunks, speculator.decoder_tokens if speculator else 1), Changes()
+        batch, changes = assemble(chunks, guessing.decoder_tokens), Changes()
         errors: dict[Request, Exception] = {}
         for step in batch.steps:
             for slot, rows in step:
@@ -162,9 +171,7 @@ class Engine:
                     except Exception as error:
                         errors[request] = error
         self._generated_tokens += changes.tokens
-        if speculator:
-            chunks = speculator.settle(chunks, batch.slots, changes.accepted, results)
-        self._scheduler.commit(chunks)
+        self._scheduler.commit(guessing.settle(chunks, batch.slots, changes.accepted, results))
         for request, cause in errors.items():
             self._fail([request], cause)
         if changes.forks or changes.ended:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from tokenplane import InvalidInputError
+from tokenplane import InvalidInputError, checks
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.decoding.beams import BeamSearch
 from tokenplane_engine.decoding.completion import Completion
@@ -16,9 +16,12 @@ from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.loading.generation_config import GenerationConfig
+from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.prompt_embeddings import read_embedded
 from tokenplane_engine.prompts import PromptEncoder, PromptLike, as_prompt
 from tokenplane_engine.request import Outbox, Request
+from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Sequence
 from tokenplane_engine.text.detokenizer import Detokenizer
@@ -29,7 +32,9 @@ Lora = str | os.PathLike[str] | None
 @attrs.frozen(kw_only=True)
 class Intake:
     encoder: PromptEncoder
+    config: ModelConfig
     generation: GenerationConfig
+    heads: LMHeads
     paths: Set[Path]
     adapters: AdapterReader
     grammars: Grammars = attrs.field(init=False)
@@ -52,12 +57,18 @@ class Intake:
         prompt, params = as_prompt(given), self.generation.complete(params or SamplingParams())
         params.check_vocabulary(self.encoder.vocab_size)
         adapter = None if lora is None else self.adapters.read(lora)
-        sequence = Sequence(self.encoder.encode(prompt), prompt.cache_salt, adapter)
+        self.heads.check_bound(params.lm_heads)
+        checks.require(prompt.has_tokens or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
+        tokens = self.encoder.encode(prompt)
+        embedded = read_embedded(prompt, len(tokens), self.config)
+        sequence = Sequence(tokens, prompt.cache_salt, adapter, embedded, params.lm_heads)
         pieces = Outbox(notify)
-        strategy = self._strategy(sequence, params, pieces.put if streamed else None)
+        strategy = self._strategy(
+            sequence, params, pieces.put if streamed else None, 0 if prompt.has_tokens else len(tokens)
+        )
         return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
 
-    def _strategy(self, sequence: Sequence, params: SamplingParams, emit: Any) -> Strategy:
+    def _strategy(self, sequence: Sequence, params: SamplingParams, emit: Any, placeholders: int) -> Strategy:
         encoder, length = self.encoder, sequence.prompt_length
         ends = () if params.ignore_eos else self.generation.eos_token_ids
         stops = {*params.stop_token_ids, *(token for token in ends if 0 <= token < encoder.vocab_size)}
@@ -66,9 +77,18 @@ class Intake:
         max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + (params.max_tokens or 2**31))
         constraint = self.grammars.constraint(params)
         sampler = functools.partial(
-            Sampler, params, seed=seed, prompt_length=length, stops=stops, paths=self.paths, constraint=constraint
+            Sampler,
+            params,
+            seed=seed,
+            prompt_length=length,
+            stops=stops,
+            paths=self.paths,
+            constraint=constraint,
+            placeholders=placeholders,
         )
-        detokenizer = functools.partial(Detokenizer, encoder.tokenizer, list(sequence.tokens), params.shown_token_ids)
+        detokenizer = functools.partial(
+            Detokenizer, encoder.tokenizer, sequence.tokens[placeholders:], params.shown_token_ids
+        )
         shared: dict[str, Any] = {"stops": stops, "max_length": max_length, "emit": emit}
         if params.beam_widths:
             return BeamSearch(sequence, params, sampler=sampler(index=0), detokenizer=detokenizer, **shared)

@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import attrs
+
 from tokenplane import (
     Backend,
     InvalidInputError,
@@ -23,11 +25,11 @@ from tokenplane import (
 )
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.assembly import assemble
+from tokenplane_engine.building.limits import BasicKernelsOnly, settings_within
 from tokenplane_engine.intake import Intake, Lora
 from tokenplane_engine.loading.generation_config import read_generation_config
-from tokenplane_engine.loading.source import find_model
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import projections
+from tokenplane_engine.loading.model_files import read_model
+from tokenplane_engine.loading.source import find_engine, find_model
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batch
@@ -44,11 +46,14 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = Lora | Sequence[Lora]
 Messages = Sequence[Mapping[str, Any]]
 
+_SETTINGS = attrs.fields_dict(Settings)
+
 
 class LLM:
     """A model on a device. Any thread may use it, and concurrent requests share steps.
 
-    `model` is a hub name or a folder. A setting left at None is chosen for the backend and the memory.
+    `model` is a hub name, a model folder or a built engine.
+    A setting left at None is chosen for the backend and the memory.
     """
 
     def __init__(
@@ -76,43 +81,33 @@ class LLM:
         max_lora_rank: int = 0,
         lora_cache: LoraCacheConfig | Sequence[LoraCacheConfig] | None = None,
         speculative: Mapping[str, Any] | None = None,
+        max_lm_heads: int = 0,
     ) -> None:
-        self._settings = settings = Settings(
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-            block_size=block_size,
-            num_blocks=num_blocks,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            kv_cache=kv_cache,
-            warmup=warmup,
-            trace=trace,
-            l2_policy=l2_policy,
-            max_lora_rank=max_lora_rank,
-            lora_cache=lora_cache,
-            speculative=speculative,
-        )
+        given = {name: value for name, value in locals().items() if name in _SETTINGS}
+        built = find_engine(model)
+        self._settings = settings = settings_within(built, given) if built else Settings(**given)
+        if built and built.builder.trt_native_ops:
+            extensions = [*extensions, BasicKernelsOnly()]
         with ExitStack() as guard:
             self.device = guard.enter_context(
                 open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
             )
             self._folder = find_model(model)
-            self._config = config = read_config(self._folder)
+            files = read_model(self._folder)
+            self._config = config = files.config
             self.tokenizer = Tokenizer(self._folder)
             generation = read_generation_config(self._folder, self.tokenizer.eos_id)
-            self._engine = assemble(self.device, self._folder, config, settings)
+            self._engine = assemble(self.device, files, self.tokenizer, settings)
             guard.pop_all()
         cache = self._engine.cache
         self.backend = self.device.name
         """The backend in use, which is how to learn what "auto" chose."""
         self.max_model_len = settings.context_length(config.max_length)
-        self.max_num_seqs = self._engine.runner._shapes.limits.max_sequences
+        self.max_num_seqs = self._engine.runner.limits.max_sequences
         self.kv_cache = cache.config
         """The cache's configuration, resolved."""
         self.page_layout = cache.layout
+        self.lm_head_shape = self._engine.heads.shape
         adapters = self._engine.adapters
         self.lora_cache = (adapters.host.config, adapters.near.config) if adapters else ()
         """The host and the device tier of the adapter cache, resolved."""
@@ -121,9 +116,16 @@ class LLM:
             vocab_size=config.vocab_size,
             max_model_len=self.max_model_len,
             pool_tokens=cache.capacity,
+            max_input_len=settings.profiles.input_length if settings.profiles else None,
         )
-        reader = AdapterReader(projections(config), max_lora_rank)
-        self._intake = Intake(encoder=encoder, generation=generation, paths=self._engine.runner.paths, adapters=reader)
+        self._intake = Intake(
+            encoder=encoder,
+            config=config,
+            generation=generation,
+            heads=self._engine.heads,
+            paths=self._engine.runner.paths,
+            adapters=AdapterReader(config, settings.max_lora_rank, built=built is not None),
+        )
         self._worker = Worker(self._engine)
         self._close = weakref.finalize(self, self._worker.close)
 
@@ -218,10 +220,16 @@ class LLM:
         """The pieces of a request as they are made."""
         return Stream(self.submit(prompt, params, lora=lora))
 
+    def bind_lm_head(self, index: int, weight: Any) -> None:
+        """Make an array of `lm_head_shape` the head that `SamplingParams(lm_head=index)` names, from now on."""
+        heads = self._engine.heads
+        rows = heads.prepare(index, weight)
+        self._worker.call(lambda: heads.bind(index, rows))
+
     def warmup(self, config: WarmupConfig | None = None) -> None:
         """Run and trace shapes now. Repeating it does nothing, and one that failed can be retried."""
         checks.require(isinstance(config, WarmupConfig | None), f"config must be a WarmupConfig, not {config!r}")
-        self._worker.call(lambda: self._engine.runner.warm_up(config or self._settings.warmup or WarmupConfig()))
+        self._worker.call(lambda: self._engine.runner.warm_up(config or self._settings.default_warmup()))
 
     def stats(self) -> Stats:
         return self._engine.stats()

@@ -9,8 +9,9 @@ import numpy as np
 
 from tokenplane import InvalidInputError, TokenplaneError
 from tokenplane_engine.llm import LLM, Loras
-from tokenplane_engine.loading.weights import HEAD, parameter_count
-from tokenplane_engine.models.llama import Llama
+from tokenplane_engine.loading.tensors import HEAD
+from tokenplane_engine.loading.weights import parameter_count
+from tokenplane_engine.models.decoder import Decoder
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import Prompt
 
@@ -73,12 +74,14 @@ def weight_bytes(llm: LLM) -> int:
 def prefill_flops(llm: LLM, tokens: int) -> int:
     """The arithmetic that a prefill really does: the last layer's MLP and the LM head see one row."""
     model = _model(llm)
-    config, shapes = model.config, {name: buffer.shape for name, buffer in model.weights.items()}
+    config, weights = model.config, model.weights
     queries = config.heads * config.head_size
     one_row = config.hidden_size * (queries + 3 * config.intermediate_size)
     seen = sum(min(position + 1, window or tokens) for window in config.windows for position in range(tokens))
-    return 2 * (tokens * (parameter_count(shapes) - one_row) + one_row + math.prod(shapes[HEAD]) + 2 * queries * seen)
+    return 2 * (
+        tokens * (parameter_count(weights) - one_row) + one_row + math.prod(weights[HEAD].shape) + 2 * queries * seen
+    )
 
 
-def _model(llm: LLM) -> Llama:
-    return cast(Llama, llm._engine.runner.model)
+def _model(llm: LLM) -> Decoder:
+    return cast(Decoder, llm._engine.runner.model)

@@ -23,6 +23,10 @@ def _as_tuple(value: Any) -> Any:
     return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list | set | range) else value
 
 
+def _as_heads(value: Any) -> Any:
+    return None if value is None else _as_tuple(value)
+
+
 def _as_dict(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else value
 
@@ -59,6 +63,11 @@ _widths = checks.rule(
         for width in (given if isinstance(given, tuple) and given else (given,))
     ),
     f"an integer from 1 to {MAX_BEAM_WIDTH}, or a sequence of them",
+)
+_heads = checks.rule(
+    lambda given: all(map(_is_token, given if isinstance(given, tuple) and given else (given,))),
+    "an integer of 0 or more, or a sequence of them",
+    optional=True,
 )
 _biases = checks.rule(
     lambda biases: (
@@ -107,6 +116,8 @@ class SamplingParams:
     """The beams that are kept, or one number for each step, the last repeating. The last is how many are returned."""
     length_penalty: float = attrs.field(default=1.0, validator=checks.number(-10, 10))
     """A finished beam's log-probability is divided by its length to this power."""
+    lm_head: int | Sequence[int] | None = attrs.field(default=None, converter=_as_heads, validator=_heads)
+    """A head that was bound with `LLM.bind_lm_head`, or one for each step, the last repeating."""
     json_schema: Mapping[str, Any] | None = attrs.field(default=None, converter=_as_dict, validator=_schema, hash=False)
     """The output is a JSON value of this schema."""
     grammar: str | None = attrs.field(default=None, validator=_grammar)
@@ -130,6 +141,16 @@ class SamplingParams:
         """The width of each step. Empty if this is no beam search."""
         widths = self.beam_width if isinstance(self.beam_width, tuple) else (self.beam_width,)
         return widths if max(widths) > 1 else ()
+
+    @property
+    def lm_heads(self) -> tuple[int, ...]:
+        return (
+            ()
+            if self.lm_head is None
+            else tuple(self.lm_head)
+            if isinstance(self.lm_head, Sequence)
+            else (self.lm_head,)
+        )
 
     def check_vocabulary(self, size: int) -> None:
         """Refuse the settings that a vocabulary of `size` tokens cannot meet."""

@@ -6,16 +6,38 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from tokenplane import InvalidInputError, checks
+from tokenplane import Array, InvalidInputError, checks
+from tokenplane_engine.settings import rebuild_with
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """A text longer than this many times the context is refused without being tokenised."""
 
 
+def _array(name: str, dtype: type, kinds: str) -> dict[str, Any]:
+    """The options of a field that keeps a copy of whatever NumPy can read as an array."""
+
+    def convert(given: Any) -> Array | None:
+        if given is None:
+            return None
+        try:
+            array = np.asarray([np.asarray(part) for part in given] if isinstance(given, list | tuple) else given)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InvalidInputError(f"{name} is not an array that NumPy can read: {error}") from None
+        is_number = array.dtype.kind in kinds or (dtype is np.float32 and array.dtype.name == "bfloat16")
+        checks.require(array.ndim and (is_number or not array.size), f"{name} must be an array of {dtype.__name__}")
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype)
+        checks.require(np.isfinite(array).all(), f"{name} must be finite")
+        array.flags.writeable = False
+        return array
+
+    return {"converter": convert, "eq": attrs.cmp_using(eq=np.array_equal), "hash": False, "repr": False}
+
+
 @attrs.frozen(kw_only=True)
 class Prompt:
-    """A text or token ids, with options."""
+    """A text, token ids or embeddings, with options."""
 
     text: str | None = attrs.field(
         default=None, validator=checks.rule(lambda text: isinstance(text, str), "a string", optional=True)
@@ -25,9 +47,27 @@ class Prompt:
     """Whether the tokenizer may add its BOS to a text."""
     cache_salt: str = attrs.field(default="", validator=checks.rule(lambda salt: isinstance(salt, str), "a string"))
     """Prompts share cached pages only if their salts are equal."""
+    embeddings: Any = attrs.field(default=None, **_array("embeddings", np.float32, "fiu"))
+    """[rows, hidden size]: the whole prompt, or what stands in place of some of its tokens."""
+    embedding_mask: Any = attrs.field(default=None, **_array("embedding_mask", np.bool_, "b"))
+    """One entry a token: true where the next row of `embeddings` takes its place. None: everywhere."""
+    deepstack: Any = attrs.field(default=None, **_array("deepstack", np.float32, "fiu"))
+    """[features, rows, hidden size]: feature i is added to those same rows after layer i."""
+    positions: Any = attrs.field(default=None, **_array("positions", np.int64, "iu"))
+    """[3, prompt length]: each token's time, height and width. The output goes on from the largest."""
 
     def __attrs_post_init__(self) -> None:
-        checks.require((self.text is None) != (self.token_ids is None), "a Prompt takes either text or token_ids")
+        given = (self.text is not None) + (self.token_ids is not None)
+        if self.embeddings is None:
+            checks.require(given, "a Prompt takes either text or token_ids, or embeddings")
+            for name in ("embedding_mask", "deepstack", "positions"):
+                checks.require(getattr(self, name) is None, f"{name} needs embeddings")
+        checks.require(given < 2, "a Prompt takes either text or token_ids, not both")
+        checks.require(given or self.embedding_mask is None, "embedding_mask needs text or token_ids")
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.text is not None or self.token_ids is not None
 
 
 PromptLike: TypeAlias = str | Sequence[int] | Prompt
@@ -54,9 +94,12 @@ class PromptEncoder:
     vocab_size: int
     max_model_len: int
     pool_tokens: int
+    max_input_len: int | None = None
+    """Of a built engine."""
 
     def encode(self, prompt: Prompt) -> list[int]:
-        ids: Any = prompt.token_ids
+        """A prompt that is only embeddings has a 0 for each row."""
+        ids: Any = prompt.token_ids if prompt.has_tokens else [0] * len(prompt.embeddings)
         if prompt.text is not None:
             if len(prompt.text) > self.max_model_len * MAX_CHARACTERS_PER_TOKEN:
                 raise InvalidInputError(
@@ -65,10 +108,16 @@ class PromptEncoder:
             ids = self.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
         checks.require(_is_list(ids), f"token_ids must be a list, not a {type(ids).__name__}")
         checks.require(len(ids), "the prompt is empty: it needs at least one token")
+        if self.max_input_len and len(ids) > self.max_input_len:
+            raise InvalidInputError(
+                f"the prompt is too long: {len(ids):,} tokens, and this engine's max_input_len is "
+                f"{self.max_input_len:,}: {rebuild_with('max_input_len', len(ids))}"
+            )
         if len(ids) >= self.max_model_len:
+            remedy = ": raise it, or the engine's --max-kv-cache-capacity" if self.max_input_len else ""
             raise InvalidInputError(
                 f"the prompt is too long: {len(ids):,} tokens leave no room for an answer in max_model_len "
-                f"{self.max_model_len}"
+                f"{self.max_model_len}{remedy}"
             )
         if len(ids) > self.pool_tokens:
             raise InvalidInputError(

@@ -16,13 +16,20 @@ from tokenplane import (
     checks,
     kernels,
 )
+from tokenplane_engine.building.config import MAX_BATCH_SIZE, MAX_LM_HEADS
+from tokenplane_engine.building.profiles import Profiles
+from tokenplane_engine.models.ops import Labels
 from tokenplane_engine.speculation.config import SpeculativeConfig, read_speculative
 
 DEFAULT_MAX_NUM_SEQS = 32
-MAX_NUM_SEQS = 4096
 MAX_NUM_BATCHED_TOKENS = 1 << 17
 
 _positive = checks.integer(optional=True)
+
+
+def rebuild_with(key: str, value: object) -> str:
+    """The remedy for what is outside a built engine's profiles."""
+    return f"build it again with --{key.replace('_', '-')} {value}"
 
 
 def _instance(kind: type) -> checks.Validator:
@@ -49,7 +56,7 @@ class Settings:
     num_blocks: int | None = attrs.field(validator=_positive)
     kv_cache_memory_bytes: int | None = attrs.field(validator=_positive)
     max_model_len: int | None = attrs.field(validator=checks.integer(2, optional=True))
-    max_num_seqs: int | None = attrs.field(validator=checks.integer(1, MAX_NUM_SEQS, optional=True))
+    max_num_seqs: int | None = attrs.field(validator=checks.integer(1, MAX_BATCH_SIZE, optional=True))
     max_num_batched_tokens: int | None = attrs.field(validator=checks.integer(1, MAX_NUM_BATCHED_TOKENS, optional=True))
     enable_prefix_caching: bool = attrs.field(validator=checks.flag)
     kv_cache: PagedKVCacheConfig | None = attrs.field(validator=_instance(PagedKVCacheConfig))
@@ -59,9 +66,16 @@ class Settings:
     max_lora_rank: int = attrs.field(validator=checks.integer(0, kernels.MAX_LORA_RANK))
     lora_cache: tuple[LoraCacheConfig, ...] = attrs.field(converter=_as_tiers)
     speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
+    max_lm_heads: int = attrs.field(validator=checks.integer(0, MAX_LM_HEADS))
+
+    # What a built engine adds.
+    profiles: Profiles | None = None
+    labels: Labels = Labels.LAYERS
+    stored_quantized: bool = False
+    speculation_asked: bool = True
+    """If not, `speculative` is the engine's own draft, which is left out where it cannot run."""
 
     def __attrs_post_init__(self) -> None:
-        checks.require(self.max_lora_rank or not self.lora_cache, "lora_cache needs a max_lora_rank")
         if self.kv_cache_config().num_blocks and self.kv_cache_memory_bytes:
             raise InvalidInputError("num_blocks and kv_cache_memory_bytes both size the KV cache: give one")
         if self.max_num_seqs and self.max_num_seqs > (self.max_num_batched_tokens or self.max_num_seqs):
@@ -69,6 +83,15 @@ class Settings:
                 f"max_num_seqs {self.max_num_seqs} is above max_num_batched_tokens {self.max_num_batched_tokens}: "
                 "a step takes a token for each sequence"
             )
+
+    @property
+    def verified_rows(self) -> int:
+        """The rows of tokens and guesses that one step must be able to verify."""
+        tree = self.speculative.max_verify_tree_size if self.speculative else 1
+        return max(tree, self.profiles.batch * self.profiles.tree_size) if self.profiles else tree
+
+    def default_warmup(self) -> WarmupConfig:
+        return self.warmup or (self.profiles.warmup() if self.profiles else WarmupConfig())
 
     def kv_cache_config(self) -> PagedKVCacheConfig:
         """`kv_cache`, with the fields that were given as settings of their own."""
@@ -93,14 +116,15 @@ class Settings:
     def check_quantization(self, capabilities: Capabilities, backend: str) -> None:
         """Refuse a width that would run on the fallback backend, where the device offers something in its place."""
         declared = {format.feature for format in capabilities.weight_formats}
-        if self.quantization and self.quantization not in declared and (remedy := capabilities.quantization_remedy):
+        is_missing = self.quantization and self.quantization not in declared and not self.stored_quantized
+        if is_missing and (remedy := capabilities.quantization_remedy):
             raise UnsupportedError(f"quantization {self.quantization} is not supported by {backend}: use {remedy}")
 
-    def step_size(self, capabilities: Capabilities, backend: str, parameters: int) -> tuple[int, int]:
-        """The most sequences and the most rows in a step, for a model of so many parameters."""
+    def step_size(self, capabilities: Capabilities, backend: str, parameters: int, affordable: int) -> tuple[int, int]:
+        """The most sequences and rows in a step, for a model of so many parameters and memory for so many states."""
         most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS
         most_sequences = min(
-            capabilities.max_sequences or MAX_NUM_SEQS, max(capabilities.decode_batch_sizes or [most_rows]), most_rows
+            capabilities.max_sequences or MAX_BATCH_SIZE, max(capabilities.decode_batch_sizes or [most_rows]), most_rows
         )
         for name, value, most in (
             ("max_num_seqs", self.max_num_seqs, most_sequences),
@@ -108,11 +132,14 @@ class Settings:
         ):
             if value and value > most:
                 raise UnsupportedError(f"{name} {value} is not supported by {backend}: use {most} or less")
-        rows = self.max_num_batched_tokens
+        rows, profiles = self.max_num_batched_tokens, self.profiles
+        sequences = self.max_num_seqs or (profiles.batch if profiles else min(DEFAULT_MAX_NUM_SEQS, affordable))
         if rows is None:
             rows = 2048
             if capabilities.step_work:
                 rows = min(512, 1 << max(64, capabilities.step_work // parameters).bit_length() - 1)
+            if profiles:
+                rows = max(min(rows, profiles.batch * profiles.input_length), profiles.batch * profiles.tree_size)
             shortest = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])
             rows = min(max(rows, shortest, self.max_num_seqs or 1), most_rows)
-        return min(self.max_num_seqs or DEFAULT_MAX_NUM_SEQS, most_sequences, rows), rows
+        return min(sequences, most_sequences, rows), rows

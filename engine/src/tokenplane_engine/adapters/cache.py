@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -150,4 +149,4 @@ class AdapterCache:
 
 
 def _place(format: PageFormat, adapter: Adapter) -> Placement:
-    return format.place(math.prod(weights.a.shape) + math.prod(weights.b.shape) for weights in adapter.modules)
+    return format.place(weights.size for weights in adapter.modules)

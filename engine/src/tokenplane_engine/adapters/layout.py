@@ -54,7 +54,7 @@ class PageFormat:
         """Read the weights, and return each page's used slots."""
         pages = [np.zeros((slots, self.page_width), DTYPES[self.dtype]) for slots in placement.used]
         for weights, (page, slot) in zip(adapter.modules, placement.starts, strict=True):
-            elements = np.concatenate([weights.a.read(), weights.b.read().T], axis=None, dtype=np.float32)
+            elements = np.concatenate([weights.a.read(), weights.b.read()[weights.rows].T], axis=None, dtype=np.float32)
             if not np.abs(elements).max() <= (65504 if self.dtype == "float16" else 3e38):
                 raise InvalidInputError(
                     f"the adapter {adapter.folder} is damaged, or needs a wider dtype in lora_cache: "

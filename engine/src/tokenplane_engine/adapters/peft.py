@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +13,13 @@ from tokenplane_engine.adapters.options import read_targets
 from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.loading.source import find_files
+from tokenplane_engine.loading.tensors import Rows, row_count
+from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.families import decoder_class, projections
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _OTHER_LAYERS = ("model.embed_tokens", "lm_head")
+_OTHER_PREFIX = re.compile(r"^base_model\.model\.(model\.language_model|backbone)\.")
 _REMEMBERED = 256
 
 
@@ -27,6 +31,9 @@ class ModuleWeights(NamedTuple):
     """[rank, inputs]."""
     b: StoredTensor
     """[outputs, rank]."""
+    rows: Rows
+    """Those of `b` that are this module's, where a projection runs in parts."""
+    size: int
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -42,23 +49,26 @@ class Adapter:
 
 
 class AdapterReader:
-    """Any thread may use it. `modules` has the inputs and outputs of each projection, by its name in the model."""
+    """Any thread may use it."""
 
-    def __init__(self, modules: Mapping[str, tuple[int, int]], max_rank: int) -> None:
-        self._modules = modules
+    def __init__(self, config: ModelConfig, max_rank: int, *, built: bool) -> None:
+        """The rank of a `built` engine is raised by building it again."""
+        self._config = config
         self._max_rank = max_rank
+        self._remedy = "build it again with --max-lora-rank" if built else "give LLM a max_lora_rank"
         self._known = functools.lru_cache(_REMEMBERED)(self._read)
 
     def read(self, source: str | os.PathLike[str]) -> Adapter:
         if not self._max_rank:
-            raise InvalidInputError("this engine takes no adapter: give LLM a max_lora_rank")
+            raise InvalidInputError(f"this engine takes no adapter: {self._remedy}")
         folder = find_files(source, "adapter", (CONFIG, WEIGHTS)).resolve()
         return self._known(folder, _identify(folder))
 
     def _read(self, folder: Path, key: str) -> Adapter:
         raw, tensors = read_json(folder / CONFIG), read_tensors(folder / WEIGHTS)
+        tensors = {_OTHER_PREFIX.sub("base_model.model.model.", name): tensor for name, tensor in tensors.items()}
         try:
-            targets = read_targets(raw, self._modules, _OTHER_LAYERS)
+            targets = read_targets(raw, decoder_class(self._config).parts(self._config), _OTHER_LAYERS)
             modules = self._match(targets, tensors, raw.get("base_model_name_or_path"))
         except TokenplaneError as error:
             raise type(error)(f"the adapter {folder}: {error}") from None
@@ -69,7 +79,9 @@ class AdapterReader:
     ) -> tuple[ModuleWeights, ...]:
         """Each target must have its two tensors, and each tensor a target."""
         if (largest := max(rank for rank, _ in targets.values())) > self._max_rank:
-            raise InvalidInputError(f"its rank {largest} is above max_lora_rank {self._max_rank}")
+            raise InvalidInputError(
+                f"its rank {largest} is above max_lora_rank {self._max_rank}: {self._remedy} {largest}"
+            )
         hint = "it is for another base model" + (f" ({base!s:.80})" if base else "") + ", or it is damaged"
 
         def take(name: str, shape: tuple[int, int]) -> StoredTensor:
@@ -80,12 +92,17 @@ class AdapterReader:
                 raise InvalidInputError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}: {hint}")
             return tensor
 
-        found = []
-        for module, (name, (inputs, outputs)) in enumerate(self._modules.items()):
-            if name in targets:
-                rank, scale = targets[name]
-                a, b = take(f"{name}.lora_A", (rank, inputs)), take(f"{name}.lora_B", (outputs, rank))
-                found.append(ModuleWeights(module, rank, scale, a, b))
+        family, found = decoder_class(self._config), []
+        shapes, parts = family.tensor_shapes(self._config), family.parts(self._config)
+        numbers = {name: number for number, name in enumerate(projections(self._config))}
+        for name, (rank, scale) in targets.items():
+            outputs, inputs = shapes[f"{name}.weight"]
+            a, b = take(f"{name}.lora_A", (rank, inputs)), take(f"{name}.lora_B", (outputs, rank))
+            for part, rows in parts[name].items():
+                size = rank * (inputs + row_count(rows, outputs))
+                found.append(
+                    ModuleWeights(numbers[part], rank, scale, a, b, slice(None) if rows is None else rows, size)
+                )
         if tensors:
             raise InvalidInputError(f"{next(iter(tensors))} matches no module that it targets: {hint}")
         return tuple(found)

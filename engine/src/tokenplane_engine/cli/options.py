@@ -13,7 +13,7 @@ from tokenplane import InvalidInputError
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.params import SamplingParams
 
-Model = Annotated[str, typer.Argument(help="A hub name, or a model folder.", show_default=False)]
+Model = Annotated[str, typer.Argument(help="A hub name, a model folder or a built engine.", show_default=False)]
 Command = Callable[..., Any]
 
 
@@ -105,7 +105,7 @@ def _engine_settings(
     speculative: Annotated[
         str | None,
         _engine(
-            "ngram, draft, medusa, eagle3 or redrafter, with its options; or all as JSON.",
+            "ngram, draft, medusa, eagle3, redrafter or none, with its options; or all as JSON.",
             metavar="METHOD[,NAME=VALUE...]",
         ),
     ] = None,

@@ -32,9 +32,11 @@ class Sampler:
         stops: Set[int],
         paths: Set[Path],
         constraint: Constraint | None = None,
+        placeholders: int = 0,
     ) -> None:
-        """`params` has a temperature, and `paths` are those that the device runs."""
+        """`params` has a temperature, and `paths` are those that the device runs. `placeholders` lead the tokens."""
         self._params = params
+        self._placeholders = placeholders
         self._key = stream_key(seed, index)
         self._prompt_length = prompt_length
         self._stops = list(stops)
@@ -85,7 +87,7 @@ class Sampler:
         """Apply the penalties, the bias, the grammar and `min_tokens`, in place."""
         params, output = self._params, tokens[self._prompt_length :]
         if (penalty := params.repetition_penalty or 1) != 1:
-            seen = np.array(tokens)
+            seen = np.array(tokens[self._placeholders :], np.intp)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if output and (params.presence_penalty or params.frequency_penalty):
             ids, counts = np.unique(output, return_counts=True)

@@ -59,12 +59,15 @@ class StoredTensor:
 
     def load(self) -> Array:
         """A read-only view of the file, which is unmapped when the array is dropped."""
+        dtype = self.dtype
+        return np.require(self.load_bytes().view(dtype).reshape(self.shape), requirements="A")
+
+    def load_bytes(self) -> Array:
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        length = skipped + self.nbytes
+        length = skipped + math.prod(self.shape) * CODES[self.code].itemsize
         with self.path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=self.offset - skipped)
-        data = np.frombuffer(mapped, np.uint8, offset=skipped).view(self.dtype).reshape(self.shape)
-        return np.require(data, requirements="A")
+        return np.frombuffer(mapped, np.uint8, offset=skipped)
 
     def _read(self, dtype: np.dtype[Any]) -> Array:
         try:

@@ -7,6 +7,7 @@ import attrs
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.models.keys import section
 from tokenplane_engine.params import SamplingParams
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -52,8 +53,8 @@ def read_generation_config(folder: Path, tokenizer_eos: int | None) -> Generatio
         defaults = SamplingParams(**settings)  # type: ignore[arg-type]
     except InvalidInputError as error:
         raise InvalidInputError(f"{path}: {error}") from None
-    config = folder / "config.json"
-    ends = _token_ids(path, raw) | _token_ids(config, read_json(config))
+    model = read_json(config := folder / "config.json")
+    ends = _token_ids(path, raw) | _token_ids(config, model) | _token_ids(config, section(model, "text_config"))
     return GenerationConfig(eos_token_ids=ends if tokenizer_eos is None else ends | {tokenizer_eos}, defaults=defaults)
 
 

@@ -1,10 +1,12 @@
 """Rounds a float matrix to a group-wise integer format."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from tokenplane import Array, QuantFormat, QuantizedArray, host_threads
+from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Weight
 
 _CHUNK_ELEMENTS = 1 << 17  # The float32 temporaries of a chunk stay in the processor's cache.
 
@@ -34,3 +36,24 @@ def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
         list(pool.map(round_rows, range(0, rows, step)))
     zeros = np.zeros(scales.shape, np.int8) if format.zero_points else None
     return QuantizedArray(format=format, values=values, scales=scales, zeros=zeros)
+
+
+def stored_format(name: str, tensor: Weight, quantization: str, declared: Sequence[QuantFormat]) -> QuantFormat | None:
+    """The first of `declared` that suits a matrix, or None if no group size divides its rows."""
+    # The vocabulary's matrices lose most from rounding, so they keep 8 bits.
+    bits = 8 if EMBEDDING in (name, f"model.{name}") or name == HEAD else int(quantization.removeprefix("int"))
+    choices = [format for format in declared if format.bits == bits] or [QuantFormat(bits=bits, group_size=32)]
+    return next((format for format in choices if tensor.shape[1] % format.group_size == 0), None)
+
+
+def convert(data: Array | QuantizedArray, format: QuantFormat | None) -> Array | QuantizedArray:
+    """`data` in `format`. What is quantised already keeps its values, so the group size must divide its own."""
+    if not isinstance(data, QuantizedArray):
+        return quantize(data, format) if format else data
+    if format is None:
+        return data.dequantize()
+    if format == data.format:
+        return data
+    scales = data.scales.repeat(data.format.group_size // format.group_size, axis=1).astype(format.scale_dtype)
+    zeros = np.zeros(scales.shape, np.int8) if format.zero_points else None
+    return QuantizedArray(format=format, values=data.values, scales=scales, zeros=zeros)

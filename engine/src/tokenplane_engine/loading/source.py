@@ -9,14 +9,18 @@ from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
 from tokenplane_engine.loading.checkpoint import INDEX, SINGLE, weight_files
+from tokenplane_engine.loading.engine_folder import EngineFolder, read_engine
 from tokenplane_engine.models.config import read_config
+from tokenplane_engine.onnx_import import GRAPHS
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _PICKLES = (".bin", ".pt", ".pth")
-_SMALL_FILES = [
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", INDEX,
-]  # fmt: skip
+TEXT_FILES = (
+    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+"""What a model has beside its configuration and its weights."""
+_SMALL_FILES = ["config.json", *TEXT_FILES, INDEX, "vocab_map.safetensors"]
 
 
 def find_model(model: str | os.PathLike[str]) -> Path:
@@ -41,6 +45,36 @@ def find_model(model: str | os.PathLike[str]) -> Path:
         if cached:
             return cached
         raise
+
+
+def find_engine(model: object) -> EngineFolder | None:
+    """None if `model` is anything but a built engine's folder."""
+    is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(path := os.path.expanduser(model))
+    return read_engine(Path(path)) if is_folder else None
+
+
+def find_onnx(source: str | os.PathLike[str]) -> Path | None:
+    """The folder of a model that has an ONNX graph and no checkpoint, or None."""
+    if not isinstance(source, str | os.PathLike) or not str(source):
+        return None
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        return path if _only_onnx([name for name in (SINGLE, INDEX, *GRAPHS) if (path / name).exists()]) else None
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or os.path.exists(path) or _cached(source):
+        return None
+    import huggingface_hub as hub
+
+    with _hub_errors(source):
+        if not _only_onnx(hub.list_repo_files(source)):
+            return None
+        if ((folder := Path(hub.snapshot_download(source, allow_patterns=_SMALL_FILES))) / "config.json").exists():
+            read_config(folder)
+        wanted = [*(f"{graph}*" for graph in GRAPHS), "embedding.safetensors", "genai_config.json"]
+        return Path(hub.snapshot_download(source, allow_patterns=wanted))
+
+
+def _only_onnx(names: list[str]) -> bool:
+    return SINGLE not in names and INDEX not in names and any(graph in names for graph in GRAPHS)
 
 
 def find_files(source: object, kind: str, patterns: Sequence[str]) -> Path:
@@ -76,11 +110,12 @@ def _check_format(model: str, names: Iterable[str]) -> None:
     listed = set(names)
     if SINGLE in listed or INDEX in listed:
         return
+    if any(name.endswith(".onnx") for name in listed):
+        raise UnsupportedError(f"{model} holds an ONNX graph: give `tokenplane build` its folder, and run that engine")
     for suffixes, kind in (
         ((".gguf",), "GGUF files"),
         (("adapter_config.json",), "a PEFT adapter, not a whole model"),
         (_PICKLES, "pickled weights, which can run code"),
-        ((".onnx",), "an ONNX graph"),
     ):
         if any(name.endswith(suffixes) for name in listed):
             raise UnsupportedError(f"{model} holds {kind}: use a checkpoint with {SINGLE} or {INDEX}")

@@ -1,46 +1,65 @@
 """Reads `config.json` as transformers does. What would change the result and is not supported is refused."""
 
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.models import keys
+from tokenplane_engine.models.hybrid_config import ATTENTION, RECURRENT, RecurrentConfig, read_gated_delta, read_mamba
 from tokenplane_engine.models.rope import RopeConfig, read_rope
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 # What transformers takes for a key that is absent. The sizes have defaults there too; here they are required.
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+_FAMILY_DEFAULTS: dict[str, keys.Raw] = {
     "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_vl": {"max_position_embeddings": 128000, "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
+    "qwen3_5": {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256},
+    "nemotron_h": {"max_position_embeddings": 4096, "num_key_value_heads": 8, "head_dim": 128},
 }
-_FAMILY_DEFAULTS["ministral"] = _FAMILY_DEFAULTS["mistral"]
-_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6}
-_ACTIVATIONS = {
-    "silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu", "relu2": "relu2", "sigmoid": "sigmoid",
-}  # fmt: skip
+_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5}
+_WITH_VISION = ("qwen3_vl", "qwen3_5")
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
+# Around a text_config, these are what counts.
+_OUTER_KEYS = (
+    "model_type",
+    "architectures",
+    "tie_word_embeddings",
+    "vision_config",
+    "reduced_vocab_size",
+    *_QUANTIZATION_KEYS,
+)
 _UNSUPPORTED_KEYS = ("attention_chunk_size", "per_layer_config", "configuration_files", "transformers_weights")
-_MAX_LAYERS = 4096
 
 
 @attrs.frozen(kw_only=True)
 class ModelConfig:
-    """A dense decoder of the Llama family."""
+    """A decoder. Of a model with a vision tower, the language model."""
 
+    family: str
     vocab_size: int
+    reduced_vocab_size: int | None
+    """If set, the LM head has only so many rows."""
     hidden_size: int
     intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
     max_length: int
+    kinds: tuple[str, ...]
+    """Each layer's: ATTENTION, RECURRENT or MLP."""
     windows: tuple[int | None, ...]
-    """Each layer's sliding window."""
+    """Each attention layer's sliding window."""
+    recurrent: RecurrentConfig | None
+    deepstack: int
+    """How many of the first layers are followed by an addition of image features."""
     activation: str
     norm_eps: float
     rope: RopeConfig
@@ -52,7 +71,23 @@ class ModelConfig:
 
     @property
     def layers(self) -> int:
+        return len(self.kinds)
+
+    @property
+    def attention_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def recurrent_layers(self) -> int:
+        return self.kinds.count(RECURRENT)
+
+    @property
+    def logits_size(self) -> int:
+        return self.reduced_vocab_size or self.vocab_size
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rope.size(self.head_size)
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -64,16 +99,22 @@ def read_config(folder: Path) -> ModelConfig:
         raise type(error)(f"{path}: {error}") from None
 
 
-def parse_config(raw: dict[str, Any]) -> ModelConfig:
+def parse_config(raw: keys.Raw) -> ModelConfig:
+    family = raw.get("model_type")
+    if family in _WITH_VISION:
+        raw = keys.section(raw, "text_config") | {key: value for key, value in raw.items() if key in _OUTER_KEYS}
+    elif family in [f"{name}_text" for name in _WITH_VISION]:
+        raw = raw | {"model_type": str(family).removesuffix("_text")}
     _check_kind(raw)
     return _parse(_DEFAULTS | _FAMILY_DEFAULTS[raw["model_type"]] | raw)
 
 
-def _check_kind(raw: dict[str, Any]) -> None:
+def _check_kind(raw: keys.Raw) -> None:
     family, supported = raw.get("model_type"), ", ".join(_FAMILY_DEFAULTS)
-    if any(raw.get(key) not in (None, 0, 1) for key in _EXPERT_KEYS):
+    # A dense nemotron_h has these keys too. Its layers say whether it uses them.
+    if family != "nemotron_h" and any(raw.get(key) not in (None, 0, 1) for key in _EXPERT_KEYS):
         raise UnsupportedError(f"{family} is a mixture of experts, which is not supported: use a dense model")
-    for key in ("quantization_config", "quantization", "compression_config"):
+    for key in _QUANTIZATION_KEYS:
         if raw.get(key):
             method = raw[key].get("quant_method", key) if isinstance(raw[key], dict) else key
             raise UnsupportedError(
@@ -83,7 +124,8 @@ def _check_kind(raw: dict[str, Any]) -> None:
     if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
         raise UnsupportedError(f"model_type {family!r} is not supported: use one of {supported}")
     names = raw.get("architectures") or []
-    if not isinstance(names, list) or not all(str(name).endswith(("ForCausalLM", "Model")) for name in names):
+    endings = ("ForCausalLM", "Model", *["ForConditionalGeneration"] * (family in _WITH_VISION))
+    if not isinstance(names, list) or not all(str(name).endswith(endings) for name in names):
         raise UnsupportedError(f"architectures {names!r} is not supported: use a causal language model")
     if raw.get("is_causal") is False:
         raise UnsupportedError("is_causal false is not supported: use a causal language model")
@@ -92,45 +134,69 @@ def _check_kind(raw: dict[str, Any]) -> None:
             raise UnsupportedError(f"{key} is not supported")
 
 
-def _parse(raw: dict[str, Any]) -> ModelConfig:
+def _parse(raw: keys.Raw) -> ModelConfig:
     family = raw["model_type"]
-    hidden, heads = _size(raw, "hidden_size"), _size(raw, "num_attention_heads")
-    kv_heads = _size(raw, "num_key_value_heads", heads)
-    head_size = _size(raw, "head_dim", hidden // heads)
-    max_length = _size(raw, "max_position_embeddings")
+    hidden, heads = keys.size(raw, "hidden_size"), keys.size(raw, "num_attention_heads")
+    kv_heads = keys.size(raw, "num_key_value_heads", heads)
+    head_size = keys.size(raw, "head_dim", hidden // heads)
+    max_length, vocabulary = keys.size(raw, "max_position_embeddings"), keys.size(raw, "vocab_size")
     checks.require(heads % kv_heads == 0, f"num_key_value_heads {kv_heads} must divide num_attention_heads {heads}")
-    checks.require(head_size % 2 == 0, f"head_dim {head_size} must be even")
-    activation, eps = raw["hidden_act"], raw["rms_norm_eps"]
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        raise UnsupportedError(f"hidden_act {activation!r} is not supported: use one of {', '.join(_ACTIVATIONS)}")
-    checks.require(checks.is_number(eps) and eps >= 0, f"rms_norm_eps must be a number of 0 or more, not {eps!r}")
-    attention_bias = family in ("llama", "qwen3") and _flag(raw, "attention_bias")
+    reduced = keys.size(raw, "reduced_vocab_size") if raw.get("reduced_vocab_size") else None
+    checks.require((reduced or 0) <= vocabulary, f"reduced_vocab_size {reduced} is above vocab_size {vocabulary}")
+    is_mamba, recurrent = family == "nemotron_h", None
+    if is_mamba or family == "qwen3_5":
+        kinds, recurrent = read_mamba(raw) if is_mamba else read_gated_delta(raw)
+        windows: tuple[int | None, ...] = (None,) * kinds.count(ATTENTION)
+    else:
+        windows = _windows(raw, max_length)
+        kinds = (ATTENTION,) * len(windows)
+    rope = read_rope(raw, max_length)
+    if not is_mamba and ((rotated := rope.size(head_size)) % 2 or not rotated):
+        raise InvalidInputError(f"the rotated part of head_dim {head_size} must be even and above 0, not {rotated}")
+    attention_bias = family in ("llama", "qwen3", *_WITH_VISION) and keys.flag(raw, "attention_bias")
     return ModelConfig(
-        vocab_size=_size(raw, "vocab_size"),
+        family=family,
+        vocab_size=vocabulary,
+        reduced_vocab_size=reduced,
         hidden_size=hidden,
-        intermediate_size=_size(raw, "intermediate_size"),
+        intermediate_size=keys.size(raw, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         max_length=max_length,
-        windows=_windows(raw, max_length),
-        activation=_ACTIVATIONS[activation],
-        norm_eps=eps,
-        rope=read_rope(raw, max_length),
-        tied_embeddings=_flag(raw, "tie_word_embeddings"),
+        kinds=kinds,
+        windows=windows,
+        recurrent=recurrent if RECURRENT in kinds else None,
+        deepstack=_deepstack(raw, len(kinds)) if family == "qwen3_vl" else 0,
+        activation=keys.activation(raw, "mlp_hidden_act" if is_mamba else "hidden_act"),
+        norm_eps=keys.epsilon(raw, "layer_norm_epsilon" if is_mamba else "rms_norm_eps"),
+        rope=rope,
+        tied_embeddings=keys.flag(raw, "tie_word_embeddings"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
-        mlp_bias=family == "llama" and _flag(raw, "mlp_bias"),
-        qk_norm=family == "qwen3",
+        mlp_bias=family in ("llama", "nemotron_h") and keys.flag(raw, "mlp_bias"),
+        qk_norm=family in ("qwen3", *_WITH_VISION),
     )
 
 
-def _windows(raw: dict[str, Any], max_length: int) -> tuple[int | None, ...]:
-    family, layers = raw["model_type"], _size(raw, "num_hidden_layers")
-    checks.require(layers <= _MAX_LAYERS, f"num_hidden_layers {layers} is above the limit of {_MAX_LAYERS}")
+def _deepstack(raw: keys.Raw, layers: int) -> int:
+    taken = keys.section(raw, "vision_config").get("deepstack_visual_indexes")
+    if taken is None:
+        return min(3, layers - 1)
+    checks.require(
+        isinstance(taken, list) and len(taken) < layers,
+        f"deepstack_visual_indexes must list fewer features than the {layers} layers, not {taken!r:.60}",
+    )
+    return len(taken)
+
+
+def _windows(raw: keys.Raw, max_length: int) -> tuple[int | None, ...]:
+    family, layers = raw["model_type"], keys.layer_count(raw)
+    if family == "qwen3_vl":
+        return (None,) * layers
     is_qwen = family.startswith("qwen")
-    in_use = raw.get("sliding_window") is not None and (not is_qwen or _flag(raw, "use_sliding_window"))
-    window = min(_size(raw, "sliding_window"), max_length) if in_use else None
+    in_use = raw.get("sliding_window") is not None and (not is_qwen or keys.flag(raw, "use_sliding_window"))
+    window = min(keys.size(raw, "sliding_window"), max_length) if in_use else None
     kinds = raw.get("layer_types")
     if kinds is None:
         first = raw["max_window_layers"] if is_qwen and window else 0
@@ -146,16 +212,3 @@ def _windows(raw: dict[str, Any], max_length: int) -> tuple[int | None, ...]:
         # transformers slides such a model's cache but not its mask, so it has no one result.
         raise UnsupportedError("sliding_window is not supported for llama: remove it, or use model_type mistral")
     return windows
-
-
-def _size(raw: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = default if raw.get(key) is None else raw[key]
-    if value is None:
-        raise InvalidInputError(f"{key} is missing")
-    checks.require(checks.is_integer(value) and 0 < value < 2**31, f"{key} must be a positive integer, not {value!r}")
-    return value
-
-
-def _flag(raw: dict[str, Any], key: str) -> bool:
-    checks.require(raw.get(key) in (None, True, False), f"{key} must be true or false, not {raw.get(key)!r}")
-    return bool(raw.get(key))

@@ -1,11 +1,21 @@
 """The operations that a model is written in. Each emits kernels and returns the buffer of its result."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
 from tokenplane import Buffer, kernels
+
+
+class Labels(enum.Enum):
+    """What a kernel's label says beside its name."""
+
+    PLAIN = enum.auto()
+    LAYERS = enum.auto()
+    SHAPES = enum.auto()
+    """The layer, and the shape of the kernel's weight or else of its rows."""
 
 
 class Projection(NamedTuple):
@@ -36,7 +46,7 @@ class StepInputs:
     write: kernels.PagedBatch
     read: kernels.PagedBatch
     rotary_positions: Buffer
-    """The batches' positions, unless the step holds trees."""
+    """The batches' positions, unless the step holds trees or a prompt with positions of its own."""
     mask: Buffer | None
     output_rows: Buffer | None
     """The rows whose logits are wanted. None: all of them."""
@@ -44,6 +54,11 @@ class StepInputs:
     adapters: Buffer | None
     """Each row's adapter."""
     output_adapters: Buffer | None
+    state: kernels.StateBatch | None
+    zeros: Buffer | None
+    """One index a row, for a model with `state`."""
+    embedded: Mapping[str, Buffer]
+    """Empty, unless the step holds a prompt's embeddings."""
 
 
 class RowOps:
@@ -53,13 +68,14 @@ class RowOps:
     the next one of that name.
     """
 
-    def __init__(self, tokens: Buffer, live: Buffer, buffers: Activations) -> None:
+    def __init__(self, tokens: Buffer, live: Buffer, buffers: Activations, labels: Labels) -> None:
         self.kernels: list[kernels.Kernel] = []
         self.scope = ""
         self.given: dict[str, Buffer] = {}
         self.exposed: dict[str, Buffer] = {}
         self._tokens = tokens
         self._buffers = buffers
+        self._labels = labels
         self._live = live
         self._rows = tokens.shape[0]
 
@@ -75,8 +91,8 @@ class RowOps:
 
     def embed(self, table: Buffer) -> Buffer:
         out = self._result("hidden", table.shape[1])
-        ids = self._tokens
-        self.kernels.append(kernels.Embedding(table=table, ids=ids, out=out, live=self._live, label="embedding"))
+        ids, label = self._tokens, self._label("embedding", out)
+        self.kernels.append(kernels.Embedding(table=table, ids=ids, out=out, live=self._live, label=label))
         return out
 
     def norm(self, name: str, x: Buffer, weight: Buffer, eps: float) -> Buffer:
@@ -88,13 +104,13 @@ class RowOps:
         self.kernels.append(self._norm(name, x, weight, eps, x))
 
     def add(self, name: str, x: Buffer, y: Buffer) -> Buffer:
-        out = self._result(name, x.shape[1])
-        self.kernels.append(kernels.Add(x=x, y=y, out=out, live=self._live, label=self._label(name)))
-        return out
+        return self._combine(kernels.Add, name, x, y, self._result(name, x.shape[1]))
 
     def add_norm(self, name: str, hidden: Buffer, update: Buffer, weight: Buffer, eps: float) -> Buffer:
         """Adds `update` to `hidden` in place, and returns the norm of the sum."""
-        add = kernels.Add(x=hidden, y=update, out=hidden, live=self._live, label=self._label(f"{name}.residual"))
+        add = kernels.Add(
+            x=hidden, y=update, out=hidden, live=self._live, label=self._label(f"{name}.residual", hidden)
+        )
         norm = self._norm(name, hidden, weight, eps, self._result("normed", hidden.shape[1]))
         self.kernels.append(kernels.AddRmsNorm(add=add, norm=norm, label=norm.label))
         return norm.out
@@ -107,11 +123,11 @@ class RowOps:
                 bias=bias,
                 out=self._result(name, weight.shape[0]),
                 live=self._live,
-                label=self._label(name),
+                label=self._label(name, weight),
             )
             for name, weight, bias in projections
         )
-        label = self._label("+".join(projection.name for projection in projections))
+        label = self._label("+".join(projection.name for projection in projections), x)
         self.kernels.append(linears[0] if len(linears) == 1 else kernels.MultiLinear(linears=linears, label=label))
         return [linear.out for linear in linears]
 
@@ -127,31 +143,62 @@ class RowOps:
         return gate
 
     def _activation(self, function: str, x: Buffer, name: str) -> kernels.Activation:
-        return kernels.Activation(x=x, function=function, out=x, live=self._live, label=self._label(name))
+        return kernels.Activation(x=x, function=function, out=x, live=self._live, label=self._label(name, x))
+
+    def _combine(
+        self, kind: type[kernels.Add | kernels.Multiply], name: str, x: Buffer, y: Buffer, out: Buffer
+    ) -> Buffer:
+        self.kernels.append(kind(x=x, y=y, out=out, live=self._live, label=self._label(name, x)))
+        return out
 
     def _gather(self, x: Buffer, indices: Buffer, out: Buffer) -> Buffer:
-        label = self._label(out.spec.name)
+        label = self._label(out.spec.name, out)
         self.kernels.append(kernels.Gather(x=x, indices=indices, out=out, live=self._live, label=label))
         return out
 
     def _norm(self, name: str, x: Buffer, weight: Buffer, eps: float, out: Buffer) -> kernels.RmsNorm:
-        return kernels.RmsNorm(x=x, weight=weight, eps=eps, out=out, live=self._live, label=self._label(name))
+        return kernels.RmsNorm(x=x, weight=weight, eps=eps, out=out, live=self._live, label=self._label(name, x))
 
     def _result(self, name: str, width: int) -> Buffer:
         return self._buffers.activation(name, self._rows, width, persistent=name == "logits")
 
-    def _label(self, name: str) -> str:
-        return f"{self.scope}.{name}" if self.scope else name
+    def _label(self, name: str, sized: Buffer) -> str:
+        label = f"{self.scope}.{name}" if self.scope and self._labels is not Labels.PLAIN else name
+        return f"{label} {list(sized.shape)}" if self._labels is Labels.SHAPES else label
 
 
 class Ops(RowOps):
     """Collects the kernels of one step of a decoder, whose rows have pages and adapters."""
 
-    def __init__(self, inputs: StepInputs, buffers: Activations, adapted: Adapted | None) -> None:
-        super().__init__(inputs.tokens, inputs.live, buffers)
+    def __init__(self, inputs: StepInputs, buffers: Activations, adapted: Adapted | None, labels: Labels) -> None:
+        super().__init__(inputs.tokens, inputs.live, buffers, labels)
         self._inputs = inputs
         self._adapted = adapted
         self._adapters = inputs.adapters
+
+    def embed(self, table: Buffer) -> Buffer:
+        hidden = super().embed(table)
+        if embedded := self._inputs.embedded:
+            self._combine(kernels.Multiply, "keep_tokens", hidden, embedded["keep"], hidden)
+            self._combine(kernels.Add, "add_embeddings", hidden, embedded["embeddings"], hidden)
+        return hidden
+
+    def add_deepstack(self, index: int, x: Buffer) -> None:
+        """Adds one of the prompts' features to `x`, in place."""
+        if embedded := self._inputs.embedded:
+            self._combine(kernels.Add, "deepstack", x, embedded[f"deepstack.{index}"], x)
+
+    def recur(self, kind: Callable[..., kernels.Kernel], name: str, width: int, **operands: Any) -> Buffer:
+        """One of the kernels that carry a state along each sequence."""
+        out = self._result(name, width)
+        self.kernels.append(kind(**operands, batch=self._inputs.state, out=out, label=self._label(name, out)))
+        return out
+
+    def scale(self, name: str, x: Buffer, row: Buffer) -> Buffer:
+        """Multiplies each row of `x` by the one `row`, in place."""
+        assert self._inputs.zeros is not None
+        scales = self._gather(row, self._inputs.zeros, self._result(name, x.shape[1]))
+        return self._combine(kernels.Multiply, name, x, scales, x)
 
     def project(self, x: Buffer, *projections: Projection) -> list[Buffer]:
         results = super().project(x, *projections)
@@ -166,31 +213,33 @@ class Ops(RowOps):
                         pages=self._adapted.pages,
                         module=self._adapted.modules[weight],
                         live=self._live,
-                        label=self._label(f"{name}.lora"),
+                        label=self._label(f"{name}.lora", out),
                     )
                 )
         return results
 
     def attend(
-        self, qkv: list[Buffer], rotary: tuple[Buffer, Buffer], cache: tuple[Buffer, Buffer], window: int | None
+        self, qkv: list[Buffer], rotary: tuple[Buffer, Buffer] | None, cache: tuple[Buffer, Buffer], window: int | None
     ) -> Buffer:
         """Rotates queries and keys, stores keys and values, and attends over the cache."""
-        (queries, keys, values), (cos, sin), (key_cache, value_cache) = qkv, rotary, cache
-        inputs, head_size = self._inputs, key_cache.shape[3]
-        rotate_queries, rotate_keys = (
+        (queries, keys, values), (key_cache, value_cache) = qkv, cache
+        inputs, head_size, label = self._inputs, key_cache.shape[3], self._label("kv_write", keys)
+        if "cos" in inputs.embedded:
+            rotary = inputs.embedded["cos"], inputs.embedded["sin"]
+        ropes = [
             kernels.Rope(
                 x=x,
                 out=x,
                 positions=inputs.rotary_positions,
-                cos=cos,
-                sin=sin,
+                cos=rotary[0],
+                sin=rotary[1],
                 head_size=head_size,
                 live=self._live,
-                label=self._label(name),
+                label=self._label(name, x),
             )
             for name, x in (("q_rope", queries), ("k_rope", keys))
-        )
-        label = self._label("kv_write")
+            if rotary
+        ]
         write = kernels.KVWrite(
             keys=keys, values=values, key_cache=key_cache, value_cache=value_cache, batch=inputs.write, label=label
         )
@@ -203,13 +252,12 @@ class Ops(RowOps):
             scale=head_size**-0.5,
             window=window,
             mask=inputs.mask,
-            label=self._label("attention"),
+            label=self._label("attention", queries),
         )
-        if inputs.mask is None:
-            self.kernels.append(kernels.RopeKVWrite(queries=rotate_queries, keys=rotate_keys, write=write, label=label))
-        else:  # A node is rotated for its depth, and stored at its place in the step.
-            self.kernels += (rotate_queries, rotate_keys, write)
-        self.kernels.append(attention)
+        if ropes and inputs.rotary_positions is inputs.write.positions:
+            self.kernels += (kernels.RopeKVWrite(queries=ropes[0], keys=ropes[1], write=write, label=label), attention)
+        else:
+            self.kernels += (*ropes, write, attention)
         return attention.out
 
     def keep_output_rows(self, *states: Buffer) -> list[Buffer]:

@@ -20,6 +20,8 @@ _KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     ),
 }
+# The families with three axes of position: how many pairs time, height and width have by default.
+_SECTIONS = {"qwen3_vl": [24, 20, 20], "qwen3_5": [11, 11, 10]}
 
 
 @attrs.frozen(kw_only=True)
@@ -28,20 +30,36 @@ class RopeConfig:
     theta: float
     settings: Mapping[str, float]
     truncate: bool
+    fraction: float = 1.0
+    """Of each head that is rotated."""
+    sections: tuple[int, ...] = ()
+
+    def size(self, head_size: int) -> int:
+        return int(head_size * self.fraction)
 
     def tables(self, length: int, head_size: int) -> tuple[Array, Array]:
-        """cos and sin, each [length, head_size / 2]."""
-        frequencies: Array = self.theta ** -(np.arange(0, head_size, 2) / head_size)
+        """cos and sin, each [length, size / 2]."""
+        return self._rotations(np.arange(length)[:, None], self.size(head_size))
+
+    def rows(self, positions: Array, head_size: int) -> tuple[Array, Array]:
+        """The same for positions of [3, rows]. The axes take turns at the pairs, and time has what is left."""
+        axes = np.zeros(self.size(head_size) // 2, np.intp)
+        for axis in (1, 2):
+            axes[axis : 3 * self.sections[axis] : 3] = axis
+        return self._rotations(positions[axes].T, self.size(head_size))
+
+    def _rotations(self, positions: Array, size: int) -> tuple[Array, Array]:
+        frequencies: Array = self.theta ** -(np.arange(0, size, 2) / size)
         stretched = frequencies / self.settings.get("factor", 1)
         gain = 1.0
         if self.kind == "linear":
             frequencies = stretched
         elif self.kind in ("llama3", "yarn"):
-            kept = self._llama3_kept(frequencies) if self.kind == "llama3" else self._yarn_kept(head_size)
+            kept = self._llama3_kept(frequencies) if self.kind == "llama3" else self._yarn_kept(size)
             frequencies = kept * frequencies + (1 - kept) * stretched
             gain = self._yarn_gain() if self.kind == "yarn" else 1.0
         # The angles are float32, as they were when these models were trained.
-        angles = np.outer(np.arange(length, dtype=np.float32), frequencies.astype(np.float32))
+        angles = np.ascontiguousarray(positions, np.float32) * frequencies.astype(np.float32)
         return np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
 
     def _llama3_kept(self, frequencies: Array) -> Array:
@@ -50,17 +68,17 @@ class RopeConfig:
         low, high = self.settings["low_freq_factor"], self.settings["high_freq_factor"]
         return np.clip((turns - low) / max(high - low, 1e-12), 0, 1)
 
-    def _yarn_kept(self, head_size: int) -> Array:
+    def _yarn_kept(self, size: int) -> Array:
         """The same share, falling along the pairs from the one with `beta_fast` turns to `beta_slow`."""
         context = self.settings["original_max_position_embeddings"]
         first, last = (
-            head_size / 2 * math.log(context / (turns * math.tau), self.theta)
+            size / 2 * math.log(context / (turns * math.tau), self.theta)
             for turns in (self.settings.get("beta_fast", 32), self.settings.get("beta_slow", 1))
         )
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_size - 1)
-        return np.asarray(1 - np.clip((np.arange(head_size // 2) - first) / (last - first or 1e-3), 0, 1))
+        first, last = max(first, 0), min(last, size - 1)
+        return np.asarray(1 - np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1))
 
     def _yarn_gain(self) -> float:
         settings = self.settings
@@ -74,6 +92,9 @@ class RopeConfig:
 
 def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
     """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
+    family = raw.get("model_type")
+    if family == "nemotron_h":
+        return RopeConfig(kind="default", theta=10_000.0, settings={}, truncate=True, fraction=0.0)
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
     given = raw.get(key) or {}
     checks.require(isinstance(given, dict), f"{key} must be an object, not {given!r}")
@@ -82,8 +103,13 @@ def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
     kind = given.get("rope_type", given.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
         raise UnsupportedError(f"rope_type {kind!r} is not supported: use one of {', '.join(_KINDS)}")
-    if given.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
-        raise UnsupportedError(f"partial_rotary_factor is not supported for {raw['model_type']}")
+    fraction = given.get("partial_rotary_factor", raw.get("partial_rotary_factor", 0.25 if family == "qwen3_5" else 1))
+    fraction = 1 if fraction is None else fraction
+    if fraction != 1 and family != "qwen3_5":
+        raise UnsupportedError(f"partial_rotary_factor is not supported for {family}")
+    checks.require(
+        checks.is_number(fraction) and 0 < fraction <= 1, f"partial_rotary_factor must be from 0 to 1, not {fraction!r}"
+    )
     theta = given.get("rope_theta", raw.get("rope_theta", 10_000))
     checks.require(checks.is_number(theta) and theta > 1, f"rope_theta must be a number above 1, not {theta!r}")
 
@@ -98,4 +124,24 @@ def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
     for name, value in settings.items():
         if not (checks.is_number(value) and value > 0):
             raise InvalidInputError(f"{key} of type {kind} needs {name} to be a positive number, not {value!r}")
-    return RopeConfig(kind=kind, theta=float(theta), settings=settings, truncate=bool(given.get("truncate", True)))
+    return RopeConfig(
+        kind=kind,
+        theta=float(theta),
+        settings=settings,
+        truncate=bool(given.get("truncate", True)),
+        fraction=fraction,
+        sections=_sections(given, _SECTIONS[family]) if family in _SECTIONS else (),
+    )
+
+
+def _sections(given: dict[str, Any], default: list[int]) -> tuple[int, ...]:
+    if given.get("mrope_interleaved") is False:
+        raise UnsupportedError("mrope_interleaved false is not supported")
+    sections = given.get("mrope_section", default)
+    checks.require(
+        isinstance(sections, list)
+        and len(sections) == 3
+        and all(checks.is_integer(n) and 0 <= n < 2**31 for n in sections),
+        f"mrope_section must be three counts, not {sections!r:.40}",
+    )
+    return tuple(sections)

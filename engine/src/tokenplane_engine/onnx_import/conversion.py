@@ -14,7 +14,7 @@ from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, che
 from tokenplane_engine.loading.checkpoint import SINGLE, read_tensors
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.loading.tensor_files import write_tensors
-from tokenplane_engine.loading.weights import EMBEDDING, HEAD
+from tokenplane_engine.loading.tensors import EMBEDDING, HEAD
 from tokenplane_engine.models.config import ModelConfig, parse_config
 from tokenplane_engine.models.llama import tensor_shapes
 from tokenplane_engine.onnx_import import genai

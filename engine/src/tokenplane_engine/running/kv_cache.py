@@ -49,9 +49,11 @@ class KVCache:
         """`reserved_bytes` of the free memory are left alone. A `draft` model gets pages of the same numbers."""
         self._device = device
         block = block_spec(device, model, config)
-        draft_blocks = [block_spec(device, draft, config)] * draft.layers if draft else []
+        draft_blocks = [block_spec(device, draft, config)] * draft.attention_layers if draft else []
         self.block_size = size = block.shape[2]
-        self.block_bytes = 2 * sum(map(device.capabilities.stored_bytes, [block] * model.layers + draft_blocks))
+        self.block_bytes = 2 * sum(
+            map(device.capabilities.stored_bytes, [block] * model.attention_layers + draft_blocks)
+        )
         free = device.memory_info(block.memory).free
         blocks = config.num_blocks
         if blocks is None:
@@ -82,7 +84,7 @@ class KVCache:
         self.allocated_blocks = blocks + device.spare_blocks(geometry, self.layout)
         self.capacity = min(max_length, self.layout.raw_capacity_width * size)
         """The most positions that one sequence can store."""
-        self.layers = [self._allocate(block, f"{index}") for index in range(model.layers)]
+        self.layers = [self._allocate(block, f"{index}") for index in range(model.attention_layers)]
         self.draft_layers = [self._allocate(spec, f"draft.{index}") for index, spec in enumerate(draft_blocks)]
         self._buffers = [buffer for layer in self.layers + self.draft_layers for buffer in layer]
 

@@ -55,15 +55,26 @@ def adapter_rows(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
     return adapters
 
 
-def tree_inputs(chunks: Sequence[Chunk], plan: StepPlan) -> tuple[list[int], Array]:
-    """Each row's position for RoPE, and the mask. A guess sees the sequence and its ancestors, and follows those."""
-    positions, mask = list(plan.positions), np.ones((len(plan.tokens),) * 2, np.int32)
-    for (_, start, rows, _, draft), row in zip(chunks, plan.starts, strict=False):
+def rotary_positions(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
+    """A guess follows its ancestors, and a token follows the last position of a prompt that has its own."""
+    positions = list(plan.positions)
+    for (sequence, start, rows, _, draft), row in zip(chunks, plan.starts, strict=False):
         if draft:
             known = rows - len(draft)
             positions[row + known : row + rows] = [start + known - 1 + depth for depth in draft.depths]
+        elif sequence.embedded:
+            positions[row : row + rows] = range(first := start + sequence.embedded.shift, first + rows)
+    return positions
+
+
+def tree_mask(chunks: Sequence[Chunk], plan: StepPlan) -> Array:
+    """A guess sees the sequence and its ancestors."""
+    mask = np.ones((len(plan.tokens),) * 2, np.int32)
+    for (_, _, rows, _, draft), row in zip(chunks, plan.starts, strict=False):
+        if draft:
+            known = rows - len(draft)
             nodes = mask[row + known : row + rows, known:rows]
             for node, parent in enumerate(draft.parents):
                 nodes[node] = nodes[parent] if parent >= 0 else 0
                 nodes[node, node] = 1
-    return positions, mask
+    return mask

@@ -1,6 +1,7 @@
 """What a step left on the device, read only when it is asked for."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,13 @@ _NOT_FINITE = (
 )
 
 
+class Reduction(NamedTuple):
+    """Of a vocabulary of `size`, an LM head gives only these `tokens`."""
+
+    tokens: Array
+    size: int
+
+
 class StepResults:
     """Rows count the step's outputs, in the order of its chunks. Good until the next step runs."""
 
@@ -26,7 +34,9 @@ class StepResults:
         logits: Buffer,
         selection: kernels.Argmax | kernels.TopK | None,
         exposed: Mapping[str, Buffer],
+        reduction: Reduction | None,
     ) -> None:
+        self._reduction = reduction
         self._exposed = exposed
         self._device = device
         self._logits = logits
@@ -39,7 +49,11 @@ class StepResults:
         logits = self._device.read(self._logits, start=row, stop=row + 1).astype(np.float32, copy=False).reshape(-1)
         if not np.isfinite(logits).all():
             raise NotFiniteError(_NOT_FINITE)
-        return logits
+        if self._reduction is None:
+            return logits
+        whole = np.full(self._reduction.size, -np.inf, np.float32)
+        whole[self._reduction.tokens] = logits
+        return whole
 
     def exposed(self, name: str, start: int, stop: int) -> Array:
         """Rows of a result that the model exposed."""
@@ -64,4 +78,6 @@ class StepResults:
         if self._ids is None:
             assert self._selection is not None
             self._ids = self._device.read(self._selection.out)
+            if self._reduction:  # Padding rows hold anything.
+                self._ids = np.where(self._ids < 0, -1, self._reduction.tokens.take(self._ids, mode="clip"))
         return self._ids

@@ -7,12 +7,13 @@ from typing import NamedTuple, Protocol
 
 from tokenplane import Array, Buffer, Device, L2Policy, Purpose, TraceConfig, UnsupportedError, WarmupConfig, kernels
 from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.models.ops import Adapted, Ops, StepInputs
+from tokenplane_engine.models.decoder import Pairs
+from tokenplane_engine.models.ops import Adapted, Labels, Ops, StepInputs
 from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.plan import make_plan
 from tokenplane_engine.running.program import Program
-from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.running.shapes import Guesses, Path, Shape, Shapes
+from tokenplane_engine.running.results import Reduction, StepResults
+from tokenplane_engine.running.shapes import Feed, Guesses, Path, Shape, Shapes
 from tokenplane_engine.running.step_buffers import StepBuffers
 from tokenplane_engine.scheduling.sequence import Chunk
 
@@ -21,14 +22,13 @@ TOP_K = 64
 
 log = logging.getLogger("tokenplane")
 
-Layers = Sequence[tuple[Buffer, Buffer]]
-"""Each layer's keys and values."""
-
 
 class Model(Protocol):
     config: ModelConfig
+    vocab_map: Array | None
+    """The token of each column of its logits, if they are fewer than the vocabulary."""
 
-    def forward(self, ops: Ops, caches: Layers) -> Buffer:
+    def forward(self, ops: Ops, caches: Pairs) -> Buffer:
         """Emit one step, and return its logits."""
 
 
@@ -50,21 +50,25 @@ class Runner:
         device: Device,
         model: Model,
         cache: KVCache,
-        layers: Layers,
+        layers: Pairs,
         shapes: Shapes,
         trace: TraceConfig,
+        labels: Labels,
         adapted: Adapted | None = None,
     ) -> None:
         self.replays = self.misses = 0
         self._device = device
         self.model = model
+        self.limits = shapes.limits
         self._cache = cache
         self._layers = layers
         self._shapes = shapes
         self._trace = trace
+        self._labels = labels
         self._adapted = adapted
+        self._reduction = None if model.vocab_map is None else Reduction(model.vocab_map, model.config.vocab_size)
         adapters = adapted.pages.slots.shape[0] if adapted else 0
-        self._buffers = StepBuffers(device, cache, model.config.vocab_size, adapters)
+        self._buffers = StepBuffers(device, cache, model.config, adapters, shapes.limits.max_sequences)
         self._bodies: dict[Shape, _Body] = {}
         self._steps: dict[tuple[Shape, Path], _Step] = {}
         self._warm: set[tuple[Shape, Path]] = set()
@@ -92,7 +96,7 @@ class Runner:
             self.replays += 1
         else:
             self.misses += program.traced
-        return StepResults(self._device, body.logits, selection, body.ops.exposed)
+        return StepResults(self._device, body.logits, selection, body.ops.exposed, self._reduction)
 
     def runs_trees(self) -> bool:
         """Whether the device has masked attention of its own."""
@@ -100,12 +104,16 @@ class Runner:
         return all(self._device.supports(kernel) for kernel in step if kernel.feature == "tree")
 
     def warm_up(self, config: WarmupConfig) -> None:
-        """Run and trace the shapes that `config` names. Every row is padding, so no page is written."""
+        """Run and trace the shapes that `config` names. Every row is padding, so no page or state is written."""
         prefill = self._shapes.prefill(config)
+        decode, long = [*self._shapes.decode, *self._shapes.also_warm], list(prefill)
+        if self.model.config.deepstack:
+            decode += (shape._replace(feed=Feed.SHIFTED) for shape in self._shapes.decode)
+            long += (shape._replace(feed=Feed.EMBEDDINGS) for shape in prefill)
         decode_paths = [Path.LOGITS, Path.ARGMAX, *[Path.TOP_K] * config.include_decode_top_k]
         prefill_paths = [Path.LOGITS, Path.TOP_K if Path.TOP_K in self.paths else Path.ARGMAX]
-        keys = [(shape, path) for shape in self._shapes.decode for path in decode_paths if path in self.paths]
-        keys += [(shape, path) for shape in prefill for path in prefill_paths if path in self.paths]
+        keys = [(shape, path) for shape in decode for path in decode_paths if path in self.paths]
+        keys += [(shape, path) for shape in long for path in prefill_paths if path in self.paths]
         steps = {key: self._steps.get(key) or self._build(*key) for key in keys}
         cold = [key for key in keys if key not in self._warm]
         capture_anytime = self._device.capabilities.capture_anytime
@@ -148,7 +156,7 @@ class Runner:
     def _body(self, shape: Shape) -> _Body:
         if shape not in self._bodies:
             inputs = self._buffers.inputs(shape)
-            ops = Ops(inputs, self._buffers, self._adapted)
+            ops = Ops(inputs, self._buffers, self._adapted, self._labels)
             self._bodies[shape] = _Body(inputs, ops, self.model.forward(ops, self._layers))
         return self._bodies[shape]
 
@@ -163,7 +171,7 @@ class Runner:
         self, shape: Shape, path: Path, logits: Buffer | None = None
     ) -> kernels.Argmax | kernels.TopK | None:
         buffers, rows = self._buffers, shape.outputs
-        logits = logits or buffers.activation("logits", rows, self.model.config.vocab_size, persistent=True)
+        logits = logits or buffers.activation("logits", rows, self.model.config.logits_size, persistent=True)
         live = buffers.inputs(shape).live_outputs
         if path is Path.ARGMAX:
             best = buffers.get("best", (rows,), "int32", Purpose.ACTIVATION)
@@ -175,6 +183,8 @@ class Runner:
         for shape in self._shapes.every():
             for path in self.paths:
                 self._selection(shape, path)
+            for feed in Feed:
+                self._buffers.inputs(shape._replace(feed=feed))
 
     def _upload(self, step: _Step, chunks: Sequence[Chunk], shape: Shape, temperatures: list[float]) -> None:
         plan = make_plan(chunks, shape, self._cache.block_size, packed=self._shapes.mixed)

@@ -27,6 +27,15 @@ class Guesses(enum.IntEnum):
     TREES = 2
 
 
+class Feed(enum.IntEnum):
+    """What a step's rows come from. Each also serves the rows of the ones before it."""
+
+    TOKENS = 0
+    SHIFTED = 1
+    """Tokens whose rotary position is not their place in the cache, as after an image."""
+    EMBEDDINGS = 2
+
+
 class Shape(NamedTuple):
     """With a `Path`, the key of a trace. It never holds the number of live rows."""
 
@@ -35,17 +44,18 @@ class Shape(NamedTuple):
     sequences: int
     outputs: int
     guesses: Guesses = Guesses.NONE
+    feed: Feed = Feed.TOKENS
 
 
 class Shapes:
     def __init__(
-        self, capabilities: Capabilities, backend: str, max_sequences: int, max_rows: int, tree_size: int
+        self, capabilities: Capabilities, backend: str, max_sequences: int, max_rows: int, verified_rows: int
     ) -> None:
         self.mixed = capabilities.mixed_steps
         self._default_lengths = capabilities.prefill_lengths or (128,)
         self._alignment = alignment = capabilities.chunk_alignment
         self._max_rows = max_rows
-        self._max_outputs = max(max_sequences, _MIN_OUTPUTS, alignment, tree_size)
+        self._max_outputs = max(max_sequences, _MIN_OUTPUTS, alignment, verified_rows)
         self._prefill_batches = _doublings(1, min(max_sequences, capabilities.max_prefill_sequences or max_sequences))
         self._batches = sorted(capabilities.decode_batch_sizes or _doublings(1, max_sequences))
         del self._batches[bisect_left(self._batches, max_sequences) + 1 :]
@@ -59,6 +69,8 @@ class Shapes:
         self._any_length = capabilities.prefill_lengths is None
         self.preferred: set[Shape] = set()
         """Prefill shapes that were warmed up. A step takes the smallest of them that it fits."""
+        self.also_warm: list[Shape] = []
+        """Steps with guesses that a warm-up covers, beside the decode steps."""
         self.limits = StepLimits(
             max_sequences=max_sequences,
             max_rows=self._lengths[-1],
@@ -68,10 +80,18 @@ class Shapes:
         )
 
     def choose(self, chunks: list[Chunk]) -> Shape:
-        for chunk in chunks:
-            if chunk.rows > 1 or not chunk.outputs:
-                return self._choose_long(chunks)
-        return self.decode[bisect_left(self._batches, len(chunks))]
+        is_long, feed = False, Feed.TOKENS
+        for sequence, start, rows, outputs, _ in chunks:
+            is_long |= rows > 1 or not outputs
+            if (embedded := sequence.embedded) and (start < embedded.length or embedded.shift):
+                feed = max(feed, Feed.EMBEDDINGS if start < embedded.length else Feed.SHIFTED)
+        shape = self._choose_long(chunks) if is_long else self.decode[bisect_left(self._batches, len(chunks))]
+        return shape._replace(feed=feed) if feed else shape
+
+    def guessed(self, count: int, rows: int, guesses: Guesses) -> Shape:
+        """The shape of a step of `count` sequences, whose tokens and guesses are so many `rows`."""
+        shape = self._prefill(count, rows)
+        return shape._replace(outputs=min(shape.rows, self._max_outputs), guesses=guesses)
 
     def prefill(self, config: WarmupConfig) -> list[Shape]:
         """The shapes that a warm-up names, cut to the engine's limits."""
@@ -93,8 +113,7 @@ class Shapes:
         count, length = len(chunks), (sum if self.mixed else max)([chunk.rows for chunk in chunks])
         if drafts := [chunk.draft for chunk in chunks if chunk.draft]:
             guesses = Guesses.CHAINS if all(draft.is_chain for draft in drafts) else Guesses.TREES
-            shape = self._prefill(count, length)
-            return shape._replace(outputs=min(shape.rows, self._max_outputs), guesses=guesses)
+            return self.guessed(count, length, guesses)
         outputs = sum(chunk.outputs for chunk in chunks)
         warm = [
             shape

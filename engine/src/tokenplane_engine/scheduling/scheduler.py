@@ -11,6 +11,7 @@ import attrs
 
 from tokenplane_engine.scheduling.pages import PagePool
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.state_slots import StateSlots
 
 if TYPE_CHECKING:
     from tokenplane_engine.adapters.peft import Adapter
@@ -57,6 +58,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.copies: list[tuple[int, int]] = []
         """Pages to copy before the next step, as (source, target), in order. The caller empties it."""
+        self.states = StateSlots(limits.max_sequences)
         self.preemptions = 0
         self.prefix_hit_tokens = 0
         self._block_size = block_size
@@ -75,6 +77,7 @@ class Scheduler:
         if not sequence.pages:
             return []
         self.running.remove(sequence)
+        self.states.release(sequence)
         if self._adapters and sequence.adapter:
             self._adapters.release(sequence.adapter)
         pages, sequence.pages, sequence.computed, sequence.drafted = sequence.pages, [], 0, 0
@@ -85,14 +88,16 @@ class Scheduler:
     def branch(self, forks: list[tuple[Sequence, Sequence]], ended: Collection[Sequence]) -> None:
         """Add each (parent, child)'s child beside its parent, sharing its pages. Then remove `ended`."""
         room = self._limits.max_sequences - len(self.running) + sum(bool(sequence.pages) for sequence in ended)
-        late = []
+        born, late = [], []
         for parent, child in forks:
             if room and parent.pages and self._start(child, parent.pages[: self._pages_for(parent.computed)], 0):
                 child.computed = parent.computed
                 self.running.insert(self.running.index(parent), child)
+                born.append((parent, child))
                 room -= 1
             else:
                 late.append(child)
+        self.states.inherit(born, ended)
         for child in reversed(late):
             self._queue_first(child)
         for sequence in ended:
@@ -192,6 +197,7 @@ class Scheduler:
             return None
         del self.waiting[sequence]
         self.running.append(sequence)
+        self.states.take(sequence)
         sequence.computed = len(shared) * size
         self.prefix_hit_tokens += sequence.computed
         return sequence

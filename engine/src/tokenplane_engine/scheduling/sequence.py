@@ -10,12 +10,20 @@ from tokenplane_engine.scheduling.tree import Tree
 
 if TYPE_CHECKING:
     from tokenplane_engine.adapters.peft import Adapter
+    from tokenplane_engine.scheduling.embedded import Embedded
 
 
 class Sequence:
     """Tokens, of which the first `computed` have their keys and values in `pages`."""
 
-    def __init__(self, tokens: list[int], namespace: str = "", adapter: Adapter | None = None) -> None:
+    def __init__(
+        self,
+        tokens: list[int],
+        namespace: str = "",
+        adapter: Adapter | None = None,
+        embedded: Embedded | None = None,
+        lm_heads: tuple[int, ...] = (),
+    ) -> None:
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.computed = 0
@@ -27,7 +35,18 @@ class Sequence:
         self.adapter = adapter
         self.adapter_row = -1
         """The adapter's row in the device's tables, while the sequence runs."""
+        self.state_slot = -1
+        """Where its recurrent state is, while it runs."""
+        self.embedded = embedded
+        self.lm_heads = lm_heads
+        """The head of each output token, the last repeating. Empty: the model's own."""
         self._keys = [root_key(repr((namespace, adapter and adapter.key)))]
+
+    @property
+    def lm_head(self) -> int | None:
+        """The head of its next token."""
+        heads = self.lm_heads
+        return heads[min(len(self.tokens) - self.prompt_length, len(heads) - 1)] if heads else None
 
     def append(self, token: int) -> None:
         self.logits_from = len(self.tokens)
@@ -35,14 +54,15 @@ class Sequence:
 
     def branch(self) -> Sequence:
         """A sequence with the same tokens so far. It has no pages until the scheduler shares this one's."""
-        other = self.with_tokens(list(self.tokens))
-        other.computed, other.drafted, other.pages, other._keys = 0, 0, [], list(self._keys)
+        other = copy.copy(self)
+        other.tokens, other._keys = list(self.tokens), list(self._keys)
+        other.computed, other.drafted, other.pages, other.state_slot = 0, 0, [], -1
         return other
 
     def with_tokens(self, tokens: list[int]) -> Sequence:
-        """Other tokens over the same pages, for a drafter's own steps."""
+        """Other tokens over the same pages, for a drafter's own steps. It has no keys and no embeddings."""
         other = copy.copy(self)
-        other.tokens = tokens
+        other.tokens, other._keys, other.embedded = tokens, [], None
         return other
 
     def key(self, page: int, block_size: int) -> bytes:
@@ -50,7 +70,8 @@ class Sequence:
         keys = self._keys
         while len(keys) <= page + 1:
             stop = len(keys) * block_size
-            keys.append(page_key(keys[-1], self.tokens[stop - block_size : stop]))
+            given = self.embedded.digest(stop - block_size, stop) if self.embedded else b""
+            keys.append(page_key(keys[-1] + given, self.tokens[stop - block_size : stop]))
         return keys[page + 1]
 
     def slot(self, position: int, block_size: int) -> int:

@@ -12,6 +12,8 @@ MAX_DEPTH = 32
 MAX_TREE_SIZE = 256
 MAX_BRANCHES = 64
 
+TREE_METHODS = ("medusa", "eagle3", "redrafter")
+
 _SHARED = ("method", "num_speculative_tokens", "adaptive")
 # Each method's default depth, and its own options.
 _METHODS = {
@@ -63,6 +65,8 @@ def read_speculative(given: Any) -> SpeculativeConfig | None:
         return given
     if not isinstance(given, Mapping):
         raise InvalidInputError(f'speculative must be a dict such as {{"method": "ngram"}}, not {given!r:.40}')
+    if given == {"method": "none"}:
+        return None
     method = given.get("method")
     if not isinstance(method, str) or method not in _METHODS:
         raise InvalidInputError(f"speculative: method must be one of {', '.join(_METHODS)}, not {method!r:.40}")

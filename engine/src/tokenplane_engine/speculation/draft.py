@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from tokenplane import InvalidInputError
+from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine.decoding.batch import Slot
-from tokenplane_engine.loading.checkpoint import read_checkpoint
+from tokenplane_engine.loading.model_files import read_model
 from tokenplane_engine.loading.source import find_model
-from tokenplane_engine.loading.weights import find_tensors, load_rotary, load_weights
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import Llama, tensor_shapes
+from tokenplane_engine.loading.weights import load_rotary, load_weights
+from tokenplane_engine.models.decoder import Decoder
+from tokenplane_engine.models.families import decoder_class
 from tokenplane_engine.running.results import NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
@@ -21,7 +21,7 @@ from tokenplane_engine.text.tokenizer import Tokenizer
 class DraftModel(Drafter):
     """It only runs when it is asked to guess, and then first catches up with the sequence."""
 
-    def __init__(self, workshop: Workshop, model: Llama) -> None:
+    def __init__(self, workshop: Workshop, model: Decoder) -> None:
         self.cost = workshop.share_of_target(*model.weights.values())
         self._runner = workshop.runner(model)
         self._vocabulary = min(model.config.vocab_size, workshop.target.config.vocab_size)
@@ -103,18 +103,19 @@ class DraftModel(Drafter):
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    folder = find_model(config.model)
-    own, checkpoint = read_config(folder), read_checkpoint(folder)
-    ours, theirs = Tokenizer(folder).vocabulary(), Tokenizer(target.folder).vocabulary()
+    files = read_model(find_model(config.model))
+    own, ours, theirs = files.config, Tokenizer(files.folder).vocabulary(), target.tokenizer.vocabulary()
     same = all(theirs.get(id, token) == token for id, token in ours.items())
     if not (same if ours and theirs else own.vocab_size == target.config.vocab_size):
         raise InvalidInputError(
             f"the draft model {config.model} has other tokens than the model: use one of its family"
         )
-    tensors = find_tensors(checkpoint, tensor_shapes(own), tied=own.tied_embeddings)
+    if own.recurrent:
+        raise UnsupportedError(f"the draft model {config.model} has recurrent layers, which cannot take back a guess")
 
     def build(workshop: Workshop) -> Drafter:
-        weights = load_weights(workshop.device, tensors, workshop.quantization)
-        return DraftModel(workshop, Llama(own, weights, load_rotary(workshop.device, own, workshop.cache.capacity)))
+        weights = load_weights(workshop.device, files.arranged(), workshop.quantization)
+        rotary = load_rotary(workshop.device, own, workshop.cache.capacity)
+        return DraftModel(workshop, decoder_class(own)(own, weights, rotary, vocab_map=files.vocab_map))
 
-    return DrafterPlan(build=build, kv=own, weight_bytes=sum(tensor.nbytes for tensor in set(tensors.values())))
+    return DrafterPlan(build=build, kv=own, weight_bytes=sum(tensor.nbytes for tensor in set(files.tensors.values())))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import attrs
@@ -11,7 +10,8 @@ from tokenplane import Buffer, Device, TraceConfig
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.models.llama import Llama
+from tokenplane_engine.models.decoder import Decoder
+from tokenplane_engine.models.ops import Labels
 from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Model, Runner
@@ -19,6 +19,7 @@ from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.scheduling.scheduler import StepLimits
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.text.tokenizer import Tokenizer
 
 
 class Want(NamedTuple):
@@ -55,7 +56,7 @@ class Drafter:
 class Target(NamedTuple):
     """The model that is drafted for, before it is loaded."""
 
-    folder: Path
+    tokenizer: Tokenizer
     config: ModelConfig
 
 
@@ -64,11 +65,12 @@ class Workshop:
     """What a drafter is built from, once the target is loaded."""
 
     device: Device
-    target: Llama
+    target: Decoder
     cache: KVCache
     shapes: Shapes
     quantization: str | None
     traced: bool
+    labels: Labels
 
     def share_of_target(self, *weights: Buffer) -> float:
         """The size of `weights` over that of the target, which is about what running them costs."""
@@ -78,7 +80,7 @@ class Workshop:
     def runner(self, model: Model) -> Runner:
         """For a drafter with a KV cache. Its catching up is as frequent as its decoding, so that is traced too."""
         trace = TraceConfig(mode="all" if self.traced else "none")
-        return Runner(self.device, model, self.cache, self.cache.draft_layers, self.shapes, trace)
+        return Runner(self.device, model, self.cache, self.cache.draft_layers, self.shapes, trace, self.labels)
 
 
 @attrs.frozen(kw_only=True)

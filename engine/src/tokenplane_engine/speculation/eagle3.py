@@ -11,7 +11,7 @@ import numpy as np
 from tokenplane import Array, Buffer, TokenplaneError
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.models.config import ModelConfig, parse_config
-from tokenplane_engine.models.llama import layer_input
+from tokenplane_engine.models.decoder import layer_input
 from tokenplane_engine.models.ops import RowOps
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
@@ -22,6 +22,15 @@ from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, 
 from tokenplane_engine.speculation.eagle_layer import EagleLayer, expect_tensors
 from tokenplane_engine.speculation.files import DrafterFiles
 from tokenplane_engine.speculation.network import Network
+
+
+class Draft(NamedTuple):
+    """A drafter's files, checked against its target."""
+
+    files: DrafterFiles
+    config: ModelConfig
+    target_ids: Array
+    weight_bytes: int
 
 
 class Prediction(NamedTuple):
@@ -83,20 +92,12 @@ class Eagle3(Drafter):
 
     branches = True
 
-    def __init__(
-        self,
-        workshop: Workshop,
-        files: DrafterFiles,
-        own: ModelConfig,
-        config: SpeculativeConfig,
-        taps: tuple[int, ...],
-        target_ids: Array,
-    ) -> None:
-        layer = EagleLayer(workshop, files, own)
+    def __init__(self, workshop: Workshop, draft: Draft, config: SpeculativeConfig, taps: tuple[int, ...]) -> None:
+        layer = EagleLayer(workshop, draft.files, draft.config)
         self._runner, self._limits = workshop.runner(layer), workshop.shapes.limits
-        self._fc = files.projection(workshop, "fc", "fc")
+        self._fc = draft.files.projection(workshop, "fc", "fc")
         self._mixer = Network(workshop, self._emit_fc)
-        self._taps, self._target_ids = taps, target_ids
+        self._taps, self._target_ids = taps, draft.target_ids
         self._size = min(config.max_draft_tree_size, self._limits.max_rows)
         self._branches = min(config.branches or 10, self._size)
         self._roots: WeakKeyDictionary[Sequence, Prediction] = WeakKeyDictionary()
@@ -161,7 +162,14 @@ class Eagle3(Drafter):
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    files, layers, vocabulary = DrafterFiles(config.model, "eagle3"), target.config.layers, target.config.vocab_size
+    draft, layers = read_draft(config.model, target.config), target.config.layers
+    taps = (2, layers // 2, layers - 3)
+    build = functools.partial(Eagle3, draft=draft, config=config, taps=taps)
+    return DrafterPlan(build=build, weight_bytes=draft.weight_bytes, kv=draft.config, taps=taps, lookahead=1)
+
+
+def read_draft(source: object, target: ModelConfig) -> Draft:
+    files, layers, vocabulary = DrafterFiles(source, "eagle3"), target.layers, target.vocab_size
     if layers < 7:
         raise files.error(f"reads three of the model's layers, so it needs 7 or more, not {layers}")
     try:
@@ -169,13 +177,11 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
     except TokenplaneError as error:
         raise type(error)(f"{files.folder / 'config.json'}: {error}") from None
     files.match("vocab_size", vocabulary)
-    files.match(
-        "target_hidden_size" if files.config.get("target_hidden_size") else "hidden_size", target.config.hidden_size
-    )
+    files.match("target_hidden_size" if files.config.get("target_hidden_size") else "hidden_size", target.hidden_size)
     draft_vocabulary = files.size("draft_vocab_size", vocabulary)
     expect_tensors(files, own, draft_vocabulary)
-    files.expect_linear("fc", own.hidden_size, 3 * target.config.hidden_size, bias=False)
-    if "embed_tokens.weight" in files or own.hidden_size != target.config.hidden_size:
+    files.expect_linear("fc", own.hidden_size, 3 * target.hidden_size, bias=False)
+    if "embed_tokens.weight" in files or own.hidden_size != target.hidden_size:
         files.expect("embed_tokens.weight", vocabulary, own.hidden_size)
     target_ids = np.arange(vocabulary)
     if "d2t" in files or draft_vocabulary != vocabulary:
@@ -183,6 +189,4 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
     if len(np.unique(target_ids)) < len(target_ids):
         raise files.error("is damaged: d2t leads two of its tokens to one")
     files.ignore("t2d")  # Only training uses it.
-    taps = (2, layers // 2, layers - 3)
-    build = functools.partial(Eagle3, files=files, own=own, config=config, taps=taps, target_ids=target_ids)
-    return DrafterPlan(build=build, weight_bytes=files.close(), kv=own, taps=taps, lookahead=1)
+    return Draft(files, own, target_ids, files.close())

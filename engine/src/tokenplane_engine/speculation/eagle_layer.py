@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from tokenplane import Buffer
-from tokenplane_engine.loading.weights import EMBEDDING, load_rotary
+from tokenplane import Array, Buffer
+from tokenplane_engine.loading.tensors import EMBEDDING
+from tokenplane_engine.loading.weights import load_rotary
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.ops import Ops
 from tokenplane_engine.speculation.drafter import Workshop
@@ -31,6 +32,7 @@ class EagleLayer:
 
     def __init__(self, workshop: Workshop, files: DrafterFiles, config: ModelConfig) -> None:
         self.config = config
+        self.vocab_map: Array | None = None
         self.head = files.projection(workshop, "lm_head", "logits")
         own = "embed_tokens.weight" in files
         self._embedding = files.upload(workshop, "embed_tokens.weight") if own else workshop.target.weights[EMBEDDING]

@@ -6,6 +6,7 @@ from tokenplane import Array, Buffer, InvalidInputError, checks
 from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.loading.source import find_files
+from tokenplane_engine.loading.tensors import Weight
 from tokenplane_engine.loading.weights import upload
 from tokenplane_engine.models.ops import Projection
 from tokenplane_engine.speculation.drafter import Workshop
@@ -23,10 +24,11 @@ class DrafterFiles:
             for path in sorted(self.folder.glob("*.safetensors"))
             for name, tensor in read_tensors(path).items()
         }
-        self._claimed: dict[str, StoredTensor] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        """The weights that have been expected."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unclaimed or name in self._claimed
+        return name in self._unclaimed or name in self.tensors
 
     def error(self, reason: str) -> InvalidInputError:
         return InvalidInputError(f"the {self._kind} drafter {self.folder} {reason}")
@@ -46,7 +48,7 @@ class DrafterFiles:
         """None stands for any size. Returns the shape."""
         if name not in self._unclaimed:
             raise self.error(f"has no tensor {name}")
-        found = self._claimed[name] = self._unclaimed.pop(name)
+        found = self.tensors[name] = self._unclaimed.pop(name)
         if len(found.shape) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found.shape, strict=True)):
             raise self.error(f"is for another model: {name} has shape {list(found.shape)}, not {list(shape)}")
         return found.shape
@@ -59,7 +61,7 @@ class DrafterFiles:
     def token_ids(self, name: str, count: int, vocabulary: int, *, offsets: bool = False) -> Array:
         """The target's id of each of the drafter's `count` tokens."""
         self.expect(name, count)
-        ids = self._claimed.pop(name).read_integers() + (range(count) if offsets else 0)
+        ids = self.tensors.pop(name).read_integers() + (range(count) if offsets else 0)
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise self.error(f"is for another model: {name} leads outside the vocabulary of {vocabulary}")
         return ids
@@ -71,10 +73,10 @@ class DrafterFiles:
         """Refuse what is left over, and return the bytes of the rest."""
         if self._unclaimed:
             raise self.error(f"has a tensor {next(iter(self._unclaimed))} that its layout does not have")
-        return sum(tensor.nbytes for tensor in self._claimed.values())
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def upload(self, workshop: Workshop, name: str, columns: slice = slice(None)) -> Buffer:
-        return upload(workshop.device, name, self._claimed[name].load()[..., columns], workshop.quantization)
+        return upload(workshop.device, name, Weight.of(self.tensors[name].load()[..., columns]), workshop.quantization)
 
     def projection(self, workshop: Workshop, name: str, result: str, columns: slice = slice(None)) -> Projection:
         """A linear layer, or some of its columns. Those from the first on take the bias."""

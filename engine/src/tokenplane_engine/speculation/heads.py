@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenplane import Array
 from tokenplane_engine.decoding.batch import Slot
-from tokenplane_engine.models.llama import FINAL_HIDDEN
+from tokenplane_engine.models.decoder import FINAL_HIDDEN
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.scheduling.tree import Tree

@@ -53,7 +53,7 @@ class Network:
         buffers, workshop = self._buffers, self._workshop
         tokens = buffers.indices("tokens", range(workshop.target.config.vocab_size), rows)
         live = buffers.indices("live", range(rows + 1), 1)
-        ops = RowOps(tokens, live, buffers)
+        ops = RowOps(tokens, live, buffers, workshop.labels)
         selections = [buffers.top_k(logits, self._count, live, f"{logits.spec.name}.") for logits in self._emit(ops)]
         for selection in selections:
             buffers.put(selection.temperatures, [], 1.0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenplane import Array, Buffer
-from tokenplane_engine.loading.weights import EMBEDDING
+from tokenplane_engine.loading.tensors import EMBEDDING
 from tokenplane_engine.models.ops import RowOps
 from tokenplane_engine.scheduling.tree import Tree
 from tokenplane_engine.speculation.config import SpeculativeConfig

@@ -1,29 +1,30 @@
 """The one mechanism behind every method: add guesses to a decode step, then keep the accepted ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from weakref import WeakKeyDictionary
 
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Runner
+from tokenplane_engine.running.shapes import Guesses, Shape
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.speculation.compaction import Compaction
 from tokenplane_engine.speculation.config import SpeculativeConfig
 from tokenplane_engine.speculation.drafter import Drafter, Want, Workshop
+from tokenplane_engine.speculation.guessing import Guessing
 from tokenplane_engine.speculation.pacing import Pace
 
 
-class Speculator:
+class Speculator(Guessing):
     def __init__(
         self, config: SpeculativeConfig, drafter: Drafter, workshop: Workshop, runner: Runner, scheduler: Scheduler
     ) -> None:
-        self.drafted = self.accepted = 0
         self._config = config
         self._drafter = drafter
         self._scheduler = scheduler
-        self._cache = workshop.cache
+        self._cache, self._shapes = workshop.cache, workshop.shapes
         self._ridge = workshop.device.capabilities.ridge_rows
         self._rows = min(workshop.shapes.limits.max_rows, workshop.shapes.limits.max_outputs)
         self._deepest = min(config.num_speculative_tokens, drafter.max_depth or config.num_speculative_tokens)
@@ -33,10 +34,14 @@ class Speculator:
             compaction = Compaction(workshop.device, workshop.cache, self._rows, traced=workshop.traced)
             self._compaction = compaction if compaction.is_native and runner.runs_trees() else None
         self.decoder_tokens = config.max_verify_tree_size if drafter.branches else 1
-        """The most rows of one sequence that its strategy takes at a time."""
 
-    def extend(self, chunks: list[Chunk], strategies: list[Strategy]) -> list[Chunk]:
-        """The step with guesses after its sequences. One that holds a prefill is busy enough without."""
+    def shapes(self, sizes: Iterable[tuple[int, ...]]) -> list[Shape]:
+        """Those of the steps that verify (sequences, rows for each)."""
+        guesses = Guesses.TREES if self._compaction else Guesses.CHAINS
+        return [self._shapes.guessed(count, count * rows, guesses) for count, rows in sizes if rows > 1]
+
+    def extend(self, chunks: list[Chunk], strategies: Iterable[Strategy]) -> list[Chunk]:
+        """A step that holds a prefill is busy enough without."""
         if any(start + 1 < len(sequence.tokens) for sequence, start, *_ in chunks):
             return chunks
         wants = [
@@ -56,7 +61,6 @@ class Speculator:
     def settle(
         self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
     ) -> list[Chunk]:
-        """Close up each accepted path in the cache, and return the chunks with just the rows that are kept."""
         kept, sources, targets, size = [], [], [], self._cache.block_size
         for chunk in chunks:
             sequence, start, _, _, draft = chunk
@@ -77,6 +81,8 @@ class Speculator:
 
     def _want(self, sequence: Sequence, strategy: Strategy, batch: int) -> Want | None:
         """The largest draft that pays, and that the step, the output and the free pages have room for."""
+        if sequence.embedded or sequence.lm_heads:  # A drafter knows neither.
+            return None
         config, start = self._config, len(sequence.tokens) - 1
         most_nodes = min(self._rows // batch, config.max_verify_tree_size) - 1
         deepest = min(self._deepest, strategy.room(sequence), most_nodes)

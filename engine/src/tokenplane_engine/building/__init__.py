@@ -1,0 +1,1 @@
+"""Builds engine folders, and says what they allow."""

@@ -1,0 +1,164 @@
+"""Turns a checkpoint or an ONNX export into an engine folder."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tokenplane import Array, InvalidInputError, UnsupportedError, checks
+from tokenplane_engine.building.config import BuilderConfig
+from tokenplane_engine.building.placing import check_replaceable, place, workspace
+from tokenplane_engine.building.profiles import make_profiles
+from tokenplane_engine.loading.checkpoint import SINGLE
+from tokenplane_engine.loading.engine_folder import DRAFT, EngineFolder, read_engine, seal
+from tokenplane_engine.loading.engine_weights import write_engine_weights
+from tokenplane_engine.loading.files import read_json, read_text
+from tokenplane_engine.loading.generation_config import read_generation_config
+from tokenplane_engine.loading.model_files import VOCAB_MAP_FILE, read_model
+from tokenplane_engine.loading.source import TEXT_FILES, find_model, find_onnx
+from tokenplane_engine.loading.tensor_files import Pending, write_tensors
+from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.onnx_import import import_onnx
+from tokenplane_engine.text.tokenizer import Tokenizer
+
+Location = str | os.PathLike[str]
+
+_DEFAULTS = BuilderConfig()
+_OF_THE_BASE = (
+    "max_batch_size", "max_kv_cache_capacity", "max_input_len", "trt_native_ops", "profiling_detailed",
+)  # fmt: skip
+
+log = logging.getLogger("tokenplane")
+
+
+def build(
+    source: Location,
+    engine_dir: Location,
+    config: BuilderConfig | None = None,
+    *,
+    quantization: str | None = None,
+    vocab_map: Location | None = None,
+) -> BuilderConfig:
+    """Build `source`, a hub name, a model folder or an ONNX folder, and return the limits that were set.
+
+    An EAGLE draft goes into the `engine_dir` of its base. `vocab_map` is a safetensors file of the ids to keep.
+    """
+    checks.require(isinstance(config, BuilderConfig | None), f"config must be a BuilderConfig, not {config!r:.40}")
+    checks.require(
+        quantization in (None, "int8", "int4"), f"quantization must be int8 or int4, not {quantization!r:.40}"
+    )
+    for name, value in (("engine_dir", engine_dir), ("vocab_map", engine_dir if vocab_map is None else vocab_map)):
+        checks.require(isinstance(value, str | os.PathLike) and str(value), f"{name} must be a path, not {value!r:.40}")
+    config, engine = config or _DEFAULTS, Path(engine_dir).expanduser().resolve()
+    checks.require(engine.name, f"{engine} cannot be an engine: name a new folder")
+    target = engine / DRAFT if config.eagle_draft else engine
+    with workspace(engine) as work:
+        check_replaceable(target)
+        (finished := work / "new").mkdir()
+        if config.eagle_draft:
+            checks.require(vocab_map is None, "vocab_map belongs to the base engine, not to its draft")
+            config = _write_draft(source, _base(engine, quantization), finished, config)
+        else:
+            kept = None if vocab_map is None else Path(vocab_map).expanduser()
+            config = _write_engine(_checkpoint(source, work), finished, config, quantization, kept)
+        had_draft = (target / DRAFT).exists()
+        place(finished, target)
+    if had_draft:
+        log.warning("the old engine's draft went with it: build the draft again")
+    return config
+
+
+def _checkpoint(source: Location, work: Path) -> Path:
+    if onnx := find_onnx(source):
+        (folder := work / "imported").mkdir()
+        import_onnx(onnx, folder)
+        return folder
+    folder = find_model(source)
+    checks.require(read_engine(folder) is None, f"{folder} is an engine already: build from its checkpoint")
+    return folder
+
+
+def _write_engine(
+    source: Path, folder: Path, builder: BuilderConfig, quantization: str | None, vocab_map: Path | None
+) -> BuilderConfig:
+    model, raw = read_model(source, vocab_map), read_json(source / "config.json")
+    builder = _fit(builder, model.config)
+    ends = read_generation_config(source, Tokenizer(source).eos_id).eos_token_ids
+    if model.vocab_map is not None:
+        _require_kept(model.vocab_map, [end for end in ends if 0 <= end < model.config.vocab_size], "the end token")
+        _write_ids(folder / VOCAB_MAP_FILE, "vocab_map", model.vocab_map)
+        raw["reduced_vocab_size"] = len(model.vocab_map)
+    elif (source / VOCAB_MAP_FILE).exists():
+        log.warning("%s is not used: config.json has no reduced_vocab_size", source / VOCAB_MAP_FILE)
+    for path in (path for pattern in TEXT_FILES for path in source.glob(pattern)):
+        (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+        copy.write_bytes(_compact(path).encode())
+    if kept := write_engine_weights(folder, model.tensors, quantization):
+        log.warning("%d matrices, such as %s, are not quantised: no group size divides their rows", len(kept), kept[0])
+    _seal(folder, raw, builder, make_profiles(builder, model.config).to_dict(), quantization=quantization)
+    return builder
+
+
+def _fit(builder: BuilderConfig, model: ModelConfig) -> BuilderConfig:
+    if builder.eagle_base and model.recurrent:
+        raise UnsupportedError("eagle_base is not supported for a model with recurrent layers, which takes no guesses")
+    lengths = {name: getattr(builder, name) for name in ("max_kv_cache_capacity", "max_input_len")}
+    for name, value in lengths.items():
+        if value > model.max_length and value != getattr(_DEFAULTS, name):
+            raise InvalidInputError(f"{name} {value} is above the model's limit of {model.max_length}")
+    capacity, input_len = (min(value, model.max_length) for value in lengths.values())
+    return attrs.evolve(builder, max_kv_cache_capacity=capacity, max_input_len=input_len)
+
+
+def _base(engine: Path, quantization: str | None) -> EngineFolder:
+    base = read_engine(engine)
+    if base is None or not base.builder.eagle_base:
+        raise InvalidInputError(f"a draft is built into its base, so first build {engine} with --eagle-base")
+    if quantization not in (None, base.quantization):
+        raise InvalidInputError(f"a draft takes the quantization of its base, which is {base.quantization}")
+    return base
+
+
+def _write_draft(source: Location, base: EngineFolder, folder: Path, builder: BuilderConfig) -> BuilderConfig:
+    """A draft runs in its base's steps and pages, so it has the same limits."""
+    from tokenplane_engine.speculation import eagle3
+
+    shared = {name: getattr(base.builder, name) for name in _OF_THE_BASE}
+    for name, value in (shared | {"max_lora_rank": 0, "max_lm_heads": 0}).items():
+        if (own := getattr(builder, name)) not in (value, getattr(_DEFAULTS, name)):
+            raise InvalidInputError(f"{name} {own} cannot be set for a draft: it belongs to the base")
+    builder, target = attrs.evolve(builder, **shared), read_model(base.path)
+    draft = eagle3.read_draft(source, target.config)
+    if target.vocab_map is not None:
+        _require_kept(target.vocab_map, draft.target_ids, "the draft's token")
+    stored = draft.files.tensors.items()
+    write_tensors(folder / SINGLE, {name: Pending(one.shape, one.dtype, one.load) for name, one in stored})
+    _write_ids(folder / "d2t.safetensors", "d2t", draft.target_ids - np.arange(len(draft.target_ids)))
+    profiles = make_profiles(builder, draft.config, target.config.hidden_size).to_dict()
+    _seal(folder, draft.files.config, builder, profiles, base_fingerprint=base.fingerprint)
+    return builder
+
+
+def _seal(folder: Path, raw: dict[str, Any], builder: BuilderConfig, profiles: dict[str, Any], **about: Any) -> None:
+    own = {key: value for key, value in raw.items() if key != "_name_or_path"}  # It names someone's disk.
+    seal(folder, own | {"builder_config": builder.to_dict(), "profiles": profiles}, **about)
+
+
+def _require_kept(vocab_map: Array, tokens: Any, what: str) -> None:
+    if len(dropped := np.setdiff1d(tokens, vocab_map)):
+        raise InvalidInputError(f"vocab_map lacks {what} {dropped[0]}: add it")
+
+
+def _write_ids(path: Path, name: str, ids: Array) -> None:
+    write_tensors(path, {name: Pending(ids.shape, np.dtype(np.int32), lambda: ids)})
+
+
+def _compact(path: Path) -> str:
+    """The tokenizer is parsed at each start, and half of it may be indentation."""
+    if path.name == "tokenizer.json":
+        return json.dumps(read_json(path), ensure_ascii=False, separators=(",", ":"))
+    return read_text(path)

@@ -1,0 +1,82 @@
+"""Puts a finished folder in an engine's place, so that a kill or a full disk leaves the old folder or none."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine.loading.engine_folder import DRAFT, KEY
+from tokenplane_engine.loading.files import read_json
+
+_LEFT_BY_DESKTOPS = (".DS_Store", "Thumbs.db", "desktop.ini")
+
+
+@contextlib.contextmanager
+def workspace(engine: Path) -> Iterator[Path]:
+    """An empty folder beside `engine`, which one build has to itself. It clears what a killed one left."""
+    import filelock  # It is slow to import, and only a build needs it.
+
+    root = engine.with_name(f".{engine.name}.building")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(root / "lock", timeout=0):
+            try:
+                shutil.rmtree(root / "work", ignore_errors=True)
+                (root / "work").mkdir()
+                yield root / "work"
+            finally:
+                shutil.rmtree(root / "work", ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    (root / "lock").unlink()
+                    root.rmdir()
+    except filelock.Timeout:
+        raise TokenplaneError(f"another build is writing {engine}: wait for it") from None
+    except OSError as error:
+        raise TokenplaneError(f"cannot build {engine}: {error.strerror or error}. It is as it was") from error
+
+
+def check_replaceable(target: Path) -> None:
+    """Refuse anything but a free name, an empty folder, or an engine that holds only its own files."""
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise InvalidInputError(f"{target} is a file: name a new folder for the engine")
+    if not any(path.name not in _LEFT_BY_DESKTOPS for path in target.iterdir()):
+        return
+    try:
+        own = {"config.json", *read_json(target / "config.json")[KEY]["files"]}
+    except (TokenplaneError, KeyError, TypeError):
+        raise InvalidInputError(f"{target} is not an engine, so it is not overwritten: name a new folder") from None
+    for path in target.rglob("*"):
+        name = path.relative_to(target)
+        if not (path.is_dir() or name.parts[0] == DRAFT or name.as_posix() in own or name.name in _LEFT_BY_DESKTOPS):
+            raise InvalidInputError(
+                f"{path} is not part of the engine, and would be lost: move it, or name a new folder"
+            )
+    check_replaceable(target / DRAFT)
+
+
+def place(finished: Path, target: Path) -> None:
+    """`finished` is in a workspace, where the old folder goes too."""
+    for path in (*finished.rglob("*"), finished):
+        _sync(path)
+    check_replaceable(target)
+    old = finished.with_name("old")
+    try:
+        if target.exists():
+            target.rename(old)
+        finished.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,54 @@
+"""A weight that has not been read yet, and its rounded or rearranged forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from tokenplane import Array, QuantFormat, QuantizedArray
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+Rows: TypeAlias = slice | Array
+
+
+def row_count(rows: Rows | None, total: int) -> int:
+    return total if rows is None else len(range(total)[rows] if isinstance(rows, slice) else rows)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Weight:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    """If it is quantised, the dtype that it had."""
+    load: Callable[[], Any]
+    """Gives a `QuantizedArray` if there is a `format`, and else an array."""
+    format: QuantFormat | None = None
+    is_matrix: bool = attrs.field(default=attrs.Factory(lambda self: len(self.shape) == 2, takes_self=True))
+    """A projection or an embedding, and not a constant."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.ceil(
+            math.prod(self.shape) * (self.format.bits_per_weight / 8 if self.format else self.dtype.itemsize)
+        )
+
+    @staticmethod
+    def of(data: Array) -> Weight:
+        return Weight(shape=data.shape, dtype=data.dtype, load=lambda: data)
+
+    def mapped(self, function: Callable[[Any], Any], shape: tuple[int, ...]) -> Weight:
+        return attrs.evolve(self, shape=shape, load=lambda: function(self.load()))
+
+    def rows(self, rows: Rows) -> Weight:
+        def select(data: Array | QuantizedArray) -> Array | QuantizedArray:
+            if isinstance(data, QuantizedArray):
+                return attrs.evolve(data, values=data.values[rows], scales=data.scales[rows])
+            return data[rows]
+
+        return self.mapped(select, (row_count(rows, self.shape[0]), *self.shape[1:]))

@@ -1,0 +1,74 @@
+"""LM heads that are bound at run time. Traces know one buffer, into which each step's head is copied."""
+
+import attrs
+import numpy as np
+
+from tokenplane import Array, Buffer, Device, InvalidInputError, checks
+from tokenplane_engine.loading.quantize import convert
+from tokenplane_engine.scheduling.sequence import Chunk
+
+
+class LMHeads:
+    """Head None is the model's own. With no others, `current` is that one, and nothing is copied."""
+
+    def __init__(self, device: Device, own: Buffer, count: int, vocab_size: int, vocab_map: Array | None) -> None:
+        self._device = device
+        self._count = count
+        self.shape = (vocab_size, own.shape[1])
+        self._vocab_map = vocab_map
+        self._stored: dict[int | None, Buffer] = {None: own}
+        for index in range(count):
+            self._stored[index] = device.allocate(attrs.evolve(own.spec, name=f"lm_head.{index}"))
+        self.current = device.allocate(attrs.evolve(own.spec, name="lm_head.current")) if count else own
+        self._wanted = own
+        self._in_current = None if count else own
+        self._turns: dict[int | None, int] = {None: 0}  # When each bound head last had a step.
+        self._clock = 0
+        self.switch()
+
+    def prepare(self, index: int, weight: object) -> Array:
+        """Check a head, on any thread, and return the rows that `bind` takes."""
+        self._check_index(index)
+        try:
+            rows = np.asarray(weight).astype(np.float32)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InvalidInputError(f"an LM head must be an array of numbers: {error}") from None
+        if rows.shape == self.shape and self._vocab_map is not None:
+            rows = rows[self._vocab_map]
+        if rows.shape != self.current.shape:
+            raise InvalidInputError(f"an LM head must have shape {list(self.shape)}, not {list(rows.shape)}")
+        checks.require(np.isfinite(rows).all(), "an LM head must be finite")
+        return rows
+
+    def bind(self, index: int, rows: Array) -> None:
+        buffer = self._stored[index]
+        if self._in_current is buffer:
+            self._in_current = None
+        self._device.write(buffer, convert(rows, buffer.spec.quantization))
+        self._turns.setdefault(index, 0)
+
+    def check_bound(self, heads: tuple[int, ...]) -> None:
+        for index in heads:
+            self._check_index(index)
+            checks.require(index in self._turns, f"lm_head {index} is not bound: call bind_lm_head first")
+
+    def select(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A step has one head. Choose the one that has waited longest, and return the chunks that want it."""
+        if not self._count:
+            return chunks
+        wanted = [chunk.sequence.lm_head for chunk in chunks]
+        head = min(wanted, key=self._turns.__getitem__)
+        self._turns[head] = self._clock = self._clock + 1
+        self._wanted = self._stored[head]
+        return [chunk for chunk, own in zip(chunks, wanted, strict=True) if own == head]
+
+    def switch(self) -> None:
+        """Put the chosen head where the traces read it."""
+        if self._in_current is not self._wanted:
+            self._in_current = None
+            self._device.copy(self._wanted, self.current)
+            self._in_current = self._wanted
+
+    def _check_index(self, index: int) -> None:
+        if not (checks.is_integer(index) and 0 <= index < self._count):
+            raise InvalidInputError(f"lm_head {index!r:.20} is not below max_lm_heads, which is {self._count}")

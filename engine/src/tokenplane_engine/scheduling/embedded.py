@@ -1,0 +1,33 @@
+"""The part of a prompt that is given as embeddings."""
+
+import hashlib
+
+import attrs
+import numpy as np
+
+from tokenplane import Array
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Embedded:
+    length: int
+    """Of the whole prompt."""
+    indices: Array
+    """The places in the prompt that `rows` stand for, in order."""
+    rows: Array
+    """float32 [1 + deepstack features, indices, hidden size]: the embeddings, then each feature."""
+    positions: Array | None
+    """[3, length]: time, height and width."""
+    shift: int
+    """Past the prompt, a token's rotary position less its place in the sequence."""
+
+    def within(self, start: int, stop: int) -> tuple[Array, Array]:
+        """The indices in that range, and their rows."""
+        first, last = np.searchsorted(self.indices, (start, stop))
+        return self.indices[first:last], self.rows[:, first:last]
+
+    def digest(self, start: int, stop: int) -> bytes:
+        """What sets those places apart from the same tokens with no embeddings."""
+        indices, rows = self.within(start, stop)
+        positions = b"" if self.positions is None else self.positions[:, start:stop].tobytes()
+        return hashlib.sha256(repr(rows.shape).encode() + indices.tobytes() + rows.tobytes() + positions).digest()
