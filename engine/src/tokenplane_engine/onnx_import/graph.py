@@ -96,7 +96,7 @@ class Graph:
         return float(constant.load().reshape(())) if constant and constant.size == 1 else None
 
     def integers(self, value: str) -> list[int] | None:
-        constant = self.constant(value)
+        constant = self.constant(self.source(value, "Unsqueeze", "Squeeze", "Reshape"))
         is_short = constant and constant.dtype.kind == "i" and constant.size <= 64
         return constant.load().reshape(-1).tolist() if constant and is_short else None
 

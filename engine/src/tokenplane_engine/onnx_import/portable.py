@@ -20,12 +20,14 @@ _IR_VERSION = 10
 """Later ones only add types that are not read here."""
 
 
-def portable_graph(graph: Graph, feeds: Mapping[str, Array]) -> tuple[onnx.ModelProto, dict[str, Constant]]:
-    """The graph to run, and the constants that it takes as inputs beside `feeds`."""
+def portable_graph(
+    graph: Graph, feeds: Mapping[str, Array], replaced: Mapping[str, Constant]
+) -> tuple[onnx.ModelProto, dict[str, Constant]]:
+    """The graph to run, and the constants that it takes as inputs beside `feeds`. `replaced` are other values for some."""
     domains = {"", "ai.onnx", *(proto.domain for proto in graph.protos)}
     opsets = [opset for opset in graph.model.opset_import if opset.domain in domains]
     model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=opsets)
-    body, mapped, unplaced = model.graph, dict[str, Constant](), dict(graph.stored)
+    body, mapped, unplaced = model.graph, dict[str, Constant](), {**graph.stored, **replaced}
     body.name = "probe"
     for proto in (proto for proto in graph.protos if proto.op_type != "Constant"):
         for name in proto.input:

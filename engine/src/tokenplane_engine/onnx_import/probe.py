@@ -12,15 +12,16 @@ from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.onnx_import.constants import ELEMENTS, FLOATS, Constant
 from tokenplane_engine.onnx_import.decoder import Decoder
 from tokenplane_engine.onnx_import.graph import Graph
+from tokenplane_engine.onnx_import.rotary import unrounded
 from tokenplane_engine.onnx_import.runtime import CannotRunError, run_graph
 from tokenplane_engine.params import SamplingParams
 
 LENGTH = 96
 MAX_FIXED_TOKENS = 4096
-TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 8e-2}
+TOLERANCES = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 4e-2}
 """The error allowed at a position, as a share of the spread of its logits.
 
-Both sides compute in float32, but a half-precision graph has rounded its rotary tables and attention scale.
+Both sides compute in float32, but a half-precision graph has rounded constants such as its attention scale.
 """
 
 _COMPARED = 32
@@ -43,7 +44,9 @@ def probe(graph: Graph, decoder: Decoder, config: ModelConfig, embedding: Consta
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=length)
     feeds = _feeds(graph, decoder, config, embedding, np.tile(tokens, (batch, 1)))
     widest = max(config.hidden_size, config.intermediate_size, config.heads * max(length, config.head_size))
-    logits = run_graph(graph, feeds, 4 * batch * length * (4 * config.vocab_size + (64 + config.layers) * widest))
+    activation_bytes = 4 * batch * length * (4 * config.vocab_size + (64 + config.layers) * widest)
+    tables = decoder.layers[0].attention.q.tables or ("", "")
+    logits = run_graph(graph, feeds, unrounded(graph, *tables, config.rope, config.head_size, length), activation_bytes)
     rows = decoder.head.weight.shape[0]
     if logits.size not in (batch * length * rows, batch * rows) or logits.shape[-1] != rows:
         raise InvalidInputError(f"it gives logits of shape {list(logits.shape)} for {batch} x {length} tokens")

@@ -30,7 +30,7 @@ class Rotary:
 def read_rotary(graph: Graph, cos: str, sin: str, head_size: int) -> Rotary | None:
     """None if the graph holds them in some other way."""
     pairs = head_size // 2
-    tables = [_sole_array(graph, value) for value in (cos, sin)]
+    tables = [graph.stored.get(_sole_array(graph, value)) for value in (cos, sin)]
     if not tables[0] or not tables[1]:
         return None
     if tables[0] is tables[1]:
@@ -50,10 +50,30 @@ def read_rotary(graph: Graph, cos: str, sin: str, head_size: int) -> Rotary | No
     return _from_tables(*(table.load().reshape(-1, *table.shape[-2:])[0, :, :pairs] for table in tables if table))
 
 
-def _sole_array(graph: Graph, value: str) -> Constant | None:
-    constants = {graph.stored.get(name) for name in graph.ancestry(value)}
-    arrays = [constant for constant in constants if constant and constant.is_float and constant.size > 1]
-    return arrays[0] if len(arrays) == 1 else None
+def unrounded(graph: Graph, cos: str, sin: str, rope: RopeConfig, head_size: int, length: int) -> dict[str, Constant]:
+    """The graph's half-precision frequencies or tables in float32, exact wherever only rounding set them apart.
+
+    A model with large keys feels that rounding more than many a fault, so the probe runs without it.
+    """
+    names, exact = [_sole_array(graph, value) for value in (cos, sin)], list(rope.tables(max(length, 2), head_size))
+    if names[0] == names[1]:
+        names, exact = names[:1], [np.arctan2(exact[1][1:2], exact[0][1:2])]
+    restored = {}
+    for name, values in zip(names, exact, strict=True):
+        if (stored := graph.stored.get(name)) and stored.dtype.itemsize == 2 and stored.size % values.shape[1] == 0:
+            wide = stored.widened().reshape(-1, values.shape[1])
+            values = np.repeat(values, 2 if stored.shape[-1] == head_size else 1, axis=0)[: len(wide)]
+            rows = wide[: len(values)]
+            np.copyto(rows, values, where=abs(rows - values) <= 1.01 * rounding(stored.dtype) * abs(values) + 1e-5)
+            restored[name] = Constant.of(wide.reshape(stored.shape))
+    return restored
+
+
+def _sole_array(graph: Graph, value: str) -> str:
+    """The name of the one array of floats that `value` is made from, or nothing."""
+    stored = {name: graph.stored.get(name) for name in graph.ancestry(value)}
+    names = [name for name, constant in stored.items() if constant and constant.is_float and constant.size > 1]
+    return names[0] if len(names) == 1 else ""
 
 
 def _from_tables(cos: Array, sin: Array) -> Rotary | None:

@@ -24,9 +24,11 @@ class CannotRunError(Exception):
     """The graph may well be sound."""
 
 
-def run_graph(graph: Graph, feeds: Mapping[str, Array], activation_bytes: int) -> Array:
+def run_graph(
+    graph: Graph, feeds: Mapping[str, Array], replaced: Mapping[str, Constant], activation_bytes: int
+) -> Array:
     """A graph that asks for more than `activation_bytes`, beyond what its weights take, is refused."""
-    model, mapped = portable_graph(graph, feeds)
+    model, mapped = portable_graph(graph, feeds, replaced)
     threads, largest = host_threads(), max((constant.size for constant in mapped.values()), default=0)
     with tempfile.TemporaryDirectory(prefix="tokenplane-probe-") as name:
         folder, inputs = Path(name), {}

@@ -1,0 +1,120 @@
+"""What is exported comes back as the checkpoint that it was."""
+
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.engine.tiny_models import TEMPLATE
+from tests.onnx_import.graphs import edited, fused, move_data_out, nodes
+from tests.onnx_import.models import assert_same_model, assert_same_weights
+from tokenplane import TokenplaneError
+from tokenplane_engine.onnx_import import conversion, import_onnx
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_a_traced_model_comes_back_whole(name, source, traced, imported):
+    staging = imported(traced(name))
+    assert_same_weights(staging, source(name))
+    assert json.loads((staging / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
+    assert (staging / "tokenizer.json").read_bytes() == (source(name) / "tokenizer.json").read_bytes()
+
+
+def test_half_precision_with_the_embedding_outside(source, traced, imported):
+    folder = traced("mistral", dtype="float16", attention="eager", embeds=True)
+    assert_same_weights(imported(folder), source("mistral"), np.float16)
+    table = load_file(folder / "embedding.safetensors")["embedding"]
+    for content, cause in (({"table": table}, "no tensor named embedding"), ({"embedding": table[1:]}, r"\[257, 96\]")):
+        save_file(content, folder / "embedding.safetensors")
+        with pytest.raises(TokenplaneError, match=cause):
+            imported(folder)
+    (folder / "embedding.safetensors").unlink()
+    with pytest.raises(TokenplaneError, match=r"takes embeddings.*embedding\.safetensors"):
+        imported(folder)
+
+
+def test_weights_are_told_by_their_place_whatever_their_names_and_order(source, traced, imported):
+    folder = traced("llama")
+    with edited(folder) as model:
+        stored = [tensor.name for tensor in model.graph.initializer]
+        renamed = dict(zip(stored, stored[1:] + stored[:1], strict=True)) | {"attention_mask": "b", "input_ids": "a"}
+        for item in (*model.graph.initializer, *model.graph.input):
+            item.name = renamed[item.name]
+        for node in model.graph.node:
+            node.name, node.input[:] = "", [renamed.get(name, name) for name in node.input]
+        model.graph.node.reverse()
+    assert_same_weights(imported(folder), source("llama"))
+
+
+def test_weights_that_changed_places_are_read_where_the_graph_uses_them(source, traced, imported):
+    folder = traced("qwen2")
+    with edited(folder) as model:
+        gate, up = nodes(model, "MatMul", "gate_proj")[0], nodes(model, "MatMul", "up_proj")[0]
+        gate.input[1], up.input[1] = up.input[1], gate.input[1]
+    found, original = (load_file(each / "model.safetensors") for each in (imported(folder), source("qwen2")))
+    assert np.array_equal(found["model.layers.0.mlp.gate_proj.weight"], original["model.layers.0.mlp.up_proj.weight"])
+
+
+def test_fused_operators_in_bfloat16_are_read_and_probed(source, tmp_path, imported):
+    folder = fused(source("plain"), tmp_path / "export", ml_dtypes.bfloat16)
+    assert_same_weights(imported(folder), source("plain"), ml_dtypes.bfloat16)
+
+
+def test_genai_config_and_the_graph_stand_in_for_config_json(source, tmp_path, imported):
+    folder = fused(source("plain"), tmp_path / "export")
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).unlink()
+    staging = imported(folder)
+    assert_same_model(staging, source("plain"))
+    config = json.loads((staging / "config.json").read_text())
+    assert config["rope_parameters"] == {"rope_type": "default", "rope_theta": 1e6}
+    assert (config["rms_norm_eps"], config["eos_token_id"]) == (1e-6, [3, 257])
+    assert json.loads((staging / "generation_config.json").read_text()) == {"do_sample": True, "top_k": 7}
+    (folder / "genai_config.json").unlink()
+    with pytest.raises(TokenplaneError, match=r"has no config\.json"):
+        imported(folder)
+
+
+def test_a_graph_that_onnx_runtime_cannot_run_is_imported_with_a_plain_warning(source, traced, imported, caplog):
+    folder = traced("qwen2")
+    with edited(folder) as model:
+        model.opset_import[0].version = 999
+    assert_same_weights(imported(folder, probed=False), source("qwen2"))
+    assert "this ONNX Runtime cannot run it" in caplog.text
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_one_tensor_is_in_memory_at_a_time(external, source, tmp_path, monkeypatch):
+    folder = fused(source("plain"), tmp_path / "export")
+    with edited(folder) as model:
+        for tensor in (tensor for tensor in model.graph.initializer if 160 in tensor.dims):
+            wide = np.ones([4096 if size == 160 else size for size in tensor.dims], np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(wide, tensor.name))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 4096}))
+    if external:
+        move_data_out(folder)
+    monkeypatch.setattr(conversion, "probe", lambda *_: None)
+    (tmp_path / "staging").mkdir()
+    tracemalloc.start()
+    try:
+        import_onnx(folder, tmp_path / "staging")
+        assert tracemalloc.get_traced_memory()[1] < 3 * wide.nbytes  # One of the six, aligned and then transposed.
+    finally:
+        tracemalloc.stop()
+
+
+def test_without_the_extra_the_error_says_how_to_install_it(tmp_path):
+    program = (
+        "import sys; sys.modules['onnx'] = None\n"
+        "from tokenplane_engine.onnx_import import import_onnx; import_onnx('.', '.')"
+    )
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "UnsupportedError" in error
+    assert 'pip install "./core[onnx]"' in error
