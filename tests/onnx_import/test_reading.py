@@ -11,10 +11,11 @@ import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.engine.tiny_models import TEMPLATE
+from tests.engine.tiny_models import TEMPLATE, edit_json, greedy, oracle, oracle_logprobs, random_tokens, tokens_of
 from tests.onnx_import.graphs import edited, fused, move_data_out, nodes
 from tests.onnx_import.models import assert_same_model, assert_same_weights
 from tokenplane import TokenplaneError
+from tokenplane_engine import LLM
 from tokenplane_engine.onnx_import import conversion, import_onnx
 
 
@@ -79,6 +80,24 @@ def test_genai_config_and_the_graph_stand_in_for_config_json(source, tmp_path, i
     (folder / "genai_config.json").unlink()
     with pytest.raises(TokenplaneError, match=r"has no config\.json"):
         imported(folder)
+
+
+@pytest.mark.parametrize("is_cut", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_reduced_vocabulary_keeps_the_original_ids(is_cut, source, tmp_path, imported):
+    folder, kept, tokens = fused(source("plain"), tmp_path / "export"), np.arange(2, 258, 3), random_tokens(20)
+    if is_cut:
+        with edited(folder) as model:
+            head = model.graph.initializer[-1]
+            head.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(head)[:, kept], head.name))
+        with pytest.raises(TokenplaneError, match=r"lm_head.weight is \[86, 96\] in the graph and \[258, 96\]"):
+            imported(folder)
+    edit_json(folder / "config.json", reduced_vocab_size=len(kept))
+    with pytest.raises(TokenplaneError, match=r"needs vocab_map\.safetensors"):
+        imported(folder)
+    save_file({"vocab_map": kept}, folder / "vocab_map.safetensors")
+    with LLM(imported(folder), backend="cpu", threads=1) as llm:
+        (found,) = tokens_of(llm.generate([tokens], greedy(1)))
+    assert found == [kept[oracle_logprobs(oracle(source("plain")), tokens)[-1, kept].argmax()]]
 
 
 def test_a_graph_that_onnx_runtime_cannot_run_is_imported_with_a_plain_warning(source, traced, imported, caplog):

@@ -110,7 +110,7 @@ def test_the_probe_refuses_what_the_structure_does_not_show(edit, traced, import
 def test_the_probe_is_sharp_by_itself(changes, traced, imported, monkeypatch):
     folder = traced("qwen2")
     edit_json(folder / "config.json", **changes)
-    monkeypatch.setattr(conversion, "check_settings", lambda *_: None)
+    monkeypatch.setattr(conversion, "check_structure", lambda *_: None)
     with pytest.raises(TokenplaneError, match=r"of a probe|fails in ONNX Runtime"):
         imported(folder)
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tokenplane import InvalidInputError
+from tokenplane import Array, InvalidInputError
 from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.onnx_import.attention import Attention
+from tokenplane_engine.models.hybrid_config import ATTENTION, RECURRENT
+from tokenplane_engine.onnx_import.attention import Attention, Rotation
 from tokenplane_engine.onnx_import.constants import Constant, rounding
 from tokenplane_engine.onnx_import.decoder import Decoder
 from tokenplane_engine.onnx_import.graph import Graph
@@ -23,36 +24,35 @@ def disagreement(what: str, found: object, wanted: object) -> InvalidInputError:
     )
 
 
-def check_settings(graph: Graph, decoder: Decoder, config: ModelConfig, fixed_length: int | None) -> None:
+def check_structure(graph: Graph, decoder: Decoder, config: ModelConfig, fixed_length: int | None) -> None:
     """`fixed_length` is the one length that the graph takes, if it takes only one."""
     if len(decoder.layers) != config.layers:
         raise disagreement("num_hidden_layers", len(decoder.layers), config.layers)
     for name, norm in decoder.norms().items():
         if not math.isclose(norm.eps, config.norm_eps, rel_tol=1e-6):
             raise disagreement(f"the rms_norm_eps of {name}", f"{norm.eps:.6g}", f"{config.norm_eps:.6g}")
-    tables: dict[tuple[str, str], None] = {}
-    for index, (layer, window) in enumerate(zip(decoder.layers, config.windows, strict=True)):
+    for index, (layer, kind) in enumerate(zip(decoder.layers, config.kinds, strict=True)):
+        if (own := ATTENTION if isinstance(layer.mixer, Attention) else RECURRENT) != kind:
+            raise disagreement(f"the kind of layer {index}", own, kind)
         if config.activation not in layer.activations:
             found = next(iter(layer.activations), "an unknown function")
             raise disagreement(f"the hidden_act of layer {index}", found, config.activation)
-        _check_heads(graph, index, layer.attention, config)
-        own = layer.attention.window
+    for (index, attention), window in zip(decoder.attentions().items(), config.windows, strict=True):
+        _check_heads(graph, index, attention, config)
+        reach = attention.window
         # The mask of a graph of one length may be a constant, which the probe sees whole.
-        if (own if own and own < config.max_length else None) != window and (own or not fixed_length):
-            raise disagreement(f"the sliding_window of layer {index}", own or "absent", window or "absent")
-        for operand in (layer.attention.q, layer.attention.k):
-            if not operand.tables:
-                raise disagreement(f"the rotary embedding of layer {index}", "absent", "present")
-            tables[operand.tables] = None
-    for cos, sin in tables:
-        rotary = read_rotary(graph, cos, sin, config.head_size)
-        if rotary and not rotary.fits(config.rope):
-            own_cos, own_sin = config.rope.tables(2, config.head_size)
-            raise disagreement(
-                "the rotary embedding (rope_theta and its scaling)",
-                _describe(rotary.frequencies, rotary.gain),
-                _describe(np.arctan2(own_sin[1], own_cos[1]), own_cos[0, 0]),
-            )
+        if (reach if reach and reach < config.max_length else None) != window and (reach or not fixed_length):
+            raise disagreement(f"the sliding_window of layer {index}", reach or "absent", window or "absent")
+        if not attention.q.rotation or not attention.k.rotation:
+            raise disagreement(f"the rotary embedding of layer {index}", "absent", "present")
+    for rotation in decoder.rotations():
+        _check_rotation(graph, rotation, config)
+    if sizes := config.recurrent:
+        for index, net in decoder.delta_nets().items():
+            stated = (sizes.groups, sizes.heads, sizes.head_size, sizes.state_size, sizes.conv_taps)
+            for (key, size), wanted in zip(net.sizes.items(), stated, strict=True):
+                if size != wanted:
+                    raise disagreement(f"the {key} of layer {index}", size, wanted)
 
 
 def check_tensors(found: Mapping[str, Constant], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Constant]:
@@ -77,15 +77,31 @@ def _check_heads(graph: Graph, index: int, attention: Attention, config: ModelCo
         (attention.q, "num_attention_heads", config.heads),
         (attention.k, "num_key_value_heads", config.kv_heads),
     ):
-        size, width = operand.head_size or config.head_size, operand.linear.weight.shape[0]
+        size, width = operand.head_size or config.head_size, operand.width
         if (size, width) != (config.head_size, wanted * config.head_size):
             found = f"{width / size:g} (of size {size})"
             raise disagreement(f"the {key} of layer {index}", found, f"{wanted} (of size {config.head_size})")
+    if bool(attention.q.gates) != (config.family == "qwen3_5"):
+        gates = ("present", "absent") if attention.q.gates else ("absent", "present")
+        raise disagreement(f"the output gate of layer {index}", *gates)
     # Queries and keys may each be scaled by a rounded root.
     wanted_scale, slack = config.head_size**-0.5, 3 * rounding(graph.precision) + 1e-6
     if attention.scale is not None and not math.isclose(attention.scale, wanted_scale, rel_tol=slack):
         raise disagreement(f"the attention scale of layer {index}", f"{attention.scale:.6g}", f"{wanted_scale:.6g}")
 
 
-def _describe(frequencies: np.ndarray, gain: float) -> str:
-    return f"frequencies from {frequencies[0]:.6g} to {frequencies[-1]:.6g} with gain {gain:.6g}"
+def _check_rotation(graph: Graph, rotation: Rotation, config: ModelConfig) -> None:
+    if rotation.sections not in ((), config.rope.sections):
+        raise disagreement("mrope_section", list(rotation.sections), list(config.rope.sections) or "absent")
+    rotary = read_rotary(graph, rotation, config.head_size)
+    if rotary and not rotary.fits(config.rope, config.head_size):
+        cos, sin = config.rope.tables(2, config.head_size)
+        raise disagreement(
+            "the rotary embedding (rope_theta and its scaling)",
+            _describe(rotary.frequencies, rotary.gain),
+            _describe(np.arctan2(sin[1], cos[1]), cos[0, 0]),
+        )
+
+
+def _describe(frequencies: Array, gain: float) -> str:
+    return f"{len(frequencies)} frequencies from {frequencies[0]:.6g} to {frequencies[-1]:.6g} with gain {gain:.6g}"

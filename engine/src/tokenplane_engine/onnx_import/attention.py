@@ -10,6 +10,7 @@ from tokenplane_engine.onnx_import.blocks import (
     Norm,
     Pattern,
     as_weight,
+    check_settings,
     expect_linear,
     match,
     read_linear,
@@ -20,13 +21,23 @@ from tokenplane_engine.onnx_import.graph import Graph, Node
 _LAYOUT = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Expand", "Tile")
 _ROTATION: Pattern = ("Add", ("Mul", "x", "cos"), ("Mul", ("Concat", ("Neg", ("Slice", "x")), ("Slice", "x")), "sin"))
 # Settings of the fused operators that change the result, each with the values at which it does not.
-_NEUTRAL = {
-    "softcap": (0,), "smooth_softmax": (0, -1), "rotary_interleaved": (0,), "interleaved": (0,), "causal": (1,),
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "softcap": (0,), "smooth_softmax": (0, -1), "rotary_interleaved": (0,), "causal": (1,),
     "k_quant_type": (b"NONE",), "v_quant_type": (b"NONE",),
 }  # fmt: skip
 _GROUPED_EXTRAS = {10: "an attention bias", 11: "attention sinks", 12: "a quantised cache", 13: "a quantised cache"}
 # For a comparison of a key's position with the query's less a constant: what to add to that for the window.
 _COMPARISONS = {"Greater": 0, "LessOrEqual": 0, "GreaterOrEqual": 1, "Less": 1}
+
+
+@attrs.frozen(kw_only=True)
+class Rotation:
+    cos: str
+    sin: str
+    positions: str = ""
+    """Empty unless the operator looks its tables up itself."""
+    sections: tuple[int, ...] = ()
+    """The pairs that time, height and width have, where the operator says."""
 
 
 @attrs.define(kw_only=True)
@@ -35,11 +46,16 @@ class Operand:
 
     linear: Linear
     norm: Norm | None = None
-    tables: tuple[str, str] | None = None
-    """The cos and the sin by which they are rotated."""
+    rotation: Rotation | None = None
+    gates: str = ""
+    """Where the projection makes a gate beside each head, the value that holds those."""
     head_size: int | None = None
     scale: float | None = 1.0
     """None if the graph works it out as it runs, as for the head size."""
+
+    @property
+    def width(self) -> int:
+        return self.linear.weight.shape[0] // (2 if self.gates else 1)
 
 
 @attrs.frozen(kw_only=True)
@@ -53,13 +69,34 @@ class Attention:
     mask: str
     """Empty if the operator is causal by itself."""
 
+    @property
+    def projections(self) -> dict[str, Linear]:
+        """Of the layer's normed input, by transformers' names."""
+        return {
+            f"self_attn.{name}_proj": each.linear for name, each in zip("qkv", (self.q, self.k, self.v), strict=True)
+        }
+
+    @property
+    def norms(self) -> dict[str, Norm]:
+        return {
+            name: each.norm for name, each in (("self_attn.q_norm", self.q), ("self_attn.k_norm", self.k)) if each.norm
+        }
+
 
 def read_attention(graph: Graph, value: str) -> Attention:
+    gated = match(graph, ("Mul", "attended", ("Sigmoid", "gates")), value)
+    attention = _ungated(graph, gated["attended"] if gated else value)
+    if (graph.source(gated["gates"], "Reshape") if gated else "") != attention.q.gates:
+        raise graph.unexpected(value, "attention, gated by what the queries' projection makes beside them,")
+    return attention
+
+
+def _ungated(graph: Graph, value: str) -> Attention:
     value = graph.source(value, *_LAYOUT)
     node = graph.maker(value, "GroupQueryAttention", "MultiHeadAttention", "Attention", "MatMul")
     if not node or value != node.outputs[0] or (node.op == "Attention" and node.is_contrib):
         raise graph.unexpected(value, "attention")
-    _check_settings(node)
+    check_settings(node, **_NEUTRAL)
     if node.op == "MatMul":
         return _spelled_out(graph, node)
     if node.op == "GroupQueryAttention":
@@ -71,22 +108,17 @@ def read_attention(graph: Graph, value: str) -> Attention:
         raise UnsupportedError(f"{node} is not causal: use a causal language model")
     q, k, v = (_operand(graph, node.input(index)) for index in range(3))
     if (heads := node.get("num_heads", node.get("q_num_heads", 0))) > 0:
-        q.head_size = q.linear.weight.shape[0] // heads
+        q.head_size = q.width // heads
     return _joined(q, k, v, node.get("scale", 0.0) or None, _window(graph, mask), mask)
 
 
 def _joined(q: Operand, k: Operand, v: Operand, scale: float | None, window: int | None, mask: str) -> Attention:
     factors = [factor for factor in (q.scale, k.scale, scale) if factor is not None]
-    checks.require(v.scale == 1 and not v.norm and not v.tables, "attention's values are scaled, normed or rotated")
+    checks.require(v.scale == 1 and not v.norm and not v.rotation, "attention's values are scaled, normed or rotated")
+    checks.require(not k.gates and not v.gates, "attention's keys or values are half of their projection")
     if len(factors) < 3:
         checks.require(math.prod(factors) == 1, "attention's scores are scaled twice")
     return Attention(q=q, k=k, v=v, scale=math.prod(factors) if len(factors) == 3 else None, window=window, mask=mask)
-
-
-def _check_settings(node: Node) -> None:
-    for name, neutral in _NEUTRAL.items():
-        if node.attributes.get(name, neutral[0]) not in neutral:
-            raise UnsupportedError(f"{node} has {name} {node.attributes[name]!r:.40}, which is not supported")
 
 
 def _grouped(graph: Graph, node: Node) -> Attention:
@@ -102,18 +134,24 @@ def _grouped(graph: Graph, node: Node) -> Attention:
         width = packed.weight.shape[0]
         first, second = (width * count // (heads + 2 * kv_heads) for count in (heads, heads + kv_heads))
         q, k, v = (Operand(linear=packed.part(*ends)) for ends in ((0, first), (first, second), (second, width)))
-    for operand, count, norm in ((q, heads, node.input(14)), (k, kv_heads, node.input(15))):
-        operand.head_size, rest = divmod(operand.linear.weight.shape[0], count)
+    for operand, count, norm, eps in zip((q, k), (heads, kv_heads), *head_norms_of(node), strict=True):
+        operand.head_size, rest = divmod(operand.width, count)
         checks.require(not rest, f"{node} has {count} heads, which do not divide their projection")
         if norm:
-            if not (weight := graph.constant(norm)) or operand.norm or operand.tables:
+            if not (weight := graph.constant(norm)) or operand.norm or operand.rotation:
                 raise graph.unexpected(norm, "the weight of a head norm")
-            operand.norm = Norm(input="", weight=as_weight(weight), eps=node.get("qk_norm_epsilon", 1e-6))
+            operand.norm = Norm(input="", weight=as_weight(weight), eps=eps)
         if node.get("do_rotary", 0):
-            checks.require(not operand.tables, f"{node} rotates heads that are rotated already")
-            operand.tables = node.input(7), node.input(8)
+            checks.require(not operand.rotation, f"{node} rotates heads that are rotated already")
+            operand.rotation = Rotation(cos=node.input(7), sin=node.input(8), positions=node.input(9))
     window = node.get("local_window_size", -1)
     return _joined(q, k, v, node.get("scale", 0.0) or None, window if window > 0 else None, "")
+
+
+def head_norms_of(grouped: Node) -> tuple[list[str], list[float]]:
+    """The weights, which are empty if it has none, and the epsilons, for the queries and for the keys."""
+    shared = grouped.get("qk_norm_epsilon", 1e-6)
+    return [grouped.input(14), grouped.input(15)], [grouped.get(f"{name}_norm_epsilon", shared) for name in "qk"]
 
 
 def _spelled_out(graph: Graph, mixing: Node) -> Attention:
@@ -128,7 +166,7 @@ def _spelled_out(graph: Graph, mixing: Node) -> Attention:
     if not masking or len(scores) != 1:
         raise graph.unexpected(softmax.input(0), "the causal mask")
     mask = next((name for name in masking.inputs if name not in scores), "")
-    value, scale = _unscaled(graph, scores[0])
+    value, scale = unscaled(graph, scores[0])
     product = graph.maker(value, "MatMul", "FusedMatMul")
     if not product:
         raise graph.unexpected(value, "the product of queries and keys")
@@ -136,7 +174,7 @@ def _spelled_out(graph: Graph, mixing: Node) -> Attention:
     return _joined(q, k, v, scale and scale * product.get("alpha", 1.0), _window(graph, mask), mask)
 
 
-def _unscaled(graph: Graph, value: str) -> tuple[str, float | None]:
+def unscaled(graph: Graph, value: str) -> tuple[str, float | None]:
     """What `value` is a multiple of, and the factor: None if that is worked out from a shape."""
     scale: float | None = 1.0
     while (node := graph.maker(value := graph.source(value), "Mul", "Div")) and len(node.inputs) == 2:
@@ -154,40 +192,55 @@ def _unscaled(graph: Graph, value: str) -> tuple[str, float | None]:
 def _operand(graph: Graph, value: str) -> Operand:
     """Walks back to the projection: through a scale, the cache, the rotation and the head norm, in that order."""
     scale: float | None = 1.0
-    norm = tables = head_size = None
+    norm = rotation = head_size = None
     while True:
         value = graph.source(value)
-        node, (unscaled, factor) = graph.maker(value), _unscaled(graph, value)
+        node, (inner, factor) = graph.maker(value), unscaled(graph, value)
         fresh = [name for name in node.inputs if graph.is_projected(name)] if node else []
         if node and node.op in _LAYOUT:
-            head_size = _head_size(graph, node) or head_size
+            head_size = head_size_of(graph, node) or head_size
             value = node.input(0)
-        elif linear := read_linear(graph, value):
-            return Operand(linear=linear, norm=norm, tables=tables, head_size=head_size, scale=scale)
+        elif node and value == node.outputs[0] and (half := _halved_heads(graph, node)):
+            linear = expect_linear(graph, node.input(0), "the projection to queries and gates")
+            gates = node.outputs[1]
+            return Operand(linear=linear, norm=norm, rotation=rotation, gates=gates, head_size=half, scale=scale)
+        elif plain := read_linear(graph, value):
+            return Operand(linear=plain, norm=norm, rotation=rotation, head_size=head_size, scale=scale)
         elif not norm and (norm := read_norm(graph, value)):
             value = norm.input
         elif norm or not node:
             raise graph.unexpected(value, "a projection of attention")
-        elif unscaled != value:
-            value, scale = unscaled, scale and factor and scale * factor
+        elif inner != value:
+            value, scale = inner, scale and factor and scale * factor
         elif node.op == "Concat" and len(fresh) == 1:
             (value,) = fresh
-        elif not tables and (rotation := _rotation(graph, node)):
-            value, tables = rotation
+        elif not rotation and (rotated := _rotation(graph, node)):
+            value, rotation = rotated
         else:
             raise graph.unexpected(value, "a projection of attention")
 
 
-def _rotation(graph: Graph, node: Node) -> tuple[str, tuple[str, str]] | None:
-    if node.op == "RotaryEmbedding":
-        _check_settings(node)
-        first = 2 if node.is_contrib else 1
-        return node.input(0), (node.input(first), node.input(first + 1))
+def _halved_heads(graph: Graph, node: Node) -> int | None:
+    """The size of each half, if the node cuts each head in two."""
+    heads = graph.maker(graph.source(node.input(0))) if node.op == "Split" and len(node.outputs) == 2 else None
+    size = (heads and head_size_of(graph, heads)) or 0
+    is_even = size and node.get("axis", 0) in (-1, 3) and graph.integers(node.input(1)) in (None, [size / 2] * 2)
+    return size // 2 if is_even else None
+
+
+def _rotation(graph: Graph, node: Node) -> tuple[str, Rotation] | None:
+    """What the node rotates, and by what."""
+    if node.op in ("RotaryEmbedding", "MRotaryEmbedding"):
+        check_settings(node, interleaved=(0,), scale=(1,))
+        cos, sin, positions = map(node.input, (2, 3, 1) if node.is_contrib else (1, 2, 3))
+        sections = tuple(node.get("mrope_section", list[int]()))
+        checks.require(not sections or node.get("mrope_layout", 0) == 1, f"{node} does not interleave its three axes")
+        return node.input(0), Rotation(cos=cos, sin=sin, positions=positions, sections=sections)
     found = match(graph, _ROTATION, node.outputs[0])
-    return (found["x"], (found["cos"], found["sin"])) if found else None
+    return (found["x"], Rotation(cos=found["cos"], sin=found["sin"])) if found else None
 
 
-def _head_size(graph: Graph, node: Node) -> int | None:
+def head_size_of(graph: Graph, node: Node) -> int | None:
     """The last size of a reshape to four axes, if that is a constant."""
     if node.op != "Reshape":
         return None

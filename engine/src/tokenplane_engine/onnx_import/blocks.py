@@ -91,6 +91,13 @@ def expect_norm(graph: Graph, value: str, what: str) -> Norm:
     raise graph.unexpected(value, what)
 
 
+def check_settings(node: Node, **allowed: tuple[object, ...]) -> None:
+    """An attribute that is given must have one of the values that are allowed for it."""
+    for name, values in allowed.items():
+        if name in node.attributes and node.attributes[name] not in values:
+            raise UnsupportedError(f"{node} has {name} {node.attributes[name]!r:.40}, which is not supported")
+
+
 def as_weight(constant: Constant) -> Constant:
     if not constant.is_float:
         raise UnsupportedError(f"it is quantised (weights of {constant.dtype.name}), which is not supported")

@@ -63,6 +63,11 @@ class Constant:
         """Its data, with halves as float32."""
         return self.load().astype(np.float32) if self.dtype.name in _ROUNDING else self.load()
 
+    def mapped(self, function: Callable[[Array], Array]) -> Constant:
+        """An elementwise function of it, in float32."""
+        dtype = DTYPES["float32"]
+        return Constant(shape=self.shape, dtype=dtype, load=lambda: function(self.load().astype(dtype)))
+
     def transposed(self) -> Constant:
         return Constant(shape=self.shape[::-1], dtype=self.dtype, load=lambda: self.load().T)
 

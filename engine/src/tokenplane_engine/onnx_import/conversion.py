@@ -13,12 +13,13 @@ import numpy as np
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.loading.checkpoint import SINGLE, read_tensors
 from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.loading.model_files import read_model
 from tokenplane_engine.loading.tensor_files import write_tensors
 from tokenplane_engine.loading.tensors import EMBEDDING, HEAD
 from tokenplane_engine.models.config import ModelConfig, parse_config
-from tokenplane_engine.models.llama import tensor_shapes
+from tokenplane_engine.models.families import decoder_class
 from tokenplane_engine.onnx_import import genai
-from tokenplane_engine.onnx_import.agreement import check_settings, check_tensors, disagreement
+from tokenplane_engine.onnx_import.agreement import check_structure, check_tensors, disagreement
 from tokenplane_engine.onnx_import.constants import Constant, rounding
 from tokenplane_engine.onnx_import.decoder import Decoder, read_decoder
 from tokenplane_engine.onnx_import.folder import ExportFolder
@@ -26,7 +27,7 @@ from tokenplane_engine.onnx_import.graph import Graph
 from tokenplane_engine.onnx_import.probe import fixed_sizes, probe
 from tokenplane_engine.onnx_import.runtime import CannotRunError
 
-FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl", "qwen3_5")
 _CARRIED = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "d2t.safetensors",
@@ -48,24 +49,32 @@ def convert(source: Path, staging: Path) -> None:
     # A damaged graph's constants may overflow or be NaN. They then fail a comparison, which says more.
     with _about(folder.graph), np.errstate(all="ignore"):
         graph = Graph(folder)
+        if raw["model_type"].startswith("qwen3_5") and not any(p.op_type == "LinearAttention" for p in graph.protos):
+            raise UnsupportedError(
+                "qwen3_5 is only read with its recurrence as LinearAttention nodes: "
+                "export it with ONNX Runtime GenAI's builder, or build it from its checkpoint"
+            )
         decoder = read_decoder(graph)
         raw = raw if own else raw | genai.read_shown(graph, decoder)
     with _about(stated):
         config = parse_config(raw)
+        if config.reduced_vocab_size and not folder.find("vocab_map.safetensors"):
+            raise InvalidInputError("reduced_vocab_size needs vocab_map.safetensors, which is missing")
     with _about(folder.graph), np.errstate(all="ignore"):
-        check_settings(graph, decoder, config, fixed_sizes(graph, decoder)[1])
-        tensors = check_tensors(decoder.tensors() | {EMBEDDING: _embedding(folder, decoder)}, tensor_shapes(config))
-        if is_tied := (config.tied_embeddings or not own) and _same(tensors[EMBEDDING], tensors[HEAD]):
+        check_structure(graph, decoder, config, fixed_sizes(graph, decoder)[1])
+        tensors = _tensors(folder, decoder, config)
+        is_cut = tensors[HEAD].shape != tensors[EMBEDDING].shape
+        if is_tied := (config.tied_embeddings or not own) and not is_cut and _same(tensors[EMBEDDING], tensors[HEAD]):
             del tensors[HEAD]
-        elif config.tied_embeddings:
+        elif config.tied_embeddings and not is_cut:
             raise disagreement("the LM head", "a matrix of its own", "the embedding (tie_word_embeddings)")
 
     written = {} if own else {"config.json": raw | {"tie_word_embeddings": is_tied}}
     if by_genai:
         written["generation_config.json"] = genai.read_sampling(by_genai)
-    _write(folder, staging, tensors, written)
     with _about(folder.graph), np.errstate(all="ignore"):
-        _probe(folder, graph, decoder, config, tensors[EMBEDDING], staging)
+        _write(folder, staging, tensors, written)
+        _probe(folder, graph, decoder, staging)
 
 
 @contextlib.contextmanager
@@ -81,11 +90,23 @@ def _about(path: Path) -> Iterator[None]:
 def _check_family(raw: dict[str, Any]) -> None:
     if "draft_vocab_size" in raw or "eagle" in str(raw.get("architectures")).lower():
         raise UnsupportedError("an EAGLE draft is not read from ONNX: build it from its checkpoint")
-    if raw.get("model_type") not in FAMILIES:
+    if str(raw.get("model_type")).removesuffix("_text") not in FAMILIES:
         raise UnsupportedError(
             f"model_type {raw.get('model_type')!r:.40} is not read from ONNX, as {', '.join(FAMILIES)} are: "
             "build it from its checkpoint"
         )
+
+
+def _tensors(folder: ExportFolder, decoder: Decoder, config: ModelConfig) -> dict[str, Constant]:
+    """As a checkpoint holds them."""
+    found = decoder.tensors() | {EMBEDDING: _embedding(folder, decoder)}
+    shapes = decoder_class(config).tensor_shapes(config)
+    if found[HEAD].shape == shapes[EMBEDDING]:  # With a reduced vocabulary, a whole head is cut as it is loaded.
+        shapes[HEAD] = shapes[EMBEDDING]
+    if config.family == "qwen3_5":  # Its checkpoints hold these as their offset from 1.
+        for name in (f"{module}.weight" for module in decoder.norms() if "linear_attn" not in module):
+            found[name] = found[name].mapped(lambda data: data - 1)
+    return check_tensors(found, shapes)
 
 
 def _embedding(folder: ExportFolder, decoder: Decoder) -> Constant:
@@ -103,9 +124,11 @@ def _embedding(folder: ExportFolder, decoder: Decoder) -> Constant:
 
 def _same(first: Constant, second: Constant) -> bool:
     """Whether they are equal, but for rounding where their types differ."""
-    slack = 0 if first.dtype == second.dtype else 2 * max(rounding(first.dtype), rounding(second.dtype))
+    slack = 2 * max(rounding(first.dtype), rounding(second.dtype))
     a, b = first.load(), second.load()
     parts = (slice(at, at + _COMPARED_ROWS) for at in range(0, len(a), _COMPARED_ROWS))
+    if first.dtype == second.dtype:
+        return all(np.array_equal(a[part], b[part]) for part in parts)
     return all(np.allclose(a[part].astype(float), b[part].astype(float), slack, slack * 1e-4) for part in parts)
 
 
@@ -123,11 +146,9 @@ def _write(folder: ExportFolder, staging: Path, tensors: dict[str, Constant], wr
         raise TokenplaneError(f"cannot write the imported model to {staging}: {error}") from error
 
 
-def _probe(
-    folder: ExportFolder, graph: Graph, decoder: Decoder, config: ModelConfig, embedding: Constant, staging: Path
-) -> None:
+def _probe(folder: ExportFolder, graph: Graph, decoder: Decoder, staging: Path) -> None:
     try:
-        probe(graph, decoder, config, embedding, staging)
+        probe(graph, decoder, read_model(staging))
     except CannotRunError as reason:
         log.warning(
             "%s was NOT compared with ONNX Runtime: %s. Its structure agrees with its configuration, "

@@ -1,4 +1,4 @@
-"""Reads a graph as a dense decoder, from its logits back to its tokens.
+"""Reads a graph as a decoder, from its logits back to its tokens.
 
 Every operator on that path must have its place in the architecture, so nothing that the graph does to an
 activation is dropped.
@@ -8,9 +8,10 @@ import attrs
 
 from tokenplane import checks
 from tokenplane_engine.onnx_import.activations import read_activation
-from tokenplane_engine.onnx_import.attention import Attention, read_attention
+from tokenplane_engine.onnx_import.attention import Attention, Rotation, read_attention
 from tokenplane_engine.onnx_import.blocks import Linear, Norm, as_weight, expect_linear, expect_norm, read_linear
 from tokenplane_engine.onnx_import.constants import Constant
+from tokenplane_engine.onnx_import.delta_net import DeltaNet, read_delta_net
 from tokenplane_engine.onnx_import.graph import Graph
 
 # A graph may keep only the last position for its LM head.
@@ -20,7 +21,7 @@ _SELECTION = ("Gather", "Slice", "Unsqueeze", "Reshape")
 @attrs.frozen(kw_only=True)
 class Layer:
     input_norm: Norm
-    attention: Attention
+    mixer: Attention | DeltaNet
     o: Linear
     mlp_norm: Norm
     gate: Linear
@@ -30,16 +31,12 @@ class Layer:
     """Those that the graph's is as near to as its precision tells, the nearest first."""
 
     def linears(self) -> dict[str, Linear]:
-        q, k, v = self.attention.q.linear, self.attention.k.linear, self.attention.v.linear
-        return {
-            "self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v, "self_attn.o_proj": self.o,
-            "mlp.gate_proj": self.gate, "mlp.up_proj": self.up, "mlp.down_proj": self.down,
-        }  # fmt: skip
+        output = "linear_attn.out_proj" if isinstance(self.mixer, DeltaNet) else "self_attn.o_proj"
+        mlp = {"mlp.gate_proj": self.gate, "mlp.up_proj": self.up, "mlp.down_proj": self.down}
+        return self.mixer.projections | {output: self.o} | mlp
 
     def norms(self) -> dict[str, Norm]:
-        norms = {"input_layernorm": self.input_norm, "post_attention_layernorm": self.mlp_norm}
-        heads = {"self_attn.q_norm": self.attention.q.norm, "self_attn.k_norm": self.attention.k.norm}
-        return norms | {name: norm for name, norm in heads.items() if norm}
+        return {"input_layernorm": self.input_norm, "post_attention_layernorm": self.mlp_norm} | self.mixer.norms
 
 
 @attrs.frozen(kw_only=True)
@@ -50,6 +47,18 @@ class Decoder:
     layers: list[Layer]
     norm: Norm
     head: Linear
+
+    def attentions(self) -> dict[int, Attention]:
+        """By the numbers of their layers, as are the next."""
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
+    def delta_nets(self) -> dict[int, DeltaNet]:
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, DeltaNet)}
+
+    def rotations(self) -> list[Rotation]:
+        """Each that differs."""
+        operands = [operand for attention in self.attentions().values() for operand in (attention.q, attention.k)]
+        return list(dict.fromkeys(operand.rotation for operand in operands if operand.rotation))
 
     def norms(self) -> dict[str, Norm]:
         """By transformers' names for the modules."""
@@ -69,7 +78,12 @@ class Decoder:
         } | {"lm_head": self.head}
         modules: dict[str, Linear | Norm] = {**linears, **self.norms()}
         biases = {f"{name}.bias": linear.bias for name, linear in linears.items() if linear.bias}
-        return {f"{name}.weight": module.weight for name, module in modules.items()} | biases
+        others = {
+            f"model.layers.{index}.{name}": constant
+            for index, net in self.delta_nets().items()
+            for name, constant in net.constants.items()
+        }
+        return {f"{name}.weight": module.weight for name, module in modules.items()} | biases | others
 
 
 def read_decoder(graph: Graph) -> Decoder:
@@ -79,7 +93,7 @@ def read_decoder(graph: Graph) -> Decoder:
     while graph.is_projected(hidden):
         layers.append(_read_layer(graph, hidden))
         hidden = layers[-1].input_norm.input
-    checks.require(layers, "it has no decoder layer")
+    checks.require(any(isinstance(layer.mixer, Attention) for layer in layers), "it has no attention layer")
     embedding = None
     if lookup := graph.maker(hidden, "Gather"):
         embedding = graph.constant(lookup.input(0))
@@ -104,11 +118,12 @@ def _read_layer(graph: Graph, output: str) -> Layer:
     mlp_norm = _shared_norm(graph, middle, "the MLP", gate, up)
 
     start, o = _residual(graph, middle, "attention's output projection")
-    attention = read_attention(graph, o.input)
-    input_norm = _shared_norm(graph, start, "attention", attention.q.linear, attention.k.linear, attention.v.linear)
+    gated_norm = graph.maker(o.input, "GatedRMSNorm")
+    mixer = read_delta_net(graph, gated_norm) if gated_norm else read_attention(graph, o.input)
+    input_norm = _shared_norm(graph, start, "attention", *mixer.projections.values())
     return Layer(
         input_norm=input_norm,
-        attention=attention,
+        mixer=mixer,
         o=o,
         mlp_norm=mlp_norm,
         gate=gate,

@@ -12,9 +12,10 @@ import numpy as np
 from tokenplane import Array, InvalidInputError, checks
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.models.rope import read_rope
+from tokenplane_engine.onnx_import.attention import Operand
 from tokenplane_engine.onnx_import.decoder import Decoder
 from tokenplane_engine.onnx_import.graph import Graph
-from tokenplane_engine.onnx_import.rotary import Rotary, read_rotary
+from tokenplane_engine.onnx_import.rotary import read_rotary
 
 _SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
@@ -41,19 +42,23 @@ def read_sampling(path: Path) -> dict[str, Any]:
 
 
 def read_shown(graph: Graph, decoder: Decoder) -> dict[str, Any]:
-    """The keys of config.json that the first layer shows, and the windows of all."""
-    layer, windows = decoder.layers[0], [layer.attention.window for layer in decoder.layers]
-    activation, q = next(iter(layer.activations), "silu"), layer.attention.q
+    """The keys of config.json that the graph shows. What its first layers show is later checked against the rest."""
+    first, attentions, nets = decoder.layers[0], decoder.attentions(), decoder.delta_nets()
+    activation = next(iter(first.activations), "silu")
+    window = next((attention.window for attention in attentions.values() if attention.window), None)
+    kinds = {index: "sliding_attention" if each.window else "full_attention" for index, each in attentions.items()}
+    biased = [name for name in decoder.tensors() if name.endswith(".bias")]
     return {
-        "intermediate_size": layer.up.weight.shape[0],
+        "intermediate_size": first.up.weight.shape[0],
         "hidden_act": "gelu_pytorch_tanh" if activation == "gelu_tanh" else activation,
-        "rms_norm_eps": float(f"{layer.input_norm.eps:.7g}"),
-        "attention_bias": any(each.attention.q.linear.bias or each.o.bias for each in decoder.layers),
-        "mlp_bias": any(each.up.bias or each.down.bias for each in decoder.layers),
-        "sliding_window": next(filter(None, windows), None),
-        "use_sliding_window": any(windows),
-        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
-        "rope_parameters": _fit(read_rotary(graph, *q.tables, q.head_size) if q.tables and q.head_size else None),
+        "rms_norm_eps": float(f"{first.input_norm.eps:.7g}"),
+        "attention_bias": any(".self_attn." in name for name in biased),
+        "mlp_bias": any(".mlp." in name for name in biased),
+        "sliding_window": window,
+        "use_sliding_window": bool(window),
+        "layer_types": [kinds.get(index, "linear_attention") for index in range(len(decoder.layers))],
+        "rope_parameters": _rope_parameters(graph, next(iter(attentions.values())).q),
+        **next((net.sizes for net in nets.values()), {}),
     }
 
 
@@ -62,11 +67,14 @@ def _section(path: Path, content: dict[str, Any], key: str) -> dict[str, Any]:
     return dict(content[key])
 
 
-def _fit(rotary: Rotary | None) -> dict[str, Any]:
-    if rotary and len(rotary.frequencies) > 1 and np.isfinite(rotary.frequencies).all():
+def _rope_parameters(graph: Graph, q: Operand) -> dict[str, Any]:
+    if q.rotation and q.head_size and (rotary := read_rotary(graph, q.rotation, q.head_size)):
+        size = 2 * len(rotary.frequencies)
+        axes = {"mrope_section": list(q.rotation.sections)} if q.rotation.sections else {}
+        part = {"partial_rotary_factor": size / q.head_size} if axes or size != q.head_size else {}
         for parameters in _candidates(rotary.frequencies):
-            if rotary.fits(read_rope({"rope_parameters": parameters}, 1)):
-                return parameters
+            if rotary.fits(read_rope({"rope_parameters": parameters}, 1), size):
+                return parameters | axes | part
     raise InvalidInputError(
         "its rotary scaling cannot be told from its tables: copy the model's config.json into the folder"
     )
@@ -75,7 +83,7 @@ def _fit(rotary: Rotary | None) -> dict[str, Any]:
 def _candidates(frequencies: Array) -> Iterator[dict[str, Any]]:
     """Plain, linear and Llama 3 settings that may give these frequencies, those with the fewest digits first."""
     pairs = len(frequencies)
-    if not (frequencies > 0).all():
+    if pairs < 2 or not (frequencies > 0).all():
         return
     for digits in range(1, 8):
         # Theta follows from any two pairs that are stretched alike.

@@ -145,6 +145,8 @@ class Graph:
             raise InvalidInputError(f"node {protos[error.args[1][0]].name!r} depends on itself") from None
 
     def _add(self, node: Node) -> None:
+        if node.op == "Slice" and self._takes_all(node):
+            node = attrs.evolve(node, op="Identity", inputs=node.inputs[:1])
         self._makers.update(dict.fromkeys(filter(None, node.outputs), node))
         if (constant := self.constant(node.input(0))) and (folded := _fold(node, constant)):
             self._constants[node.outputs[0]] = folded
@@ -153,6 +155,10 @@ class Graph:
             node.op not in _SIZES and any(map(self.is_projected, _by_value(node)))
         ):
             self._projected.update(filter(None, node.outputs))
+
+    def _takes_all(self, cut: Node) -> bool:
+        start, end, step = (self.scalar(cut.input(index)) for index in (1, 2, 4))
+        return start == 0 and (end or 0) > 2**62 and (step == 1 or not cut.input(4))
 
 
 def _by_value(node: Node) -> tuple[str, ...]:

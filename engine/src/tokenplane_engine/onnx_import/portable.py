@@ -10,11 +10,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tokenplane import Array
+from tokenplane_engine.onnx_import.attention import head_norms_of
 from tokenplane_engine.onnx_import.constants import ELEMENT_OF, Constant
 from tokenplane_engine.onnx_import.graph import Graph, node_of
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "stash_type", "softmax_precision", "dtype")
+_DROPPED = ("sliding_window_cache", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+"""The first only lays out the cache. The others go with the head norms."""
 _INLINE_SIZE = 256
 _IR_VERSION = 10
 """Later ones only add types that are not read here."""
@@ -23,7 +26,7 @@ _IR_VERSION = 10
 def portable_graph(
     graph: Graph, feeds: Mapping[str, Array], replaced: Mapping[str, Constant]
 ) -> tuple[onnx.ModelProto, dict[str, Constant]]:
-    """The graph to run, and the constants that it takes as inputs beside `feeds`. `replaced` are other values for some."""
+    """The graph to run, with other values for the constants in `replaced`; and those that it takes as inputs."""
     domains = {"", "ai.onnx", *(proto.domain for proto in graph.protos)}
     opsets = [opset for opset in graph.model.opset_import if opset.domain in domains]
     model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=opsets)
@@ -53,7 +56,7 @@ def _restated(graph: Graph, original: onnx.NodeProto) -> list[onnx.NodeProto]:
     for entry in list(proto.attribute):
         if entry.name in _TYPE_ATTRIBUTES and entry.i in _HALVES:
             entry.i = TensorProto.FLOAT
-        elif entry.name in ("sliding_window_cache", "qk_norm_epsilon"):  # The first only lays out the cache.
+        elif entry.name in _DROPPED:
             proto.attribute.remove(entry)
     if proto.op_type != "GroupQueryAttention":
         return [proto]
@@ -64,14 +67,15 @@ def _restated(graph: Graph, original: onnx.NodeProto) -> list[onnx.NodeProto]:
 def _head_norms(graph: Graph, original: onnx.NodeProto, attention: onnx.NodeProto) -> list[onnx.NodeProto]:
     """Only the GPU kernels norm the heads inside attention, so it is done before, and `attention` is rewired."""
     node, nodes = node_of(original), list[onnx.NodeProto]()
-    weights = [graph.constant(node.input(index)) for index in (14, 15)]
+    names, epsilons = head_norms_of(node)
+    weights = [graph.constant(name) for name in names]
     if not any(weights):
         return []
 
     def add(op: str, *inputs: str, outputs: int = 1, **attributes: object) -> list[str]:
-        names = [f"{node.outputs[0]} step {len(nodes)}.{index}" for index in range(outputs)]
-        nodes.append(helper.make_node(op, inputs, names, **attributes))  # type: ignore[arg-type]
-        return names
+        made = [f"{node.outputs[0]} step {len(nodes)}.{index}" for index in range(outputs)]
+        nodes.append(helper.make_node(op, inputs, made, **attributes))  # type: ignore[arg-type]
+        return made
 
     size = max(weight.size for weight in weights if weight)
     widths = [size * node.get(name, 0) for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
@@ -79,7 +83,6 @@ def _head_norms(graph: Graph, original: onnx.NodeProto, attention: onnx.NodeProt
         attention.input[:3] = add("Split", node.input(0), *add("Constant", value_ints=widths), outputs=3, axis=-1)
     for index in (index for index, weight in enumerate(weights) if weight):
         heads = add("Reshape", attention.input[index], *add("Constant", value_ints=[0, 0, -1, size]))
-        eps = node.get("qk_norm_epsilon", 1e-6)
-        normed = add("SimplifiedLayerNormalization", *heads, node.input(14 + index), epsilon=eps, axis=-1)
+        normed = add("SimplifiedLayerNormalization", *heads, names[index], epsilon=epsilons[index], axis=-1)
         (attention.input[index],) = add("Reshape", *normed, *add("Constant", value_ints=[0, 0, -1]))
     return nodes

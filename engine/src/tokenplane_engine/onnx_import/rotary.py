@@ -5,6 +5,7 @@ import numpy as np
 
 from tokenplane import Array
 from tokenplane_engine.models.rope import RopeConfig
+from tokenplane_engine.onnx_import.attention import Rotation
 from tokenplane_engine.onnx_import.constants import Constant, rounding
 from tokenplane_engine.onnx_import.graph import Graph
 
@@ -21,20 +22,22 @@ class Rotary:
     gain: float
     gain_error: float
 
-    def fits(self, rope: RopeConfig) -> bool:
-        cos, sin = (table.astype(np.float64) for table in rope.tables(2, 2 * len(self.frequencies)))
+    def fits(self, rope: RopeConfig, head_size: int) -> bool:
+        cos, sin = (table.astype(np.float64) for table in rope.tables(2, head_size))
+        if cos[0].shape != self.frequencies.shape:
+            return False
         in_tune = abs(np.arctan2(sin[1], cos[1]) - self.frequencies) <= self.errors
         return bool(in_tune.all() and abs(cos[0, 0] - self.gain) <= self.gain_error)
 
 
-def read_rotary(graph: Graph, cos: str, sin: str, head_size: int) -> Rotary | None:
+def read_rotary(graph: Graph, rotation: Rotation, head_size: int) -> Rotary | None:
     """None if the graph holds them in some other way."""
-    pairs = head_size // 2
+    cos, sin = rotation.cos, rotation.sin
     tables = [graph.stored.get(_sole_array(graph, value)) for value in (cos, sin)]
     if not tables[0] or not tables[1]:
         return None
     if tables[0] is tables[1]:
-        if tables[0].size != pairs:
+        if tables[0].size > head_size // 2:
             return None
         frequencies = tables[0].load().astype(np.float64).reshape(-1)
         errors = (rounding(tables[0].dtype) + 2e-6) * abs(frequencies) + _TINY * (tables[0].dtype == np.float16)
@@ -44,18 +47,20 @@ def read_rotary(graph: Graph, cos: str, sin: str, head_size: int) -> Rotary | No
             gain *= 1.0 if number is None else number
         return Rotary(frequencies=frequencies, errors=errors, gain=gain, gain_error=2e-6 * gain)
     width = tables[0].shape[-1]
-    if tables[0].shape != tables[1].shape or width not in (pairs, head_size) or tables[0].size < 2 * width:
+    if tables[0].shape != tables[1].shape or width > head_size or tables[0].size < 2 * width:
         return None
+    pairs = width // 2 if width == head_size else width  # A table as wide as the head holds each pair twice.
     # The batch may come first, so only the rows of the last two axes are positions.
     return _from_tables(*(table.load().reshape(-1, *table.shape[-2:])[0, :, :pairs] for table in tables if table))
 
 
-def unrounded(graph: Graph, cos: str, sin: str, rope: RopeConfig, head_size: int, length: int) -> dict[str, Constant]:
+def unrounded(graph: Graph, rotation: Rotation, rope: RopeConfig, head_size: int, length: int) -> dict[str, Constant]:
     """The graph's half-precision frequencies or tables in float32, exact wherever only rounding set them apart.
 
     A model with large keys feels that rounding more than many a fault, so the probe runs without it.
     """
-    names, exact = [_sole_array(graph, value) for value in (cos, sin)], list(rope.tables(max(length, 2), head_size))
+    names = [_sole_array(graph, value) for value in (rotation.cos, rotation.sin)]
+    exact = list(rope.tables(max(length, 2), head_size))
     if names[0] == names[1]:
         names, exact = names[:1], [np.arctan2(exact[1][1:2], exact[0][1:2])]
     restored = {}
