@@ -13,13 +13,15 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }  # fmt: skip
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 175}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+BIASED = {"attention_bias": True, "mlp_bias": True}
 MODELS = {
-    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3}),
+    "llama": ("llama", BIASED | {"tie_word_embeddings": True, "rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": 24, "hidden_act": "gelu_new"}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, "rope_parameters": YARN}),
     "plain": ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-    "linear": ("llama", {"hidden_act": "gelu", "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "linear": ("llama", {"hidden_act": "gelu", "rope_parameters": LINEAR}),
 }  # fmt: skip
 
 

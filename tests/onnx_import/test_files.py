@@ -103,6 +103,14 @@ def test_an_absurd_shape_is_refused(dims, external, folder, imported):
         imported(folder)
 
 
+def test_weights_that_the_disk_cannot_hold_are_refused_before_any_is_written(folder, tmp_path, imported, monkeypatch):
+    usage = shutil.disk_usage(folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+    with pytest.raises(TokenplaneError, match="its weights need 1 MB"):
+        imported(folder)
+    assert not list((tmp_path / "staging-0").iterdir())
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the probe's memory")
 def test_a_graph_that_asks_for_absurd_memory_as_it_runs_is_refused(folder, imported):
     with edited(folder) as model:

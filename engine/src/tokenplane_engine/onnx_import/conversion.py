@@ -134,6 +134,10 @@ def _same(first: Constant, second: Constant) -> bool:
 
 def _write(folder: ExportFolder, staging: Path, tensors: dict[str, Constant], written: dict[str, Any]) -> None:
     """A file of the export's own takes the place of one in `written`."""
+    # Layers may share one stored tensor, so a small graph can stand for a model of any size.
+    needed, free = sum(each.size * each.dtype.itemsize for each in tensors.values()), shutil.disk_usage(staging).free
+    if needed > free:
+        raise TokenplaneError(f"its weights need {needed / 1e6:,.0f} MB, and {staging} has {free / 1e6:,.0f} MB free")
     try:
         for name, content in written.items():
             (staging / name).write_text(json.dumps(content, indent=2))
