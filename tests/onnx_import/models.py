@@ -12,7 +12,10 @@ LLAMA3 = {
     "rope_type": "llama3", "rope_theta": 50000.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }  # fmt: skip
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 175}
+YARN = {
+    "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 175, "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}  # fmt: skip
 LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 BIASED = {"attention_bias": True, "mlp_bias": True}
 MODELS = {
@@ -21,6 +24,7 @@ MODELS = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, "rope_parameters": YARN}),
     "plain": ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "stretched": ("qwen2", {"rope_parameters": LINEAR}),
     "linear": ("llama", {"hidden_act": "gelu", "rope_parameters": LINEAR}),
 }  # fmt: skip
 
@@ -33,7 +37,7 @@ def save_source(folder, name):
     theta = rope.pop("rope_theta")
     scaling = None if rope["rope_type"] == "default" else rope
     edit_json(folder / "config.json", "rope_parameters", rope_theta=theta, rope_scaling=scaling)
-    edit_json(folder / "tokenizer_config.json", eos_token="</s>", tokenizer_class="PreTrainedTokenizerFast")
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     return folder
 
 

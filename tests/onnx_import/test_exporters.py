@@ -42,11 +42,10 @@ def test_optimum(index, from_optimum, imported):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *[(name, {"dynamo": True}) for name in ("llama", "mistral", "qwen2", "qwen3", "linear")],
+        ("llama", {"dynamo": True}),
         ("qwen3", {"dynamo": True, "dtype": "bfloat16", "embeds": True}),
         ("mistral", {"dynamo": True, "dtype": "float16", "attention": "eager"}),
         ("qwen2", {"dynamo": True, "opset_version": 23}),
-        ("mistral", {"dynamo": True, "length": 40}),
         ("qwen3", {"dynamo": True, "optimize": False}),
         ("mistral", {"length": 40}),
         ("linear", {"opset_version": 14, "do_constant_folding": False}),
@@ -60,6 +59,7 @@ def test_torch(name, options, source, tmp_path, imported):
 
 def test_a_window_that_is_baked_into_a_mask_is_checked(source, tmp_path, imported):
     folder = by_torch(source("mistral"), tmp_path / "export", dynamo=True, length=40)
+    assert_same_weights(imported(folder), source("mistral"))
     edit_json(folder / "config.json", sliding_window=25)
     with pytest.raises(InvalidInputError, match=r"does not compute what config\.json says"):
         imported(folder)
@@ -87,7 +87,7 @@ def test_genai_with_the_models_config_json(name, arguments, source, tmp_path, im
     assert_same_weights(imported(folder), source(name), DTYPES.get(arguments[0], np.float32))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "plain", "linear"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "plain", "stretched"])
 def test_genai_as_it_leaves_its_folder(name, source, tmp_path, imported):
     staging = imported(by_genai(source(name), tmp_path / "export"))
     assert_same_weights(staging, source(name))
@@ -101,10 +101,14 @@ def test_genai_needs_config_json_for_yarn(source, tmp_path, imported):
         imported(by_genai(source("qwen3"), tmp_path / "export"))
 
 
-def test_genais_mistral_is_refused_for_the_window_that_it_drops(source, tmp_path, imported):
-    folder = by_genai(source("mistral"), tmp_path / "export")
-    copy_settings(source("mistral"), folder)
-    with pytest.raises(InvalidInputError, match="sliding_window of layer 0 is absent in the graph and 24"):
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("mistral", "sliding_window of layer 0 is absent in the graph and 24"), ("linear", "frequencies from 1 to")],
+)
+def test_genais_export_is_refused_for_a_setting_that_it_drops(name, cause, source, tmp_path, imported):
+    folder = by_genai(source(name), tmp_path / "export")
+    copy_settings(source(name), folder)
+    with pytest.raises(InvalidInputError, match=cause):
         imported(folder)
 
 

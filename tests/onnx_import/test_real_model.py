@@ -16,7 +16,7 @@ EXPORTS = {
     "optimum": lambda source, folder: by_optimum((source, folder, {})),
     "genai": by_genai,
     "genai-bf16": lambda source, folder: by_genai(source, folder, "bf16", "cuda"),
-    "dynamo-bf16": lambda source, folder: by_torch(source, folder, dynamo=True, dtype="bfloat16"),
+    "torchscript": by_torch,
 }
 
 

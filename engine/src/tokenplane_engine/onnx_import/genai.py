@@ -95,8 +95,7 @@ def _candidates(frequencies: Array) -> Iterator[dict[str, Any]]:
             factor = float(f"{plain[-1] / frequencies[-1]:.{digits}g}")
             yield {"rope_type": "default", "rope_theta": theta}
             if 1 < factor < 1e6:
-                scaled = {"rope_theta": theta, "factor": factor}
-                yield {"rope_type": "linear", **scaled}
+                yield {"rope_type": "linear", "rope_theta": theta, "factor": factor}
+                scaled = {"rope_theta": theta, "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
                 for power in range(4, 18):
-                    ends = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-                    yield {"rope_type": "llama3", **scaled, **ends, "original_max_position_embeddings": 1 << power}
+                    yield {"rope_type": "llama3", **scaled, "original_max_position_embeddings": 1 << power}
