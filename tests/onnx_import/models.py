@@ -13,8 +13,8 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }  # fmt: skip
 YARN = {
-    "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 175, "beta_fast": 32.0,
-    "beta_slow": 1.0,
+    "rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 350, "beta_fast": 32.0,
+    "beta_slow": 1.0, "truncate": False,
 }  # fmt: skip
 LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 BIASED = {"attention_bias": True, "mlp_bias": True}

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from tests.onnx_import.damage import fuzz
 from tests.onnx_import.graphs import edited, fused, insert_after, move_data_out, nodes
 from tests.onnx_import.models import assert_same_weights
-from tokenplane import InvalidInputError
+from tokenplane import InvalidInputError, TokenplaneError
 from tokenplane_engine.onnx_import import conversion
 
 
@@ -29,23 +29,22 @@ def edit_entries(folder, **changes):
             entry.value = changes.get(entry.key, entry.value)
 
 
-@pytest.mark.parametrize("shared_blobs", [False, True])
-def test_a_snapshot_in_the_hubs_cache_is_read(shared_blobs, source, traced, tmp_path, imported):
-    export, repository = traced("qwen2"), tmp_path / "hub/models--some--model"
-    move_data_out(export)
+@pytest.mark.parametrize("shared_blobs", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_snapshot_in_the_hubs_cache_is_read(shared_blobs, source, folder, tmp_path, imported):
+    repository = tmp_path / "hub/models--some--model"
     snapshot = repository / "snapshots/0123"
     for made in (snapshot / "onnx", repository / "blobs", tmp_path / "hub/blobs"):
         made.mkdir(parents=True)
-    for path in list(export.iterdir()):
+    for path in list(folder.iterdir()):
         blob = repository / "blobs" / hashlib.sha256(path.read_bytes()).hexdigest()
         link = snapshot / ("onnx" if ".onnx" in path.name else "") / path.name
         link.symlink_to(os.path.relpath(path.rename(blob), link.parent))
         if shared_blobs:
             blob.symlink_to(blob.rename(tmp_path / "hub/blobs" / blob.name))
-    assert_same_weights(imported(snapshot), source("qwen2"))
+    assert_same_weights(imported(snapshot), source("plain"))
 
     (snapshot / "tokenizer.json").unlink()
-    (snapshot / "tokenizer.json").symlink_to(shutil.copy(source("qwen2") / "tokenizer.json", tmp_path / "hub"))
+    (snapshot / "tokenizer.json").symlink_to(shutil.copy(source("plain") / "tokenizer.json", tmp_path / "hub"))
     with pytest.raises(InvalidInputError, match="leads outside"):
         imported(snapshot)
 

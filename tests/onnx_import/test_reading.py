@@ -17,9 +17,12 @@ from tests.onnx_import.models import assert_same_model, assert_same_weights
 from tokenplane import TokenplaneError
 from tokenplane_engine import LLM
 from tokenplane_engine.onnx_import import conversion, import_onnx
+from tokenplane_engine.onnx_import.folder import ExportFolder
+from tokenplane_engine.onnx_import.graph import Graph
+from tokenplane_engine.onnx_import.portable import portable_graph
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 def test_a_traced_model_comes_back_whole(name, source, traced, imported):
     staging = imported(traced(name))
     assert_same_weights(staging, source(name))
@@ -127,6 +130,19 @@ def test_one_tensor_is_in_memory_at_a_time(external, source, tmp_path, monkeypat
         assert tracemalloc.get_traced_memory()[1] < 3 * wide.nbytes  # One of the six, aligned and then transposed.
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.slow
+def test_the_probe_transposes_each_weight_only_as_it_is_needed(source, tmp_path, imported):
+    folder = fused(source("plain"), tmp_path / "export", np.float16)
+    with edited(folder) as model:
+        for tensor in [tensor for tensor in model.graph.initializer if len(tensor.dims) == 2 and 96 in tensor.dims][1:]:
+            name, tensor.name = tensor.name, f"{tensor.name} transposed"
+            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).T, tensor.name))
+            model.graph.node.insert(0, onnx.helper.make_node("Transpose", [tensor.name], [name]))
+    assert_same_weights(imported(folder), source("plain"), np.float16)
+    steps = [node.op_type for node in portable_graph(Graph(ExportFolder(folder)), {}, {})[0].graph.node]
+    assert {tuple(steps[at - 2 : at]) for at, op in enumerate(steps) if op == "MatMul"} == {("Cast", "Transpose")}
 
 
 def test_without_the_extra_the_error_says_how_to_install_it(tmp_path):

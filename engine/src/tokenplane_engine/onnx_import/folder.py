@@ -10,7 +10,7 @@ from tokenplane_engine.onnx_import import GRAPHS
 class ExportFolder:
     def __init__(self, folder: Path) -> None:
         self.root = Path(os.path.realpath(folder))
-        self._allowed = [self.root]
+        self._allowed, self._external = [self.root], dict[str, Path]()
         # The files of a snapshot in the hub's cache are links to the blobs of its repository, or of the whole cache.
         for parent in self.root.parents:
             if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
@@ -27,10 +27,12 @@ class ExportFolder:
 
     def external(self, location: str) -> Path:
         """The file that the graph names for a tensor's data."""
-        path = Path(os.path.normpath(self.graph.parent / location))
-        if "\0" in location or os.path.isabs(location) or not path.is_relative_to(self.root):
-            raise InvalidInputError(f"the external data {location!r:.200} is not a relative path inside {self.root}")
-        return self._checked(path)
+        if location not in self._external:
+            path = Path(os.path.normpath(self.graph.parent / location))
+            if "\0" in location or os.path.isabs(location) or not path.is_relative_to(self.root):
+                raise InvalidInputError(f"external data {location!r:.200} is not a relative path inside {self.root}")
+            self._external[location] = self._checked(path)
+        return self._external[location]
 
     def _checked(self, path: Path) -> Path:
         target = Path(os.path.realpath(path))

@@ -4,7 +4,7 @@ It computes in float32 throughout, which is also sharper than half precision. It
 Runtime opens no path of the graph's and copies no weight.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -32,7 +32,7 @@ def portable_graph(
     model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=opsets)
     body, mapped, unplaced = model.graph, dict[str, Constant](), {**graph.stored, **replaced}
     body.name = "probe"
-    for proto in (proto for proto in graph.protos if proto.op_type != "Constant"):
+    for proto in _just_in_time(graph):
         for name in proto.input:
             if not (constant := unplaced.pop(name, None)):
                 continue
@@ -48,6 +48,22 @@ def portable_graph(
     body.input.extend(helper.make_tensor_value_info(name, ELEMENT_OF[dtype], None) for name, dtype in dtypes.items())
     body.output.add(name=graph.logits)
     return model, mapped
+
+
+def _just_in_time(graph: Graph) -> Iterator[onnx.NodeProto]:
+    """The nodes in order, with each cast or transpose of a weight put off until it is needed."""
+    waiting: dict[str, onnx.NodeProto] = {}
+    for proto in (proto for proto in graph.protos if proto.op_type != "Constant"):
+        if len(proto.input) == 1 and graph.constant(proto.output[0]):
+            waiting[proto.output[0]] = proto
+            continue
+        for name in proto.input:
+            chain = []
+            while name in waiting:
+                chain.append(waiting.pop(name))
+                name = chain[-1].input[0]
+            yield from reversed(chain)
+        yield proto
 
 
 def _restated(graph: Graph, original: onnx.NodeProto) -> list[onnx.NodeProto]:
