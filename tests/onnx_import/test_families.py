@@ -84,7 +84,7 @@ def test_a_hybrid_in_half_precision_is_read_and_probed(sources, tmp_path, import
         ({"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim of layer 0 is 4"),
         ({"layer_types": ["full_attention", "linear_attention", "linear_attention"]}, "kind of layer 0 is recurrent"),
         ({"rope_parameters": ROPE | {"mrope_section": [4, 2, 2]}}, r"mrope_section is \[3, 3, 2\] in the graph"),
-        ({"rope_parameters": ROPE | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}, "is 8 frequencies"),
+        ({"rope_parameters": ROPE | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}, "size .* is 16 in"),
     ],
 )
 def test_a_hybrid_with_another_configuration_is_refused(changes, cause, sources, hybrid, tmp_path, imported):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tokenplane import Array, InvalidInputError
+from tokenplane import InvalidInputError
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.hybrid_config import ATTENTION, RECURRENT
 from tokenplane_engine.onnx_import.attention import Attention, Rotation
@@ -94,14 +94,6 @@ def _check_rotation(graph: Graph, rotation: Rotation, config: ModelConfig) -> No
     if rotation.sections not in ((), config.rope.sections):
         raise disagreement("mrope_section", list(rotation.sections), list(config.rope.sections) or "absent")
     rotary = read_rotary(graph, rotation, config.head_size)
-    if rotary and not rotary.fits(config.rope, config.head_size):
-        cos, sin = config.rope.tables(2, config.head_size)
-        raise disagreement(
-            "the rotary embedding (rope_theta and its scaling)",
-            _describe(rotary.frequencies, rotary.gain),
-            _describe(np.arctan2(sin[1], cos[1]), cos[0, 0]),
-        )
-
-
-def _describe(frequencies: Array, gain: float) -> str:
-    return f"{len(frequencies)} frequencies from {frequencies[0]:.6g} to {frequencies[-1]:.6g} with gain {gain:.6g}"
+    if rotary and (difference := rotary.difference(config.rope, config.head_size)):
+        what, found, wanted = difference
+        raise disagreement(f"the rotary {what} (from rope_theta and its scaling)", f"{found:.7g}", f"{wanted:.7g}")

@@ -73,7 +73,7 @@ def _rope_parameters(graph: Graph, q: Operand) -> dict[str, Any]:
         axes = {"mrope_section": list(q.rotation.sections)} if q.rotation.sections else {}
         part = {"partial_rotary_factor": size / q.head_size} if axes or size != q.head_size else {}
         for parameters in _candidates(rotary.frequencies):
-            if rotary.fits(read_rope({"rope_parameters": parameters}, 1), size):
+            if not rotary.difference(read_rope({"rope_parameters": parameters}, 1), size):
                 return parameters | axes | part
     raise InvalidInputError(
         "its rotary scaling cannot be told from its tables: copy the model's config.json into the folder"

@@ -22,12 +22,15 @@ class Rotary:
     gain: float
     gain_error: float
 
-    def fits(self, rope: RopeConfig, head_size: int) -> bool:
+    def difference(self, rope: RopeConfig, head_size: int) -> tuple[str, float, float] | None:
+        """What differs by more than rounding, its value here and its value in `rope`."""
         cos, sin = (table.astype(np.float64) for table in rope.tables(2, head_size))
-        if cos[0].shape != self.frequencies.shape:
-            return False
-        in_tune = abs(np.arctan2(sin[1], cos[1]) - self.frequencies) <= self.errors
-        return bool(in_tune.all() and abs(cos[0, 0] - self.gain) <= self.gain_error)
+        wanted = np.arctan2(sin[1], cos[1])
+        if len(wanted) != len(self.frequencies):
+            return "size", 2 * len(self.frequencies), 2 * len(wanted)
+        for pair in np.flatnonzero(~(abs(wanted - self.frequencies) <= self.errors)):
+            return f"frequency {pair}", self.frequencies[pair], wanted[pair]
+        return None if abs(cos[0, 0] - self.gain) <= self.gain_error else ("gain", self.gain, cos[0, 0])
 
 
 def read_rotary(graph: Graph, rotation: Rotation, head_size: int) -> Rotary | None:
