@@ -103,7 +103,10 @@ def test_genai_needs_config_json_for_yarn(source, tmp_path, imported):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("mistral", "sliding_window of layer 0 is absent in the graph and 24"), ("linear", "frequency 0 .* is 1 in the graph")],
+    [
+        ("mistral", "sliding_window of layer 0 is absent in the graph and 24"),
+        ("linear", "frequency 0 .* is 1 in the graph"),
+    ],
 )
 def test_genais_export_is_refused_for_a_setting_that_it_drops(name, cause, source, tmp_path, imported):
     folder = by_genai(source(name), tmp_path / "export")

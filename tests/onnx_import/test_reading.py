@@ -14,9 +14,9 @@ from safetensors.numpy import load_file, save_file
 from tests.engine.tiny_models import TEMPLATE, edit_json, greedy, oracle, oracle_logprobs, random_tokens, tokens_of
 from tests.onnx_import.graphs import edited, fused, move_data_out, nodes
 from tests.onnx_import.models import assert_same_model, assert_same_weights
-from tokenplane import TokenplaneError
+from tokenplane import OutOfMemoryError, TokenplaneError, inspect_backend
 from tokenplane_engine import LLM
-from tokenplane_engine.onnx_import import conversion, import_onnx
+from tokenplane_engine.onnx_import import conversion, import_onnx, probe
 from tokenplane_engine.onnx_import.folder import ExportFolder
 from tokenplane_engine.onnx_import.graph import Graph
 from tokenplane_engine.onnx_import.portable import portable_graph
@@ -109,6 +109,19 @@ def test_a_graph_that_onnx_runtime_cannot_run_is_imported_with_a_plain_warning(s
         model.opset_import[0].version = 999
     assert_same_weights(imported(folder, probed=False), source("qwen2"))
     assert "this ONNX Runtime cannot run it" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("short", [["reference"], ["reference", "cpu"]])
+def test_the_probe_moves_on_from_a_backend_that_lacks_the_memory(short, source, tmp_path, imported, monkeypatch):
+    def open_llm(*arguments, backend, **settings):
+        if backend in short:
+            raise OutOfMemoryError("too little")
+        return LLM(*arguments, backend=backend, **settings)
+
+    monkeypatch.setattr(probe, "LLM", open_llm)
+    monkeypatch.setattr(probe, "list_backends", lambda: [inspect_backend("cpu"), inspect_backend("reference")])
+    imported(fused(source("plain"), tmp_path / "export"), probed="cpu" not in short)
 
 
 @pytest.mark.parametrize("external", [False, True])

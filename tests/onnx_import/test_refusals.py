@@ -20,7 +20,11 @@ SLIDING = ["full_attention", "sliding_attention"]
         ("qwen2", {"rope_theta": 10010.0}, "rope_theta"),
         ("llama", {"rope_scaling": None}, "rope_theta and its scaling"),
         ("llama", {"rope_scaling": LLAMA3 | {"factor": 4.1}}, "rope_theta and its scaling"),
-        ("qwen3", {"rope_scaling": YARN | {"attention_factor": 1.07}}, r"rotary gain .* is 1.069315 in the graph and 1.07 in"),
+        (
+            "qwen3",
+            {"rope_scaling": YARN | {"attention_factor": 1.07}},
+            r"rotary gain .* is 1.069315 in the graph and 1.07 in",
+        ),
         ("llama", {"hidden_act": "gelu"}, "hidden_act of layer 0 is silu in the graph and gelu in config.json"),
         ("llama", {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 32}, r"heads .* 6 \(of size 16\)"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads of layer 0 is 2"),

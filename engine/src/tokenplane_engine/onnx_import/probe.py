@@ -1,13 +1,14 @@
 """Compares the imported model with ONNX Runtime's run of the graph, at every position of one random prompt."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import TypeProto
 
-from tokenplane import Array, InvalidInputError, OutOfMemoryError, checks, list_backends
+from tokenplane import Array, InvalidInputError, OutOfMemoryError, checks, list_backends, open_device
 from tokenplane_engine.llm import LLM
 from tokenplane_engine.loading.model_files import ModelFiles
 from tokenplane_engine.loading.tensors import EMBEDDING
@@ -83,18 +84,26 @@ def _error(logits: Array, ids: Array, ours: dict[int, float]) -> float:
 
 
 def _log_probabilities(checkpoint: Path, prompt: Prompt, length: int, count: int) -> list[dict[int, float]]:
-    """From the backend that runs fallbacks: it is exact, and takes no accelerator."""
-    hosts = [info.name for info in list_backends() if info.backend and info.backend.runs_fallbacks]
-    if not hosts:
-        raise CannotRunError("tokenplane-reference is not installed")
     params = SamplingParams(temperature=0, max_tokens=1, logprobs=count, prompt_logprobs=count)
     settings: dict[str, Any] = {"kv_cache_dtype": "float32", "max_num_seqs": 1, "enable_prefix_caching": False}
-    try:
-        with LLM(checkpoint, backend=hosts[0], max_model_len=length + 1, **settings) as llm:
-            (result,) = llm.generate([prompt], params)
-    except OutOfMemoryError as error:
-        raise CannotRunError(str(error)) from error
-    return [dict(row) for row in (*(result.prompt_logprobs or ()), *(result.outputs[0].logprobs or ())) if row]
+    reason = "no backend that computes in float32 is installed"
+    for backend in _exact_backends():
+        try:
+            with LLM(checkpoint, backend=backend, max_model_len=length + 1, **settings) as llm:
+                (result,) = llm.generate([prompt], params)
+            return [dict(row) for row in (*(result.prompt_logprobs or ()), *(result.outputs[0].logprobs or ())) if row]
+        except OutOfMemoryError as error:
+            reason = str(error)
+    raise CannotRunError(reason)
+
+
+def _exact_backends() -> Iterator[str]:
+    """The slowest first: that is the reference, and an accelerator is only taken if no other has the memory."""
+    for name in (info.name for info in reversed(list_backends()) if info.state == "usable"):
+        with open_device(name) as device:
+            own = device.capabilities
+        if own.activation_dtype == own.accumulation_dtype == "float32" and not own.weight_bits:
+            yield name
 
 
 def _feeds(
