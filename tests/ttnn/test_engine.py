@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import tokenplane as tp
+from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, reported
 from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
 from tokenplane_engine import SamplingParams
@@ -25,7 +26,7 @@ def mean_error(tiny, results):
     errors = []
     for result in results:
         found, text = reported(result), [*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]]
-        errors.append(np.abs(found - log_probabilities(tiny.config, tiny.weights, text, Noise())[-len(found) :]))
+        errors.append(np.abs(found - tiny.oracle(tiny.config, tiny.weights, text, Noise())[-len(found) :]))
     return np.concatenate(errors).mean()
 
 
@@ -51,6 +52,21 @@ def test_log_probabilities_are_within_a_few_roundings(open_llm, tiny, settings):
     # The logits are about 1, and pass through some thirty roundings of 2 ** -9 on average.
     assert mean_error(tiny, results) < 0.02
     assert bool(in_l1) == ("l2_policy" in settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "declined"), [("qwen3_5_text", {"GatedDelta", "Rope"}), ("nemotron_h", {"SelectiveScan"})]
+)
+def test_a_hybrid_advances_its_states_on_the_host_between_the_parts_of_a_trace(
+    ttnn, open_llm, tmp_path, family, declined
+):
+    model = HYBRIDS[family](types.SimpleNamespace(rng=np.random.default_rng(0), capabilities=tp.Capabilities()), family)
+    model.save(tmp_path)
+    with open_llm(tmp_path, fallback=True, max_num_seqs=1, max_num_batched_tokens=64, trace="all") as llm:
+        results = llm.generate(PROMPTS[:2], greedy(4, logprobs=VOCABULARY))
+        assert llm.device.fallbacks.keys() == {"CausalConv", *declined}
+    assert ttnn.calls["execute_trace"]
+    assert mean_error(model, results) < 0.02
 
 
 def test_bfloat8_b_weights_and_pages_cost_little_and_double_the_pool(open_llm, tiny):

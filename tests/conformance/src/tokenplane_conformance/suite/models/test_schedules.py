@@ -8,6 +8,7 @@ import pytest
 import tokenplane as tp
 from tokenplane_conformance.harness.pages import block_size_near
 from tokenplane_conformance.harness.quantized import each_width
+from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
 from tokenplane_conformance.oracle.estimate import Estimate
 from tokenplane_conformance.rules import expect, needs
@@ -41,6 +42,7 @@ def crowd(rig, model, **overrides):
     """Waves of requests that share prefixes and outgrow a small pool, until both have had their effect."""
     settings, unit = small_engine(rig)
     prefix, results = model.tokens(2 * unit), []
+    is_hybrid = model.config["model_type"] in HYBRIDS  # Pages alone do not hold its prefixes.
     with model.engine(**settings, **overrides) as llm:
         results += llm.generate([prefix + model.tokens(unit + 3)], greedy(2, whole_prompt=True))
         for wave in range(MOST_WAVES):
@@ -51,7 +53,8 @@ def crowd(rig, model, **overrides):
                 params.append(greedy(int(rig.rng.integers(4, 8)), whole_prompt=shared == 0))
             results += llm.generate(prompts, params)
             stats = llm.stats()
-            if wave and stats.prefix_hit_tokens and (stats.preemptions or settings["max_num_seqs"] == 1):
+            shared_enough = is_hybrid or (wave and stats.prefix_hit_tokens)
+            if shared_enough and (stats.preemptions or settings["max_num_seqs"] == 1):
                 break
         else:
             expect(False, "the schedule has prefix hits and preemptions", stats)
@@ -75,6 +78,13 @@ def test_qwen3_with_head_norms(rig):
 
 def test_mistral_with_a_sliding_window(rig):
     crowd(rig, TinyModel(rig, "mistral", window=11))
+
+
+@pytest.mark.essential
+@pytest.mark.recurrent
+@pytest.mark.parametrize(("family", "trace"), [("qwen3_5_text", "decode_only"), ("nemotron_h", "all")])
+def test_hybrids(rig, family, trace):
+    crowd(rig, HYBRIDS[family](rig, family), trace=trace)
 
 
 @pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
@@ -106,9 +116,10 @@ def test_a_prompt_of_whole_pages_gives_the_same_twice(rig):
         expect(llm.stats().prefix_hit_tokens, "the second request reuses pages")
 
 
-def test_the_same_bits_under_any_schedule(rig):
+@pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.recurrent) for name in HYBRIDS)])
+def test_the_same_bits_under_any_schedule(rig, family):
     needs(rig.capabilities.batch_invariant, "it does not declare batch_invariant")
-    model, (_, unit) = TinyModel(rig, "llama"), small_engine(rig)
+    model, (_, unit) = HYBRIDS.get(family, TinyModel)(rig, family), small_engine(rig)
     prompts, runs = [model.tokens(length) for length in (2 * unit + 5, 3, unit)], []
     for shape, trace in (((8, 64, 1), "none"), ((5, 7, 4), "all"), ((32, 24, 2), "decode_only")):
         with model.engine(**small_engine(rig, *shape)[0], trace=trace) as llm:
