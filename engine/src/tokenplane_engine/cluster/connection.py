@@ -22,6 +22,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run` each worker would install packages.
+    "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them, and they pile up in memory.
     "RAY_AUTH_MODE": "token",  # Or any user of this machine could run code as this one.
 }
 _OBJECT_STORE_BYTES = 256 << 20
