@@ -82,8 +82,9 @@ def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: Spe
         }
     if "overheads" in parts:
         gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
-        found = result["overheads"] = {"python": {}, "memory": {}}
+        found = result["overheads"] = {"python": {}, "memory": {}, "engines": {}}
         for precision, quantization in quantizations.items():
+            found["engines"][precision] = overheads.engine_start_up(model, quantization, cache, threads)
             found["memory"][precision] = overheads.peak_memory(model, quantization, threads)
             with LLM(folder, backend="cpu", threads=threads, quantization=quantization) as llm:
                 found["python"][precision] = overheads.python_share(llm)

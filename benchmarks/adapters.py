@@ -12,7 +12,7 @@ import transformers
 
 from tokenplane_engine import LLM, measure
 from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import projections
+from tokenplane_engine.models.families import projections
 
 RANK = 16
 _WORKLOAD = measure.WORKLOADS["batch"]

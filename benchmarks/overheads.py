@@ -1,5 +1,6 @@
 """What the engine costs around its kernels: Python, scheduling, start-up, memory, idling and sharing a core."""
 
+import functools
 import gc
 import os
 import statistics
@@ -12,12 +13,12 @@ from unittest import mock
 
 from benchmarks import llama_cpp_peer
 from tokenplane_cpu.native import Program
-from tokenplane_engine import LLM, SamplingParams, measure
+from tokenplane_engine import LLM, SamplingParams, build, measure
 
 _STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 _OURS = """
 from tokenplane_engine import LLM, SamplingParams
-llm = LLM({model!r}, threads={threads})
+llm = LLM({model!r}, threads={threads}, quantization={quantization!r})
 print(llm.generate("Hello", SamplingParams(max_tokens=1))[0].outputs[0].token_ids, flush=True)
 """
 _THEIRS = """
@@ -27,10 +28,11 @@ print(repr(llm("Hello", max_tokens=1)["choices"][0]["text"]), flush=True)
 """
 _MEMORY = """
 from tokenplane_engine import LLM, SamplingParams, measure
+from tokenplane_engine.llm import Internals
 llm = LLM({model!r}, threads={threads}, quantization={quantization!r})
 llm.generate([[1000 + request] * 128 for request in range(16)], SamplingParams(max_tokens=64, ignore_eos=True))
 peak = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(peak, measure.weight_bytes(llm), 16 * 192 // llm.kv_cache.block_size * llm._engine.cache.block_bytes)
+print(peak, measure.weight_bytes(llm), 16 * 192 // llm.kv_cache.block_size * Internals.of(llm).engine.cache.block_bytes)
 """
 
 
@@ -81,11 +83,18 @@ def scheduler_cost(folder: Path) -> dict[int, float]:
 
 def start_up(model: str, gguf: Path, threads: int) -> dict[str, list[float]]:
     """Seconds from starting a process to its first token, with the model cached."""
-    scripts = {
-        "Tokenplane": _OURS.format(model=model, threads=threads),
-        "llama-cpp-python": _THEIRS.format(path=str(gguf), threads=threads),
-    }
+    ours = _OURS.format(model=model, threads=threads, quantization=None)
+    return _first_tokens({"Tokenplane": ours, "llama-cpp-python": _THEIRS.format(path=str(gguf), threads=threads)})
 
+
+def engine_start_up(model: str, quantization: str | None, cache: Path, threads: int) -> dict[str, list[float]]:
+    """The same for a checkpoint, and for an engine that was built from it."""
+    build(model, engine := cache / f"engine-{quantization}", quantization=quantization)
+    script = functools.partial(_OURS.format, threads=threads, quantization=quantization)
+    return _first_tokens({"source": script(model=model), "engine": script(model=str(engine))})
+
+
+def _first_tokens(scripts: dict[str, str]) -> dict[str, list[float]]:
     # The first round, which is not counted, leaves the bytecode that an ordinary install comes with.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 

@@ -137,6 +137,10 @@ def _overheads(found: dict[str, Any]) -> Iterator[list[str]]:
         f"{ours:.2f} s; llama-cpp-python {theirs:.2f} s; ratio {ours / theirs:.2f}",
         "1.5 or less",
     ]
+    for precision, times in found["engines"].items():
+        engine, source = median(times["engine"]), median(times["source"])
+        measured = f"{engine:.2f} s; its source {source:.2f} s; ratio {engine / source:.2f}"
+        yield [f"The same from a built engine, {precision}", measured, "under 1"]
     for precision, memory in found["memory"].items():
         allowed = 1.25 * memory["weights"] + memory["kv"] + 150e6
         yield [f"Peak memory, {precision}", f"{memory['peak'] / 1e6:.0f} MB", f"{allowed / 1e6:.0f} MB or less"]

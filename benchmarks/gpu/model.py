@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from tokenplane import DTYPES
 from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import tensor_shapes
+from tokenplane_engine.models.llama import Llama
 
 LLAMA_1B: dict[str, Any] = {
     "model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
@@ -27,7 +27,7 @@ TOY = LLAMA_1B | {
 def save_random_model(folder: Path, config: dict[str, Any]) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     rng, tensors = np.random.default_rng(0), {}
-    for name, shape in tensor_shapes(read_config(folder)).items():
+    for name, shape in Llama.tensor_shapes(read_config(folder)).items():
         if name != "lm_head.weight":
             values = np.ones(shape) if len(shape) == 1 else rng.standard_normal(shape, np.float32) * shape[1] ** -0.5
             tensors[name] = values.astype(DTYPES["bfloat16"])

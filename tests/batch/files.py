@@ -2,7 +2,7 @@
 
 import json
 
-from tokenplane_engine.api import ServiceConfig
+from tokenplane_engine.api.service import ServiceConfig
 from tokenplane_engine.batch.records import make_record
 
 NAME = "tiny"

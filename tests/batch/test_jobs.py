@@ -20,7 +20,7 @@ from tests.batch.files import CHAT, answers, config, read_records, request, writ
 from tests.server.folders import save_adapter
 from tokenplane import DeviceLostError, hookimpl
 from tokenplane_engine import LLM, SamplingParams
-from tokenplane_engine.api import Service
+from tokenplane_engine.api.service import Service
 from tokenplane_engine.batch import answers as answering
 from tokenplane_engine.batch.entries import Entry, Problem
 from tokenplane_engine.batch.job import answer_here, run_job

@@ -15,7 +15,7 @@ from tests.cuda.emulator import plug_in
 from tests.engine.tiny_models import oracle, oracle_logprobs
 from tokenplane_cuda import peaks
 from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import tensor_shapes
+from tokenplane_engine.models.llama import Llama
 
 
 def test_the_peer_computes_what_transformers_does(tmp_path):
@@ -29,7 +29,7 @@ def test_the_peer_computes_what_transformers_does(tmp_path):
 
 def test_the_model_has_the_published_size_of_llama_3_2_1b(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_1B))
-    shapes = tensor_shapes(read_config(tmp_path))
+    shapes = Llama.tensor_shapes(read_config(tmp_path))
     assert sum(np.prod(shape) for name, shape in shapes.items() if name != "lm_head.weight") == 1_235_814_400
 
 

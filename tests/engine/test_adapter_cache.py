@@ -148,7 +148,7 @@ def test_200_adapters_churn_through_a_device_tier_of_4(open_llm, many, backend):
     assert stats.preemptions > 0
     assert (stats.free_adapter_pages, stats.free_blocks, cache.host.pinned_pages) == (4, 14, 0)
     assert sorted(page for pages in cache.near.pages.values() for page in pages) == [0, 1, 2, 3]
-    assert cache.host.used_pages == count
+    assert sum(map(len, cache.host.pages.values())) == count
 
 
 def test_the_least_recently_used_idle_adapter_goes(open_llm, many):

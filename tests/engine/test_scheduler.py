@@ -6,6 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tokenplane_engine.adapters.holding import Adapters
 from tokenplane_engine.scheduling.pages import PagePool, page_key, root_key
 from tokenplane_engine.scheduling.scheduler import Scheduler, StepLimits
 from tokenplane_engine.scheduling.sequence import Sequence
@@ -32,7 +33,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             prefill_fits=alignment and (lambda count, longest: count * longest <= rows),
         )
         self.size = block_size
-        self.scheduler = Scheduler(PagePool(pages, max_idle), block_size, self.limits, prefix_caching=caching)
+        self.scheduler = Scheduler(
+            PagePool(pages, max_idle), block_size, self.limits, prefix_caching=caching, adapters=Adapters()
+        )
         self.capacity = pages * block_size
         self.slots = {}
         self.live = {}  # Each sequence's namespace and final length.

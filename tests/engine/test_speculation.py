@@ -260,14 +260,18 @@ def test_eagle_keeps_within_the_limits_on_both_trees(open_llm, monkeypatch, spea
 
 
 def test_a_token_map_leads_back_to_the_models_tokens(open_llm, speaker, drafters, tmp_path):
-    words = torch.arange(toy.FIRST, toy.FIRST + toy.WORDS).flip(0)
-    tensors = {vllm_name(name): tensor for name, tensor in drafters["medusa"].state_dict().items()}
-    tensors = {name: tensor[words] if "lm_heads" in name else tensor for name, tensor in tensors.items()}
-    safetensors.torch.save_file(tensors | {"token_map": words}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"num_heads": 3, "num_hidden_layers": 2}))
-    llm = open_llm(speaker, speculative={"method": "medusa", "model": tmp_path})
-    llm.generate([PROMPT], greedy(40))
-    assert llm.stats().accepted_tokens > 20
+    def accepted(words):
+        tensors = {vllm_name(name): tensor for name, tensor in drafters["medusa"].state_dict().items()}
+        tensors = {name: tensor[words] if "lm_heads" in name else tensor for name, tensor in tensors.items()}
+        safetensors.torch.save_file(tensors | {"token_map": words}, tmp_path / "model.safetensors")
+        (tmp_path / "config.json").write_text(json.dumps({"num_heads": 3, "num_hidden_layers": 2}))
+        llm = open_llm(speaker, speculative={"method": "medusa", "model": tmp_path})
+        llm.generate([PROMPT], greedy(40))
+        return llm.stats().accepted_tokens
+
+    # No row's own number is a word, so nothing is accepted without the map, and its order must not matter.
+    words = torch.arange(toy.FIRST, toy.FIRST + toy.WORDS)
+    assert accepted(words.flip(0)) == accepted(words) > 0
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -13,6 +13,7 @@ from tests.server.folders import EOS, VOCAB, make_tokenizer, save_model
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.cli.app import build_app
+from tokenplane_engine.llm import Internals
 
 WORDS = ["cat", "car", "cart", "dog", "do", "é"]
 GRAMMAR = "start: " + " | ".join(json.dumps(word) for word in WORDS)
@@ -151,7 +152,11 @@ def test_a_vocabulary_with_byte_fallback_spells_what_it_has_no_token_for(tmp_pat
     tokenizer.add_special_tokens(["<s>", "</s>"])
     with LLM(save_model(tmp_path, tokenizer=tokenizer), backend="cpu", threads=1) as llm:
         (output,) = outputs(llm, "a", json_schema={"const": "é a"})
-        assert output.text == b"".join(map(llm.tokenizer.token_bytes, output.token_ids[:-1])).decode() == '"é a"'
+        assert (
+            output.text
+            == b"".join(map(Internals.of(llm).tokenizer.token_bytes, output.token_ids[:-1])).decode()
+            == '"é a"'
+        )
 
 
 def test_a_special_token_is_in_the_text_only_if_it_is_shown(llm):

@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 
 from tests.server.folders import EOS, VOCAB, make_tokenizer, save_model
 from tokenplane_engine import Piece
-from tokenplane_engine.api import ApiError, Service, ServiceConfig
 from tokenplane_engine.api.chat import ChatJob
 from tokenplane_engine.api.dialect import Dialect
+from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.logprobs import chat_logprobs, completion_logprobs
 from tokenplane_engine.api.reply import ReplyReader
 from tokenplane_engine.api.schema import ChatBody, read_body
+from tokenplane_engine.api.service import Service, ServiceConfig
 from tokenplane_engine.decoding.grammar import Grammars
+from tokenplane_engine.llm import Internals
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 SIGNS = {
@@ -153,9 +155,9 @@ class Allowed:
 
     def __init__(self, llm, **body):
         body = read_body(ChatBody, {"model": "m", "messages": [{"role": "user", "content": "?"}], **body})
-        params = ChatJob(body, llm.tokenizer, llm.chat_template).params
-        self._constraint = Grammars(llm.tokenizer, VOCAB, {EOS}).constraint(params)
-        self._tokenizer = llm.tokenizer
+        params = ChatJob(body, Internals.of(llm).tokenizer, Internals.of(llm).chat_template).params
+        self._constraint = Grammars(Internals.of(llm).tokenizer, VOCAB, {EOS}).constraint(params)
+        self._tokenizer = Internals.of(llm).tokenizer
 
     def __contains__(self, reply):
         ids = [*self._tokenizer.encode(reply, add_special_tokens=False), EOS]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.server.process import Server, until
 from tests.server.test_dialects import SIGNS, choices, open_service, tool
-from tokenplane_engine.api import ApiError
+from tokenplane_engine.api.errors import ApiError
 
 pytestmark = pytest.mark.slow
 

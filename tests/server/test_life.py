@@ -14,9 +14,10 @@ from tests.server.process import PATIENCE, Server, answer, until
 from tests.server.puppet import Puppet, Strings
 from tests.server.shapes import check
 from tokenplane import TokenplaneError
-from tokenplane_engine.api import Service, ServiceConfig
+from tokenplane_engine.api.service import Service, ServiceConfig
 from tokenplane_engine.cli.app import build_app
-from tokenplane_engine.server import ServerConfig, create_app
+from tokenplane_engine.server.app import create_app
+from tokenplane_engine.server.config import ServerConfig
 
 TEXT = "/v1/completions"
 REQUEST = {"model": "tiny", "prompt": "Hi", "max_tokens": 50, "ignore_eos": True}

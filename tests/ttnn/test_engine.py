@@ -1,9 +1,11 @@
 """A tiny model under the engine, against the float64 model. The suite's own bound is wide for bfloat16 sums."""
 
+import functools
 import importlib.util
 import json
-import shutil
+import re
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +13,9 @@ from safetensors.numpy import save_file
 
 import tokenplane as tp
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
-from tokenplane_conformance.harness.tiny_model import VOCABULARY, reported
+from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
 from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
-from tokenplane_engine import SamplingParams
+from tokenplane_engine import LLM, SamplingParams
 
 PROMPTS = [np.random.default_rng(length).integers(0, VOCABULARY, length).tolist() for length in (150, 31, 64, 3)]
 
@@ -127,7 +129,7 @@ def test_an_adapter_falls_back_between_the_parts_of_a_trace(ttnn, open_llm, tiny
         results = llm.generate(PROMPTS[1], greedy(6, logprobs=VOCABULARY), lora=tmp_path)
         assert llm.device.fallbacks.keys() == {"Lora"}
     weights = tiny.weights | {f"{name}.weight": tiny.weights[f"{name}.weight"] + 2 * b @ a}
-    assert mean_error(types.SimpleNamespace(config=tiny.config, weights=weights), results) < 0.02
+    assert mean_error(types.SimpleNamespace(config=tiny.config, weights=weights, oracle=tiny.oracle), results) < 0.02
     assert mean_error(tiny, results) > 0.1
 
 
@@ -166,8 +168,17 @@ def test_a_setting_past_a_limit_is_refused_before_any_weight_loads(ttnn, open_ll
     assert not ttnn.calls
 
 
-def test_a_head_size_that_ttnn_would_rotate_wrongly_is_refused(open_llm, tiny, tmp_path):
-    folder = shutil.copytree(tiny.folder, tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps(tiny.config | {"head_dim": 96}))
+def test_a_head_size_that_ttnn_would_rotate_wrongly_is_refused(open_llm, tmp_path):
+    rig = types.SimpleNamespace(rng=np.random.default_rng(0), capabilities=tp.Capabilities(head_sizes=(96,)))
+    TinyModel(rig, "llama").save(tmp_path)
     with pytest.raises(tp.UnsupportedError, match="head size 96 is not supported by ttnn: use one of 32, 64, 128"):
-        open_llm(folder)
+        open_llm(tmp_path)
+
+
+def test_the_manuals_example_runs(ttnn, tiny):
+    page = (Path(__file__).parents[2] / "docs/tenstorrent.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    small = functools.partial(LLM, max_num_seqs=1, max_num_batched_tokens=64, num_blocks=8)
+    exec(example, names := {"LLM": small, "folder": tiny.folder})
+    with names["llm"] as llm:
+        assert len(llm.generate(PROMPTS[3], greedy(2))[0].outputs[0].token_ids) == 2

@@ -5,7 +5,7 @@ from tokenplane.backend import Backend, Probe
 from tokenplane.buffers import DTYPES, FLOAT_DTYPES, Array, Buffer, BufferSpec, MemoryInfo, Purpose
 from tokenplane.capabilities import Capabilities, Peaks
 from tokenplane.device import Device
-from tokenplane.discovery import BackendInfo, inspect_backend, list_backends
+from tokenplane.discovery import BackendInfo, find_backend, inspect_backend, list_backends
 from tokenplane.errors import (
     DeviceLostError,
     InvalidInputError,
@@ -30,6 +30,6 @@ __all__ = [
     "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant", "L2Policy", "L2State",
     "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout", "PageTableRequest",
     "PageTableUse", "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray",
-    "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "hookimpl",
-    "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends", "open_device",
+    "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "find_backend",
+    "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends", "open_device",
 ]  # fmt: skip

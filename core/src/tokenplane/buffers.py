@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenplane import checks
 from tokenplane.errors import InvalidInputError
-from tokenplane.quantization import QuantFormat, QuantizedArray
+from tokenplane.quantization import QuantFormat
 
 if TYPE_CHECKING:
     from tokenplane.device import Device
@@ -117,54 +117,6 @@ class BufferSpec:
     def __str__(self) -> str:
         dtype = self.quantization.feature if self.quantization else self.dtype
         return f"{self.name or self.purpose.value} ({dtype}{list(self.shape)})"
-
-    def check_rows(self, start: int, stop: int) -> None:
-        """Refuse a range that is not within the first axis."""
-        if not (checks.is_integer(start) and checks.is_integer(stop) and 0 <= start < stop <= self.shape[0]):
-            raise InvalidInputError(f"rows {start} to {stop} are not a non-empty range within {self}")
-        if self.quantization is not None and stop - start != self.shape[0]:
-            raise InvalidInputError(f"{self} is quantised, so it is transferred whole")
-
-    def check_copy(self, target: BufferSpec, source_start: int, target_start: int, count: int) -> None:
-        """Refuse a copy to another kind of row, or past either end."""
-        if (self.dtype, self.quantization, self.shape[1:]) != (target.dtype, target.quantization, target.shape[1:]):
-            raise InvalidInputError(f"{self} cannot be copied to {target}: dtype and row shape must match")
-        self.check_rows(source_start, source_start + count)
-        target.check_rows(target_start, target_start + count)
-
-    def prepare(self, data: object, start: int) -> Array | QuantizedArray:
-        """`data` as the `write` hook takes it for the rows from `start`, or an error."""
-        bounds = self.bounds
-        # Each decode step writes short lists of indices, with cold caches, where every NumPy call is dear.
-        if type(data) is list and bounds and type(start) is int and not start and self.shape == (len(data),):
-            for value in data:
-                if type(value) is not int or value not in bounds:
-                    break
-            else:
-                return np.array(data, DTYPES["int32"])
-        if self.quantization is not None:
-            if not isinstance(data, QuantizedArray) or (data.format, data.shape) != (self.quantization, self.shape):
-                raise InvalidInputError(f"{self} takes a QuantizedArray of its shape, in {self.quantization}")
-            self.check_rows(start, start + len(data))
-            return data
-        try:
-            array = np.asarray(data)
-        except ValueError as error:
-            raise InvalidInputError(f"the data for {self} is not an array: {error}") from None
-        if array.shape[1:] != self.shape[1:] or not array.ndim or array.dtype.kind in "OSUc":
-            raise InvalidInputError(f"data of {array.dtype}{list(array.shape)} does not fit {self}")
-        self.check_rows(start, start + len(array))
-        if self.dtype == "int32":
-            self._check_integers(array)
-        return np.ascontiguousarray(array, DTYPES[self.dtype])
-
-    def _check_integers(self, array: Array) -> None:
-        if array.dtype.kind not in "iu":
-            raise InvalidInputError(f"{self} takes integers, not {array.dtype}")
-        bounds = self.bounds or range(-(2**31), 2**31)
-        for value in (int(array.min()), int(array.max())):
-            if value not in bounds:
-                raise InvalidInputError(f"{value} is outside {bounds.start} to {bounds.stop - 1}, the range of {self}")
 
 
 @attrs.define(eq=False, repr=False)

@@ -24,6 +24,7 @@ from tokenplane.l2 import L2Grant, L2Policy, L2State
 from tokenplane.paging import PageGeometry, PageTableLayout, PageTableRequest
 from tokenplane.quantization import QuantizedArray
 from tokenplane.tracing import make_step
+from tokenplane.transfers import check_copy, check_rows, prepare
 from tokenplane.versions import version_needed
 
 _REMEMBERED_ROUTES = 1 << 14
@@ -109,7 +110,7 @@ class Device:
         with self._lock:
             owner = self._owner(buffer)
             self._fallback.forget(buffer)
-            owner._call(owner._hooks.write, buffer=buffer, data=buffer.spec.prepare(data, start), start=start)
+            owner._call(owner._hooks.write, buffer=buffer, data=prepare(buffer.spec, data, start), start=start)
 
     def read(self, buffer: Buffer, *, start: int = 0, stop: int | None = None) -> Array:
         """A copy of the rows from `start` to `stop`. It waits for queued work."""
@@ -134,7 +135,7 @@ class Device:
     ) -> Event:
         """Copy `count` rows (None: the rest of `source`). After naming a stream, `wait` before using them."""
         count = source.shape[0] - source_start if count is None else count
-        source.spec.check_copy(target.spec, source_start, target_start, count)
+        check_copy(source.spec, target.spec, source_start, target_start, count)
         checks.require(source is not target or abs(source_start - target_start) >= count, "the two ranges overlap")
         streams = self.capabilities.copy_streams
         if stream is not None and not (checks.is_integer(stream) and 0 <= stream < streams):
@@ -318,7 +319,7 @@ class Device:
     def _read(self, kind: type, buffer: Buffer, start: int, stop: int | None) -> Any:
         spec = buffer.spec
         stop = spec.shape[0] if stop is None else stop
-        spec.check_rows(start, stop)
+        check_rows(spec, start, stop)
         with self._lock:
             owner = self._owner(buffer)
             return owner._answer(kind, owner._hooks.read, buffer=buffer, start=start, stop=stop)

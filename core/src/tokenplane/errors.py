@@ -5,11 +5,19 @@ class TokenplaneError(Exception):
     """An expected failure. Its message names the cause and, where there is one, the remedy."""
 
 
-class InvalidInputError(TokenplaneError, ValueError):
+class _Refusal(TokenplaneError):
+    """Its message quotes input, which may be of any length. The cause is at its start, and the remedy at its end."""
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        return text if len(text) <= 1000 else f"{text[:700]} [...] {text[-250:]}"
+
+
+class InvalidInputError(_Refusal, ValueError):
     """A value breaks a rule, whatever the backend. Nothing was changed."""
 
 
-class UnsupportedError(TokenplaneError):
+class UnsupportedError(_Refusal):
     """The request is well formed, but this backend or this release cannot do it."""
 
 

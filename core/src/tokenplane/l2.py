@@ -6,6 +6,7 @@ import attrs
 
 from tokenplane import checks
 from tokenplane.buffers import Buffer
+from tokenplane.transfers import check_rows
 
 
 @attrs.frozen(kw_only=True)
@@ -24,7 +25,7 @@ class L2Policy:
     """The fast memory to reserve. None: as much as the rows take."""
 
     def __attrs_post_init__(self) -> None:
-        self.buffer.spec.check_rows(self.start, self.buffer.shape[0] if self.stop is None else self.stop)
+        check_rows(self.buffer.spec, self.start, self.buffer.shape[0] if self.stop is None else self.stop)
 
     @property
     def rows(self) -> range:

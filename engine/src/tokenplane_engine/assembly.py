@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from tokenplane import Device, UnsupportedError, checks
+from tokenplane import Buffer, Device, UnsupportedError, checks
+from tokenplane_engine.adapters.holding import Adapters
 from tokenplane_engine.engine import Engine
 from tokenplane_engine.loading.model_files import ModelFiles
 from tokenplane_engine.loading.tensors import HEAD
@@ -32,7 +33,6 @@ from tokenplane_engine.speculation.guessing import Guessing
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tokenplane_engine.adapters.cache import AdapterCache
     from tokenplane_engine.speculation.drafter import DrafterPlan
 
 _SHARE_FOR_STATE = 0.25
@@ -47,7 +47,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     max_length, cache_config = settings.context_length(config.max_length), settings.kv_cache_config()
     affordable = max(1, int(device.memory_info().free * _SHARE_FOR_STATE) // max(1, state_bytes(config)))
     step_size = settings.step_size(capabilities, device.name, parameter_count(tensors), affordable)
-    shapes = Shapes(capabilities, device.name, *step_size, settings.verified_rows)
+    shapes = Shapes(capabilities, device.name, *step_size, settings.verified_rows, embedded=bool(config.deepstack))
     limits = shapes.limits
     block_spec(device, config, cache_config)
     settings.check_quantization(capabilities, device.name)
@@ -56,7 +56,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
 
     weights = load_weights(device, tensors, settings.quantization)
     heads = LMHeads(device, weights[HEAD], settings.max_lm_heads, config.vocab_size, files.vocab_map)
-    adapters = _adapter_cache(device, config, settings, limits)
+    adapters, adapted = _adapters(device, config, weights, settings, limits)
     states = StateCache(device, config, limits.max_sequences)
     activations = activation_bytes(config, limits.max_rows, limits.max_outputs, capabilities.activation_dtype)
     cache = KVCache(
@@ -78,9 +78,6 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         states=states.layers,
         taps=drafter.taps if drafter else (),
     )
-    adapted = None
-    if adapters:
-        adapted = Adapted(adapters.pages, {weights[f"{name}.weight"]: i for i, name in enumerate(projections(config))})
     runner = Runner(device, model, cache, cache.layers, shapes, settings.trace, settings.labels, adapted)
     if settings.l2_policy in ("kv", "activations"):
         runner.keep_in_fast_memory(settings.l2_policy)
@@ -148,9 +145,14 @@ def _plan_drafter(device: Device, tokenizer: Tokenizer, config: ModelConfig, set
     return plan
 
 
-def _adapter_cache(device: Device, config: ModelConfig, settings: Settings, limits: StepLimits) -> AdapterCache | None:
+def _adapters(
+    device: Device, config: ModelConfig, weights: dict[str, Buffer], settings: Settings, limits: StepLimits
+) -> tuple[Adapters, Adapted | None]:
+    """The cache, and what the model's projections need of it."""
     if not settings.max_lora_rank:
-        return None
+        return Adapters(), None
     from tokenplane_engine.adapters.cache import AdapterCache
 
-    return AdapterCache(device, projections(config), settings.max_lora_rank, settings.lora_cache, limits.max_sequences)
+    modules = projections(config)
+    cache = AdapterCache(device, modules, settings.max_lora_rank, settings.lora_cache, limits.max_sequences)
+    return cache, Adapted(cache.pages, {weights[f"{name}.weight"]: index for index, name in enumerate(modules)})

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from tokenplane import Device, DeviceLostError, TokenplaneError
+from tokenplane_engine.adapters.holding import Adapters
 from tokenplane_engine.decoding.batch import assemble
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import Stats
@@ -20,9 +21,6 @@ from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.speculation.guessing import Guessing
 
-if TYPE_CHECKING:
-    from tokenplane_engine.adapters.cache import AdapterCache
-
 
 class Engine:
     """A failure ends the requests that it touches. Only a lost device is raised."""
@@ -35,7 +33,7 @@ class Engine:
         heads: LMHeads,
         scheduler: Scheduler,
         runner: Runner,
-        adapters: AdapterCache | None,
+        adapters: Adapters,
         guessing: Guessing,
     ) -> None:
         self.cache = cache
@@ -57,7 +55,7 @@ class Engine:
     def add(self, requests: list[Request]) -> None:
         for request in requests:
             try:
-                ready = not (self.adapters and request.adapter) or self.adapters.hold(request.adapter)
+                ready = self.adapters.hold(request.adapter)
             except TokenplaneError as error:
                 request.finish(error)
                 continue
@@ -77,8 +75,6 @@ class Engine:
         if self._loading:
             self._start_loaded()
         if not (chunks := self._schedule()):
-            if self.adapters:
-                self.adapters.wait()
             return
         chunks = self.heads.select(chunks)
         requests = [self._owners[chunk.sequence] for chunk in chunks]
@@ -93,7 +89,7 @@ class Engine:
             self._finish(request, error)
 
     def stats(self) -> Stats:
-        scheduler, runner, adapters = self._scheduler, self.runner, self.adapters
+        scheduler, runner = self._scheduler, self.runner
         return Stats(
             steps=self._steps,
             computed_tokens=self._computed_tokens,
@@ -110,21 +106,16 @@ class Engine:
             free_blocks=scheduler.pool.available,
             drafted_tokens=self._guessing.drafted,
             accepted_tokens=self._guessing.accepted,
-            adapter_loads=adapters.loads if adapters else 0,
-            adapter_evictions=adapters.near.evictions if adapters else 0,
-            total_adapter_pages=adapters.near.size if adapters else 0,
-            free_adapter_pages=adapters.near.size - adapters.near.pinned_pages if adapters else 0,
+            **self.adapters.counts()._asdict(),
         )
 
     def close(self) -> None:
         with ExitStack() as steps:
             steps.callback(self._device.close)
             steps.callback(self.runner.close)
-            if self.adapters:
-                self.adapters.close()
+            self.adapters.close()
 
     def _start_loaded(self) -> None:
-        assert self.adapters
         for adapter, error in self.adapters.finish_loads().items():
             for request in [request for request in self._loading if request.adapter == adapter]:
                 del self._loading[request]
@@ -135,9 +126,10 @@ class Engine:
     def _schedule(self) -> list[Chunk]:
         scheduler = self._scheduler
         try:
-            chunks = scheduler.schedule()
+            if not (chunks := scheduler.schedule()):
+                self.adapters.wait()
         except Exception as error:  # Only moving an adapter for the head of the queue touches the device.
-            self._fail([self._owners[next(iter(scheduler.waiting))]], error)
+            self._fail([self._owners[sequence] for sequence in itertools.islice(scheduler.waiting, 1)], error)
             return []
         try:
             while scheduler.copies:
@@ -201,8 +193,7 @@ class Engine:
             del self._owners[sequence]
             pages += self._scheduler.remove(sequence, spoiled=error is not None)
         self._loading.pop(request, None)
-        if self.adapters and request.adapter:
-            self.adapters.let_go(request.adapter)
+        self.adapters.let_go(request.adapter)
         request.finish(error)
         return pages
 

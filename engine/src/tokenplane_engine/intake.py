@@ -17,9 +17,9 @@ from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.loading.generation_config import GenerationConfig
 from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, beam_widths, check_vocabulary, lm_heads
 from tokenplane_engine.prompt_embeddings import read_embedded
-from tokenplane_engine.prompts import PromptEncoder, PromptLike, as_prompt
+from tokenplane_engine.prompts import PromptEncoder, PromptLike, as_prompt, has_tokens
 from tokenplane_engine.request import Outbox, Request
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.shapes import Path
@@ -55,16 +55,16 @@ class Intake:
         if not isinstance(params, SamplingParams | None):
             raise InvalidInputError(f"params must be a SamplingParams, not {params!r:.40}")
         prompt, params = as_prompt(given), self.generation.complete(params or SamplingParams())
-        params.check_vocabulary(self.encoder.vocab_size)
+        check_vocabulary(params, self.encoder.vocab_size)
         adapter = None if lora is None else self.adapters.read(lora)
-        self.heads.check_bound(params.lm_heads)
-        checks.require(prompt.has_tokens or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
+        self.heads.check_bound(lm_heads(params))
+        checks.require(has_tokens(prompt) or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
         tokens = self.encoder.encode(prompt)
         embedded = read_embedded(prompt, len(tokens), self.config)
-        sequence = Sequence(tokens, prompt.cache_salt, adapter, embedded, params.lm_heads)
+        sequence = Sequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
         pieces = Outbox(notify)
         strategy = self._strategy(
-            sequence, params, pieces.put if streamed else None, 0 if prompt.has_tokens else len(tokens)
+            sequence, params, pieces.put if streamed else None, 0 if has_tokens(prompt) else len(tokens)
         )
         return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
 
@@ -90,7 +90,7 @@ class Intake:
             Detokenizer, encoder.tokenizer, sequence.tokens[placeholders:], params.shown_token_ids
         )
         shared: dict[str, Any] = {"stops": stops, "max_length": max_length, "emit": emit}
-        if params.beam_widths:
+        if beam_widths(params):
             return BeamSearch(sequence, params, sampler=sampler(index=0), detokenizer=detokenizer, **shared)
         sequences = [sequence, *(sequence.branch() for _ in range(1, params.n))]
         return Sampling(

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import attrs
@@ -26,10 +27,12 @@ from tokenplane import (
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.assembly import assemble
 from tokenplane_engine.building.limits import BasicKernelsOnly, settings_within
+from tokenplane_engine.engine import Engine
 from tokenplane_engine.intake import Intake, Lora
 from tokenplane_engine.loading.generation_config import read_generation_config
 from tokenplane_engine.loading.model_files import read_model
 from tokenplane_engine.loading.source import find_engine, find_model
+from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batch
@@ -92,12 +95,11 @@ class LLM:
             self.device = guard.enter_context(
                 open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
             )
-            self._folder = find_model(model)
-            files = read_model(self._folder)
-            self._config = config = files.config
-            self.tokenizer = Tokenizer(self._folder)
-            generation = read_generation_config(self._folder, self.tokenizer.eos_id)
-            self._engine = assemble(self.device, files, self.tokenizer, settings)
+            files = read_model(find_model(model))
+            config, tokenizer = files.config, Tokenizer(files.folder)
+            generation = read_generation_config(files.folder, tokenizer.eos_id)
+            self._engine = assemble(self.device, files, tokenizer, settings)
+            self._internals = Internals(files.folder, config, tokenizer, self._engine)
             guard.pop_all()
         cache = self._engine.cache
         self.backend = self.device.name
@@ -108,11 +110,10 @@ class LLM:
         """The cache's configuration, resolved."""
         self.page_layout = cache.layout
         self.lm_head_shape = self._engine.heads.shape
-        adapters = self._engine.adapters
-        self.lora_cache = (adapters.host.config, adapters.near.config) if adapters else ()
+        self.lora_cache = self._engine.adapters.tiers
         """The host and the device tier of the adapter cache, resolved."""
         encoder = PromptEncoder(
-            tokenizer=self.tokenizer,
+            tokenizer=tokenizer,
             vocab_size=config.vocab_size,
             max_model_len=self.max_model_len,
             pool_tokens=cache.capacity,
@@ -197,7 +198,7 @@ class LLM:
     ) -> Prompt:
         """A conversation in the model's chat template, for `stream` or `submit`."""
         checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
-        text = self.chat_template.render(messages, tools, chat_template_kwargs or {})
+        text = self._internals.chat_template.render(messages, tools, chat_template_kwargs or {})
         return Prompt(text=text, add_special_tokens=False)
 
     def submit(
@@ -261,6 +262,20 @@ class LLM:
     def _cancel(self, request: Request) -> None:
         # A handle holds this bound method, and so keeps the engine open.
         self._worker.cancel([request])
+
+
+class Internals:
+    """What the server and the benchmarks need of an `LLM`, and its users are not promised."""
+
+    def __init__(self, folder: Path, config: ModelConfig, tokenizer: Tokenizer, engine: Engine) -> None:
+        self.config = config
+        self.tokenizer = tokenizer
+        self.engine = engine
+        self._folder = folder
+
+    @staticmethod
+    def of(llm: LLM) -> Internals:
+        return llm._internals
 
     @cached_property
     def chat_template(self) -> ChatTemplate:

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.llm import LLM, Loras
+from tokenplane_engine.llm import LLM, Internals, Loras
 from tokenplane_engine.loading.tensors import HEAD
 from tokenplane_engine.loading.weights import parameter_count
 from tokenplane_engine.models.decoder import Decoder
@@ -84,4 +84,4 @@ def prefill_flops(llm: LLM, tokens: int) -> int:
 
 
 def _model(llm: LLM) -> Decoder:
-    return cast(Decoder, llm._engine.runner.model)
+    return cast(Decoder, Internals.of(llm).engine.runner.model)

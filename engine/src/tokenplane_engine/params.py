@@ -132,31 +132,31 @@ class SamplingParams:
             raise InvalidInputError(f"ignore_eos cannot be set with {structured[0]}: only the end can follow a match")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
-        for name in ("temperature", "top_k", "top_p", "min_p", "n") if self.beam_widths else ():
+        for name in ("temperature", "top_k", "top_p", "min_p", "n") if beam_widths(self) else ():
             if getattr(self, name) not in ((None, 0) if name in ("temperature", "top_k", "min_p") else (None, 1)):
                 raise InvalidInputError(f"{name} cannot be set with beam_width: beam search does not sample")
 
-    @property
-    def beam_widths(self) -> tuple[int, ...]:
-        """The width of each step. Empty if this is no beam search."""
-        widths = self.beam_width if isinstance(self.beam_width, tuple) else (self.beam_width,)
-        return widths if max(widths) > 1 else ()
 
-    @property
-    def lm_heads(self) -> tuple[int, ...]:
-        return (
-            ()
-            if self.lm_head is None
-            else tuple(self.lm_head)
-            if isinstance(self.lm_head, Sequence)
-            else (self.lm_head,)
-        )
+def beam_widths(params: SamplingParams) -> tuple[int, ...]:
+    """The width of each step. Empty if this is no beam search."""
+    widths = _each_step(params.beam_width)
+    return widths if max(widths) > 1 else ()
 
-    def check_vocabulary(self, size: int) -> None:
-        """Refuse the settings that a vocabulary of `size` tokens cannot meet."""
-        for name in ("stop_token_ids", "shown_token_ids", "logit_bias"):
-            if (largest := max(getattr(self, name) or (), default=0)) >= size:
-                raise InvalidInputError(f"{name} holds token {largest}, outside the vocabulary of {size}")
-        for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
-            if (count or 0) > size:
-                raise InvalidInputError(f"{name} {count} is more than the vocabulary of {size}")
+
+def lm_heads(params: SamplingParams) -> tuple[int, ...]:
+    """The head of each step. Empty if it is the model's own."""
+    return () if params.lm_head is None else _each_step(params.lm_head)
+
+
+def check_vocabulary(params: SamplingParams, size: int) -> None:
+    """Refuse the settings that a vocabulary of `size` tokens cannot meet."""
+    for name in ("stop_token_ids", "shown_token_ids", "logit_bias"):
+        if (largest := max(getattr(params, name) or (), default=0)) >= size:
+            raise InvalidInputError(f"{name} holds token {largest}, outside the vocabulary of {size}")
+    for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if (count or 0) > size:
+            raise InvalidInputError(f"{name} {count} is more than the vocabulary of {size}")
+
+
+def _each_step(given: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(given) if isinstance(given, Sequence) else (given,)

@@ -65,12 +65,12 @@ class Prompt:
         checks.require(given < 2, "a Prompt takes either text or token_ids, not both")
         checks.require(given or self.embedding_mask is None, "embedding_mask needs text or token_ids")
 
-    @property
-    def has_tokens(self) -> bool:
-        return self.text is not None or self.token_ids is not None
-
 
 PromptLike: TypeAlias = str | Sequence[int] | Prompt
+
+
+def has_tokens(prompt: Prompt) -> bool:
+    return prompt.text is not None or prompt.token_ids is not None
 
 
 def as_prompt(prompt: Any) -> Prompt:
@@ -99,7 +99,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A prompt that is only embeddings has a 0 for each row."""
-        ids: Any = prompt.token_ids if prompt.has_tokens else [0] * len(prompt.embeddings)
+        ids: Any = prompt.token_ids if has_tokens(prompt) else [0] * len(prompt.embeddings)
         if prompt.text is not None:
             if len(prompt.text) > self.max_model_len * MAX_CHARACTERS_PER_TOKEN:
                 raise InvalidInputError(

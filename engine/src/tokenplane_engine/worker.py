@@ -1,6 +1,7 @@
 """The thread that runs the engine. Ctrl-C only reaches the main thread, so it never cuts a step in half."""
 
 import atexit
+import logging
 import os
 import queue
 import threading
@@ -15,6 +16,8 @@ from tokenplane_engine.request import Request
 _TICK_SECONDS = 0.25
 _CLOSING_SECONDS = 10
 """How long a device that has failed may take to close."""
+
+log = logging.getLogger("tokenplane")
 
 
 class Worker:
@@ -123,4 +126,7 @@ class Worker:
             engine.abandon(reason)
         finally:
             self._ended.set()
-            engine.close()
+            try:
+                engine.close()
+            except Exception as error:  # All else has been released, and no caller is left to tell.
+                log.warning("%s", as_tokenplane_error(error, "the device did not close cleanly"))

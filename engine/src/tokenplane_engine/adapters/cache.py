@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 import numpy as np
 
 from tokenplane import Array, BufferSpec, Device, Event, LoraCacheConfig, OutOfMemoryError, Purpose, kernels
+from tokenplane_engine.adapters.holding import NO_ADAPTER, AdapterCounts, Adapters
 from tokenplane_engine.adapters.layout import PageFormat, Placement, plan_tiers
 from tokenplane_engine.adapters.peft import Adapter
 from tokenplane_engine.adapters.tier import Tier
@@ -15,11 +16,8 @@ from tokenplane_engine.adapters.tier import Tier
 _PATIENCE = 0.01  # Seconds that an engine with nothing to run waits for a file, before it looks for commands.
 
 
-class AdapterCache:
-    """Only the engine's thread calls it. Files are read on a thread of its own.
-
-    A request `hold`s its adapter on the host from start to end, and a running sequence `acquire`s it on the device.
-    """
+class AdapterCache(Adapters):
+    """Only the engine's thread calls it. Files are read on a thread of its own."""
 
     def __init__(
         self,
@@ -33,7 +31,8 @@ class AdapterCache:
         self._format, host, near = plan_tiers(device, given, list(map(sum, modules.values())), max_rank, max_sequences)
         self.host = Tier(device, host, self._format, "host")
         self.near = Tier(device, near, self._format, "device")
-        self.loads = 0
+        self.tiers = (host.config, near.config)
+        self._loads = 0
         # An adapter's row in each table is the number of its first page.
         table = functools.partial(BufferSpec, shape=(self.near.size, len(modules)), purpose=Purpose.INPUT)
         every_slot = range(self.near.size * self._format.slots_per_page)
@@ -53,8 +52,9 @@ class AdapterCache:
 
     # The host tier
 
-    def hold(self, adapter: Adapter) -> bool:
-        """Pin an adapter on the host. False if it is not there yet: `finish_loads` will name it."""
+    def hold(self, adapter: Adapter | None) -> bool:
+        if adapter is None:
+            return True
         placement = self._placement(adapter)
         if not self.host.has_room(adapter, len(placement.used)):
             raise OutOfMemoryError(
@@ -66,13 +66,14 @@ class AdapterCache:
             self._reading[adapter] = self._reader.submit(self._format.pack, adapter, placement)
         return adapter in self.host.pages
 
-    def let_go(self, adapter: Adapter) -> None:
+    def let_go(self, adapter: Adapter | None) -> None:
+        if adapter is None:
+            return
         self.host.unpin(adapter, len(self._placement(adapter).used))
         if not self.host.is_pinned(adapter) and adapter in self._reading:
             self._reading.pop(adapter).cancel()
 
     def finish_loads(self) -> dict[Adapter, Exception | None]:
-        """Store the adapters whose files have been read. Returns them, each with its error if it failed."""
         outcomes: dict[Adapter, Exception | None] = {}
         for adapter in list(itertools.takewhile(lambda adapter: self._reading[adapter].done(), self._reading)):
             try:
@@ -92,12 +93,13 @@ class AdapterCache:
         except BaseException:
             self.host.drop(adapter)
             raise
-        self.loads += 1
+        self._loads += 1
 
     # The device tier
 
-    def acquire(self, adapter: Adapter) -> int | None:
-        """Pin a held adapter on the device and return its row, or return None while it waits for pages or a copy."""
+    def acquire(self, adapter: Adapter | None) -> int | None:
+        if adapter is None:
+            return NO_ADAPTER
         placement = self._placement(adapter)
         if not self.near.has_room(adapter, len(placement.used)):
             return None
@@ -114,15 +116,18 @@ class AdapterCache:
         self.near.pin(adapter, len(placement.used))
         return self.near.pages[adapter][0]
 
-    def release(self, adapter: Adapter) -> None:
-        self.near.unpin(adapter, len(self._placement(adapter).used))
+    def release(self, adapter: Adapter | None) -> None:
+        if adapter is not None:
+            self.near.unpin(adapter, len(self._placement(adapter).used))
 
     def wait(self) -> None:
-        """For an engine with nothing to run: block briefly, until an adapter may have arrived."""
         if self._copying:
             self._finish_copies()
         elif self._reading:
             wait(self._reading.values(), _PATIENCE, FIRST_COMPLETED)
+
+    def counts(self) -> AdapterCounts:
+        return AdapterCounts(self._loads, self.near.evictions, self.near.size, self.near.size - self.near.pinned_pages)
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
@@ -144,8 +149,13 @@ class AdapterCache:
     def _finish_copies(self) -> None:
         """An eviction must not hand out pages that a copy still uses."""
         while self._copying:
-            for event in self._copying.popitem()[1]:
-                self._device.wait(event)
+            adapter, events = self._copying.popitem()
+            try:
+                for event in events:
+                    self._device.wait(event)
+            except BaseException:
+                self.near.drop(adapter)  # Its pages may hold anything.
+                raise
 
 
 def _place(format: PageFormat, adapter: Adapter) -> Placement:

@@ -31,10 +31,6 @@ class Tier:
         self._pins: Counter[Hashable] = Counter()
         self._grow(0 if plan.on_demand else self.size)
 
-    @property
-    def used_pages(self) -> int:
-        return self._allocated_pages - len(self._free)
-
     def is_pinned(self, owner: Hashable) -> bool:
         return owner in self._pins
 
@@ -64,7 +60,7 @@ class Tier:
         return self.pages[owner]
 
     def drop(self, owner: Hashable) -> None:
-        self._free += reversed(self.pages.pop(owner))
+        self._free += reversed(self.pages.pop(owner, []))
 
     def locate(self, page: int) -> tuple[Buffer, int]:
         """A page's block, and its first slot there."""

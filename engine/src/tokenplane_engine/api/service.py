@@ -16,7 +16,7 @@ from tokenplane_engine.api.chat import ChatJob
 from tokenplane_engine.api.completions import CompletionJob
 from tokenplane_engine.api.errors import ApiError, as_api_error
 from tokenplane_engine.api.schema import ChatBody, CompletionBody, read_body
-from tokenplane_engine.llm import LLM
+from tokenplane_engine.llm import LLM, Internals
 from tokenplane_engine.loading.source import find_files
 from tokenplane_engine.params import SamplingParams
 
@@ -87,13 +87,13 @@ class Service:
             raise ApiError(404, f"there is no route {route!r:.80}: use {' or '.join(ROUTES)}", code="unknown_url")
         llm, checked = self.llm, read_body(BODIES[route], body)
         self.describe(checked.model)
-        handles = []
+        handles, inner = [], Internals.of(llm)
         try:
             job: Job
             if isinstance(checked, ChatBody):
-                job = ChatJob(checked, llm.tokenizer, llm.chat_template)
+                job = ChatJob(checked, inner.tokenizer, inner.chat_template)
             else:
-                job = CompletionJob(checked, llm.tokenizer, llm.max_model_len)
+                job = CompletionJob(checked, inner.tokenizer, llm.max_model_len)
             with ExitStack() as guard:
                 for prompt in job.prompts:
                     handles.append(

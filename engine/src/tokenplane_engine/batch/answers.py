@@ -7,7 +7,9 @@ from typing import Any
 
 import attrs
 
-from tokenplane_engine.api import ApiError, Call, Service
+from tokenplane_engine.api.call import Call
+from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.api.service import Service
 from tokenplane_engine.batch.entries import Entry, Problem
 from tokenplane_engine.batch.records import Record, make_record
 

@@ -9,7 +9,9 @@ from typing import Any
 import attrs
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.api import ROUTES, ApiError, parse_json
+from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.api.schema import parse_json
+from tokenplane_engine.api.service import ROUTES
 from tokenplane_engine.batch.lines import MAX_LINE_BYTES, InputFile
 
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {

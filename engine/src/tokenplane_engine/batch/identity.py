@@ -10,9 +10,9 @@ from typing import Any
 
 import attrs
 
-from tokenplane import InvalidInputError, discovery
+from tokenplane import InvalidInputError, find_backend
 from tokenplane_engine.adapters.peft import CONFIG, WEIGHTS
-from tokenplane_engine.api import ServiceConfig
+from tokenplane_engine.api.service import ServiceConfig
 from tokenplane_engine.loading.source import find_files, find_model
 
 FREE_SETTINGS = frozenset({
@@ -50,7 +50,7 @@ class Identity:
 def name_backend(config: ServiceConfig) -> ServiceConfig:
     """With the backend that "auto" takes on this machine in its place."""
     name, colon, index = config.settings.get("backend", "auto").partition(":")
-    name = discovery.find_backend(name).name if name == "auto" else name
+    name = find_backend(name).name if name == "auto" else name
     return attrs.evolve(config, settings={**config.settings, "backend": name + colon + index})
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.api import Service, ServiceConfig
+from tokenplane_engine.api.service import Service, ServiceConfig
 from tokenplane_engine.batch.answers import answer
 from tokenplane_engine.batch.entries import Entry, read_entries
 from tokenplane_engine.batch.identity import Identity, identify, name_backend

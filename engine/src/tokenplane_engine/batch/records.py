@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from tokenplane_engine.api import ApiError
+from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.batch.entries import Entry, Problem
 
 

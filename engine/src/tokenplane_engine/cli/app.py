@@ -1,6 +1,6 @@
 """The command's entry: its subcommands, and how failures reach the user."""
 
-import importlib.util
+import importlib
 import logging
 import os
 import sys
@@ -32,8 +32,7 @@ def build_app(wanted: str | None) -> typer.Typer:
     )
     app.callback()(lambda: None)  # Or Typer would take a lone command for the whole program.
     for name in [wanted] if wanted in _MODULES else _MODULES:
-        if importlib.util.find_spec(module := f"tokenplane_engine.cli.{_MODULES[name]}"):
-            app.command(name)(getattr(importlib.import_module(module), name))
+        app.command(name)(getattr(importlib.import_module(f"tokenplane_engine.cli.{_MODULES[name]}"), name))
     if wanted not in _MODULES:
         added = importlib_metadata.entry_points(group=COMMANDS)
         for point in added.select(name=wanted) or added:

@@ -23,7 +23,7 @@ def batch(
     ] = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. If it stops, the same command resumes it."""
-    from tokenplane_engine.api import ServiceConfig
+    from tokenplane_engine.api.service import ServiceConfig
     from tokenplane_engine.batch.job import Answerer, answer_here, run_job
 
     checks.require(replicas or ray_address is None, "--ray-address needs --replicas")

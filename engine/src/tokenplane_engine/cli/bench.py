@@ -11,7 +11,7 @@ import typer
 from tokenplane import DeviceLostError, Peaks, TokenplaneError, checks
 from tokenplane_engine import measure
 from tokenplane_engine.cli.options import Model, engine_options
-from tokenplane_engine.llm import LLM
+from tokenplane_engine.llm import LLM, Internals
 
 
 @engine_options
@@ -33,7 +33,7 @@ def bench(
 
 
 def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
-    rng, vocabulary = np.random.default_rng(0), llm._config.vocab_size
+    rng, vocabulary = np.random.default_rng(0), Internals.of(llm).config.vocab_size
     rates: dict[str, list[float]] = {name: [] for name in names}
     skipped: dict[str, str] = {}
     peaks: list[Peaks] = []

@@ -1,6 +1,5 @@
 """`tokenplane serve`."""
 
-import importlib
 import os
 from typing import Annotated, Any
 
@@ -57,8 +56,9 @@ def serve(
     ray_address: Annotated[str | None, _server("A Ray cluster to join.", show_default="a local Ray")] = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
-    from tokenplane_engine.api import ServiceConfig
-    from tokenplane_engine.server import ServerConfig, run_server
+    from tokenplane_engine.api.service import ServiceConfig
+    from tokenplane_engine.server.config import ServerConfig
+    from tokenplane_engine.server.process import run_server
 
     checks.require(ray_address is None or replicas is not None, "--ray-address needs --replicas")
     service = ServiceConfig(model=model, **served)
@@ -74,5 +74,6 @@ def serve(
     if replicas is None:
         run_server(service, server)
     else:
-        cluster = importlib.import_module("tokenplane_engine.cluster.serving")
-        cluster.serve_replicas(service, server, replicas=replicas, address=ray_address)
+        from tokenplane_engine.cluster.serving import serve_replicas
+
+        serve_replicas(service, server, replicas=replicas, address=ray_address)

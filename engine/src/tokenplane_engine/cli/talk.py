@@ -12,7 +12,7 @@ from tokenplane import InvalidInputError, TokenplaneError
 from tokenplane_engine.adapters.peft import largest_rank
 from tokenplane_engine.cli.options import Model, engine_options, sampling_options
 from tokenplane_engine.llm import LLM
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.prompts import PromptLike
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
@@ -88,7 +88,7 @@ def _answer(llm: LLM, prompt: PromptLike, params: SamplingParams, lora: str | No
         print(flush=True)
     output = handle.result().outputs[0]
     count, first = len(output.token_ids), times[0] - start
-    rate = count / first if count == 1 or params.beam_widths else (count - 1) / (times[-1] - times[0])
+    rate = count / first if count == 1 or beam_widths(params) else (count - 1) / (times[-1] - times[0])
     drafted, accepted = (
         getattr(llm.stats(), name) - getattr(before, name) for name in ("drafted_tokens", "accepted_tokens")
     )

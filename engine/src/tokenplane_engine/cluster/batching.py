@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.api import Service
+from tokenplane_engine.api.service import Service
 from tokenplane_engine.batch.answers import answer
 from tokenplane_engine.batch.entries import Entry
 from tokenplane_engine.batch.identity import changed_keys, digest_files

@@ -7,8 +7,8 @@ from typing import Any
 
 import attrs
 
-from tokenplane import InvalidInputError, PluginError, UnsupportedError, discovery, host_threads
-from tokenplane_engine.api import ServiceConfig
+from tokenplane import InvalidInputError, PluginError, UnsupportedError, find_backend, host_threads, inspect_backend
+from tokenplane_engine.api.service import ServiceConfig
 from tokenplane_engine.batch.identity import name_backend
 from tokenplane_engine.cluster.connection import connect
 
@@ -87,7 +87,7 @@ def _declared_device(name: str, *, local: bool) -> tuple[str | None, int]:
     if ":" in name:
         raise InvalidInputError(f"with --replicas Ray chooses the devices: give {name} without its index")
     # A cluster's devices need not be on the machine that runs the command.
-    info = discovery.find_backend(name) if local else discovery.inspect_backend(name)
+    info = find_backend(name) if local else inspect_backend(name)
     if info.backend is None:
         raise PluginError(info.reason if info.state == "missing" else f"backend {name} is broken: {info.reason}")
     if info.backend.cluster_resource is None and info.devices > 1:

@@ -11,9 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenplane_engine.api import Service
+from tokenplane_engine.api.service import Service
 from tokenplane_engine.cluster.placement import Placement
-from tokenplane_engine.server import ServerConfig, create_app
+from tokenplane_engine.server.app import create_app
+from tokenplane_engine.server.config import ServerConfig
 
 _METRICS_SECONDS = 5.0
 

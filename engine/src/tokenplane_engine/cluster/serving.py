@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.api import ServiceConfig
+from tokenplane_engine.api.service import ServiceConfig
 from tokenplane_engine.cluster.connection import last_line, require_ray
 from tokenplane_engine.cluster.placement import place
 from tokenplane_engine.loading.source import find_model
 
 if TYPE_CHECKING:
-    from tokenplane_engine.server import ServerConfig
+    from tokenplane_engine.server.config import ServerConfig
 
 _APPLICATION = "tokenplane"
 _CHECK_SECONDS = 1.0

@@ -10,7 +10,7 @@ from tokenplane_engine.decoding.distribution import likeliest, log_probabilities
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import Sequence
 from tokenplane_engine.text.detokenizer import Detokenizer, StopStrings
@@ -49,7 +49,7 @@ class BeamSearch:
     ) -> None:
         self._sampler = sampler
         self._params = params
-        self._widths = params.beam_widths
+        self._widths = beam_widths(params)
         self._stops = stops
         self._most_tokens = max_length - sequence.prompt_length
         self._detokenizer = detokenizer

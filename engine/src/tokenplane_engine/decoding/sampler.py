@@ -15,7 +15,7 @@ from tokenplane_engine.decoding.distribution import (
     uniforms,
 )
 from tokenplane_engine.decoding.grammar import Constraint
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.tree import Proposal
@@ -51,7 +51,7 @@ class Sampler:
         repeats = params.repetition_penalty not in (None, 1)
         edits = repeats or params.presence_penalty or params.frequency_penalty or params.logit_bias or constraint
         wanted = Path.ARGMAX if self._greedy else Path.TOP_K
-        self.path = wanted if wanted in paths and not edits and not params.beam_widths else Path.LOGITS
+        self.path = wanted if wanted in paths and not edits and not beam_widths(params) else Path.LOGITS
         """What each step must compute."""
         self.wants_random_guesses = not self._greedy and params.seed is None
         """A seeded output must not depend on what was guessed, so it only takes guesses that equal its own draws."""

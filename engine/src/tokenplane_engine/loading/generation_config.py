@@ -8,7 +8,7 @@ import attrs
 from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.models.keys import section
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, beam_widths
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Settings that would change the output, each with the value at which it does nothing.
@@ -28,7 +28,7 @@ class GenerationConfig:
     def complete(self, params: SamplingParams) -> SamplingParams:
         """`params` with the model's own value wherever it has None."""
         own = {name: getattr(self.defaults, name) for name in _SETTINGS if getattr(params, name) is None}
-        if params.beam_widths:
+        if beam_widths(params):
             own = {name: value for name, value in own.items() if name == "repetition_penalty"}
         elif own.get("temperature", 0) is None:
             # The model does not sample by itself, so only a request that asks for randomness gets it.

@@ -10,6 +10,9 @@ from tokenplane_engine.models import keys
 from tokenplane_engine.models.hybrid_config import ATTENTION, RECURRENT, RecurrentConfig, read_gated_delta, read_mamba
 from tokenplane_engine.models.rope import RopeConfig, read_rope
 
+MAX_POSITIONS = 1 << 24
+"""Past it, float32 rotary angles no longer tell positions apart."""
+
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 # What transformers takes for a key that is absent. The sizes have defaults there too; here they are required.
@@ -140,6 +143,9 @@ def _parse(raw: keys.Raw) -> ModelConfig:
     kv_heads = keys.size(raw, "num_key_value_heads", heads)
     head_size = keys.size(raw, "head_dim", hidden // heads)
     max_length, vocabulary = keys.size(raw, "max_position_embeddings"), keys.size(raw, "vocab_size")
+    checks.require(
+        max_length <= MAX_POSITIONS, f"max_position_embeddings {max_length} is above the limit of {MAX_POSITIONS}"
+    )
     checks.require(heads % kv_heads == 0, f"num_key_value_heads {kv_heads} must divide num_attention_heads {heads}")
     reduced = keys.size(raw, "reduced_vocab_size") if raw.get("reduced_vocab_size") else None
     checks.require((reduced or 0) <= vocabulary, f"reduced_vocab_size {reduced} is above vocab_size {vocabulary}")

@@ -35,11 +35,3 @@ class Llama(Decoder):
             if index < config.deepstack:
                 ops.add_deepstack(index, update)
         return self._logits(ops, hidden, update)
-
-
-tensor_shapes = Llama.tensor_shapes
-
-
-def projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    shapes = tensor_shapes(config).items()
-    return {name.removesuffix(".weight"): (s[1], s[0]) for name, s in shapes if name.endswith("_proj.weight")}

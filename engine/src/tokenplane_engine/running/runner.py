@@ -105,11 +105,7 @@ class Runner:
 
     def warm_up(self, config: WarmupConfig) -> None:
         """Run and trace the shapes that `config` names. Every row is padding, so no page or state is written."""
-        prefill = self._shapes.prefill(config)
-        decode, long = [*self._shapes.decode, *self._shapes.also_warm], list(prefill)
-        if self.model.config.deepstack:
-            decode += (shape._replace(feed=Feed.SHIFTED) for shape in self._shapes.decode)
-            long += (shape._replace(feed=Feed.EMBEDDINGS) for shape in prefill)
+        decode, long = self._shapes.warm(config)
         decode_paths = [Path.LOGITS, Path.ARGMAX, *[Path.TOP_K] * config.include_decode_top_k]
         prefill_paths = [Path.LOGITS, Path.TOP_K if Path.TOP_K in self.paths else Path.ARGMAX]
         keys = [(shape, path) for shape in decode for path in decode_paths if path in self.paths]
@@ -128,7 +124,7 @@ class Runner:
         for _, _, program in steps.values():
             if program.traced and program.trace is None:
                 program.capture()
-        self._shapes.preferred.update(prefill)
+        self._shapes.preferred.update(self._shapes.prefill(config))
 
     def check_kernels(self) -> None:
         """With fallbacks off, refuse a model that needs one now, and not in its first request."""

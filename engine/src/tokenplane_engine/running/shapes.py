@@ -49,8 +49,17 @@ class Shape(NamedTuple):
 
 class Shapes:
     def __init__(
-        self, capabilities: Capabilities, backend: str, max_sequences: int, max_rows: int, verified_rows: int
+        self,
+        capabilities: Capabilities,
+        backend: str,
+        max_sequences: int,
+        max_rows: int,
+        verified_rows: int,
+        *,
+        embedded: bool,
     ) -> None:
+        """If prompts are usually `embedded`, a warm-up covers their steps too."""
+        self._embedded = embedded
         self.mixed = capabilities.mixed_steps
         self._default_lengths = capabilities.prefill_lengths or (128,)
         self._alignment = alignment = capabilities.chunk_alignment
@@ -92,6 +101,14 @@ class Shapes:
         """The shape of a step of `count` sequences, whose tokens and guesses are so many `rows`."""
         shape = self._prefill(count, rows)
         return shape._replace(outputs=min(shape.rows, self._max_outputs), guesses=guesses)
+
+    def warm(self, config: WarmupConfig) -> tuple[list[Shape], list[Shape]]:
+        """The short steps and the prefills that a warm-up runs."""
+        short, long = [*self.decode, *self.also_warm], self.prefill(config)
+        if self._embedded:
+            short += [shape._replace(feed=Feed.SHIFTED) for shape in self.decode]
+            long += [shape._replace(feed=Feed.EMBEDDINGS) for shape in long]
+        return short, long
 
     def prefill(self, config: WarmupConfig) -> list[Shape]:
         """The shapes that a warm-up names, cut to the engine's limits."""

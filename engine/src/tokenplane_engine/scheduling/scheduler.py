@@ -5,16 +5,13 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
+from tokenplane_engine.adapters.holding import Adapters
 from tokenplane_engine.scheduling.pages import PagePool
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.scheduling.state_slots import StateSlots
-
-if TYPE_CHECKING:
-    from tokenplane_engine.adapters.peft import Adapter
 
 
 @attrs.frozen(kw_only=True)
@@ -26,12 +23,6 @@ class StepLimits:
     alignment: int = 1
     prefill_fits: Callable[[int, int], bool] | None = None
     """None if a step may mix prefill and decode. Else: whether so many chunks, padded to a length, fit one."""
-
-
-class AdapterPages(Protocol):
-    def acquire(self, adapter: Adapter) -> int | None: ...
-
-    def release(self, adapter: Adapter) -> None: ...
 
 
 class Scheduler:
@@ -49,7 +40,7 @@ class Scheduler:
         limits: StepLimits,
         *,
         prefix_caching: bool,
-        adapters: AdapterPages | None = None,
+        adapters: Adapters,
         recomputed_tokens: int = 0,
     ) -> None:
         """The pages of the last `recomputed_tokens` of a prefix hit are not shared."""
@@ -78,8 +69,7 @@ class Scheduler:
             return []
         self.running.remove(sequence)
         self.states.release(sequence)
-        if self._adapters and sequence.adapter:
-            self._adapters.release(sequence.adapter)
+        self._adapters.release(sequence.adapter)
         pages, sequence.pages, sequence.computed, sequence.drafted = sequence.pages, [], 0, 0
         for page in pages if spoiled else ():
             self.pool.forget(page)
@@ -204,12 +194,9 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, shared: list[int], count: int) -> bool:
         """Give a sequence its adapter, the `shared` pages and `count` new ones, or nothing."""
-        if not self.pool.can_claim(shared, count):
+        if not self.pool.can_claim(shared, count) or (row := self._adapters.acquire(sequence.adapter)) is None:
             return False
-        if self._adapters and sequence.adapter:
-            if (row := self._adapters.acquire(sequence.adapter)) is None:
-                return False
-            sequence.adapter_row = row
+        sequence.adapter_row = row
         sequence.pages = self.pool.claim(shared, count) or []
         return True
 

@@ -1,12 +1,9 @@
 """The API over HTTP. It needs the extra `serve`."""
 
+import importlib.util
+
 from tokenplane import UnsupportedError
 
-try:
-    from tokenplane_engine.server.app import create_app
-    from tokenplane_engine.server.config import ServerConfig
-    from tokenplane_engine.server.process import run_server
-except ModuleNotFoundError as error:
-    raise UnsupportedError(f"the server needs {error.name}: install tokenplane[serve]") from error
-
-__all__ = ["ServerConfig", "create_app", "run_server"]
+for _package in ("fastapi", "prometheus_client", "uvicorn"):
+    if importlib.util.find_spec(_package) is None:
+        raise UnsupportedError(f"the server needs {_package}: install tokenplane[serve]")

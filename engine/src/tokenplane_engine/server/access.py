@@ -5,7 +5,7 @@ import hmac
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenplane_engine.api import ApiError
+from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.server.metrics import Metrics
 from tokenplane_engine.server.responses import error_response
 

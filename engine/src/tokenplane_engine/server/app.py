@@ -9,8 +9,8 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.api import ApiError, Service
-from tokenplane_engine.api.service import BODIES
+from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.api.service import BODIES, Service
 from tokenplane_engine.server.access import RequireKey
 from tokenplane_engine.server.config import ServerConfig
 from tokenplane_engine.server.exchange import Exchange

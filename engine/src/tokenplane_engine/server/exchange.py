@@ -7,7 +7,9 @@ from contextlib import suppress
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenplane_engine.api import ApiError, Call, Service
+from tokenplane_engine.api.call import Call
+from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.api.service import Service
 from tokenplane_engine.server.flights import Flight, Flights
 from tokenplane_engine.server.metrics import Metrics
 from tokenplane_engine.server.responses import LAST_EVENT, error_response, events, json_response

@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenplane_engine.api import ApiError, Call, Service, parse_json
+from tokenplane_engine.api.call import Call
+from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.api.schema import parse_json
+from tokenplane_engine.api.service import Service
 
 _GATHER_SECONDS = 0.005
 _MOST_GATHER_SECONDS = 0.1

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 import uvicorn
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.api import Service, ServiceConfig
+from tokenplane_engine.api.service import Service, ServiceConfig
 from tokenplane_engine.server.app import create_app
 from tokenplane_engine.server.config import ServerConfig
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from tokenplane_engine.api import ApiError
+from tokenplane_engine.api.errors import ApiError
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}

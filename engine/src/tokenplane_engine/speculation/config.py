@@ -16,7 +16,7 @@ TREE_METHODS = ("medusa", "eagle3", "redrafter")
 
 _SHARED = ("method", "num_speculative_tokens", "adaptive")
 # Each method's default depth, and its own options.
-_METHODS = {
+METHODS = {
     "ngram": (10, ("prompt_lookup_min", "prompt_lookup_max")),
     "draft": (6, ("model",)),
     "medusa": (MAX_DEPTH, ("model", "tree", "max_verify_tree_size")),
@@ -68,9 +68,9 @@ def read_speculative(given: Any) -> SpeculativeConfig | None:
     if given == {"method": "none"}:
         return None
     method = given.get("method")
-    if not isinstance(method, str) or method not in _METHODS:
-        raise InvalidInputError(f"speculative: method must be one of {', '.join(_METHODS)}, not {method!r:.40}")
-    depth, own = _METHODS[method]
+    if not isinstance(method, str) or method not in METHODS:
+        raise InvalidInputError(f"speculative: method must be one of {', '.join(METHODS)}, not {method!r:.40}")
+    depth, own = METHODS[method]
     if unknown := [key for key in given if key not in (*_SHARED, *own)]:
         raise InvalidInputError(f"speculative: {method} takes {', '.join(_SHARED[1:] + own)}, but not {unknown[0]}")
     checks.require("model" not in own or given.get("model"), f"speculative: {method} needs a model")

@@ -105,6 +105,16 @@ class CpuBackend(tp.Backend):
         return storage.read(start, stop)
 
     @hookimpl
+    def copy(self, source: tp.Buffer, target: tp.Buffer, count: int) -> bool | None:
+        """A whole matrix moves as it is packed. The rest is as fast through core's read and write."""
+        if not (isinstance(source.handle, Panels) and isinstance(target.handle, Panels)):
+            return None
+        if not source.shape[0] == target.shape[0] == count:
+            return None
+        target.handle.copy_from(source.handle)
+        return True
+
+    @hookimpl
     def memory_info(self) -> tp.MemoryInfo:
         return tp.MemoryInfo(total=self._total, free=self._total - self._used)
 

@@ -55,6 +55,9 @@ class Panels:
         self._move("unpack", 0, rows, scales)
         return QuantizedArray(format=format, values=rows, scales=scales)
 
+    def copy_from(self, other: "Panels") -> None:
+        self._bytes[:] = other._bytes
+
     def _move(self, direction: str, start: int, rows: Array, scales: Array | None = None) -> None:
         with closing(Program(self._pool)) as program:
             addresses = rows.ctypes.data, None if scales is None else scales.ctypes.data
