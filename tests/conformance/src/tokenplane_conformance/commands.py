@@ -36,6 +36,9 @@ def conform(
         bool, typer.Option("--in-process", help="For a debugger. A crash or a hang then ends the run.")
     ] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Print the ids of the selected tests.")] = False,
+    stored: Annotated[
+        Path | None, typer.Option("--open", help="Run nothing: show and judge this report.", metavar="FILE")
+    ] = None,
 ) -> None:
     """Test a backend against the contract.
 
@@ -49,6 +52,10 @@ def conform(
     try:
         if list_only:
             raise typer.Exit(running.list_tests(context.args))
+        if stored:
+            for_a_run = (backend, backend_option, report, junit, known_failures, stand_in, context.args)
+            checks.require(not any(for_a_run), "--open runs nothing, so it takes only --html and --require")
+            raise typer.Exit(running.reopen(stored, html_path=html, requirements=require or ()))
         checks.require(backend not in (None, "", "auto"), "give --backend NAME: `tokenplane backends` lists them")
         options = parse_pairs("--backend-option", backend_option)
         status = running.conform(

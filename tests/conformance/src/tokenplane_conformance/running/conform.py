@@ -11,6 +11,7 @@ from tokenplane import InvalidInputError, checks
 from tokenplane_conformance.destinations import check_writable
 from tokenplane_conformance.reporting.page import render_page
 from tokenplane_conformance.reporting.report import Report, build_report
+from tokenplane_conformance.reporting.stored import read_report
 from tokenplane_conformance.reporting.terminal import summary
 from tokenplane_conformance.running.catalogue import FEATURES, selects
 from tokenplane_conformance.running.known_failures import read_known_failures
@@ -74,16 +75,29 @@ def conform(
     report = build_report(target, opening, session.cases, session.outcomes, session.is_known)
     if report_path:
         report_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-    if html_path:
-        html_path.write_text(render_page(report), encoding="utf-8")
-    print(summary(report))
+    _show(report, html_path)
     _warn_of_stale_entries(known_failures, report)
-    if opening.state != "usable":
-        return Exit.NO_DEVICE if opening.state == "unavailable" else Exit.FAILED
     return Exit.INTERRUPTED if session.interrupted else _judge(report, required)
 
 
+def reopen(path: Path, *, html_path: Path | None, requirements: Sequence[str]) -> Exit:
+    """Show and judge a stored report, as its run did."""
+    required, report = _parse_requirements(requirements), read_report(path)
+    if html_path:
+        check_writable(html_path)
+    _show(report, html_path)
+    return _judge(report, required)
+
+
+def _show(report: Report, html_path: Path | None) -> None:
+    if html_path:
+        html_path.write_text(render_page(report), encoding="utf-8")
+    print(summary(report))
+
+
 def _judge(report: Report, required: dict[str, str]) -> Exit:
+    if report["state"] != "usable":
+        return Exit.NO_DEVICE if report["state"] == "unavailable" else Exit.FAILED
     counts = report["counts"]
     if counts["failed"] > report["known_failures"]:
         return Exit.FAILED
@@ -91,7 +105,7 @@ def _judge(report: Report, required: dict[str, str]) -> Exit:
         return Exit.NOTHING_RUN
     status = Exit.OK
     for feature, wanted in required.items():
-        verdict = report["features"][feature]["verdict"]
+        verdict = report["features"].get(feature, {}).get("verdict")  # An older report may not know the feature set.
         if verdict not in _MEETS[wanted]:
             print(f"error: {feature} is required to be {wanted}, and is {verdict or 'not judged'}", file=sys.stderr)
             status = Exit.REQUIREMENT_NOT_MET
