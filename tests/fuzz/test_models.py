@@ -1,0 +1,71 @@
+"""Model folders, adapters and drafters. The ONNX fuzzer is beside that import's other tests."""
+
+import pytest
+import torch
+
+from tests.engine import tiny_drafters as toy
+from tests.engine.tiny_adapters import save_adapter
+from tests.engine.tiny_models import HYBRIDS, greedy, oracle, save_model
+from tests.fuzz.mutations import fuzz
+from tokenplane_engine import LLM, SamplingParams
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "beta_fast": 32.0, "mscale": 1, "mscale_all_dim": 1}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    "qwen3": {"head_dim": 16, "use_sliding_window": True, "max_window_layers": 1, "rope_parameters": YARN},
+    **{family: {} for family in HYBRIDS},
+}
+MODEL_KEYS = [
+    "rope_scaling", "rope_theta", "text_config", "vision_config", "quantization_config", "reduced_vocab_size",
+    "num_experts", "sliding_window", "layer_types", "partial_rotary_factor", "tokenplane_engine",
+]  # fmt: skip
+SAMPLING_KEYS = ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_beams"]
+
+
+def talk(folder, **settings):
+    with LLM(folder, backend="cpu", threads=1, **settings) as llm:
+        llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=3))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_models_configuration(family, count, tmp_path):
+    folder = save_model(tmp_path, family, **FAMILIES[family])
+    assert len(fuzz(folder / "config.json", lambda: talk(folder), 2 * count, more_keys=MODEL_KEYS)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("generation_config.json", SAMPLING_KEYS),
+        ("tokenizer.json", []),
+        ("tokenizer_config.json", ["pad_token"]),
+        ("model.safetensors.index.json", []),
+        ("model-00001-of-00002.safetensors", []),
+    ],
+)
+def test_a_models_other_files(name, keys, count, tmp_path):
+    folder = save_model(tmp_path, shard="500KB")
+    assert fuzz(folder / name, lambda: talk(folder), count, more_keys=keys).total() == count
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter(name, count, tmp_path):
+    model = save_model(tmp_path / "model")
+    options = {"rank_pattern": {"q_proj": 4}, "alpha_pattern": {"v_proj": 2}, "layers_to_transform": [0, 1]}
+    adapter = save_adapter(model, tmp_path / "adapter", layers_pattern="layers", **options)
+    with LLM(model, backend="cpu", threads=1, max_lora_rank=8) as llm:
+        assert fuzz(adapter / name, lambda: llm.generate("Hi", greedy(2), lora=adapter), count)["refused"]
+        assert llm.stats().free_adapter_pages == llm.stats().total_adapter_pages
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize("method", ["medusa", "eagle3", "redrafter"])
+def test_a_drafter(method, name, count, tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=toy.LAYERS, **toy.SHAPE)
+    torch.manual_seed(0)
+    embedding = oracle(model).model.embed_tokens
+    drafter = {"medusa": toy.Medusa(), "eagle3": toy.Eagle3(embedding), "redrafter": toy.ReDrafter(embedding)}[method]
+    speculative = {"method": method, "model": toy.save(drafter, tmp_path, drafter.config), "adaptive": False}
+    keys = ["hidden_size", "vocab_size", "max_position_embeddings", "rope_theta", "head_dim", "target_hidden_size"]
+    assert fuzz(tmp_path / name, lambda: talk(model, speculative=speculative), count // 2, more_keys=keys)["refused"]
