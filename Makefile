@@ -10,10 +10,11 @@ INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard plugins/cpu/native/*.cpp plugins/cpu/native/*.h plugins/cpu/native/simd/*.h)
 CUDA_NATIVE := $(wildcard plugins/cuda/src/tokenplane_cuda/kernels/* tests/cuda/emulator/machine/*)
 PRODUCT := core engine plugins/reference plugins/cpu
+DIST ?= dist
 # The tests run side by side, so no library may take every core for itself.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-full test-main lint conform clean bench
+.PHONY: run test test-full test-main lint conform clean bench dist
 
 run: $(VENV)/.product
 	@$(BIN)/tokenplane generate "$(MODEL)" "$(PROMPT)" --chat --backend $(BACKEND) --max-tokens 256
@@ -47,8 +48,14 @@ endif
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Each wheel is built from its source package, which shows that to be whole.
+dist: $(VENV)/.build
+	rm -f $(DIST)/tokenplane*.whl $(DIST)/tokenplane*.tar.gz
+	set -e; for part in $(PRODUCT) plugins/cuda plugins/ttnn tests/conformance; do \
+		TOKENPLANE_RELEASE=1 $(BIN)/python -m build --outdir $(DIST) $$part; done
+
 clean:
-	rm -rf $(VENV) $(TTNN_VENV) build reports
+	rm -rf $(VENV) $(TTNN_VENV) build dist reports
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -56,6 +63,10 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/.product: $(PRODUCT:%=%/pyproject.toml) plugins/cpu/CMakeLists.txt $(NATIVE) | $(VENV)/pyvenv.cfg
 	@echo "Installing Tokenplane and compiling its kernels, which takes a minute or two" >&2
 	$(INSTALL) $(PRODUCT:%=-e ./%)
+	@touch $@
+
+$(VENV)/.build: | $(VENV)/pyvenv.cfg
+	$(INSTALL) "build>=1.2"
 	@touch $@
 
 $(VENV)/.conformance: tests/conformance/pyproject.toml | $(VENV)/.product

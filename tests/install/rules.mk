@@ -1,0 +1,8 @@
+# The installs are made with PYTHONS: by default 3.10 and the newest that is on PATH or in pyenv.
+.PHONY: test-install
+
+test-full: test-install
+
+test-install: $(VENV)/.test $(VENV)/.build
+	$(MAKE) --no-print-directory dist DIST=build/dist
+	PYTHONS="$(PYTHONS)" $(PYTEST) tests/install/installs.py -m slow
