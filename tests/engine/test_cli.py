@@ -75,3 +75,9 @@ def test_an_endless_answer_ends_with_no_traceback(ending):
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
         assert process.stderr.read().strip() == b""
         assert process.wait() == (130 if ending == "interrupt" else 1)
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    status, out, _ = run("generate", tiny, "hi", "--backend", "cpu", "--json-schema", json.dumps({"const": "é"}))
+    assert (status, out) == (0, '"\\xe9"\n')

@@ -5,8 +5,9 @@ import torch
 
 from tests.engine import tiny_drafters as toy
 from tests.engine.tiny_adapters import save_adapter
-from tests.engine.tiny_models import HYBRIDS, greedy, oracle, save_model
+from tests.engine.tiny_models import HYBRIDS, edit_json, greedy, oracle, save_model
 from tests.fuzz.mutations import fuzz
+from tokenplane import InvalidInputError
 from tokenplane_engine import LLM, SamplingParams
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "beta_fast": 32.0, "mscale": 1, "mscale_all_dim": 1}
@@ -69,3 +70,20 @@ def test_a_drafter(method, name, count, tmp_path):
     speculative = {"method": method, "model": toy.save(drafter, tmp_path, drafter.config), "adaptive": False}
     keys = ["hidden_size", "vocab_size", "max_position_embeddings", "rope_theta", "head_dim", "target_hidden_size"]
     assert fuzz(tmp_path / name, lambda: talk(model, speculative=speculative), count // 2, more_keys=keys)["refused"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("config.json", {"max_position_embeddings": 2**31 - 1}, "above the limit"),
+        ("config.json", {"rope_parameters": YARN | {"beta_fast": 1e308}}, "beta_fast"),
+        ("config.json", {"rope_parameters": {"rope_theta": "x" * 10**6}}, r"^(?!.{1000}).*rope_theta"),
+        ("tokenizer_config.json", {"eos_token": "\ud800"}, "surrogates"),
+        ("tokenizer_config.json", {"chat_template": "{{" + "[" * 5000}, "not valid Jinja"),
+    ],
+    ids=range(5),
+)
+def test_rare_faults_are_refused_by_name(name, change, cause, tmp_path):
+    edit_json(save_model(tmp_path) / name, **change)
+    with pytest.raises(InvalidInputError, match=cause):
+        talk(tmp_path)

@@ -36,7 +36,7 @@ def test_an_engine(name, checked, count, tmp_path, monkeypatch):
     """The fingerprint and the checksums stop nearly every fault, so they are also taken out of the way."""
     folder = shutil.copytree(FROZEN / "packed", tmp_path / "engine")
     if not checked:
-        monkeypatch.setattr(engine_folder, "_fingerprint", lambda raw: raw[engine_folder.KEY].get("fingerprint"))
+        monkeypatch.setattr(engine_folder, "_fingerprint", lambda raw: raw[engine_folder.KEY].get("fingerprint", "?"))
         monkeypatch.setattr(engine_folder, "checksum", lambda path: mock.ANY)
 
     def without_profiles(rng, data, keys):  # They are most of the file, and are only ever shown.

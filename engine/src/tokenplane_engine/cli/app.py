@@ -1,6 +1,7 @@
 """The command's entry: its subcommands, and how failures reach the user."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -49,6 +50,8 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     log.addHandler(handler)
     log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="tokenplane")
     except TokenplaneError as error:

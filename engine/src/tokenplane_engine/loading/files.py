@@ -1,12 +1,14 @@
 """Reads a model folder's text files as people save them: any Unicode encoding, a BOM, any line ends."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from tokenplane import InvalidInputError
 
 MAX_TEXT_BYTES = 256 << 20
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_text(path: Path) -> str:
@@ -28,6 +30,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     text = read_text(path)
     try:
         value = json.loads(text)
+        if _SURROGATE.search(text):  # Half of a pair is valid JSON, but no text that a library takes.
+            json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):

@@ -122,8 +122,10 @@ def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
         name: given[name] for name in optional if given.get(name)
     }
     for name, value in settings.items():
-        if not (checks.is_number(value) and value > 0):
-            raise InvalidInputError(f"{key} of type {kind} needs {name} to be a positive number, not {value!r}")
+        if not (checks.is_number(value) and 1e-12 <= value <= 1e12):
+            raise InvalidInputError(
+                f"{key} of type {kind} needs {name} to be a positive number, from 1e-12 to 1e12, not {value!r}"
+            )
     return RopeConfig(
         kind=kind,
         theta=float(theta),

@@ -29,7 +29,7 @@ class ChatTemplate:
         self._reads_tools = "tools" in sources.get("tool_use", sources["default"])
         try:
             self._templates = {name: environment.from_string(source) for name, source in sources.items()}
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:  # It is compiled to Python.
             raise InvalidInputError(f"the chat template in {folder} is not valid Jinja: {error}") from error
 
     def source(self, *, with_tools: bool) -> str:
