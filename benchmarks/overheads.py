@@ -18,7 +18,7 @@ from tokenplane_engine import LLM, SamplingParams, build, measure
 _STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 _OURS = """
 from tokenplane_engine import LLM, SamplingParams
-llm = LLM({model!r}, threads={threads}, quantization={quantization!r})
+llm = LLM({model!r}, backend="cpu", threads={threads}, quantization={quantization!r})
 print(llm.generate("Hello", SamplingParams(max_tokens=1))[0].outputs[0].token_ids, flush=True)
 """
 _THEIRS = """
@@ -29,7 +29,7 @@ print(repr(llm("Hello", max_tokens=1)["choices"][0]["text"]), flush=True)
 _MEMORY = """
 from tokenplane_engine import LLM, SamplingParams, measure
 from tokenplane_engine.llm import Internals
-llm = LLM({model!r}, threads={threads}, quantization={quantization!r})
+llm = LLM({model!r}, backend="cpu", threads={threads}, quantization={quantization!r})
 llm.generate([[1000 + request] * 128 for request in range(16)], SamplingParams(max_tokens=64, ignore_eos=True))
 peak = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(peak, measure.weight_bytes(llm), 16 * 192 // llm.kv_cache.block_size * Internals.of(llm).engine.cache.block_bytes)
@@ -105,7 +105,7 @@ def _first_tokens(scripts: dict[str, str]) -> dict[str, list[float]]:
                 raise RuntimeError(f"no token came from {script}")
             return time.perf_counter() - start
 
-    rounds = [{engine: seconds(script) for engine, script in scripts.items()} for _ in range(10)][1:]
+    rounds = [{engine: seconds(script) for engine, script in scripts.items()} for _ in range(16)][1:]
     return {engine: [times[engine] for times in rounds] for engine in scripts}
 
 
