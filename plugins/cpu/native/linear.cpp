@@ -1,5 +1,9 @@
 // Projections of one input by one or more matrices of the same format: a phase that packs, and one that multiplies.
-#include "tiles.h"
+#if defined(TOKENPLANE_AVX512_VNNI)
+#include "vnni_tile.h"
+#else
+#include "stepped_tile.h"
+#endif
 
 namespace tp {
 
@@ -73,7 +77,7 @@ class LinearPhase final : public Phase {
           EvenSplit(tiles_.runs(), std::max<int>(kMinBlockTiles, kBlockBytes / Tile::kMostRows / tile_.row_bytes()));
     }
     if (planned_rows_ == 0 || planned_rows_ > kStreamedRows) return blocks_.runs() * panels_;
-    return ceil_div(panels_, streams(planned_rows_));
+    return ceil_div(panels_, Tile::streams(planned_rows_));
   }
 
   void run(int task, int) noexcept override {
@@ -106,11 +110,9 @@ class LinearPhase final : public Phase {
     return {projection, projection->weight.data + panel * panel_bytes_, panel * kPanel};
   }
 
-  static constexpr int streams(int rows) { return std::min(Tile::kStreams, kTileRows / rows); }
-
   template <int kRows>
   void stream(int task) {
-    constexpr int kStreams = streams(kRows);
+    constexpr int kStreams = Tile::streams(kRows);
     Place places[kStreams];
     Panels<kStreams> panels;
     for (int s = 0; s < kStreams; ++s) {
@@ -126,8 +128,10 @@ class LinearPhase final : public Phase {
   TP_INLINE void multiply(int64_t row, Panels<kPanels> panels, const Place* places) {
     if constexpr (kPanels == 1) {  // The outputs' lines arrive while the sums are made.
       const int64_t outputs = places->projection->weight.outputs;
-      TP_UNROLL for (int r = 0; r < kRows; ++r)
-          prefetch_near(places->projection->out + (row + r) * outputs + places->column, 0);
+      TP_UNROLL for (int r = 0; r < kRows; ++r) {
+        const float* out = places->projection->out + (row + r) * outputs + places->column;
+        TP_UNROLL for (size_t line = 0; line < kPanel * sizeof(float); line += kLine) prefetch_near(out, line);
+      }
     }
     Floats sums[kPanels][kRows][2];
     tile_.template multiply<kRows>(pool_.shared().as<char>() + row * tile_.row_bytes(), panels, sums);

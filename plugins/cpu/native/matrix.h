@@ -19,7 +19,7 @@ struct Matrix {
   int32_t outputs;
   int32_t inputs;
   Dtype dtype;
-  int32_t group_size;  // 16, 32, 48 or 64, if it is quantised.
+  int32_t group_size;  // 32 or 64, if it is quantised.
 
   bool quantized() const { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
   int panels() const { return ceil_div(outputs, kPanel); }

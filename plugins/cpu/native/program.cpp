@@ -10,10 +10,10 @@ TP_EXPORT int tp_can_run(const char* isa) {
   // Every processor with AVX2 and FMA has F16C too, which not every compiler can ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (is("avx2")) return avx2;
-  if (is("avx512")) {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  }
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (is("avx512")) return avx512;
+  if (is("avx512_vnni")) return avx512 && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)
   if (is("neon")) return true;
 #endif

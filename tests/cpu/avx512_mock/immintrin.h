@@ -9,11 +9,13 @@ using __mmask16 = uint16_t;
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = long long __attribute__((vector_size(64)));
 using __m256i = long long __attribute__((vector_size(32)));
+using __m128i = long long __attribute__((vector_size(16)));
 constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 
 namespace mock {
 using Halves = _Float16 __attribute__((vector_size(32)));
 using Bytes = int8_t __attribute__((vector_size(64)));
+using FewBytes = int8_t __attribute__((vector_size(16)));
 using Shorts = int16_t __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
@@ -49,6 +51,17 @@ MOCK __m512 _mm512_maskz_cvtph_ps(__mmask16 mask, __m256i a) {
 
 MOCK __m256i _mm512_maskz_cvtps_ph(__mmask16 mask, __m512 a, int) {
   return (__m256i)mock::by_lane<mock::Halves>([&](int i) { return _Float16(a[i]); }, mask);
+}
+
+MOCK __m128i _mm512_maskz_cvtepi32_epi8(__mmask16 mask, __m512i a) {
+  return (__m128i)mock::by_lane<mock::FewBytes>([&](int i) { return int8_t(((mock::Ints)a)[i]); }, mask);
+}
+
+MOCK __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  const auto x = (mock::Bytes)a, y = (mock::Bytes)b;
+  auto totals = (mock::Ints)sums;
+  for (int i = 0; i < 64; ++i) totals[i / 4] += uint8_t(x[i]) * y[i];
+  return (__m512i)totals;
 }
 
 MOCK __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {

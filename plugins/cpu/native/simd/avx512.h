@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL. Included by vector.h, which describes these operations.
+// AVX-512 F, BW, DQ and VL, with or without VNNI. Included by vector.h, which describes these operations.
 #pragma once
 
 #include <immintrin.h>
@@ -21,9 +21,15 @@ TP_INLINE void store_halves(Half* to, Floats x) {
   store(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+TP_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_maskz_cvtepi32_epi8(kAllLanes, (__m512i)x)); }
+
 #if !defined(TP_HAS_ACCUMULATE)
 TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
   sums += (Words)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)weights, (__m512i)quad), (__m512i)steps);
+}
+
+TP_INLINE void accumulate_bytes(Words& sums, Words weights, Words quad) {
+  sums = (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)quad);
 }
 #endif
 

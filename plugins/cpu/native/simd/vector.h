@@ -80,7 +80,8 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 //   accumulate_quads(sums, weights, quad, steps)
 //                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
 //                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
-// x86 also has its own `accumulate`, and AVX2 its own `store_bytes`.
+// x86 also has its own `accumulate` and `store_bytes`. VNNI adds `accumulate_bytes(sums, weights, quad)`, which is
+// `accumulate_quads` for any signed bytes, with a step of 1.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
@@ -97,7 +98,7 @@ namespace tp {
 TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) { sums = fma(a, b, sums); }
 #endif
 
-#if !defined(TOKENPLANE_AVX2)
+#if !defined(TOKENPLANE_AVX2) && !defined(TOKENPLANE_AVX512)
 TP_INLINE void store_bytes(void* to, Ints x) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   store(to, __builtin_convertvector(x, Bytes));

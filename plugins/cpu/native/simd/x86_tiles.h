@@ -20,4 +20,10 @@ TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words st
       : [weights] "v"(weights), [quad] "v"(quad), [steps] "v"(steps));
 }
 
+#if defined(TOKENPLANE_AVX512_VNNI)
+TP_INLINE void accumulate_bytes(Words& sums, Words weights, Words quad) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(quad));
+}
+#endif
+
 }  // namespace tp

@@ -1,0 +1,66 @@
+// What the tiles for quantised weights share. Each rounds a group of inputs to integers, and sums it exactly.
+#pragma once
+
+#include "tiles.h"
+
+namespace tp {
+
+constexpr int kIntegersAhead = 512;
+
+// These follow a tile's rounded inputs, as [group][row].
+struct Group {
+  float scale;
+  uint32_t start;  // What cancels the offset that made the weights unsigned.
+};
+
+TP_INLINE Words spread(uint32_t word) { return word + Words{}; }
+
+// Each lane takes the value of the one whose index differs from its own by the bit kBit.
+template <int kBit, class Vector>
+TP_INLINE Vector exchange(Vector x) {
+  Vector exchanged;
+  TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) exchanged[lane] = x[lane ^ kBit];
+  return exchanged;
+}
+
+// Combines all the lanes without leaving the vector registers. `combine` must be exact, since the order is not
+// `fold`'s.
+template <int kBit = kLanes / 2, class Vector, class Combine>
+TP_INLINE auto across_lanes(Vector x, Combine combine) {
+  if constexpr (kBit == 0) {
+    return x[0];
+  } else {
+    return across_lanes<kBit / 2>(combine(x, exchange<kBit>(x)), combine);
+  }
+}
+
+// The largest magnitude. Magnitudes compare as integers, and NaN is then the largest, so it reaches the result.
+TP_INLINE float group_peak(const float* x, int size) {
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints peaks{};
+  for (int k = 0; k < size; k += kLanes) peaks = larger(load_as<Ints>(x + k) & 0x7fffffff, peaks);
+  const int32_t bits = across_lanes(peaks, larger);
+  return std::max(load_as<float>(&bits), 1e-33f);  // The floor keeps its inverse finite.
+}
+
+// The weights of one half of a panel's outputs, for four inputs.
+template <int kBits>
+TP_INLINE Words load_quad(const char* quad, int half) {
+  if constexpr (kBits == 8) return load_as<Words>(quad + half * sizeof(Words));
+  return load_as<Words>(quad) >> 4 * half & 0x0f0f0f0f;
+}
+
+// Scales one group's sums for one panel, and adds them to the outputs.
+template <int kRows>
+TP_INLINE void add_group(const char* scales, const Group* group, const Words (&sums)[kRows][2],
+                         Floats (&out)[kRows][2]) {
+  TP_UNROLL for (int half = 0; half < 2; ++half) {
+    const Floats weight_scale = load(reinterpret_cast<const Half*>(scales) + half * kLanes);
+    TP_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats sum = __builtin_convertvector((Ints)sums[r][half], Floats);
+      out[r][half] = fma(sum, weight_scale * group[r].scale, out[r][half]);
+    }
+  }
+}
+
+}  // namespace tp
