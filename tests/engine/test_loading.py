@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
@@ -95,20 +94,21 @@ def test_too_little_memory_is_an_error(open_llm, backend, memory, named):
 def hub(monkeypatch, editable, tmp_path):
     """A hub whose one model is `editable`, and an empty cache. Gives the names of the files downloaded."""
     repository, downloaded = tmp_path / "cache/models--org--tiny", []
-    (snapshot := repository / "snapshots/abc").mkdir(parents=True)
-    (repository / "refs").mkdir()
+    (repository / "refs").mkdir(parents=True)
 
-    def snapshot_download(name, allow_patterns):
-        (repository / "refs/main").write_text("abc")
-        for path in editable.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                downloaded.append(path.name)
-                shutil.copy(path, snapshot)
-        return str(snapshot)
+    def download(name, file, revision):
+        if revision is None:  # The main branch has moved on each time that it is asked for.
+            (repository / "refs/main").write_text(revision := f"commit{len(downloaded)}")
+        (path := repository / "snapshots" / revision / file).parent.mkdir(parents=True, exist_ok=True)
+        downloaded.append(file)
+        return str(shutil.copy(editable / file, path))
+
+    def files(name):
+        return sorted(str(path.relative_to(editable)) for path in editable.rglob("*") if path.is_file())
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: os.listdir(editable))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return downloaded
 
 
@@ -142,10 +142,17 @@ def test_a_cached_model_downloads_once_and_then_works_offline(open_llm, hub, edi
     assert "org/other is not a folder, is not in the cache" in generate("org/other").stderr
 
 
+def test_a_file_in_a_subfolder_downloads_with_the_rest(open_llm, hub, editable):
+    (editable / "additional_chat_templates").mkdir()
+    (editable / "additional_chat_templates/tool_use.jinja").write_text("{{ messages[0].content }}")
+    open_llm("org/tiny")
+    assert sorted(hub) == ["additional_chat_templates/tool_use.jinja", *sorted([*FILES, "model.safetensors"])]
+
+
 def test_a_download_that_fails_names_the_cause(open_llm, hub, monkeypatch):
-    def fail(name, allow_patterns):
+    def fail(name, file, revision):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(TokenplaneError, match="No space left"):
         open_llm("org/tiny")

@@ -4,12 +4,13 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
 from tokenplane_engine.loading.checkpoint import INDEX, SINGLE, weight_files
 from tokenplane_engine.loading.engine_folder import EngineFolder, read_engine
+from tokenplane_engine.loading.hub import Repository, cached_snapshot
 from tokenplane_engine.models.config import read_config
 from tokenplane_engine.onnx_import import GRAPHS
 
@@ -62,15 +63,14 @@ def find_onnx(source: str | os.PathLike[str]) -> Path | None:
         return path if _only_onnx([name for name in (SINGLE, INDEX, *GRAPHS) if (path / name).exists()]) else None
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or os.path.exists(path) or _cached(source):
         return None
-    import huggingface_hub as hub
-
-    with _hub_errors(source):
-        if not _only_onnx(hub.list_repo_files(source)):
-            return None
-        if ((folder := Path(hub.snapshot_download(source, allow_patterns=_SMALL_FILES))) / "config.json").exists():
-            read_config(folder)
-        wanted = [*(f"{graph}*" for graph in GRAPHS), "embedding.safetensors", "genai_config.json"]
-        return Path(hub.snapshot_download(source, allow_patterns=wanted))
+    repository = Repository(source)
+    if not _only_onnx(repository.files):
+        return None
+    repository.download(_SMALL_FILES)
+    if "config.json" in repository.files:
+        read_config(repository.folder)
+    repository.download([*(f"{graph}*" for graph in GRAPHS), "embedding.safetensors", "genai_config.json"])
+    return repository.folder
 
 
 def _only_onnx(names: list[str]) -> bool:
@@ -89,13 +89,12 @@ def find_files(source: object, kind: str, patterns: Sequence[str]) -> Path:
         raise InvalidInputError(f"{folder} is a file: give the {kind}'s folder")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise InvalidInputError(f"there is no {kind} folder {folder}")
-    if (cached := _snapshot(source)) and all(any(cached.glob(pattern)) for pattern in patterns):
+    if (cached := cached_snapshot(source)) and all(any(cached.glob(pattern)) for pattern in patterns):
         return cached
-    import huggingface_hub as hub
-
-    with _hub_errors(source):
-        _require_files(f"the {kind} {source}", hub.list_repo_files(source), patterns)
-        return Path(hub.snapshot_download(source, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    repository = Repository(source, subfolders=False)
+    _require_files(f"the {kind} {source}", repository.files, patterns)
+    repository.download(patterns)
+    return repository.folder
 
 
 def _require_files(what: str, names: list[str], patterns: Sequence[str]) -> None:
@@ -121,20 +120,9 @@ def _check_format(model: str, names: Iterable[str]) -> None:
             raise UnsupportedError(f"{model} holds {kind}: use a checkpoint with {SINGLE} or {INDEX}")
 
 
-def _snapshot(name: str) -> Path | None:
-    # The hub's own look-up imports its HTTP stack, which takes longer than loading a small model.
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    try:
-        return repository / "snapshots" / (repository / "refs/main").read_text().strip()
-    except OSError:
-        return None
-
-
 def _cached(name: str) -> Path | None:
     with contextlib.suppress(OSError, TokenplaneError):
-        if (folder := _snapshot(name)) and all(
+        if (folder := cached_snapshot(name)) and all(
             path.exists() for path in (folder / "config.json", *weight_files(folder))
         ):
             return folder
@@ -142,33 +130,11 @@ def _cached(name: str) -> Path | None:
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub as hub
-
-    with _hub_errors(name):
-        names = hub.list_repo_files(name)
-        _check_format(name, names)
-        if "config.json" not in names:
-            raise InvalidInputError(f"{name} has no config.json, so it is not a transformers model")
-        folder = Path(hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
-        read_config(folder)
-        weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
-        return Path(hub.snapshot_download(name, allow_patterns=weights))
-
-
-@contextlib.contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except TokenplaneError:
-        raise
-    except errors.GatedRepoError as error:
-        raise TokenplaneError(f"{name} is gated: accept its licence on the hub, then run `hf auth login`") from error
-    except errors.RepositoryNotFoundError as error:
-        raise InvalidInputError(
-            f"{name} is neither a folder nor a model on the hub: check the name, or run `hf auth login`"
-        ) from error
-    except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise TokenplaneError(f"{name} is not a folder, is not in the cache, and did not download: {cause}") from error
+    repository = Repository(name)
+    _check_format(name, repository.files)
+    if "config.json" not in repository.files:
+        raise InvalidInputError(f"{name} has no config.json, so it is not a transformers model")
+    repository.download(_SMALL_FILES)
+    read_config(folder := repository.folder)
+    repository.download([path.relative_to(folder).as_posix() for path in weight_files(folder)])
+    return folder
