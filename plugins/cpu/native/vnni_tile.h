@@ -5,11 +5,12 @@
 
 namespace tp {
 
-// Activations are rounded to integers from -127 to 127, in groups of 32 whatever the size of the weights' groups.
+// Activations are rounded to integers from -127 to 127. Under int8 weights that is most of the error, so their groups
+// are smaller: 32 would be a third faster, and diverge half as much again.
 template <int kBits>
 struct IntegerTile {
   static constexpr int kMostRows = kTileRows;
-  static constexpr int kGroup = 32, kLargest = 127;
+  static constexpr int kGroup = kBits == 8 ? 16 : 32, kLargest = 127;
 
   static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
 
