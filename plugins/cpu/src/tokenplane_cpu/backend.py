@@ -59,7 +59,7 @@ class CpuBackend(tp.Backend):
                 tp.QuantFormat(bits=4, group_size=32),
             ),
             kv_dtypes=("float16", "bfloat16", "float32"),
-            quantized_activation_bits=8 if self._isa == "avx512_vnni" else 7,  # 7 is the worst case of the steps.
+            quantized_activation_bits=7,  # The worst case of any instruction set.
             batch_invariant=True,
             memories=("device", "host", "pinned"),
             copy_streams=4,  # Each copy is complete at once.
