@@ -88,7 +88,9 @@ def test_the_neon_kernels_conform_under_qemu(conform, arm, tmp_path):
     version, site = run(*python, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"), tmp_path / "site"
     parts = [ROOT / part for part in ("core", "engine", "plugins/reference", "tests/conformance")]
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, *parts)
-    platforms = [f"--platform={name}_aarch64" for name in ("manylinux2014", "manylinux_2_28")]
+    glibc = int(run(*python, "-c", "import os; print(os.confstr('CS_GNU_LIBC_VERSION').split('.')[1])"))
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, glibc + 1))]
+    platforms = [f"--platform={tag}_aarch64" for tag in tags]
     pip_install(site, *platforms, f"--python-version={version}", "--only-binary=:all:", *tmp_path.glob("*.whl"))
     kernels = build(
         site, "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
