@@ -83,10 +83,15 @@ def test_an_install_generates_text(pythons, python, way, answer, tmp_path):
 
 def test_core_alone_brings_five_libraries(pythons, tmp_path):
     installed = Environment(pythons["newest"], tmp_path).install("--find-links", DIST, "tokenplane")
-    assert installed - {"zipp"} == {"tokenplane", "attrs", "importlib-metadata", "ml-dtypes", "numpy", "pluggy"}
+    installed -= {"zipp", "lazy-importer"}  # These come with importlib-metadata.
+    assert installed == {"tokenplane", "attrs", "importlib-metadata", "ml-dtypes", "numpy", "pluggy"}
 
 
-@pytest.mark.parametrize(("extra", "python"), [*((name, "oldest") for name in EXTRAS), ("ttnn", "newest")])
+@pytest.mark.parametrize(
+    ("extra", "python"),
+    # Ray 2.61 has no wheel for Python 3.10.
+    [*((name, "oldest") for name in EXTRAS if name != "ray"), ("ray", "newest"), ("ttnn", "newest")],
+)
 def test_an_extra_brings_only_what_it_needs_and_works(pythons, python, extra, answer, tmp_path):
     environment = Environment(pythons[python], tmp_path / "environment")
     installed = environment.install("--find-links", DIST, f"tokenplane[{extra}]")
