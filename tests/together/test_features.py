@@ -20,6 +20,7 @@ REFUSED_PAIRS = [
 ]  # fmt: skip
 PLAIN = {"threads": 1, "trace": "none", "enable_prefix_caching": False, "max_num_seqs": 8, "num_blocks": 64}
 LIMITS = {"max_lora_rank": 8, "max_lm_heads": 1}
+MANY_SEEDS = pytest.param(range(4, 60), marks=[pytest.mark.slow, pytest.mark.timeout(1800)])
 
 
 class Canceller:
@@ -107,7 +108,7 @@ def run_mix(model, method, seed, scratch):
     return seen + collections.Counter(attrs.asdict(stats), refused=len(asks) - len(allowed))
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(4), MANY_SEEDS], ids=["few", "many"])
 @pytest.mark.parametrize(("family", "method"), CASES)
 def test_each_request_gives_what_it_gives_alone(models, family, method, seeds, tmp_path):
     seen = sum((run_mix(models[family], method, seed, tmp_path) for seed in seeds), collections.Counter())
