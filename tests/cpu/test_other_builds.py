@@ -58,7 +58,8 @@ def test_the_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(
 def test_the_avx512_source_conforms_over_mock_intrinsics(conform, tmp_path, isa):
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-mfma", "-mf16c", "-Wno-psabi"]
     sources, library = PLUGIN.glob("native/*.cpp"), tmp_path / "kernels_portable.so"
-    run("c++", *flags, "-DTOKENPLANE_AVX512", f"-DTOKENPLANE_{isa}", f"-I{HERE / 'avx512_mock'}", *sources, "-o", library)
+    flags += ["-DTOKENPLANE_AVX512", f"-DTOKENPLANE_{isa}"]
+    run("c++", *flags, f"-I{HERE / 'avx512_mock'}", *sources, "-o", library)
     assert conform(OTHER_BUILD, KERNELS=str(tmp_path), KERNELS_RAN_ON="mock")["ran_on"] == "mock"
 
 
