@@ -81,9 +81,11 @@ $(VENV)/.test: requirements/test.txt examples/torch-backend/pyproject.toml | $(V
 	$(INSTALL) -r requirements/test.txt -e "./engine[serve,onnx]" -e ./examples/torch-backend
 	@touch $@
 
+# GCC 12 drops the stores that set up llama.cpp's AMX registers as dead, and llama.cpp then dies at its first use of one.
+GCC_WITH_AMX = $(shell grep -qs amx_tile /proc/cpuinfo && $(CXX) --version | grep "Free Software")
 $(VENV)/.bench: requirements/bench.txt | $(VENV)/.test
 	@echo "Installing the peers; llama.cpp takes about ten minutes to compile" >&2
-	$(INSTALL) -r requirements/bench.txt
+	$(if $(GCC_WITH_AMX),CXXFLAGS="$$CXXFLAGS -fno-tree-dse -fno-dse") $(INSTALL) -r requirements/bench.txt
 	@touch $@
 
 include $(wildcard tests/*/rules.mk)
