@@ -6,7 +6,7 @@
 namespace tp {
 
 // Activations are rounded to integers from -127 to 127. Under int8 weights that is most of the error, so their groups
-// are smaller: 32 would be a third faster, and diverge half as much again.
+// are smaller: 32 would be a third faster, and diverge a third more.
 template <int kBits>
 struct IntegerTile {
   static constexpr int kMostRows = kTileRows;
