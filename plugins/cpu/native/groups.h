@@ -23,8 +23,7 @@ TP_INLINE Vector exchange(Vector x) {
   return exchanged;
 }
 
-// Combines all the lanes without leaving the vector registers. `combine` must be exact, since the order is not
-// `fold`'s.
+// What `fold` does, in the same order, but without leaving the vector registers.
 template <int kBit = kLanes / 2, class Vector, class Combine>
 TP_INLINE auto across_lanes(Vector x, Combine combine) {
   if constexpr (kBit == 0) {
