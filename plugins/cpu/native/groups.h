@@ -15,30 +15,12 @@ struct Group {
 
 TP_INLINE Words spread(uint32_t word) { return word + Words{}; }
 
-// Each lane takes the value of the one whose index differs from its own by the bit kBit.
-template <int kBit, class Vector>
-TP_INLINE Vector exchange(Vector x) {
-  Vector exchanged;
-  TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) exchanged[lane] = x[lane ^ kBit];
-  return exchanged;
-}
-
-// What `fold` does, in the same order, but without leaving the vector registers.
-template <int kBit = kLanes / 2, class Vector, class Combine>
-TP_INLINE auto across_lanes(Vector x, Combine combine) {
-  if constexpr (kBit == 0) {
-    return x[0];
-  } else {
-    return across_lanes<kBit / 2>(combine(x, exchange<kBit>(x)), combine);
-  }
-}
-
 // The largest magnitude. Magnitudes compare as integers, and NaN is then the largest, so it reaches the result.
 TP_INLINE float group_peak(const float* x, int size) {
   const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
   Ints peaks{};
   for (int k = 0; k < size; k += kLanes) peaks = larger(load_as<Ints>(x + k) & 0x7fffffff, peaks);
-  const int32_t bits = across_lanes(peaks, larger);
+  const int32_t bits = fold(peaks, larger);
   return std::max(load_as<float>(&bits), 1e-33f);  // The floor keeps its inverse finite.
 }
 

@@ -73,7 +73,7 @@ struct IntegerTile {
       totals += value;
       store_bytes(bytes + k, (Ints)value);
     }
-    const uint32_t total = across_lanes(totals, [](Words a, Words b) { return a + b; });
+    const uint32_t total = fold(totals, [](Words a, Words b) { return a + b; });
     return {peak * (1.0f / kLargest), -total << (kBits - 1)};
   }
 };

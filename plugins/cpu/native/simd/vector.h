@@ -141,24 +141,31 @@ TP_INLINE float widen(T value) {
   return load(lanes)[0];
 }
 
-// Folds the lanes in halves: a fixed order, and a short chain.
-template <class Vector, class Combine>
-TP_INLINE auto fold(Vector vector, Combine combine) {
-  decltype(+vector[0]) lanes[kLanes];
-  store(lanes, vector);
-  TP_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    TP_UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+// Each lane takes the value of the one whose index differs from its own by the bit kBit.
+template <int kBit, class Vector>
+TP_INLINE Vector exchange(Vector x) {
+  Vector exchanged;
+  TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) exchanged[lane] = x[lane ^ kBit];
+  return exchanged;
+}
+
+// Folds the lanes in halves: a fixed order, and a short chain. `combine` takes whole vectors.
+template <int kHalf = kLanes / 2, class Vector, class Combine>
+TP_INLINE auto fold(Vector x, Combine combine) {
+  if constexpr (kHalf == 0) {
+    return x[0];
+  } else {
+    return fold<kHalf / 2>(combine(x, exchange<kHalf>(x)), combine);
   }
-  return lanes[0];
 }
 
 TP_INLINE float sum_lanes(Floats x) {
-  return fold(x, [](float a, float b) { return a + b; });
+  return fold(x, [](Floats a, Floats b) { return a + b; });
 }
 
 template <class Vector>
 TP_INLINE auto max_lanes(Vector x) {
-  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+  return fold(x, [](Vector a, Vector b) { return a > b ? a : b; });
 }
 
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
