@@ -14,7 +14,7 @@ DIST ?= dist
 # The tests run side by side, so no library may take every core for itself.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-full test-main lint conform clean bench dist
+.PHONY: run test test-full test-main test-slow lint conform clean bench dist
 
 run: $(VENV)/.product
 	@$(BIN)/tokenplane generate "$(MODEL)" "$(PROMPT)" --chat --backend $(BACKEND) --max-tokens 256
@@ -26,8 +26,10 @@ test-main: $(VENV)/.test
 	$(PYTEST)
 
 test-full: test
+	@$(MAKE) --no-print-directory -j2 test-slow test-ttnn-slow
+
+test-slow: $(VENV)/.test
 	$(PYTEST) -m slow
-	@$(MAKE) --no-print-directory test-ttnn-slow
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -6,8 +6,8 @@ PACKAGES_OF := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 .PHONY: test-onnx clean-onnx
 
-test-full test-onnx: export OPTIMUM_PYTHON := $(abspath $(OPTIMUM_VENV))/bin/python
-test-full: $(EXPORTERS)
+test-slow test-onnx: export OPTIMUM_PYTHON := $(abspath $(OPTIMUM_VENV))/bin/python
+test-full test-slow: $(EXPORTERS)
 
 test-onnx: $(EXPORTERS)
 	$(PYTEST) tests/onnx_import -m "slow or not slow"
