@@ -9,7 +9,8 @@ from tokenplane_engine.api.service import BODIES
 from tokenplane_engine.cli.options import engine_options
 from tokenplane_engine.cli.serve import serve
 
-PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("server.md", "api.md"))
 
 
 def test_the_examples_run(server, monkeypatch):

@@ -198,8 +198,7 @@ class LLM:
     ) -> Prompt:
         """A conversation in the model's chat template, for `stream` or `submit`."""
         checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
-        text = self._internals.chat_template.render(messages, tools, chat_template_kwargs or {})
-        return Prompt(text=text, add_special_tokens=False)
+        return self._internals.chat_template.prompt(messages, tools, chat_template_kwargs or {})
 
     def submit(
         self,

@@ -16,7 +16,6 @@ from tokenplane_engine.api.schema import ChatBody, Message, PastCall, parse_json
 from tokenplane_engine.api.tools import Tools, offered_tools
 from tokenplane_engine.decoding.grammar import json_rule
 from tokenplane_engine.outputs import Piece
-from tokenplane_engine.prompts import Prompt
 from tokenplane_engine.request import RequestHandle
 from tokenplane_engine.text.chat import ChatTemplate
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -36,10 +35,10 @@ class ChatJob:
         self._dialect = dialect = Dialect.of(template.source(with_tools=bool(body.tools)))
         self._tools = tools = offered_tools(body, dialect)
         messages = [_message(message, index, dialect) for index, message in enumerate(body.messages)]
-        text = template.render(messages, tools.definitions if tools else None, _variables(body, dialect))
-        self.prompts = [Prompt(text=text, add_special_tokens=False, cache_salt=body.cache_salt)]
+        prompt = template.prompt(messages, tools.definitions if tools else None, _variables(body, dialect))
+        self.prompts = [prompt]
 
-        thinking, ending = dialect.thinking, text.rstrip()
+        thinking, ending = dialect.thinking, (prompt.text or "").rstrip()
         self._is_thinking = bool(thinking and ending.endswith(thinking[0]))
         self._thinking = None if thinking and ending.endswith(thinking[1]) else thinking
         markers = (*(self._thinking or ()), *(tools.format.markers if tools else ()))

@@ -33,11 +33,7 @@ class CompletionJob:
             if tokens * body.n * (body.logprobs + 1) > MAX_ECHOED_LOGPROBS:
                 message = f"echo could return over {MAX_ECHOED_LOGPROBS:,} log-probabilities: send fewer prompts"
                 raise ApiError(400, f"{message}, or lower n or logprobs", "logprobs")
-        salt = body.cache_salt
-        self.prompts = [
-            Prompt(text=one, cache_salt=salt) if isinstance(one, str) else Prompt(token_ids=one, cache_salt=salt)
-            for one in each
-        ]
+        self.prompts = [Prompt(text=one) if isinstance(one, str) else Prompt(token_ids=one) for one in each]
         self.counts_output = body.max_tokens > 0
         """With no room for output, the prompt is only scored. The engine's one token is thrown away."""
         self.params = body.sampling(

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import attrs
 
 from tokenplane import TokenplaneError, checks
-from tokenplane_engine.adapters import peft
 from tokenplane_engine.api.call import Call, Job, Json
 from tokenplane_engine.api.chat import ChatJob
 from tokenplane_engine.api.completions import CompletionJob
 from tokenplane_engine.api.errors import ApiError, as_api_error
 from tokenplane_engine.api.schema import ChatBody, CompletionBody, read_body
+from tokenplane_engine.api.served_adapters import ServedAdapters
 from tokenplane_engine.llm import LLM, Internals
-from tokenplane_engine.loading.source import find_files
-from tokenplane_engine.params import SamplingParams
 
 BODIES: dict[str, type[ChatBody | CompletionBody]] = {
     "/v1/chat/completions": ChatBody,
@@ -48,36 +46,32 @@ class Service:
     def __init__(self, config: ServiceConfig) -> None:
         self.name = config.name or config.model
         self._created = int(time.time())
-        self._adapters = {
-            name: find_files(source, "adapter", (peft.CONFIG, peft.WEIGHTS)).resolve()
-            for name, source in config.adapters.items()
-        }
         settings = dict(config.settings)
-        if self._adapters and not settings.get("max_lora_rank"):
-            settings["max_lora_rank"] = max(map(peft.largest_rank, self._adapters.values()))
         with ExitStack() as guard:
+            self._adapters = adapters = guard.enter_context(closing(ServedAdapters(config.adapters)))
+            if adapters.names and not settings.get("max_lora_rank"):
+                settings["max_lora_rank"] = adapters.largest_rank()
             self.llm = guard.enter_context(LLM(config.model, **settings))
-            for folder in self._adapters.values():  # One that does not fit fails the start, not its first user.
-                self.llm.submit([0], SamplingParams(max_tokens=1), lora=folder).result()
-            guard.pop_all()
+            adapters.start(self.llm)
+            self._resources = guard.pop_all()
 
     @property
     def failure(self) -> TokenplaneError | None:
         return self.llm.failure
 
     def models(self) -> list[Json]:
-        return [self.describe(name) for name in (self.name, *self._adapters)]
+        return [self.describe(name) for name in (self.name, *self._adapters.names)]
 
     def describe(self, name: str) -> Json:
-        if name != self.name and name not in self._adapters:
-            known = ", ".join([self.name, *self._adapters])
+        if name != self.name and name not in self._adapters.names:
+            known = ", ".join([self.name, *self._adapters.names])
             raise ApiError(404, f"there is no model {name!r:.80}: use one of {known}", "model", "model_not_found")
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenplane",
-            "parent": self.name if name in self._adapters else None,
+            "parent": self.name if name in self._adapters.names else None,
             "max_model_len": self.llm.max_model_len,
         }
 
@@ -94,11 +88,11 @@ class Service:
                 job = ChatJob(checked, inner.tokenizer, inner.chat_template)
             else:
                 job = CompletionJob(checked, inner.tokenizer, llm.max_model_len)
+            lora = self._adapters.lora(checked.model)
             with ExitStack() as guard:
                 for prompt in job.prompts:
-                    handles.append(
-                        llm.submit(prompt, job.params, lora=self._adapters.get(checked.model), notify=notify)
-                    )
+                    salted = attrs.evolve(prompt, cache_salt=checked.cache_salt)
+                    handles.append(llm.submit(salted, job.params, lora=lora, notify=notify))
                     guard.callback(handles[-1].cancel)
                 guard.pop_all()
         except TokenplaneError as error:
@@ -106,7 +100,7 @@ class Service:
         return Call(checked, job, handles)
 
     def close(self) -> None:
-        self.llm.close()
+        self._resources.close()
 
     def __enter__(self) -> Service:
         return self

@@ -12,6 +12,7 @@ import jinja2.sandbox
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json, read_text
+from tokenplane_engine.prompts import Prompt
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 
@@ -35,7 +36,12 @@ class ChatTemplate:
     def source(self, *, with_tools: bool) -> str:
         return self._sources.get("tool_use" if with_tools else "default", self._sources["default"])
 
-    def render(
+    def prompt(
+        self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None, variables: Mapping[str, Any]
+    ) -> Prompt:
+        return Prompt(text=self._render(messages, tools, variables), add_special_tokens=False)
+
+    def _render(
         self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None, variables: Mapping[str, Any]
     ) -> str:
         if tools and not self._reads_tools:
