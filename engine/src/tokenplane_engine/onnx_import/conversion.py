@@ -31,7 +31,7 @@ FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl", "qwen
 _CARRIED = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "d2t.safetensors",
-    "vocab_map.safetensors",
+    "vocab_map.safetensors", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json",
 )  # fmt: skip
 _COMPARED_ROWS = 1024
 
