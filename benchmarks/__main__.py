@@ -10,6 +10,7 @@ from benchmarks import llama_cpp_peer, overheads, report
 from benchmarks.adapters import measure_adapters
 from benchmarks.quality import measure_quality
 from benchmarks.serving import find_llama_server, measure_serving
+from benchmarks.sharing import measure_sharing
 from benchmarks.speculation import measure_speculation
 from benchmarks.speed import SpeedTest, best_peaks
 from tokenplane import host_threads
@@ -17,7 +18,7 @@ from tokenplane_engine import LLM
 from tokenplane_engine.loading.source import find_model
 from tokenplane_engine.measure import WORKLOADS
 
-PARTS = ["speed", "quality", "overheads", "adapters", "serving", "speculation"]
+PARTS = ["speed", "quality", "overheads", "adapters", "serving", "sharing", "speculation"]
 WHOLE = ("speed", "quality")
 """The parts that run at every size. Speculation has sizes of its own, and the others run at the first."""
 
@@ -80,6 +81,8 @@ def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: Spe
             precision: measure_serving(folder, cache, precision, threads, arguments.rounds)
             for precision in arguments.precisions
         }
+    if "sharing" in parts:
+        result["sharing"] = measure_sharing(folder, threads, arguments.rounds)
     if "overheads" in parts:
         gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
         found = result["overheads"] = {"python": {}, "memory": {}, "engines": {}}

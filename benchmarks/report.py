@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.sharing import TARGET_STEPS
 from tokenplane_engine.measure import WORKLOADS
 
 TARGETS = {
@@ -105,6 +106,8 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             ]
             if cells:
                 yield _table(["Weights", "Work, in tokens/s", "Served", title, "Ratio", "Target"], cells)
+    if sharing := result.get("sharing"):
+        yield from _sharing(sharing)
     if cases := result.get("speculation"):
         rows = (
             [
@@ -116,6 +119,24 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             for case in cases
         )
         yield _table(["Work, in output tokens/s", "Plain", "Speculative", "Guesses accepted", "Ratio", "Target"], rows)
+
+
+def _sharing(found: dict[str, Any]) -> Iterator[str]:
+    rows = (
+        [
+            title,
+            f"**{cell['steps']}**",
+            f"{TARGET_STEPS}" + (" (missed)" if cell["steps"] > TARGET_STEPS else ""),
+            f"{cell['seconds']:.2f}",
+            f"{cell['stream']:.1f} of {found['stream_alone']:.1f}",
+        ]
+        for title, cell in found["neighbours"].items()
+    )
+    yield _table(["Beside", "Steps to a one-token answer", "Target", "Seconds", "A stream's tokens/s"], rows)
+    apart, together = found["throughput"]["apart"], found["throughput"]["together"]
+    row = ["48 prompts of 32 to 512 in, 32 out", _spread(apart), _spread(together)]
+    row += _against(median(apart) / median(together), 0.95)
+    yield _table(["Work, in tokens/s", "As 48 requests", "As one call", "Ratio", "Target"], [row])
 
 
 def _against(value: float, target: float) -> list[str]:

@@ -1,6 +1,7 @@
 """A request's life: checks, concurrency, cancellation, failures and shutdown."""
 
 import gc
+import multiprocessing
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -158,3 +159,42 @@ def test_an_engine_lives_while_a_handle_does_and_closes_when_dropped(tiny):
     del handle
     gc.collect()
     assert all(buffer.freed for buffer in recorder.of("launch")[0].buffers)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_told_that_it_cannot_wait_for_the_engine(open_llm):
+    gate = Gate()
+    llm = open_llm(extensions=[gate])
+    handle = llm.submit("hi", greedy(5))
+    gate.reached.wait()
+
+    def child():
+        for use in (handle.result, lambda: list(handle), lambda: llm.generate("hi"), llm.warmup):
+            with pytest.raises(TokenplaneError, match="does not survive a fork"):
+                use()
+        assert handle.done()
+        llm.close()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    gate.opened.set()
+    assert process.exitcode == 0
+    assert len(handle.result().outputs[0].token_ids) == 5
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda llm: llm.generate("ho", greedy(1)),
+        lambda llm: llm.submit("ho", greedy(1)).result(),
+        lambda llm: list(llm.stream("ho", greedy(1))),
+        lambda llm: llm.warmup(),
+    ],
+    ids=["generate", "result", "stream", "warmup"],
+)
+def test_waiting_for_the_engine_inside_notify_is_refused_and_the_request_goes_on(open_llm, caplog, wait):
+    llm = open_llm()
+    result = llm.submit("hi", greedy(2), notify=lambda: wait(llm)).result(60)
+    assert result == llm.generate("hi", greedy(2))[0]
+    assert "notify runs on the engine's thread" in caplog.text

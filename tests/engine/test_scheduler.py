@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tokenplane_engine.adapters.holding import Adapters
+from tokenplane_engine.scheduling.groups import Group
+from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.pages import PagePool, page_key, root_key
-from tokenplane_engine.scheduling.scheduler import Scheduler, StepLimits
+from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Sequence
 
 
@@ -20,17 +22,19 @@ class SchedulerMachine(RuleBasedStateMachine):
         block_size=st.integers(1, 4),
         sequences=st.integers(1, 4),
         rows=st.integers(4, 12),
-        alignment=st.sampled_from([None, 1, 2, 4]),
+        alignment=st.sampled_from([1, 1, 2, 4]),
         max_idle=st.sampled_from([None, 0, 2]),
         caching=st.booleans(),
+        mixed=st.booleans(),
     )
-    def start(self, pages, block_size, sequences, rows, alignment, max_idle, caching):
+    def start(self, pages, block_size, sequences, rows, alignment, max_idle, caching, mixed):
         self.limits = StepLimits(
             max_sequences=sequences,
             max_rows=rows,
             max_outputs=4,
-            alignment=alignment or 1,
-            prefill_fits=alignment and (lambda count, longest: count * longest <= rows),
+            alignment=alignment,
+            ridge_rows=1,
+            prefill_fits=None if mixed else lambda count, longest: count * longest <= rows,
         )
         self.size = block_size
         self.scheduler = Scheduler(
@@ -38,6 +42,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         )
         self.capacity = pages * block_size
         self.slots = {}
+        self.groups = [Group(width) for width in (1, 2, 8)]
         self.live = {}  # Each sequence's namespace and final length.
 
     @rule(
@@ -45,9 +50,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         extra=st.integers(1, 20),
         namespace=st.sampled_from(["", "salted"]),
         every_logit=st.booleans(),
+        group=st.sampled_from([None, 0, 1, 2]),
     )
-    def add(self, prompt, extra, namespace, every_logit):
+    def add(self, prompt, extra, namespace, every_logit, group):
         sequence = Sequence(prompt[: self.capacity], namespace)
+        if group is not None:
+            sequence.group = self.groups[group]
         if every_logit:
             sequence.logits_from = 0
         self.live[sequence] = (namespace, min(len(sequence.tokens) + extra, self.capacity + 1))
@@ -110,6 +118,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert self.scheduler.pool.available == self.scheduler.pool.size - len(self.holders())
         assert set(self.live) == {*self.scheduler.running, *self.scheduler.waiting}
         assert not any(sequence.pages for sequence in self.scheduler.waiting)
+
+    @invariant()
+    def the_counts_are_true(self):
+        running = Counter(sequence.group for sequence in self.scheduler.running)
+        assert len(self.scheduler.running) <= self.limits.max_sequences
+        assert len(self.scheduler.waiting) == len(list(self.scheduler.waiting))
+        assert {group: group.running for group in self.scheduler.waiting.front()} == {
+            sequence.group: running[sequence.group] for sequence in self.live
+        }
 
     @invariant()
     def each_sequence_reads_its_own_past(self):

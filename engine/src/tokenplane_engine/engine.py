@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from contextlib import ExitStack
 
@@ -17,6 +16,7 @@ from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.running.state_cache import StateCache
+from tokenplane_engine.scheduling.groups import Group
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.speculation.guessing import Guessing
@@ -52,8 +52,9 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._owners)
 
-    def add(self, requests: list[Request]) -> None:
+    def add(self, requests: list[Request], group: Group) -> None:
         for request in requests:
+            request.prompt.group = group
             try:
                 ready = self.adapters.hold(request.adapter)
             except TokenplaneError as error:
@@ -128,8 +129,8 @@ class Engine:
         try:
             if not (chunks := scheduler.schedule()):
                 self.adapters.wait()
-        except Exception as error:  # Only moving an adapter for the head of the queue touches the device.
-            self._fail([self._owners[sequence] for sequence in itertools.islice(scheduler.waiting, 1)], error)
+        except Exception as error:  # Only moving an adapter for a waiting sequence touches the device.
+            self._fail([self._owners[scheduler.last_tried]] if scheduler.last_tried else [], error)
             return []
         try:
             while scheduler.copies:

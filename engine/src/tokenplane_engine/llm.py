@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import weakref
@@ -34,9 +35,10 @@ from tokenplane_engine.loading.model_files import read_model
 from tokenplane_engine.loading.source import find_engine, find_model
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.outputs import RequestOutput, Stats
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batch
 from tokenplane_engine.request import Request, RequestHandle, Stream
+from tokenplane_engine.scheduling.groups import Group
 from tokenplane_engine.settings import Settings
 from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.worker import Worker
@@ -99,7 +101,8 @@ class LLM:
             config, tokenizer = files.config, Tokenizer(files.folder)
             generation = read_generation_config(files.folder, tokenizer.eos_id)
             self._engine = assemble(self.device, files, tokenizer, settings)
-            self._internals = Internals(files.folder, config, tokenizer, self._engine)
+            adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
+            self._internals = Internals(files.folder, config, tokenizer, self._engine, adapters)
             guard.pop_all()
         cache = self._engine.cache
         self.backend = self.device.name
@@ -125,7 +128,7 @@ class LLM:
             generation=generation,
             heads=self._engine.heads,
             paths=self._engine.runner.paths,
-            adapters=AdapterReader(config, settings.max_lora_rank, built=built is not None),
+            adapters=adapters,
         )
         self._worker = Worker(self._engine)
         self._close = weakref.finalize(self, self._worker.close)
@@ -148,6 +151,7 @@ class LLM:
         Every prompt is checked before any work, and the first bad one is raised. With `return_errors`
         an error takes its prompt's place instead, and the others run.
         """
+        self._worker.check_waiter()
         batch = as_batch(prompts)
         given = zip(
             batch, _one_each(params, len(batch), "params"), _one_each(lora, len(batch), "adapters"), strict=True
@@ -159,14 +163,18 @@ class LLM:
             return outcome
 
         entries: list[Request | TokenplaneError] = []
+        width = 0
+        read_once = functools.cache(self._intake.adapters.read)  # An adapter may be saved again meanwhile.
         for index, (prompt, its_params, its_lora) in enumerate(given):
             try:
-                entries.append(self._intake.request(prompt, its_params, its_lora, streamed=False))
+                adapter = read_once(os.fspath(its_lora)) if isinstance(its_lora, str | os.PathLike) else its_lora
+                entries.append(self._intake.request(prompt, its_params, adapter, streamed=False))
+                width += _width(its_params)
             except TokenplaneError as error:
                 entries.append(settle(index, error))
         requests = [entry for entry in entries if isinstance(entry, Request)]
         try:
-            self._worker.submit(requests)
+            self._worker.submit(requests, Group(width))
             return [settle(i, entry.wait()) if isinstance(entry, Request) else entry for i, entry in enumerate(entries)]
         except BaseException:
             self._worker.cancel(requests)
@@ -212,9 +220,8 @@ class LLM:
 
         `notify` is called after each piece and after the end. It runs on the engine's thread, so it must not wait.
         """
-        request = self._intake.request(prompt, params, lora, streamed=True, notify=notify)
-        self._worker.submit([request])
-        return RequestHandle(request, self._cancel)
+        (handle,) = submit_together(self, [prompt], params, lora=lora, notify=notify)
+        return handle
 
     def stream(self, prompt: PromptLike, params: SamplingParams | None = None, *, lora: Lora = None) -> Stream:
         """The pieces of a request as they are made."""
@@ -266,10 +273,13 @@ class LLM:
 class Internals:
     """What the server and the benchmarks need of an `LLM`, and its users are not promised."""
 
-    def __init__(self, folder: Path, config: ModelConfig, tokenizer: Tokenizer, engine: Engine) -> None:
+    def __init__(
+        self, folder: Path, config: ModelConfig, tokenizer: Tokenizer, engine: Engine, adapters: AdapterReader
+    ) -> None:
         self.config = config
         self.tokenizer = tokenizer
         self.engine = engine
+        self.adapters = adapters
         self._folder = folder
 
     @staticmethod
@@ -281,6 +291,29 @@ class Internals:
         from tokenplane_engine.text.chat import ChatTemplate  # Jinja is only imported for a chat.
 
         return ChatTemplate(self._folder, self.tokenizer)
+
+
+def submit_together(
+    llm: LLM,
+    prompts: Sequence[PromptLike],
+    params: SamplingParams | None,
+    *,
+    lora: Lora,
+    notify: Callable[[], object] | None,
+    keep_pieces: bool = True,
+    group: Group | None = None,
+) -> list[RequestHandle]:
+    """Start all the prompts, or none. They get one share of the engine, with whatever else is in `group`."""
+    requests = [llm._intake.request(prompt, params, lora, streamed=True, notify=notify) for prompt in prompts]
+    for request in requests:
+        request.pieces.is_read = keep_pieces
+    llm._worker.submit(requests, group or Group(len(requests) * _width(params)))
+    return [RequestHandle(request, llm._cancel) for request in requests]
+
+
+def _width(params: SamplingParams | None) -> int:
+    """How many sequences a request could run at once."""
+    return max([params.n, *beam_widths(params)]) if params else 1
 
 
 def _one_each(given: Any, prompts: int, what: str) -> Sequence[Any]:

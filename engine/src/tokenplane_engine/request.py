@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import queue
 import threading
 import time
@@ -30,9 +31,12 @@ class Outbox:
     def __init__(self, notify: Callable[[], object] | None) -> None:
         self._queue: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
         self._notify = notify
+        self.is_read = True
+        """If no one will read the pieces, they are not kept. `notify` is still called."""
 
     def put(self, piece: Piece | None) -> None:
-        self._queue.put(piece)
+        if self.is_read or piece is None:
+            self._queue.put(piece)
         if notify := self._notify:
             if piece is None:
                 self._notify = None  # It often holds the handle, and a cycle would keep the output in memory.
@@ -69,6 +73,8 @@ class Request:
         self.pieces = pieces
         self.done = threading.Event()
         self.outcome: RequestOutput | TokenplaneError | None = None
+        self.check_waiter: Callable[[], None] = lambda: None
+        """Raises if the calling thread would wait for this request for ever."""
         self._prompt_count = prompt_logprobs
         self._prompt_scores: list[Logprobs | None] = [None]
         if prompt_logprobs is not None:
@@ -106,12 +112,14 @@ class Request:
         while True:
             with suppress(queue.Empty):
                 return self.pieces.get(_WAKE_SECONDS)
+            self.check_waiter()
 
     def wait(self, timeout: float | None = None) -> RequestOutput | TokenplaneError:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not self.done.wait(min(_WAKE_SECONDS, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"the request did not finish in {timeout} seconds")
+            self.check_waiter()
         assert self.outcome is not None
         return self.outcome
 
@@ -122,6 +130,7 @@ class RequestHandle:
     def __init__(self, request: Request, cancel: Callable[[Request], None]) -> None:
         self._request = request
         self._cancel = cancel
+        self._process = os.getpid()
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -154,7 +163,8 @@ class RequestHandle:
         return outcome
 
     def done(self) -> bool:
-        return self._request.done.is_set()
+        """Whether `result` would return or raise at once. In a forked child it always would."""
+        return self._request.done.is_set() or os.getpid() != self._process
 
     def cancel(self) -> None:
         """Stop it after the step that is running. `result` then has the output so far."""

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from tokenplane import DeviceLostError, TokenplaneError
 from tokenplane_engine.engine import Engine, as_tokenplane_error
 from tokenplane_engine.request import Request
+from tokenplane_engine.scheduling.groups import Group
 
 _TICK_SECONDS = 0.25
 _CLOSING_SECONDS = 10
@@ -39,15 +40,24 @@ class Worker:
         self._thread.start()
         atexit.register(self.close)  # Registered after the device, so it runs before the device closes.
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Request], group: Group) -> None:
         """The requests join the queue together, so their schedule does not depend on timing."""
-        self._send(lambda: self._engine.add(requests), requests)
+        for request in requests:
+            request.check_waiter = self.check_waiter
+        self._send(lambda: self._engine.add(requests, group), requests)
+
+    def check_waiter(self) -> None:
+        """Refuse a wait for the engine that could never end."""
+        self._check_process()
+        if threading.current_thread() is self._thread:
+            raise TokenplaneError("notify runs on the engine's thread, so it cannot wait for the engine: use submit")
 
     def cancel(self, requests: list[Request]) -> None:
         self._inbox.put(lambda: self._engine.cancel(requests))
 
     def call(self, function: Callable[[], None]) -> None:
         """Run `function` between two steps, and wait for it."""
+        self.check_waiter()
         outcome: Future[None] = Future()
 
         def command() -> None:
@@ -75,9 +85,12 @@ class Worker:
             self._thread.join(_TICK_SECONDS)
         self._thread.join(0 if self._stuck else _CLOSING_SECONDS)
 
-    def _send(self, command: Callable[[], None], requests: Iterable[Request] = ()) -> None:
+    def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise TokenplaneError("an LLM does not survive a fork: make a new one in this process")
+
+    def _send(self, command: Callable[[], None], requests: Iterable[Request] = ()) -> None:
+        self._check_process()
         with self._lock:
             if self._stopped is not None:
                 raise type(self._stopped)(str(self._stopped))

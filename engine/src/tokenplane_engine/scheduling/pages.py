@@ -2,8 +2,8 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable
 
 
 def page_key(parent: bytes, tokens: list[int]) -> bytes:
@@ -46,8 +46,10 @@ class PagePool:
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1
 
-    def can_claim(self, shared: list[int], count: int) -> bool:
-        return count + sum(page in self._idle for page in shared) <= self.available
+    def can_claim(self, shared: list[int], count: int, released: Collection[int] = ()) -> bool:
+        """Whether `claim` would succeed, once each of the `released` pages has lost one holder for each mention."""
+        freed = {page for page, times in Counter(released).items() if times == self._holders[page]} if released else ()
+        return count + sum(page in self._idle or page in freed for page in shared) <= self.available + len(freed)
 
     def claim(self, shared: list[int], count: int) -> list[int] | None:
         """Hold the `shared` pages and `count` new ones, or nothing."""

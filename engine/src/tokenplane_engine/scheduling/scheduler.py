@@ -1,36 +1,28 @@
-"""Continuous batching: first come, first served, with chunked prefill, prefix hits and preemption."""
+"""Continuous batching, with chunked prefill, prefix hits and preemption."""
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Collection
-
-import attrs
+from collections import defaultdict
+from collections.abc import Collection
 
 from tokenplane_engine.adapters.holding import Adapters
+from tokenplane_engine.scheduling.groups import Group, GroupQueue
+from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.pages import PagePool
+from tokenplane_engine.scheduling.rows import RowSharing
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.slots import SlotSharing, first_to_preempt
 from tokenplane_engine.scheduling.state_slots import StateSlots
-
-
-@attrs.frozen(kw_only=True)
-class StepLimits:
-    max_sequences: int
-    max_rows: int
-    """In a step; or, where steps are not mixed, in a chunk."""
-    max_outputs: int
-    alignment: int = 1
-    prefill_fits: Callable[[int, int], bool] | None = None
-    """None if a step may mix prefill and decode. Else: whether so many chunks, padded to a length, fit one."""
 
 
 class Scheduler:
     """A sequence is admitted with its adapter and with pages for all its tokens, and takes more as it needs them.
 
-    When there is none, the youngest gives up its pages and waits at the head of the queue. The oldest is
-    never preempted for another, and no one passes the head, so every sequence that fits the pool finishes.
-    A running sequence whose tokens are all computed is at rest: it is a beam that waits for its siblings.
+    When there is none, another gives up its pages and waits at the head of its group's queue. The oldest sequence is
+    never preempted for another, and one that waits is passed only for a time, so all that fit the pool finish.
+    A running sequence whose tokens are all computed is a beam that waits for its siblings.
     """
 
     def __init__(
@@ -46,7 +38,10 @@ class Scheduler:
         """The pages of the last `recomputed_tokens` of a prefix hit are not shared."""
         self.pool = pool
         self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        """In the order of admission."""
+        self.waiting = GroupQueue(limits.max_sequences)
+        self.last_tried: Sequence | None = None
+        """The sequence that `schedule` last tried to admit. If an adapter fails to reach the device, it is its own."""
         self.copies: list[tuple[int, int]] = []
         """Pages to copy before the next step, as (source, target), in order. The caller empties it."""
         self.states = StateSlots(limits.max_sequences)
@@ -56,32 +51,34 @@ class Scheduler:
         self._limits = limits
         self._prefix_caching = prefix_caching
         self._adapters = adapters
-        self._recomputed_pages = -(-recomputed_tokens // block_size)
+        self._recomputed_pages = self._pages_for(recomputed_tokens)
+        self._rows = RowSharing(limits)
+        self._slots = SlotSharing(limits.max_sequences)
+        self._admissions = 0
+        self._not_yet_run: dict[Sequence, None] = {}
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. The caller has checked that it fits the pool."""
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence, *, spoiled: bool = False) -> list[int]:
         """Drop a sequence and return the pages that became free. `spoiled` ones serve no later prefix."""
-        self.waiting.pop(sequence, None)
-        if not sequence.pages:
-            return []
-        self.running.remove(sequence)
-        self.states.release(sequence)
-        self._adapters.release(sequence.adapter)
-        pages, sequence.pages, sequence.computed, sequence.drafted = sequence.pages, [], 0, 0
-        for page in pages if spoiled else ():
-            self.pool.forget(page)
-        return self.pool.release(pages)
+        freed = self._stop(sequence, spoiled=spoiled) if sequence.pages else []
+        self.waiting.discard(sequence)
+        if sequence is self.last_tried:
+            self.last_tried = None
+        return freed
 
     def branch(self, forks: list[tuple[Sequence, Sequence]], ended: Collection[Sequence]) -> None:
         """Add each (parent, child)'s child beside its parent, sharing its pages. Then remove `ended`."""
         room = self._limits.max_sequences - len(self.running) + sum(bool(sequence.pages) for sequence in ended)
         born, late = [], []
         for parent, child in forks:
-            if room and parent.pages and self._start(child, parent.pages[: self._pages_for(parent.computed)], 0):
+            child.group, child.admitted_at = parent.group, parent.admitted_at
+            if room and parent.pages and self._take_adapter(child):
+                child.pages = self.pool.claim(parent.pages[: self._pages_for(parent.computed)], 0) or []
                 child.computed = parent.computed
+                child.group.running += 1
                 self.running.insert(self.running.index(parent), child)
                 born.append((parent, child))
                 room -= 1
@@ -89,14 +86,15 @@ class Scheduler:
                 late.append(child)
         self.states.inherit(born, ended)
         for child in reversed(late):
-            self._queue_first(child)
+            self.waiting.add(child, first=True)
         for sequence in ended:
             self.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
         """The next step. It is empty only when nothing runs or waits, or the next adapter is on its way."""
         while not (chunks := self._plan()) and self.running and self.waiting:
-            self._preempt()  # All that runs is at rest, and keeps out what it waits for.
+            # Every running beam waits for a queued sibling. Preempt one to break the deadlock.
+            self._preempt(self.running[-1])
         return chunks
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
@@ -108,7 +106,9 @@ class Scheduler:
     def commit(self, chunks: list[Chunk]) -> None:
         """The step has run, and these rows of it are kept."""
         size = self._block_size
+        self._rows.record(chunks)
         for sequence, start, rows, _, _ in chunks:
+            self._not_yet_run.pop(sequence, None)
             sequence.computed = start + rows
             if self._prefix_caching:
                 for page in range(start // size, sequence.computed // size):
@@ -117,88 +117,154 @@ class Scheduler:
                 self.pool.release([sequence.pages.pop()])
 
     def _plan(self) -> list[Chunk]:
-        may_admit = self._grow()
-        ready = [sequence for sequence in self.running if sequence.computed < len(sequence.tokens)]
-        if self._limits.prefill_fits is None:
-            return self._fill(ready, may_admit)
-        prefilling = [sequence for sequence in ready if len(sequence.tokens) - sequence.computed > 1]
-        return self._fill(prefilling, may_admit) or [Chunk(s, s.computed, 1, 1) for s in ready]
+        preemptions = self.preemptions
+        self._grow()
+        for sequence in self._not_yet_run:
+            self._extend_prefix_hit(sequence)
+        if self.waiting:
+            self._admit(pool_is_short=self.preemptions > preemptions and bool(self.running))
+        return self._rows.plan(self.running)
 
-    def _grow(self) -> bool:
-        """Give each running sequence a page of its own for its newest token. False if that took a preemption."""
-        before, size = self.preemptions, self._block_size
-        for sequence in self.running:  # A preemption only shortens the part that is still to come.
+    def _grow(self) -> None:
+        """Give each running sequence a page of its own for its newest token."""
+        size = self._block_size
+        for sequence in list(self.running):
             while sequence.pages and sequence.computed < len(sequence.tokens):
                 short = len(sequence.pages) * size < len(sequence.tokens)
                 if not (short or self.pool.is_shared(sequence.pages[-1])):
                     break
                 if not (page := self.pool.claim([], 1)):
-                    self._preempt()
+                    self._preempt(first_to_preempt(self.running))
                     continue
                 if not short:
                     self.copies.append((sequence.pages[-1], page[0]))
                     self.pool.release([sequence.pages.pop()])
                 sequence.pages += page
-        return self.preemptions == before or not self.running
 
-    def _preempt(self) -> None:
-        youngest = self.running[-1]
-        at_rest = youngest.computed == len(youngest.tokens)
-        self.remove(youngest)
-        if not at_rest:
-            self._queue_first(youngest)
-        self.preemptions += 1
+    def _admit(self, *, pool_is_short: bool) -> None:
+        """Start waiting sequences, one at a time from the group that ranks first."""
+        groups = self.waiting.front()
+        most_held = max(group.running for group in groups)
+        remaining: defaultdict[Group, list[int]] = defaultdict(list)
+        for sequence in self.running:
+            remaining[sequence.group].append(sequence.remaining)
 
-    def _queue_first(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        def may_preempt(group: Group) -> bool:
+            only_beams_wait = group.running > 0 and not any(remaining[group])
+            return only_beams_wait or self._slots.may_take(group, most_held)
 
-    def _fill(self, sequences: list[Sequence], may_admit: bool) -> list[Chunk]:
-        """Chunks for `sequences`, then for as many waiting ones as the step has room for."""
-        limits, fits = self._limits, self._limits.prefill_fits
-        chunks: list[Chunk] = []
-        rows, outputs, known = limits.max_rows, limits.max_outputs, len(sequences)
-        while rows and outputs:
-            sequence = sequences[len(chunks)] if len(chunks) < known else self._admit() if may_admit else None
-            if sequence is None:
+        def is_open() -> bool:
+            return len(self.running) < self._limits.max_sequences and not pool_is_short
+
+        was_open = is_open()
+        queue = [
+            (self._slots.rank(group, most_held), arrival, group)
+            for arrival, group in enumerate(groups)
+            if group.waiting and (was_open or may_preempt(group))
+        ]
+        heapq.heapify(queue)
+        shortest_refused, adapters_are_full = math.inf, False
+        while queue:
+            _, arrival, group = heapq.heappop(queue)
+            if not (is_open() or may_preempt(group)) or not self._rows.has_room(remaining[group]):
+                continue
+            sequence = next(iter(group.waiting))
+            if len(sequence.tokens) >= shortest_refused or (sequence.adapter and adapters_are_full):
+                continue
+            self.last_tried = sequence
+            shared = self._cached_prefix(sequence)
+            if (victims := self._room_for(sequence, shared)) is None:
+                shortest_refused = len(sequence.tokens)
+            elif not self._take_adapter(sequence):
+                adapters_are_full = True
+            else:
+                self._start(sequence, shared, victims)
+                remaining[group].append(sequence.remaining)
+                if group.waiting:
+                    heapq.heappush(queue, (self._slots.rank(group, most_held), arrival, group))
+                continue
+            if not self._may_be_passed(group):
                 break
-            start, remaining = sequence.computed, len(sequence.tokens) - sequence.computed
-            silent = max(0, sequence.logits_from - start)  # Rows before the first that needs logits.
-            count = min(remaining, rows, silent + outputs)
-            if count < remaining:
-                count -= count % limits.alignment
-            if not count or (fits and not fits(len(chunks) + 1, max([count, *(chunk.rows for chunk in chunks)]))):
-                break
-            chunks.append(Chunk(sequence, start, count, max(0, count - silent)))
-            outputs -= chunks[-1].outputs
-            rows -= 0 if fits else count
-        return chunks
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) == self._limits.max_sequences:
-            return None
-        sequence, size = next(iter(self.waiting)), self._block_size
-        shared = []
-        if self._prefix_caching:
-            shared = self.pool.find(sequence.key(page, size) for page in range(sequence.logits_from // size))
-            count = max(0, len(shared) - self._recomputed_pages)
-            del shared[count - count % (math.lcm(size, self._limits.alignment) // size) :]
-        if not self._start(sequence, shared, self._pages_for(len(sequence.tokens)) - len(shared)):
-            return None
-        del self.waiting[sequence]
+    def _may_be_passed(self, group: Group) -> bool:
+        """Others may pass a group that does not fit, until all that ran when it was first turned away have ended."""
+        if group.blocked_at is None:
+            group.blocked_at = self._admissions
+        return bool(self.running) and self.running[0].admitted_at < group.blocked_at
+
+    def _start(self, sequence: Sequence, shared: list[int], victims: list[Sequence]) -> None:
+        """Preempt `victims`, and give a waiting sequence a slot, the `shared` pages and new ones for the rest."""
+        for victim in victims:
+            self._preempt(victim)
+        sequence.pages = self.pool.claim(shared, self._pages_for(len(sequence.tokens)) - len(shared)) or []
+        sequence.computed = len(shared) * self._block_size
+        self.prefix_hit_tokens += sequence.computed
+        sequence.admitted_at = self._admissions
+        self._admissions += 1
+        group = sequence.group
+        group.running += 1
+        group.has_started, group.blocked_at = True, None
+        self.waiting.discard(sequence)
         self.running.append(sequence)
         self.states.take(sequence)
-        sequence.computed = len(shared) * size
-        self.prefix_hit_tokens += sequence.computed
-        return sequence
+        self._not_yet_run[sequence] = None
 
-    def _start(self, sequence: Sequence, shared: list[int], count: int) -> bool:
-        """Give a sequence its adapter, the `shared` pages and `count` new ones, or nothing."""
-        if not self.pool.can_claim(shared, count) or (row := self._adapters.acquire(sequence.adapter)) is None:
+    def _room_for(self, sequence: Sequence, shared: list[int]) -> list[Sequence] | None:
+        """Return whom to preempt for a waiting sequence's slot and pages. None if all that may go are not enough."""
+        count = self._pages_for(len(sequence.tokens)) - len(shared)
+        victims: list[Sequence] = []
+        released: list[int] = []
+        more_victims = self._slots.victims(sequence.group, self.running)
+        has_slot = len(self.running) < self._limits.max_sequences
+        while not ((has_slot or victims) and self.pool.can_claim(shared, count, released)):
+            if (victim := next(more_victims, None)) is None:
+                return None
+            victims.append(victim)
+            released += victim.pages
+        return victims
+
+    def _take_adapter(self, sequence: Sequence) -> bool:
+        if (row := self._adapters.acquire(sequence.adapter)) is None:
             return False
         sequence.adapter_row = row
-        sequence.pages = self.pool.claim(shared, count) or []
         return True
 
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if not self._prefix_caching:
+            return []
+        size = self._block_size
+        pages = self.pool.find(sequence.key(page, size) for page in range(sequence.logits_from // size))
+        usable = max(0, len(pages) - self._recomputed_pages)
+        pages_per_chunk = math.lcm(size, self._limits.alignment) // size
+        return pages[: usable - usable % pages_per_chunk]
+
+    def _extend_prefix_hit(self, sequence: Sequence) -> None:
+        """Share the pages of its prompt that others have computed since it was admitted."""
+        first = sequence.computed // self._block_size
+        if shared := self._cached_prefix(sequence)[first:]:
+            own = slice(first, first + len(shared))
+            self.pool.release(sequence.pages[own])
+            sequence.pages[own] = self.pool.claim(shared, 0) or []
+            sequence.computed += len(shared) * self._block_size
+            self.prefix_hit_tokens += len(shared) * self._block_size
+
+    def _preempt(self, sequence: Sequence) -> None:
+        if sequence.remaining:  # A beam that waits for its siblings has nothing to compute again.
+            self.waiting.add(sequence, first=True)
+        self._stop(sequence)
+        self.preemptions += 1
+
+    def _stop(self, sequence: Sequence, *, spoiled: bool = False) -> list[int]:
+        """Take away all that a running sequence holds, and return the pages that became free."""
+        self.running.remove(sequence)
+        self._not_yet_run.pop(sequence, None)
+        sequence.group.running -= 1
+        self.states.release(sequence)
+        self._adapters.release(sequence.adapter)
+        pages, sequence.pages, sequence.computed, sequence.drafted = sequence.pages, [], 0, 0
+        for page in pages if spoiled else ():
+            self.pool.forget(page)
+        return self.pool.release(pages)
+
     def _pages_for(self, length: int) -> int:
-        return -(-length // self._block_size)
+        return math.ceil(length / self._block_size)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, NamedTuple
 
+from tokenplane_engine.scheduling.groups import Group
 from tokenplane_engine.scheduling.pages import page_key, root_key
 from tokenplane_engine.scheduling.tree import Tree
 
 if TYPE_CHECKING:
-    from tokenplane_engine.adapters.peft import Adapter
+    from tokenplane_engine.adapters.adapter import Adapter
     from tokenplane_engine.scheduling.embedded import Embedded
 
 
@@ -26,6 +27,9 @@ class Sequence:
     ) -> None:
         self.tokens = tokens
         self.prompt_length = len(tokens)
+        self.group = Group()
+        self.admitted_at = 0
+        """How many sequences the scheduler had admitted before this one."""
         self.computed = 0
         self.drafted = 0
         """The same count for a draft model, whose cache has the same page numbers."""
@@ -41,6 +45,11 @@ class Sequence:
         self.lm_heads = lm_heads
         """The head of each output token, the last repeating. Empty: the model's own."""
         self._keys = [root_key(repr((namespace, adapter and adapter.key)))]
+
+    @property
+    def remaining(self) -> int:
+        """How many of its tokens are still to be computed."""
+        return len(self.tokens) - self.computed
 
     @property
     def lm_head(self) -> int | None:

@@ -1,0 +1,104 @@
+"""Shares a step's rows between the sequences that run."""
+
+from tokenplane_engine.scheduling.groups import Group
+from tokenplane_engine.scheduling.limits import StepLimits
+from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+
+
+class RowSharing:
+    """Decoding sequences get a row each. Prefill gets the rest, the group with the least to compute first.
+
+    A group is interactive if it only decodes, or has a short prefill. While there is one, long prefills are cut
+    into small chunks, so that steps stay quick. A group that runs alone always gets whole steps.
+    """
+
+    def __init__(self, limits: StepLimits) -> None:
+        self._limits = limits
+        self._short_prefill = limits.max_rows // 4
+        self._small_chunk = max(limits.max_rows // 16, 4 * limits.ridge_rows, limits.alignment)
+        self._oldest: Group | None = None
+        """The group whose prefill had waited longest when the last step was planned."""
+        self._oldest_goes_first = False
+        self._last_step_had_prefill = False
+
+    def has_room(self, remaining: list[int]) -> bool:
+        """Whether a step would have rows for one more sequence, beside those with so many tokens to compute."""
+        if self._limits.prefill_fits is None:
+            return sum(remaining) < self._limits.max_rows
+        prefills = sum(count > 1 for count in remaining)
+        return self._limits.prefill_fits(prefills + 1, 1)
+
+    def plan(self, running: list[Sequence]) -> list[Chunk]:
+        """Return the chunks of the next step. `running` is in the order of admission."""
+        decodes: list[Sequence] = []
+        backlogs: dict[Group, int] = {}
+        prefills: list[Sequence] = []
+        for sequence in running:
+            if (remaining := sequence.remaining) == 1:
+                decodes.append(sequence)
+            elif remaining:
+                prefills.append(sequence)
+                backlogs[sequence.group] = backlogs.get(sequence.group, 0) + remaining
+        self._oldest = next(iter(backlogs), None)
+        if not prefills:
+            return self._decode(decodes)
+
+        prefills = self._in_order(prefills, backlogs)
+        has_streams = any(sequence.group not in backlogs for sequence in decodes)
+        if self._limits.prefill_fits is None:
+            rows = len(decodes) + self._prefill_rows(backlogs, has_streams)
+            chunks = self._fill(decodes + prefills, min(rows, self._limits.max_rows))
+            if len(chunks) > len(decodes):
+                return chunks
+        # Prefill and decode cannot share this step. They take turns, unless the decodes are the prefills' own group's.
+        if has_streams and self._last_step_had_prefill:
+            return self._decode(decodes)
+        return self._fill(prefills, self._limits.max_rows)
+
+    def record(self, chunks: list[Chunk]) -> None:
+        """Note who was served by a step that has run. The oldest prefill gets half the rows of every other step."""
+        if self._oldest is None:
+            self._last_step_had_prefill = self._oldest_goes_first = False
+            return
+        prefills = [chunk for chunk in chunks if chunk.rows > 1 or chunk.start + 1 < chunk.sequence.prompt_length]
+        self._last_step_had_prefill = bool(prefills)
+        if prefills:
+            own_rows = sum(chunk.rows for chunk in prefills if chunk.sequence.group is self._oldest)
+            self._oldest_goes_first = 2 * own_rows < sum(chunk.rows for chunk in prefills)
+
+    def _in_order(self, prefills: list[Sequence], backlogs: dict[Group, int]) -> list[Sequence]:
+        order = dict(backlogs)
+        if self._oldest and self._oldest_goes_first:
+            order[self._oldest] = 0
+        return sorted(prefills, key=lambda sequence: order[sequence.group])
+
+    def _prefill_rows(self, backlogs: dict[Group, int], has_streams: bool) -> int:
+        short = [rows for rows in backlogs.values() if rows <= self._short_prefill]
+        if not (short or has_streams):
+            return self._limits.max_rows
+        return sum(short) + self._small_chunk * (len(backlogs) - len(short))
+
+    def _decode(self, sequences: list[Sequence]) -> list[Chunk]:
+        if self._limits.prefill_fits is None:
+            sequences = sequences[: self._limits.max_rows]
+        return [Chunk(sequence, sequence.computed, 1, 1) for sequence in sequences]
+
+    def _fill(self, sequences: list[Sequence], rows: int) -> list[Chunk]:
+        """Give each sequence in turn as long a chunk as still fits, and stop at the first that gets none."""
+        limits, fits = self._limits, self._limits.prefill_fits
+        chunks: list[Chunk] = []
+        outputs, longest = limits.max_outputs, 0
+        for sequence in sequences:
+            start, remaining = sequence.computed, sequence.remaining
+            silent = max(0, sequence.logits_from - start)  # Rows before the first that needs logits.
+            count = min(remaining, rows, silent + outputs)
+            if count < remaining:
+                count -= count % limits.alignment
+            longest = max(longest, count)
+            if not (count and outputs) or (fits and not fits(len(chunks) + 1, longest)):
+                break
+            chunks.append(Chunk(sequence, start, count, max(0, count - silent)))
+            outputs -= chunks[-1].outputs
+            if not fits:
+                rows -= count
+        return chunks
