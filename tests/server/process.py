@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -69,6 +70,17 @@ class Server:
         usual = {"content-type": "application/json"} | ({"authorization": f"Bearer {self.key}"} if self.key else {})
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, usual | dict(headers))
+        return connection
+
+    def send_narrowly(self, path, body):
+        """The same on a connection whose buffers are small, so that the server soon notices if it is not read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.sock = socket.socket()
+        connection.sock.settimeout(PATIENCE)
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 14)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
+        connection.sock.connect(("127.0.0.1", self.port))
+        connection.request("POST", path, json.dumps(body), {"authorization": f"Bearer {self.key}"})
         return connection
 
     def ask(self, *request, **more):

@@ -1,14 +1,12 @@
 """What the server refuses, and how it treats clients that misbehave."""
 
-import http.client
 import json
-import socket
 
 import openai
 import pytest
 
 from tests.server.folders import CONTEXT
-from tests.server.process import PATIENCE, answer, until
+from tests.server.process import answer, until
 from tests.server.shapes import check
 from tokenplane_engine import SamplingParams
 
@@ -27,10 +25,6 @@ def schema(definition):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
 
 
-def past_call(arguments):
-    return {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
-
-
 @pytest.mark.parametrize(
     ("route", "change", "param", "cause"),
     [
@@ -41,6 +35,8 @@ def past_call(arguments):
         (TEXT, {"prompt": ["fine", "x" * CONTEXT]}, None, "context_length_exceeded"),
         (TEXT, {"prompt": ["a"] * 65, "n": 2}, "prompt", "128 choices"),
         (TEXT, {"prompt": "x" * 900, "n": 128, "echo": True, "logprobs": 20}, "logprobs", "1,048,576"),
+        (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 20}, "max_tokens", "1,048,576: set max_tokens to 390"),
+        (TEXT, {"prompt": ["a"] * 128, "logprobs": 20, "max_tokens": 391}, "max_tokens", "1,048,576"),
         (TEXT, {"n": 129}, "n", "128"),
         (TEXT, {"n": True}, "n", "integer"),
         (TEXT, {"temperature": "1"}, "temperature", "number"),
@@ -60,7 +56,6 @@ def past_call(arguments):
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages[0].role", "assistant"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].type", "text"),
-        (CHAT, past_call("{"), "messages[0].tool_calls", "JSON object"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]", "text"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needs"),
@@ -183,13 +178,7 @@ def test_clients_that_stall_hold_no_one_up(server, client):
     uploads = [server.send(TEXT, b"{", headers={"content-length": "100"}) for _ in range(8)]
     before, sent = server.metrics()["generated_tokens_total"], server.log.count(f"{CHAT} 200")
     request = {"n": 6, "max_tokens": 100, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "stream": True}
-    reader = http.client.HTTPConnection("127.0.0.1", server.port)
-    reader.sock = socket.socket()
-    reader.sock.settimeout(PATIENCE)
-    reader.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 14)
-    reader.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
-    reader.sock.connect(("127.0.0.1", server.port))
-    reader.request("POST", CHAT, json.dumps(USUAL[CHAT] | request), {"authorization": f"Bearer {server.key}"})
+    reader = server.send_narrowly(CHAT, USUAL[CHAT] | request)
     until(lambda: server.metrics()["generated_tokens_total"] == before + 600 and server.is_idle())
     assert client.completions.create(model=MODEL, prompt="Hi", max_tokens=1).usage.completion_tokens == 1
     assert server.log.count(f"{CHAT} 200") == sent

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from tokenplane import TokenplaneError
@@ -15,8 +15,10 @@ from tokenplane_engine.request import RequestHandle
 
 Json = dict[str, Any]
 
-_PIECES_AT_ONCE = 32
-"""A reader that has fallen far behind must not keep its caller's event loop while it catches up."""
+# Roughly what Python takes for each of these.
+_TOKEN_BYTES = 50
+_PIECE_BYTES = 350
+_LOGPROB_BYTES = 90
 
 
 class Choice(Protocol):
@@ -60,8 +62,7 @@ class Call:
         self._with_usage = bool(body.stream_options.include_usage)
         self._created = int(time.time())
         self._choices: dict[int, Choice] = {}
-        self.backlog: deque[tuple[int, Piece]] = deque()
-        """The pieces that `chunks` has left for its next call, each with its prompt's index."""
+        self._pieces_read = 0
 
     def done(self) -> bool:
         return all(handle.done() for handle in self._handles)
@@ -70,50 +71,74 @@ class Call:
         for handle in self._handles:
             handle.cancel()
 
+    def held_bytes(self, pieces: int) -> int:
+        """Estimate the memory that the call holds, once the engine has made so many pieces."""
+        params = self._job.params
+        prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self._handles)
+        unread = pieces - self._pieces_read if self.streamed else 0
+        held = (prompt_tokens + pieces) * _TOKEN_BYTES + unread * _PIECE_BYTES
+        for tokens, top in ((pieces, params.logprobs), (prompt_tokens, params.prompt_logprobs)):
+            if top is not None:
+                held += tokens * (top + 1) * _LOGPROB_BYTES
+        return held
+
     def result(self) -> Json:
         """Wait for the whole response, or raise `ApiError`."""
-        choices: list[Json] = []
-        for prompt, result in enumerate(self._results()):
-            for output in result.outputs:
-                piece = Piece(
-                    index=output.index,
-                    text=output.text,
-                    token_ids=output.token_ids,
-                    logprobs=output.logprobs,
-                    finish_reason=output.finish_reason,
-                )
-                choices.append({"index": len(choices)} | self._job.choice(prompt, self._handles[prompt]).whole(piece))
-        return self._envelope(self._job.names.response, choices) | {"usage": self.usage()}
+        response = self.response()
+        return response | {"choices": list(response["choices"])}
 
-    def chunks(self) -> list[Json]:
-        """The chunks that are ready. It never waits, and raises `ApiError` once those before a failure are read."""
-        done, choices = self.done(), []
-        self.backlog += ((prompt, piece) for prompt, handle in enumerate(self._handles) for piece in handle.poll())
-        for _ in range(min(len(self.backlog), _PIECES_AT_ONCE)):
-            prompt, piece = self.backlog.popleft()
-            index = prompt * self._job.params.n + piece.index
-            if index not in self._choices:
-                self._choices[index] = self._job.choice(prompt, self._handles[prompt])
-            if piece.finish_reason != "cancelled":
-                choices += [{"index": index} | delta for delta in self._choices[index].deltas(piece)]
-        chunks = [self._envelope(self._job.names.chunk, [choice]) for choice in choices]
-        if self._with_usage:
-            chunks = [chunk | {"usage": None} for chunk in chunks]
-        if done and not (chunks or self.backlog):
+    def response(self) -> Json:
+        """The same, but its choices are an iterator, which makes each as it is read."""
+        return self._envelope(self._job.names.response, self._whole_choices()) | {"usage": self.usage()}
+
+    def chunks(self) -> Iterator[Json]:
+        """Yield the chunks that are ready, making each as it is read. Read them all before the next call.
+
+        It never waits. It raises `ApiError` only in a call that has no chunk from before the failure.
+        """
+        done, read_before = self.done(), self._pieces_read
+        for prompt, handle in enumerate(self._handles):
+            for piece in handle.poll():
+                self._pieces_read += 1
+                yield from self._chunks_of(prompt, piece)
+        if done and self._pieces_read == read_before:
             usage = self.usage()
             self.ended = True
-            return [self._envelope(self._job.names.chunk, []) | {"usage": usage}] if self._with_usage else []
-        return chunks
+            if self._with_usage:
+                yield self._envelope(self._job.names.chunk, []) | {"usage": usage}
 
     def usage(self) -> dict[str, int]:
         """Waits and raises as `result` does."""
-        results = self._results()
+        results = self.results()
         read = sum(len(result.prompt_token_ids) for result in results)
         outputs = [output for result in results for output in result.outputs] if self._job.counts_output else []
         written = sum(len(output.token_ids) for output in outputs)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
-    def _results(self) -> list[RequestOutput]:
+    def _whole_choices(self) -> Iterator[Json]:
+        outputs = ((prompt, output) for prompt, result in enumerate(self.results()) for output in result.outputs)
+        for index, (prompt, output) in enumerate(outputs):
+            piece = Piece(
+                index=output.index,
+                text=output.text,
+                token_ids=output.token_ids,
+                logprobs=output.logprobs,
+                finish_reason=output.finish_reason,
+            )
+            yield {"index": index} | self._job.choice(prompt, self._handles[prompt]).whole(piece)
+
+    def _chunks_of(self, prompt: int, piece: Piece) -> Iterator[Json]:
+        if piece.finish_reason == "cancelled":
+            return
+        index = prompt * self._job.params.n + piece.index
+        if index not in self._choices:
+            self._choices[index] = self._job.choice(prompt, self._handles[prompt])
+        for delta in self._choices[index].deltas(piece):
+            chunk = self._envelope(self._job.names.chunk, iter([{"index": index} | delta]))
+            yield chunk | {"usage": None} if self._with_usage else chunk
+
+    def results(self) -> list[RequestOutput]:
+        """Wait for each prompt's output, or raise `ApiError`."""
         try:
             results = [handle.result() for handle in self._handles]
         except TokenplaneError as error:
@@ -123,5 +148,5 @@ class Call:
             raise ApiError(503, "the request was cancelled before it finished: send it again", code="cancelled")
         return results
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
         return {"id": self.id, "object": kind, "created": self._created, "model": self.model, "choices": choices}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -10,13 +12,15 @@ from typing import Any
 import attrs
 
 from tokenplane import TokenplaneError, checks
+from tokenplane_engine.api.bounds import within_bounds
 from tokenplane_engine.api.call import Call, Job, Json
 from tokenplane_engine.api.chat import ChatJob
 from tokenplane_engine.api.completions import CompletionJob
 from tokenplane_engine.api.errors import ApiError, as_api_error
-from tokenplane_engine.api.schema import ChatBody, CompletionBody, read_body
+from tokenplane_engine.api.schema import Body, ChatBody, CompletionBody, read_body
 from tokenplane_engine.api.served_adapters import ServedAdapters
-from tokenplane_engine.llm import LLM, Internals
+from tokenplane_engine.llm import LLM, Internals, submit_together
+from tokenplane_engine.scheduling.groups import Group
 
 BODIES: dict[str, type[ChatBody | CompletionBody]] = {
     "/v1/chat/completions": ChatBody,
@@ -48,7 +52,7 @@ class Service:
         self._created = int(time.time())
         settings = dict(config.settings)
         with ExitStack() as guard:
-            self._adapters = adapters = guard.enter_context(closing(ServedAdapters(config.adapters)))
+            self.adapters = adapters = guard.enter_context(closing(ServedAdapters(config.adapters)))
             if adapters.names and not settings.get("max_lora_rank"):
                 settings["max_lora_rank"] = adapters.largest_rank()
             self.llm = guard.enter_context(LLM(config.model, **settings))
@@ -60,41 +64,56 @@ class Service:
         return self.llm.failure
 
     def models(self) -> list[Json]:
-        return [self.describe(name) for name in (self.name, *self._adapters.names)]
+        return [self.describe(name) for name in (self.name, *self.adapters.names)]
 
     def describe(self, name: str) -> Json:
-        if name != self.name and name not in self._adapters.names:
-            known = ", ".join([self.name, *self._adapters.names])
+        if name != self.name and name not in self.adapters.names:
+            known = ", ".join([self.name, *self.adapters.names])
             raise ApiError(404, f"there is no model {name!r:.80}: use one of {known}", "model", "model_not_found")
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenplane",
-            "parent": self.name if name in self._adapters.names else None,
+            "parent": self.name if name in self.adapters.names else None,
             "max_model_len": self.llm.max_model_len,
         }
 
-    def submit(self, route: str, body: Any, notify: Callable[[], object] | None = None) -> Call:
-        """Start a request, or raise `ApiError`. `notify` is as in `LLM.submit`."""
+    def submit(
+        self,
+        route: str,
+        body: Any,
+        notify: Callable[[], object] | None = None,
+        *,
+        caller: str = "",
+        group: Group | None = None,
+    ) -> Call:
+        """Start a request, or raise `ApiError`. `notify` is as in `LLM.submit`.
+
+        Requests share cached prefixes only with those of the same `caller`. Those of one `group` get one share of
+        the engine between them, and are served in order.
+        """
         if route not in ROUTES:
             raise ApiError(404, f"there is no route {route!r:.80}: use {' or '.join(ROUTES)}", code="unknown_url")
         llm, checked = self.llm, read_body(BODIES[route], body)
         self.describe(checked.model)
-        handles, inner = [], Internals.of(llm)
+        inner = Internals.of(llm)
         try:
             job: Job
             if isinstance(checked, ChatBody):
                 job = ChatJob(checked, inner.tokenizer, inner.chat_template)
             else:
                 job = CompletionJob(checked, inner.tokenizer, llm.max_model_len)
-            lora = self._adapters.lora(checked.model)
-            with ExitStack() as guard:
-                for prompt in job.prompts:
-                    salted = attrs.evolve(prompt, cache_salt=checked.cache_salt)
-                    handles.append(llm.submit(salted, job.params, lora=lora, notify=notify))
-                    guard.callback(handles[-1].cancel)
-                guard.pop_all()
+            salt = _cache_salt(caller, checked)
+            handles = submit_together(
+                llm,
+                [attrs.evolve(prompt, cache_salt=salt) for prompt in job.prompts],
+                within_bounds(job.params, len(job.prompts), llm.max_model_len),
+                lora=self.adapters.lora(checked.model),
+                notify=notify,
+                keep_pieces=checked.stream,
+                group=group,
+            )
         except TokenplaneError as error:
             raise (ApiError(503, str(llm.failure)) if llm.failure else as_api_error(error)) from error
         return Call(checked, job, handles)
@@ -107,3 +126,11 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _cache_salt(caller: str, body: Body) -> str:
+    """Join all that tells callers apart. A prefix hit is quick, so it would confirm a guess at another's prompt."""
+    names = [caller, body.cache_salt, body.user or ""]
+    if isinstance(body, ChatBody):
+        names += [body.safety_identifier, body.prompt_cache_key]
+    return hashlib.sha256(json.dumps({place: name for place, name in enumerate(names) if name}).encode()).hexdigest()

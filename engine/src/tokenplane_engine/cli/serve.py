@@ -46,10 +46,18 @@ def serve(
     host: Annotated[str, _server("The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, _server("0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, _server("Require this key.", metavar="KEY", show_default=f"${_KEY_VARIABLE}")
+        list[str] | None,
+        _server("Require this key. May be repeated.", metavar="KEY", show_default=f"${_KEY_VARIABLE}"),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, _server("Let web pages of this origin in, or * for all. May be repeated.", metavar="ORIGIN")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, _server("A name that clients reach the server by, or *. May be repeated.", metavar="NAME")
     ] = None,
     max_body_bytes: Annotated[int, _server("A larger request gets 413.")] = 4 << 20,
     max_queue: Annotated[int, _server("Requests taken on beyond --max-num-seqs. The next gets 429.")] = 256,
+    client_timeout: Annotated[float, _server("The seconds that a client may stop sending or reading for.")] = 60.0,
     step_timeout: Annotated[float, _server("A step of more seconds ends the server with an error.")] = 300.0,
     drain_timeout: Annotated[float, _server("The seconds that requests have to finish after SIGTERM.")] = 30.0,
     replicas: Annotated[int | None, _server("Run this many engines on Ray Serve.")] = None,
@@ -62,12 +70,17 @@ def serve(
 
     checks.require(ray_address is None or replicas is not None, "--ray-address needs --replicas")
     service = ServiceConfig(model=model, **served)
+    if not api_key and _KEY_VARIABLE in os.environ:
+        api_key = [os.environ[_KEY_VARIABLE]]
     server = ServerConfig(
         host=host,
         port=port,
-        api_key=os.environ.get(_KEY_VARIABLE) if api_key is None else api_key,
+        api_keys=tuple(api_key or ()),
+        allowed_origins=allowed_origins or (),
+        allowed_hosts=allowed_hosts or (),
         max_body_bytes=max_body_bytes,
         max_queue=max_queue,
+        client_timeout=client_timeout,
         step_timeout=step_timeout,
         drain_timeout=drain_timeout,
     )

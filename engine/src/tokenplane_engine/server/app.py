@@ -7,16 +7,19 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from tokenplane import TokenplaneError
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.service import BODIES, Service
-from tokenplane_engine.server.access import RequireKey
+from tokenplane_engine.server.access import Access
 from tokenplane_engine.server.config import ServerConfig
-from tokenplane_engine.server.exchange import Exchange
+from tokenplane_engine.server.exchange import Exchange, Shared
 from tokenplane_engine.server.flights import Flights
 from tokenplane_engine.server.metrics import Metrics
 from tokenplane_engine.server.responses import error_response, json_response
+from tokenplane_engine.server.threads import Threads
+from tokenplane_engine.server.uploads import Uploads
 
 _SCHEMAS = "#/components/schemas/"
 
@@ -34,15 +37,24 @@ def create_app(
     app.state.health = service
     metrics.in_flight.set_function(flights.__len__)
     service.llm.supervise(on_failure or (lambda _: None), step_timeout=config.step_timeout)
-    if config.api_key is not None:
-        app.add_middleware(RequireKey, key=config.api_key, metrics=metrics)
+    shared = Shared(service=service, flights=flights, metrics=metrics, uploads=Uploads(config), threads=Threads())
+    app.add_middleware(Access, config=config, metrics=metrics, is_private=config.is_private())
+    if config.allowed_origins:  # It is added last, so it runs first: a browser sends no key with its preflight.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after", "x-request-id"],
+        )
 
     def add_completions(route: str, body: type) -> None:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
 
         @app.post(route, openapi_extra={"requestBody": {"required": True, "content": content}})
         async def complete() -> Response:
-            return Exchange(route, service, flights, metrics, config.max_body_bytes)
+            return Exchange(route, shared)
 
     for route, body in BODIES.items():
         add_completions(route, body)

@@ -12,6 +12,7 @@ from tokenplane_engine.api.call import Call
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.schema import parse_json
 from tokenplane_engine.api.service import Service
+from tokenplane_engine.server.responses import client_gone
 
 _GATHER_SECONDS = 0.005
 _MOST_GATHER_SECONDS = 0.1
@@ -28,12 +29,21 @@ class Flight:
         self.loop = asyncio.get_running_loop()
         self.started = time.monotonic()
         self.first_token = self.last_token = 0.0
+        self.pieces = 0
         self._flights = flights
-        self._is_cancelled = False
+        self._is_cancelled = self._has_left = False
 
-    async def submit(self, service: Service, route: str, data: bytes) -> Call:
-        """Templates, tokenising and grammars take time, so they run on a thread."""
-        return await asyncio.to_thread(self._submit, service, route, data)
+    def submit(self, service: Service, route: str, data: bytes, caller: str) -> Call:
+        """Start the request. Templates, tokenising and grammars take time, so call it on a thread."""
+        self.check_client()
+        self.call = call = service.submit(route, parse_json(data), self._notify, caller=caller)
+        if self._is_cancelled:
+            call.cancel()
+        if call.done():
+            self._flights.release(self)
+        if self.pieces:  # They came before `call` was set, and so woke no one.
+            _call_soon(self.loop, self.news.set)
+        return call
 
     def cancel(self) -> None:
         """It also reaches a request that is still being submitted."""
@@ -41,16 +51,25 @@ class Flight:
         if self.call:
             self.call.cancel()
 
-    def _submit(self, service: Service, route: str, data: bytes) -> Call:
-        self.call = call = service.submit(route, parse_json(data), self._notify)
-        if self._is_cancelled:
-            call.cancel()
-        if call.done():
-            self._flights.release(self)
-        return call
+    def leave(self) -> None:
+        """Note that the client has gone."""
+        self._has_left = True
+        self.news.set()
+
+    def check_client(self) -> None:
+        if self._has_left:
+            raise client_gone()
+
+    async def wait(self) -> None:
+        """Wait until the engine has news of the request, or raise if the client leaves."""
+        self.check_client()
+        await self.news.wait()
+        self.news.clear()
+        self.check_client()
 
     def _notify(self) -> None:
         """On the engine's thread, for every token."""
+        self.pieces += 1
         self.last_token = time.monotonic() - self.started
         is_first = not self.first_token
         self.first_token = self.first_token or self.last_token

@@ -2,7 +2,6 @@
 
 import asyncio
 import faulthandler
-import ipaddress
 import logging
 import os
 import signal
@@ -10,6 +9,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import uvicorn
 
@@ -17,6 +17,7 @@ from tokenplane import TokenplaneError
 from tokenplane_engine.api.service import Service, ServiceConfig
 from tokenplane_engine.server.app import create_app
 from tokenplane_engine.server.config import ServerConfig
+from tokenplane_engine.server.connections import SWEEP_SECONDS, Connection, sweep
 
 _RED_SECONDS = 2
 """How long `/health` reports a failure before the server stops listening."""
@@ -25,6 +26,8 @@ _LAST_WORDS_SECONDS = 10
 _FROZEN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep a connection, so that it never closes just as they send on it."""
+_SWITCH_SECONDS = 0.0005
+"""How long a busy thread keeps Python's lock from one that wants it. The engine takes it back several times a step."""
 
 log = logging.getLogger("tokenplane.server")
 
@@ -36,6 +39,7 @@ def run_server(served: ServiceConfig, config: ServerConfig) -> None:
         with _address_errors(config):  # Another server may have claimed it too, and been quicker.
             listener.listen()
         _log_to_stderr()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         server = _Server(service, config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained.
             signal.signal(number, server.handle_exit)
@@ -52,6 +56,7 @@ class _Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
+                http=Connection,
                 log_config=None,
                 access_log=False,
                 lifespan="off",
@@ -65,12 +70,14 @@ class _Server(uvicorn.Server):
         self._own = config
         self._flights = app.state.flights
         self._red_ticks = 0
+        self._connections = cast(set[Connection], self.server_state.connections)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._sweep()
         assert sockets
         host, port = sockets[0].getsockname()[:2]
-        if self._own.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        if not (self._own.api_keys or self._own.is_private()):
             log.warning("anyone who can reach this address can use the model: set --api-key")
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {self._service.name} on {self._service.llm.backend} at {url}", file=sys.stderr, flush=True)
@@ -84,16 +91,29 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         seconds = 0 if self._service.failure else self._own.drain_timeout
-        self.config.timeout_graceful_shutdown = int(seconds) + 1 + _LAST_WORDS_SECONDS
-        self._end_if_frozen(seconds + self._own.step_timeout)
+        self._end_if_frozen(seconds + self._own.step_timeout + _LAST_WORDS_SECONDS)
         log.info("draining: %d requests in flight have %g seconds", len(self._flights), seconds)
-        asyncio.get_running_loop().call_later(seconds, self._end_drain)
+        loop = asyncio.get_running_loop()
+        loop.call_later(seconds, self._end_drain)
+        loop.call_later(seconds + _LAST_WORDS_SECONDS, self._drop_all)
         await super().shutdown(sockets)
+        # A second Ctrl-C leaves requests behind. Each ends quietly once its connection is gone.
+        self._drop_all()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
+
+    def _sweep(self) -> None:
+        asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
+        sweep(self._connections, self._own.client_timeout)
 
     def _end_drain(self) -> None:
         count = len(self._flights)
         self._flights.close()
         log.info("cancelling %d requests", count)
+
+    def _drop_all(self) -> None:
+        for connection in list(self._connections):
+            connection.drop()
 
     def _end_if_frozen(self, seconds: float) -> None:
         """A native call that hangs while it holds the GIL stops the watchdog too. This timer needs no GIL."""
@@ -106,13 +126,15 @@ def _log_to_stderr() -> None:
     for logger, level in ((log, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
+    # A client's offer of another protocol is simply not taken up, and uvicorn's advice on it does not apply.
+    advice = ("Unsupported upgrade request", "No supported WebSocket library")
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(advice))
 
 
 def _bind(config: ServerConfig) -> socket.socket:
     with _address_errors(config), ExitStack() as guard:
-        found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = guard.enter_context(socket.socket(family, kind, protocol))
+        family, address = config.address()
+        listener = guard.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         guard.pop_all()
