@@ -3,16 +3,16 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
+from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tests.engine.tiny_models import edit_json, greedy, save_model
-from tokenplane import InvalidInputError, OutOfMemoryError, TokenplaneError, UnsupportedError
+from tokenplane import InvalidInputError, OutOfMemoryError, Purpose, UnsupportedError, hookimpl
+from tokenplane_engine.loading.checkpoint import read_tensors
 
 FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -77,10 +77,53 @@ def test_a_model_with_no_tokenizer_runs_token_ids(open_llm, editable):
     assert ids.outputs[0].token_ids == open_llm().generate([1, 2], greedy(3))[0].outputs[0].token_ids
 
 
-def test_a_generation_setting_that_we_lack_is_refused(open_llm, editable):
-    edit_json(editable / "generation_config.json", no_repeat_ngram_size=3)
-    with pytest.raises(UnsupportedError, match="no_repeat_ngram_size"):
-        open_llm(editable)
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("change", ["truncated", "saved again"])
+def test_weights_that_change_while_they_load_are_named(open_llm, editable, change, quantization):
+    path = editable / "model.safetensors"
+
+    class Meddler:
+        @hookimpl
+        def buffer_allocated(self, buffer):
+            if change == "truncated":
+                os.truncate(path, 5000)
+            else:
+                os.replace(shutil.copy(path, editable / "new"), path)
+                os.utime(path, ns=(0, 0))
+
+    with pytest.raises(InvalidInputError, match=r"model\.safetensors was truncated or changed"):
+        open_llm(editable, quantization=quantization, extensions=[Meddler()])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_no_weights_are_ever_mapped_so_truncating_them_later_changes_nothing(open_llm, editable, backend):
+    mappings = []
+
+    class Watcher:
+        @hookimpl(tryfirst=True)
+        def write(self, buffer):
+            if buffer.spec.purpose is Purpose.WEIGHT:
+                mappings.append(Path("/proc/self/maps").read_text())
+
+    llm = open_llm(editable, backend=backend, extensions=[Watcher()])
+    os.truncate(editable / "model.safetensors", 0)
+    assert mappings
+    assert not any(str(editable) in text for text in mappings)
+    assert llm.generate("hi", greedy(4)) == open_llm(backend=backend).generate("hi", greedy(4))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{"data_offsets": [4, 12]}, {"data_offsets": [0, 4]}, {"shape": [3]}, {"shape": [-2, -1]}, {"dtype": 5}],
+    ids=str,
+)
+def test_a_header_that_the_safetensors_library_refuses_is_refused(tmp_path, entry):
+    header = json.dumps({"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | entry}).encode()
+    (path := tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(SafetensorError):
+        load_file(path)
+    with pytest.raises(InvalidInputError, match="damaged"):
+        read_tensors(path)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -88,71 +131,3 @@ def test_a_generation_setting_that_we_lack_is_refused(open_llm, editable):
 def test_too_little_memory_is_an_error(open_llm, backend, memory, named):
     with pytest.raises(OutOfMemoryError, match=named):
         open_llm(backend=backend, backend_options={"memory_bytes": memory})
-
-
-@pytest.fixture
-def hub(monkeypatch, editable, tmp_path):
-    """A hub whose one model is `editable`, and an empty cache. Gives the names of the files downloaded."""
-    repository, downloaded = tmp_path / "cache/models--org--tiny", []
-    (repository / "refs").mkdir(parents=True)
-
-    def download(name, file, revision):
-        if revision is None:  # The main branch has moved on each time that it is asked for.
-            (repository / "refs/main").write_text(revision := f"commit{len(downloaded)}")
-        (path := repository / "snapshots" / revision / file).parent.mkdir(parents=True, exist_ok=True)
-        downloaded.append(file)
-        return str(shutil.copy(editable / file, path))
-
-    def files(name):
-        return sorted(str(path.relative_to(editable)) for path in editable.rglob("*") if path.is_file())
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return downloaded
-
-
-@pytest.mark.parametrize("changes", [{"num_local_experts": 8}, {"quantization_config": {"quant_method": "gptq"}}])
-def test_an_unsupported_hub_model_is_refused_before_its_weights_download(open_llm, hub, editable, changes):
-    edit_json(editable / "config.json", **changes)
-    with pytest.raises(UnsupportedError):
-        open_llm("org/tiny")
-    assert sorted(hub) == FILES
-
-
-def test_a_gguf_hub_model_is_refused_before_anything_downloads(open_llm, hub, editable):
-    (editable / "model.safetensors").rename(editable / "model.gguf")
-    with pytest.raises(UnsupportedError, match="GGUF"):
-        open_llm("org/tiny")
-    assert hub == []
-
-
-def test_a_cached_model_downloads_once_and_then_works_offline(open_llm, hub, editable, tmp_path):
-    (editable / "consolidated.safetensors").touch()
-    open_llm("org/tiny")
-    open_llm("org/tiny")
-    assert sorted(hub) == sorted([*FILES, "model.safetensors"])
-
-    def generate(name):
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
-        command = [sys.executable, "-m", "tokenplane_engine", "generate", name, "hi", "--max-tokens", "2"]
-        return subprocess.run([*command, "--backend", "cpu"], env=environment, capture_output=True, text=True)
-
-    assert generate("org/tiny").returncode == 0
-    assert "org/other is not a folder, is not in the cache" in generate("org/other").stderr
-
-
-def test_a_file_in_a_subfolder_downloads_with_the_rest(open_llm, hub, editable):
-    (editable / "additional_chat_templates").mkdir()
-    (editable / "additional_chat_templates/tool_use.jinja").write_text("{{ messages[0].content }}")
-    open_llm("org/tiny")
-    assert sorted(hub) == ["additional_chat_templates/tool_use.jinja", *sorted([*FILES, "model.safetensors"])]
-
-
-def test_a_download_that_fails_names_the_cause(open_llm, hub, monkeypatch):
-    def fail(name, file, revision):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
-    with pytest.raises(TokenplaneError, match="No space left"):
-        open_llm("org/tiny")

@@ -1,20 +1,24 @@
-"""Single or sharded safetensors files, mapped one tensor at a time so that memory holds each only once."""
+"""Single or sharded safetensors files, read one tensor at a time so that memory holds each only once.
+
+No file is mapped, here or through the safetensors library: a mapped file that is cut short kills the process.
+"""
 
 import json
 import math
-import mmap
+import os
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError
+from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
@@ -34,6 +38,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     code: str
     """The file's name for the dtype."""
+    file_version: tuple[int, ...] | None = None
+    """That of the file when its header was read. A tensor is not read from any other."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -48,33 +54,35 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def load(self) -> Array:
+        dtype = self.dtype
+        return self.load_bytes().view(dtype).reshape(self.shape)
+
     def read(self) -> Array:
-        """A copy, which is safe from a file that is being saved again."""
-        return self._read(self.dtype)
+        return self.load()
 
     def read_integers(self) -> Array:
         if self.code not in ("I32", "I64"):
             raise InvalidInputError(f"{self.name} in {self.path} must be integers, not {self.code}")
-        return self._read(np.dtype(np.int32 if self.code == "I32" else np.int64)).astype(np.int64)
+        return self.load_bytes().view(CODES[self.code]).reshape(self.shape).astype(np.int64)
 
-    def load(self) -> Array:
-        """A read-only view of the file, which is unmapped when the array is dropped."""
-        dtype = self.dtype
-        return np.require(self.load_bytes().view(dtype).reshape(self.shape), requirements="A")
-
-    def load_bytes(self) -> Array:
-        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        length = skipped + math.prod(self.shape) * CODES[self.code].itemsize
-        with self.path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=self.offset - skipped)
-        return np.frombuffer(mapped, np.uint8, offset=skipped)
-
-    def _read(self, dtype: np.dtype[Any]) -> Array:
+    def load_bytes(self, start: int = 0, stop: int | None = None) -> Array:
+        """Read the tensor's bytes from `start` to `stop`."""
+        if stop is None:
+            stop = math.prod(self.shape) * CODES[self.code].itemsize
+        data = np.empty(stop - start, np.uint8)
         try:
-            data = np.fromfile(self.path, np.uint8, math.prod(self.shape) * dtype.itemsize, offset=self.offset)
-            return data.view(dtype).reshape(self.shape)
-        except (OSError, ValueError) as error:
-            raise InvalidInputError(f"cannot read {self.name} from {self.path}, which has changed: {error}") from error
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start)
+                count = file.readinto(data.data)
+                version = _version(file.fileno())
+        except OSError as error:
+            raise InvalidInputError(f"cannot read {self.name} from {self.path}: {error.strerror}") from error
+        if count < len(data) or self.file_version not in (None, version):
+            raise InvalidInputError(
+                f"{self.path} was truncated or changed while it was being loaded: try again once it is whole"
+            )
+        return data
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -106,13 +114,18 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise InvalidInputError(f"the weights {path} are missing: download the model again")
     try:
-        # The library checks the header against the file, but it would copy each tensor and keep the file mapped.
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
+        with path.open("rb") as file:
+            version, size = _version(file.fileno()), os.fstat(file.fileno()).st_size
             length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (SafetensorError, OSError, ValueError) as error:
+            checks.require(length <= min(size - 8, MAX_HEADER_BYTES), "it has no header")
+            header = json.loads(file.read(length).decode())
+        checks.require(isinstance(header, dict), "its header is not an object")
+        header.pop("__metadata__", None)
+        _check_layout(header, size - 8 - length)
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path} is truncated or damaged ({error}): download it again") from error
-    header.pop("__metadata__", None)
     return {
         name: StoredTensor(
             name=name,
@@ -120,6 +133,36 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
             offset=8 + length + entry["data_offsets"][0],
             shape=tuple(entry["shape"]),
             code=entry["dtype"],
+            file_version=version,
         )
         for name, entry in header.items()
     }
+
+
+def _check_layout(header: dict[str, Any], data_bytes: int) -> None:
+    """Check that the tensors fill the `data_bytes` after the header, with no gap and no overlap."""
+    for name, entry in header.items():
+        checks.require(name.isprintable() and _is_entry(entry), f"the entry of {name!r:.80} is malformed")
+    end = 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        checks.require(entry["data_offsets"][0] == end, f"{name} does not start where the tensor before it ends")
+        start, end = entry["data_offsets"]
+        if entry["dtype"] in CODES:  # A tensor of any other dtype is never read.
+            needed = math.prod(entry["shape"]) * CODES[entry["dtype"]].itemsize
+            checks.require(end - start == needed, f"{name} does not have the bytes that its shape needs")
+    checks.require(end == data_bytes, f"its header lists {end:,} bytes of tensors, and it holds {data_bytes:,}")
+
+
+def _is_entry(entry: Any) -> bool:
+    if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
+        return False
+    shape, offsets = entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(shape, list) or not isinstance(offsets, list) or len(shape) > 32 or len(offsets) != 2:
+        return False
+    return all(type(number) is int and 0 <= number < 2**63 for number in shape + offsets)
+
+
+def _version(descriptor: int) -> tuple[int, ...]:
+    """Identify an open file's content, which changes when the file is written to or replaced."""
+    status = os.fstat(descriptor)
+    return status.st_ino, status.st_size, status.st_mtime_ns

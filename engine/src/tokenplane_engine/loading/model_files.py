@@ -23,6 +23,7 @@ VOCAB_MAP_FILE = "vocab_map.safetensors"
 _PREFIX = re.compile(r"^(model\.)?(language_model\.|backbone\.)?")
 _OTHER_NAMES = {"embeddings.weight": "embed_tokens.weight", "norm_f.weight": "norm.weight"}
 _NEVER_USED = re.compile(r"inv_freq|^model\.(visual|mtp)\.")
+_COMPARED_BYTES = 1 << 22
 
 log = logging.getLogger("tokenplane")
 
@@ -116,6 +117,8 @@ def _read_vocab_map(path: Path, vocabulary: int) -> Array:
 def _equal(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.shape, first.code) != (second.shape, second.code) or not math.prod(first.shape):
         return False
-    a, b = (tensor.load().reshape(-1).view(np.uint8) for tensor in (first, second))
-    step = 1 << 22
-    return all(np.array_equal(a[at : at + step], b[at : at + step]) for at in range(0, len(a), step))
+    for start in range(0, first.nbytes, _COMPARED_BYTES):
+        stop = min(start + _COMPARED_BYTES, first.nbytes)
+        if not np.array_equal(first.load_bytes(start, stop), second.load_bytes(start, stop)):
+            return False
+    return True

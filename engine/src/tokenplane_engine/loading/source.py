@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,8 @@ from pathlib import Path
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
 from tokenplane_engine.loading.checkpoint import INDEX, SINGLE, weight_files
 from tokenplane_engine.loading.engine_folder import EngineFolder, read_engine
-from tokenplane_engine.loading.hub import Repository, cached_snapshot
+from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.loading.hub import Repository, cached_snapshot, cause_of, unknown_files
 from tokenplane_engine.models.config import read_config
 from tokenplane_engine.onnx_import import GRAPHS
 
@@ -23,6 +25,10 @@ TEXT_FILES = (
 )  # fmt: skip
 """What a model has beside its configuration and its weights."""
 _SMALL_FILES = ["config.json", *TEXT_FILES, INDEX, "vocab_map.safetensors"]
+_OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
+"""They are read only in place of `tokenizer.json`."""
+
+log = logging.getLogger("tokenplane")
 
 
 def find_model(model: str | os.PathLike[str]) -> Path:
@@ -39,14 +45,11 @@ def find_model(model: str | os.PathLike[str]) -> Path:
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
         raise InvalidInputError(f"there is no model folder {path}")
     cached = _cached(model)
-    if cached and (cached / "tokenizer.json").exists():
-        return cached
-    try:
+    if cached is None:
         return _download(model)
-    except TokenplaneError:
-        if cached:
-            return cached
-        raise
+    if _unknown_text_files(cached):
+        _complete(model, cached)
+    return cached
 
 
 def find_engine(model: object) -> EngineFolder | None:
@@ -128,6 +131,43 @@ def _cached(name: str) -> Path | None:
         ):
             return folder
     return None
+
+
+def _unknown_text_files(snapshot: Path) -> list[str]:
+    """The files that would be read if the repository had them, and about which the cache knows nothing."""
+    wanted = [name for name in TEXT_FILES if "*" not in name]
+    if (snapshot / "tokenizer.json").exists():
+        wanted = [name for name in wanted if name not in _OTHER_VOCABULARIES]
+    unknown = unknown_files(snapshot, wanted)
+    # transformers' tokenizers never ask for this file. It only stands in for a template that is nowhere else.
+    if "chat_template.json" in unknown and _has_template(snapshot):
+        unknown.remove("chat_template.json")
+    return unknown
+
+
+def _has_template(folder: Path) -> bool:
+    if (folder / "chat_template.jinja").exists():
+        return True
+    return "chat_template" in read_json(folder / "tokenizer_config.json", optional=True)
+
+
+def _complete(name: str, snapshot: Path) -> None:
+    """Fetch what a cached model lacks. Without the hub, refuse it if a file that nearly every model has is unknown."""
+    try:
+        Repository(name).complete(snapshot, [*TEXT_FILES, "vocab_map.safetensors"])
+    except TokenplaneError as error:
+        unknown = _unknown_text_files(snapshot)
+        essential = ["generation_config.json"]
+        if any((snapshot / file).exists() for file in ("tokenizer.json", *_OTHER_VOCABULARIES)):
+            essential.append("tokenizer_config.json")
+        if lacking := [file for file in essential if file in unknown]:
+            raise TokenplaneError(
+                f"the cached copy of {name} lacks {' and '.join(lacking)}, and the hub gave no answer "
+                f"({cause_of(error.__cause__)}): load it once with the hub in reach, "
+                f"or name the folder {snapshot} to run it as it is"
+            ) from error
+        if unknown:
+            log.warning("the hub gave no answer, so %s is taken to have no %s", name, ", ".join(unknown))
 
 
 def _download(name: str) -> Path:
