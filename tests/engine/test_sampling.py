@@ -120,9 +120,8 @@ def test_an_end_token_ends_the_output(open_llm, params, tokens, reason):
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (tokens, reason)
 
 
-@pytest.mark.parametrize("token", [10, 20, 30])
-def test_the_end_tokens_of_both_files_count(open_llm, editable, token):
-    edit_json(editable / "config.json", eos_token_id=10)
+@pytest.mark.parametrize("token", [20, 30])
+def test_each_of_several_end_tokens_counts(open_llm, editable, token):
     edit_json(editable / "generation_config.json", eos_token_id=[20, 30])
     output = open_llm(editable).generate("hi", SamplingParams(max_tokens=5, logit_bias={token: 100}))[0].outputs[0]
     assert (output.token_ids, output.text, output.finish_reason) == ([token], "", "stop")

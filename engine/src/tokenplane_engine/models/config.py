@@ -13,20 +13,35 @@ from tokenplane_engine.models.rope import RopeConfig, read_rope
 MAX_POSITIONS = 1 << 24
 """Past it, float32 rotary angles no longer tell positions apart."""
 
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
-_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
-# What transformers takes for a key that is absent. The sizes have defaults there too; here they are required.
+# What transformers takes for a key that is absent.
+_QWEN = {
+    "vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768, "num_key_value_heads": 32,
+    "sliding_window": 4096, "max_window_layers": 28,
+}  # fmt: skip
+_MISTRAL = {
+    "vocab_size": 32000, "intermediate_size": 14336, "max_position_embeddings": 131072, "num_key_value_heads": 8,
+    "sliding_window": 4096,
+}  # fmt: skip
 _FAMILY_DEFAULTS: dict[str, keys.Raw] = {
-    "llama": {"max_position_embeddings": 2048},
+    "llama": {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_vl": {"max_position_embeddings": 128000, "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
-    "qwen3_5": {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256},
-    "nemotron_h": {"max_position_embeddings": 4096, "num_key_value_heads": 8, "head_dim": 128},
-}
-_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5}
+    "qwen3_vl": _QWEN | {"max_position_embeddings": 128000, "head_dim": 128, "rope_theta": 5e5},
+    "qwen3_5": {
+        "vocab_size": 248320, "intermediate_size": 12288, "max_position_embeddings": 32768, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "head_dim": 256,
+    },
+    "nemotron_h": {
+        "vocab_size": 131072, "intermediate_size": 21504, "max_position_embeddings": 4096, "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+}  # fmt: skip
+_DEFAULTS = {
+    "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+    "mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5,
+}  # fmt: skip
 _WITH_VISION = ("qwen3_vl", "qwen3_5")
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
@@ -39,7 +54,9 @@ _OUTER_KEYS = (
     "reduced_vocab_size",
     *_QUANTIZATION_KEYS,
 )
-_UNSUPPORTED_KEYS = ("attention_chunk_size", "per_layer_config", "configuration_files", "transformers_weights")
+_UNSUPPORTED_KEYS = (
+    "attention_chunk_size", "kv_sharing_modes", "per_layer_config", "configuration_files", "transformers_weights",
+)  # fmt: skip
 
 
 @attrs.frozen(kw_only=True)
@@ -56,6 +73,7 @@ class ModelConfig:
     kv_heads: int
     head_size: int
     max_length: int
+    """The context's limit: `max_position_embeddings`, or what a rope scaling stretches that to."""
     kinds: tuple[str, ...]
     """Each layer's: ATTENTION, RECURRENT or MLP."""
     windows: tuple[int | None, ...]
@@ -130,7 +148,7 @@ def _check_kind(raw: keys.Raw) -> None:
     endings = ("ForCausalLM", "Model", *["ForConditionalGeneration"] * (family in _WITH_VISION))
     if not isinstance(names, list) or not all(str(name).endswith(endings) for name in names):
         raise UnsupportedError(f"architectures {names!r} is not supported: use a causal language model")
-    if raw.get("is_causal") is False:
+    if not raw.get("is_causal", True):
         raise UnsupportedError("is_causal false is not supported: use a causal language model")
     for key in _UNSUPPORTED_KEYS:
         if raw.get(key):
@@ -142,10 +160,12 @@ def _parse(raw: keys.Raw) -> ModelConfig:
     hidden, heads = keys.size(raw, "hidden_size"), keys.size(raw, "num_attention_heads")
     kv_heads = keys.size(raw, "num_key_value_heads", heads)
     head_size = keys.size(raw, "head_dim", hidden // heads)
-    max_length, vocabulary = keys.size(raw, "max_position_embeddings"), keys.size(raw, "vocab_size")
+    positions, vocabulary = keys.size(raw, "max_position_embeddings"), keys.size(raw, "vocab_size")
     checks.require(
-        max_length <= MAX_POSITIONS, f"max_position_embeddings {max_length} is above the limit of {MAX_POSITIONS}"
+        positions <= MAX_POSITIONS, f"max_position_embeddings {positions} is above the limit of {MAX_POSITIONS}"
     )
+    rope = read_rope(raw, positions)
+    max_length = min(rope.context_length(positions), MAX_POSITIONS)
     checks.require(heads % kv_heads == 0, f"num_key_value_heads {kv_heads} must divide num_attention_heads {heads}")
     reduced = keys.size(raw, "reduced_vocab_size") if raw.get("reduced_vocab_size") else None
     checks.require((reduced or 0) <= vocabulary, f"reduced_vocab_size {reduced} is above vocab_size {vocabulary}")
@@ -156,7 +176,6 @@ def _parse(raw: keys.Raw) -> ModelConfig:
     else:
         windows = _windows(raw, max_length)
         kinds = (ATTENTION,) * len(windows)
-    rope = read_rope(raw, max_length)
     if not is_mamba and ((rotated := rope.size(head_size)) % 2 or not rotated):
         raise InvalidInputError(f"the rotated part of head_dim {head_size} must be even and above 0, not {rotated}")
     attention_bias = family in ("llama", "qwen3", *_WITH_VISION) and keys.flag(raw, "attention_bias")
@@ -210,7 +229,7 @@ def _windows(raw: keys.Raw, max_length: int) -> tuple[int | None, ...]:
         kinds = ["sliding_attention" if window and layer >= first else "full_attention" for layer in range(layers)]
     checks.require(isinstance(kinds, list) and len(kinds) == layers, f"layer_types must list {layers} layers")
     for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
+        if kind not in ("full_attention", "attention", "sliding_attention"):
             raise UnsupportedError(f"layer_types holds {kind!r}, which is not supported")
     checks.require(window or "sliding_attention" not in kinds, "layer_types slides, but no sliding_window is in use")
     windows = tuple(window if kind == "sliding_attention" and window != max_length else None for kind in kinds)

@@ -13,7 +13,7 @@ from tokenplane import Array, InvalidInputError, UnsupportedError, checks
 _KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
     "dynamic": (("factor",), ()),  # It only acts past max_position_embeddings, where no request may go.
-    "linear": (("factor",), ()),
+    "linear": (("factor", "original_max_position_embeddings"), ()),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
     "yarn": (
         ("factor", "original_max_position_embeddings"),
@@ -34,8 +34,20 @@ class RopeConfig:
     """Of each head that is rotated."""
     sections: tuple[int, ...] = ()
 
+    @property
+    def gain(self) -> float:
+        """The factor by which a rotation scales keys and queries."""
+        return self._yarn_gain() if self.kind == "yarn" else 1.0
+
     def size(self, head_size: int) -> int:
         return int(head_size * self.fraction)
+
+    def context_length(self, max_position_embeddings: int) -> int:
+        """The positions that the model can take. A linear or YaRN scaling stretches the original ones by its factor."""
+        if self.kind not in ("linear", "yarn"):
+            return max_position_embeddings
+        stretched = self.settings["original_max_position_embeddings"] * self.settings["factor"]
+        return max(max_position_embeddings, int(stretched))
 
     def tables(self, length: int, head_size: int) -> tuple[Array, Array]:
         """cos and sin, each [length, size / 2]."""
@@ -51,16 +63,14 @@ class RopeConfig:
     def _rotations(self, positions: Array, size: int) -> tuple[Array, Array]:
         frequencies: Array = self.theta ** -(np.arange(0, size, 2) / size)
         stretched = frequencies / self.settings.get("factor", 1)
-        gain = 1.0
         if self.kind == "linear":
             frequencies = stretched
         elif self.kind in ("llama3", "yarn"):
             kept = self._llama3_kept(frequencies) if self.kind == "llama3" else self._yarn_kept(size)
             frequencies = kept * frequencies + (1 - kept) * stretched
-            gain = self._yarn_gain() if self.kind == "yarn" else 1.0
         # The angles are float32, as they were when these models were trained.
         angles = np.ascontiguousarray(positions, np.float32) * frequencies.astype(np.float32)
-        return np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
+        return np.cos(angles) * np.float32(self.gain), np.sin(angles) * np.float32(self.gain)
 
     def _llama3_kept(self, frequencies: Array) -> Array:
         """The share of each frequency that is not stretched, by its turns over the original context."""
@@ -115,12 +125,16 @@ def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
 
     original = "original_max_position_embeddings"
     given = given | {original: raw.get(original, given.get(original, max_length))}
+    if kind == "linear" and given[original] is None:
+        given[original] = max_length
     if kind == "yarn" and given.get("factor") is None and checks.is_number(given[original]) and given[original]:
         given["factor"] = max_length / given[original]
     required, optional = _KINDS[kind]
     settings: dict[str, Any] = {name: given.get(name) for name in required} | {
         name: given[name] for name in optional if given.get(name)
     }
+    if kind == "yarn" and given.get("attention_factor") is not None:  # Unlike the others, its 0 is not "unset".
+        settings["attention_factor"] = given["attention_factor"]
     for name, value in settings.items():
         if not (checks.is_number(value) and 1e-12 <= value <= 1e12):
             raise InvalidInputError(
