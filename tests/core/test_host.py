@@ -34,12 +34,31 @@ def groups(files):
             2000,
         ),
         (V2, {"memory.max": 5000, "memory.current": 6000}, 0),
+        (V2, {"pod/job/memory.max": "max", "pod/job/memory.high": 3000, "pod/job/memory.current": 1000}, 2000),
+        (V2, {"pod/job/memory.max": 5000, "pod/job/memory.high": "max", "pod/memory.high": 4000}, 4000),
+        (V2, {"memory.max": 2500, "memory.high": 3000}, 2500),
         (V1, {"memory/job/memory.limit_in_bytes": 2**63 - 4096}, 8192),
         (V1, {"memory/memory.limit_in_bytes": 3000, "memory/memory.usage_in_bytes": 1000}, 2000),
     ],
 )
 def test_memory_is_the_tightest_limit(tmp_path, cgroup, files, available):
     assert host_memory_available(tree(tmp_path, cgroup, groups(files))) == available
+
+
+@pytest.mark.parametrize(
+    ("address_space", "data", "available"),
+    [
+        ("unlimited", "unlimited", 8192),
+        (356 * 2**20 + 3000, "unlimited", 3000),
+        (2**40, 306 * 2**20 + 70, 70),
+        (9, 9, 0),
+    ],
+)
+def test_memory_is_within_the_address_space_but_for_256_mib(tmp_path, address_space, data, available):
+    (tree(tmp_path, "", {}) / "proc/self/status").write_text("VmSize:\t 102400 kB\nVmData:\t 51200 kB\n")
+    limits = f"Max data size   {data}   unlimited   bytes\nMax address space   {address_space}   unlimited   bytes\n"
+    (tmp_path / "proc/self/limits").write_text(limits)
+    assert host_memory_available(tmp_path) == available
 
 
 @pytest.mark.parametrize(

@@ -81,3 +81,32 @@ def test_text_that_the_terminal_cannot_show_is_escaped(tiny, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     status, out, _ = run("generate", tiny, "hi", "--backend", "cpu", "--json-schema", json.dumps({"const": "é"}))
     assert (status, out) == (0, '"\\xe9"\n')
+
+
+def run_within(megabytes, *arguments):
+    limited = ["sh", "-c", f'ulimit -v {megabytes * 1024} && exec "$@"', "sh", *COMMAND, *map(str, arguments)]
+    return subprocess.run(limited, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize("megabytes", [64, 140, 280, 400, 440, 520, 700])
+def test_too_little_address_space_is_one_line_or_no_obstacle(tiny, megabytes):
+    done = run_within(
+        megabytes, "generate", tiny, "hi", "--chat", "--max-tokens", 2, "--backend", "cpu", "--threads", 2
+    )
+    expected = r"error: .*ulimit -v.*\n" if done.returncode else r"\[cpu: .*\n"
+    assert re.fullmatch(expected, done.stderr)
+
+
+def test_the_cache_is_sized_within_the_address_space():
+    done = run_within(1200, "generate", SMOLLM, "Paris is", "--max-tokens", 2, "--backend", "cpu", "--threads", 2)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("command", ["--help", "backends", "generate MODEL hi --max-tokens 3 --backend cpu"])
+def test_standard_output_on_a_full_disk_is_one_line(tiny, monkeypatch, command, unbuffered):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    arguments = [str(tiny) if word == "MODEL" else word for word in command.split()]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: cannot write to standard output: No space left on device\n")

@@ -1,25 +1,44 @@
-"""What this process may use of its host, within a container's limits."""
+"""What this process may use of its host, within its own limits and a container's."""
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenplane.errors import OutOfMemoryError
+
+_KEPT_ADDRESS_SPACE = 256 << 20
+"""For threads, libraries and a tokenizer, some of which end the process if an allocation fails."""
+
 
 def host_memory_available(root: Path = Path("/")) -> int:
-    """The bytes that can be taken without swapping or passing a control group's limit."""
+    """The bytes that can be taken without swapping, or passing a limit of the process or of its control groups."""
     available = _table(root / "proc/meminfo").get("MemAvailable:", 0) * 1024
     if not available:  # Outside Linux only the total is known.
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for group in _control_groups(root, "memory"):
-        limit = _numbers(group / "memory.max", group / "memory.limit_in_bytes")
-        if limit and limit[0] < 2**62:
+        # Past memory.high a process is not killed, but it is slowed almost to a halt.
+        limit = min(_numbers(group / "memory.max", group / "memory.high", group / "memory.limit_in_bytes") or [2**62])
+        if limit < 2**62:
             used = sum(_numbers(group / "memory.current", group / "memory.usage_in_bytes"))
             stat = _table(group / "memory.stat")
             # The kernel drops cached file pages before it enforces the limit.
             cached = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("inactive_file", "active_file"))
-            available = min(available, max(0, limit[0] - max(0, used - cached)))
-    return available
+            available = min(available, limit - max(0, used - cached))
+    for left in _address_space_left(root).values():
+        available = min(available, left - _KEPT_ADDRESS_SPACE)
+    return max(0, available)
+
+
+def require_address_space(root: Path = Path("/")) -> None:
+    """Raise `OutOfMemoryError` if the process's limits leave too little to open a device safely."""
+    for setting, left in _address_space_left(root).items():
+        if left < _KEPT_ADDRESS_SPACE:
+            raise OutOfMemoryError(
+                f"too little memory: the limit on the address space leaves {left >> 20} MiB, and a device needs "
+                f"over {_KEPT_ADDRESS_SPACE >> 20}: raise `{setting}`"
+            )
 
 
 def host_threads(root: Path = Path("/")) -> int:
@@ -32,6 +51,16 @@ def host_threads(root: Path = Path("/")) -> int:
         if len(quota) == 2:  # "max" and -1, which mean no quota, leave only the period.
             count = min(count, max(1, math.floor(quota[0] / quota[1])))
     return count
+
+
+def _address_space_left(root: Path) -> dict[str, int]:
+    """The bytes that each limit on the process's mappings leaves, by the command that sets it."""
+    limits, status = _text(root / "proc/self/limits"), _table(root / "proc/self/status")
+    left = {}
+    for setting, limit, usage in (("ulimit -v", "address space", "VmSize:"), ("ulimit -d", "data size", "VmData:")):
+        if found := re.search(rf"^Max {limit} +(\d+)", limits, re.MULTILINE):
+            left[setting] = int(found[1]) - status.get(usage, 0) * 1024
+    return left
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

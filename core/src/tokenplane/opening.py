@@ -9,6 +9,7 @@ from tokenplane import checks, discovery
 from tokenplane.backend import Backend, check_backend, check_hooks, make_options
 from tokenplane.device import Device
 from tokenplane.errors import InvalidInputError, PluginError, TokenplaneError
+from tokenplane.host import require_address_space
 
 
 def open_device(
@@ -25,6 +26,7 @@ def open_device(
     backend declines is an error. An extension is an object with hooks, or an installed one's name, as
     "NAME=TEXT" if it takes an argument.
     """
+    require_address_space()
     name, index, plugin = _choose(backend)
     checks.require(options is None or isinstance(options, Mapping), f"backend options are a dict, not {options!r}")
     given = dict(options or {})

@@ -1,14 +1,39 @@
-"""Runs language models on any Tokenplane backend."""
+"""Runs language models on any Tokenplane backend.
 
-from tokenplane_engine.building.builder import build
-from tokenplane_engine.building.config import BuilderConfig
-from tokenplane_engine.llm import LLM
-from tokenplane_engine.outputs import CompletionOutput, Piece, RequestOutput, Stats
-from tokenplane_engine.params import SamplingParams
-from tokenplane_engine.prompts import Prompt
-from tokenplane_engine.request import RequestHandle, Stream
+Each name is imported on first use, so that the command can check the process's limits before NumPy loads.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenplane_engine.building.builder import build
+    from tokenplane_engine.building.config import BuilderConfig
+    from tokenplane_engine.llm import LLM
+    from tokenplane_engine.outputs import CompletionOutput, Piece, RequestOutput, Stats
+    from tokenplane_engine.params import SamplingParams
+    from tokenplane_engine.prompts import Prompt
+    from tokenplane_engine.request import RequestHandle, Stream
 
 __all__ = [
     "LLM", "BuilderConfig", "CompletionOutput", "Piece", "Prompt", "RequestHandle", "RequestOutput", "SamplingParams",
     "Stats", "Stream", "build",
 ]  # fmt: skip
+
+_MODULES = {
+    "LLM": "llm", "BuilderConfig": "building.config", "CompletionOutput": "outputs", "Piece": "outputs",
+    "Prompt": "prompts", "RequestHandle": "request", "RequestOutput": "outputs", "SamplingParams": "params",
+    "Stats": "outputs", "Stream": "request", "build": "building.builder",
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,15 +1,20 @@
-"""The command's entry: its subcommands, and how failures reach the user."""
+"""The command's entry: its subcommands, and how failures reach the user.
 
+Heavy imports wait until the process's limits have been checked.
+"""
+
+import errno
 import importlib
 import io
 import logging
 import os
 import sys
+from typing import TYPE_CHECKING, NoReturn
 
-import importlib_metadata
-import typer
+from tokenplane_engine.address_space import address_space_limit
 
-from tokenplane import TokenplaneError
+if TYPE_CHECKING:
+    import typer
 
 COMMANDS = "tokenplane.commands"
 """The entry-point group through which other distributions add a command: a function that Typer can call."""
@@ -18,12 +23,18 @@ _MODULES = {
     "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build", "inspect": "build",
     "backends": "backends", "bench": "bench",
 }  # fmt: skip
+_LEAST_ADDRESS_SPACE = 256 << 20
+"""Enough to load NumPy and the other libraries, some of which end the process if they cannot."""
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger("tokenplane")
 
 
-def build_app(wanted: str | None) -> typer.Typer:
+def build_app(wanted: str | None) -> "typer.Typer":
     """A command is imported only if it is the one `wanted`, or for the help."""
+    import importlib_metadata
+    import typer
+
     app = typer.Typer(
         help="Run language models on any hardware that has a Tokenplane backend.",
         no_args_is_help=True,
@@ -46,6 +57,9 @@ def build_app(wanted: str | None) -> typer.Typer:
 
 
 def main() -> None:
+    _fit_address_space()
+    from tokenplane import TokenplaneError
+
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     log.addHandler(handler)
@@ -53,10 +67,45 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="tokenplane")
+        _run()
     except TokenplaneError as error:
-        print("error:", " ".join(str(error).split()), file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error))
     except BrokenPipeError:  # The reader has gone, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         sys.exit(1)
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        _discard_output()
+        _fail(f"cannot write to {error.filename or 'standard output'}: {error.strerror}")
+
+
+def _run() -> None:
+    from tokenplane_engine.memory_errors import explaining_memory_errors
+
+    try:
+        with explaining_memory_errors():
+            build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="tokenplane")
+    finally:
+        if sys.stdout:
+            sys.stdout.flush()  # A failure that is left for the interpreter's exit cannot be caught.
+
+
+def _fit_address_space() -> None:
+    limit = address_space_limit()
+    if limit is None:
+        return
+    if limit < _LEAST_ADDRESS_SPACE:
+        _fail(f"too little memory: the address space is limited to {limit >> 20} MiB: raise `ulimit -v`")
+    # NumPy's BLAS reserves tens of megabytes for each core as it loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def _discard_output() -> None:
+    """Drop what standard output has not taken, which the interpreter would try to write again at its exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(message: str) -> NoReturn:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(1)

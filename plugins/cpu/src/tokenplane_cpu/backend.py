@@ -38,12 +38,12 @@ class CpuBackend(tp.Backend):
         self._isa = options.isa or usable[0]
         if self._isa not in usable:
             raise tp.UnsupportedError(f"isa {self._isa} is not supported by this processor: use {' or '.join(usable)}")
-        self._total = options.memory_bytes or tp.host_memory_available()
         self._used = 0
         # By the kernel's identity, until a buffer is freed: lowering one costs more than running a small one.
         self._launched: dict[int, tuple[tp.kernels.Kernel, Program]] = {}
         self._memory = Memory(huge_pages=options.huge_pages)
         self._pool = Pool(self._isa, options.threads or tp.host_threads())
+        self._total = options.memory_bytes or tp.host_memory_available()  # After the threads have their stacks.
 
     @classmethod
     def probe(cls) -> tp.Probe:

@@ -24,9 +24,9 @@ class Memory:
         if not self._huge_pages or size < 4096:
             return _aligned(np.zeros(size + _LINE, np.uint8), _LINE)[:size]
         if size > _SLAB // 2:
-            return _mapped(size, "MADV_HUGEPAGE")
+            return _huge(size)
         if size > len(self._slab):
-            self._slab = _mapped(_SLAB, "MADV_HUGEPAGE")
+            self._slab = _huge(_SLAB)
         taken, self._slab = self._slab[:size], self._slab[size + -size % _LINE :]
         return taken
 
@@ -35,14 +35,18 @@ class Memory:
         return _mapped(size, "MADV_NOHUGEPAGE") if self._huge_pages else self.streamed(size)
 
 
+def _huge(size: int) -> Array:
+    return _aligned(_mapped(size + 2 * _HUGE_PAGE, "MADV_HUGEPAGE"), _HUGE_PAGE)[:size]
+
+
 def _mapped(size: int, advice: str) -> Array:
     try:
-        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise OutOfMemoryError(f"cpu cannot map {size:,} bytes: {error}") from error
     with contextlib.suppress(AttributeError, OSError):  # It is only advice, and only Linux takes it.
         pages.madvise(getattr(mmap, advice))
-    return _aligned(np.frombuffer(pages, np.uint8), _HUGE_PAGE)[:size]
+    return np.frombuffer(pages, np.uint8)
 
 
 def _aligned(array: Array, alignment: int) -> Array:
