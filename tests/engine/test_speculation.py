@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from tests.engine import tiny_drafters as toy
 from tests.engine.stand_ins import Fault, Recorder, Rigid
 from tests.engine.test_cli import run
+from tests.engine.test_ranges import scale_values
 from tests.engine.test_sampling import exact_distribution
 from tests.engine.tiny_adapters import save_adapter
 from tests.engine.tiny_models import (
@@ -27,9 +29,10 @@ from tests.engine.tiny_models import (
 )
 from tests.suite.backends.sound import Plain
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, hookimpl
-from tokenplane_engine import SamplingParams
+from tokenplane_engine import BuilderConfig, SamplingParams, build
 from tokenplane_engine.decoding.distribution import Truncation
 from tokenplane_engine.decoding.sampling import Sampling
+from tokenplane_engine.speculation.draft import DraftModel
 from tokenplane_engine.speculation.pacing import Pace
 
 METHODS = ["ngram", "draft", "medusa", "eagle3", "redrafter"]
@@ -224,6 +227,15 @@ def test_a_trained_drafter_guesses_what_its_statement_does(open_llm, monkeypatch
     assert_drafts_as_stated(open_llm, monkeypatch, speaker, drafters[method], method, options[method]["model"])
 
 
+def random_drafter(speaker, make):
+    """An untrained drafter whose weights are far from neutral."""
+    torch.manual_seed(0)
+    drafter = make(oracle(speaker).model.embed_tokens)
+    for name, tensor in drafter.named_parameters():
+        tensor.data *= torch.rand_like(tensor) + (0.5 if "norm" in name else 2)
+    return drafter
+
+
 def vllm_name(name):
     head, index, *_, kind = name.split(".")
     return f"lm_heads.{head}.weight" if index == "2" else f"blocks.{head}.layers.{index}.{kind}"
@@ -234,18 +246,94 @@ def vllm_name(name):
     [
         ("medusa", lambda _: toy.Medusa(), lambda name: f"medusa_head.{name}"),
         ("medusa", lambda _: toy.Medusa(), vllm_name),
+        ("medusa", lambda _: toy.Medusa(), lambda name: f"medusa_heads.{vllm_name(name)}"),
         ("redrafter", lambda embedding: toy.ReDrafter(embedding, 2 * toy.WIDTH, rnn=False), str),
         ("eagle3", lambda embedding: toy.Eagle3(embedding, 32), str),
     ],
-    ids=["prefixed", "vllm", "plain sums", "narrower"],
+    ids=["prefixed", "vllm", "vllm prefixed", "plain sums", "narrower"],
 )
 def test_so_does_each_other_layout(open_llm, monkeypatch, speaker, tmp_path, method, make, names):
-    torch.manual_seed(0)
-    drafter = make(oracle(speaker).model.embed_tokens)
-    for name, tensor in drafter.named_parameters():
-        tensor.data *= torch.rand_like(tensor) + (0.5 if "norm" in name else 2)
+    drafter = random_drafter(speaker, make)
     folder = toy.save(drafter, tmp_path, drafter.config, names)
     assert_drafts_as_stated(open_llm, monkeypatch, speaker, drafter, method, folder)
+
+
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"taps": (0, 1, 6), LAYER_IDS: [0, 1, 6]},
+        {"taps": (1, 3, 5, 7), LAYER_IDS: [1, 3, 5, 7]},
+        {"taps": (1, 2, 6), "eagle_config": {LAYER_IDS: [0, 1, 5], "use_aux_hidden_state": True}},
+        {"norm_before_residual": True},
+        {"norm_output": True},
+        {"norm_before_fc": True},
+        {"fc_norm": True},
+        {"logit_scale": 3.0},
+        {"use_sliding_window": True, "sliding_window": 6},
+    ],
+    ids=str,
+)
+def test_eagle_honours_each_key_of_its_configuration(open_llm, monkeypatch, speaker, tmp_path, options):
+    drafter = random_drafter(speaker, lambda embedding: toy.Eagle3(embedding, **options))
+    folder = toy.save(drafter, tmp_path, drafter.config)
+    assert_drafts_as_stated(open_llm, monkeypatch, speaker, drafter, "eagle3", folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_eagle_loads_in_the_speculators_layout(open_llm, monkeypatch, speaker, tmp_path, family):
+    options = {LAYER_IDS: [1, 4, 6], "norm_before_residual": True, "norm_output": True}
+    drafter = random_drafter(
+        speaker, lambda embedding: toy.Eagle3(embedding, taps=(1, 4, 6), qk_norm=family == "qwen3", **options)
+    )
+    outer = {key: drafter.config.pop(key) for key in (*options, "draft_vocab_size")}
+    config = outer | {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "target_hidden_size": None,
+        "transformer_layer_config": transformers.AutoConfig.for_model(family, **drafter.config).to_diff_dict(),
+    }
+    folder = toy.save(drafter, tmp_path, config, lambda name: name.replace("midlayer.", "layers.0."))
+    assert_drafts_as_stated(open_llm, monkeypatch, speaker, drafter, "eagle3", folder)
+
+    build(speaker, tmp_path / "engine", BuilderConfig(eagle_base=True))
+    build(folder, tmp_path / "engine", BuilderConfig(eagle_draft=True))
+    assert_drafts_as_stated(open_llm, monkeypatch, speaker, drafter, "eagle3", tmp_path / "engine/draft")
+
+
+@pytest.mark.parametrize("scale", [2.0**17, 2.0**-24])
+def test_an_eagle_with_scaled_values_drafts_as_well(open_llm, speaker, options, tmp_path, scale):
+    def accepted(folder):
+        llm = open_llm(speaker, speculative={"method": "eagle3", "model": folder})
+        llm.generate([PROMPT], greedy(40))
+        return llm.stats().accepted_tokens
+
+    plain = options["eagle3"]["model"]
+    assert accepted(scale_values(shutil.copytree(plain, tmp_path / "scaled"), scale)) == accepted(plain) > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "named"),
+    [
+        ("eagle3", {LAYER_IDS: [1, 2, 8]}, LAYER_IDS),
+        ("eagle3", {LAYER_IDS: [1, 2]}, "fc.weight has shape"),
+        ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ("eagle3", {"speculators_model_type": "dflash"}, "speculators_model_type"),
+        ("eagle3", {"norm_before_fc": True}, "no tensor input_norm"),
+        ("eagle3", {"norm_output": "yes"}, "norm_output"),
+        ("medusa", {"original_lm_head": True}, "original_lm_head"),
+    ],
+    ids=str,
+)
+def test_a_drafters_key_that_cannot_be_honoured_is_refused(
+    open_llm, speaker, options, tmp_path, method, changes, named
+):
+    folder = shutil.copytree(options[method]["model"], tmp_path / "drafter")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(TokenplaneError, match=named):
+        open_llm(speaker, speculative={"method": method, "model": folder})
 
 
 def test_eagle_keeps_within_the_limits_on_both_trees(open_llm, monkeypatch, speaker, options):
@@ -292,6 +380,25 @@ def test_a_draft_model_that_is_the_model_itself_is_always_right(open_llm, tiny):
         llm.generate(prompts, greedy(40, n=2))
     assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 200
     assert llm.stats().preemptions > 0
+
+
+def test_a_draft_model_catches_up_with_a_long_prompt_over_several_steps(open_llm, tiny, monkeypatch):
+    rows_in_step, propose, run = [], DraftModel.propose, DraftModel._run
+
+    def start_step(self, wants):
+        rows_in_step.append(0)
+        return propose(self, wants)
+
+    def count_rows(self, chunks, *rest):
+        rows_in_step[-1] += sum(chunk.rows for chunk in chunks if not chunk.outputs)
+        return run(self, chunks, *rest)
+
+    monkeypatch.setattr(DraftModel, "propose", start_step)
+    monkeypatch.setattr(DraftModel, "_run", count_rows)
+    llm = open_llm(speculative={"method": "draft", "model": tiny, "adaptive": False}, max_num_batched_tokens=256)
+    llm.generate([random_tokens(600), random_tokens(600)[:500]], greedy(60))
+    assert max(rows_in_step) == 64
+    assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 0
 
 
 def test_a_wrong_first_guess_from_a_repetitive_prompt_changes_nothing(open_llm):

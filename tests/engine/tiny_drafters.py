@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from tests.engine.tiny_models import VOCAB, oracle, save_model
 
@@ -40,9 +41,11 @@ def save_speaker(folder, layers, steps):
 
 
 def hidden_states(model, ids):
-    """Each layer's input, and then the final hidden state."""
-    with torch.no_grad():
-        return model(ids, output_hidden_states=True).hidden_states
+    """Each layer's input, then the last layer's output, and then the final hidden state."""
+    last_output = []
+    with torch.no_grad(), model.model.norm.register_forward_pre_hook(lambda _, inputs: last_output.extend(inputs)):
+        *inputs, final = model(ids, output_hidden_states=True).hidden_states
+    return *inputs, *last_output, final
 
 
 def miss(logits, ids):
@@ -122,10 +125,14 @@ class ReDrafter(nn.Module):
 
 
 class Eagle3(nn.Module):
-    """Its vocabulary is every other token and the words. With a `width` of its own it has its own embedding."""
+    """Its vocabulary is every other token and the words. With a `width` of its own it has its own embedding.
 
-    def __init__(self, embedding, width=WIDTH):
+    It reads the inputs of the layers in `taps`. `options` are further keys of its configuration.
+    """
+
+    def __init__(self, embedding, width=WIDTH, taps=(2, LAYERS // 2, LAYERS - 3), qk_norm=False, **options):
         super().__init__()
+        self.taps, self.options = taps, options
         ids = torch.tensor(sorted({*range(0, VOCAB, 2), *range(FIRST, FIRST + WORDS)}))
         self.register_buffer("d2t", ids - torch.arange(len(ids)))
         self.register_buffer("t2d", torch.isin(torch.arange(VOCAB), ids))
@@ -135,14 +142,25 @@ class Eagle3(nn.Module):
             "vocab_size": VOCAB,
             "draft_vocab_size": len(ids),
             "num_hidden_layers": 1,
+            "head_dim": width // 2,
         }
         config = transformers.LlamaConfig(**self.config, attn_implementation="eager")
+        self.config |= options
         if width != WIDTH:
             self.embed_tokens = nn.Embedding(VOCAB, width)
             self.embed, self.config["target_hidden_size"] = self.embed_tokens.forward, WIDTH
-        self.fc, self.lm_head = nn.Linear(3 * WIDTH, width, bias=False), nn.Linear(width, len(ids), bias=False)
+        self.fc, self.lm_head = nn.Linear(len(taps) * WIDTH, width, bias=False), nn.Linear(width, len(ids), bias=False)
+        self.input_norm = llama.LlamaRMSNorm(len(taps) * WIDTH) if options.get("norm_before_fc") else nn.Identity()
+        self.fc_norm = nn.ModuleList(
+            llama.LlamaRMSNorm(WIDTH) if options.get("fc_norm") else nn.Identity() for _ in taps
+        )
         self.norm, self.rotary = llama.LlamaRMSNorm(width), llama.LlamaRotaryEmbedding(config)
         self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
+        if qk_norm:
+            own = transformers.Qwen3Config(
+                **SHAPE, head_dim=width // 2, num_hidden_layers=1, attn_implementation="eager"
+            )
+            layer.self_attn = qwen3.Qwen3Attention(own, 0)
         layer.hidden_norm = llama.LlamaRMSNorm(width)
         for name in ("q_proj", "k_proj", "v_proj"):
             setattr(
@@ -153,12 +171,17 @@ class Eagle3(nn.Module):
         layer, length = self.midlayer, tokens.shape[1]
         joined = torch.cat([layer.input_layernorm(self.embed(tokens)), layer.hidden_norm(features)], -1)
         causal = torch.full((length, length), -torch.inf).triu(1)[None, None]
-        hidden = features + layer.self_attn(joined, self.rotary(features, torch.arange(length)[None]), causal)[0]
+        if window := self.options.get("sliding_window"):
+            causal = causal + torch.full((length, length), -torch.inf).tril(-window)
+        residual = layer.hidden_norm(features) if self.options.get("norm_before_residual") else features
+        hidden = residual + layer.self_attn(joined, self.rotary(features, torch.arange(length)[None]), causal)[0]
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        return hidden, self.lm_head(self.norm(hidden))
+        logits = self.lm_head(self.norm(hidden)) * self.options.get("logit_scale", 1)
+        return self.norm(hidden) if self.options.get("norm_output") else hidden, logits
 
     def features(self, states):
-        return self.fc(torch.cat([states[2], states[LAYERS // 2], states[LAYERS - 3]], -1))
+        tapped = [states[tap] for tap in self.taps]
+        return self.fc(self.input_norm(torch.cat([norm(x) for norm, x in zip(self.fc_norm, tapped, strict=True)], -1)))
 
     def loss(self, ids, states):
         own = torch.searchsorted(self.ids, ids)

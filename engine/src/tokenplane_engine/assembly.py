@@ -11,23 +11,25 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from tokenplane import Buffer, Device, UnsupportedError, checks
+from tokenplane import Buffer, BufferSpec, Device, LoraCacheConfig, UnsupportedError, checks
 from tokenplane_engine.adapters.holding import Adapters
 from tokenplane_engine.engine import Engine
 from tokenplane_engine.loading.model_files import ModelFiles
 from tokenplane_engine.loading.tensors import HEAD
 from tokenplane_engine.loading.weights import load_rotary, load_weights, parameter_count
+from tokenplane_engine.memory_errors import explaining_memory_errors
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.families import decoder_class, projections
 from tokenplane_engine.models.ops import Adapted
 from tokenplane_engine.running.footprint import activation_bytes, state_bytes
-from tokenplane_engine.running.kv_cache import KVCache, block_spec
+from tokenplane_engine.running.kv_cache import KVCache, block_spec, choose_dtype
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.running.state_cache import StateCache
+from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.pages import PagePool
-from tokenplane_engine.scheduling.scheduler import Scheduler, StepLimits
+from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.settings import Settings
 from tokenplane_engine.speculation.guessing import Guessing
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -40,8 +42,9 @@ _SHARE_FOR_STATE = 0.25
 log = logging.getLogger("tokenplane")
 
 
+@explaining_memory_errors()
 def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: Settings) -> Engine:
-    """All that can be refused is refused before the weights are read."""
+    """All that can be refused is refused before the weights are loaded."""
     capabilities, config, tensors = device.capabilities, files.config, files.arranged()
     settings = _without_what_cannot_run(device, config, settings)
     max_length, cache_config = settings.context_length(config.max_length), settings.kv_cache_config()
@@ -52,7 +55,12 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     block_spec(device, config, cache_config)
     settings.check_quantization(capabilities, device.name)
     checks.require(settings.max_lora_rank or not settings.lora_cache, "lora_cache needs a max_lora_rank")
-    drafter = _plan_drafter(device, tokenizer, config, settings)
+    drafter = _plan_drafter(tokenizer, config, settings)
+    draft_blocks = _draft_blocks(device, drafter, settings)
+    kv_dtype = choose_dtype(device, config, tensors, cache_config.dtype)
+    if kv_dtype != (cache_config.dtype or capabilities.kv_dtypes[0]):
+        settings = _with_wide_adapters(device, settings)
+    cache_config = attrs.evolve(cache_config, dtype=kv_dtype)
 
     weights = load_weights(device, tensors, settings.quantization)
     heads = LMHeads(device, weights[HEAD], settings.max_lm_heads, config.vocab_size, files.vocab_map)
@@ -63,7 +71,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         device,
         config,
         cache_config,
-        draft=drafter.kv if drafter else None,
+        draft_blocks=draft_blocks,
         memory_bytes=settings.kv_cache_memory_bytes,
         reserved_bytes=2 * activations + drafter.weight_bytes if drafter else activations,
         max_length=max_length,
@@ -133,16 +141,31 @@ def _without_what_cannot_run(device: Device, config: ModelConfig, settings: Sett
     return settings
 
 
-def _plan_drafter(device: Device, tokenizer: Tokenizer, config: ModelConfig, settings: Settings) -> DrafterPlan | None:
+def _with_wide_adapters(device: Device, settings: Settings) -> Settings:
+    """A model that float16 is too narrow for has adapters of the same range, so their default dtype is float32."""
+    if any(tier.dtype for tier in settings.lora_cache) or "float32" not in device.capabilities.weight_dtypes:
+        return settings
+    tiers = settings.lora_cache or (LoraCacheConfig(memory_type="device"),)
+    return attrs.evolve(settings, lora_cache=[attrs.evolve(tier, dtype="float32") for tier in tiers])
+
+
+def _plan_drafter(tokenizer: Tokenizer, config: ModelConfig, settings: Settings) -> DrafterPlan | None:
     if settings.speculative is None:
         return None
     from tokenplane_engine.speculation.drafter import Target
 
     method = importlib.import_module(f"tokenplane_engine.speculation.{settings.speculative.method}")
     plan: DrafterPlan = method.plan(settings.speculative, Target(tokenizer, config))
-    if plan.kv:
-        block_spec(device, plan.kv, settings.kv_cache_config())
     return plan
+
+
+def _draft_blocks(device: Device, drafter: DrafterPlan | None, settings: Settings) -> list[BufferSpec]:
+    """One block for each layer of a drafter's cache. It has a dtype of its own, so it changes no bit of the model's."""
+    if drafter is None or drafter.kv is None:
+        return []
+    config = settings.kv_cache_config()
+    dtype = choose_dtype(device, drafter.kv, drafter.kv_tensors, config.dtype)
+    return [block_spec(device, drafter.kv, attrs.evolve(config, dtype=dtype))] * drafter.kv.attention_layers
 
 
 def _adapters(

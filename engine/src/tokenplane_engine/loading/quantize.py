@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tokenplane import Array, QuantFormat, QuantizedArray, host_threads
-from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Weight
-
-_CHUNK_ELEMENTS = 1 << 17  # The float32 temporaries of a chunk stay in the processor's cache.
+from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Weight, row_chunks
 
 
 def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
@@ -20,10 +18,8 @@ def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
     size, limit = format.group_size, 1 << (format.bits - 1)
     values = np.empty((rows, columns), np.int8)
     scales = np.empty((rows, columns // size), format.scale_dtype)
-    step = max(1, _CHUNK_ELEMENTS // columns)
 
-    def round_rows(start: int) -> None:
-        chunk = slice(start, start + step)
+    def round_rows(chunk: slice) -> None:
         groups = matrix[chunk].astype(np.float32).reshape(-1, size)
         extreme = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
         with np.errstate(all="ignore"):  # A weight that is not finite gives a scale, and so logits, that are not.
@@ -33,7 +29,7 @@ def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
             values[chunk] = np.rint(groups, out=groups).clip(-limit, limit - 1, out=groups).reshape(-1, columns)
 
     with ThreadPoolExecutor(min(8, host_threads())) as pool:
-        list(pool.map(round_rows, range(0, rows, step)))
+        list(pool.map(round_rows, row_chunks(matrix.shape)))
     zeros = np.zeros(scales.shape, np.int8) if format.zero_points else None
     return QuantizedArray(format=format, values=values, scales=scales, zeros=zeros)
 

@@ -13,12 +13,20 @@ from tokenplane import Array, QuantFormat, QuantizedArray
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+_CHUNK_ELEMENTS = 1 << 17
 
 Rows: TypeAlias = slice | Array
 
 
 def row_count(rows: Rows | None, total: int) -> int:
     return total if rows is None else len(range(total)[rows] if isinstance(rows, slice) else rows)
+
+
+def row_chunks(shape: tuple[int, ...]) -> list[slice]:
+    """Cut a matrix into runs of rows whose float32 temporaries stay in the processor's cache."""
+    rows, columns = shape
+    step = max(1, _CHUNK_ELEMENTS // columns)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -4,9 +4,10 @@ import logging
 import math
 from collections.abc import Mapping
 
-from tokenplane import Buffer, BufferSpec, Device, OutOfMemoryError, Purpose
+from tokenplane import Buffer, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
 from tokenplane_engine.loading.quantize import convert, stored_format
 from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Weight
+from tokenplane_engine.loading.weight_ranges import outside_float16
 from tokenplane_engine.models.config import ModelConfig
 
 _EXACT = (".A_log", ".dt_bias", ".D")
@@ -23,14 +24,12 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
         for name, tensor in tensors.items()
         if not (shared and name == HEAD)
     }
-    needed, free = sum(map(device.capabilities.stored_bytes, specs.values())), device.memory_info().free
-    if needed > free:
-        remedy = device.capabilities.quantization_remedy or "quantization"
-        raise OutOfMemoryError(
-            f"the weights need {needed / 1e6:,.1f} MB and {device.name} has {free / 1e6:,.1f} MB free: "
-            f"use a smaller model or {remedy}"
-        )
+    _check_memory(device, specs)
     floats = [name for name, spec in specs.items() if tensors[name].is_matrix and not spec.quantization]
+    if wide := [name for name in wide_matrices(device, tensors, quantization) if name in specs]:
+        floats = [name for name in floats if name not in wide]
+        specs |= {name: _spec(device, name, tensors[name], shared, None) for name in wide}
+        _check_memory(device, specs)
     if any(tensors[name].format for name in floats):
         log.warning("%s cannot hold this engine's quantised weights, so they are widened as they load", device.name)
     elif quantization and floats:
@@ -43,6 +42,29 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
         buffers[name] = _store(device, specs[name], tensors[name])
     buffers.setdefault(HEAD, buffers[EMBEDDING])
     return buffers
+
+
+def wide_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
+    """Name the matrices that must not be quantised, since float16 cannot hold their scales.
+
+    They are refused on a device that would convert them to float16.
+    """
+    narrowed = [
+        name
+        for name, tensor in tensors.items()
+        if tensor.is_matrix and tensor.dtype.name != "float16" and _matrix_dtype(device, tensor) == "float16"
+    ]
+    if not quantization and not narrowed:
+        return []
+    wide = sorted(outside_float16(tensors))
+    if refused := [name for name in narrowed if name in wide]:
+        raise UnsupportedError(
+            f"the layer of {refused[0]} has weights outside the range of float16, in which {device.name} would hold "
+            "them: run it in bfloat16 or float32"
+        )
+    if wide and quantization:
+        log.warning("%d matrices, such as %s, are not quantised: float16 cannot hold their scales", len(wide), wide[0])
+    return wide
 
 
 def upload(device: Device, name: str, tensor: Weight, quantization: str | None) -> Buffer:
@@ -69,6 +91,21 @@ def parameter_count(tensors: Mapping[str, Weight | Buffer]) -> int:
     return sum(math.prod(tensor.shape) for name, tensor in tensors.items() if name not in (EMBEDDING, HEAD))
 
 
+def _check_memory(device: Device, specs: Mapping[str, BufferSpec]) -> None:
+    needed, free = sum(map(device.capabilities.stored_bytes, specs.values())), device.memory_info().free
+    if needed > free:
+        remedy = device.capabilities.quantization_remedy or "quantization"
+        raise OutOfMemoryError(
+            f"the weights need {needed / 1e6:,.1f} MB and {device.name} has {free / 1e6:,.1f} MB free: "
+            f"use a smaller model or {remedy}"
+        )
+
+
+def _matrix_dtype(device: Device, tensor: Weight) -> str:
+    dtypes = device.capabilities.weight_dtypes
+    return tensor.dtype.name if tensor.dtype.name in dtypes else dtypes[0]
+
+
 def _store(device: Device, spec: BufferSpec, tensor: Weight) -> Buffer:
     buffer = device.allocate(spec)
     device.write(buffer, convert(tensor.load(), spec.quantization))
@@ -80,14 +117,14 @@ def _spec(device: Device, name: str, tensor: Weight, shared: bool, quantization:
     if not tensor.is_matrix:
         dtype = "float32" if name.endswith(_EXACT) else capabilities.activation_dtype
         return BufferSpec(shape=tensor.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=name)
-    format, declared, dtypes = None, capabilities.weight_formats, capabilities.weight_dtypes
+    format, declared = None, capabilities.weight_formats
     if own := tensor.format:
         format = next((f for f in declared if f.bits == own.bits and own.group_size % f.group_size == 0), None)
     elif quantization:
         format = stored_format(name, tensor, quantization, declared)
     return BufferSpec(
         shape=tensor.shape,
-        dtype=tensor.dtype.name if tensor.dtype.name in dtypes else dtypes[0],
+        dtype=_matrix_dtype(device, tensor),
         purpose=Purpose.EMBEDDING if EMBEDDING in (name, f"model.{name}") and not shared else Purpose.WEIGHT,
         quantization=format,
         name=name,

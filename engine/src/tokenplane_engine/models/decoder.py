@@ -8,6 +8,8 @@ from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.ops import Ops, Projection
 
 FINAL_HIDDEN = "final_hidden"
+FINAL_TAP = -1
+"""Among a decoder's taps, the final hidden state, after its norm."""
 
 TensorShapes = dict[str, tuple[int, ...]]
 Pairs = Sequence[tuple[Buffer, Buffer]]
@@ -56,7 +58,7 @@ class Decoder:
         states: Pairs = (),
         taps: Sequence[int] = (),
     ) -> None:
-        """It exposes the input of each layer in `taps`. The number of layers stands for the final hidden state."""
+        """It exposes the input of each layer in `taps`. The number of layers stands for the last one's output."""
         self.config = config
         self.weights = weights
         self.vocab_map = vocab_map
@@ -143,6 +145,6 @@ class Decoder:
     def _logits(self, ops: Ops, hidden: Buffer, update: Buffer | None) -> Buffer:
         ops.scope = ""
         x = self._norm(ops, "final_norm", hidden, update, "model.norm")
-        if self.config.layers in self._taps:
+        if FINAL_TAP in self._taps:
             ops.expose(FINAL_HIDDEN, x)
         return ops.project(x, Projection("logits", self.weights[HEAD]))[0]

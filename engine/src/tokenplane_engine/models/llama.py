@@ -17,6 +17,7 @@ class Llama(Decoder):
 
     def forward(self, ops: Ops, caches: Pairs) -> Buffer:
         config = self.config
+        taps_last_output = config.layers in self._taps  # Then the last layer runs on every row.
         hidden, update = ops.embed(self.weights[EMBEDDING]), None
         for index, (cache, window) in enumerate(zip(caches, config.windows, strict=True)):
             ops.scope, layer = f"layers.{index}", f"model.layers.{index}"
@@ -26,7 +27,7 @@ class Llama(Decoder):
 
             qkv = self._project(ops, x, f"{layer}.self_attn", "q_proj", "k_proj", "v_proj")
             attended = self._attend(ops, qkv, f"{layer}.self_attn", cache, window)
-            if index == config.layers - 1:
+            if index == config.layers - 1 and not taps_last_output:
                 hidden, attended = ops.keep_output_rows(hidden, attended)
             (update,) = self._project(ops, attended, f"{layer}.self_attn", "o_proj")
 
@@ -34,4 +35,7 @@ class Llama(Decoder):
             update = self._gated_mlp(ops, x, f"{layer}.mlp")
             if index < config.deepstack:
                 ops.add_deepstack(index, update)
+        if taps_last_output and update:
+            ops.expose(layer_input(config.layers), ops.add("last_output", hidden, update))
+            hidden, update = ops.keep_output_rows(hidden, update)
         return self._logits(ops, hidden, update)

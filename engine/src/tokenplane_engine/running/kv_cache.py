@@ -1,5 +1,8 @@
 """Sizes and allocates the paged KV cache of a group of layers."""
 
+import logging
+from collections.abc import Mapping
+
 import attrs
 import numpy as np
 
@@ -12,11 +15,16 @@ from tokenplane import (
     PagedKVCacheConfig,
     PageGeometry,
     Purpose,
+    UnsupportedError,
 )
+from tokenplane_engine.loading.tensors import Weight
 from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.kv_ranges import kv_fits_float16
 
 # The share of free memory that a pool of no given size may take. Memory that is lazy is the host's, and shared.
 _SHARE, _SHARE_OF_HOST = 0.9, 0.5
+
+log = logging.getLogger("tokenplane")
 
 
 def block_spec(device: Device, model: ModelConfig, config: PagedKVCacheConfig) -> BufferSpec:
@@ -32,6 +40,22 @@ def block_spec(device: Device, model: ModelConfig, config: PagedKVCacheConfig) -
     return spec
 
 
+def choose_dtype(device: Device, model: ModelConfig, tensors: Mapping[str, Weight], asked: str | None) -> str:
+    """The cache's dtype: the one `asked` for, or else the backend's default, unless that is too narrow a float16."""
+    capabilities = device.capabilities
+    dtype = asked or capabilities.kv_dtypes[0]
+    if "float16" not in (dtype, capabilities.activation_dtype) or kv_fits_float16(model, tensors):
+        return dtype
+    problem = "the model's keys or values are outside the range of float16"
+    wider = [name for name in ("float32", "bfloat16") if name in capabilities.kv_dtypes]
+    if capabilities.activation_dtype == "float16" or not wider:
+        raise UnsupportedError(f"{problem}, in which {device.name} would hold them: run it in bfloat16 or float32")
+    if asked:
+        log.warning("%s, so its results may be wrong: leave kv_cache_dtype out", problem)
+        return asked
+    return wider[0]
+
+
 class KVCache:
     def __init__(
         self,
@@ -39,17 +63,19 @@ class KVCache:
         model: ModelConfig,
         config: PagedKVCacheConfig,
         *,
-        draft: ModelConfig | None,
+        draft_blocks: list[BufferSpec],
         memory_bytes: int | None,
         reserved_bytes: int,
         max_length: int,
         max_sequences: int,
         max_chunk: int,
     ) -> None:
-        """`reserved_bytes` of the free memory are left alone. A `draft` model gets pages of the same numbers."""
+        """`reserved_bytes` of the free memory are left alone.
+
+        A drafter gives one of `draft_blocks` for each of its layers, and gets pages of the same numbers.
+        """
         self._device = device
         block = block_spec(device, model, config)
-        draft_blocks = [block_spec(device, draft, config)] * draft.attention_layers if draft else []
         self.block_size = size = block.shape[2]
         self.block_bytes = 2 * sum(
             map(device.capabilities.stored_bytes, [block] * model.attention_layers + draft_blocks)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from tokenplane import Capabilities, UnsupportedError, WarmupConfig
-from tokenplane_engine.scheduling.scheduler import StepLimits
+from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.sequence import Chunk
 
 _MIN_OUTPUTS = 64  # The rows of logits that one step may give for a prompt's log-probabilities.
@@ -81,6 +81,7 @@ class Shapes:
         self.also_warm: list[Shape] = []
         """Steps with guesses that a warm-up covers, beside the decode steps."""
         self.limits = StepLimits(
+            ridge_rows=capabilities.ridge_rows,
             max_sequences=max_sequences,
             max_rows=self._lengths[-1],
             max_outputs=self._max_outputs,

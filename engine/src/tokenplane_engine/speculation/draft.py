@@ -17,9 +17,14 @@ from tokenplane_engine.speculation.config import SpeculativeConfig
 from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want, Workshop
 from tokenplane_engine.text.tokenizer import Tokenizer
 
+_LEAST_CATCH_UP_ROWS = 64
+
 
 class DraftModel(Drafter):
-    """It only runs when it is asked to guess, and then first catches up with the sequence."""
+    """It only runs when it is asked to guess, and then first catches up with the sequence.
+
+    A long prompt is caught up with over several steps, which draft nothing for it, so that other requests go on.
+    """
 
     def __init__(self, workshop: Workshop, model: Decoder) -> None:
         self.cost = workshop.share_of_target(*model.weights.values())
@@ -31,12 +36,17 @@ class DraftModel(Drafter):
 
     def propose(self, wants: list[Want]) -> list[Tree]:
         trees = [Tree() for _ in wants]
-        live = []
+        live, spare_rows = [], max(_LEAST_CATCH_UP_ROWS, self._max_rows // 4)
         for want, tree in zip(wants, trees, strict=True):
             sequence = want.sequence
             # Padding may give either model tokens that the other lacks.
-            if max(sequence.tokens[sequence.drafted :]) < self._vocabulary:
-                self._catch_up(sequence)
+            if max(sequence.tokens[sequence.drafted :]) >= self._vocabulary:
+                continue
+            missing_rows = self._missing_rows(sequence)
+            rows = min(missing_rows, spare_rows)
+            self._catch_up(sequence, rows)
+            spare_rows -= rows
+            if rows == missing_rows:
                 live.append((want, tree, sequence.with_tokens(list(sequence.tokens))))
         while live:
             chunks = [
@@ -78,16 +88,25 @@ class DraftModel(Drafter):
         own.tokens.append(token)
         return len(tree) < want.depth
 
-    def _catch_up(self, sequence: Sequence) -> None:
-        """Leave at most two tokens to do. Others may share the earlier pages, so these steps are its own."""
+    def _missing_rows(self, sequence: Sequence) -> int:
+        """Skip the pages that are filled already, and count the tokens that must run before drafting can start.
+
+        The first step of drafting takes the last token, and the one before if that is all that is left in its page.
+        """
         size, last = self._block_size, len(sequence.tokens) - 1
         while (page := sequence.drafted // size) < last // size:
             if self._filled.get(sequence.pages[page]) != sequence.key(page, size):
                 break
             sequence.drafted = (page + 1) * size
-        first = sequence.drafted
-        while sequence.drafted < last - (first == last - 1 and last % size > 0):
-            rows = min(last - sequence.drafted, self._max_rows)
+        if sequence.drafted == last - 1 and last % size > 0:
+            return 0
+        return max(0, last - sequence.drafted)
+
+    def _catch_up(self, sequence: Sequence, count: int) -> None:
+        """Run its next `count` tokens. Others may share the earlier pages, so these steps are its own."""
+        size, first = self._block_size, sequence.drafted
+        while sequence.drafted < first + count:
+            rows = min(first + count - sequence.drafted, self._max_rows)
             self._run([Chunk(sequence, sequence.drafted, rows, 0)], Path.LOGITS, [])
             sequence.drafted += rows
         self._note_filled(sequence, range(first // size, sequence.drafted // size))
@@ -118,4 +137,5 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
         rotary = load_rotary(workshop.device, own, workshop.cache.capacity)
         return DraftModel(workshop, decoder_class(own)(own, weights, rotary, vocab_map=files.vocab_map))
 
-    return DrafterPlan(build=build, kv=own, weight_bytes=sum(tensor.nbytes for tensor in set(files.tensors.values())))
+    weight_bytes = sum(tensor.nbytes for tensor in set(files.tensors.values()))
+    return DrafterPlan(build=build, kv=own, kv_tensors=files.arranged(), weight_bytes=weight_bytes)

@@ -9,6 +9,7 @@ import attrs
 from tokenplane import Buffer, Device, TraceConfig
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.sampler import Sampler
+from tokenplane_engine.loading.tensors import Weight
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import Decoder
 from tokenplane_engine.models.ops import Labels
@@ -16,7 +17,7 @@ from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Model, Runner
 from tokenplane_engine.running.shapes import Shapes
-from tokenplane_engine.scheduling.scheduler import StepLimits
+from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.scheduling.tree import Tree
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -91,8 +92,10 @@ class DrafterPlan:
     weight_bytes: int = 0
     kv: ModelConfig | None = None
     """The shape of its own KV cache."""
+    kv_tensors: Mapping[str, Weight] = attrs.Factory(dict)
+    """The weights that fill that cache, named as a decoder's are."""
     taps: tuple[int, ...] = ()
-    """The target's layers whose inputs it reads. The number of layers stands for the final hidden state."""
+    """The hidden states of the target that it reads, as `Decoder` takes them."""
     lookahead: int = 0
     """How many later tokens its KV at a position depends on."""
 

@@ -8,29 +8,36 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tokenplane import Array, Buffer, TokenplaneError
+from tokenplane import Array, TokenplaneError
 from tokenplane_engine.decoding.batch import Slot
-from tokenplane_engine.models.config import ModelConfig, parse_config
+from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import layer_input
-from tokenplane_engine.models.ops import RowOps
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Chunk, Sequence
 from tokenplane_engine.scheduling.tree import Tree
 from tokenplane_engine.speculation.config import SpeculativeConfig
 from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want, Workshop, steps_of
-from tokenplane_engine.speculation.eagle_layer import EagleLayer, expect_tensors
+from tokenplane_engine.speculation.eagle_config import EagleConfig, parse_eagle_config
+from tokenplane_engine.speculation.eagle_layer import EagleLayer, FeatureMixer, as_decoder_layer, expect_tensors
 from tokenplane_engine.speculation.files import DrafterFiles
-from tokenplane_engine.speculation.network import Network
 
 
 class Draft(NamedTuple):
     """A drafter's files, checked against its target."""
 
     files: DrafterFiles
-    config: ModelConfig
+    eagle: EagleConfig
     target_ids: Array
     weight_bytes: int
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.eagle.layer
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.eagle.taps
 
 
 class Prediction(NamedTuple):
@@ -92,12 +99,12 @@ class Eagle3(Drafter):
 
     branches = True
 
-    def __init__(self, workshop: Workshop, draft: Draft, config: SpeculativeConfig, taps: tuple[int, ...]) -> None:
-        layer = EagleLayer(workshop, draft.files, draft.config)
+    def __init__(self, workshop: Workshop, draft: Draft, config: SpeculativeConfig) -> None:
+        layer = EagleLayer(workshop, draft.files, draft.eagle)
         self._runner, self._limits = workshop.runner(layer), workshop.shapes.limits
-        self._fc = draft.files.projection(workshop, "fc", "fc")
-        self._mixer = Network(workshop, self._emit_fc)
-        self._taps, self._target_ids = taps, draft.target_ids
+        self._mixer = FeatureMixer(workshop, draft.files, draft.eagle)
+        self._taps, self._target_ids = draft.taps, draft.target_ids
+        self._temperature = 1 / draft.eagle.logit_scale
         self._size = min(config.max_draft_tree_size, self._limits.max_rows)
         self._branches = min(config.branches or 10, self._size)
         self._roots: WeakKeyDictionary[Sequence, Prediction] = WeakKeyDictionary()
@@ -118,8 +125,8 @@ class Eagle3(Drafter):
             # A beam has no next token yet. Any will do, since beams take no guesses.
             following = sequence.with_tokens([*sequence.tokens[1:], 0])
             own.append(Chunk(following, start, count, int(slot.next_prompt_token is None)))
-        joined = np.hstack([results.exposed(layer_input(layer), 0, rows[-1] + 1)[rows] for layer in self._taps])
-        predictions = self._predict(own, self._mixer.run(joined=joined).exposed["feature"])
+        features = [results.exposed(layer_input(layer), 0, rows[-1] + 1)[rows] for layer in self._taps]
+        predictions = self._predict(own, self._mixer.mix(features))
         for slot in slots:
             if slot.next_prompt_token is None:
                 self._roots[slot.sequence] = next(predictions)
@@ -148,7 +155,7 @@ class Eagle3(Drafter):
     def _predict(self, chunks: list[Chunk], features: Array) -> Iterator[Prediction]:
         """One for each output row."""
         count = sum(chunk.outputs for chunk in chunks)
-        results = self._runner.run(chunks, Path.TOP_K, [1.0] * count, {"feature": features})
+        results = self._runner.run(chunks, Path.TOP_K, [self._temperature] * count, {"feature": features})
         predictions = []
         for row, output in enumerate(results.exposed("output", 0, count) if count else ()):
             ids, probabilities = results.candidates(row)
@@ -156,31 +163,27 @@ class Eagle3(Drafter):
             predictions.append(Prediction(output, tokens, probabilities))
         return iter(predictions)
 
-    def _emit_fc(self, ops: RowOps) -> list[Buffer]:
-        ops.expose("feature", *ops.project(ops.take("joined", self._fc.weight.shape[1]), self._fc))
-        return []
-
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    draft, layers = read_draft(config.model, target.config), target.config.layers
-    taps = (2, layers // 2, layers - 3)
-    build = functools.partial(Eagle3, draft=draft, config=config, taps=taps)
-    return DrafterPlan(build=build, weight_bytes=draft.weight_bytes, kv=draft.config, taps=taps, lookahead=1)
+    draft = read_draft(config.model, target.config)
+    return DrafterPlan(
+        build=functools.partial(Eagle3, draft=draft, config=config),
+        weight_bytes=draft.weight_bytes,
+        kv=draft.config,
+        kv_tensors=as_decoder_layer(draft.files),
+        taps=draft.taps,
+        lookahead=1,
+    )
 
 
 def read_draft(source: object, target: ModelConfig) -> Draft:
-    files, layers, vocabulary = DrafterFiles(source, "eagle3"), target.layers, target.vocab_size
-    if layers < 7:
-        raise files.error(f"reads three of the model's layers, so it needs 7 or more, not {layers}")
+    files = DrafterFiles(source, "eagle3", {"layers.0.": "midlayer."})
     try:
-        own = parse_config(files.config | {"architectures": None, "model_type": "llama", "num_hidden_layers": 1})
+        eagle = parse_eagle_config(files.config, target, qk_norm="midlayer.self_attn.q_norm.weight" in files)
     except TokenplaneError as error:
         raise type(error)(f"{files.folder / 'config.json'}: {error}") from None
-    files.match("vocab_size", vocabulary)
-    files.match("target_hidden_size" if files.config.get("target_hidden_size") else "hidden_size", target.hidden_size)
-    draft_vocabulary = files.size("draft_vocab_size", vocabulary)
-    expect_tensors(files, own, draft_vocabulary)
-    files.expect_linear("fc", own.hidden_size, 3 * target.hidden_size, bias=False)
+    own, vocabulary, draft_vocabulary = eagle.layer, target.vocab_size, eagle.vocab_size
+    expect_tensors(files, eagle, target.hidden_size)
     if "embed_tokens.weight" in files or own.hidden_size != target.hidden_size:
         files.expect("embed_tokens.weight", vocabulary, own.hidden_size)
     target_ids = np.arange(vocabulary)
@@ -188,5 +191,6 @@ def read_draft(source: object, target: ModelConfig) -> Draft:
         target_ids = files.token_ids("d2t", draft_vocabulary, vocabulary, offsets=True)
     if len(np.unique(target_ids)) < len(target_ids):
         raise files.error("is damaged: d2t leads two of its tokens to one")
-    files.ignore("t2d")  # Only training uses it.
-    return Draft(files, own, target_ids, files.close())
+    for name in ("t2d", "verifier_norm.weight", "verifier_lm_head.weight"):  # Only training uses them.
+        files.ignore(name)
+    return Draft(files, eagle, target_ids, files.close())

@@ -1,5 +1,6 @@
 """A trained drafter's folder, read strictly: every tensor that is needed must be there, and no other."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tokenplane import Array, Buffer, InvalidInputError, checks
@@ -7,7 +8,7 @@ from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
 from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.loading.source import find_files
 from tokenplane_engine.loading.tensors import Weight
-from tokenplane_engine.loading.weights import upload
+from tokenplane_engine.loading.weights import upload, wide_matrices
 from tokenplane_engine.models.ops import Projection
 from tokenplane_engine.speculation.drafter import Workshop
 
@@ -15,17 +16,19 @@ from tokenplane_engine.speculation.drafter import Workshop
 class DrafterFiles:
     """A plan names its tensors with `expect`, and calls `close`. Once the target is loaded, it uploads them."""
 
-    def __init__(self, source: Any, kind: str, prefix: str = "") -> None:
+    def __init__(self, source: Any, kind: str, prefixes: Mapping[str, str] | None = None) -> None:
+        """`prefixes` maps the start of a tensor's name in other layouts to its start in the one that is expected."""
         self.folder = find_files(source, f"{kind} drafter", ("config.json", "*.safetensors"))
         self.config = read_json(self.folder / "config.json")
         self._kind = kind
         self._unclaimed = {
-            name.removeprefix(prefix): tensor
+            _renamed(name, prefixes or {}): tensor
             for path in sorted(self.folder.glob("*.safetensors"))
             for name, tensor in read_tensors(path).items()
         }
         self.tensors: dict[str, StoredTensor] = {}
         """The weights that have been expected."""
+        self._unquantized: list[str] | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._unclaimed or name in self.tensors
@@ -75,10 +78,23 @@ class DrafterFiles:
             raise self.error(f"has a tensor {next(iter(self._unclaimed))} that its layout does not have")
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    def weights(self) -> dict[str, Weight]:
+        return {name: Weight(shape=one.shape, dtype=one.dtype, load=one.load) for name, one in self.tensors.items()}
+
     def upload(self, workshop: Workshop, name: str, columns: slice = slice(None)) -> Buffer:
-        return upload(workshop.device, name, Weight.of(self.tensors[name].load()[..., columns]), workshop.quantization)
+        if self._unquantized is None:
+            self._unquantized = wide_matrices(workshop.device, self.weights(), workshop.quantization)
+        quantization = None if name in self._unquantized else workshop.quantization
+        return upload(workshop.device, name, Weight.of(self.tensors[name].load()[..., columns]), quantization)
 
     def projection(self, workshop: Workshop, name: str, result: str, columns: slice = slice(None)) -> Projection:
         """A linear layer, or some of its columns. Those from the first on take the bias."""
         bias = self.upload(workshop, f"{name}.bias") if f"{name}.bias" in self and not columns.start else None
         return Projection(result, self.upload(workshop, f"{name}.weight", columns), bias)
+
+
+def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    for theirs, ours in prefixes.items():
+        if name.startswith(theirs):
+            return ours + name.removeprefix(theirs)
+    return name

@@ -5,7 +5,8 @@ import heapq
 import itertools
 import math
 
-from tokenplane import Array, Buffer
+from tokenplane import Array, Buffer, UnsupportedError, checks
+from tokenplane_engine.models.decoder import FINAL_TAP
 from tokenplane_engine.models.ops import Projection, RowOps
 from tokenplane_engine.scheduling.tree import Tree
 from tokenplane_engine.speculation.config import MAX_DEPTH, SpeculativeConfig
@@ -58,12 +59,14 @@ class Medusa(HiddenStateDrafter):
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    files, width, vocabulary = (
-        DrafterFiles(config.model, "medusa", "medusa_head."),
-        target.config.hidden_size,
-        target.config.vocab_size,
-    )
+    files = DrafterFiles(config.model, "medusa", {"medusa_head.": "", "medusa_heads.": ""})
+    width, vocabulary = target.config.hidden_size, target.config.vocab_size
     files.match("hidden_size", width)
+    if files.config.get("original_lm_head"):
+        raise UnsupportedError(f"{files.folder / 'config.json'}: original_lm_head is not supported")
+    logit_scale = files.config.get("logit_scale", 1)
+    if not (checks.is_number(logit_scale) and logit_scale > 0):  # Any other leaves the ranks as they are.
+        raise files.error(f"needs logit_scale in config.json to be above 0, not {logit_scale!r:.40}")
     heads = _find_heads(files)
     own_vocabulary = files.expect(f"{heads[0][1]}.weight", None if "token_map" in files else vocabulary, width)[0]
     for index, (blocks, last) in enumerate(heads):
@@ -76,7 +79,7 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
     if (depth := max(map(len, tree))) > len(heads):
         raise files.error(f"has {len(heads)} heads, but the tree has a path of {depth}")
     build = functools.partial(Medusa, files=files, heads=heads, tree=tree, token_map=token_map)
-    return DrafterPlan(build=build, weight_bytes=files.close(), taps=(target.config.layers,))
+    return DrafterPlan(build=build, weight_bytes=files.close(), taps=(FINAL_TAP,))
 
 
 def _find_heads(files: DrafterFiles) -> list[Head]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenplane import Array, Buffer
 from tokenplane_engine.loading.tensors import EMBEDDING
+from tokenplane_engine.models.decoder import FINAL_TAP
 from tokenplane_engine.models.ops import RowOps
 from tokenplane_engine.scheduling.tree import Tree
 from tokenplane_engine.speculation.config import SpeculativeConfig
@@ -91,4 +92,4 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
         files.expect_linear("rnn_u", width, width, bias=True)
         files.expect_linear("rnn_w", width, width, bias=False)
     build = functools.partial(ReDrafter, files=files, layers=layers, beams=config.branches or 5)
-    return DrafterPlan(build=build, weight_bytes=files.close(), taps=(target.config.layers,))
+    return DrafterPlan(build=build, weight_bytes=files.close(), taps=(FINAL_TAP,))
