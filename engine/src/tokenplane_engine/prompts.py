@@ -8,10 +8,8 @@ import numpy as np
 
 from tokenplane import Array, InvalidInputError, checks
 from tokenplane_engine.settings import rebuild_with
+from tokenplane_engine.text.control_tokens import RenderedChat
 from tokenplane_engine.text.tokenizer import Tokenizer
-
-MAX_CHARACTERS_PER_TOKEN = 128
-"""A text longer than this many times the context is refused without being tokenised."""
 
 
 def _array(name: str, dtype: type, kinds: str) -> dict[str, Any]:
@@ -55,6 +53,9 @@ class Prompt:
     """[features, rows, hidden size]: feature i is added to those same rows after layer i."""
     positions: Any = attrs.field(default=None, **_array("positions", np.int64, "iu"))
     """[3, prompt length]: each token's time, height and width. The output goes on from the largest."""
+    _chat: RenderedChat | None = attrs.field(default=None, alias="_chat", repr=False)
+    """For a text from a chat template: which parts of it a request wrote, and so are never control tokens."""
+    _starts_reply: bool = attrs.field(default=False, alias="_starts_reply", repr=False)
 
     def __attrs_post_init__(self) -> None:
         given = (self.text is not None) + (self.token_ids is not None)
@@ -71,6 +72,11 @@ PromptLike: TypeAlias = str | Sequence[int] | Prompt
 
 def has_tokens(prompt: Prompt) -> bool:
     return prompt.text is not None or prompt.token_ids is not None
+
+
+def starts_reply(prompt: Prompt) -> bool:
+    """Whether the output is a new message of a chat, and does not continue a text."""
+    return prompt._starts_reply
 
 
 def as_prompt(prompt: Any) -> Prompt:
@@ -101,11 +107,7 @@ class PromptEncoder:
         """A prompt that is only embeddings has a 0 for each row."""
         ids: Any = prompt.token_ids if has_tokens(prompt) else [0] * len(prompt.embeddings)
         if prompt.text is not None:
-            if len(prompt.text) > self.max_model_len * MAX_CHARACTERS_PER_TOKEN:
-                raise InvalidInputError(
-                    f"the prompt is too long: {len(prompt.text):,} characters, for max_model_len {self.max_model_len}"
-                )
-            ids = self.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+            ids = self._encode_text(prompt.text, prompt)
         checks.require(_is_list(ids), f"token_ids must be a list, not a {type(ids).__name__}")
         checks.require(len(ids), "the prompt is empty: it needs at least one token")
         if self.max_input_len and len(ids) > self.max_input_len:
@@ -128,6 +130,15 @@ class PromptEncoder:
             if not (checks.is_integer(token) and 0 <= token < self.vocab_size):
                 raise InvalidInputError(f"token id {token!r:.40} is not in the vocabulary, 0 to {self.vocab_size - 1}")
         return list(map(int, ids))
+
+    def _encode_text(self, text: str, prompt: Prompt) -> list[int]:
+        if self.tokenizer.is_longer_than(text, self.max_model_len):
+            raise InvalidInputError(
+                f"the prompt is too long: {len(text):,} characters do not fit in max_model_len {self.max_model_len}"
+            )
+        if prompt._chat is None:
+            return self.tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens)
+        return self.tokenizer.encode_chat(text, prompt._chat, add_special_tokens=prompt.add_special_tokens)
 
 
 def _is_list(value: object) -> bool:

@@ -1,104 +1,204 @@
-"""Renders a model's chat template, in Jinja's sandbox, with the names that templates count on."""
+"""Turns a conversation into a prompt with a model's chat template."""
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+from typing import TYPE_CHECKING, Any
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json, read_text
 from tokenplane_engine.prompts import Prompt
+from tokenplane_engine.text import history
+from tokenplane_engine.text.control_tokens import RenderedChat, find_markers
+from tokenplane_engine.text.history import Message
+from tokenplane_engine.text.template_limits import Budget, TemplateLimitError
+from tokenplane_engine.text.template_text import from_template, origin, plain
 from tokenplane_engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenplane_engine.text.sandbox import SandboxedTemplate
+
+Render = Callable[[list[Message]], str]
+
+_ROLES = {
+    role: from_template(role)
+    for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation", "model")
+}
+"""A template may make a control token of these, as in `'<|' + role + '|>'`. Any other role is a request's text."""
+_RESERVED = ("chat_template", "conversation", "messages", "tools")
+_REFUSED_OPTIONS = ("max_length", "padding", "tokenizer_kwargs", "truncation")
+"""Options of transformers' `apply_chat_template` that would change the ids."""
+_END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
+"""Marks the end of a message that is to be continued. Some published templates know transformers' spelling."""
 
 
 class ChatTemplate:
+    """A folder's templates. They are read at once, and compiled for the first chat."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._special_tokens = tokenizer.special_tokens
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        self._sources = sources = _sources(folder, tokenizer.settings)
-        if "default" not in sources:
-            raise InvalidInputError(f"the model in {folder} has no chat template: give it a plain prompt instead")
-        self._reads_tools = "tools" in sources.get("tool_use", sources["default"])
-        try:
-            self._templates = {name: environment.from_string(source) for name, source in sources.items()}
-        except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:  # It is compiled to Python.
-            raise InvalidInputError(f"the chat template in {folder} is not valid Jinja: {error}") from error
+        self._tokenizer = tokenizer
+        self._sources = _read_sources(folder, tokenizer.settings)
+        self._compiled: dict[str, tuple[SandboxedTemplate, frozenset[str]]] = {}
 
     def source(self, *, with_tools: bool) -> str:
-        return self._sources.get("tool_use" if with_tools else "default", self._sources["default"])
+        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise InvalidInputError("this model has no chat template: give it a plain prompt instead")
+        return self._sources[name]
 
     def prompt(
         self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None, variables: Mapping[str, Any]
     ) -> Prompt:
-        return Prompt(text=self._render(messages, tools, variables), add_special_tokens=False)
-
-    def _render(
-        self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None, variables: Mapping[str, Any]
-    ) -> str:
-        if tools and not self._reads_tools:
-            raise UnsupportedError("this model's chat template has no place for tools")
-        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
-        given = {"messages": [_message(message) for message in messages], "tools": tools}
+        """The text that transformers renders, in which only the template's own markers become control tokens."""
+        source = self.source(with_tools=tools is not None)
+        template, markers = self._compile(source)
         try:
-            return template.render({**self._special_tokens, "add_generation_prompt": True, **variables, **given})
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidInputError(f"the chat template refused these messages: {error}") from error
+            conversation = [history.read_message(message) for message in history.as_data(list(messages))]
+            names = self._names(history.as_data(tools), history.as_data(variables))
+        except RecursionError:
+            raise InvalidInputError("the messages, tools or chat_template_kwargs are nested too deeply") from None
+        if tools and "tools" not in source:
+            raise UnsupportedError("this model's chat template has no place for tools")
+        continued = names.pop("continue_final_message", False)
+        budget = Budget()
+
+        def render(variant: list[Message]) -> str:
+            with_roles = [{**message, "role": _ROLES.get(message["role"], message["role"])} for message in variant]
+            return template.render({**names, "messages": with_roles}, budget)
+
+        conversation = _join_unread_parts(conversation, render)
+        if continued:
+            field = continued if isinstance(continued, str) else "content"
+            text = _cut_at_end_tag(_render_any_variant(_with_end_tag(conversation, field), render))
+        else:
+            text = _render_any_variant(conversation, render)
+        chat = RenderedChat(text=plain(text), origin=origin(text), markers=markers)
+        return Prompt(text=chat.text, add_special_tokens=False, _chat=chat, _starts_reply=not continued)
+
+    def _compile(self, source: str) -> tuple[SandboxedTemplate, frozenset[str]]:
+        """The template, and the control tokens that it adds to the special ones."""
+        from tokenplane_engine.text.sandbox import SandboxedTemplate  # Jinja is only imported for a chat.
+
+        if source not in self._compiled:
+            template = SandboxedTemplate(source)
+            # A token that only the template for tools uses is structure in the other one, too.
+            strings = {*template.literals, *self._sources.values(), *_ROLES}
+            markers = find_markers(self._tokenizer.added_ids, strings)
+            self._compiled[source] = template, markers.union(self._tokenizer.settings.get("chat_control_tokens") or ())
+        return self._compiled[source]
+
+    def _names(self, tools: Any, variables: Any) -> dict[str, Any]:
+        """All that the template can read, but for the messages."""
+        checks.require(isinstance(variables, dict), f"chat_template_kwargs must be a dict, not {variables!r:.60}")
+        for name, value in (("tools", tools), ("documents", variables.get("documents"))):
+            is_dicts = isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
+            checks.require(value is None or is_dicts, f"{name} must be a list of dicts, not {value!r:.60}")
+        for name in _RESERVED:
+            checks.require(name not in variables, f"chat_template_kwargs cannot set {name}")
+        for name in _REFUSED_OPTIONS:
+            if variables.get(name):
+                raise UnsupportedError(f"{name} is not supported in chat_template_kwargs: leave it out")
+        if variables.get("sanitize_control_tokens") is False:
+            raise UnsupportedError("sanitize_control_tokens cannot be turned off: use a raw prompt instead")
+
+        is_continued = bool(variables.get("continue_final_message"))
+        checks.require(
+            not (is_continued and variables.get("add_generation_prompt")),
+            "continue_final_message and add_generation_prompt cannot both be true: leave one out",
+        )
+        special_tokens = {name: from_template(text) for name, text in self._tokenizer.special_tokens.items()}
+        defaults = {"add_generation_prompt": not is_continued, "documents": None}
+        return {**special_tokens, **defaults, **variables, "tools": None if tools is None else list(tools)}
 
 
-def _sources(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+def _read_sources(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     """Templates by name. Files of their own win over the ones inside JSON."""
-    inline = settings.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get(
-        "chat_template"
-    )
-    if isinstance(inline, list):
-        inline = {entry.get("name"): entry.get("template") for entry in inline if isinstance(entry, dict)}
-    named = inline if isinstance(inline, dict) else {"default": inline}
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
-    sources = {name: read_text(path) if path.exists() else named.get(name) for name, path in files.items()}
-    return {name: source for name, source in sources.items() if isinstance(source, str)}
+    from_files = {name: read_text(path) for name, path in files.items() if path.exists()}
+    if "default" in from_files:
+        return from_files
+    inline = settings.get("chat_template")
+    if not inline:
+        inline = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    if isinstance(inline, list):
+        inline = {str(entry.get("name")): entry.get("template") for entry in inline if isinstance(entry, dict)}
+    named: dict[str, Any] = inline if isinstance(inline, dict) else {"default": inline}
+    return {name: named[name] for name in files if isinstance(named.get(name), str)} | from_files
 
 
-def _message(message: Any) -> dict[str, Any]:
-    checks.require(
-        isinstance(message, Mapping) and isinstance(message.get("role"), str),
-        f'a message is a dict with a "role" and a "content", not {message!r:.60}',
-    )
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise UnsupportedError("only text is supported in a message's content")
-        return {**message, "content": "\n".join(part["text"] for part in content)}
-    checks.require(
-        isinstance(content, str) or (content is None and message.get("tool_calls")),
-        f"a message's content must be text, not {content!r:.60}",
-    )
-    return dict(message)
+def _render_any_variant(conversation: list[Message], render: Render) -> str:
+    """Render the conversation with the fewest repairs that the template needs."""
+    # Many templates pass over a role that they do not know, and the model would never see these.
+    instructions = [_first_line(message) for message in conversation if message["role"] == "developer"]
+    refusals: list[str] = []
+    incomplete: list[str] = []
+    for variant in history.variants(conversation):
+        try:
+            text = render(variant)
+        except TemplateLimitError:
+            raise
+        except Exception as error:  # A template is a program, and may raise anything.
+            refusals.append(f"{error!s:.500}")
+            continue
+        if all(line in text for line in instructions):
+            return text
+        incomplete = incomplete or [text]
+    if incomplete:
+        return incomplete[0]
+    raise InvalidInputError(f"the chat template refused these messages: {refusals[0]}")
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only passes them through."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _first_line(message: Message) -> str:
+    return history.text_of(message).strip().partition("\n")[0].strip()
 
 
-def _to_json(value: Any, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    allowed = {key: options[key] for key in ("indent", "separators", "sort_keys") if key in options}
-    return json.dumps(value, ensure_ascii=options.get("ensure_ascii", False), **allowed)
+def _join_unread_parts(conversation: list[Message], render: Render) -> list[Message]:
+    """Turn lists of text parts into strings, except where the template reads them.
+
+    Others would drop a list, or print it with its brackets. A trial with labels for texts shows which kind this is.
+    """
+    trial, labels = list(conversation), {}
+    for index, message in enumerate(conversation):
+        if history.has_parts(message):
+            labels[index] = [f"read-{index}-{place}." for place in range(len(message["content"]))]
+            parts = [{"type": "text", "text": label, "unread": f"printed-{index}."} for label in labels[index]]
+            trial[index] = {**message, "content": parts}
+    if not labels:
+        return conversation
+
+    shown = set()
+    for variant in history.variants(trial):
+        try:
+            shown = set(re.findall(r"(?:read-\d+|printed)-\d+\.", render(variant)))
+        except TemplateLimitError:
+            raise
+        except Exception:  # The template cannot take parts, or needs another repair.
+            continue
+        break
+
+    joined = list(conversation)
+    for index, its_labels in labels.items():
+        is_read = its_labels and shown.issuperset(its_labels) and f"printed-{index}." not in shown
+        if not is_read:
+            joined[index] = {**conversation[index], "content": history.text_of(conversation[index])}
+    return joined
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _with_end_tag(conversation: list[Message], field: str) -> list[Message]:
+    *earlier, last = conversation
+    value = last.get(field)
+    if field == "content" and history.has_parts(last) and value:
+        return [*earlier, {**last, field: [*value[:-1], {**value[-1], "text": value[-1]["text"] + _END_TAG}]}]
+    if not isinstance(value, str):
+        raise InvalidInputError(f"continue_final_message is set, but the last message has no text in {field!r:.40}")
+    fields = history.REASONING_FIELDS if field in history.REASONING_FIELDS else [field]
+    return [*earlier, {**last, **{name: value + _END_TAG for name in fields if last.get(name) == value}}]
+
+
+def _cut_at_end_tag(text: str) -> str:
+    end = text.rfind(_END_TAG.strip())
+    checks.require(end >= 0, "continue_final_message is set, but the chat template leaves out the last message's text")
+    was_trimmed = not text.startswith(_END_TAG, end)
+    return text[:end].rstrip() if was_trimmed else text[:end]

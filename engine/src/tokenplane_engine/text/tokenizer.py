@@ -1,16 +1,20 @@
-"""A model's `tokenizer.json`, with the special tokens that its other files name."""
+"""A model's tokenizer: text to ids, and ids to text."""
 
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from tokenplane import InvalidInputError
-from tokenplane_engine.loading.files import read_json, read_text
+from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.text.control_tokens import ChatEncoder, RenderedChat
+from tokenplane_engine.text.tokenizer_files import VOCABULARY_FILES, load_tokenizer
 
+MAX_CHARACTERS_PER_TOKEN = 128
+"""A text with more than this for each token of the context is too long, unless the vocabulary has longer tokens."""
 _LONG_TEXT = 16384
+_CHUNK_CHARACTERS = 32768
+_TOKENS_A_CUT = 128
+"""More tokens than a cut between two chunks adds by splitting a word. Splitting an added token may add its bytes."""
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
@@ -19,35 +23,23 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """A folder with no `tokenizer.json` still runs prompts that are token ids; its outputs have no text."""
+    """A folder with no vocabulary still runs prompts that are token ids; its outputs have no text."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
-        self._backend = _load(self._path) if self._path.exists() else None
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
-        named = read_json(folder / "special_tokens_map.json", optional=True) | {
-            key: value for key, value in self.settings.items() if value is not None
-        }
-        contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        self.special_tokens: dict[str, str] = {
-            key: value for key, value in contents.items() if key.endswith("_token") and isinstance(value, str)
-        }
+        self._backend, self.special_tokens = load_tokenizer(folder, self.settings)
         self.bos_id, self.eos_id = self._special_id("bos_token"), self._special_id("eos_token")
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         """The tokens that are never split, special or not, by their text."""
+        self._swallows_spaces = any(token.lstrip or token.rstrip for token in added.values())
+        self._token_bytes: dict[int, bytes] = {}
+        self._chat_encoders: dict[frozenset[str], ChatEncoder] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A text that starts with the BOS token is not given a second."""
-        if self._backend is None:
-            raise InvalidInputError(
-                f"there is no {self._path}, so prompts must be token ids: save the tokenizer with transformers"
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidInputError(f"the text is not valid Unicode at character {error.start}") from None
+        self._check(text)
         if len(text) < _LONG_TEXT:
             encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:  # Only a batch lets other threads run meanwhile, the engine's among them.
@@ -56,15 +48,54 @@ class Tokenizer:
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.token_to_sequence(0) is None
         return ids[1:] if doubled else ids
 
+    def encode_chat(self, text: str, chat: RenderedChat, *, add_special_tokens: bool) -> list[int]:
+        """Encode the text of a chat, in which nothing that a request wrote becomes a control token."""
+        self._check(text)
+        if chat.markers not in self._chat_encoders:
+            self._chat_encoders[chat.markers] = ChatEncoder(self._backend, chat.markers)
+        ids = self._chat_encoders[chat.markers].encode(text, chat.origin_of(text))
+        if not add_special_tokens:
+            return ids
+        around = self.encode("")
+        if around[:1] != [self.bos_id]:
+            return ids + around
+        return (ids if ids[:1] == around[:1] else around[:1] + ids) + around[1:]
+
+    def is_longer_than(self, text: str, limit: int) -> bool:
+        """Whether `text` is certainly too long for `limit` tokens. It is counted in chunks, and only that far."""
+        if len(text) <= max(limit, _CHUNK_CHARACTERS):
+            return False
+        if len(text) > limit * MAX_CHARACTERS_PER_TOKEN and len(text) > limit * self._longest_token:
+            return True
+        self._check(text)
+        count, excess = 0, _TOKENS_A_CUT + max((len(token.encode()) for token in self.added_ids), default=0)
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            chunk = text[start : start + _CHUNK_CHARACTERS]
+            if self._swallows_spaces:  # A token in another chunk may take these.
+                chunk = chunk.strip()
+            (encoding,) = self._backend.encode_batch_fast([chunk], add_special_tokens=False)
+            count += max(0, len(encoding) - excess)
+            if count > limit:
+                return True
+        return False
+
     def decode(self, ids: list[int]) -> str:
         """The text of `ids`, with any special tokens."""
         return "" if self._backend is None else str(self._backend.decode(ids, skip_special_tokens=False))
 
     def token_bytes(self, id: int) -> bytes:
         """What a token adds to a text, which may be a part of a character."""
+        if id not in self._token_bytes:
+            self._token_bytes[id] = self._find_bytes(id)
+        return self._token_bytes[id]
+
+    def _find_bytes(self, id: int) -> bytes:
         name: str = (self._backend and self._backend.id_to_token(id)) or ""
-        if name in self.added_ids:
+        if id in self.special_ids:
             return name.encode()
+        alone = self.decode([id])
+        if "\ufffd" not in alone:  # A decoder may strip the first token's space, so it is the second that counts.
+            return self.decode([id, id])[len(alone) :].encode()
         if self._is_byte_level and all(character in _BYTES for character in name):
             return bytes(_BYTES[character] for character in name)
         if re.fullmatch("<0x[0-9A-F]{2}>", name):
@@ -86,18 +117,21 @@ class Tokenizer:
         decoder = self._backend and self._backend.decoder
         return bool(decoder and decoder.decode(["a\u0120"]) == "a ")
 
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.vocabulary().values()), default=0)
+
+    def _check(self, text: str) -> None:
+        if self._backend is None:
+            raise InvalidInputError(
+                f"this model has none of {', '.join(VOCABULARY_FILES)}, so prompts must be token ids: "
+                "save its tokenizer in its folder"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInputError(f"the text is not valid Unicode at character {error.start}") from None
+
     def _special_id(self, name: str) -> int | None:
         token = self.special_tokens.get(name)
         return self._backend.token_to_id(token) if self._backend and token else None
-
-
-def _load(path: Path) -> Any:
-    text = read_text(path)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise InvalidInputError(f"{path} is truncated or damaged ({error}): download it again") from error
-    # A file saved during training may ask for either, and would change a prompt without a word.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer

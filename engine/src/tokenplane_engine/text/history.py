@@ -1,0 +1,209 @@
+"""Checks a conversation, and reshapes it for templates that refuse what clients send."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tokenplane import UnsupportedError, checks
+
+Message = dict[str, Any]
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+def as_data(value: Any) -> Any:
+    """A copy made of JSON's types, so that a template can call no method of a caller's object."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {as_data(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_data(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(as_data(item) for item in value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, np.generic):
+        return as_data(value.item())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return as_data(dataclasses.asdict(value))
+    if hasattr(value, "model_dump"):  # A reply from OpenAI's client, sent back as it came.
+        return as_data(value.model_dump())
+    return f"<{type(value).__name__}>"
+
+
+def read_message(given: Any) -> Message:
+    """A checked message as transformers passes it on: with no key that is None, and reasoning under both names."""
+    checks.require(
+        isinstance(given, dict) and isinstance(given.get("role"), str),
+        f'a message is a dict with a "role" and a "content", not {given!r:.60}',
+    )
+    message = {key: value for key, value in given.items() if value is not None}
+    role, content = message["role"], message.get("content")
+    is_parts = isinstance(content, list | tuple) and all(map(_is_text_part, content))
+    if not (isinstance(content, str) or is_parts):
+        has_media = isinstance(content, list | tuple) and any(map(_is_media_part, content))
+        if has_media or (isinstance(content, list | tuple) and role != "tool"):
+            raise UnsupportedError("only text is supported in a message's content")
+        may_be_empty = role == "assistant" or bool(message.get("tool_calls"))
+        checks.require(
+            may_be_empty if content is None else role == "tool",  # A tool's result may be any JSON value.
+            f"a message's content must be text, not {content!r:.60}",
+        )
+    calls = message.get("tool_calls", [])
+    checks.require(
+        isinstance(calls, list | tuple) and all(isinstance(call, dict) for call in calls),
+        f"a message's tool_calls must be a list of dicts, not {calls!r:.60}",
+    )
+    reasoning = [message[field] for field in REASONING_FIELDS if field in message]
+    if reasoning:
+        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    return message
+
+
+def has_parts(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list | tuple) and all(map(_is_text_part, content))
+
+
+def text_of(message: Message) -> str:
+    """A message's content as one string."""
+    content = message.get("content", "")
+    if has_parts(message):
+        return "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def variants(messages: list[Message]) -> Iterator[list[Message]]:
+    """The conversation as it is, and then ever more repaired, for as long as a template refuses it."""
+    yield messages
+    useful = [repair for repair in _REPAIRS if repair(messages) != messages]
+    for count in range(1, len(useful) + 1):
+        for repairs in itertools.combinations(useful, count):
+            repaired = messages
+            for repair in repairs:
+                repaired = repair(repaired)
+            yield repaired
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _is_media_part(part: Any) -> bool:
+    return isinstance(part, dict) and bool(re.search("image|audio|video", str(part.get("type"))))
+
+
+def _content_as_text(messages: list[Message]) -> list[Message]:
+    """Give every message a string as its content, and no empty list of calls."""
+    repaired = [{**message, "content": text_of(message)} for message in messages]
+    for message in repaired:
+        if not message.get("tool_calls"):
+            message.pop("tool_calls", None)
+    return repaired
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    return [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    """Merge all system and developer messages into one, at the start."""
+    roles = ("system", "developer")
+    if not any(message["role"] in roles for message in messages[1:]):
+        return messages
+    instructions = [text_of(message) for message in messages if message["role"] in roles]
+    others = [message for message in messages if message["role"] not in roles]
+    return [{"role": "system", "content": "\n\n".join(instructions)}, *others]
+
+
+def _arguments_as_objects(messages: list[Message]) -> list[Message]:
+    def convert(arguments: Any) -> Any:
+        if isinstance(arguments, dict):
+            return arguments
+        try:
+            parsed = json.loads(arguments or "{}")
+        except (TypeError, ValueError, RecursionError):
+            parsed = None
+        return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+
+    return _convert_arguments(messages, convert)
+
+
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    def convert(arguments: Any) -> str:
+        return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+
+    return _convert_arguments(messages, convert)
+
+
+def _convert_arguments(messages: list[Message], convert: Callable[[Any], Any]) -> list[Message]:
+    def convert_call(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return {**call, "function": {**call["function"], "arguments": convert(call["function"].get("arguments"))}}
+        return {**call, "arguments": convert(call.get("arguments"))}
+
+    return _convert_calls(messages, convert_call)
+
+
+def _convert_calls(messages: list[Message], convert: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Message]:
+    return [
+        {**message, "tool_calls": list(map(convert, message["tool_calls"]))} if message.get("tool_calls") else message
+        for message in messages
+    ]
+
+
+def _short_call_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def shorten(holder: dict[str, Any], key: str) -> dict[str, Any]:
+        id = holder.get(key)
+        if not isinstance(id, str) or re.fullmatch("[a-zA-Z0-9]{9}", id):
+            return holder
+        return {**holder, key: hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]}
+
+    results_done = [shorten(message, "tool_call_id") for message in messages]
+    return _convert_calls(results_done, lambda call: shorten(call, "id"))
+
+
+def _one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Give each call a turn of its own, followed by its result."""
+    repaired, index = [], 0
+    while index < len(messages):
+        message = messages[index]
+        index += 1
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            repaired.append(message)
+            continue
+        results = []
+        while index < len(messages) and messages[index]["role"] in ("tool", "ipython"):
+            results.append(messages[index])
+            index += 1
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        results_of_call: list[list[Message]] = [[] for _ in calls]
+        for position, result in enumerate(results):
+            place = places.get(result.get("tool_call_id") or "", min(position, len(calls) - 1))
+            results_of_call[place].append(result)
+        for place, call in enumerate(calls):
+            start = message if place == 0 else {"role": message["role"], "content": ""}
+            repaired += [{**start, "tool_calls": [call]}, *results_of_call[place]]
+    return repaired
+
+
+_REPAIRS = (
+    _content_as_text,
+    _developer_as_system,
+    _one_system_message,
+    _arguments_as_objects,
+    _arguments_as_text,
+    _short_call_ids,
+    _one_call_a_message,
+)

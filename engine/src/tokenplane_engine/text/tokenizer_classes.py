@@ -1,0 +1,185 @@
+"""The tokenizer classes of transformers that a model folder may name.
+
+A class keeps a folder's vocabulary and merges, but sets its own rules for splitting text, whatever `tokenizer.json`
+says. Only the generic class, which is None here, takes that file as it is.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+
+from tokenplane import UnsupportedError
+
+SPACE = "\u2581"
+"""How a SentencePiece vocabulary spells a space."""
+
+Settings = Mapping[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class TokenizerClass:
+    set_rules: Callable[[Any, Settings], None]
+    """Gives a `tokenizers.Tokenizer` the class's normalizer, pre-tokenizer and decoder."""
+    default_tokens: Mapping[str, str]
+    """The special tokens that the class has if the folder does not name them."""
+    adds_bos: bool | None = None
+    """Whether a text starts with BOS. None leaves that to `tokenizer.json`."""
+    resets_special_tokens: bool = False
+    """Whether special tokens lose options such as `lstrip`."""
+
+
+def _set_model_options(backend: Any, *, byte_fallback: bool, unk_token: str | None = None) -> None:
+    model = backend.model
+    model.byte_fallback = model.fuse_unk = byte_fallback
+    model.unk_token = unk_token
+    model.dropout = model.continuing_subword_prefix = model.end_of_word_suffix = None
+    model.ignore_merges = False
+
+
+def sentencepiece_decoder(*, strips_prefix: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if strips_prefix:
+        steps.append(decoders.Strip(content=" ", left=1))
+    return decoders.Sequence(steps)
+
+
+def _llama_rules(backend: Any, settings: Settings) -> None:
+    has_prefix = settings.get("add_prefix_space") is not False
+    if not has_prefix:
+        scheme = "never"
+    elif settings.get("legacy"):
+        scheme = "always"
+    else:
+        scheme = "first"
+    _set_model_options(backend, byte_fallback=True)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    backend.decoder = sentencepiece_decoder(strips_prefix=has_prefix)
+
+
+def _code_llama_rules(backend: Any, settings: Settings) -> None:
+    _llama_rules(backend, {**settings, "legacy": False})
+    backend.model.unk_token = "<unk>"
+    backend.decoder = sentencepiece_decoder(strips_prefix=True)
+
+
+def _gemma_rules(backend: Any, settings: Settings) -> None:
+    _set_model_options(backend, byte_fallback=True, unk_token="<unk>")
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    backend.decoder = sentencepiece_decoder(strips_prefix=False)
+
+
+def _gpt2_rules(backend: Any, settings: Settings) -> None:
+    _set_model_options(backend, byte_fallback=False)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+    backend.decoder = decoders.ByteLevel()
+
+
+def _gpt_neox_rules(backend: Any, settings: Settings) -> None:
+    _gpt2_rules(backend, settings)
+    backend.normalizer = normalizers.NFC()
+
+
+def _qwen_rules(letters: str, backend: Any, settings: Settings) -> None:
+    """`letters` is the Unicode categories that a word is made of."""
+    kinds_of_word = [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
+        r"\p{N}",
+        rf" ?[^\s{letters}\p{{N}}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+    words = pre_tokenizers.Split(Regex("|".join(kinds_of_word)), behavior="isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
+    _gpt_neox_rules(backend, settings)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+
+
+_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_INFILLING_TOKENS = {
+    "prefix_token": f"{SPACE}<PRE>",
+    "middle_token": f"{SPACE}<MID>",
+    "suffix_token": f"{SPACE}<SUF>",
+    "eot_token": f"{SPACE}<EOT>",
+    "fill_token": "<FILL_ME>",
+}
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+_GPT2_TOKENS = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
+_QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
+
+_CLASSES = {
+    "LlamaTokenizer": TokenizerClass(set_rules=_llama_rules, default_tokens=_LLAMA_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(
+        set_rules=_code_llama_rules, default_tokens=_LLAMA_TOKENS | _INFILLING_TOKENS, adds_bos=True
+    ),
+    "GemmaTokenizer": TokenizerClass(set_rules=_gemma_rules, default_tokens=_GEMMA_TOKENS),
+    "GPT2Tokenizer": TokenizerClass(set_rules=_gpt2_rules, default_tokens=_GPT2_TOKENS),
+    "GPTNeoXTokenizer": TokenizerClass(
+        set_rules=_gpt_neox_rules, default_tokens=_GPT2_TOKENS | {"pad_token": "<|padding|>"}, adds_bos=False
+    ),
+    "Qwen2Tokenizer": TokenizerClass(
+        set_rules=functools.partial(_qwen_rules, r"\p{L}"), default_tokens=_QWEN_TOKENS, resets_special_tokens=True
+    ),
+    "Qwen3_5Tokenizer": TokenizerClass(
+        set_rules=functools.partial(_qwen_rules, r"\p{L}\p{M}"), default_tokens=_QWEN_TOKENS
+    ),
+}
+_UNSUPPORTED = """
+    Albert Bart Barthez Bartpho Bert BertGeneration BertJapanese Bertweet BigBird BioGpt Blenderbot BlenderbotSmall
+    ByT5 CLIP CTRL Camembert Canine Clvp Cohere Cpm CpmAnt DPRQuestionEncoder Deberta DebertaV2 Dia Ergo Esm Esmc
+    FNet FSMT Flaubert Funnel GPTNeoXJapanese GPTSw3 Herbert LED Lasr LayoutLMv2 LayoutLMv3 LayoutXLM Luke Lxmert
+    M2M100 MBart MBart50 MLuke MPNet Marian MarkupLM Mgpstr MobileBert Mvp MyT5 Nllb Nougat OpenAIGPT PLBart
+    Parakeet Pegasus Perceiver Phobert ProphetNet Rag Reformer RemBert RoCBert RoFormer Roberta SeamlessM4T Siglip
+    Siglip2 Speech2Text SpeechT5 Splinter T5 Tapas Tipsv2 Udop VideoPrism Vits Wav2Vec2CTC Wav2Vec2PhonemeCTC
+    Whisper XGLM XLM XLMRoberta XLNet
+"""
+"""transformers' other classes, less the word Tokenizer. A name that it does not know stands for the generic class."""
+_IMPOSED_BY_FAMILY = {
+    "mistral": "TokenizersBackend",
+    "ministral": "TokenizersBackend",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+}
+"""For these values of `model_type`, transformers overrules the class that the folder names."""
+_DEFAULT_OF_FAMILY = {"qwen3": "Qwen2Tokenizer", "qwen3_vl": "Qwen2Tokenizer", "qwen3_5_text": "Qwen3_5Tokenizer"}
+
+
+def choose_class(settings: Settings, config: Settings, *, is_byte_level: bool) -> TokenizerClass | None:
+    """The class that `AutoTokenizer` picks, given `tokenizer_config.json` and `config.json`."""
+    family = str(config.get("model_type"))
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    name = _IMPOSED_BY_FAMILY.get(family) or declared or _DEFAULT_OF_FAMILY.get(family, "TokenizersBackend")
+    name = str(name).removesuffix("Fast")
+    if name == "LlamaTokenizer" and is_byte_level:  # Llama 3 and DeepSeek folders name Llama 2's class by mistake.
+        return None
+    if name.removesuffix("Tokenizer") in _UNSUPPORTED.split():
+        raise UnsupportedError(
+            f"tokenizer_class {name!r:.60} is not supported: if tokenizer.json describes the tokenizer in full, "
+            'set tokenizer_class to "TokenizersBackend" in tokenizer_config.json'
+        )
+    return _CLASSES.get(name)
+
+
+def fix_mistral_regex(backend: Any, config: Settings) -> None:
+    """Replace the rule for words that Mistral's large vocabularies were published with before transformers 5."""
+    is_old = str(config.get("transformers_version") or "4").startswith("4")
+    is_mistral = config.get("model_type") in ("mistral", "ministral")
+    if not (is_old and is_mistral and backend.get_vocab_size() > 100_000):
+        return
+    if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
+        raise UnsupportedError("fix_mistral_regex is not supported for this tokenizer.json: remove the setting")
+    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    kinds_of_word = [
+        f"{lead}{upper}*{lower}+",
+        f"{lead}{upper}+{lower}*",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+    backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex("|".join(kinds_of_word)), behavior="isolated")

@@ -1,0 +1,129 @@
+"""Builds a `tokenizers.Tokenizer` from a model folder, with the ids that transformers' `AutoTokenizer` gives."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import models, processors
+
+from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
+from tokenplane_engine.loading.files import read_json, read_text
+from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
+from tokenplane_engine.text.tokenizer_classes import TokenizerClass, choose_class, fix_mistral_regex
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+    """The tokenizer, or None if the folder has no vocabulary, and the text of each named special token.
+
+    `settings` is `tokenizer_config.json`.
+    """
+    try:
+        if not any((folder / name).exists() for name in VOCABULARY_FILES):
+            return None, read_declared_tokens(folder, settings, {}).special_tokens()
+        return _load(folder, settings)
+    except TokenplaneError:
+        raise
+    except Exception as error:  # The library raises nothing narrower.
+        raise InvalidInputError(
+            f"tokenizer_config.json or another tokenizer file in {folder} has a value that cannot be used "
+            f"({error!r:.200}): download the tokenizer again"
+        ) from error
+
+
+def _load(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+    config = read_json(folder / "config.json", optional=True)
+    saved, is_byte_level = _read_tokenizer_json(folder / "tokenizer.json")
+    kind = choose_class(settings, config, is_byte_level=is_byte_level)
+    declared = read_declared_tokens(folder, settings, saved.get_added_tokens_decoder() if saved else {})
+
+    if saved and kind and isinstance(saved.model, models.BPE):
+        backend = _with_class(saved.model, kind, settings, declared)
+        backend.post_processor = saved.post_processor
+    elif saved:
+        backend = saved
+    elif (folder / "tokenizer.model").exists():
+        backend = _from_sentencepiece(folder / "tokenizer.model", kind, settings, declared)
+    elif kind:
+        backend = _with_class(_read_vocab_and_merges(folder), kind, settings, declared)
+    else:
+        raise UnsupportedError(
+            f"{folder / 'vocab.json'} does not say how text is split: "
+            'set tokenizer_class in tokenizer_config.json, for example to "GPT2Tokenizer"'
+        )
+    declared.add_to(backend, reset_special=bool(kind and kind.resets_special_tokens))
+    special_tokens = declared.special_tokens()
+
+    adds_bos = kind.adds_bos if kind else None
+    if not saved:  # Beside a tokenizer.json, transformers reads neither setting.
+        bos = special_tokens.get("bos_token") if settings.get("add_bos_token", adds_bos) else None
+        eos = special_tokens.get("eos_token") if settings.get("add_eos_token") else None
+        _surround_texts(backend, bos, eos)
+    elif adds_bos is not None:
+        _surround_texts(backend, special_tokens.get("bos_token") if adds_bos else None, None)
+    if settings.get("fix_mistral_regex"):
+        fix_mistral_regex(backend, config)
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    return backend, special_tokens
+
+
+def _read_tokenizer_json(path: Path) -> tuple[Any, bool]:
+    """The tokenizer in the file, if there is one, and whether its vocabulary is of bytes."""
+    if not path.exists():
+        return None, False
+    text = read_text(path)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InvalidInputError(f"{path} is truncated or damaged ({error}): download it again") from error
+    # A file saved during training may ask for either, and would change a prompt without a word.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer, '"ByteLevel"' in text
+
+
+def _read_vocab_and_merges(folder: Path) -> Any:
+    vocabulary = read_json(folder / "vocab.json")
+    lines = read_text(folder / "merges.txt").splitlines()
+    merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    try:
+        return models.BPE(vocabulary, merges)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InvalidInputError(
+            f"vocab.json or merges.txt in {folder} is truncated or damaged ({error}): download both again"
+        ) from error
+
+
+def _with_class(model: Any, kind: TokenizerClass, settings: Mapping[str, Any], declared: DeclaredTokens) -> Any:
+    backend = tokenizers.Tokenizer(model)
+    kind.set_rules(backend, settings)
+    declared.set_defaults(kind.default_tokens)
+    return backend
+
+
+def _from_sentencepiece(
+    path: Path, kind: TokenizerClass | None, settings: Mapping[str, Any], declared: DeclaredTokens
+) -> Any:
+    from tokenplane_engine.text.sentencepiece_model import SentencePieceModel  # Few folders need protobuf.
+
+    model = SentencePieceModel(path)
+    if declared.extra is None:
+        declared.extra = model.added_tokens(with_user_defined=kind is not None)
+    if kind:
+        return _with_class(model.bare_model(), kind, settings, declared)
+    declared.set_defaults(model.default_tokens())
+    if model.has_prefix:  # Otherwise a token would only match after a space.
+        for id, token in declared.by_id.items():
+            options: Any = token.__getstate__() | {"normalized": False}
+            declared.by_id[id] = tokenizers.AddedToken(**options)
+    renamed = {id: token.content for id, token in declared.by_id.items()}
+    return model.tokenizer(renamed, legacy=bool(settings.get("legacy", True)))
+
+
+def _surround_texts(backend: Any, bos: str | None, eos: str | None) -> None:
+    """Have `bos` put before every text, and `eos` after it."""
+    pieces = [piece for piece in (bos, "$A", eos) if piece]
+    ids = [(token, backend.token_to_id(token)) for token in {bos, eos} if token]
+    backend.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=ids)
