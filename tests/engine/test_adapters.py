@@ -1,16 +1,17 @@
 """PEFT adapters: their results against PEFT's, and what is refused."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
-import safetensors.torch
 import torch
 
 from tests.engine.stand_ins import Rigid
 from tests.engine.test_cli import run
-from tests.engine.tiny_adapters import adapted, save_adapter
+from tests.engine.tiny_adapters import adapted, edit_tensors, save_adapter
 from tests.engine.tiny_models import (
     VOCAB,
     edit_json,
@@ -22,6 +23,7 @@ from tests.engine.tiny_models import (
     tokens_of,
 )
 from tokenplane import InvalidInputError, LoraCacheConfig, TokenplaneError, UnsupportedError
+from tokenplane_engine.adapters import patterns
 
 IDS = random_tokens(40)
 EXACT = {"max_lora_rank": 16, "kv_cache_dtype": "float32", "lora_cache": LoraCacheConfig(dtype="float32")}
@@ -38,13 +40,6 @@ def spare(adapters, tmp_path):
     return shutil.copytree(adapters[0], tmp_path / "adapter")
 
 
-def edit_tensors(folder, change):
-    path = folder / "adapter_model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
-    change(tensors)
-    safetensors.torch.save_file(tensors, path)
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,6 +54,10 @@ def edit_tensors(folder, change):
         {"init_lora_weights": False, "lora_dropout": 0.5, "task_type": "CAUSAL_LM"},
         {"init_lora_weights": "gaussian", "dtype": torch.float16},
         {"init_lora_weights": "orthogonal", "lora_alpha": 0.5},
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"layers_to_transform": [0], "layers_pattern": ["h", r"mod\w+\.lay.rs"]},
+        {"modules_to_save": ["lm_head", "embed_tokens", "norm"]},
     ],
     ids=str,
 )
@@ -94,6 +93,14 @@ def test_a_mixed_batch_has_the_bits_of_each_request_alone_on_one_trace(open_llm,
     assert [ours == plain for ours, plain in zip(alone, base, strict=True)] == [lora is None for lora in loras]
 
 
+@pytest.mark.parametrize("faint", ["lora_A", "lora_B"])
+def test_matrices_too_faint_for_float16_give_pefts_result_in_the_default_cache(open_llm, tiny, spare, faint):
+    edit_tensors(spare, lambda tensors: [tensor.mul_(2.0**-24) for name, tensor in tensors.items() if faint in name])
+    edit_json(spare / "adapter_config.json", lora_alpha=16 * 2**24)
+    found = engine_logprobs(open_llm(max_lora_rank=16, kv_cache_dtype="float32"), IDS, lora=spare)
+    np.testing.assert_allclose(found, oracle_logprobs(adapted(tiny, spare), IDS), atol=5e-3)
+
+
 def test_a_prefix_is_only_shared_by_the_same_weights(open_llm, adapters, spare):
     llm, params = open_llm(max_lora_rank=16), greedy(4, logprobs=5)
     for lora, hit in ((spare, 0), (adapters[1], 0), (None, 0), (spare, 32)):
@@ -113,13 +120,59 @@ def test_a_prefix_is_only_shared_by_the_same_weights(open_llm, adapters, spare):
         {"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}, {"peft_type": "IA3"}, {"task_type": "SEQ_CLS"},
         {"layer_replication": [[0, 2]]}, {"trainable_token_indices": [1]}, {"alora_invocation_tokens": [5]},
         {"target_parameters": ["mlp.up_proj.weight"]}, {"target_modules": ["q_proj", "embed_tokens"]},
-        {"an_option_of_a_later_peft": 1},
+        {"an_option_of_a_later_peft": 1}, {"kasa_config": {}}, {"arrow_config": {}}, {"use_bdlora": {}},
     ],
     ids=str,
 )  # fmt: skip
 def test_an_option_that_would_change_the_result_is_refused_by_name(open_llm, spare, option):
     edit_json(spare / "adapter_config.json", **option)
     with pytest.raises(UnsupportedError, match=next(iter(option))):
+        open_llm(max_lora_rank=16).generate("hi", lora=spare)
+
+
+# A value other than the default for each field of LoraConfig, as it could stand in a file.
+OTHER_VALUES = {
+    "task_type": "CAUSAL_LM", "peft_type": "LOHA", "auto_mapping": {"a": "b"}, "peft_version": "0.5.0",
+    "base_model_name_or_path": "a/b", "revision": "main", "inference_mode": False, "r": 8, "lora_alpha": 3,
+    "target_modules": "ALL-Linear", "exclude_modules": "nothing", "lora_dropout": 0.5, "fan_in_fan_out": True,
+    "bias": "lora_only", "use_rslora": True, "modules_to_save": ["norm"], "init_lora_weights": "lora_ga",
+    "layers_to_transform": [0.0, 1], "layers_pattern": [], "rank_pattern": {"nothing": 2},
+    "alpha_pattern": {"q_proj|k_proj": 1, "k_proj": 99}, "megatron_config": {"a": 1}, "megatron_core": "other",
+    "trainable_token_indices": [1], "loftq_config": {"loftq_bits": 4}, "eva_config": {"rho": 1.0},
+    "corda_config": {"corda_method": "kpm"}, "astra_config": {"verbose": True}, "lora_ga_config": {"stable_gamma": 4},
+    "use_dora": True, "velora_config": {}, "alora_invocation_tokens": [1], "use_qalora": True, "qalora_group_size": 4,
+    "monteclora_config": {}, "layer_replication": [[0, 1]], "runtime_config": {"ephemeral_gpu_offload": False},
+    "lora_bias": True, "target_parameters": ["up_proj.weight"], "use_bdlora": {}, "arrow_config": {},
+    "kasa_config": {}, "ensure_weight_tying": True,
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+def test_every_field_of_pefts_configuration_is_honoured_or_refused_by_name(open_llm, tiny, adapters, tmp_path):
+    llm, refusals = open_llm(**EXACT), {}
+    for field in dataclasses.fields(peft.LoraConfig):
+        folder = shutil.copytree(adapters[0], tmp_path / str(len(list(tmp_path.iterdir()))))
+        edit_json(folder / "adapter_config.json", **{field.name: OTHER_VALUES[field.name]})
+        try:
+            found = engine_logprobs(llm, IDS, lora=folder)
+        except TokenplaneError as error:
+            refusals[field.name] = str(error)
+            continue
+        np.testing.assert_allclose(found, oracle_logprobs(adapted(tiny, folder), IDS), atol=1e-4, err_msg=field.name)
+    assert refusals.pop("r").count("has shape") == 1
+    assert [name for name, message in refusals.items() if name not in message] == []
+    assert len(refusals) == 17
+
+
+@pytest.mark.parametrize(
+    "key", ["target_modules", "exclude_modules", "layers_pattern", "rank_pattern", "alpha_pattern"]
+)
+def test_a_pattern_that_takes_exponential_time_is_refused_by_name(open_llm, spare, monkeypatch, key):
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.2)
+    slow = r"(.*\.?)*(q_proj|v_proj)"
+    value = {slow: 16} if key in ("rank_pattern", "alpha_pattern") else slow
+    edit_json(spare / "adapter_config.json", **{key: value}, layers_to_transform=0 if "layers" in key else None)
+    with pytest.raises(InvalidInputError, match=f"{key} .* takes over 0.2 s .* simplify it"):
         open_llm(max_lora_rank=16).generate("hi", lora=spare)
 
 
@@ -144,8 +197,11 @@ def rename(tensors):
         (lambda f: edit_json(f / "adapter_config.json", r="8"), "r must be"),
         (lambda f: edit_json(f / "adapter_config.json", r=4), "has shape"),
         (lambda f: edit_json(f / "adapter_config.json", target_modules="("), "not a regular expression"),
+        (lambda f: edit_json(f / "adapter_config.json", target_modules="a{99999999999}"), "not a regular expression"),
         (lambda f: edit_json(f / "adapter_config.json", target_modules=["c_attn"]), "selects no projection"),
         (lambda f: edit_json(f / "adapter_config.json", target_modules=["q_proj"]), "matches no module"),
+        (lambda f: edit_json(f / "adapter_config.json", target_modules=".*j", layers_to_transform=0), "to be a list"),
+        (lambda f: edit_json(f / "adapter_config.json", layers_pattern="layers"), "needs layers_to_transform"),
         (lambda f: edit_tensors(f, rename), "has no tensor"),
         (lambda f: edit_tensors(f, lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(2)})), "lm_head"),
         (lambda f: edit_tensors(f, lambda t: t[max(t)].fill_(torch.nan)), "not finite"),

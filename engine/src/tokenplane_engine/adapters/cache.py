@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from tokenplane import Array, BufferSpec, Device, Event, LoraCacheConfig, OutOfMemoryError, Purpose, kernels
+from tokenplane import BufferSpec, Device, Event, LoraCacheConfig, OutOfMemoryError, Purpose, kernels
+from tokenplane_engine.adapters.adapter import Adapter
 from tokenplane_engine.adapters.holding import NO_ADAPTER, AdapterCounts, Adapters
-from tokenplane_engine.adapters.layout import PageFormat, Placement, plan_tiers
-from tokenplane_engine.adapters.peft import Adapter
+from tokenplane_engine.adapters.layout import Packed, Placement, plan_tiers
 from tokenplane_engine.adapters.tier import Tier
 
 _PATIENCE = 0.01  # Seconds that an engine with nothing to run waits for a file, before it looks for commands.
@@ -45,9 +46,11 @@ class AdapterCache(Adapters):
         device.write(self.pages.scales, np.zeros(self.pages.scales.shape))
         streams = max(host.config.num_copy_streams, near.config.num_copy_streams)
         self._streams = itertools.cycle(range(streams) if device.capabilities.copy_streams else [None])
-        self._placement = functools.lru_cache(1024)(functools.partial(_place, self._format))
+        # The tiers know an adapter by its key, and this table weakly, so that a snapshot ends with its last request.
+        self._placements: weakref.WeakKeyDictionary[Adapter, Placement] = weakref.WeakKeyDictionary()
         self._reader = ThreadPoolExecutor(1, "tokenplane-adapters")
-        self._reading: dict[Adapter, Future[list[Array]]] = {}
+        self._reading: dict[Adapter, Future[Packed]] = {}
+        self._scales: dict[Hashable, list[float]] = {}  # Of each adapter on the host.
         self._copying: dict[Adapter, list[Event]] = {}
 
     # The host tier
@@ -56,21 +59,21 @@ class AdapterCache(Adapters):
         if adapter is None:
             return True
         placement = self._placement(adapter)
-        if not self.host.has_room(adapter, len(placement.used)):
+        if not self.host.has_room(adapter.key, len(placement.used)):
             raise OutOfMemoryError(
-                f"the adapter cache is full: {adapter.folder} needs {len(placement.used)} host pages, and requests "
+                f"the adapter cache is full: {adapter.name} needs {len(placement.used)} host pages, and requests "
                 f"hold {self.host.pinned_pages} of {self.host.size}: send it again, or raise total_num_pages"
             )
-        self.host.pin(adapter, len(placement.used))
-        if adapter not in self.host.pages and adapter not in self._reading:
+        self.host.pin(adapter.key, len(placement.used))
+        if adapter.key not in self.host.pages and adapter not in self._reading:
             self._reading[adapter] = self._reader.submit(self._format.pack, adapter, placement)
-        return adapter in self.host.pages
+        return adapter.key in self.host.pages
 
     def let_go(self, adapter: Adapter | None) -> None:
         if adapter is None:
             return
-        self.host.unpin(adapter, len(self._placement(adapter).used))
-        if not self.host.is_pinned(adapter) and adapter in self._reading:
+        self.host.unpin(adapter.key, len(self._placement(adapter).used))
+        if not self.host.is_pinned(adapter.key) and adapter in self._reading:
             self._reading.pop(adapter).cancel()
 
     def finish_loads(self) -> dict[Adapter, Exception | None]:
@@ -83,16 +86,18 @@ class AdapterCache(Adapters):
                 outcomes[adapter] = error
         return outcomes
 
-    def _store(self, adapter: Adapter, contents: list[Array]) -> None:
+    def _store(self, adapter: Adapter, packed: Packed) -> None:
         self._finish_copies()
-        pages = self.host.claim(adapter, len(contents))
+        pages = self.host.claim(adapter.key, len(packed.pages))
         try:
-            for page, slots in zip(pages, contents, strict=True):
+            for page, slots in zip(pages, packed.pages, strict=True):
                 block, first = self.host.locate(page)
                 self._device.write(block, slots, start=first)
         except BaseException:
-            self.host.drop(adapter)
+            self.host.drop(adapter.key)
             raise
+        self._scales[adapter.key] = packed.scales
+        self._scales = {key: self._scales[key] for key in self.host.pages}
         self._loads += 1
 
     # The device tier
@@ -101,24 +106,24 @@ class AdapterCache(Adapters):
         if adapter is None:
             return NO_ADAPTER
         placement = self._placement(adapter)
-        if not self.near.has_room(adapter, len(placement.used)):
+        if not self.near.has_room(adapter.key, len(placement.used)):
             return None
-        if adapter not in self.near.pages:
+        if adapter.key not in self.near.pages:
             self._finish_copies()
             try:
-                self._upload(adapter, placement, self.near.claim(adapter, len(placement.used)))
+                self._upload(adapter, placement, self.near.claim(adapter.key, len(placement.used)))
             except BaseException:
-                self.near.drop(adapter)
+                self.near.drop(adapter.key)
                 raise
         if not all(map(self._device.is_done, self._copying.get(adapter, ()))):
             return None
         self._copying.pop(adapter, None)
-        self.near.pin(adapter, len(placement.used))
-        return self.near.pages[adapter][0]
+        self.near.pin(adapter.key, len(placement.used))
+        return self.near.pages[adapter.key][0]
 
     def release(self, adapter: Adapter | None) -> None:
         if adapter is not None:
-            self.near.unpin(adapter, len(self._placement(adapter).used))
+            self.near.unpin(adapter.key, len(self._placement(adapter).used))
 
     def wait(self) -> None:
         if self._copying:
@@ -132,17 +137,24 @@ class AdapterCache(Adapters):
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
+    def _placement(self, adapter: Adapter) -> Placement:
+        placement = self._placements.get(adapter)
+        if placement is None:
+            placement = self._placements[adapter] = self._format.place(weights.size for weights in adapter.modules)
+        return placement
+
     def _upload(self, adapter: Adapter, placement: Placement, pages: list[int]) -> None:
         events = self._copying[adapter] = []
-        for far, near, count in zip(self.host.pages[adapter], pages, placement.used, strict=True):
+        for far, near, count in zip(self.host.pages[adapter.key], pages, placement.used, strict=True):
             (source, first), (target, start) = self.host.locate(far), self.near.locate(near)
             rows = {"source_start": first, "target_start": start, "count": count}
             events.append(self._device.copy(source, target, stream=next(self._streams), **rows))
         shape = (1, self.pages.slots.shape[1])
         slots, ranks, scales = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-        for weights, (page, slot) in zip(adapter.modules, placement.starts, strict=True):
+        modules = zip(adapter.modules, self._scales[adapter.key], placement.starts, strict=True)
+        for weights, scale, (page, slot) in modules:
             slots[0, weights.module] = pages[page] * self._format.slots_per_page + slot
-            ranks[0, weights.module], scales[0, weights.module] = weights.rank, weights.scale
+            ranks[0, weights.module], scales[0, weights.module] = weights.rank, scale
         for table, row in ((self.pages.slots, slots), (self.pages.ranks, ranks), (self.pages.scales, scales)):
             self._device.write(table, row, start=pages[0])
 
@@ -154,9 +166,5 @@ class AdapterCache(Adapters):
                 for event in events:
                     self._device.wait(event)
             except BaseException:
-                self.near.drop(adapter)  # Its pages may hold anything.
+                self.near.drop(adapter.key)  # Its pages may hold anything.
                 raise
-
-
-def _place(format: PageFormat, adapter: Adapter) -> Placement:
-    return format.place(weights.size for weights in adapter.modules)

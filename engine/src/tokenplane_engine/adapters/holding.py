@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokenplane import LoraCacheConfig
 
 if TYPE_CHECKING:
-    from tokenplane_engine.adapters.peft import Adapter
+    from tokenplane_engine.adapters.adapter import Adapter
 
 NO_ADAPTER = -1
 """The row of a sequence that runs the base model."""

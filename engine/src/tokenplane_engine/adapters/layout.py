@@ -1,5 +1,6 @@
 """Where an adapter's modules lie in pages, and how large the pages and the tiers are by default."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,13 @@ import attrs
 import numpy as np
 
 from tokenplane import DTYPES, Array, Device, InvalidInputError, LoraCacheConfig, OutOfMemoryError, UnsupportedError
-from tokenplane_engine.adapters.peft import Adapter
+from tokenplane_engine.adapters.adapter import Adapter
 
 _USUAL_RANK = 8
 _HOST_ADAPTERS = 1024
 _SHARE_OF_MEMORY = 0.25
+_FAINT_IN_FLOAT16 = 2.0**-10
+"""In a matrix with no larger value, many values would be subnormal in float16, and lose their bits."""
 _SHARED_FIELDS = ("dtype", "slots_per_page", "page_width")
 
 
@@ -20,6 +23,13 @@ class Placement(NamedTuple):
     """Each module's page, counted from the adapter's first, and its first slot there."""
     used: list[int]
     """How many slots of each page are in use."""
+
+
+class Packed(NamedTuple):
+    pages: list[Array]
+    """Each page's used slots."""
+    scales: list[float]
+    """What multiplies each module's product."""
 
 
 @attrs.frozen(kw_only=True)
@@ -50,19 +60,29 @@ class PageFormat:
             placement.used[-1] += slots
         return placement
 
-    def pack(self, adapter: Adapter, placement: Placement) -> list[Array]:
-        """Read the weights, and return each page's used slots."""
+    def pack(self, adapter: Adapter, placement: Placement) -> Packed:
+        """Read the weights into pages."""
+        scales = []
         pages = [np.zeros((slots, self.page_width), DTYPES[self.dtype]) for slots in placement.used]
         for weights, (page, slot) in zip(adapter.modules, placement.starts, strict=True):
-            elements = np.concatenate([weights.a.read(), weights.b.read()[weights.rows].T], axis=None, dtype=np.float32)
-            if not np.abs(elements).max() <= (65504 if self.dtype == "float16" else 3e38):
-                raise InvalidInputError(
-                    f"the adapter {adapter.folder} is damaged, or needs a wider dtype in lora_cache: "
-                    f"{weights.a.name} or its lora_B is not finite in {self.dtype}"
-                )
+            a, b = adapter.read(weights.a, self.dtype), adapter.read(weights.b, self.dtype)
+            a, a_factor = self._in_range(a)
+            b, b_factor = self._in_range(b[weights.rows])
+            scales.append(weights.scale * a_factor * b_factor)
+            elements = np.concatenate([a, b.T], axis=None)
             pages[page].reshape(-1)[slot * self.page_width :][: len(elements)] = elements
-        adapter.check_unchanged()
-        return pages
+        if adapter.save:
+            adapter.save.check_unchanged()
+        return Packed(pages, scales)
+
+    def _in_range(self, matrix: Array) -> tuple[Array, float]:
+        """Split a matrix into float32 values that a page can hold, and the power of two that multiplies them."""
+        values = matrix.astype(np.float32, copy=False)
+        largest = float(np.abs(values).max())
+        if self.dtype != "float16" or largest >= _FAINT_IN_FLOAT16:
+            return values, 1.0
+        _, exponent = math.frexp(largest)
+        return np.ldexp(values, -exponent), 2.0**exponent
 
 
 class TierPlan(NamedTuple):

@@ -2,37 +2,52 @@
 
 import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
+from tokenplane_engine.adapters.patterns import Pattern, match_patterns
 
 _READ = {
     "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules",
-    "exclude_modules", "layers_to_transform", "layers_pattern", "init_lora_weights", "bias",
+    "exclude_modules", "layers_to_transform", "layers_pattern", "init_lora_weights", "bias", "modules_to_save",
 }  # fmt: skip
 # These only matter in training, or together with an option that is refused. PEFT itself overrides fan_in_fan_out.
 _WITHOUT_EFFECT = {
     "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout",
-    "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying",
+    "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying", "eva_config",
+    "corda_config", "astra_config", "loftq_config", "lora_ga_config",
 }  # fmt: skip
-# The other initialisations rewrite the base weights when PEFT loads the adapter, or change its product.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+# An empty object turns these on, with their defaults.
+_VARIANTS = {"arrow_config", "kasa_config", "monteclora_config", "use_bdlora", "velora_config"}
+# The other initialisations rewrite the base weights.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_FIRST_NUMBER = re.compile(r"\.(\d+)\.")
 
 
-def read_targets(raw: dict[str, Any], modules: Iterable[str], others: Iterable[str]) -> dict[str, tuple[int, float]]:
-    """The rank and the scale of each of `modules` that the options select. None of `others` may be selected."""
+class Target(NamedTuple):
+    rank: int
+    scale: float
+
+
+def read_targets(raw: dict[str, Any], projections: Sequence[str], others: Sequence[str]) -> dict[str, Target]:
+    """The projections that the options select. None of `others` may be selected. All are named as PEFT names them."""
     _refuse_unsupported(raw)
-    try:
-        if refused := [name for name in others if raw["target_modules"] != "all-linear" and _is_target(raw, name)]:
+    selector = _Selector(raw, projections, others)
+    for name in others:
+        if selector.is_target(name):
             raise UnsupportedError(
-                f"target_modules selects {refused[0]}, which is not supported: adapt attention and MLP projections"
+                f"target_modules selects {name}, which is not supported: adapt attention and MLP projections"
             )
-        targets = {name: _rank_and_scale(raw, name) for name in modules if _is_target(raw, name)}
-    except re.error as error:
-        raise InvalidInputError(f"{error.pattern!r:.60} is not a regular expression: {error}") from None
-    checks.require(targets, f"target_modules {raw['target_modules']!r:.80} selects no projection of this model")
-    return targets
+    return {name: selector.target(name) for name in projections if selector.is_target(name)}
+
+
+def listed(raw: dict[str, Any], key: str) -> list[str]:
+    """The value of an option that is one string or a list of them."""
+    values = _as_list(raw.get(key))
+    if not all(isinstance(value, str) for value in values):
+        raise InvalidInputError(f"{key} must be a string or a list of strings, not {raw[key]!r:.60}")
+    return values
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
@@ -47,53 +62,90 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
             choices = " or ".join(repr(choice) for choice in allowed if choice is not None)
             raise UnsupportedError(f"{key} {raw.get(key)!r:.40} is not supported: use {choices}")
     for key, value in raw.items():
-        if value and key not in _READ and key not in _WITHOUT_EFFECT:
+        is_set = bool(value) or (key in _VARIANTS and value == {})
+        if is_set and key not in _READ and key not in _WITHOUT_EFFECT:
             raise UnsupportedError(
                 f"{key} {value!r:.40} is not supported: merge the adapter, or remove a key of no effect"
             )
     checks.require(raw.get("target_modules"), "target_modules is missing")
+    if isinstance(raw["target_modules"], str) and _as_list(raw.get("layers_to_transform")):
+        raise InvalidInputError("layers_to_transform needs target_modules to be a list, as in PEFT")
+    if raw.get("layers_pattern") and raw.get("layers_to_transform") is None:
+        raise InvalidInputError("layers_pattern needs layers_to_transform, as in PEFT")
 
 
-def _is_target(raw: dict[str, Any], name: str) -> bool:
-    targets = raw["target_modules"]
-    if _selects(raw, "exclude_modules", name) or not (targets == "all-linear" or _selects(raw, "target_modules", name)):
-        return False
-    layers = _listed(raw, "layers_to_transform", int)
-    if isinstance(targets, str) or name in targets or not layers:
-        return True
-    for pattern in _listed(raw, "layers_pattern", str) or ["layers"]:
-        if found := re.match(rf"(?:.*?\.)?{pattern}\.(?P<layer>\d+)\.", name):
-            return int(found["layer"]) in layers
-    return False
+class _Selector:
+    """PEFT's rules for which modules are adapted, and at what rank and scale."""
+
+    def __init__(self, raw: dict[str, Any], projections: Sequence[str], others: Sequence[str]) -> None:
+        self._raw = raw
+        self._layers = _as_list(raw.get("layers_to_transform"))
+        if not all(map(checks.is_number, self._layers)):
+            raise InvalidInputError(f"layers_to_transform must list layers' numbers, not {self._layers!r:.60}")
+        self._layer_patterns = [Pattern("layers_pattern", text) for text in listed(raw, "layers_pattern") if text]
+        self._modules = {key: self._read_modules(key) for key in ("target_modules", "exclude_modules")}
+        if str(raw["target_modules"]).lower() == "all-linear":
+            self._modules["target_modules"] = set(projections)
+        self._exceptions = {key: self._read_exceptions(key) for key in ("rank_pattern", "alpha_pattern")}
+
+        patterns = [modules for modules in self._modules.values() if isinstance(modules, Pattern)]
+        patterns += [*self._layer_patterns, *self._exceptions["rank_pattern"], *self._exceptions["alpha_pattern"]]
+        self._matches = match_patterns(patterns, [*projections, *others])
+
+    def is_target(self, name: str) -> bool:
+        if self._selects("exclude_modules", name) or not self._selects("target_modules", name):
+            return False
+        targets = self._modules["target_modules"]
+        if isinstance(targets, Pattern) or name in targets or not self._layers:
+            return True
+        return self._layer(name) in self._layers
+
+    def target(self, name: str) -> Target:
+        rank, alpha = self._value("r", "rank_pattern", name), self._value("lora_alpha", "alpha_pattern", name)
+        if not (checks.is_number(rank) and rank == int(rank) and 0 < rank < 2**31):
+            raise InvalidInputError(f"r must be a positive integer, not {rank!r:.40}")
+        if not (checks.is_number(alpha) and abs(alpha) < 1e30):
+            raise InvalidInputError(f"lora_alpha must be a number, not {alpha!r:.40}")
+        divisor = math.sqrt(rank) if self._raw.get("use_rslora") else rank
+        return Target(int(rank), alpha / divisor)
+
+    def _read_modules(self, key: str) -> Pattern | set[str]:
+        """A string is a pattern for the whole name, and a list holds the name's last parts."""
+        value = self._raw.get(key)
+        return Pattern(key, value) if isinstance(value, str) else set(listed(self._raw, key))
+
+    def _read_exceptions(self, key: str) -> dict[Pattern, Any]:
+        given = self._raw.get(key) or {}
+        if not isinstance(given, dict):
+            raise InvalidInputError(f"{key} must map patterns to values, not {given!r:.60}")
+        return {Pattern(key, text): value for text, value in given.items()}
+
+    def _selects(self, key: str, name: str) -> bool:
+        modules = self._modules[key]
+        if isinstance(modules, Pattern):
+            return name in self._matches[modules]
+        parts = name.split(".")
+        return any(".".join(parts[start:]) in modules for start in range(len(parts)))
+
+    def _layer(self, name: str) -> int | None:
+        if not self._layer_patterns:
+            found = _FIRST_NUMBER.search(name)
+            return int(found[1]) if found else None
+        for pattern in self._layer_patterns:
+            if name in self._matches[pattern]:
+                number = self._matches[pattern][name]
+                return int(number) if number else None
+        return None
+
+    def _value(self, key: str, exceptions: str, name: str) -> Any:
+        """That of the first exception that matches, or else the general one."""
+        for pattern, value in self._exceptions[exceptions].items():
+            if name in self._matches[pattern]:
+                return value
+        return self._raw.get(key, 8)
 
 
-def _selects(raw: dict[str, Any], key: str, name: str) -> bool:
-    """A string is a pattern for the whole name, and a list holds the name's last parts."""
-    if isinstance(raw.get(key), str):
-        return re.fullmatch(raw[key], name) is not None
-    return any(f".{name}".endswith(f".{ending}") for ending in _listed(raw, key, str))
-
-
-def _listed(raw: dict[str, Any], key: str, kind: type) -> list[Any]:
-    value = raw.get(key)
-    values = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(entry) is kind for entry in values):
-        raise InvalidInputError(f"{key} must be one {kind.__name__} or a list of them, not {value!r:.60}")
-    return values
-
-
-def _rank_and_scale(raw: dict[str, Any], name: str) -> tuple[int, float]:
-    rank, alpha = _value_for(raw, "r", "rank_pattern", name), _value_for(raw, "lora_alpha", "alpha_pattern", name)
-    if not (checks.is_integer(rank) and 0 < rank < 2**31):
-        raise InvalidInputError(f"r must be a positive integer, not {rank!r:.40}")
-    if not (checks.is_number(alpha) and abs(alpha) < 1e30):
-        raise InvalidInputError(f"lora_alpha must be a number, not {alpha!r:.40}")
-    return rank, alpha / (math.sqrt(rank) if raw.get("use_rslora") else rank)
-
-
-def _value_for(raw: dict[str, Any], key: str, exceptions: str, name: str) -> Any:
-    patterns = raw.get(exceptions) or {}
-    if not isinstance(patterns, dict):
-        raise InvalidInputError(f"{exceptions} must map patterns to values, not {patterns!r:.60}")
-    matching = (value for pattern, value in patterns.items() if re.match(rf"(.*\.)?({pattern})$", name))
-    return next(matching, raw.get(key, 8))
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -1,91 +1,99 @@
-"""A PEFT adapter's folder, checked against the model before any weight is read."""
+"""Reads a PEFT adapter's folder, and checks it against the model before the cache loads it."""
 
 import functools
 import os
-import re
 from pathlib import Path
-from typing import NamedTuple
-
-import attrs
+from typing import Any
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.adapters.options import read_targets
+from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS, Adapter, ModuleWeights, Save
+from tokenplane_engine.adapters.copies import check_copy, check_saved
+from tokenplane_engine.adapters.names import VISION_TOWER, PeftNames
+from tokenplane_engine.adapters.options import Target, listed, read_targets
 from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
 from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.loading.model_files import ModelFiles
 from tokenplane_engine.loading.source import find_files
-from tokenplane_engine.loading.tensors import Rows, row_count
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.loading.tensors import row_count
 from tokenplane_engine.models.families import decoder_class, projections
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _OTHER_LAYERS = ("model.embed_tokens", "lm_head")
-_OTHER_PREFIX = re.compile(r"^base_model\.model\.(model\.language_model|backbone)\.")
+_FAMILIES_WITH_A_TOWER = ("qwen3_vl", "qwen3_5")
 _REMEMBERED = 256
-
-
-class ModuleWeights(NamedTuple):
-    module: int
-    rank: int
-    scale: float
-    a: StoredTensor
-    """[rank, inputs]."""
-    b: StoredTensor
-    """[outputs, rank]."""
-    rows: Rows
-    """Those of `b` that are this module's, where a projection runs in parts."""
-    size: int
-
-
-@attrs.frozen(kw_only=True, cache_hash=True)
-class Adapter:
-    key: str
-    """Names these very weights, so a folder that is saved again holds another adapter."""
-    folder: Path = attrs.field(eq=False)
-    modules: tuple[ModuleWeights, ...] = attrs.field(eq=False)
-
-    def check_unchanged(self) -> None:
-        if _identify(self.folder) != self.key:
-            raise InvalidInputError(f"the adapter {self.folder} changed while it was loading: send the request again")
 
 
 class AdapterReader:
     """Any thread may use it."""
 
-    def __init__(self, config: ModelConfig, max_rank: int, *, built: bool) -> None:
+    def __init__(self, model: ModelFiles, max_rank: int, *, built: bool) -> None:
         """The rank of a `built` engine is raised by building it again."""
-        self._config = config
+        self._model = model
+        self._config = model.config
         self._max_rank = max_rank
         self._remedy = "build it again with --max-lora-rank" if built else "give LLM a max_lora_rank"
-        self._known = functools.lru_cache(_REMEMBERED)(self._read)
+        self._remembered = functools.lru_cache(_REMEMBERED)(self._read)
 
-    def read(self, source: str | os.PathLike[str]) -> Adapter:
+    def read(self, source: str | os.PathLike[str] | Adapter) -> Adapter | None:
+        """The adapter that a folder or a hub name holds now. None if it adapts only a vision tower."""
+        if isinstance(source, Adapter):
+            return source
+        return self.read_save(Save.current(find_adapter(source).resolve()))
+
+    def read_save(self, save: Save) -> Adapter | None:
         if not self._max_rank:
             raise InvalidInputError(f"this engine takes no adapter: {self._remedy}")
-        folder = find_files(source, "adapter", (CONFIG, WEIGHTS)).resolve()
-        return self._known(folder, _identify(folder))
+        return self._remembered(save)
 
-    def _read(self, folder: Path, key: str) -> Adapter:
-        raw, tensors = read_json(folder / CONFIG), read_tensors(folder / WEIGHTS)
-        tensors = {_OTHER_PREFIX.sub("base_model.model.model.", name): tensor for name, tensor in tensors.items()}
+    def _read(self, save: Save) -> Adapter | None:
+        options, stored = read_json(save.folder / CONFIG), read_tensors(save.folder / WEIGHTS)
         try:
-            targets = read_targets(raw, decoder_class(self._config).parts(self._config), _OTHER_LAYERS)
-            modules = self._match(targets, tensors, raw.get("base_model_name_or_path"))
+            modules = self._match(options, stored)
         except TokenplaneError as error:
-            raise type(error)(f"the adapter {folder}: {error}") from None
-        return Adapter(key=key, folder=folder, modules=modules)
+            raise type(error)(f"the adapter {save.folder}: {error}") from None
+        if not modules:
+            return None
+        return Adapter(key=repr(save), name=str(save.folder), save=save, modules=modules)
 
-    def _match(
-        self, targets: dict[str, tuple[int, float]], tensors: dict[str, StoredTensor], base: object
-    ) -> tuple[ModuleWeights, ...]:
-        """Each target must have its two tensors, and each tensor a target."""
-        if (largest := max(rank for rank, _ in targets.values())) > self._max_rank:
+    def _match(self, options: dict[str, Any], stored: dict[str, StoredTensor]) -> tuple[ModuleWeights, ...]:
+        """Each target must have its two tensors, and each other tensor must leave the result as it is."""
+        config = self._config
+        names = PeftNames(config.family, options, stored)
+        tensors = {names.of_stored(name): tensor for name, tensor in stored.items()}
+        modules = {names.of_module(module): module for module in decoder_class(config).parts(config)}
+        targets = read_targets(options, list(modules), [names.of_module(module) for module in _OTHER_LAYERS])
+        check_saved(listed(options, "modules_to_save"), tensors)
+
+        # The engine runs no vision tower, so that part of an adapter is for the program that does.
+        in_tower = [name for name in tensors if name.startswith(VISION_TOWER)]
+        if in_tower and config.family in _FAMILIES_WITH_A_TOWER:
+            for name in in_tower:
+                del tensors[name]
+        elif not targets:
+            raise InvalidInputError(
+                f"target_modules {options['target_modules']!r:.80} selects no projection of this model"
+            )
+
+        self._check_rank(targets)
+        base = options.get("base_model_name_or_path")
+        hint = "it is for another base model" + (f" ({base!s:.80})" if base else "") + ", or it is damaged"
+        found = self._take_targets(targets, modules, tensors, hint)
+        self._check_rest(tensors, names, hint)
+        return found
+
+    def _check_rank(self, targets: dict[str, Target]) -> None:
+        largest = max((target.rank for target in targets.values()), default=0)
+        if largest > self._max_rank:
             raise InvalidInputError(
                 f"its rank {largest} is above max_lora_rank {self._max_rank}: {self._remedy} {largest}"
             )
-        hint = "it is for another base model" + (f" ({base!s:.80})" if base else "") + ", or it is damaged"
+
+    def _take_targets(
+        self, targets: dict[str, Target], modules: dict[str, str], tensors: dict[str, StoredTensor], hint: str
+    ) -> tuple[ModuleWeights, ...]:
+        """Remove the targets' matrices from `tensors`. `modules` has our name for each of PEFT's."""
 
         def take(name: str, shape: tuple[int, int]) -> StoredTensor:
-            tensor = tensors.pop(f"base_model.model.{name}.weight", None)
+            tensor = tensors.pop(f"{name}.weight", None)
             if tensor is None:
                 raise InvalidInputError(f"it has no tensor for {name}: {hint}")
             if tensor.dtype and tensor.shape != shape:
@@ -96,27 +104,36 @@ class AdapterReader:
         shapes, parts = family.tensor_shapes(self._config), family.parts(self._config)
         numbers = {name: number for number, name in enumerate(projections(self._config))}
         for name, (rank, scale) in targets.items():
-            outputs, inputs = shapes[f"{name}.weight"]
+            outputs, inputs = shapes[f"{modules[name]}.weight"]
             a, b = take(f"{name}.lora_A", (rank, inputs)), take(f"{name}.lora_B", (outputs, rank))
-            for part, rows in parts[name].items():
+            for part, rows in parts[modules[name]].items():
                 size = rank * (inputs + row_count(rows, outputs))
                 found.append(
                     ModuleWeights(numbers[part], rank, scale, a, b, slice(None) if rows is None else rows, size)
                 )
-        if tensors:
-            raise InvalidInputError(f"{next(iter(tensors))} matches no module that it targets: {hint}")
         return tuple(found)
 
+    def _check_rest(self, tensors: dict[str, StoredTensor], names: PeftNames, hint: str) -> None:
+        """What is left must be unchanged copies of the model's own tensors."""
+        own = {}
+        for name in decoder_class(self._config).tensor_shapes(self._config):
+            module, _, role = name.rpartition(".")
+            own[f"{names.of_module(module)}.{role}"] = name
+        for name, tensor in tensors.items():
+            if name not in own:
+                raise InvalidInputError(f"{name} matches no module that it targets: {hint}")
+            check_copy(tensor, self._model, own[name])
 
-def _identify(folder: Path) -> str:
-    try:
-        states = [(folder / name).stat() for name in (CONFIG, WEIGHTS)]
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {error.filename}: {error.strerror}") from error
-    return repr([str(folder), *((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states)])
+
+def find_adapter(source: str | os.PathLike[str]) -> Path:
+    """The folder of a local adapter, or of a hub adapter in the cache."""
+    return find_files(source, "adapter", (CONFIG, WEIGHTS))
 
 
 def largest_rank(source: str | os.PathLike[str]) -> int:
     """The `max_lora_rank` that an adapter needs, from its tensors."""
-    tensors = read_tensors(find_files(source, "adapter", (CONFIG, WEIGHTS)) / WEIGHTS)
-    return max((tensor.shape[0] for name, tensor in tensors.items() if ".lora_A." in name and tensor.shape), default=1)
+    ranks = [1]
+    for name, tensor in read_tensors(find_adapter(source) / WEIGHTS).items():
+        if ".lora_A." in name and VISION_TOWER not in name and tensor.shape:
+            ranks.append(tensor.shape[0])
+    return max(ranks)
