@@ -9,12 +9,14 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.batch.files import answers, config, request, write_lines
 from tests.ray.conftest import HERE, PATIENCE
+from tests.server.folders import save_adapter
 from tokenplane import host_threads
 from tokenplane_engine.batch.job import run_job
 
@@ -48,6 +50,28 @@ def test_a_batch_loses_nothing_when_a_replica_is_killed(scene, model, source, ta
     assert said.endswith("is complete: 300 answered, 3 failed\n")
     assert "Traceback" not in said
     assert {device["name"].split()[-1] for device in scene.devices()} == {str(max(1, host_threads() // 2))}
+    scene.check_gone()
+
+
+def test_replicas_keep_an_adapter_that_is_saved_again_and_a_new_one_refuses_it(scene, model, source, target, tmp_path):
+    write_lines(source, (request(index, model="tuned") for index in range(300)))
+    adapter = save_adapter(tmp_path / "adapter")
+    run_job(attrs.evolve(config(model), adapters={"tuned": str(adapter)}), source, tmp_path / "alone.jsonl")
+    expected = answers(tmp_path / "alone.jsonl")
+    options = ["--backend", "cpu", "--max-num-seqs", 4, "--replicas", 2, "--lora", f"tuned={adapter}"]
+    scene.hold(0)
+    job = scene.tokenplane("batch", model, source, target, *options)
+    scene.wait(job, lambda: len(scene.pids("held")) == 2)
+    save_adapter(adapter, seed=2)
+    scene.hold(100)
+    scene.wait(job, lambda: len(answers(target)) > 20)
+    os.kill(scene.pids("held")[0], signal.SIGKILL)
+    scene.release()
+    code, said = scene.finish(job)
+    done = answers(target)
+    assert done == expected[: len(done)]
+    # The other replica may finish the job before Ray has started a new one.
+    assert (code, len(done)) == (0, 300) or (code, "differs in tuned:adapter_model" in said) == (1, True), said
     scene.check_gone()
 
 

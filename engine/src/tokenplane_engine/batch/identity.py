@@ -2,18 +2,14 @@
 
 import hashlib
 import json
-import os
-import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from tokenplane import InvalidInputError, find_backend
-from tokenplane_engine.adapters.peft import CONFIG, WEIGHTS
+from tokenplane import find_backend
 from tokenplane_engine.api.service import ServiceConfig
-from tokenplane_engine.loading.source import find_files, find_model
+from tokenplane_engine.batch.files import DigestedFile
 
 FREE_SETTINGS = frozenset({
     "threads", "fallback", "block_size", "num_blocks", "kv_cache_memory_bytes", "max_num_seqs",
@@ -21,8 +17,9 @@ FREE_SETTINGS = frozenset({
 })  # fmt: skip
 """These decide speed and memory. Any other setting, and so any new one, is taken to change the output."""
 
-_MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", "additional_chat_templates/*.jinja")
-_SHA256 = re.compile("[0-9a-f]{64}")
+_LATER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
+"""The first release did not read or download these. Its job files may not list them, and then they are not compared.
+Later job files list all of them, with an empty digest for one that is absent."""
 
 
 @attrs.frozen(kw_only=True)
@@ -41,9 +38,10 @@ class Identity:
     def differences(self, earlier: "Identity") -> Iterator[str]:
         if self.input != earlier.input:
             yield "another input"
-        if changed := changed_keys(self.files, earlier.files):
+        unlisted = [name for name in _LATER_FILES if name not in earlier.files]
+        if changed := [name for name in _changed_keys(self.files, earlier.files) if name not in unlisted]:
             yield f"another model (it differs in {', '.join(changed[:3])}{' and more' * (len(changed) > 3)})"
-        for name in changed_keys(self.settings, earlier.settings):
+        for name in _changed_keys(self.settings, earlier.settings):
             yield f"{name} {json.dumps(earlier.settings.get(name))}, not {json.dumps(self.settings.get(name))}"
 
 
@@ -54,42 +52,16 @@ def name_backend(config: ServiceConfig) -> ServiceConfig:
     return attrs.evolve(config, settings={**config.settings, "backend": name + colon + index})
 
 
-def identify(input_digest: str, config: ServiceConfig, own_files: Collection[Path]) -> Identity:
-    """`config` names its backend, and not "auto". The job's `own_files` may lie in the model's folder."""
+def identify(input_digest: str, config: ServiceConfig, files: Mapping[str, DigestedFile]) -> Identity:
+    """`config` names its backend, and not "auto"."""
     settings = {name: value for name, value in config.settings.items() if name not in FREE_SETTINGS}
     settings["backend"] = settings["backend"].partition(":")[0]
     settings["served_model_name"] = config.name or config.model
     # What is not set is left out, so that a release with a new setting can resume an older one's job.
     given = json.loads(json.dumps({name: value for name, value in settings.items() if value not in (None, [], {})}))
-    return Identity(input=input_digest, files=digest_files(config, own_files), settings=given)
+    digests = dict.fromkeys(_LATER_FILES, "") | {name: file.digest for name, file in files.items()}
+    return Identity(input=input_digest, files=digests, settings=given)
 
 
-def digest_files(config: ServiceConfig, ignored: Collection[Path]) -> dict[str, str]:
-    """The digest of each file of the model and of its adapters."""
-    folder = find_model(config.model)
-    paths = {str(path.relative_to(folder)): path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
-    for name, source in config.adapters.items():
-        adapter = find_files(source, "adapter", (CONFIG, WEIGHTS))
-        paths |= {f"{name}:{file}": adapter / file for file in (CONFIG, WEIGHTS)}
-    return {
-        name: _digest(real)
-        for name, path in sorted(paths.items())
-        if (real := Path(os.path.realpath(path))) not in ignored and real.is_file()
-    }
-
-
-def changed_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+def _changed_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     return sorted(key for key in one.keys() | other.keys() if one.get(key) != other.get(key))
-
-
-def _digest(path: Path) -> str:
-    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # The hub's cache names large files so.
-        return path.name
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            while piece := file.read(1 << 20):
-                digest.update(piece)
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
-    return digest.hexdigest()

@@ -45,15 +45,19 @@ class Output:
             guard.pop_all()
         self._synced = time.monotonic()
 
-    def resume(self, identity: Identity, lines: Iterable[int]) -> Iterator[Record]:
-        """The records that are done, checked against the input's `lines`. Then it is ready for the next."""
+    def begin(self, identity: Identity) -> Identity:
+        """Write the job file, or check that it is this job's. Returns the identity that the job file holds."""
         if self._earlier is None:
             with self._failing_as("write", self._job_file):
                 self._write_job_file(identity)
-            return
+            return identity
         if differences := list(identity.differences(self._earlier)):
             raise self._refusal(f"was begun with {' and '.join(differences)}", "run it as it was begun, ")
-        whole, job, expected = 0, identity.job, iter(lines)
+        return self._earlier
+
+    def resume(self, job: str, lines: Iterable[int]) -> Iterator[Record]:
+        """The records that are done, checked against the input's `lines`. Then it is ready for the next."""
+        whole, expected = 0, iter(lines)
         with self._failing_as("resume"), open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             number = 0

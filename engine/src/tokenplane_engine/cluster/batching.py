@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from tokenplane import InvalidInputError, TokenplaneError
+import attrs
+
+from tokenplane import TokenplaneError
 from tokenplane_engine.api.service import Service
-from tokenplane_engine.batch.answers import answer
 from tokenplane_engine.batch.entries import Entry
-from tokenplane_engine.batch.identity import changed_keys, digest_files
 from tokenplane_engine.batch.job import Work
 from tokenplane_engine.batch.records import Record
 from tokenplane_engine.cluster.placement import Placement, place
@@ -45,7 +45,7 @@ def answer_on_replicas(work: Work, *, replicas: int, address: str | None) -> Gen
         )
         answered = _read(work, lines).map_batches(
             BatchReplica,
-            fn_constructor_args=(placement, work, address is not None),
+            fn_constructor_args=(placement, work),
             batch_size=1,
             batch_format="pyarrow",
             compute=pool,
@@ -59,18 +59,11 @@ def answer_on_replicas(work: Work, *, replicas: int, address: str | None) -> Gen
 class BatchReplica:
     """An expected failure travels as a chunk does, and so reaches the user without Ray's traceback."""
 
-    def __init__(self, placement: Placement, work: Work, remote: bool) -> None:
-        self._job = work.identity.job
+    def __init__(self, placement: Placement, work: Work) -> None:
+        self._work = work
         self._service: Service | TokenplaneError
         try:
-            config = placement.config_here()
-            if remote:
-                expected, found = work.identity.files, digest_files(config, ())
-                if changed := [name for name in changed_keys(expected, found) if name in expected]:
-                    raise InvalidInputError(
-                        f"a replica's copy of {config.model} differs in {changed[0]}: make them equal"
-                    )
-            self._service = Service(config)
+            self._service = attrs.evolve(work, config=placement.config_here()).open_service()
         except TokenplaneError as error:
             self._service = error
 
@@ -78,7 +71,7 @@ class BatchReplica:
         if isinstance(self._service, TokenplaneError):
             return _pack(self._service)
         try:
-            return _pack(list(answer(self._service, self._job, _unpack(block))))
+            return _pack(list(self._work.answer(self._service, _unpack(block))))
         except TokenplaneError as error:
             return _pack(error)
 
