@@ -3,15 +3,18 @@
 import itertools
 import json
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.engine.test_cli import COMMAND, run
-from tests.engine.tiny_models import greedy
+from tests.engine.tiny_models import edit_json, greedy
 from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine import BuilderConfig
 from tokenplane_engine.building.placing import workspace
 
 # Builds in a child that dies at its n-th change to the file system, for each n that it is given.
@@ -42,7 +45,7 @@ def contents(folder):
 
 
 def test_the_commands_build_from_a_file_and_options_and_show_the_result(tiny, tmp_path):
-    keys = {"max_batch_size": 9, "max_input_len": 50, "profiling_detailed": True}
+    keys = {"max_batch_size": 9, "max_input_len": 50.0, "profiling_detailed": True}
     (tmp_path / "limits.json").write_bytes(json.dumps(keys, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
     engine = tmp_path / "new" / "engine"
     status, out, err = run(
@@ -108,6 +111,62 @@ def test_only_an_engine_or_an_empty_folder_is_replaced(built, open_llm, editable
     (engine / "notes.txt").write_text("mine")
     with pytest.raises(InvalidInputError, match=r"notes\.txt is not part of the engine"):
         built()
+
+
+def test_a_whole_number_may_be_written_as_a_float():
+    assert BuilderConfig.from_dict(json.loads('{"max_num_seqs": 8.0, "max_input_len": 1e3}')) == BuilderConfig(
+        max_batch_size=8, max_input_len=1000
+    )
+    for key, value in (("max_batch_size", 8.5), ("max_batch_size", float("inf")), ("eagle_base", 1.0)):
+        with pytest.raises(InvalidInputError, match=key):
+            BuilderConfig.from_dict({key: value})
+
+
+def link_template(engine):
+    (engine / "chat_template.jinja").rename(engine.parent / "mine.jinja")
+    (engine / "chat_template.jinja").symlink_to(engine.parent / "mine.jinja")
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda engine: (engine / "chat_template.jinja").write_text("mine"), "chat_template.jinja was edited"),
+        (lambda engine: edit_json(engine / "tokenizer_config.json", chat_template="mine"), "tokenizer_config.json was"),
+        (lambda engine: edit_json(engine / "generation_config.json", top_k=3), "generation_config.json was edited"),
+        (lambda engine: edit_json(engine / "config.json", rms_norm_eps=0.1), "config.json is not as it was built"),
+        (lambda engine: (engine / "special_tokens_map.json").write_text("{}"), "special_tokens_map.json is not part"),
+        (link_template, "chat_template.jinja is not part"),
+    ],
+)
+def test_building_again_loses_no_edit(built, editable, edit, named):
+    (editable / "chat_template.jinja").write_text("the source's")
+    edit(engine := built(editable))
+    before = contents(engine)
+    with pytest.raises(InvalidInputError, match=named):
+        built(editable, max_batch_size=1)
+    assert contents(engine) == before
+
+
+def test_building_again_replaces_what_the_user_would_not_lose(built, open_llm, editable):
+    engine = built(editable)
+    (engine / "model.safetensors").write_bytes(b"damaged")
+    edit_json(editable / "generation_config.json", top_k=3)
+    for folder in (editable, engine):
+        edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}!")
+    built(editable)
+    assert json.loads((engine / "generation_config.json").read_text())["top_k"] == 3
+    assert open_llm(engine).chat_prompt([{"role": "user", "content": "Hi"}]).text == "Hi!"
+
+
+def test_a_format_1_engine_is_replaced_only_if_its_text_files_are_the_sources(built, tmp_path):
+    engine = shutil.copytree(Path(__file__).parents[1] / "contract/version_1/plain", tmp_path / "engine")
+    source = shutil.copytree(engine, tmp_path / "source")
+    edit_json(source / "config.json", "tokenplane_engine", "builder_config", "profiles")
+    edit_json(engine / "tokenizer_config.json", chat_template="mine")
+    with pytest.raises(InvalidInputError, match=r"tokenizer_config\.json may have been edited"):
+        built(source)
+    shutil.copy(source / "tokenizer_config.json", engine)
+    assert json.loads((built(source) / "config.json").read_text())["tokenplane_engine"]["format_version"] == 2
 
 
 def test_two_builds_of_one_engine_do_not_meet(built, tmp_path):

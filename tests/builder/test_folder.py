@@ -1,11 +1,13 @@
 """An engine folder gives what its source gives, anywhere, or says that it is damaged."""
 
+import hashlib
 import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 from safetensors.numpy import load_file, save_file
 
 from tests.engine.stand_ins import Recorder, Rigid
@@ -24,6 +26,8 @@ from tests.engine.tiny_models import (
     tokens_of,
 )
 from tokenplane import InvalidInputError, UnsupportedError
+from tokenplane_engine.loading import engine_folder
+from tokenplane_engine.loading.checksums import checksum, format_1_checksum
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 KEPT = np.array([*range(1, 256, 3), EOS])
@@ -68,6 +72,16 @@ def test_quantised_weights_are_small_and_run_on_a_backend_with_other_formats_or_
     np.testing.assert_allclose(widened, regrouped, atol=0.02)  # Widening rounds to float16.
     with pytest.raises(InvalidInputError, match=f"weights are {quantization}: build it again with --quantization"):
         open_llm(engine, quantization="int4" if quantization == "int8" else "int8")
+
+
+def test_a_layer_whose_scales_float16_cannot_hold_is_not_quantised(built, open_llm, editable, caplog):
+    tensors, ids = load_file(editable / "model.safetensors"), random_tokens(30)
+    tensors["model.layers.0.mlp.up_proj.weight"] *= 2.0**-24
+    tensors["model.layers.0.mlp.down_proj.weight"] *= 2.0**24
+    save_file(tensors, editable / "model.safetensors", {"format": "pt"})
+    found = engine_logprobs(open_llm(built(editable, quantization="int8")), ids)
+    assert "float16 cannot hold their scales" in caplog.text
+    assert np.abs(found - oracle_logits(oracle(editable), ids).log_softmax(-1).numpy()).mean() < 0.05
 
 
 def test_the_embedding_has_a_file_of_its_own_in_a_source_and_in_an_engine(built, open_llm, editable):
@@ -126,16 +140,20 @@ def flip(path, at):
     path.write_bytes(data)
 
 
-def swap_blocks(path):
-    data, size = path.read_bytes(), 1 << 16
-    path.write_bytes(data[:size] + data[2 * size : 3 * size] + data[size : 2 * size] + data[3 * size :])
+def swap(path, size):
+    """Exchange the second and the third piece of `size` bytes, counted from 64 KiB."""
+    data, first = path.read_bytes(), (1 << 16) + size
+    second, end = first + size, first + 2 * size
+    path.write_bytes(data[:first] + data[second:end] + data[first:second] + data[end:])
 
 
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
         ("model.safetensors", lambda path: flip(path, 200_000)),
-        ("model.safetensors", swap_blocks),
+        ("model.safetensors", lambda path: swap(path, 8)),
+        ("model.safetensors", lambda path: swap(path, 4096)),
+        ("model.safetensors", lambda path: swap(path, 1 << 16)),
         ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-8])),
         ("embedding.safetensors", lambda path: flip(path, -1)),
         ("embedding.safetensors", lambda path: path.write_bytes(b"")),
@@ -149,6 +167,52 @@ def test_a_damaged_engine_is_refused(built, open_llm, name, damage):
     damage((engine := built()) / name)
     with pytest.raises(InvalidInputError, match=f"is damaged: {name}.*build it again"):
         open_llm(engine)
+
+
+def test_an_engine_that_is_built_again_as_it_opens_is_not_mixed_with_the_old(built, open_llm, tmp_path, monkeypatch):
+    engine, other = built(), built(save_model(tmp_path / "source", rms_norm_eps=0.1), "other")
+
+    def replaced_after(path):
+        found = checksum(path)
+        if path.name == "model.safetensors":
+            engine.rename(tmp_path / "old")
+            other.rename(engine)
+        return found
+
+    monkeypatch.setattr(engine_folder, "checksum", replaced_after)
+    with pytest.raises(InvalidInputError, match="built again while it was opening"):
+        open_llm(engine)
+
+
+def test_each_files_checksum_is_its_xxh3(built):
+    files = json.loads(((engine := built()) / "config.json").read_text())["tokenplane_engine"]["files"]
+    others = [path for path in engine.iterdir() if path.name != "config.json"]
+    assert files == {path.name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in others}
+
+
+@pytest.mark.parametrize("size", [0, 100, 1 << 16, (3 << 16) + 100])
+def test_format_1_summed_each_whole_block(tmp_path, size):
+    """The frozen engines' files are too small to hold a block."""
+    data, digest = np.random.default_rng(0).bytes(size), hashlib.sha256()
+    whole = size - size % (1 << 16)
+    for block in range(0, whole, 1 << 16):
+        words = (int.from_bytes(data[at : at + 8], "little") for at in range(block, block + (1 << 16), 8))
+        digest.update((sum(words) % 2**64).to_bytes(8, "little"))
+    digest.update(data[whole:])
+    (tmp_path / "file").write_bytes(data)
+    assert format_1_checksum(tmp_path / "file") == digest.hexdigest()
+
+
+def test_an_engine_carries_a_tokenizers_other_files(built, editable):
+    files = {
+        "tokenizer.model": b"\n\x0e\xff\x00\r\n",
+        "merges.txt": "#version: 0.2\nĠ t\n".encode(),
+        "vocab.json": b"{}",
+    }
+    for name, data in files.items():
+        (editable / name).write_bytes(data)
+    engine = built(editable)
+    assert {name: (engine / name).read_bytes() for name in files} == files
 
 
 def test_a_newer_engine_is_refused_with_both_versions(built, open_llm):

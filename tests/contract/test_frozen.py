@@ -1,4 +1,4 @@
-"""A plugin that was written for version 1 still conforms, and what version 1 stored still opens whole."""
+"""A plugin that was written for version 1 still conforms, and what each format stored still opens whole."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import pytest
 
 from tests.contract.version_1.plugin import ReplayCounter, Version1
 from tests.suite.conftest import command  # noqa: F401
+from tokenplane import InvalidInputError
 from tokenplane_engine import LLM, SamplingParams
 
 FROZEN = Path(__file__).with_name("version_1")
@@ -36,6 +37,19 @@ def test_the_plain_engine_chats(backend):
         assert counter.replays >= 7  # The plugin has no `Lora`, and each fallback splits a trace.
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_engine_of_each_format_chats_and_is_checked_for_damage(command, tmp_path, version):  # noqa: F811
+    engine = shutil.copytree(FROZEN.with_name(f"version_{version}") / "plain", tmp_path / "engine")
+    with LLM(engine, backend="cpu", kv_cache_dtype="float32") as llm:
+        assert_as_expected(llm.chat([{"role": "user", "content": "Hello"}], PARAMS)[0], "plain")
+    assert json.loads(command("inspect", engine, "--json").output)["format_version"] == version
+    weights = bytearray((engine / "model.safetensors").read_bytes())
+    weights[-1] ^= 1
+    (engine / "model.safetensors").write_bytes(weights)
+    with pytest.raises(InvalidInputError, match=r"model\.safetensors is not as it was built"):
+        LLM(engine, backend="cpu")
+
+
 def test_the_packed_engine_speculates_with_its_draft():
     with LLM(FROZEN / "packed", backend="reference", kv_cache_dtype="float32") as llm:
         assert_as_expected(llm.generate(EXPECTED["packed"]["prompt"], PARAMS)[0], "packed")
@@ -58,10 +72,14 @@ def test_the_report_opens_with_every_test_and_its_verdict(command):  # noqa: F81
     assert [test["id"] for test in tests if test["id"] not in page] == []
 
 
-def test_the_job_resumes(command, tmp_path):  # noqa: F811
+@pytest.mark.parametrize("fetched_since", [[], ["vocab.json", "merges.txt"]])
+def test_the_job_resumes(command, tmp_path, fetched_since):  # noqa: F811
+    model = shutil.copytree(FROZEN / "plain", tmp_path / "model")
+    for name in fetched_since:  # The first release left these on the hub, and tokenizer.json makes them needless.
+        (model / name).write_text("{}")
     shutil.copytree(FROZEN / "job", tmp_path, dirs_exist_ok=True)
     options = ["--served-model-name", "plain", "--backend", "reference"]
-    done = command("batch", FROZEN / "plain", "in.jsonl", "out.jsonl", *options)
+    done = command("batch", model, "in.jsonl", "out.jsonl", *options)
     assert done.status == 0, done.output
     written = (tmp_path / "out.jsonl").read_bytes()
     assert written.startswith((FROZEN / "job/out.jsonl").read_bytes())

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.building.config import BuilderConfig
-from tokenplane_engine.building.placing import check_replaceable, place, workspace
+from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
 from tokenplane_engine.building.profiles import make_profiles
 from tokenplane_engine.loading.checkpoint import SINGLE
 from tokenplane_engine.loading.engine_folder import DRAFT, EngineFolder, read_engine, seal
@@ -57,14 +57,17 @@ def build(
     checks.require(engine.name, f"{engine} cannot be an engine: name a new folder")
     target = engine / DRAFT if config.eagle_draft else engine
     with workspace(engine) as work:
-        check_replaceable(target)
+        check_no_additions(target)
         (finished := work / "new").mkdir()
         if config.eagle_draft:
             checks.require(vocab_map is None, "vocab_map belongs to the base engine, not to its draft")
             config = _write_draft(source, _base(engine, quantization), finished, config)
         else:
             kept = None if vocab_map is None else Path(vocab_map).expanduser()
-            config = _write_engine(_checkpoint(source, work), finished, config, quantization, kept)
+            checkpoint = _checkpoint(source, work)
+            _copy_text_files(checkpoint, finished)
+            check_replaceable(target, finished)  # Before the weights, which take long. `place` checks again.
+            config = _write_engine(checkpoint, finished, config, quantization, kept)
         had_draft = (target / DRAFT).exists()
         place(finished, target)
     if had_draft:
@@ -82,6 +85,14 @@ def _checkpoint(source: Location, work: Path) -> Path:
     return folder
 
 
+def _copy_text_files(source: Path, folder: Path) -> None:
+    for pattern in TEXT_FILES:
+        for path in source.glob(pattern):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(_stored_form(path))
+
+
 def _write_engine(
     source: Path, folder: Path, builder: BuilderConfig, quantization: str | None, vocab_map: Path | None
 ) -> BuilderConfig:
@@ -94,11 +105,7 @@ def _write_engine(
         raw["reduced_vocab_size"] = len(model.vocab_map)
     elif (source / VOCAB_MAP_FILE).exists():
         log.warning("%s is not used: config.json has no reduced_vocab_size", source / VOCAB_MAP_FILE)
-    for path in (path for pattern in TEXT_FILES for path in source.glob(pattern)):
-        (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
-        copy.write_bytes(_compact(path).encode())
-    if kept := write_engine_weights(folder, model.tensors, quantization):
-        log.warning("%d matrices, such as %s, are not quantised: no group size divides their rows", len(kept), kept[0])
+    write_engine_weights(folder, model.tensors, quantization)
     _seal(folder, raw, builder, make_profiles(builder, model.config).to_dict(), quantization=quantization)
     return builder
 
@@ -138,7 +145,7 @@ def _write_draft(source: Location, base: EngineFolder, folder: Path, builder: Bu
     stored = draft.files.tensors.items()
     write_tensors(folder / SINGLE, {name: Pending(one.shape, one.dtype, one.load) for name, one in stored})
     _write_ids(folder / "d2t.safetensors", "d2t", draft.target_ids - np.arange(len(draft.target_ids)))
-    profiles = make_profiles(builder, draft.config, target.config.hidden_size).to_dict()
+    profiles = make_profiles(builder, draft.config, len(draft.taps) * target.config.hidden_size).to_dict()
     _seal(folder, draft.files.config, builder, profiles, base_fingerprint=base.fingerprint)
     return builder
 
@@ -157,8 +164,10 @@ def _write_ids(path: Path, name: str, ids: Array) -> None:
     write_tensors(path, {name: Pending(ids.shape, np.dtype(np.int32), lambda: ids)})
 
 
-def _compact(path: Path) -> str:
-    """The tokenizer is parsed at each start, and half of it may be indentation."""
-    if path.name == "tokenizer.json":
-        return json.dumps(read_json(path), ensure_ascii=False, separators=(",", ":"))
-    return read_text(path)
+def _stored_form(path: Path) -> bytes:
+    """The bytes that an engine holds for one of its source's `TEXT_FILES`."""
+    if path.name == "tokenizer.model":  # SentencePiece's file is binary.
+        return path.read_bytes()
+    if path.name == "tokenizer.json":  # It is parsed at each start, and half of it may be indentation.
+        return json.dumps(read_json(path), ensure_ascii=False, separators=(",", ":")).encode()
+    return read_text(path).encode()

@@ -68,12 +68,14 @@ class BuilderConfig:
 
 
 def own_names(given: Any) -> dict[str, Any]:
-    """`given` under the names of `BuilderConfig`'s fields."""
+    """`given` under the names of `BuilderConfig`'s fields. JSON has one kind of number, so 8.0 is 8."""
     checks.require(isinstance(given, Mapping), f"a builder configuration is an object, not {given!r:.40}")
     known, named = attrs.fields_dict(BuilderConfig), dict[str, Any]()
     for key, value in given.items():
         name = _OTHER_NAMES.get(key, key)
         checks.require(name in known, f"{key!r:.40} is not a builder setting: use {', '.join(known)}")
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if named.setdefault(name, value) is not value and named[name] != value:
             raise InvalidInputError(f"{name} is given twice, as {named[name]!r:.20} and {value!r:.20}")
     return named

@@ -6,7 +6,7 @@ from typing import Any
 from tokenplane import InvalidInputError
 from tokenplane_engine.building.config import BuilderConfig
 from tokenplane_engine.building.profiles import make_profiles
-from tokenplane_engine.loading.engine_folder import FORMAT_VERSION, EngineFolder, read_engine
+from tokenplane_engine.loading.engine_folder import EngineFolder, read_engine
 from tokenplane_engine.loading.model_files import read_model
 from tokenplane_engine.loading.tensors import HEAD
 from tokenplane_engine.models.config import ModelConfig
@@ -36,7 +36,7 @@ def describe(folder: Path) -> dict[str, Any]:
         "lm_heads": (builder.max_lm_heads + 1) * model.tensors[HEAD].nbytes if builder.max_lm_heads else 0,
     }
     about = {
-        "format_version": FORMAT_VERSION,
+        "format_version": engine.format_version,
         "model_type": config.family,
         "layers": {kind: config.kinds.count(kind) for kind in dict.fromkeys(config.kinds)},
         "vocab_size": config.vocab_size,
@@ -48,7 +48,8 @@ def describe(folder: Path) -> dict[str, Any]:
         draft.verify()
         own = eagle3.read_draft(draft.path, config)
         memory["draft"] = own.weight_bytes + _kv_bytes(builder, own.config)
-        about["draft"] = _limits(draft, make_profiles(draft.builder, own.config, config.hidden_size).to_dict())
+        draft_profiles = make_profiles(draft.builder, own.config, len(own.taps) * config.hidden_size)
+        about["draft"] = _limits(draft, draft_profiles.to_dict())
     return about | {
         "memory_bytes": {name: size for name, size in memory.items() if size} | {"total": sum(memory.values())}
     }

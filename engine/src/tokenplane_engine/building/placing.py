@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.loading.engine_folder import DRAFT, KEY
-from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.loading.checksums import checksum
+from tokenplane_engine.loading.engine_folder import DRAFT, EngineFolder, holds_tensors, read_engine
 
 _LEFT_BY_DESKTOPS = (".DS_Store", "Thumbs.db", "desktop.ini")
 
@@ -37,32 +37,53 @@ def workspace(engine: Path) -> Iterator[Path]:
         raise TokenplaneError(f"cannot build {engine}: {error.strerror or error}. It is as it was") from error
 
 
-def check_replaceable(target: Path) -> None:
-    """Refuse anything but a free name, an empty folder, or an engine that holds only its own files."""
-    if not target.exists():
+def check_replaceable(target: Path, new: Path) -> None:
+    """Refuse to put the folder `new` in the place of `target`, if something of the user's would be lost.
+
+    The name must be free, an empty folder, or an engine in which no file was added or edited.
+    """
+    engine = check_no_additions(target)
+    if engine is None:
         return
+    for name, built in engine.files.items():
+        path = target / name
+        if holds_tensors(name) or not path.exists():  # Building again is the remedy for damaged tensors.
+            continue
+        found = checksum(path)
+        if found == built or ((new / name).is_file() and found == checksum(new / name)):
+            continue
+        cause = "was edited" if built else "may have been edited"
+        raise InvalidInputError(f"{path} {cause}, and would be lost: move it away, or name a new folder")
+    check_replaceable(target / DRAFT, new / DRAFT)
+
+
+def check_no_additions(target: Path) -> EngineFolder | None:
+    """Refuse a `target` that holds anything but an engine's own files. Returns that engine, if there is one."""
+    if not target.exists():
+        return None
     if not target.is_dir():
         raise InvalidInputError(f"{target} is a file: name a new folder for the engine")
-    if not any(path.name not in _LEFT_BY_DESKTOPS for path in target.iterdir()):
-        return
-    try:
-        own = {"config.json", *read_json(target / "config.json")[KEY]["files"]}
-    except (TokenplaneError, KeyError, TypeError):
-        raise InvalidInputError(f"{target} is not an engine, so it is not overwritten: name a new folder") from None
+    if all(path.name in _LEFT_BY_DESKTOPS for path in target.iterdir()):
+        return None
+    engine = read_engine(target)
+    if engine is None:
+        raise InvalidInputError(f"{target} is not an engine, so it is not overwritten: name a new folder")
+    own = {"config.json", *engine.files}
     for path in target.rglob("*"):
         name = path.relative_to(target)
-        if not (path.is_dir() or name.parts[0] == DRAFT or name.as_posix() in own or name.name in _LEFT_BY_DESKTOPS):
+        is_own = path.is_dir() or name.parts[0] == DRAFT or name.as_posix() in own
+        if path.is_symlink() or not (is_own or name.name in _LEFT_BY_DESKTOPS):
             raise InvalidInputError(
                 f"{path} is not part of the engine, and would be lost: move it, or name a new folder"
             )
-    check_replaceable(target / DRAFT)
+    return engine
 
 
 def place(finished: Path, target: Path) -> None:
     """`finished` is in a workspace, where the old folder goes too."""
     for path in (*finished.rglob("*"), finished):
         _sync(path)
-    check_replaceable(target)
+    check_replaceable(target, finished)
     old = finished.with_name("old")
     try:
         if target.exists():

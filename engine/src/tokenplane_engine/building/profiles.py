@@ -55,8 +55,8 @@ class Profiles:
         return {phase: {name: span._asdict() for name, span in spans.items()} for phase, spans in both.items()}
 
 
-def make_profiles(builder: BuilderConfig, model: ModelConfig, target_hidden_size: int | None = None) -> Profiles:
-    """`target_hidden_size` is that of the model that an EAGLE draft guesses for."""
+def make_profiles(builder: BuilderConfig, model: ModelConfig, target_features: int | None = None) -> Profiles:
+    """`target_features` is how many features an EAGLE draft takes from its target model for each token."""
     batch, capacity, hidden = builder.max_batch_size, builder.max_kv_cache_capacity, model.hidden_size
     sequences, rank = Span((1,), (batch,), (batch,)), builder.max_lora_rank
     has_role = builder.eagle_base or builder.eagle_draft
@@ -73,9 +73,9 @@ def make_profiles(builder: BuilderConfig, model: ModelConfig, target_hidden_size
         spans |= {"tokens": tokens, "embeddings": tokens.each(hidden), "last_token_index": sequences.each(1)}
         if has_role:
             spans |= {"positions": tokens, "tree_mask": Span(*((count, rows, rows) for count, rows in tokens))}
-        if target_hidden_size:
+        if target_features:
             del spans["embeddings"]
-            spans |= {"target_features": tokens.each(3 * target_hidden_size), "draft_hidden": tokens.each(hidden)}
+            spans |= {"target_features": tokens.each(target_features), "draft_hidden": tokens.each(hidden)}
         spans |= {f"deepstack.{index}": tokens.each(hidden) for index in range(model.deepstack)}
         if builder.max_lm_heads:
             spans["lm_head"] = fixed(model.logits_size, hidden)

@@ -2,45 +2,47 @@
 
 import hashlib
 import json
-import mmap
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import attrs
-import numpy as np
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.building.config import BuilderConfig
+from tokenplane_engine.loading.checksums import checksum, format_1_checksum
 from tokenplane_engine.loading.files import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = "tokenplane_engine"
 DRAFT = "draft"
-
-_BLOCK, _WINDOW = 1 << 16, 1 << 24
 
 
 @attrs.frozen(kw_only=True)
 class EngineFolder:
     path: Path
+    format_version: int
     builder: BuilderConfig
     quantization: str | None
     files: Mapping[str, str | None]
-    """The checksum of each file of tensors. Text files have none: they may be edited."""
+    """The checksum of each file as it was built. Format 1 has None for all but the files of tensors."""
     fingerprint: str
     base_fingerprint: str | None
     """Of the engine that a draft was built into."""
 
     def verify(self) -> None:
+        """Check that every file is there, and that no tensor has changed. The other files may be edited."""
+        checksum_of = format_1_checksum if self.format_version == 1 else checksum
         for name, expected in self.files.items():
             try:
                 if not (self.path / name).is_file():
                     raise _damaged(self.path, f"{name} is missing")
-                if expected and checksum(self.path / name) != expected:
+                if holds_tensors(name) and checksum_of(self.path / name) != expected:
                     raise _damaged(self.path, f"{name} is not as it was built")
             except OSError as error:
                 raise InvalidInputError(f"cannot read {self.path / name}: {error.strerror}") from error
+        if read_engine(self.path) != self:  # The check takes long enough for a build to replace the folder.
+            raise InvalidInputError(f"the engine {self.path} was built again while it was opening: try again")
 
     def draft(self) -> "EngineFolder | None":
         if not (self.path / DRAFT).exists():
@@ -65,10 +67,13 @@ def read_engine(folder: Path) -> EngineFolder | None:
     if checks.is_integer(version) and version > FORMAT_VERSION:
         raise UnsupportedError(
             f"the engine {folder} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
-            "upgrade Tokenplane, or build the engine again"
+            "upgrade Tokenplane, or delete the engine and build it again"
         )
-    if version != FORMAT_VERSION or about.get("fingerprint") != _fingerprint(raw):
-        raise _damaged(folder, "config.json is not as it was built")
+    if version not in (1, FORMAT_VERSION) or about.get("fingerprint") != _fingerprint(raw):
+        raise InvalidInputError(
+            f"the engine {folder} is damaged: config.json is not as it was built. "
+            "Undo the edit, or delete the folder and build it again"
+        )
     files = about.get("files")
     if not isinstance(files, dict) or any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in files):
         raise _damaged(folder, "config.json does not list its files")
@@ -78,6 +83,7 @@ def read_engine(folder: Path) -> EngineFolder | None:
         raise _damaged(folder, str(error)) from None
     return EngineFolder(
         path=folder,
+        format_version=version,
         builder=builder,
         quantization=about.get("quantization"),
         files=files,
@@ -89,26 +95,14 @@ def read_engine(folder: Path) -> EngineFolder | None:
 def seal(folder: Path, config: Mapping[str, Any], **about: Any) -> None:
     """Write `config.json`, which makes an engine of the files in `folder`."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    files = {name: checksum(folder / name) if name.endswith(".safetensors") else None for name in names}
+    files = {name: checksum(folder / name) for name in names}
     raw = {**config, KEY: {"format_version": FORMAT_VERSION, **about, "files": files}}
     raw[KEY]["fingerprint"] = _fingerprint(json.loads(json.dumps(raw)))
     (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n", encoding="utf-8")
 
 
-def checksum(path: Path) -> str:
-    """The SHA-256 of the sum of each 64 KiB block's 64-bit words, and then of the bytes that are left.
-
-    It finds damage, not forgery, and at the speed of memory: a hash of every byte would double the time to start.
-    """
-    size, digest = path.stat().st_size, hashlib.sha256()
-    whole = size - size % _BLOCK
-    with path.open("rb") as file:
-        for start in range(0, whole, _WINDOW):
-            window = mmap.mmap(file.fileno(), min(_WINDOW, whole - start), access=mmap.ACCESS_READ, offset=start)
-            digest.update(np.frombuffer(window, "<u8").reshape(-1, _BLOCK // 8).sum(axis=1).astype("<u8").tobytes())
-        file.seek(whole)
-        digest.update(file.read())
-    return digest.hexdigest()
+def holds_tensors(name: str) -> bool:
+    return name.endswith(".safetensors")
 
 
 def _fingerprint(raw: Mapping[str, Any]) -> str:

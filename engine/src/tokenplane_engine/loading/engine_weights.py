@@ -5,6 +5,7 @@ columns: the low nibbles hold the first half of a row, and the high ones the sec
 """
 
 import functools
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,21 +16,24 @@ from tokenplane_engine.loading.checkpoint import SINGLE, StoredTensor, read_tens
 from tokenplane_engine.loading.quantize import quantize, stored_format
 from tokenplane_engine.loading.tensor_files import Pending, write_tensors
 from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Weight
+from tokenplane_engine.loading.weight_ranges import outside_float16
 
 EMBEDDING_FILE = "embedding.safetensors"
 
 _FORMATS = tuple(QuantFormat(bits=bits, group_size=size) for bits, size in ((8, 64), (8, 32), (4, 32)))
 
+log = logging.getLogger("tokenplane")
 
-def write_engine_weights(folder: Path, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
-    """Returns the matrices that could not be quantised."""
+
+def write_engine_weights(folder: Path, tensors: Mapping[str, Weight], quantization: str | None) -> None:
+    wide = outside_float16(tensors) if quantization else set()
     files: dict[str, dict[str, Pending]] = {SINGLE: {}, EMBEDDING_FILE: {}}
     unrounded = []
     for name, tensor in tensors.items():
         if name == HEAD and tensor is tensors[EMBEDDING]:
             continue
         file, key = (EMBEDDING_FILE, "embedding") if name == EMBEDDING else (SINGLE, name)
-        if quantization and tensor.is_matrix:
+        if quantization and tensor.is_matrix and name not in wide:
             if format := stored_format(name, tensor, quantization, _FORMATS):
                 files[file] |= _rounded(key, tensor, format)
                 continue
@@ -38,7 +42,12 @@ def write_engine_weights(folder: Path, tensors: Mapping[str, Weight], quantizati
         files[file][key] = Pending(tensor.shape, dtype, tensor.load)
     for file, pending in files.items():
         write_tensors(folder / file, pending)
-    return unrounded
+    for names, cause in (
+        (sorted(wide), "float16 cannot hold their scales"),
+        (unrounded, "no group size divides their rows"),
+    ):
+        if names:
+            log.warning("%d matrices, such as %s, are not quantised: %s", len(names), names[0], cause)
 
 
 def read_engine_weights(folder: Path) -> dict[str, Weight]:

@@ -1,0 +1,31 @@
+"""Checksums of an engine's files. They find damage and edits, not forgery."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+_WINDOW_BYTES = 1 << 18  # A window is hashed while it is still in the processor's cache.
+_FORMAT_1_BLOCK_BYTES = 1 << 16
+
+
+def checksum(path: Path) -> str:
+    """The file's 128-bit XXH3, as `xxhsum -H2` prints it. An engine hashes all its weights at each start."""
+    import xxhash
+
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while window := file.read(_WINDOW_BYTES):
+            digest.update(window)
+    return digest.hexdigest()
+
+
+def format_1_checksum(path: Path) -> str:
+    """The SHA-256 of the sum of each 64 KiB block's 64-bit words, and then of the bytes that are left."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while len(block := file.read(_FORMAT_1_BLOCK_BYTES)) == _FORMAT_1_BLOCK_BYTES:
+            total = int(np.frombuffer(block, "<u8").sum())
+            digest.update(total.to_bytes(8, "little"))
+    digest.update(block)
+    return digest.hexdigest()
