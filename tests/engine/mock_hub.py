@@ -13,6 +13,8 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.is_mirror = False
+        """A mirror's 404 does not say what was not found."""
         self.commits = {}
         self.requests = []
         self.downloaded = []
@@ -45,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit = hub.head if revision == "main" else revision
         data = hub.commits[commit].get(name)
         if data is None:
-            self._reply(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            self._reply(404, {}, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             return
         if self.command == "GET":
             hub.downloaded.append(name)

@@ -71,7 +71,9 @@ def test_a_model_downloads_once_and_then_needs_no_network(hub, editable, answer)
     assert hub.requests == []
 
 
-def test_a_partial_cache_is_completed_from_its_own_commit(hub, editable, answer):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_partial_cache_is_completed_from_its_own_commit(hub, editable, answer, is_mirror):
+    hub.is_mirror = is_mirror
     (editable / "chat_template.jinja").write_text("{{ messages[0].content }}:")
     hub.publish(editable)
     expected = answer(editable)

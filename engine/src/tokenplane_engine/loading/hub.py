@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from http import HTTPStatus
 from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError
@@ -54,8 +55,12 @@ class Repository:
             with _explained(self._name):
                 try:
                     huggingface_hub.hf_hub_download(self._name, file, revision=snapshot.name)
-                except LocalEntryNotFoundError:  # The hub did not answer.
-                    raise
+                except LocalEntryNotFoundError as error:
+                    # The hub did not answer, or a mirror answered 404 without saying what it had not found.
+                    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                    if status != HTTPStatus.NOT_FOUND or file in self.files:
+                        raise
+                    _record_absence(snapshot, file)
                 except EntryNotFoundError:
                     _record_absence(snapshot, file)
 
