@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 import pydantic
 import pytest
-import tokenizers
 
-from tests.server.folders import EOS, VOCAB, make_tokenizer, save_model
+from tests.server.folders import EOS, VOCAB, make_sentencepiece_tokenizer, make_tokenizer, save_model
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.cli.app import build_app
@@ -139,18 +138,7 @@ def test_a_schema_at_the_limits_runs(llm, schema):
 
 
 def test_a_vocabulary_with_byte_fallback_spells_what_it_has_no_token_for(tmp_path):
-    """As in Mistral's and Llama 2's."""
-    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "▁", "▁a", "a", '"']
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({name: id for id, name in enumerate(names)}, [("▁", "a")], byte_fallback=True)
-    )
-    steps = tokenizers.decoders
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    tokenizer.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(left=1)]
-    )
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    with LLM(save_model(tmp_path, tokenizer=tokenizer), backend="cpu", threads=1) as llm:
+    with LLM(save_model(tmp_path, tokenizer=make_sentencepiece_tokenizer()), backend="cpu", threads=1) as llm:
         (output,) = outputs(llm, "a", json_schema={"const": "é a"})
         assert (
             output.text
@@ -177,7 +165,7 @@ def test_a_special_token_is_in_the_text_only_if_it_is_shown(llm):
         ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1,000 properties"),
         ({"json_schema": {"enum": []}}, "Unsatisfiable"),
         ({"json_schema": {"const": "x" * 200_000}}, "at most 131,072 characters"),
-        ({"json_schema": {"const": float("nan")}}, "json_schema must be"),
+        ({"json_schema": {"const": float("nan")}}, "json_schema has NaN at const"),
         ({"json_schema": "{}"}, "json_schema must be a dict"),
         ({"grammar": "start: missing"}, "grammar cannot be used.*missing"),
         ({"grammar": 'start: "\ud800"'}, "Unicode"),

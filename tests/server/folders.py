@@ -34,6 +34,21 @@ def make_tokenizer(special=SPECIAL, added=ADDED):
     return tokenizer
 
 
+def make_sentencepiece_tokenizer():
+    """A token for each byte, and a few with a leading space, as in Mistral's and Llama 2's."""
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "▁", "▁a", "a", '"']
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: id for id, name in enumerate(names)}, [("▁", "a")], byte_fallback=True)
+    )
+    steps = tokenizers.decoders
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(left=1)]
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
 def save_model(folder, template=TEMPLATE, tokenizer=None):
     shapes = {"model.embed_tokens": (VOCAB, HIDDEN), "lm_head": (VOCAB, HIDDEN), "model.norm": (HIDDEN,)}
     for layer in range(LAYERS):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.server.process import Server, until
-from tests.server.test_dialects import SIGNS, choices, open_service, tool
+from tests.server.replies import SIGNS, choices, open_service, template_with, tool
 from tokenplane_engine.api.errors import ApiError
 
 pytestmark = pytest.mark.slow
@@ -67,6 +67,6 @@ def test_any_parameters_are_enforced_or_refused(tmp_path, family):
         except ApiError as error:
             outcomes.add(error.status)
 
-    with open_service(tmp_path, SIGNS[family].replace("</think>", "")) as service:
+    with open_service(tmp_path, template_with(SIGNS[family].replace("</think>", ""))) as service:
         call()
     assert outcomes == {200, 400}

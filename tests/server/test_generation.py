@@ -241,7 +241,7 @@ def test_a_conversation_with_tools(client, server, strings):
         assert len({call.id for call in choice.message.tool_calls}) == 2
     strings.say(said)
     chunks = streamed(server, CHAT, parallel_tool_calls=False, **request)
-    assert [len(calls) for chunk in chunks if (calls := chunk["choices"][0]["delta"].get("tool_calls"))] == [1]
+    assert {call["index"] for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())} == {0}
 
     message = response.choices[0].message
     history = [*HELLO, message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}]

@@ -8,10 +8,12 @@ from typing import Any
 import attrs
 
 from tokenplane import InvalidInputError, checks
+from tokenplane_engine.adapters.adapter import Adapter
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.decoding.beams import BeamSearch
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.grammar import Grammars
+from tokenplane_engine.decoding.output_text import OutputText
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
@@ -19,14 +21,13 @@ from tokenplane_engine.loading.generation_config import GenerationConfig
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.params import SamplingParams, beam_widths, check_vocabulary, lm_heads
 from tokenplane_engine.prompt_embeddings import read_embedded
-from tokenplane_engine.prompts import PromptEncoder, PromptLike, as_prompt, has_tokens
+from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_prompt, has_tokens, starts_reply
 from tokenplane_engine.request import Outbox, Request
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.shapes import Path
 from tokenplane_engine.scheduling.sequence import Sequence
-from tokenplane_engine.text.detokenizer import Detokenizer
 
-Lora = str | os.PathLike[str] | None
+Lora = str | os.PathLike[str] | Adapter | None
 
 
 @attrs.frozen(kw_only=True)
@@ -63,18 +64,18 @@ class Intake:
         embedded = read_embedded(prompt, len(tokens), self.config)
         sequence = Sequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
         pieces = Outbox(notify)
-        strategy = self._strategy(
-            sequence, params, pieces.put if streamed else None, 0 if has_tokens(prompt) else len(tokens)
-        )
+        strategy = self._strategy(prompt, sequence, params, pieces.put if streamed else None)
         return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
 
-    def _strategy(self, sequence: Sequence, params: SamplingParams, emit: Any, placeholders: int) -> Strategy:
+    def _strategy(self, prompt: Prompt, sequence: Sequence, params: SamplingParams, emit: Any) -> Strategy:
         encoder, length = self.encoder, sequence.prompt_length
+        placeholders = 0 if has_tokens(prompt) else length
         ends = () if params.ignore_eos else self.generation.eos_token_ids
         stops = {*params.stop_token_ids, *(token for token in ends if 0 <= token < encoder.vocab_size)}
         seed = int.from_bytes(os.urandom(8), "little") if params.seed is None else params.seed
+        max_tokens = self.generation.max_tokens(params, length) or 2**31
         # The last token is never run, so it needs no slot in the cache.
-        max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + (params.max_tokens or 2**31))
+        max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + max_tokens)
         constraint = self.grammars.constraint(params)
         sampler = functools.partial(
             Sampler,
@@ -86,16 +87,15 @@ class Intake:
             constraint=constraint,
             placeholders=placeholders,
         )
-        detokenizer = functools.partial(
-            Detokenizer, encoder.tokenizer, sequence.tokens[placeholders:], params.shown_token_ids
-        )
-        shared: dict[str, Any] = {"stops": stops, "max_length": max_length, "emit": emit}
+        context = [] if starts_reply(prompt) else sequence.tokens[placeholders:]
+        text = OutputText(encoder.tokenizer, params, context, stops)
+        shared: dict[str, Any] = {"max_length": max_length, "emit": emit}
         if beam_widths(params):
-            return BeamSearch(sequence, params, sampler=sampler(index=0), detokenizer=detokenizer, **shared)
+            return BeamSearch(sequence, params, sampler=sampler(index=0), stops=stops, text=text, **shared)
         sequences = [sequence, *(sequence.branch() for _ in range(1, params.n))]
         return Sampling(
             [
-                Completion(own, params, index=index, sampler=sampler(index=index), detokenizer=detokenizer(), **shared)
+                Completion(own, params, index=index, sampler=sampler(index=index), text=text.branch(), **shared)
                 for index, own in enumerate(sequences)
             ]
         )

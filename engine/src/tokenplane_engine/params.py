@@ -1,8 +1,9 @@
 """How one request is sampled."""
 
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -35,14 +36,41 @@ def _is_token(value: object) -> bool:
     return checks.is_integer(value) and value >= 0
 
 
-def _is_schema(schema: object) -> bool:
+def find_non_finite(data: object) -> str | None:
+    """Say where `data` has a NaN or an infinity, as a phrase for an error message."""
+    pending: list[tuple[Iterator[tuple[Any, Any]], Any]] = [(iter([(None, data)]), None)]
+    while pending:
+        for key, value in pending[-1][0]:
+            if isinstance(value, float) and not math.isfinite(value):
+                steps = [*(step for _, step in pending), key][2:]
+                place = "/".join(map(str, steps)) or "the top"
+                return f"has {json.dumps(value)} at {place:.200}, which is no number in JSON: use a finite one"
+            if isinstance(value, dict | list | tuple):
+                pending.append((iter(value.items()) if isinstance(value, dict) else enumerate(value), key))
+                break
+        else:
+            pending.pop()
+    return None
+
+
+def schema_fault(schema: object) -> str | None:
+    """Say why `schema` cannot be taken as JSON, as a phrase for an error message."""
     try:
-        return isinstance(schema, dict) and len(json.dumps(schema, allow_nan=False)) <= MAX_SCHEMA_LENGTH
-    except (TypeError, ValueError, RecursionError):
-        return False
+        length = len(json.dumps(schema))
+    except (TypeError, ValueError, RecursionError) as error:
+        return f"cannot be written as JSON: {error}"
+    if length > MAX_SCHEMA_LENGTH:
+        return f"has {length:,} characters of schema: it may have at most {MAX_SCHEMA_LENGTH:,} characters"
+    return find_non_finite(schema)
 
 
-_schema = checks.rule(_is_schema, f"a dict of at most {MAX_SCHEMA_LENGTH:,} characters as JSON", optional=True)
+def _schema(_owner: object, field: "attrs.Attribute[Any]", schema: object) -> None:
+    if not isinstance(schema, dict | None):
+        raise InvalidInputError(f"{field.name} must be a dict, not {schema!r:.80}")
+    if schema is not None and (fault := schema_fault(schema)):
+        raise InvalidInputError(f"{field.name} {fault}")
+
+
 _grammar = checks.rule(
     lambda text: isinstance(text, str) and len(text) <= MAX_GRAMMAR_LENGTH and not re.search("[\ud800-\udfff]", text),
     f"Unicode text of at most {MAX_GRAMMAR_LENGTH:,} characters",

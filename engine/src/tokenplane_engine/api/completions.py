@@ -6,11 +6,12 @@ import attrs
 
 from tokenplane_engine.api.call import Json, Names
 from tokenplane_engine.api.errors import ApiError
-from tokenplane_engine.api.logprobs import Offsets, Scored, completion_logprobs, scored_tokens
+from tokenplane_engine.api.logprobs import Aligner, Scored, completion_logprobs, prompt_entries
 from tokenplane_engine.api.schema import MAX_CHOICES, CompletionBody
 from tokenplane_engine.outputs import Piece
 from tokenplane_engine.prompts import Prompt
 from tokenplane_engine.request import RequestHandle
+from tokenplane_engine.text.detokenizer import Detokenizer
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 MAX_ECHOED_LOGPROBS = 1 << 20
@@ -56,7 +57,9 @@ class TextChoice:
             prompt = tokenizer.decode(handle.prompt_token_ids) if shown else ""
         self._body = body
         self._tokenizer = tokenizer
-        self._offsets = Offsets(tokenizer, len(prompt))
+        self._prompt_length = len(prompt)
+        # A program that scores a prompt finds it by counting back from the end, so an echo lists every token.
+        self._aligner = Aligner(tokenizer, Detokenizer(tokenizer, handle.prompt_token_ids), keeps_all=body.echo)
         self._echo = prompt if body.echo else ""
         self._echoed: list[Scored] = list(zip(handle.prompt_token_ids, handle.prompt_logprobs or (), strict=False))
 
@@ -70,8 +73,8 @@ class TextChoice:
         echo, echoed, logprobs = self._echo, self._echoed, None
         self._echo, self._echoed = "", []
         if self._body.logprobs is not None:
-            scored = scored_tokens(self._tokenizer, piece)
-            offsets = Offsets(self._tokenizer, 0).advance((token for token, _ in echoed), echo)
-            offsets += self._offsets.advance(token for token, _ in scored)
-            logprobs = completion_logprobs(self._tokenizer, echoed + scored, offsets)
+            generated = [
+                entry._replace(offset=self._prompt_length + entry.offset) for entry in self._aligner.push(piece)
+            ]
+            logprobs = completion_logprobs(self._tokenizer, prompt_entries(self._tokenizer, echoed, echo) + generated)
         return {"text": echo + piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}

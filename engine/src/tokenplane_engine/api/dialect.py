@@ -7,7 +7,8 @@ from tokenplane_engine.api.xml_calls import XmlCalls
 
 _THINKING = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 # The first whose signs are all in the template is taken.
-_FORMATS: list[tuple[tuple[str, ...], ToolFormat]] = [
+_FORMATS: list[tuple[tuple[str, ...], ToolFormat | None]] = [
+    (("<arg_key",), None),  # GLM's calls have Hermes's markers around arguments that we cannot read.
     (("<tool_call>", "<function=", "<parameter="), XmlCalls()),
     (("<tool_call>",), JsonCalls(opener="<tool_call>", closer="</tool_call>", padding="\n")),
     (("<TOOLCALL>",), JsonCalls(opener="<TOOLCALL>", closer="</TOOLCALL>", listed=True)),
@@ -22,14 +23,12 @@ class Dialect:
     thinking: tuple[str, str] | None
     """The markers around reasoning."""
     calls: ToolFormat | None
-    switches_thinking: bool
 
     @classmethod
     def of(cls, template: str) -> "Dialect":
         return cls(
             thinking=next((pair for pair in _THINKING if pair[0] in template or pair[1] in template), None),
             calls=next((form for signs, form in _FORMATS if all(sign in template for sign in signs)), None),
-            switches_thinking="enable_thinking" in template or "reasoning_effort" in template,
         )
 
     @property

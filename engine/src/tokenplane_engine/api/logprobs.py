@@ -1,10 +1,12 @@
-"""Log-probabilities in the shapes of the two routes."""
+"""Log-probabilities in the shapes of the two routes, matched to the text that is returned."""
 
 import codecs
+from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenplane_engine.outputs import Logprobs, Piece
+from tokenplane_engine.text.detokenizer import Detokenizer
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0
@@ -13,73 +15,105 @@ _IMPOSSIBLE = -9999.0
 Scored = tuple[int, Logprobs | None]
 
 
-def scored_tokens(tokenizer: Tokenizer, piece: Piece) -> list[Scored]:
-    """A piece's tokens with their entries. The end token is no part of the text, and is left out."""
-    scored: list[Scored] = list(zip(piece.token_ids, piece.logprobs or (), strict=True))
-    ends = piece.finish_reason == "stop" and scored and scored[-1][0] in tokenizer.special_ids
-    return scored[:-1] if ends else scored
+class Entry(NamedTuple):
+    token: int
+    logprobs: Logprobs | None
+    data: bytes
+    """What the token put in the text."""
+    offset: int
+    """The number of characters before it."""
 
 
-def chat_logprobs(tokenizer: Tokenizer, piece: Piece, count: int) -> dict[str, Any]:
-    def describe(token: int, value: float) -> dict[str, Any]:
+class Aligner:
+    """Holds back each token's entry until its text has been sent, and leaves out what a stop has cut off."""
+
+    def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer, *, keeps_all: bool = False) -> None:
+        """`detokenizer` is like the one that made the text. With `keeps_all`, every token has a whole entry."""
+        self._tokenizer = tokenizer
+        self._detokenizer = detokenizer
+        self._keeps_all = keeps_all
+        self._waiting: deque[tuple[Entry, list[int]]] = deque()  # With the place in the text of each of its bytes.
+        self._decoded = 0
+        self._sent = 0
+
+    def push(self, piece: Piece) -> list[Entry]:
+        self._sent += len(piece.text)
+        for token, logprobs in zip(piece.token_ids, piece.logprobs or (), strict=True):
+            data = self._detokenizer.spell(token)
+            after_last = self._decoded + bool(self._detokenizer.incomplete)
+            places = [self._place(byte) for byte in data]
+            self._waiting.append((Entry(token, logprobs, data, places[0] if places else after_last), places))
+        entries = []
+        while self._waiting and (piece.finish_reason or self._is_sent(*self._waiting[0])):
+            entry, places = self._waiting.popleft()
+            if self._keeps_all:
+                data = entry.data or self._tokenizer.token_bytes(entry.token)
+                entries.append(entry._replace(data=data, offset=min(entry.offset, self._sent)))
+            elif entry.offset < self._sent or piece.finish_reason != "stop":
+                entries.append(entry._replace(data=entry.data[: sum(place < self._sent for place in places)]))
+        return entries
+
+    def _is_sent(self, entry: Entry, places: list[int]) -> bool:
+        return max(places, default=entry.offset) < self._sent
+
+    def _place(self, byte: int) -> int:
+        """Return the index of the character that the next byte belongs to."""
+        self._decoded += len(self._detokenizer.decode(bytes([byte])))
+        return self._decoded if self._detokenizer.incomplete else self._decoded - 1
+
+
+def prompt_entries(tokenizer: Tokenizer, scored: Iterable[Scored], text: str) -> list[Entry]:
+    """The entries of an echoed prompt. `text` shows which special tokens and leading spaces the tokenizer added."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    entries, position = [], 0
+    for token, logprobs in scored:
         data = tokenizer.token_bytes(token)
+        entries.append(Entry(token, logprobs, data, min(position, len(text))))
+        part = decoder.decode(data)
+        if token in tokenizer.special_ids and not text.startswith(part, position):
+            continue
+        has_added_space = part.startswith(" ") and not text.startswith(part, position)
+        position += len(part) - has_added_space
+    return entries
+
+
+def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry], count: int) -> dict[str, Any]:
+    def describe(data: bytes, value: float) -> dict[str, Any]:
         return {"token": data.decode(errors="backslashreplace"), "logprob": _finite(value), "bytes": list(data)}
 
-    content = [
-        describe(token, entry[token]) | {"top_logprobs": [describe(*other) for other in _ranked(entry)[:count]]}
-        for token, entry in scored_tokens(tokenizer, piece)
-        if entry
-    ]
+    content = []
+    for entry in entries:
+        assert entry.logprobs is not None
+        top = [describe(tokenizer.token_bytes(token), value) for token, value in _ranked(entry.logprobs)[:count]]
+        content.append(describe(entry.data, entry.logprobs[entry.token]) | {"top_logprobs": top})
     return {"content": content, "refusal": None}
 
 
-def completion_logprobs(tokenizer: Tokenizer, scored: Sequence[Scored], offsets: list[int]) -> dict[str, Any]:
-    def name(token: int) -> str:
-        data = tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def top(entry: Logprobs) -> dict[str, float]:
+def completion_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry]) -> dict[str, Any]:
+    def top(entry: Entry, logprobs: Logprobs) -> dict[str, float]:
         names: dict[str, float] = {}
-        for token, value in _ranked(entry):
-            names.setdefault(name(token), _finite(value))  # Of two tokens with one text, the likelier.
+        for token, value in _ranked(logprobs):
+            data = entry.data if token == entry.token else tokenizer.token_bytes(token)
+            names.setdefault(_name(data), _finite(value))  # Of two tokens with one text, the likelier.
         return names
 
     return {
-        "tokens": [name(token) for token, _ in scored],
-        "token_logprobs": [_finite(entry[token]) if entry else None for token, entry in scored],
-        "top_logprobs": [top(entry) if entry else None for _, entry in scored],
-        "text_offset": offsets,
+        "tokens": [_name(entry.data) for entry in entries],
+        "token_logprobs": [_finite(entry.logprobs[entry.token]) if entry.logprobs else None for entry in entries],
+        "top_logprobs": [top(entry, entry.logprobs) if entry.logprobs else None for entry in entries],
+        "text_offset": [entry.offset for entry in entries],
     }
 
 
-class Offsets:
-    """Counts the characters before each token."""
-
-    def __init__(self, tokenizer: Tokenizer, start: int) -> None:
-        self._tokenizer = tokenizer
-        self._position = start
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def advance(self, tokens: Iterable[int], text: str = "") -> list[int]:
-        """Where there is a `text`, it shows which special tokens and leading spaces the tokenizer added."""
-        offsets = []
-        for token in tokens:
-            offsets.append(self._position)
-            if token in self._tokenizer.special_ids:
-                name = self._tokenizer.token_bytes(token).decode()
-                self._position += len(name) * text.startswith(name, self._position)
-                continue
-            part = self._decoder.decode(self._tokenizer.token_bytes(token))
-            added = text and part.startswith(" ") and not text.startswith(" ", self._position)
-            self._position += len(part) - bool(added)
-        return offsets
+def _name(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _ranked(entry: Logprobs) -> list[tuple[int, float]]:
-    return sorted(entry.items(), key=lambda item: (-item[1], item[0]))
+def _ranked(logprobs: Logprobs) -> list[tuple[int, float]]:
+    return sorted(logprobs.items(), key=lambda item: (-item[1], item[0]))
 
 
 def _finite(value: float) -> float:

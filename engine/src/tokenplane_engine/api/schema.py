@@ -1,6 +1,6 @@
 """The bodies of requests. A field that is not named here is refused, since it might have changed the output."""
 
-import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -8,7 +8,8 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from tokenplane_engine.api.errors import ApiError
-from tokenplane_engine.params import MAX_SCHEMA_LENGTH, MAX_STOP_LENGTH, MAX_STOPS, SamplingParams
+from tokenplane_engine.decoding.grammar import best_effort
+from tokenplane_engine.params import MAX_STOP_LENGTH, MAX_STOPS, SamplingParams, find_non_finite, schema_fault
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -44,7 +45,8 @@ class _Part(BaseModel):
 
 class JsonSchema(_Part):
     name: str | None = None
-    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(_Part):
@@ -90,11 +92,14 @@ class Body(_Part):
             return {"type": "object"} if wanted.type == "json_object" else None
         if wanted.json_schema is None:
             raise ApiError(400, "response_format needs a json_schema", "response_format.json_schema")
-        check_schema_size(wanted.json_schema.definition, "response_format")
-        return wanted.json_schema.definition
+        schema = wanted.json_schema.definition
+        if schema is None:
+            return {"type": "object"}
+        check_schema(schema, "response_format")
+        return schema if wanted.json_schema.strict else best_effort(schema)
 
-    def sampling(self, **more: Any) -> SamplingParams:
-        return SamplingParams(
+    def sampling(self, kind: Callable[..., SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
+        return kind(
             n=self.n,
             temperature=self.temperature,
             top_p=None if self.top_p is None else max(self.top_p, 1e-9),  # 0 keeps the likeliest token.
@@ -123,26 +128,35 @@ class CompletionBody(Body):
 
 
 class TextPart(_Part):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
 
 
 class CalledFunction(_Part):
     name: str
-    arguments: TextOr[dict[str, Any]] = ""
+    arguments: TextOr[dict[str, Any]] | None = None
+
+
+class CalledCustomTool(_Part):
+    name: str
+    input: str
 
 
 class PastCall(_Part):
-    id: str = ""
-    function: CalledFunction
+    id: str | None = None
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
 
 
 class Message(_Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: TextOr[Annotated[list[TextPart], _FAIL_FAST]] | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_calls: Annotated[list[PastCall], _FAIL_FAST] | None = None
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
@@ -154,9 +168,25 @@ class Function(_Part):
     strict: bool | None = None
 
 
+class CustomGrammar(_Part):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(_Part):
+    grammar: CustomGrammar | None = None
+
+
+class CustomTool(_Part):
+    name: Name
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class Tool(_Part):
-    type: Literal["function"]
-    function: Function
+    type: Literal["function", "custom"]
+    function: Function | None = None
+    custom: CustomTool | None = None
 
 
 class AllowedTools(_Part):
@@ -165,8 +195,9 @@ class AllowedTools(_Part):
 
 
 class ToolChoice(_Part):
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
+    custom: CustomTool | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -179,16 +210,19 @@ class ChatBody(Body):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: TextOr[ToolChoice] = "auto"
     parallel_tool_calls: bool = True
+    functions: Annotated[list[Function], Field(max_length=MAX_TOOLS)] = []
+    function_call: TextOr[Function] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    # These change no output:
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    # These have no effect:
     modalities: Annotated[list[Literal["text"]], _FAIL_FAST] = []
     metadata: dict[str, Any] = {}
     store: bool = False
     service_tier: str = ""
-    safety_identifier: str = ""
     prediction: dict[str, Any] = {}
-    prompt_cache_key: str = ""
     prompt_cache_retention: str = ""
     prompt_cache_options: dict[str, Any] = {}
 
@@ -199,10 +233,13 @@ _Body = TypeVar("_Body", bound=Body)
 def parse_json(data: bytes | str) -> Any:
     """Strict JSON: no NaN, no half of a surrogate pair, and no nesting that would exhaust the stack."""
     try:
-        raw = data.encode() if isinstance(data, str) else data
-        return pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        raw = (data.encode() if isinstance(data, str) else data).removeprefix(b"\xef\xbb\xbf")
+        value = pydantic_core.from_json(raw, allow_inf_nan=True)
     except ValueError as error:
         raise ApiError(400, f"the request is not valid JSON in UTF-8: {error}", code="invalid_json") from None
+    if (b"NaN" in raw or b"Infinity" in raw) and (fault := find_non_finite(value)):
+        raise ApiError(400, f"the request is not valid JSON: it {fault}", code="invalid_json")
+    return value
 
 
 def read_body(kind: type[_Body], body: Any) -> _Body:
@@ -231,6 +268,6 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
-def check_schema_size(schemas: Any, param: str) -> None:
-    if (length := len(json.dumps(schemas))) > MAX_SCHEMA_LENGTH:
-        raise ApiError(400, f"{param} has {length:,} characters of schema: the limit is {MAX_SCHEMA_LENGTH:,}", param)
+def check_schema(schemas: Any, param: str) -> None:
+    if fault := schema_fault(schemas):
+        raise ApiError(400, f"{param} {fault}", param)

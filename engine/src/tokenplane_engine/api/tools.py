@@ -7,12 +7,14 @@ import attrs
 from tokenplane_engine.api.dialect import Dialect
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.lark import Lark
-from tokenplane_engine.api.schema import ChatBody, Function, check_schema_size
-from tokenplane_engine.api.tool_formats import Schemas, ToolFormat
+from tokenplane_engine.api.parameters import Parameters
+from tokenplane_engine.api.schema import ChatBody, CustomTool, Function, Tool, ToolChoice, check_schema
+from tokenplane_engine.api.tool_formats import Functions, ToolFormat
+from tokenplane_engine.decoding.grammar import best_effort
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-_BEST_EFFORT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
-"""Keywords that cannot be enforced are passed over, unless the function is strict."""
+CUSTOM_INPUT = "input"
+"""A custom tool is shown to the model as a function with this one parameter."""
 
 
 @attrs.frozen(kw_only=True)
@@ -20,64 +22,110 @@ class Tools:
     format: ToolFormat
     definitions: list[dict[str, Any]]
     """For the template."""
-    schemas: Schemas
+    functions: Functions
     """Those that may be called."""
+    custom: frozenset[str]
+    """The names of those that take text, and not JSON."""
     required: bool
-    bound: bool
-    """Whether a call that the model is free not to make must still keep to the schemas."""
+    is_enforced: bool
+    """Whether a grammar holds the calls to their schemas."""
     several: bool
 
-    def grammar(self, lark: Lark, answer: str | None) -> str | None:
-        """The replies that are allowed, or None for any. `answer` is the rule for one that makes no call."""
-        if not (self.required or self.bound or answer):
-            return None
-        opener, calls = self.format.opener, self.format.grammar(lark, self.schemas, several=self.several)
-        if self.required or answer:
-            return f"{lark.marker(opener)} {calls}" + ("" if self.required else f" | {answer}")
+    def calls_grammar(self, lark: Lark) -> str:
+        """The rule for the calls, after their first opener."""
+        return lark.rule(self.format.grammar(lark, self.functions, several=self.several))
+
+    def reply_grammar(self, lark: Lark, calls: str, answer: str | None) -> str:
+        """The replies that are allowed. `answer` is the rule for one that makes no call, or None for any text."""
+        opener = self.format.opener
+        if self.required:
+            return f"{lark.marker(opener)} {calls}"
+        if answer:
+            return f"{lark.marker(opener)} {calls} | {answer}"
         if not opener:
             return rf"{calls} | /\s*([^{{\s](?s:.*))?/"
         return f"{lark.through(opener)} {calls} | {lark.before(opener)}"
 
 
 def offered_tools(body: ChatBody, dialect: Dialect) -> Tools | None:
-    functions = {tool.function.name: tool.function for tool in body.tools}
-    if len(functions) < len(body.tools):
-        raise ApiError(400, "two tools have the same name", "tools")
-    mode, names = _read_choice(body)
-    if missing := [name for name in names if name not in functions]:
-        raise ApiError(400, f"tool_choice names {missing[0]}, which is not in tools", "tool_choice")
-    if mode == "required" and not names:
-        raise ApiError(400, "tool_choice requires a call, but there is no tool to call", "tool_choice")
+    if body.tools and body.functions:
+        raise ApiError(400, "tools and functions cannot both be set: use tools", "functions")
+    param = "functions" if body.functions else "tools"
+    given = [*body.functions, *(_function(tool, f"tools[{index}]") for index, tool in enumerate(body.tools))]
+    functions = {function.name: function for function in given}
+    if len(functions) < len(given):
+        raise ApiError(400, f"two {param} have the same name", param)
+    mode, names = _read_choice(body, list(functions))
     if mode == "none" or not names:
         return None
     if dialect.calls is None:
-        raise ApiError(400, "this model's chat template has no tool calls in a known format", "tools")
-    check_schema_size([function.parameters for function in functions.values()], "tools")
-    is_named = not isinstance(body.tool_choice, str) and body.tool_choice.type == "function"
+        raise ApiError(400, "this model's chat template has no tool calls in a known format", param)
+    check_schema([function.parameters for function in given], param)
+    is_limited = len(set(names)) < len(functions) or any(function.strict for function in given)
     return Tools(
         format=dialect.calls,
-        definitions=[tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools],
-        schemas={name: _schema(functions[name]) for name in names},
-        required=mode == "required",
-        bound=len(set(names)) < len(functions) or any(function.strict for function in functions.values()),
-        several=body.parallel_tool_calls and not is_named,
+        definitions=[_definition(function) for function in given],
+        functions={name: Parameters(_schema(functions[name])) for name in names},
+        custom=frozenset(tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom),
+        required=mode in ("required", "named"),
+        is_enforced=mode != "auto" or is_limited or body.response_format.type != "text",
+        several=body.parallel_tool_calls and mode != "named" and not body.functions,
     )
 
 
-def _read_choice(body: ChatBody) -> tuple[str, list[str]]:
+def _read_choice(body: ChatBody, offered: list[str]) -> tuple[str, list[str]]:
+    """Return the mode, which is none, auto, required or named, and the names that may be called."""
+    param = "tool_choice"
     choice = body.tool_choice
+    if body.function_call is not None:
+        param = "function_call"
+        older = body.function_call
+        choice = older if isinstance(older, str) else ToolChoice(type="function", function=older)
+
     if isinstance(choice, str):
         if choice not in ("none", "auto", "required"):
-            raise ApiError(
-                400, f"tool_choice must be none, auto, required or an object, not {choice!r:.40}", "tool_choice"
-            )
-        return choice, [tool.function.name for tool in body.tools]
-    if choice.type == "function" and choice.function:
-        return "required", [choice.function.name]
-    if choice.type == "allowed_tools" and choice.allowed_tools:
-        return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
-    raise ApiError(400, f"tool_choice.{choice.type} is required", "tool_choice", "missing_required_parameter")
+            raise ApiError(400, f"{param} must be none, auto, required or an object, not {choice!r:.40}", param)
+        mode, names = choice, offered
+    elif choice.type != "allowed_tools":
+        mode, names = "named", [_function(choice, param).name]
+    elif choice.allowed_tools:
+        mode = choice.allowed_tools.mode
+        names = [_function(tool, "tool_choice.allowed_tools.tools").name for tool in choice.allowed_tools.tools]
+    else:
+        raise ApiError(400, "tool_choice.allowed_tools is required", param, "missing_required_parameter")
+
+    if missing := [name for name in names if name not in offered]:
+        raise ApiError(400, f"{param} names {missing[0]}, which is not in tools", param)
+    if mode == "required" and not names:
+        raise ApiError(400, f"{param} requires a call, but there is no tool to call", param)
+    return mode, names
+
+
+def _function(tool: Tool | ToolChoice, place: str) -> Function:
+    if tool.type == "function" and tool.function:
+        return tool.function
+    if tool.type == "custom" and tool.custom:
+        return _custom_as_function(tool.custom, place)
+    raise ApiError(400, f"{place}.{tool.type} is required", f"{place}.{tool.type}", "missing_required_parameter")
+
+
+def _custom_as_function(tool: CustomTool, place: str) -> Function:
+    text: dict[str, Any] = {"type": "string"}
+    grammar = tool.format and tool.format.grammar
+    if grammar and grammar.syntax != "regex":
+        message = f"{place}: a custom tool's Lark grammar is not supported: use a regex, or text"
+        raise ApiError(400, message, f"{place}.custom.format", "unsupported_value")
+    if grammar:
+        text["pattern"] = f"^(?:{grammar.definition.removeprefix('^').removesuffix('$')})$"
+    parameters: dict[str, Any] = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    parameters["additionalProperties"] = False
+    return Function(name=tool.name, description=tool.description, parameters=parameters, strict=bool(grammar))
+
+
+def _definition(function: Function) -> dict[str, Any]:
+    return {"type": "function", "function": function.model_dump(exclude_none=True, exclude={"strict"})}
 
 
 def _schema(function: Function) -> dict[str, Any]:
-    return (function.parameters or _NO_ARGUMENTS) | {"type": "object"} | ({} if function.strict else _BEST_EFFORT)
+    schema = (function.parameters or _NO_ARGUMENTS) | {"type": "object"}
+    return schema if function.strict else best_effort(schema)

@@ -7,13 +7,13 @@ import numpy as np
 
 from tokenplane_engine.decoding.batch import Slot
 from tokenplane_engine.decoding.distribution import likeliest, log_probabilities, log_total
+from tokenplane_engine.decoding.output_text import OutputText
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import Sequence
-from tokenplane_engine.text.detokenizer import Detokenizer, StopStrings
 
 
 class Hypothesis(NamedTuple):
@@ -21,7 +21,9 @@ class Hypothesis(NamedTuple):
     """The sum of its tokens' log-probabilities, after penalties and biases."""
     tokens: list[int]
     logprobs: list[Logprobs]
-    finish_reason: str = "cancelled"
+    text: str
+    decoder: OutputText
+    """It holds what may follow `text`, and says why the beam ended."""
 
 
 class Offer(NamedTuple):
@@ -44,7 +46,7 @@ class BeamSearch:
         sampler: Sampler,
         stops: Set[int],
         max_length: int,
-        detokenizer: Callable[[], Detokenizer],
+        text: OutputText,
         emit: Callable[[Piece], None] | None,
     ) -> None:
         self._sampler = sampler
@@ -52,9 +54,8 @@ class BeamSearch:
         self._widths = beam_widths(params)
         self._stops = stops
         self._most_tokens = max_length - sequence.prompt_length
-        self._detokenizer = detokenizer
         self._emit = emit
-        self._beams = {sequence: Hypothesis(0.0, [], [])}
+        self._beams = {sequence: Hypothesis(0.0, [], [], "", text)}
         self._offers: dict[Sequence, list[Offer]] = {}
         self._finished: list[Hypothesis] = []  # The best first.
 
@@ -81,17 +82,18 @@ class BeamSearch:
             self._settle(width, slot.generation_step + 1, changes)
 
     def cancel(self) -> None:
-        self._keep_best(list(self._beams.values()))
+        beams = self._beams.values()
+        self._keep_best([beam._replace(text=beam.text + beam.decoder.finish("cancelled")) for beam in beams])
         self._announce()
 
     def outputs(self) -> list[CompletionOutput]:
         return [
             CompletionOutput(
                 index=index,
-                text=self._text(beam.tokens)[0],
+                text=beam.text,
                 token_ids=beam.tokens,
                 logprobs=None if self._params.logprobs is None else beam.logprobs,
-                finish_reason=beam.finish_reason,
+                finish_reason=beam.decoder.finish_reason or "cancelled",
                 score=self._score(beam),
             )
             for index, beam in enumerate(self._finished)
@@ -104,12 +106,14 @@ class BeamSearch:
         for rank, (total, parent, token, logprobs) in enumerate(offers):
             if len(going_on) == width or (length == self._most_tokens and rank == width):
                 break
-            beam = Hypothesis(total, [*self._beams[parent].tokens, token], self._beams[parent].logprobs + logprobs)
-            stopped = token in self._stops or (self._params.stop and self._text(beam.tokens)[1])
-            if not stopped and length < self._most_tokens:
+            before = self._beams[parent]
+            decoder = before.decoder.branch()
+            text = before.text + decoder.push(token, is_last=length == self._most_tokens)
+            beam = Hypothesis(total, [*before.tokens, token], before.logprobs + logprobs, text, decoder)
+            if not decoder.finish_reason:
                 going_on.append((parent, beam))
             elif rank < width:
-                ending.append(beam._replace(finish_reason="stop" if stopped else "length"))
+                ending.append(beam)
         self._keep_best(ending)
         full = len(self._finished) == self._widths[-1]
         if going_on and full and self._score(going_on[0][1]) <= self._score(self._finished[-1]):
@@ -130,14 +134,6 @@ class BeamSearch:
 
     def _score(self, beam: Hypothesis) -> float:
         return float(beam.total / max(1, len(beam.tokens)) ** self._params.length_penalty)
-
-    def _text(self, tokens: list[int]) -> tuple[str, bool]:
-        """The text up to a stop token or a stop string, and whether it had such a string."""
-        tokens = tokens[:-1] if tokens and tokens[-1] in self._stops else tokens
-        detokenizer, least = self._detokenizer(), self._params.min_tokens
-        head, tail = detokenizer.push(tokens[:least], final=False), detokenizer.push(tokens[least:], final=True)
-        stops = StopStrings(self._params.stop)
-        return head + stops.push(tail, final=True), stops.found
 
     def _announce(self) -> None:
         """No token is certain before the end, so a stream gets each beam whole."""

@@ -25,6 +25,8 @@ MAX_PROPERTIES = 1000
 MAX_REFERENCE_DEPTH = 2000
 _STACK_BYTES = 64 << 20
 """llguidance follows references by recursion, at about 5 kB a level, and a stack that overflows ends the process."""
+_HARD_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+"""Look-around, back-references and word boundaries, which llguidance's regular expressions lack."""
 _stack_lock = threading.Lock()
 
 
@@ -46,6 +48,24 @@ def check_complexity(schema: Mapping[str, Any]) -> None:
         raise InvalidInputError(
             f"the JSON schema has too many references: their depths add up to over {MAX_REFERENCE_DEPTH:,}"
         )
+
+
+def best_effort(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a schema in which the keywords that cannot be enforced are passed over, and not refused."""
+    own = schema.get("x-guidance")
+    options = {"lenient": True, "coerce_one_of": True} | (own if isinstance(own, dict) else {})
+    return {**_without_hard_patterns(schema), "x-guidance": options}
+
+
+def _without_hard_patterns(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_hard_patterns(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    kept = {key: item if key in ("const", "enum") else _without_hard_patterns(item) for key, item in value.items()}
+    if isinstance(kept.get("pattern"), str) and _HARD_PATTERN.search(kept["pattern"]):
+        del kept["pattern"]
+    return kept
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

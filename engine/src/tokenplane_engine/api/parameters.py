@@ -1,0 +1,132 @@
+"""What a function's JSON schema says about each of its parameters, through references and unions."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+Schema = Mapping[str, Any]
+
+_UNIONS = ("allOf", "anyOf", "oneOf")
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+_TEXT_KEYWORDS = {"type", "minLength", "maxLength"}
+_TYPE_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_TYPE_NAMES |= {"list": "array", "dict": "object"}
+_IMPLIED_TYPES = {"pattern": "string", "format": "string", "minLength": "string", "maxLength": "string"}
+_IMPLIED_TYPES |= {"properties": "object", "items": "array"}
+_VALUE_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+ALL_TYPES = frozenset({*_VALUE_TYPES.values(), "object"})
+
+
+class Parameter(NamedTuple):
+    types: frozenset[str]
+    """The JSON types that its value may have."""
+    words: frozenset[str]
+    """The strings that its enumerations list."""
+    text_forms: list[Schema] | None
+    """Its alternatives, if a grammar can enforce all of them on text without quotes."""
+
+
+class Parameters:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self._described: dict[str | None, Parameter] = {}
+
+    @functools.cached_property
+    def properties(self) -> dict[str, Any]:
+        """The schema of each declared parameter."""
+        found: dict[str, list[Any]] = {}
+        for part in self._parts(self.schema):
+            for key, own in _as_dict(part.get("properties")).items():
+                found.setdefault(key, []).append(own)
+        return {key: owns[0] if len(owns) == 1 else {"anyOf": owns} for key, owns in found.items()}
+
+    @property
+    def required(self) -> set[str]:
+        lists = [_as_list(part.get("required")) for part in self._parts(self.schema, ["allOf"])]
+        return {key for keys in lists for key in keys if isinstance(key, str)}
+
+    def describe(self, key: str) -> Parameter:
+        declared = key if key in self.properties else None
+        if declared not in self._described:
+            parts = list(self._parts(self._undeclared() if declared is None else self.properties[declared]))
+            types = frozenset(name for part in parts for name in _types(part))
+            words = frozenset(value for part in parts for value in listed_values(part) if isinstance(value, str))
+            self._described[declared] = Parameter(types if types - {"null"} else ALL_TYPES, words, _text_forms(parts))
+        return self._described[declared]
+
+    def _undeclared(self) -> Schema:
+        patterned = _as_dict(self.schema.get("patternProperties")).values()
+        return {"anyOf": [*patterned, self.schema.get("additionalProperties")]}
+
+    def _parts(self, schema: Any, unions: Sequence[str] = _UNIONS) -> Iterator[Schema]:
+        """`schema`, and each schema that it refers to or unites, once."""
+        pending, seen = [schema], set()
+        while pending:
+            part = pending.pop()
+            if isinstance(part, Mapping) and id(part) not in seen:
+                seen.add(id(part))
+                yield part
+                pending += [other for union in unions for other in reversed(_as_list(part.get(union)))]
+                pending.append(self._target(part.get("$ref")))
+
+    def _target(self, reference: Any) -> Any:
+        if not (isinstance(reference, str) and reference.startswith("#")):
+            return None
+        target: Any = self.schema
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            target = _as_dict(target).get(step.replace("~1", "/").replace("~0", "~"))
+        return target
+
+
+def listed_values(part: Schema) -> list[Any]:
+    """The values of `const` or `enum`."""
+    return [part["const"]] if "const" in part else _as_list(part.get("enum"))
+
+
+def named_types(part: Schema) -> list[Any]:
+    named = part.get("type", [])
+    return named if isinstance(named, list) else [named]
+
+
+def _types(part: Schema) -> set[str]:
+    names = {str(name).lower() for name in named_types(part)}
+    types = {_TYPE_NAMES.get(name, name) for name in names} & ALL_TYPES
+    types = types or {_VALUE_TYPES.get(type(value), "object") for value in listed_values(part)}
+    types = types or {_IMPLIED_TYPES[keyword] for keyword in _IMPLIED_TYPES if keyword in part}
+    return types | {"null"} if part.get("nullable") is True else types
+
+
+def _text_forms(parts: list[Schema]) -> list[Schema] | None:
+    forms = []
+    for part in parts:
+        keywords = part.keys() - _ANNOTATIONS
+        if keywords in ({"$ref"}, {"anyOf"}) or (keywords == {"allOf"} and len(_as_list(part["allOf"])) == 1):
+            continue
+        if not _is_text_form(part, keywords):
+            return None
+        forms.append(part)
+    return forms or None
+
+
+def _is_text_form(part: Schema, keywords: set[str]) -> bool:
+    """Whether it allows only listed strings, or strings of some length, or null."""
+    if not all(name in ("string", "null") for name in named_types(part)):
+        return False
+    values = listed_values(part)
+    if values:
+        is_only_a_list = keywords <= {"type", "enum", "const"}
+        return is_only_a_list and all(value is None or isinstance(value, str) for value in values)
+    lengths = [part[keyword] for keyword in ("minLength", "maxLength") if keyword in part]
+    are_counts = all(type(length) is int and length >= 0 for length in lengths)
+    return bool(named_types(part)) and keywords <= _TEXT_KEYWORDS and are_counts and lengths == sorted(lengths)
+
+
+def _as_dict(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

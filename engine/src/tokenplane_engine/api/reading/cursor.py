@@ -1,0 +1,112 @@
+"""Lets a parser read text that is still being written as if all of it were there.
+
+A parser is a generator. It reads with `yield from cursor.take()` and the like, which pause it until enough text has
+come. What it makes of a text therefore cannot depend on how that text was split into pieces.
+"""
+
+from array import array
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+_Result = TypeVar("_Result")
+Reading: TypeAlias = Generator[None, None, _Result]
+Write: TypeAlias = Callable[[str], None]
+
+_LONGEST_GAP = 32
+"""White space is held back while it may lead to a marker. A longer run is text."""
+
+
+class Unreadable(Exception):
+    """The text at the cursor is not what the parser expected."""
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._codes = array("I")  # Unlike a str, it grows without being copied.
+        self._has_ended = False
+        self.position = 0
+        """A parser may set it back, to read the same text in another way."""
+        self.is_cut = False
+        """Whether the text ended before the model had finished it."""
+        self.ran_out = False
+        """Whether a parser has looked past the end."""
+
+    def add(self, text: str, *, final: bool) -> None:
+        self._codes.extend(map(ord, text))
+        self._has_ended = final
+
+    def since(self, start: int) -> str:
+        return "".join(map(chr, self._codes[start : self.position]))
+
+    def rest(self, start: int) -> str:
+        return "".join(map(chr, self._codes[start:]))
+
+    def peek(self, offset: int = 0) -> Reading[str]:
+        """Return the character so far ahead, or "" past the end."""
+        while self.position + offset >= len(self._codes):
+            if self._has_ended:
+                self.ran_out = True
+                return ""
+            yield
+        return chr(self._codes[self.position + offset])
+
+    def take(self) -> Reading[str]:
+        """Move past the next character and return it. There must be one."""
+        character = yield from self.peek()
+        if not character:
+            raise Unreadable
+        self.position += 1
+        return character
+
+    def at(self, *options: str) -> Reading[str]:
+        """Return the first of `options` that comes next, or "". It waits only while one of them may yet come."""
+        for option in options:
+            for offset, wanted in enumerate(option):
+                if (yield from self.peek(offset)) != wanted:
+                    break
+            else:
+                if option:
+                    return option
+        return ""
+
+    def at_end(self) -> Reading[bool]:
+        """Whether the model ended its text here of its own accord."""
+        return not (yield from self.peek()) and not self.is_cut
+
+    def skip(self, *options: str) -> Reading[str]:
+        """As `at`, and move past what it found."""
+        found = yield from self.at(*options)
+        self.position += len(found)
+        return found
+
+    def expect(self, *options: str) -> Reading[None]:
+        if not (yield from self.skip(*options)):
+            raise Unreadable
+
+    def take_while(self, is_wanted: Callable[[str], object], limit: float = float("inf")) -> Reading[str]:
+        start = self.position
+        while self.position - start < limit:
+            character = yield from self.peek()
+            if not (character and is_wanted(character)):
+                break
+            self.position += 1
+        return self.since(start)
+
+    def skip_spaces(self) -> Reading[str]:
+        return (yield from self.take_while(str.isspace))
+
+    def skip_gap(self) -> Reading[str]:
+        """Skip the white space that may come before a marker."""
+        return (yield from self.take_while(str.isspace, _LONGEST_GAP))
+
+
+class Feeder:
+    """Runs a parser on text that is pushed to it. `push` raises what the parser raises."""
+
+    def __init__(self, parser: Callable[[Cursor], Reading[object]]) -> None:
+        self._cursor = Cursor()
+        self._reading = parser(self._cursor)
+
+    def push(self, text: str, *, final: bool = False) -> None:
+        self._cursor.add(text, final=final)
+        next(self._reading, None)

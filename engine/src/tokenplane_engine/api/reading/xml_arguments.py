@@ -1,0 +1,152 @@
+"""Reads arguments that have a tag each: `<parameter=KEY>`, the value, and `</parameter>`.
+
+Nothing is escaped in a value, so it may hold these same tags. A tag ends the value only if what follows fits.
+"""
+
+from tokenplane_engine.api.parameters import Parameters
+from tokenplane_engine.api.reading.cursor import Cursor, Reading, Unreadable, Write
+from tokenplane_engine.api.reading.literals import LONGEST_NAME, escape
+from tokenplane_engine.api.reading.xml_values import ValueWriter
+from tokenplane_engine.api.tool_formats import ToolFormat
+from tokenplane_engine.api.xml_calls import VALUE_END
+
+FUNCTION_TAGS = ("<function=", "<function name=")
+PARAMETER_TAGS = ("<parameter=", "<parameter name=")
+FUNCTION_CLOSER = "</function>"
+_PARAMETER_CLOSER = "</parameter>"
+
+
+def read_tag(cursor: Cursor, tags: tuple[str, ...]) -> Reading[str | None]:
+    """Return the name in the tag that comes next, or None if there is no such tag."""
+    if not (yield from cursor.skip(*tags)):
+        return None
+    name = yield from cursor.take_while(lambda character: character not in "<>\n", LONGEST_NAME)
+    if not (yield from cursor.peek()):
+        return None
+    yield from cursor.skip(">")
+    return name.strip().strip("\"'")
+
+
+class XmlArguments:
+    """Reads the arguments of one call, and writes them as a JSON object."""
+
+    def __init__(self, cursor: Cursor, form: ToolFormat, parameters: Parameters, *, is_enforced: bool) -> None:
+        self._cursor = cursor
+        self._format = form
+        self._parameters = parameters
+        self._is_enforced = is_enforced
+        self._keys: set[str] = set()
+        self._start_value(is_block=False)
+
+    def copy(self, write: Write) -> Reading[None]:
+        cursor = self._cursor
+        write("{")
+        while True:
+            yield from cursor.skip_spaces()
+            key = yield from read_tag(cursor, PARAMETER_TAGS)
+            if key is None:
+                break
+            lead = ", " if self._keys else ""
+            self._keys.add(key)
+            write(f'{lead}"{escape(key)}": ')
+            value = ValueWriter(self._parameters.describe(key), write, is_enforced=self._is_enforced)
+            yield from self._read_value(value.add)
+            value.close()
+        if not ((yield from cursor.skip(FUNCTION_CLOSER)) or (yield from self._at_end_of_call(may_have_text=True))):
+            raise Unreadable
+        write("}")
+
+    def _start_value(self, *, is_block: bool) -> None:
+        self._is_block = is_block  # Whether the value starts on a line of its own.
+        self._quoted_calls = 0  # How many calls that the value quotes are open.
+        self._has_tag = False
+        self._has_closer = False
+
+    def _read_value(self, add: Write) -> Reading[None]:
+        cursor = self._cursor
+        line_break = yield from cursor.skip("\n", "\r\n")
+        self._start_value(is_block=bool(line_break))
+        first = cursor.position
+        while True:
+            start = cursor.position
+            if (yield from cursor.peek()) in ("\r", "\n", "<"):
+                if (yield from self._skip_end_of_value(line_break or "\n", is_empty=start == first)):
+                    return
+                if cursor.ran_out and cursor.is_cut:
+                    raise Unreadable
+                cursor.position = start
+                yield from self._note_markup()
+                cursor.position = start
+            add((yield from cursor.take()))
+
+    def _skip_end_of_value(self, line_break: str, *, is_empty: bool) -> Reading[bool]:
+        """Whether the value ends here. If so, move past its closer. If not, the cursor may be anywhere."""
+        cursor = self._cursor
+        if self._is_enforced:
+            return bool((yield from cursor.skip(VALUE_END)))
+        if self._quoted_calls:
+            return False
+        starts_line = bool((yield from cursor.skip(line_break, "\n"))) or (is_empty and self._is_block)
+        if (yield from cursor.skip(_PARAMETER_CLOSER)):
+            if starts_line:
+                yield from cursor.skip("\n" + _PARAMETER_CLOSER)  # It was written twice.
+            end = cursor.position
+            has_ended = yield from self._follows_closer(is_expected=starts_line or not self._is_block)
+        else:
+            end = cursor.position
+            has_ended = yield from self._follows_missing_closer(starts_line=starts_line)
+        cursor.position = end
+        return has_ended
+
+    def _follows_closer(self, *, is_expected: bool) -> Reading[bool]:
+        """`is_expected` says that the closer stands where the format puts it."""
+        gap = yield from self._cursor.skip_gap()
+        key = yield from read_tag(self._cursor, PARAMETER_TAGS)
+        if key is None:
+            return (yield from self._at_end_of_call(may_have_text=is_expected))
+        if self._is_awaited(key):
+            return True
+        return not self._has_tag and (is_expected or "\n" in gap)
+
+    def _follows_missing_closer(self, *, starts_line: bool) -> Reading[bool]:
+        if self._has_closer or (self._is_block and not starts_line):
+            return False
+        key = yield from read_tag(self._cursor, PARAMETER_TAGS)
+        if key is not None:
+            return self._is_awaited(key) or not self._parameters.properties
+        if (yield from self._cursor.at(FUNCTION_CLOSER, self._format.closer)):
+            return (yield from self._at_end_of_call(may_have_text=False))
+        return starts_line and (yield from self._cursor.at_end())
+
+    def _at_end_of_call(self, *, may_have_text: bool) -> Reading[bool]:
+        """Whether closers come next, and then the end or another call. With `may_have_text`, anything may follow."""
+        cursor, start = self._cursor, self._cursor.position
+        has_function_closer = yield from cursor.skip(FUNCTION_CLOSER)
+        yield from cursor.skip_gap()
+        has_call_closer = yield from cursor.skip(self._format.closer)
+        if has_call_closer and may_have_text:
+            is_end = True
+        else:
+            yield from cursor.skip_gap()
+            is_end = bool((yield from cursor.at(self._format.opener, *FUNCTION_TAGS, FUNCTION_CLOSER)))
+            if not (yield from cursor.peek()):
+                is_end = bool(has_function_closer or has_call_closer) or not cursor.is_cut
+        cursor.position = start
+        return is_end
+
+    def _note_markup(self) -> Reading[None]:
+        """Keep track of the tags that are part of the value."""
+        cursor = self._cursor
+        if (yield from cursor.at(*PARAMETER_TAGS)):
+            self._has_tag = True
+        elif (yield from cursor.at(_PARAMETER_CLOSER, self._format.closer)):
+            self._has_closer = True
+        elif (yield from cursor.at(FUNCTION_CLOSER)):
+            self._quoted_calls = max(0, self._quoted_calls - 1)
+        elif (yield from read_tag(cursor, FUNCTION_TAGS)) is not None:
+            yield from cursor.skip_gap()
+            if (yield from cursor.at(*PARAMETER_TAGS)):
+                self._quoted_calls += 1
+
+    def _is_awaited(self, key: str) -> bool:
+        return key in self._parameters.properties and key not in self._keys

@@ -1,0 +1,93 @@
+"""The text of one output: its tokens decoded, and cut at the first stop token or stop string."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence, Set
+from typing import Protocol
+
+import attrs
+
+from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.text.detokenizer import Detokenizer
+from tokenplane_engine.text.stop_strings import StopStrings
+from tokenplane_engine.text.tokenizer import Tokenizer
+
+_SURROGATES = range(0xD800, 0xE000)
+"""Decoded text never has these code points, so one can stand for a hidden token while stops are matched."""
+_WITHOUT_SURROGATES = dict.fromkeys(_SURROGATES)
+
+
+class StopFilter(Protocol):
+    """Passes text on until it finds a stop, as `StopStrings` does."""
+
+    found: bool
+
+    def push(self, text: str, *, finish_reason: str | None, may_stop: bool) -> str: ...
+
+
+@attrs.frozen(kw_only=True)
+class FilteredParams(SamplingParams):
+    """Sampling settings with their own way of finding stop strings. They are not for beam search."""
+
+    stop_filter: Callable[[Sequence[str]], StopFilter]
+
+
+class OutputText:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, context: Sequence[int], stop_tokens: Set[int]
+    ) -> None:
+        """`context` is the text that the output continues, which is empty for a chat's reply."""
+        self._detokenizer = Detokenizer(tokenizer, context, params.shown_token_ids)
+        self._stop_tokens = stop_tokens
+        self._min_tokens = params.min_tokens
+        self._count = 0
+        self._stand_ins: dict[int, str] = {}
+        self._stops = self._with_stand_ins(tokenizer, params.stop)
+        self._make_filter = params.stop_filter if isinstance(params, FilteredParams) else StopStrings
+        self._filter: StopFilter | None = self._make_filter(self._stops) if self._stops else None
+        self.finish_reason: str | None = None
+
+    def push(self, token: int, *, is_last: bool) -> str:
+        """Return the text that `token` settles. `is_last` says that there is no room for another token."""
+        self._count += 1
+        stand_in = self._stand_ins.get(token, "")
+        if token in self._stop_tokens:
+            return self.finish("stop", stand_in)
+        text = self._detokenizer.decode(self._detokenizer.spell(token)) + stand_in
+        return self.finish("length", text) if is_last else self._filtered(text)
+
+    def finish(self, reason: str, text: str = "") -> str:
+        """End the output after `text`, and return all that was held back."""
+        self.finish_reason = reason
+        return self._filtered(text + self._detokenizer.decode(b"", final=True))
+
+    def branch(self) -> OutputText:
+        """A copy that goes on by itself, for another output or another beam."""
+        other = copy.copy(self)
+        other._detokenizer = copy.copy(self._detokenizer)
+        if self._filter:
+            other._filter = copy.copy(self._filter) if self._count else self._make_filter(self._stops)
+        return other
+
+    def _filtered(self, text: str) -> str:
+        if self._filter is None:
+            return text
+        text = self._filter.push(text, finish_reason=self.finish_reason, may_stop=self._count > self._min_tokens)
+        if self._filter.found:
+            self.finish_reason = "stop"
+        return text.translate(_WITHOUT_SURROGATES) if self._stand_ins else text
+
+    def _with_stand_ins(self, tokenizer: Tokenizer, stops: Sequence[str]) -> list[str]:
+        """Give each hidden token that a stop names a stand-in. Return the stops, and their forms with stand-ins."""
+        if not stops:
+            return []
+        joined = "\0".join(stops)
+        named = [
+            name for name, token in tokenizer.added_ids.items() if self._detokenizer.is_hidden(token) and name in joined
+        ]
+        forms = list(stops)
+        for name, code in zip(sorted(named, key=len, reverse=True), _SURROGATES, strict=False):
+            self._stand_ins[tokenizer.added_ids[name]] = chr(code)
+            forms = [form.replace(name, chr(code)) for form in forms]
+        return list(dict.fromkeys([*stops, *forms]))
