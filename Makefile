@@ -57,7 +57,7 @@ dist: $(VENV)/.build
 		TOKENPLANE_RELEASE=1 $(BIN)/python -m build --outdir $(DIST) $$part; done
 
 clean:
-	rm -rf $(VENV) $(TTNN_VENV) build dist reports
+	rm -rf $(VENV) $(TTNN_VENV) $(LM_EVAL_VENV) build dist reports
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -144,10 +144,12 @@ def test_a_call_that_runs_alone_gets_whole_steps(open_llm):
     assert steps.rows[:9] == [128] * 9
 
 
-def test_requests_of_one_modest_width_are_served_in_order_without_preemption(open_llm):
+@pytest.mark.parametrize("width", [{"n": 4}, {"beam_width": 4}, {"beam_width": 16}], ids=str)
+def test_a_queue_of_requests_of_one_width_is_served_without_preemption(open_llm, width):
     steps = Steps(open_llm())
-    for index in range(24):
-        steps.submit(index, random_tokens(5, index), sampled(10 + index, n=4), during=1)
+    for index in range(16):
+        params = SamplingParams(max_tokens=4 + index, ignore_eos=True, **width)
+        steps.submit(index, random_tokens(5, index), params, during=1)
     steps.run()
     assert steps.llm.stats().preemptions == 0
 
@@ -178,3 +180,12 @@ def test_short_requests_pass_one_that_waits_for_pages_but_not_for_ever(open_llm)
     steps.run()
     assert steps.tokens_at[3][0] == 4
     assert steps.tokens_at["large"][0] <= steps.tokens_at["first"][-1] + 6 + 1
+
+
+def test_narrow_beam_searches_do_not_starve_a_wide_one(open_llm):
+    steps = Steps(open_llm(max_num_seqs=8))
+    for step in range(1, 60, 2):
+        steps.submit(step, [step], SamplingParams(beam_width=2, max_tokens=6, ignore_eos=True), during=step)
+    steps.submit("wide", SHORT, SamplingParams(beam_width=8, max_tokens=3, ignore_eos=True), during=2)
+    steps.run()
+    assert steps.tokens_at["wide"][0] < min(steps.tokens_at[31])

@@ -22,7 +22,9 @@ HUGE = {"description": "x" * 140_000}
 
 
 def schema(definition):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition, "strict": True}}
+    }
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import attrs
 
@@ -40,11 +39,9 @@ from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batc
 from tokenplane_engine.request import Request, RequestHandle, Stream
 from tokenplane_engine.scheduling.groups import Group
 from tokenplane_engine.settings import Settings
+from tokenplane_engine.text.chat import ChatTemplate
 from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.worker import Worker
-
-if TYPE_CHECKING:
-    from tokenplane_engine.text.chat import ChatTemplate
 
 Prompts = PromptLike | Sequence[PromptLike]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -163,18 +160,18 @@ class LLM:
             return outcome
 
         entries: list[Request | TokenplaneError] = []
-        width = 0
+        accepted: list[SamplingParams | None] = []
         read_once = functools.cache(self._intake.adapters.read)  # An adapter may be saved again meanwhile.
         for index, (prompt, its_params, its_lora) in enumerate(given):
             try:
                 adapter = read_once(os.fspath(its_lora)) if isinstance(its_lora, str | os.PathLike) else its_lora
                 entries.append(self._intake.request(prompt, its_params, adapter, streamed=False))
-                width += _width(its_params)
+                accepted.append(its_params)
             except TokenplaneError as error:
                 entries.append(settle(index, error))
         requests = [entry for entry in entries if isinstance(entry, Request)]
         try:
-            self._worker.submit(requests, Group(width))
+            self._worker.submit(requests, _group_for(accepted))
             return [settle(i, entry.wait()) if isinstance(entry, Request) else entry for i, entry in enumerate(entries)]
         except BaseException:
             self._worker.cancel(requests)
@@ -280,17 +277,11 @@ class Internals:
         self.tokenizer = tokenizer
         self.engine = engine
         self.adapters = adapters
-        self._folder = folder
+        self.chat_template = ChatTemplate(folder, tokenizer)
 
     @staticmethod
     def of(llm: LLM) -> Internals:
         return llm._internals
-
-    @cached_property
-    def chat_template(self) -> ChatTemplate:
-        from tokenplane_engine.text.chat import ChatTemplate  # Jinja is only imported for a chat.
-
-        return ChatTemplate(self._folder, self.tokenizer)
 
 
 def submit_together(
@@ -307,13 +298,14 @@ def submit_together(
     requests = [llm._intake.request(prompt, params, lora, streamed=True, notify=notify) for prompt in prompts]
     for request in requests:
         request.pieces.is_read = keep_pieces
-    llm._worker.submit(requests, group or Group(len(requests) * _width(params)))
+    llm._worker.submit(requests, group or _group_for([params] * len(requests)))
     return [RequestHandle(request, llm._cancel) for request in requests]
 
 
-def _width(params: SamplingParams | None) -> int:
-    """How many sequences a request could run at once."""
-    return max([params.n, *beam_widths(params)]) if params else 1
+def _group_for(params: Sequence[SamplingParams | None]) -> Group:
+    """Return the group of one call, from the settings of each of its prompts."""
+    widths = [max([one.n, *beam_widths(one)]) if one else 1 for one in params]
+    return Group(sum(widths), has_beams=any(beam_widths(one) for one in params if one))
 
 
 def _one_each(given: Any, prompts: int, what: str) -> Sequence[Any]:

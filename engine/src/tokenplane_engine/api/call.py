@@ -134,7 +134,7 @@ class Call:
         if index not in self._choices:
             self._choices[index] = self._job.choice(prompt, self._handles[prompt])
         for delta in self._choices[index].deltas(piece):
-            chunk = self._envelope(self._job.names.chunk, iter([{"index": index} | delta]))
+            chunk = self._envelope(self._job.names.chunk, [{"index": index} | delta])
             yield chunk | {"usage": None} if self._with_usage else chunk
 
     def results(self) -> list[RequestOutput]:

@@ -20,9 +20,10 @@ class Group:
     Within a group they are first come, first served. Only the engine's thread changes it.
     """
 
-    def __init__(self, width: int = 1) -> None:
+    def __init__(self, width: int = 1, *, has_beams: bool = False) -> None:
         self.width = width
         """How many sequences it could run at once."""
+        self.has_beams = has_beams
         self.running = 0
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.has_started = False

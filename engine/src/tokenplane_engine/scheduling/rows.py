@@ -21,13 +21,6 @@ class RowSharing:
         self._oldest_goes_first = False
         self._last_step_had_prefill = False
 
-    def has_room(self, remaining: list[int]) -> bool:
-        """Whether a step would have rows for one more sequence, beside those with so many tokens to compute."""
-        if self._limits.prefill_fits is None:
-            return sum(remaining) < self._limits.max_rows
-        prefills = sum(count > 1 for count in remaining)
-        return self._limits.prefill_fits(prefills + 1, 1)
-
     def plan(self, running: list[Sequence]) -> list[Chunk]:
         """Return the chunks of the next step. `running` is in the order of admission."""
         decodes: list[Sequence] = []

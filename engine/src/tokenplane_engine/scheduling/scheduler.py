@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections import defaultdict
 from collections.abc import Collection
 
 from tokenplane_engine.adapters.holding import Adapters
@@ -53,7 +51,7 @@ class Scheduler:
         self._adapters = adapters
         self._recomputed_pages = self._pages_for(recomputed_tokens)
         self._rows = RowSharing(limits)
-        self._slots = SlotSharing(limits.max_sequences)
+        self._slots = SlotSharing(limits)
         self._admissions = 0
         self._not_yet_run: dict[Sequence, None] = {}
 
@@ -142,47 +140,23 @@ class Scheduler:
                 sequence.pages += page
 
     def _admit(self, *, pool_is_short: bool) -> None:
-        """Start waiting sequences, one at a time from the group that ranks first."""
-        groups = self.waiting.front()
-        most_held = max(group.running for group in groups)
-        remaining: defaultdict[Group, list[int]] = defaultdict(list)
-        for sequence in self.running:
-            remaining[sequence.group].append(sequence.remaining)
-
-        def may_preempt(group: Group) -> bool:
-            only_beams_wait = group.running > 0 and not any(remaining[group])
-            return only_beams_wait or self._slots.may_take(group, most_held)
-
-        def is_open() -> bool:
-            return len(self.running) < self._limits.max_sequences and not pool_is_short
-
-        was_open = is_open()
-        queue = [
-            (self._slots.rank(group, most_held), arrival, group)
-            for arrival, group in enumerate(groups)
-            if group.waiting and (was_open or may_preempt(group))
-        ]
-        heapq.heapify(queue)
-        shortest_refused, adapters_are_full = math.inf, False
-        while queue:
-            _, arrival, group = heapq.heappop(queue)
-            if not (is_open() or may_preempt(group)) or not self._rows.has_room(remaining[group]):
-                continue
+        """Start waiting sequences, in turn. Those that do not fit are passed, within limits."""
+        longest_passer, adapters_are_full = math.inf, False
+        for group in self._slots.turns(self.waiting.front(), self.running, pool_is_short=pool_is_short):
             sequence = next(iter(group.waiting))
-            if len(sequence.tokens) >= shortest_refused or (sequence.adapter and adapters_are_full):
+            if len(sequence.tokens) > longest_passer or (sequence.adapter and adapters_are_full):
                 continue
-            self.last_tried = sequence
-            shared = self._cached_prefix(sequence)
-            if (victims := self._room_for(sequence, shared)) is None:
-                shortest_refused = len(sequence.tokens)
-            elif not self._take_adapter(sequence):
-                adapters_are_full = True
-            else:
-                self._start(sequence, shared, victims)
-                remaining[group].append(sequence.remaining)
-                if group.waiting:
-                    heapq.heappush(queue, (self._slots.rank(group, most_held), arrival, group))
-                continue
+            if not self._slots.crowds_beams(group, self.running):
+                self.last_tried = sequence
+                shared = self._cached_prefix(sequence)
+                if (victims := self._room_for(sequence, shared)) is None:
+                    # Only a much shorter one may pass. Others would fill the pool, and soon be preempted.
+                    longest_passer = len(sequence.tokens) // 4
+                elif self._take_adapter(sequence):
+                    self._start(sequence, shared, victims)
+                    continue
+                else:
+                    adapters_are_full = True
             if not self._may_be_passed(group):
                 break
 

@@ -1,9 +1,11 @@
 """Shares the slots for running sequences between groups: who is admitted next, and who makes room."""
 
-from collections import Counter
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tokenplane_engine.scheduling.groups import Group
+from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.sequence import Sequence
 
 
@@ -13,17 +15,47 @@ class SlotSharing:
     Groups of one modest width stay first come, first served, since splitting them would only repeat their prefill.
     """
 
-    def __init__(self, max_sequences: int) -> None:
-        self._modest_width = max_sequences // 4
+    def __init__(self, limits: StepLimits) -> None:
+        self._limits = limits
+        self._modest_width = limits.max_sequences // 4
 
-    def may_take(self, group: Group, held: int) -> bool:
-        """Whether `group` may take a slot from a group that holds so many."""
-        return held > group.running + 1 and held > min(group.width, self._modest_width)
+    def turns(self, groups: list[Group], running: list[Sequence], *, pool_is_short: bool) -> Iterator[Group]:
+        """Yield each group that may try to start a sequence. One that then does gets another turn later."""
+        most_held = max(group.running for group in groups)
+        remaining: defaultdict[Group, list[int]] = defaultdict(list)
+        for sequence in running:
+            remaining[sequence.group].append(sequence.remaining)
 
-    def rank(self, group: Group, most_held: int) -> tuple[bool, int]:
-        """The order of admission, lowest first. A new group waits for those that have started, unless it may take."""
-        waits_its_turn = not (group.has_started or self.may_take(group, most_held))
-        return waits_its_turn, group.running
+        def may_try(group: Group) -> bool:
+            has_free_slot = len(running) < self._limits.max_sequences and not pool_is_short
+            only_beams_wait = group.running > 0 and not any(remaining[group])
+            return bool(group.waiting) and (has_free_slot or only_beams_wait or self._may_take(group, most_held))
+
+        def rank(group: Group) -> tuple[bool, int]:
+            # A new group goes after those that have started, unless it may take a slot. Then fewest slots go first.
+            goes_last = not (group.has_started or self._may_take(group, most_held))
+            return goes_last, group.running
+
+        queue = [(rank(group), arrival, group) for arrival, group in enumerate(groups) if may_try(group)]
+        heapq.heapify(queue)
+        while queue:
+            _, arrival, group = heapq.heappop(queue)
+            if may_try(group) and self._step_has_room(remaining[group]):
+                first = next(iter(group.waiting))
+                yield group
+                if first not in group.waiting:
+                    remaining[group].append(first.remaining)
+                    heapq.heappush(queue, (rank(group), arrival, group))
+
+    def crowds_beams(self, group: Group, running: list[Sequence]) -> bool:
+        """Whether a new beam search should wait for narrower or equal ones, which already want all the slots.
+
+        A search that has fewer slots than beams computes some of them again at every token.
+        """
+        if group.has_started or not group.has_beams:
+            return False
+        widths = [other.width for other in {sequence.group for sequence in running} if other.has_beams]
+        return bool(widths) and max(widths) <= group.width and sum(widths) + group.width > self._limits.max_sequences
 
     def victims(self, group: Group, running: list[Sequence]) -> Iterator[Sequence]:
         """Yield the sequences that would make room for one more of `group`'s, each once the last was not enough."""
@@ -31,7 +63,7 @@ class SlotSharing:
         held = Counter(sequence.group for sequence in running)
         while others:
             victim = max(reversed(others), key=lambda sequence: held[sequence.group])
-            if not self.may_take(group, held[victim.group]):
+            if not self._may_take(group, held[victim.group]):
                 break
             others.remove(victim)
             held[victim.group] -= 1
@@ -40,6 +72,17 @@ class SlotSharing:
         own = [sequence for sequence in running if sequence.group is group]
         if not any(sequence.remaining for sequence in own):
             yield from reversed(own)
+
+    def _may_take(self, group: Group, held: int) -> bool:
+        """Whether `group` may take a slot from a group that holds so many."""
+        return held > group.running + 1 and held > min(group.width, self._modest_width)
+
+    def _step_has_room(self, remaining: list[int]) -> bool:
+        """Whether a step would have rows for one more sequence, beside those with so many tokens to compute."""
+        if self._limits.prefill_fits is None:
+            return sum(remaining) < self._limits.max_rows
+        prefills = sum(count > 1 for count in remaining)
+        return self._limits.prefill_fits(prefills + 1, 1)
 
 
 def first_to_preempt(running: list[Sequence]) -> Sequence:

@@ -43,7 +43,7 @@ def json_text(value: Any) -> Iterator[str]:
             yield f"{',' if index else '{'}{_encode(key)}:"
             yield from json_text(item)
         yield "}"
-    elif isinstance(value, Iterator):
+    elif isinstance(value, Iterator) or (isinstance(value, list) and len(value) == 1):  # A chunk has one choice.
         yield "["
         for index, item in enumerate(value):
             yield "," if index else ""
