@@ -59,12 +59,12 @@ def test_replicas_keep_an_adapter_that_is_saved_again_and_a_new_one_refuses_it(s
     run_job(attrs.evolve(config(model), adapters={"tuned": str(adapter)}), source, tmp_path / "alone.jsonl")
     expected = answers(tmp_path / "alone.jsonl")
     options = ["--backend", "cpu", "--max-num-seqs", 4, "--replicas", 2, "--lora", f"tuned={adapter}"]
-    scene.hold(0)
+    scene.hold(2)  # Past the step with which an engine tries its adapter.
     job = scene.tokenplane("batch", model, source, target, *options)
     scene.wait(job, lambda: len(scene.pids("held")) == 2)
     save_adapter(adapter, seed=2)
     scene.hold(100)
-    scene.wait(job, lambda: len(answers(target)) > 20)
+    scene.wait(job, lambda: target.stat().st_size)
     os.kill(scene.pids("held")[0], signal.SIGKILL)
     scene.release()
     code, said = scene.finish(job)
