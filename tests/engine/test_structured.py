@@ -12,6 +12,7 @@ from tests.server.folders import EOS, VOCAB, make_sentencepiece_tokenizer, make_
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.cli.app import build_app
+from tokenplane_engine.decoding import grammar as grammar_module
 from tokenplane_engine.llm import Internals
 
 WORDS = ["cat", "car", "cart", "dog", "do", "é"]
@@ -163,6 +164,10 @@ def test_a_special_token_is_in_the_text_only_if_it_is_shown(llm):
         ({"json_schema": chain(2000, 1)}, "too many references"),
         ({"json_schema": chain(21, 100)}, "too many references"),
         ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1,000 properties"),
+        ({"json_schema": {"patternProperties": dict.fromkeys(map(str, range(33)), True)}}, "32 patternProperties"),
+        ({"json_schema": {"anyOf": [{"items": {"$ref": "#"}}] * 202}}, "over 200 alternatives"),
+        ({"json_schema": {"type": "integer", "multipleOf": 999999937, "minimum": 1}}, "fuel exhausted"),
+        ({"json_schema": {"allOf": [{"anyOf": [{"items": {"$ref": "#"}}] * 15}] * 2}}, "over 200 alternatives"),
         ({"json_schema": {"enum": []}}, "Unsatisfiable"),
         ({"json_schema": {"const": "x" * 200_000}}, "at most 131,072 characters"),
         ({"json_schema": {"const": float("nan")}}, "json_schema has NaN at const"),
@@ -178,6 +183,14 @@ def test_what_cannot_be_enforced_is_refused_before_any_work(llm, params, cause):
     with pytest.raises(InvalidInputError, match=cause):
         outputs(llm, **params)
     assert llm.stats().steps == before
+
+
+def test_a_mask_that_takes_too_long_fails_its_own_request_only(llm, monkeypatch):
+    monkeypatch.setattr(grammar_module, "MAX_MASK_SECONDS", -1)
+    params = [SamplingParams(grammar=GRAMMAR), SamplingParams(max_tokens=3, ignore_eos=True)]
+    slow, other = llm.generate([PROMPT, PROMPT], params, return_errors=True)
+    assert "simplify the schema or the grammar" in str(slow)
+    assert len(other.outputs[0].token_ids) == 3
 
 
 def test_a_model_with_no_tokenizer_refuses_a_schema(tmp_path):

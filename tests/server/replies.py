@@ -10,6 +10,7 @@ SIGNS = {
     "hermes": "<tool_call> </think>",
     "xml": "<tool_call> <function= <parameter= </think>",
     "nemotron-2": "<TOOLCALL> </think>",
+    "apriel": "<tool_calls>[",
     "mistral": "[TOOL_CALLS]",
     "mistral-3": "[TOOL_CALLS] [ARGS] [THINK]",
     "llama": '<|start_header_id|> "parameters"',

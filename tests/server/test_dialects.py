@@ -74,6 +74,7 @@ CALLS = {
     "hermes": (f"<tool_call>\n{A}\n</tool_call>", f"<tool_call>\n{A}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>"),
     "xml": (xml("f", text="a<b\n"), xml("f", text="") + "\n" + xml("g")),
     "nemotron-2": (f"<TOOLCALL>[{A}]</TOOLCALL>", f"<TOOLCALL>[{A}, {G}]</TOOLCALL>"),
+    "apriel": (f"<tool_calls>[{A}]</tool_calls>", f"<tool_calls>[{A}, {G}]</tool_calls>"),
     "mistral": (f"[TOOL_CALLS][{A}]", f"[TOOL_CALLS] [{A}, {G}]"),
     "mistral-3": ('[TOOL_CALLS]f[ARGS]{"text": "a"}', '[TOOL_CALLS]f[ARGS]{"text": "a"}[TOOL_CALLS]g[ARGS]{}'),
     "llama": (A.replace("arguments", "parameters"), None),
@@ -86,7 +87,9 @@ CALLS = {
 def test_strict_tools_bind_calls_and_leave_text_free(tmp_path, family, markers):
     (one, two), lead = CALLS[family], "" if family == "llama" else "So <b>: "
     bad = one.replace("text", "txet")
-    thought = {"mistral": "", "llama": "", "mistral-3": "[THINK]a < b[/THINK]"}.get(family, "<think>a < b</think>\n\n")
+    thought = "<think>a < b</think>\n\n" if "</think>" in SIGNS[family] else ""
+    if family == "mistral-3":
+        thought = "[THINK]a < b[/THINK]"
     parameters = {"properties": {"text": {"type": "string"}}, "required": ["text"], "additionalProperties": False}
     tools = [tool("f", parameters), tool("g", None)]
     answer = {

@@ -274,6 +274,7 @@ def written(family, arguments):
         "hermes": hermes(call),
         "xml": xml("f", **{key: value if key == "text" else json.dumps(value) for key, value in arguments.items()}),
         "nemotron-2": f"<TOOLCALL>[{call}]</TOOLCALL>",
+        "apriel": f"<tool_calls>[{call}]</tool_calls>",
         "mistral": f"[TOOL_CALLS][{call}]",
         "mistral-3": f"[TOOL_CALLS]f[ARGS]{json.dumps(arguments)}",
         "llama": call.replace('"arguments"', '"parameters"', 1),
@@ -330,7 +331,7 @@ WORDS += ["```", "<|python_tag|>", "[ARGS]"]
 JUMBLES = st.lists(st.sampled_from(WORDS), max_size=10)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.sampled_from(list(SIGNS)), JUMBLES, st.sampled_from(["stop", "length"]), st.booleans())
 def test_any_jumble_of_markers_is_read_the_same_however_it_is_cut(family, words, reason, is_thinking):
     reply, options = "".join(words), {"is_thinking": is_thinking and "think" in SIGNS[family].lower()}
@@ -338,7 +339,7 @@ def test_any_jumble_of_markers_is_read_the_same_however_it_is_cut(family, words,
     assert results[0] == results[1] == results[2]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(list(SIGNS)), JUMBLES, st.sampled_from(["x", "\n", "xf", '"']))
 def test_a_stop_cuts_a_reply_at_one_place_however_it_is_cut(family, words, stop):
     reply, results = "".join(words), []

@@ -8,8 +8,11 @@ from tokenplane_engine.api.xml_calls import XmlCalls
 _THINKING = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 # The first whose signs are all in the template is taken.
 _FORMATS: list[tuple[tuple[str, ...], ToolFormat | None]] = [
-    (("<arg_key",), None),  # GLM's calls have Hermes's markers around arguments that we cannot read.
+    # These have Hermes's markers around arguments in formats that we cannot read.
+    (("<arg_key",), None),
+    (("<invoke name=",), None),
     (("<tool_call>", "<function=", "<parameter="), XmlCalls()),
+    (("<tool_calls>[",), JsonCalls(opener="<tool_calls>", closer="</tool_calls>", listed=True)),
     (("<tool_call>",), JsonCalls(opener="<tool_call>", closer="</tool_call>", padding="\n")),
     (("<TOOLCALL>",), JsonCalls(opener="<TOOLCALL>", closer="</TOOLCALL>", listed=True)),
     (("[TOOL_CALLS]", "[ARGS]"), NamedCalls()),

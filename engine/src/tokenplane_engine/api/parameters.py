@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
-Schema = Mapping[str, Any]
+from tokenplane_engine.decoding.schemas import Schema, as_list, as_mapping, resolve
 
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
@@ -37,13 +36,13 @@ class Parameters:
         """The schema of each declared parameter."""
         found: dict[str, list[Any]] = {}
         for part in self._parts(self.schema):
-            for key, own in _as_dict(part.get("properties")).items():
+            for key, own in as_mapping(part.get("properties")).items():
                 found.setdefault(key, []).append(own)
         return {key: owns[0] if len(owns) == 1 else {"anyOf": owns} for key, owns in found.items()}
 
     @property
     def required(self) -> set[str]:
-        lists = [_as_list(part.get("required")) for part in self._parts(self.schema, ["allOf"])]
+        lists = [as_list(part.get("required")) for part in self._parts(self.schema, ["allOf"])]
         return {key for keys in lists for key in keys if isinstance(key, str)}
 
     def describe(self, key: str) -> Parameter:
@@ -56,7 +55,7 @@ class Parameters:
         return self._described[declared]
 
     def _undeclared(self) -> Schema:
-        patterned = _as_dict(self.schema.get("patternProperties")).values()
+        patterned = as_mapping(self.schema.get("patternProperties")).values()
         return {"anyOf": [*patterned, self.schema.get("additionalProperties")]}
 
     def _parts(self, schema: Any, unions: Sequence[str] = _UNIONS) -> Iterator[Schema]:
@@ -67,23 +66,13 @@ class Parameters:
             if isinstance(part, Mapping) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
-                pending += [other for union in unions for other in reversed(_as_list(part.get(union)))]
-                pending.append(self._target(part.get("$ref")))
-
-    def _target(self, reference: Any) -> Any:
-        if not (isinstance(reference, str) and reference.startswith("#")):
-            return None
-        target: Any = self.schema
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = _as_dict(target).get(step.replace("~1", "/").replace("~0", "~"))
-        return target
+                pending += [other for union in unions for other in reversed(as_list(part.get(union)))]
+                pending.append(resolve(self.schema, part.get("$ref")))
 
 
 def listed_values(part: Schema) -> list[Any]:
     """The values of `const` or `enum`."""
-    return [part["const"]] if "const" in part else _as_list(part.get("enum"))
+    return [part["const"]] if "const" in part else as_list(part.get("enum"))
 
 
 def named_types(part: Schema) -> list[Any]:
@@ -103,7 +92,7 @@ def _text_forms(parts: list[Schema]) -> list[Schema] | None:
     forms = []
     for part in parts:
         keywords = part.keys() - _ANNOTATIONS
-        if keywords in ({"$ref"}, {"anyOf"}) or (keywords == {"allOf"} and len(_as_list(part["allOf"])) == 1):
+        if keywords in ({"$ref"}, {"anyOf"}) or (keywords == {"allOf"} and len(as_list(part["allOf"])) == 1):
             continue
         if not _is_text_form(part, keywords):
             return None
@@ -122,11 +111,3 @@ def _is_text_form(part: Schema, keywords: set[str]) -> bool:
     lengths = [part[keyword] for keyword in ("minLength", "maxLength") if keyword in part]
     are_counts = all(type(length) is int and length >= 0 for length in lengths)
     return bool(named_types(part)) and keywords <= _TEXT_KEYWORDS and are_counts and lengths == sorted(lengths)
-
-
-def _as_dict(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -8,7 +8,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from tokenplane_engine.api.errors import ApiError
-from tokenplane_engine.decoding.grammar import best_effort
+from tokenplane_engine.decoding.schemas import best_effort
 from tokenplane_engine.params import MAX_STOP_LENGTH, MAX_STOPS, SamplingParams, find_non_finite, schema_fault
 
 MAX_CHOICES = 128

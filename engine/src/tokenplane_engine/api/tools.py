@@ -10,7 +10,7 @@ from tokenplane_engine.api.lark import Lark
 from tokenplane_engine.api.parameters import Parameters
 from tokenplane_engine.api.schema import ChatBody, CustomTool, Function, Tool, ToolChoice, check_schema
 from tokenplane_engine.api.tool_formats import Functions, ToolFormat
-from tokenplane_engine.decoding.grammar import best_effort
+from tokenplane_engine.decoding.schemas import best_effort
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 CUSTOM_INPUT = "input"

@@ -2,9 +2,10 @@
 
 from tokenplane import checks
 from tokenplane_engine.api.lark import Lark, quote
-from tokenplane_engine.api.parameters import Parameters, Schema, listed_values, named_types
+from tokenplane_engine.api.parameters import Parameters, listed_values, named_types
 from tokenplane_engine.api.tool_formats import Functions
-from tokenplane_engine.decoding.grammar import check_complexity, json_rule
+from tokenplane_engine.decoding.grammar import json_rule
+from tokenplane_engine.decoding.schemas import Schema, check_complexity
 from tokenplane_engine.params import MAX_GRAMMAR_LENGTH
 
 VALUE_END = "\n</parameter>\n"

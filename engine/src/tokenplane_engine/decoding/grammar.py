@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import threading
+import time
 from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError
+from tokenplane_engine.decoding.schemas import MAX_PROPERTIES, check_complexity
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -20,52 +22,20 @@ if TYPE_CHECKING:
 
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """A model that may write any white space can write it for ever."""
-MAX_PROPERTIES = 1000
-"""Of one object. Compiling takes time in their square."""
-MAX_REFERENCE_DEPTH = 2000
+MAX_MASK_SECONDS = 1.0
+"""Of processor time. Masks are made on the engine's thread, where every request waits for them."""
+_LIMITS: dict[str, Any] = {
+    "initial_lexer_fuel": 1_000_000,
+    "max_grammar_size": 500_000,
+    "max_lexer_states": 250_000,
+    "max_items_in_row": 8 * MAX_PROPERTIES,
+    "step_lexer_fuel": 200_000,
+    "step_max_items": 50_000,
+}
+"""llguidance's own counts of work: the first three for a grammar, and the others for each mask."""
 _STACK_BYTES = 64 << 20
 """llguidance follows references by recursion, at about 5 kB a level, and a stack that overflows ends the process."""
-_HARD_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
-"""Look-around, back-references and word boundaries, which llguidance's regular expressions lack."""
 _stack_lock = threading.Lock()
-
-
-def check_complexity(schema: Mapping[str, Any]) -> None:
-    """A path through the schema follows each reference at most once, so the sum of their depths bounds its length."""
-    depths: dict[str, int] = {}
-    pending: list[tuple[Any, int]] = [(schema, 1)]
-    while pending:
-        value, depth = pending.pop()
-        if isinstance(value, list | tuple):
-            pending += ((item, depth) for item in value)
-        elif isinstance(value, Mapping):
-            pending += ((item, depth + 1) for item in value.values())
-            if isinstance(target := value.get("$ref"), str):
-                depths[target] = max(depth, depths.get(target, 0))
-            if isinstance(named := value.get("properties"), Mapping) and len(named) > MAX_PROPERTIES:
-                raise InvalidInputError(f"the JSON schema has an object of over {MAX_PROPERTIES:,} properties")
-    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
-        raise InvalidInputError(
-            f"the JSON schema has too many references: their depths add up to over {MAX_REFERENCE_DEPTH:,}"
-        )
-
-
-def best_effort(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a schema in which the keywords that cannot be enforced are passed over, and not refused."""
-    own = schema.get("x-guidance")
-    options = {"lenient": True, "coerce_one_of": True} | (own if isinstance(own, dict) else {})
-    return {**_without_hard_patterns(schema), "x-guidance": options}
-
-
-def _without_hard_patterns(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_hard_patterns(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    kept = {key: item if key in ("const", "enum") else _without_hard_patterns(item) for key, item in value.items()}
-    if isinstance(kept.get("pattern"), str) and _HARD_PATTERN.search(kept["pattern"]):
-        del kept["pattern"]
-    return kept
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -89,6 +59,7 @@ class Constraint:
     def mask(self, logits: Array, output: list[int]) -> None:
         """Rule out, in place, each token that cannot follow `output`."""
         matcher, shared = self._matcher, len(self._consumed)
+        started = time.thread_time()
         if output[:shared] != self._consumed:
             pairs = enumerate(zip(output, self._consumed, strict=False))
             shared = next((at for at, (new, old) in pairs if new != old), len(output))
@@ -99,6 +70,11 @@ class Constraint:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise InvalidInputError(f"the structured output cannot go on: {_cause(matcher)}")
+        if time.thread_time() - started > MAX_MASK_SECONDS:
+            raise InvalidInputError(
+                f"the structured output cannot go on: one token took over {MAX_MASK_SECONDS:g} s, so simplify the "
+                "schema or the grammar"
+            )
         np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool), -np.inf)
         if logits.max() == -np.inf:
             raise InvalidInputError("the structured output cannot go on: the model has no token that may come next")
@@ -137,7 +113,7 @@ class Grammars:
     def _compile(self, grammar: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(max_items_in_row=8 * MAX_PROPERTIES, verbose_errors=False)
+        limits = LLParserLimits(**_LIMITS, verbose_errors=False)
         matcher = LLMatcher(self._load(), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # Much of the work is put off until here, and so are some errors.
