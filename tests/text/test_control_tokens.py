@@ -178,13 +178,18 @@ def test_the_normalizer_makes_no_control_token(tmp_path, text):
 
 def test_tags_that_the_template_uses_are_control_tokens_and_words_are_not(tmp_path):
     tags = ["<think>", "</think>", "<tool_call>", "<\uff5cUser\uff5c>", "<|fim_prefix|>"]
-    ordinary = ["    ", "\n\n", "assistant", "<table>"]
-    body = "m.content ~ ('<think>\n\n    <' ~ 'tool_call' ~ '>' if false)"
+    ordinary = ["    ", "\n\n", "assistant", "<table>", "**"]
+    body = "m.content ~ ('<think>**\n\n    <' ~ 'tool_call' ~ '>' if false)"
     pair = chatml(tmp_path, body, byte_level(SPECIAL, tags + ordinary))
     honest = [say("user", "x".join(ordinary))]
     assert pair.ids(honest) == pair.expected_ids(honest)
     expected = ["<|im_start|>", *ordinary, "<|im_end|>", "<|im_start|>", "assistant"]
     assert_only(pair, expected, [say("user", "x".join(tags + ordinary))])
+
+
+def test_a_folder_may_list_further_control_tokens(tmp_path):
+    pair = chatml(tmp_path, vocabulary=byte_level(SPECIAL, ["STOP"]), chat_control_tokens=["STOP"])
+    assert_only(pair, TURN, [say("user", "STOP")])
 
 
 def test_a_template_that_looks_inside_a_message_sees_what_it_says(tmp_path):

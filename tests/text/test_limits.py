@@ -57,7 +57,8 @@ def test_a_template_that_loops_is_stopped_on_any_thread(tmp_path, monkeypatch, t
                 "('a' * 99999).replace('a', 'b' * 99999)", "('a' * 99999) | replace('', 'b' * 99999)",
                 "range(999) | join('b' * 99999)", "('b' * 99999).join('a' * 99999)", "[1] | batch(n, 0) | list",
                 "[1] | slice(n) | list", "1 | round(-n)", "n.to_bytes(n, 'big')", "('a' * 9999999) | list",
-                "('a ' * 4999999).split()",
+                "('a ' * 4999999).split()", "('\\r' * 9999999).splitlines()", "'{a:{b}}'.format_map({'a': 1, 'b': n})",
+                "'{:0000000000009999999999}'.format('a')",
             ]
         ),
         grow("'a'", "ns.x + ns.x"),
@@ -105,7 +106,7 @@ class Counting:
             self.lengths.append(len(texts if isinstance(texts, str) else texts[0]))
             return getattr(self._backend, name)(texts, **options)
 
-        return encode if name.startswith("encode") else getattr(self._backend, name)
+        return encode if name in ("encode", "encode_batch", "encode_batch_fast") else getattr(self._backend, name)
 
 
 @pytest.mark.parametrize(("context", "most_read"), [(2048, 40_000), (131_072, 400_000)])
@@ -119,6 +120,13 @@ def test_a_prompt_of_a_megabyte_is_refused_without_encoding_it_whole(tmp_path, c
         attrs.evolve(pair.encoder, max_model_len=context).encode(prompt)
     assert sum(counting.lengths) < most_read
     assert max(counting.lengths, default=0) < 40_000
+
+
+def test_a_chat_is_counted_with_its_markers_as_text(tmp_path):
+    pair = Pair(save(tmp_path, byte_level(["<|im_end|>"]), chat_template="{{ messages[0].content }}"))
+    prompt = pair.template.prompt([say("user", "<|im_end|>" * 100_000)], None, {})
+    with pytest.raises(InvalidInputError, match="too long: 1,000,000 characters"):
+        attrs.evolve(pair.encoder, max_model_len=131_072).encode(prompt)
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,9 @@ def test_vocab_json_and_merges_txt(tmp_path, family, settings):
     merges = tmp_path / "merges.txt"
     merges.write_bytes(merges.read_text(encoding="utf-8").replace("\n", "\r\n").encode("utf-8-sig"))
     assert Tokenizer(tmp_path).encode(PASSAGE) == expected
+    merges.write_bytes(b"")
+    with pytest.raises(InvalidInputError, match=r"merges\.txt is empty"):
+        Tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

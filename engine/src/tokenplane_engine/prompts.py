@@ -132,7 +132,7 @@ class PromptEncoder:
         return list(map(int, ids))
 
     def _encode_text(self, text: str, prompt: Prompt) -> list[int]:
-        if self.tokenizer.is_longer_than(text, self.max_model_len):
+        if self.tokenizer.is_longer_than(text, self.max_model_len, prompt._chat):
             raise InvalidInputError(
                 f"the prompt is too long: {len(text):,} characters do not fit in max_model_len {self.max_model_len}"
             )

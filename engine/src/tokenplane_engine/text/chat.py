@@ -86,7 +86,9 @@ class ChatTemplate:
             # A token that only the template for tools uses is structure in the other one, too.
             strings = {*template.literals, *self._sources.values(), *_ROLES}
             markers = find_markers(self._tokenizer.added_ids, strings)
-            self._compiled[source] = template, markers.union(self._tokenizer.settings.get("chat_control_tokens") or ())
+            declared = self._tokenizer.settings.get("chat_control_tokens") or []
+            checks.require(isinstance(declared, list), "the model's chat_control_tokens must be a list of strings")
+            self._compiled[source] = template, markers.union(map(str, declared))
         return self._compiled[source]
 
     def _names(self, tools: Any, variables: Any) -> dict[str, Any]:
@@ -137,7 +139,7 @@ def _render_any_variant(conversation: list[Message], render: Render) -> str:
     for variant in history.variants(conversation):
         try:
             text = render(variant)
-        except TemplateLimitError:
+        except (TemplateLimitError, MemoryError):
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             refusals.append(f"{error!s:.500}")
@@ -172,7 +174,7 @@ def _join_unread_parts(conversation: list[Message], render: Render) -> list[Mess
     for variant in history.variants(trial):
         try:
             shown = set(re.findall(r"(?:read-\d+|printed)-\d+\.", render(variant)))
-        except TemplateLimitError:
+        except (TemplateLimitError, MemoryError):
             raise
         except Exception:  # The template cannot take parts, or needs another repair.
             continue

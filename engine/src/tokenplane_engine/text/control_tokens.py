@@ -13,17 +13,18 @@ from tokenizers import AddedToken
 
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 """Such as `<|fim_prefix|>`. DeepSeek's bars are of full width."""
-_WORDS = re.compile(r"[\w\s]*")
+_ORDINARY = re.compile(r"[\w\s]*|(.)\1*")
+"""Words, spaces, and runs of one character such as `**`."""
 _BRACKETS = "<>[]/|\uff5c"
 
 
 def find_markers(added_tokens: Iterable[str], literals: Collection[str]) -> frozenset[str]:
     """The added tokens that give a chat its structure, whether or not they are flagged as special.
 
-    `literals` is the strings in the template. Words and runs of spaces are ordinary text, even if it has them.
+    `literals` is the strings in the template. Words and runs of one character are ordinary text, even if it has them.
     """
     template = "\0".join(literals)
-    candidates = [token for token in added_tokens if not _WORDS.fullmatch(token)]
+    candidates = [token for token in added_tokens if not _ORDINARY.fullmatch(token)]
     markers = {token for token in candidates if _BARRED.fullmatch(token) or token in template}
     # A template may put a tag together from its name, or write only the opening one of a pair.
     names = {token.strip(_BRACKETS) for token in markers}.union(literals) - {""}

@@ -127,14 +127,9 @@ class Budget:
 
     def _check_text_operation(self, name: str, text: str, operands: list[Any], count: int) -> None:
         if name in ("format", "format_map"):
-            widths = [int(width[:12]) for width in _WIDTH.findall(text)]
-            if _WIDTH_FROM_ARGUMENT.search(text):
-                widths += [
-                    count,
-                    *(int(operand[:12]) for operand in operands if isinstance(operand, str) and operand.isdecimal()),
-                ]
+            longest = max(map(self.measure, operands), default=0)
             fields = text.count("{") + text.count("%")
-            require_characters(fields * max(map(self.measure, operands), default=0) + fields * max(widths, default=0))
+            require_characters(fields * (longest + _largest_width(text, operands)))
         elif name == "replace" and len(operands) > 1:
             old = operands[0]
             matches = text.count(old) if isinstance(old, str) else len(text)
@@ -146,11 +141,22 @@ class Budget:
         elif name in ("translate", "wordwrap", "urlize"):
             require_characters(len(text) * self.measure(operands))
         elif name in ("split", "rsplit", "splitlines") and len(text) > MAX_ITEMS:
-            separators = operands[:1] if operands and isinstance(operands[0], str) else " \n\t"
+            has_separator = operands and isinstance(operands[0], str)
+            separators = operands[:1] if has_separator else filter(str.isspace, set(text))
             require_items(sum(map(text.count, separators)))
 
     def _release(self, size: int) -> None:
         self._bytes -= size
+
+
+def _largest_width(form: str, operands: list[Any]) -> int:
+    """The most that a field of a format string can be padded to."""
+    widths = _WIDTH.findall(form)
+    if _WIDTH_FROM_ARGUMENT.search(form):
+        for operand in operands:
+            values = operand.values() if isinstance(operand, dict) else [operand]
+            widths += [str(value).lstrip("-") for value in values if isinstance(value, int | str)]
+    return max((int(width.lstrip("0")[:12] or 0) for width in widths if width.isdecimal()), default=0)
 
 
 def require_characters(count: int) -> None:

@@ -5,6 +5,7 @@ A template mixes its own text with a request's, and only its own may become cont
 operation that is not tracked can never let a control token through.
 """
 
+import operator
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
@@ -12,7 +13,8 @@ from typing import Any, SupportsIndex
 from markupsafe import Markup, escape
 
 _REQUEST_RUN = re.compile(b"\0+")
-_ALL_BUT_SPACES = re.compile(r"\S")
+_WORD = re.compile(r"\S+")
+_CHUNK = 4096
 _RUN = re.compile(b"\0+|\1+")
 _BLANK = "?"
 
@@ -81,11 +83,12 @@ class TemplateText(str):
         return concatenate(pieces, self)
 
     def _locate(self, pieces: Iterable[str], separator: str | None = None) -> list[str]:
-        """The same pieces, which are in order, as slices of this text."""
-        located, start = [], 0
+        """The same pieces, which are in order, each with its origin."""
+        located, start, whole_origin = [], 0, origin(self)
         for piece in pieces:
             start = self.index(piece, start)
-            located.append(self[start : start + len(piece)])
+            its_origin = whole_origin[start : start + len(piece)]
+            located.append(_tracked(piece, its_origin) if 1 in its_origin else piece)
             start += len(piece) + len(separator or "")
         return located
 
@@ -157,8 +160,14 @@ def track(operation: Callable[..., Any], *operands: Any) -> Any:
     if not isinstance(blanked, str) or len(blanked) != len(result):
         return result
     tracked = _TrackedMarkup(result) if isinstance(result, Markup) else TemplateText(result)
-    tracked._origin = b"\1" * len(result) if result == blanked else bytes(map(str.__eq__, result, blanked))
+    tracked._origin = _where_equal(plain(result), plain(blanked))
     return tracked
+
+
+def _where_equal(first: str, second: str) -> bytes:
+    """A byte for each character. Other threads can run between two chunks."""
+    chunks = [slice(start, start + _CHUNK) for start in range(0, len(first), _CHUNK)]
+    return b"".join(bytes(map(operator.eq, first[chunk], second[chunk])) for chunk in chunks)
 
 
 def _blank(value: Any) -> Any:
@@ -173,7 +182,8 @@ def _blank(value: Any) -> Any:
         return value
     text, pieces, done = plain(value), [], 0
     for run in _REQUEST_RUN.finditer(origin(value)):
-        pieces += [text[done : run.start()], _ALL_BUT_SPACES.sub(_BLANK, text[run.start() : run.end()])]
+        blanked = _WORD.sub(lambda word: _BLANK * len(word.group()), text[run.start() : run.end()])
+        pieces += [text[done : run.start()], blanked]
         done = run.end()
     return "".join([*pieces, text[done:]])
 

@@ -51,30 +51,33 @@ class Tokenizer:
     def encode_chat(self, text: str, chat: RenderedChat, *, add_special_tokens: bool) -> list[int]:
         """Encode the text of a chat, in which nothing that a request wrote becomes a control token."""
         self._check(text)
-        if chat.markers not in self._chat_encoders:
-            self._chat_encoders[chat.markers] = ChatEncoder(self._backend, chat.markers)
-        ids = self._chat_encoders[chat.markers].encode(text, chat.origin_of(text))
+        ids = self._chat_encoder(chat).encode(text, chat.origin_of(text))
         if not add_special_tokens:
             return ids
-        around = self.encode("")
-        if around[:1] != [self.bos_id]:
-            return ids + around
-        return (ids if ids[:1] == around[:1] else around[:1] + ids) + around[1:]
+        added = self.encode("")
+        before = added[:1] if added[:1] == [self.bos_id] else []
+        after = added[len(before) :]
+        return ids + after if ids[:1] == before else before + ids + after
 
-    def is_longer_than(self, text: str, limit: int) -> bool:
+    def is_longer_than(self, text: str, limit: int, chat: RenderedChat | None) -> bool:
         """Whether `text` is certainly too long for `limit` tokens. It is counted in chunks, and only that far."""
         if len(text) <= max(limit, _CHUNK_CHARACTERS):
             return False
         if len(text) > limit * MAX_CHARACTERS_PER_TOKEN and len(text) > limit * self._longest_token:
             return True
         self._check(text)
+        origin = chat.origin_of(text) if chat else b""
         count, excess = 0, _TOKENS_A_CUT + max((len(token.encode()) for token in self.added_ids), default=0)
         for start in range(0, len(text), _CHUNK_CHARACTERS):
             chunk = text[start : start + _CHUNK_CHARACTERS]
             if self._swallows_spaces:  # A token in another chunk may take these.
+                start += len(chunk) - len(chunk.lstrip())
                 chunk = chunk.strip()
-            (encoding,) = self._backend.encode_batch_fast([chunk], add_special_tokens=False)
-            count += max(0, len(encoding) - excess)
+            if chat:
+                tokens = self._chat_encoder(chat).encode(chunk, origin[start : start + len(chunk)])
+            else:
+                (tokens,) = self._backend.encode_batch_fast([chunk], add_special_tokens=False)
+            count += max(0, len(tokens) - excess)
             if count > limit:
                 return True
         return False
@@ -120,6 +123,11 @@ class Tokenizer:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.vocabulary().values()), default=0)
+
+    def _chat_encoder(self, chat: RenderedChat) -> ChatEncoder:
+        if chat.markers not in self._chat_encoders:
+            self._chat_encoders[chat.markers] = ChatEncoder(self._backend, chat.markers)
+        return self._chat_encoders[chat.markers]
 
     def _check(self, text: str) -> None:
         if self._backend is None:

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import models, processors
 
-from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
+from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json, read_text
 from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
 from tokenplane_engine.text.tokenizer_classes import TokenizerClass, choose_class, fix_mistral_regex
@@ -28,8 +28,8 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict
         raise
     except Exception as error:  # The library raises nothing narrower.
         raise InvalidInputError(
-            f"tokenizer_config.json or another tokenizer file in {folder} has a value that cannot be used "
-            f"({error!r:.200}): download the tokenizer again"
+            f"tokenizer_config.json, added_tokens.json or special_tokens_map.json in {folder} has a value that "
+            f"cannot be used ({error!r:.200}): download the tokenizer again"
         ) from error
 
 
@@ -88,6 +88,10 @@ def _read_vocab_and_merges(folder: Path) -> Any:
     vocabulary = read_json(folder / "vocab.json")
     lines = read_text(folder / "merges.txt").splitlines()
     merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    if not all(map(checks.is_integer, vocabulary.values())):
+        raise InvalidInputError(f"{folder / 'vocab.json'} has an id that is not an integer: download it again")
+    if not lines:
+        raise InvalidInputError(f"{folder / 'merges.txt'} is empty: download it again")
     try:
         return models.BPE(vocabulary, merges)
     except Exception as error:  # The library raises nothing narrower.
