@@ -88,7 +88,7 @@ def run_within(megabytes, *arguments):
     return subprocess.run(limited, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.parametrize("megabytes", [64, 140, 280, 400, 440, 520, 700])
+@pytest.mark.parametrize("megabytes", [64, 140, 280, 385, 400, 440, 520, 700])
 def test_too_little_address_space_is_one_line_or_no_obstacle(tiny, megabytes):
     done = run_within(
         megabytes, "generate", tiny, "hi", "--chat", "--max-tokens", 2, "--backend", "cpu", "--threads", 2

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.tiny_models import edit_json, greedy, save_model
 from tokenplane import InvalidInputError, OutOfMemoryError, Purpose, UnsupportedError, hookimpl
+from tokenplane_engine import SamplingParams
 from tokenplane_engine.loading.checkpoint import read_tensors
 
 FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -24,6 +25,14 @@ def test_files_saved_on_windows_give_the_same_result(open_llm, editable, encodin
         text = json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False)
         path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
     assert open_llm(editable).chat(HELLO, greedy(4)) == open_llm().chat(HELLO, greedy(4))
+
+
+def test_integers_written_with_a_point_give_the_same_result(open_llm, editable):
+    edit_json(editable / "generation_config.json", do_sample=True, top_k=5, max_new_tokens=6, eos_token_id=[3, 257])
+    expected = open_llm(editable).generate("hi", SamplingParams(seed=1))
+    for path in (editable / "config.json", editable / "generation_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert open_llm(editable).generate("hi", SamplingParams(seed=1)) == expected
 
 
 @pytest.mark.parametrize("name", [*FILES, "model.safetensors"])
@@ -89,7 +98,6 @@ def test_weights_that_change_while_they_load_are_named(open_llm, editable, chang
                 os.truncate(path, 5000)
             else:
                 os.replace(shutil.copy(path, editable / "new"), path)
-                os.utime(path, ns=(0, 0))
 
     with pytest.raises(InvalidInputError, match=r"model\.safetensors was truncated or changed"):
         open_llm(editable, quantization=quantization, extensions=[Meddler()])

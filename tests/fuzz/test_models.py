@@ -21,7 +21,10 @@ MODEL_KEYS = [
     "rope_scaling", "rope_theta", "text_config", "vision_config", "quantization_config", "reduced_vocab_size",
     "num_experts", "sliding_window", "layer_types", "partial_rotary_factor", "tokenplane_engine",
 ]  # fmt: skip
-SAMPLING_KEYS = ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_beams"]
+SAMPLING_KEYS = [
+    "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_beams",
+    "max_length", "max_new_tokens", "length_penalty",
+]  # fmt: skip
 
 
 def talk(folder, **settings):
@@ -69,6 +72,13 @@ def test_a_drafter(method, name, count, tmp_path):
     drafter = {"medusa": toy.Medusa(), "eagle3": toy.Eagle3(embedding), "redrafter": toy.ReDrafter(embedding)}[method]
     speculative = {"method": method, "model": toy.save(drafter, tmp_path, drafter.config), "adaptive": False}
     keys = ["hidden_size", "vocab_size", "max_position_embeddings", "rope_theta", "head_dim", "target_hidden_size"]
+    keys += [
+        "eagle_aux_hidden_state_layer_ids",
+        "eagle_config",
+        "transformer_layer_config",
+        "logit_scale",
+        "layer_types",
+    ]
     assert fuzz(tmp_path / name, lambda: talk(model, speculative=speculative), count // 2, more_keys=keys)["refused"]
 
 

@@ -47,7 +47,7 @@ def assert_same_weights(imported, source, dtype=np.float32):
     assert sorted(found) == sorted(wanted)
     for name, tensor in wanted.items():
         np.testing.assert_array_equal(
-            found[name].read().astype(np.float32), tensor.read().astype(dtype).astype(np.float32), name
+            found[name].load().astype(np.float32), tensor.load().astype(dtype).astype(np.float32), name
         )
 
 

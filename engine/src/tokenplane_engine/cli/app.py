@@ -23,8 +23,8 @@ _MODULES = {
     "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build", "inspect": "build",
     "backends": "backends", "bench": "bench",
 }  # fmt: skip
-_LEAST_ADDRESS_SPACE = 256 << 20
-"""Enough to load NumPy and the other libraries, some of which end the process if they cannot."""
+_LEAST_ADDRESS_SPACE = 384 << 20
+"""Enough to load NumPy, the other libraries and a tokenizer, some of which end the process if they cannot."""
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger("tokenplane")

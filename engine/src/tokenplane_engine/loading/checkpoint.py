@@ -5,7 +5,6 @@ No file is mapped, here or through the safetensors library: a mapped file that i
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.loading.stamps import Stamp, stamp
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -38,8 +38,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     code: str
     """The file's name for the dtype."""
-    file_version: tuple[int, ...] | None = None
-    """That of the file when its header was read. A tensor is not read from any other."""
+    file_stamp: Stamp | None = None
+    """The file's stamp when its header was read. The tensor is not read from a file that has changed since."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -58,9 +58,6 @@ class StoredTensor:
         dtype = self.dtype
         return self.load_bytes().view(dtype).reshape(self.shape)
 
-    def read(self) -> Array:
-        return self.load()
-
     def read_integers(self) -> Array:
         if self.code not in ("I32", "I64"):
             raise InvalidInputError(f"{self.name} in {self.path} must be integers, not {self.code}")
@@ -75,10 +72,9 @@ class StoredTensor:
             with self.path.open("rb") as file:
                 file.seek(self.offset + start)
                 count = file.readinto(data.data)
-                version = _version(file.fileno())
         except OSError as error:
             raise InvalidInputError(f"cannot read {self.name} from {self.path}: {error.strerror}") from error
-        if count < len(data) or self.file_version not in (None, version):
+        if count < len(data) or self.file_stamp not in (None, stamp(self.path)):
             raise InvalidInputError(
                 f"{self.path} was truncated or changed while it was being loaded: try again once it is whole"
             )
@@ -113,15 +109,15 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     """The same for one file."""
     if not path.is_file():
         raise InvalidInputError(f"the weights {path} are missing: download the model again")
+    file_stamp = stamp(path)
     try:
         with path.open("rb") as file:
-            version, size = _version(file.fileno()), os.fstat(file.fileno()).st_size
             length = int.from_bytes(file.read(8), "little")
-            checks.require(length <= min(size - 8, MAX_HEADER_BYTES), "it has no header")
+            checks.require(length <= min(file_stamp.size - 8, MAX_HEADER_BYTES), "it has no header")
             header = json.loads(file.read(length).decode())
         checks.require(isinstance(header, dict), "its header is not an object")
         header.pop("__metadata__", None)
-        _check_layout(header, size - 8 - length)
+        _check_layout(header, file_stamp.size - 8 - length)
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -133,7 +129,7 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
             offset=8 + length + entry["data_offsets"][0],
             shape=tuple(entry["shape"]),
             code=entry["dtype"],
-            file_version=version,
+            file_stamp=file_stamp,
         )
         for name, entry in header.items()
     }
@@ -160,9 +156,3 @@ def _is_entry(entry: Any) -> bool:
     if not isinstance(shape, list) or not isinstance(offsets, list) or len(shape) > 32 or len(offsets) != 2:
         return False
     return all(type(number) is int and 0 <= number < 2**63 for number in shape + offsets)
-
-
-def _version(descriptor: int) -> tuple[int, ...]:
-    """Identify an open file's content, which changes when the file is written to or replaced."""
-    status = os.fstat(descriptor)
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -105,7 +105,10 @@ def read_generation_config(folder: Path, tokenizer_eos: int | None) -> Generatio
 
 def _parse(raw: keys.Raw, ends: frozenset[int]) -> GenerationConfig:
     settings: dict[str, Any] = {"temperature": 1.0} | {name: raw[name] for name in _SETTINGS if name in raw}
-    lengths = {key: keys.size(raw, key) for key in ("max_new_tokens", "max_length") if key in raw}
+    settings["top_k"] = keys.whole(settings.get("top_k"))
+    lengths = {key: keys.whole(raw[key]) for key in ("max_new_tokens", "max_length") if key in raw}
+    for key, value in lengths.items():
+        checks.require(checks.is_integer(value) and value > 0, f"{key} must be a positive integer, not {value!r:.40}")
     if lengths.get("max_length") == _UNSET_MAX_LENGTH:
         del lengths["max_length"]
     return GenerationConfig(
@@ -128,7 +131,7 @@ def _set_among(raw: keys.Raw, neutral_values: dict[str, Any]) -> keys.Raw:
 
 
 def _end_tokens(path: Path, raw: keys.Raw) -> frozenset[int]:
-    value = raw.get("eos_token_id", [])
+    value = keys.whole(raw.get("eos_token_id", []))
     ids = value if isinstance(value, list) else [value]
     checks.require(all(map(checks.is_integer, ids)), f"{path}: eos_token_id must be ids, not {value!r:.40}")
     return frozenset(ids)

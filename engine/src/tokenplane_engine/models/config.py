@@ -224,7 +224,7 @@ def _windows(raw: keys.Raw, max_length: int) -> tuple[int | None, ...]:
     window = min(keys.size(raw, "sliding_window"), max_length) if in_use else None
     kinds = raw.get("layer_types")
     if kinds is None:
-        first = raw["max_window_layers"] if is_qwen and window else 0
+        first = keys.whole(raw["max_window_layers"]) if is_qwen and window else 0
         checks.require(checks.is_integer(first), f"max_window_layers must be an integer, not {first!r}")
         kinds = ["sliding_attention" if window and layer >= first else "full_attention" for layer in range(layers)]
     checks.require(isinstance(kinds, list) and len(kinds) == layers, f"layer_types must list {layers} layers")

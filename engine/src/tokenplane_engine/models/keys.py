@@ -15,8 +15,15 @@ _ACTIVATIONS = {
 Raw = dict[str, Any]
 
 
+def whole(value: Any) -> Any:
+    """Turn a number such as 8.0, as some tools write an integer, into that integer. Do so in a list too."""
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def size(raw: Raw, key: str, default: int | None = None) -> int:
-    value = default if raw.get(key) is None else raw[key]
+    value: int | None = default if raw.get(key) is None else whole(raw[key])
     if value is None:
         raise InvalidInputError(f"{key} is missing")
     checks.require(

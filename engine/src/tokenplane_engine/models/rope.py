@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError, checks
+from tokenplane_engine.models import keys
 
 # Each kind's required settings, and its optional ones.
 _KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -153,7 +154,7 @@ def read_rope(raw: dict[str, Any], max_length: int) -> RopeConfig:
 def _sections(given: dict[str, Any], default: list[int]) -> tuple[int, ...]:
     if given.get("mrope_interleaved") is False:
         raise UnsupportedError("mrope_interleaved false is not supported")
-    sections = given.get("mrope_section", default)
+    sections = keys.whole(given.get("mrope_section", default))
     checks.require(
         isinstance(sections, list)
         and len(sections) == 3

@@ -13,7 +13,8 @@ import onnx
 from onnx import TensorProto
 
 from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError
-from tokenplane_engine.loading.checkpoint import CODES, StoredTensor
+from tokenplane_engine.loading.checkpoint import StoredTensor
+from tokenplane_engine.loading.stamps import stamp
 from tokenplane_engine.onnx_import.folder import ExportFolder
 
 FLOATS: dict[int, np.dtype[Any]] = {
@@ -106,15 +107,15 @@ def _external(
         raise InvalidInputError(f"tensor {name!r} has an offset or a length that is not a number") from None
     if length != needed:
         raise InvalidInputError(f"tensor {name!r} has {length:,} bytes, but its shape {list(shape)} needs {needed:,}")
-    if offset < 0 or offset + needed > path.stat().st_size:
+    file_stamp = stamp(path)
+    if offset < 0 or offset + needed > file_stamp.size:
         raise InvalidInputError(
             f"tensor {name!r} takes {needed:,} bytes from byte {offset:,} of {path}, "
-            f"which has {path.stat().st_size:,}: the file is truncated, or belongs to another graph"
+            f"which has {file_stamp.size:,}: the file is truncated, or belongs to another graph"
         )
-    code = next((code for code, known in CODES.items() if known == dtype and dtype.kind not in "iub"), None)
-    stored = StoredTensor(name=name, path=path, offset=offset, shape=shape, code=code or "")
+    stored = StoredTensor(name=name, path=path, offset=offset, shape=(needed,), code="U8", file_stamp=file_stamp)
 
-    def read() -> Array:
-        return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
+    def load() -> Array:
+        return stored.load_bytes().view(dtype).reshape(shape)
 
-    return Constant(shape=shape, dtype=dtype, load=stored.load if code else read, place=(path, offset))
+    return Constant(shape=shape, dtype=dtype, load=load, place=(path, offset))

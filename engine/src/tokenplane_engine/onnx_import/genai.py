@@ -18,7 +18,10 @@ from tokenplane_engine.onnx_import.graph import Graph
 from tokenplane_engine.onnx_import.rotary import read_rotary
 
 _SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_SAMPLING = (
+    "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "min_length", "no_repeat_ngram_size",
+    "num_beams", "num_return_sequences",
+)  # fmt: skip
 
 
 def read_stated(path: Path) -> dict[str, Any]:

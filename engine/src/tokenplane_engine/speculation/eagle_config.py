@@ -98,6 +98,7 @@ def _taps(raw: keys.Raw, layers: int) -> tuple[int, ...]:
             layers >= 7, f"without {_LAYER_IDS} it reads three of the model's layers, and needs 7 or more, not {layers}"
         )
         return 2, layers // 2, layers - 3
+    ids = keys.whole(ids)
     checks.require(
         isinstance(ids, list) and all(checks.is_integer(id) and 0 <= id <= layers - offset for id in ids),
         f"{_LAYER_IDS} must list layers of the model, from 0 to {layers - offset}, not {ids!r:.60}",

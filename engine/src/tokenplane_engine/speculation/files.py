@@ -9,6 +9,7 @@ from tokenplane_engine.loading.files import read_json
 from tokenplane_engine.loading.source import find_files
 from tokenplane_engine.loading.tensors import Weight
 from tokenplane_engine.loading.weights import upload, wide_matrices
+from tokenplane_engine.models import keys
 from tokenplane_engine.models.ops import Projection
 from tokenplane_engine.speculation.drafter import Workshop
 
@@ -37,7 +38,7 @@ class DrafterFiles:
         return InvalidInputError(f"the {self._kind} drafter {self.folder} {reason}")
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = default if self.config.get(key) is None else self.config[key]
+        value = default if self.config.get(key) is None else keys.whole(self.config[key])
         if not (checks.is_integer(value) and least <= value < 2**31):
             raise self.error(f"needs {key} in config.json to be an integer of {least} or more, not {value!r:.40}")
         return value
