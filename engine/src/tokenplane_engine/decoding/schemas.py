@@ -115,7 +115,7 @@ def _largest_intersection(root: Schema) -> int:
 
 def _inner_schemas(schema: Schema) -> list[Schema]:
     """Those of an object's members and an array's items, where they may be objects or arrays."""
-    inner = [schema.get("items"), schema.get("additionalProperties"), *as_list(schema.get("prefixItems"))]
+    inner: list[Any] = [schema.get("items"), schema.get("additionalProperties"), *as_list(schema.get("prefixItems"))]
     for keyword in ("properties", "patternProperties"):
         inner += as_mapping(schema.get(keyword)).values()
     return list(filter(_may_nest, inner))

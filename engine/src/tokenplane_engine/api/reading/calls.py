@@ -38,6 +38,7 @@ class PendingCall:
         self._send_arguments = send_arguments
         self.name = ""
         self.arguments: list[str] = []
+        self._last_brace = ""  # It is held back, since a model may close its arguments too early.
         self.is_announced = False
         self.is_marked = False
         """Whether a marker shows that it is meant as a call."""
@@ -45,6 +46,20 @@ class PendingCall:
         """Those of the wrappers around it."""
 
     def write(self, text: str) -> None:
+        text = self._last_brace + text
+        self._last_brace = "}" if text.endswith("}") else ""
+        self._send(text.removesuffix("}"))
+
+    def reopen(self) -> None:
+        """Take back the brace that closed the arguments, so that another may follow."""
+        self._last_brace = ""
+        if "".join(self.arguments[:3]) != "{":
+            self._send(", ")
+
+    def close(self, rest: str = "") -> None:
+        self._send(self._last_brace + rest)
+
+    def _send(self, text: str) -> None:
         self.arguments.append(text)
         if self.is_announced:
             self._send_arguments(text)
@@ -74,6 +89,7 @@ class CallReader:
             yield from self._read_object(call)
         else:
             yield from self._read_named(call, is_listed=is_listed)
+        call.close()
 
     def read_broken(self, call: PendingCall) -> Reading[None]:
         """Pass on the rest of a call whose arguments went wrong after they had begun to stream."""
@@ -81,11 +97,10 @@ class CallReader:
         while (yield from cursor.peek()) and not (yield from cursor.at(self._format.opener, self._format.closer)):
             cursor.position += 1
         rest = cursor.since(start)
-        try:
-            json.loads("".join(call.arguments) + rest)
-        except (ValueError, RecursionError):  # Else the rest would give it arguments that the model did not mean.
-            if not (cursor.is_cut and cursor.ran_out):
-                call.write(rest)
+        # The rest must not complete the arguments, which would give them a value that the model did not mean.
+        sent = "".join(call.arguments)
+        if not ((cursor.is_cut and cursor.ran_out) or _is_json(sent + rest) or _is_json(sent + "}" + rest)):
+            call.close(rest)
 
     def expect_closer(self, call: PendingCall) -> Reading[None]:
         """Raise `Unreadable` unless a closing tag follows the call."""
@@ -164,7 +179,9 @@ class CallReader:
         if (yield from cursor.at("(")):
             yield from self._literals.copy_object(call.write)
             return
-        yield from cursor.skip_gap()
+        gap = yield from cursor.skip_gap()
+        if (gap or name.endswith(":")) and call.name not in self._tools.functions:
+            raise Unreadable  # It is a word, and no name.
         if (yield from cursor.skip("[CALL_ID]")):
             yield from cursor.take_while(is_name_character, LONGEST_NAME)
         has_marker = yield from cursor.skip("[ARGS]")
@@ -184,10 +201,10 @@ class CallReader:
         while not call.is_announced:
             yield from cursor.take_while(lambda character: character.isspace() or character == ",")
             if (yield from cursor.at("}", self._format.closer)):
-                self._use_other_members(call, others)
-                return
-            yield from self._read_member(call, others)
-        yield from self._skip_other_members()
+                yield from self._read_early_end(call, others)
+            else:
+                yield from self._read_member(call, others)
+        yield from self._read_late_members(call)
 
     def _read_member(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
         cursor = self._cursor
@@ -224,33 +241,56 @@ class CallReader:
         is_rare = key in _RARE_ARGUMENT_KEYS and key not in self._parameters(call).properties
         return not call.arguments and (key in _ARGUMENT_KEYS or is_rare)
 
-    def _use_other_members(self, call: PendingCall, others: dict[str, str]) -> None:
-        """With no key for the arguments, they stand beside the name. Only a marker tells that from an answer."""
-        if not (call.is_marked and call.name):
+    def _read_early_end(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
+        """The object ends with no key for the arguments, so they follow it or stand beside the name."""
+        cursor, declared = self._cursor, self._parameters(call).properties
+        if not (call.is_marked and call.name):  # Only a marker tells this from an answer in JSON.
             raise Unreadable
-        declared = self._parameters(call).properties
+        end = cursor.position
+        if (yield from cursor.skip("}")):
+            yield from cursor.skip_gap()
+            yield from cursor.skip(",")
+            yield from cursor.skip_gap()
+            if (yield from cursor.at(*_quoted(_ARGUMENT_KEYS))):
+                return
+            if (yield from cursor.at(*("{" + key for key in _quoted(declared.keys() - {"name"})))):
+                yield from self._literals.copy_object(call.write)
+                return
+        cursor.position = end
         keys = [key for key in others if key in declared or key not in _IGNORED_KEYS]
         call.write("{" + ", ".join(f'"{escape(key)}": {others[key]}' for key in keys) + "}")
 
-    def _skip_other_members(self) -> Reading[None]:
-        """Skip what follows the name and the arguments, such as an id, in their object and in those around it."""
+    def _read_late_members(self, call: PendingCall) -> Reading[None]:
+        """Read what follows the name and the arguments: an id, say, or an argument that was left outside."""
         cursor = self._cursor
-        with suppress(Unreadable):
-            while True:
-                end = cursor.position
-                yield from cursor.take_while(lambda character: character.isspace() or character == "}", LONGEST_NAME)
-                yield from cursor.expect(",")
-                yield from cursor.skip_gap()
-                if not (yield from cursor.at(*QUOTES)):
-                    break
-                yield from self._literals.read_key()
-                yield from self._literals.copy_value(lambda text: None)
-        if not (cursor.is_cut and cursor.ran_out):
-            cursor.position = end
+        while (key := (yield from self._late_key())) is not None:
+            if key in self._parameters(call).properties and key not in _ALL_KEYS:
+                call.reopen()
+                call.write(f'"{escape(key)}": ')
+                yield from self._literals.copy_value(call.write)
+                call.write("}")
+            else:
+                with suppress(Unreadable):
+                    yield from self._literals.copy_value(lambda text: None)
+        if cursor.is_cut and cursor.ran_out:
+            yield from cursor.take_while(bool)
+
+    def _late_key(self) -> Reading[str | None]:
+        cursor, start = self._cursor, self._cursor.position
+        yield from cursor.take_while(lambda character: character.isspace() or character == "}", LONGEST_NAME)
+        if (yield from cursor.skip(",")):
+            yield from cursor.skip_gap()
+            if (yield from cursor.at(*QUOTES)):
+                with suppress(Unreadable):
+                    return (yield from self._literals.read_key())
+        cursor.position = start
+        return None
 
     def _copy_arguments(self, write: Write) -> Reading[None]:
         """Copy an object, which may be null or stand inside a string."""
         cursor = self._cursor
+        if (yield from cursor.at("{{")):  # Nemotron Nano 2's prompt shows doubled braces.
+            cursor.position += 1
         if (yield from cursor.at("{")):
             yield from self._literals.copy_object(write)
         elif (yield from cursor.skip("null", "None", '""', "''", "[]")):
@@ -268,6 +308,14 @@ class CallReader:
 
     def _parameters(self, call: PendingCall) -> Parameters:
         return self._tools.functions.get(call.name, _NO_PARAMETERS)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _quoted(names: Iterable[str]) -> list[str]:

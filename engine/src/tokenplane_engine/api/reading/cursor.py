@@ -92,6 +92,11 @@ class Cursor:
             self.position += 1
         return self.since(start)
 
+    def skip_ready(self, is_wanted: Callable[[str], object]) -> None:
+        """Move past the wanted characters that have come, without waiting for more."""
+        while self.position < len(self._codes) and is_wanted(chr(self._codes[self.position])):
+            self.position += 1
+
     def skip_spaces(self) -> Reading[str]:
         return (yield from self.take_while(str.isspace))
 

@@ -17,6 +17,7 @@ _REREADS = 8
 """What proves to be no call is read again, but only so many times the reply's length, which keeps the work linear."""
 _LONGEST_PART = 256
 """Characters of one kind are joined into parts of about this length."""
+_MARKUP_STARTS = "<[{`"
 _CUT_MARKUP = re.compile(r"<.|\[T|\{.", re.DOTALL)
 
 
@@ -98,6 +99,7 @@ class ReplyReader:
                 draft = calls or draft
             else:
                 cursor.position += 1
+                cursor.skip_ready(_is_plain)
             self._emit("reasoning", cursor.since(start))
 
     def _read_calls_in_thought(self, calls: CallReader) -> Reading[list[Part] | None]:
@@ -142,13 +144,14 @@ class ReplyReader:
                 start = cursor.position
             if (yield from self._skip_late_reasoning()):
                 continue
-            if self._calls and (not follows_text or character in "<[{`"):
+            if self._calls and (not follows_text or character in _MARKUP_STARTS):
                 if (yield from self._read_call_in_answer(self._calls, follows_text=follows_text)):
                     follows_text = False
                     continue
                 self._calls.is_in_section = False
             else:
                 cursor.position += 1
+                cursor.skip_ready(_is_plain)
             self._emit("content", cursor.since(start))
             follows_text = True
 
@@ -250,6 +253,10 @@ class ReplyReader:
         self._room -= len(text)
         if self._room < 0:
             self._release()
+
+
+def _is_plain(character: str) -> bool:
+    return character not in _MARKUP_STARTS and not character.isspace()
 
 
 def _continues(last: Part, part: Part) -> bool:

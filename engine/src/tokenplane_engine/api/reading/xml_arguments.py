@@ -124,11 +124,11 @@ class XmlArguments:
         has_function_closer = yield from cursor.skip(FUNCTION_CLOSER)
         yield from cursor.skip_gap()
         has_call_closer = yield from cursor.skip(self._format.closer)
-        if has_call_closer and may_have_text:
+        if may_have_text and (has_function_closer or has_call_closer):
             is_end = True
         else:
             yield from cursor.skip_gap()
-            is_end = bool((yield from cursor.at(self._format.opener, *FUNCTION_TAGS, FUNCTION_CLOSER)))
+            is_end = bool((yield from cursor.at(self._format.opener, *FUNCTION_TAGS)))
             if not (yield from cursor.peek()):
                 is_end = bool(has_function_closer or has_call_closer) or not cursor.is_cut
         cursor.position = start
