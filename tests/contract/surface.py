@@ -118,7 +118,7 @@ def _members(cls):
 def _parameters(key, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for place, parameter in enumerate(parameters):
-        is_private = parameter.name.startswith("_")
+        is_private = parameter.name.startswith("_") and parameter.kind is parameter.KEYWORD_ONLY
         if not is_private and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             kind = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {place}"
             yield (

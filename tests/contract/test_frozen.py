@@ -50,6 +50,15 @@ def test_an_engine_of_each_format_chats_and_is_checked_for_damage(command, tmp_p
         LLM(engine, backend="cpu")
 
 
+def test_a_format_1_engine_opens_with_tokenizer_settings_that_are_now_refused(tmp_path, caplog):
+    engine = shutil.copytree(FROZEN / "plain", tmp_path / "engine")
+    path = engine / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": {"x": 1}}))
+    with LLM(engine, backend="cpu", kv_cache_dtype="float32") as llm:
+        assert_as_expected(llm.chat([{"role": "user", "content": "Hello"}], PARAMS)[0], "plain")
+    assert "used as it is" in caplog.text
+
+
 def test_the_packed_engine_speculates_with_its_draft():
     with LLM(FROZEN / "packed", backend="reference", kv_cache_dtype="float32") as llm:
         assert_as_expected(llm.generate(EXPECTED["packed"]["prompt"], PARAMS)[0], "packed")

@@ -139,3 +139,9 @@ def test_a_header_that_the_safetensors_library_refuses_is_refused(tmp_path, entr
 def test_too_little_memory_is_an_error(open_llm, backend, memory, named):
     with pytest.raises(OutOfMemoryError, match=named):
         open_llm(backend=backend, backend_options={"memory_bytes": memory})
+
+
+def test_an_adapter_beside_a_whole_model_is_refused_since_transformers_would_apply_it(open_llm, editable):
+    (editable / "adapter_config.json").write_text("{}")
+    with pytest.raises(UnsupportedError, match=r"adapter_config\.json beside a whole model"):
+        open_llm(editable)

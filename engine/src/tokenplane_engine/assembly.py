@@ -17,7 +17,6 @@ from tokenplane_engine.engine import Engine
 from tokenplane_engine.loading.model_files import ModelFiles
 from tokenplane_engine.loading.tensors import HEAD
 from tokenplane_engine.loading.weights import load_rotary, load_weights, parameter_count
-from tokenplane_engine.memory_errors import explaining_memory_errors
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.families import decoder_class, projections
 from tokenplane_engine.models.ops import Adapted
@@ -42,7 +41,6 @@ _SHARE_FOR_STATE = 0.25
 log = logging.getLogger("tokenplane")
 
 
-@explaining_memory_errors()
 def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: Settings) -> Engine:
     """All that can be refused is refused before the weights are loaded."""
     capabilities, config, tensors = device.capabilities, files.config, files.arranged()

@@ -32,6 +32,7 @@ from tokenplane_engine.intake import Intake, Lora
 from tokenplane_engine.loading.generation_config import read_generation_config
 from tokenplane_engine.loading.model_files import read_model
 from tokenplane_engine.loading.source import find_engine, find_model
+from tokenplane_engine.memory_errors import explaining_memory_errors
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
@@ -90,7 +91,7 @@ class LLM:
         self._settings = settings = settings_within(built, given) if built else Settings(**given)
         if built and built.builder.trt_native_ops:
             extensions = [*extensions, BasicKernelsOnly()]
-        with ExitStack() as guard:
+        with explaining_memory_errors(), ExitStack() as guard:
             self.device = guard.enter_context(
                 open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
             )
@@ -100,6 +101,8 @@ class LLM:
             self._engine = assemble(self.device, files, tokenizer, settings)
             adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
             self._internals = Internals(files.folder, config, tokenizer, self._engine, adapters)
+            self._worker = Worker(self._engine)
+            self._close = weakref.finalize(self, self._worker.close)
             guard.pop_all()
         cache = self._engine.cache
         self.backend = self.device.name
@@ -127,8 +130,6 @@ class LLM:
             paths=self._engine.runner.paths,
             adapters=adapters,
         )
-        self._worker = Worker(self._engine)
-        self._close = weakref.finalize(self, self._worker.close)
 
     @overload
     def generate(

@@ -55,6 +55,12 @@ class EngineFolder:
         return draft
 
 
+def is_format_1(config: Mapping[str, Any]) -> bool:
+    """Whether a `config.json` is that of an engine of format 1. Those were built with fewer checks, and must open."""
+    about = config.get(KEY)
+    return isinstance(about, dict) and about.get("format_version") == 1
+
+
 def read_engine(folder: Path) -> EngineFolder | None:
     """None if it is an ordinary model folder."""
     if not (folder / "config.json").is_file():

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
-from tokenplane_engine.loading.engine_folder import KEY
+from tokenplane_engine.loading.engine_folder import is_format_1
 from tokenplane_engine.loading.files import read_json, read_text
 from tokenplane_engine.models import keys
 from tokenplane_engine.params import SamplingParams, beam_widths
@@ -94,9 +94,9 @@ def read_generation_config(folder: Path, tokenizer_eos: int | None) -> Generatio
 
     for key, value in _set_among(raw, _UNSUPPORTED).items():
         refusal = f"{path}: {key} {value!r:.40} is not supported"
-        if keys.section(config, KEY).get("format_version") != 1:
+        if not is_format_1(config):
             raise UnsupportedError(f"{refusal}: remove it from the file")
-        log.warning("%s, and is not applied", refusal)  # Such engines were built with fewer checks, and must open.
+        log.warning("%s, and is not applied", refusal)
     try:
         return _parse(raw, ends)
     except TokenplaneError as error:

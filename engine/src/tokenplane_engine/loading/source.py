@@ -112,6 +112,11 @@ def _check_format(model: str, names: Iterable[str]) -> None:
     """Refuse by name the kinds of file that stand where safetensors should."""
     listed = set(names)
     if SINGLE in listed or INDEX in listed:
+        if "adapter_config.json" in listed:  # transformers would apply that adapter to the model.
+            raise UnsupportedError(
+                f"{model} holds adapter_config.json beside a whole model: move the adapter's files to a folder of "
+                "their own, and give that as lora if the weights do not include it"
+            )
         return
     if any(name.endswith(".onnx") for name in listed):
         raise UnsupportedError(f"{model} holds an ONNX graph: give `tokenplane build` its folder, and run that engine")

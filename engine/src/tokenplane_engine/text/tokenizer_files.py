@@ -1,5 +1,6 @@
 """Builds a `tokenizers.Tokenizer` from a model folder, with the ids that transformers' `AutoTokenizer` gives."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,14 @@ import tokenizers
 from tokenizers import models, processors
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
+from tokenplane_engine.loading.engine_folder import is_format_1
 from tokenplane_engine.loading.files import read_json, read_text
 from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
 from tokenplane_engine.text.tokenizer_classes import TokenizerClass, choose_class, fix_mistral_regex
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+log = logging.getLogger("tokenplane")
 
 
 def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
@@ -20,6 +24,18 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict
 
     `settings` is `tokenizer_config.json`.
     """
+    try:
+        return _load_as_transformers_does(folder, settings)
+    except TokenplaneError as error:
+        if not is_format_1(read_json(folder / "config.json", optional=True)):
+            raise
+        backend, _ = _read_tokenizer_json(folder / "tokenizer.json")
+        log.warning("%s. This engine's tokenizer.json is used as it is", error)
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return backend, {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
     try:
         if not any((folder / name).exists() for name in VOCABULARY_FILES):
             return None, read_declared_tokens(folder, settings, {}).special_tokens()
