@@ -44,7 +44,7 @@ def _beside(llm: LLM, length: int, params: SamplingParams) -> dict[str, Any]:
     large = llm.submit(_prompt(length), params)
     waits = []
     for _ in range(_TRIALS):
-        _let_steps_pass(llm, 1)
+        _wait_into_a_step(llm)
         waits.append(_one_token(llm))
     stream = _stream_rate(llm)
     if large.done():
@@ -54,10 +54,12 @@ def _beside(llm: LLM, length: int, params: SamplingParams) -> dict[str, Any]:
     return {"steps": max(steps for steps, _ in waits), "seconds": median(wait for _, wait in waits), "stream": stream}
 
 
-def _let_steps_pass(llm: LLM, count: int) -> None:
-    last = llm.stats().steps + count
-    while llm.stats().steps < last:
+def _wait_into_a_step(llm: LLM) -> None:
+    """Return at a random moment of the large request's work, and not always just as a step ends."""
+    steps = llm.stats().steps
+    while llm.stats().steps == steps:
         time.sleep(0.005)
+    time.sleep(_random.uniform(0, 0.3))
 
 
 def _one_token(llm: LLM) -> tuple[int, float]:

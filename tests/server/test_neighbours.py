@@ -16,6 +16,7 @@ from tokenplane_engine import SamplingParams
 from tokenplane_engine.api import completions
 from tokenplane_engine.api.bounds import within_bounds
 from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.api.schema import ChatBody, read_body
 from tokenplane_engine.api.service import Service, ServiceConfig
 from tokenplane_engine.server import connections
 from tokenplane_engine.server.app import create_app
@@ -103,6 +104,11 @@ def test_the_prompts_of_one_request_get_one_share_of_the_engine(server, strings)
     assert answer(short)[0] == 200
     assert server.metrics()["waiting_sequences"] > 8
     hog.close()
+
+
+def test_a_flood_of_messages_is_refused_before_the_template_runs():
+    with pytest.raises(ApiError, match=r"messages: .*at most 16384"):
+        read_body(ChatBody, {"model": "tiny", "messages": [{"role": "user", "content": ""}] * 120_000})
 
 
 def test_a_request_with_no_max_tokens_is_cut_at_the_bound_only_if_that_leaves_plenty():

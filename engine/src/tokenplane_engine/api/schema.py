@@ -14,6 +14,7 @@ from tokenplane_engine.params import MAX_STOP_LENGTH, MAX_STOPS, SamplingParams,
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_MESSAGES = 16384
 MAX_TOKEN_IDS = 1024
 """In `logit_bias`, and in `stop_token_ids`."""
 
@@ -202,7 +203,7 @@ class ToolChoice(_Part):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1), _FAIL_FAST]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), _FAIL_FAST]
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     logprobs: bool = False
