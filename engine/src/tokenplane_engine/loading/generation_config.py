@@ -92,15 +92,22 @@ def read_generation_config(folder: Path, tokenizer_eos: int | None) -> Generatio
     if "eos_token_id" not in raw:  # transformers would never stop.
         ends |= _end_tokens(config_path, in_config)
 
-    for key, value in _set_among(raw, _UNSUPPORTED).items():
-        refusal = f"{path}: {key} {value!r:.40} is not supported"
-        if not is_format_1(config):
-            raise UnsupportedError(f"{refusal}: remove it from the file")
-        log.warning("%s, and is not applied", refusal)
-    try:
-        return _parse(raw, ends)
-    except TokenplaneError as error:
-        raise InvalidInputError(f"{path}: {error}") from None
+    usable = {}
+    for key, value in raw.items():
+        try:
+            _check_setting(key, value)
+            usable[key] = value
+        except TokenplaneError as error:
+            if not is_format_1(config):
+                raise type(error)(f"{path}: {error}") from None
+            log.warning("%s: %s. It is not applied", path, error)
+    return _parse(usable, ends)
+
+
+def _check_setting(key: str, value: Any) -> None:
+    if _set_among({key: value}, _UNSUPPORTED):
+        raise UnsupportedError(f"{key} {value!r:.40} is not supported: remove it from the file")
+    _parse({key: value}, frozenset())
 
 
 def _parse(raw: keys.Raw, ends: frozenset[int]) -> GenerationConfig:
