@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
+from tokenplane import TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.loading.engine_folder import is_format_1
 from tokenplane_engine.loading.files import read_json, read_text
 from tokenplane_engine.models import keys

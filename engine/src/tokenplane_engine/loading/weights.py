@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from tokenplane import Buffer, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
 from tokenplane_engine.loading.quantize import convert, stored_format
 from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Weight
@@ -77,13 +79,13 @@ def load_rotary(device: Device, config: ModelConfig, length: int) -> tuple[Buffe
     if not config.rotary_size:
         return None
     dtype = device.capabilities.activation_dtype
-    cos, sin = (
-        _store(
-            device, BufferSpec(shape=table.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=name), Weight.of(table)
-        )
-        for name, table in zip(("cos", "sin"), config.rope.tables(length, config.head_size), strict=True)
-    )
-    return cos, sin
+
+    def load(function: np.ufunc) -> Buffer:
+        table = config.rope.table(function, length, config.head_size)
+        spec = BufferSpec(shape=table.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=function.__name__)
+        return _store(device, spec, Weight.of(table))
+
+    return load(np.cos), load(np.sin)
 
 
 def parameter_count(tensors: Mapping[str, Weight | Buffer]) -> int:

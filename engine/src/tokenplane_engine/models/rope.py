@@ -52,16 +52,21 @@ class RopeConfig:
 
     def tables(self, length: int, head_size: int) -> tuple[Array, Array]:
         """cos and sin, each [length, size / 2]."""
-        return self._rotations(np.arange(length)[:, None], self.size(head_size))
+        return self.table(np.cos, length, head_size), self.table(np.sin, length, head_size)
+
+    def table(self, function: np.ufunc, length: int, head_size: int) -> Array:
+        """One of those two. A long context's tables are large, so they can be made one at a time."""
+        return self._rotations(function, np.arange(length)[:, None], self.size(head_size))
 
     def rows(self, positions: Array, head_size: int) -> tuple[Array, Array]:
         """The same for positions of [3, rows]. The axes take turns at the pairs, and time has what is left."""
         axes = np.zeros(self.size(head_size) // 2, np.intp)
         for axis in (1, 2):
             axes[axis : 3 * self.sections[axis] : 3] = axis
-        return self._rotations(positions[axes].T, self.size(head_size))
+        by_pair, size = positions[axes].T, self.size(head_size)
+        return self._rotations(np.cos, by_pair, size), self._rotations(np.sin, by_pair, size)
 
-    def _rotations(self, positions: Array, size: int) -> tuple[Array, Array]:
+    def _rotations(self, function: np.ufunc, positions: Array, size: int) -> Array:
         frequencies: Array = self.theta ** -(np.arange(0, size, 2) / size)
         stretched = frequencies / self.settings.get("factor", 1)
         if self.kind == "linear":
@@ -70,8 +75,10 @@ class RopeConfig:
             kept = self._llama3_kept(frequencies) if self.kind == "llama3" else self._yarn_kept(size)
             frequencies = kept * frequencies + (1 - kept) * stretched
         # The angles are float32, as they were when these models were trained.
-        angles = np.ascontiguousarray(positions, np.float32) * frequencies.astype(np.float32)
-        return np.cos(angles) * np.float32(self.gain), np.sin(angles) * np.float32(self.gain)
+        values: Array = np.ascontiguousarray(positions, np.float32) * frequencies.astype(np.float32)
+        function(values, out=values)
+        values *= np.float32(self.gain)
+        return values
 
     def _llama3_kept(self, frequencies: Array) -> Array:
         """The share of each frequency that is not stretched, by its turns over the original context."""
