@@ -134,6 +134,10 @@ def test_a_server_outlives_a_killed_replica_and_a_lost_device_and_then_drains(sc
     scene.check_private()
     streamed = client.completions.create(**request(0)["body"], stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) == choices[0][0]["text"]
+    upgrade = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
+    assert (
+        client.completions.create(**request(0)["body"], extra_headers=upgrade).choices[0].text == choices[0][0]["text"]
+    )
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.NotFoundError, match="there is no model 'other'"):

@@ -47,7 +47,8 @@ def connect(address: str | None, local_resources: Mapping[str, int]) -> Iterator
         try:
             try:
                 node = local_node(local_resources) if address is None else {}
-                ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **node)
+                hook = {"worker_process_setup_hook": f"{__name__}.{parse_http_with_h11.__name__}"}
+                ray.init(address or "local", runtime_env=hook, logging_level=logging.ERROR, log_to_driver=False, **node)
             except Exception as error:
                 what = "start a local Ray" if address is None else f"join the Ray cluster at {address}"
                 raise TokenplaneError(f"cannot {what}: {last_line(error)}") from error
@@ -56,6 +57,13 @@ def connect(address: str | None, local_resources: Mapping[str, int]) -> Iterator
             raise TokenplaneError(f"Ray failed: {last_line(error)}") from error
         finally:
             ray.shutdown()
+
+
+def parse_http_with_h11() -> None:
+    """Runs as each of Ray's workers starts. Serve's proxy would use httptools, which drops an upgrade offer's body."""
+    from uvicorn.config import HTTP_PROTOCOLS
+
+    HTTP_PROTOCOLS["auto"] = HTTP_PROTOCOLS["h11"]
 
 
 @contextlib.contextmanager
