@@ -18,12 +18,10 @@ from tokenplane_engine.decoding.grammar import json_rule
 from tokenplane_engine.decoding.output_text import FilteredParams
 from tokenplane_engine.prompts import Prompt, starts_reply
 from tokenplane_engine.request import RequestHandle
-from tokenplane_engine.text.chat import ChatTemplate
+from tokenplane_engine.text.chat import RESERVED_VARIABLES, ChatTemplate
 from tokenplane_engine.text.detokenizer import Detokenizer
 from tokenplane_engine.text.stop_strings import StopStrings
 from tokenplane_engine.text.tokenizer import Tokenizer
-
-_RESERVED = ("chat_template", "messages", "tools")
 
 
 class ChatJob:
@@ -68,7 +66,7 @@ class ChatJob:
 
     def _prompt(self, template: ChatTemplate, source: str, messages: list[Json]) -> Prompt:
         body = self._body
-        for name in _RESERVED:
+        for name in RESERVED_VARIABLES:
             if name in body.chat_template_kwargs:
                 raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         variables = ({"verbosity": body.verbosity} if body.verbosity else {}) | body.chat_template_kwargs

@@ -1,7 +1,5 @@
 """Turns a request's messages, in any of OpenAI's shapes, into those that chat templates expect."""
 
-import hashlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +7,7 @@ from tokenplane_engine.api.call import Json
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.schema import CalledFunction, Message, PastCall, TextPart, parse_json
 from tokenplane_engine.api.tools import CUSTOM_INPUT
+from tokenplane_engine.text.history import short_call_id
 
 
 def read_messages(messages: Sequence[Message], *, knows_developer: bool, short_ids: bool) -> list[Json]:
@@ -78,9 +77,7 @@ def _arguments(function: CalledFunction) -> Any:
 
 
 def _call_id(id: str, *, short_ids: bool) -> str:
-    if short_ids and not re.fullmatch("[a-zA-Z0-9]{9}", id):
-        return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
-    return id
+    return short_call_id(id) if short_ids else id
 
 
 def _missing(place: str) -> ApiError:

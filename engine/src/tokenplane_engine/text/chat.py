@@ -27,7 +27,7 @@ _ROLES = {
     for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation", "model")
 }
 """A template may make a control token of these, as in `'<|' + role + '|>'`. Any other role is a request's text."""
-_RESERVED = ("chat_template", "conversation", "messages", "tools")
+RESERVED_VARIABLES = ("chat_template", "conversation", "messages", "tools")
 _REFUSED_OPTIONS = ("max_length", "padding", "tokenizer_kwargs", "truncation")
 """Options of transformers' `apply_chat_template` that would change the ids."""
 _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
@@ -97,7 +97,7 @@ class ChatTemplate:
         for name, value in (("tools", tools), ("documents", variables.get("documents"))):
             is_dicts = isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
             checks.require(value is None or is_dicts, f"{name} must be a list of dicts, not {value!r:.60}")
-        for name in _RESERVED:
+        for name in RESERVED_VARIABLES:
             checks.require(name not in variables, f"chat_template_kwargs cannot set {name}")
         for name in _REFUSED_OPTIONS:
             if variables.get(name):

@@ -93,6 +93,13 @@ def variants(messages: list[Message]) -> Iterator[list[Message]]:
             yield repaired
 
 
+def short_call_id(id: str) -> str:
+    """Return an id of nine letters and digits, which is all that Mistral's templates take."""
+    if re.fullmatch("[a-zA-Z0-9]{9}", id):
+        return id
+    return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+
+
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
@@ -161,13 +168,9 @@ def _convert_calls(messages: list[Message], convert: Callable[[dict[str, Any]], 
 
 
 def _short_call_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates take only ids of nine letters and digits."""
-
     def shorten(holder: dict[str, Any], key: str) -> dict[str, Any]:
         id = holder.get(key)
-        if not isinstance(id, str) or re.fullmatch("[a-zA-Z0-9]{9}", id):
-            return holder
-        return {**holder, key: hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]}
+        return {**holder, key: short_call_id(id)} if isinstance(id, str) else holder
 
     results_done = [shorten(message, "tool_call_id") for message in messages]
     return _convert_calls(results_done, lambda call: shorten(call, "id"))
