@@ -4,7 +4,7 @@ import math
 import re
 from typing import Literal, NamedTuple
 
-from tokenplane_engine.api.reading.calls import FENCE, CallReader, PendingCall
+from tokenplane_engine.api.reading.calls import FENCE, CallReader
 from tokenplane_engine.api.reading.cursor import Cursor, Reading, Unreadable
 from tokenplane_engine.api.tool_formats import PYTHON_TAG
 from tokenplane_engine.api.tools import Tools
@@ -201,8 +201,7 @@ class ReplyReader:
                 self._hold(math.inf)
             self._emit("name", name)
 
-        call = PendingCall(announce, lambda text: self._emit("arguments", text))
-        call.is_marked = calls.is_in_section and bool((yield from self._cursor.at("{")))
+        call = yield from calls.begin(announce, lambda text: self._emit("arguments", text))
         earlier = None if self._held is None else list(self._held)
         try:
             yield from calls.read(call)

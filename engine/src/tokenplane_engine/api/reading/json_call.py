@@ -1,0 +1,152 @@
+"""Reads a call that is one object: `{"name": NAME, "arguments": {...}}`, or a slip of that."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from tokenplane_engine.api.reading.cursor import Cursor, Feeder, Reading, Unreadable, Write
+from tokenplane_engine.api.reading.literals import LONGEST_NAME, QUOTES, Literals, escape
+from tokenplane_engine.api.reading.pending_call import PendingCall
+from tokenplane_engine.api.tools import Tools
+
+_NAME_KEYS = ("name", "function", "tool", "tool_name", "function_name")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_RARE_ARGUMENT_KEYS = ("args", "params", "input")
+"""A parameter may have such a name too."""
+_WRAPPER_KEYS = ("function", "function_call", "tool_call", "tool_calls")
+_IGNORED_KEYS = ("id", "type", "index")
+_ALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, *_RARE_ARGUMENT_KEYS, *_WRAPPER_KEYS, *_IGNORED_KEYS)
+
+
+class JsonCallReader:
+    def __init__(self, cursor: Cursor, tools: Tools) -> None:
+        self._cursor = cursor
+        self._tools = tools
+        self._format = tools.format
+        self._literals = Literals(cursor, tools.format.closer)
+
+    def read(self, call: PendingCall) -> Reading[None]:
+        """Read an object that holds a name and arguments, in either order."""
+        cursor = self._cursor
+        others: dict[str, str] = {}
+        yield from cursor.skip("{{", "{")
+        while not call.is_announced:
+            yield from cursor.take_while(lambda character: character.isspace() or character == ",")
+            if (yield from cursor.at("}", self._format.closer)):
+                yield from self._read_early_end(call, others)
+            else:
+                yield from self._read_member(call, others)
+        yield from self._read_late_members(call)
+
+    def _read_member(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
+        cursor = self._cursor
+        if not call.is_marked and not (yield from cursor.at(*_quoted(_ALL_KEYS))):
+            raise Unreadable  # This is an answer in JSON, which should not be held back.
+        key = yield from self._literals.read_key()
+        is_first = not (call.name or call.arguments)
+        if key in _NAME_KEYS and not call.name and (yield from cursor.at(*QUOTES)):
+            yield from self._read_name(call)
+        elif self._holds_arguments(call, key):
+            yield from self.copy_arguments(call.write)
+        elif is_first and key in self._tools.functions and (yield from cursor.at("{")):
+            call.name = key
+            yield from self.copy_arguments(call.write)
+        elif is_first and key in _WRAPPER_KEYS:
+            yield from cursor.skip("[")
+            yield from cursor.skip_spaces()
+            yield from cursor.expect("{")
+        else:
+            written: list[str] = []
+            yield from self._literals.copy_value(written.append)
+            others[key] = "".join(written)
+
+    def _read_name(self, call: PendingCall) -> Reading[None]:
+        if not call.is_marked and not (yield from self._cursor.at(*_quoted(self._tools.functions))):
+            raise Unreadable
+        characters: list[str] = []
+        yield from self._literals.read_string(characters.append)
+        call.set_name(escape("".join(characters)))
+        if call.arguments:
+            call.write("")
+
+    def _holds_arguments(self, call: PendingCall, key: str) -> bool:
+        is_rare = key in _RARE_ARGUMENT_KEYS and key not in call.parameters.properties
+        return not call.arguments and (key in _ARGUMENT_KEYS or is_rare)
+
+    def _read_early_end(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
+        """The object ends with no key for the arguments, so they follow it or stand beside the name."""
+        cursor, declared = self._cursor, call.parameters.properties
+        if not (call.is_marked and call.name):  # Only a marker tells this from an answer in JSON.
+            raise Unreadable
+        end = cursor.position
+        if (yield from cursor.skip("}")):
+            yield from cursor.skip_gap()
+            yield from cursor.skip(",")
+            yield from cursor.skip_gap()
+            if (yield from cursor.at(*_quoted(_ARGUMENT_KEYS))):
+                return
+            if (yield from cursor.at(*("{" + key for key in _quoted(declared.keys() - {"name"})))):
+                yield from self._literals.copy_object(call.write)
+                return
+        cursor.position = end
+        keys = [key for key in others if key in declared or key not in _IGNORED_KEYS]
+        call.write("{" + ", ".join(f'"{escape(key)}": {others[key]}' for key in keys) + "}")
+
+    def _read_late_members(self, call: PendingCall) -> Reading[None]:
+        """Read what follows the name and the arguments: an id, say, or an argument that was left outside."""
+        cursor = self._cursor
+        while (key := (yield from self._late_key())) is not None:
+            if key in call.parameters.properties and key not in _ALL_KEYS:
+                call.reopen()
+                call.write(f'"{escape(key)}": ')
+                yield from self._literals.copy_value(call.write)
+                call.write("}")
+            else:
+                with suppress(Unreadable):
+                    yield from self._literals.copy_value(lambda text: None)
+        if cursor.is_cut and cursor.ran_out:
+            yield from cursor.take_while(bool)
+
+    def _late_key(self) -> Reading[str | None]:
+        cursor, start = self._cursor, self._cursor.position
+        yield from cursor.take_while(lambda character: character.isspace() or character == "}", LONGEST_NAME)
+        if (yield from cursor.skip(",")):
+            yield from cursor.skip_gap()
+            if (yield from cursor.at(*QUOTES)):
+                with suppress(Unreadable):
+                    return (yield from self._literals.read_key())
+        cursor.position = start
+        return None
+
+    def copy_arguments(self, write: Write) -> Reading[None]:
+        """Copy an object, which may be null or stand inside a string."""
+        cursor = self._cursor
+        if (yield from cursor.at("{{")):  # Nemotron Nano 2's prompt shows doubled braces.
+            cursor.position += 1
+        if (yield from cursor.at("{")):
+            yield from self._literals.copy_object(write)
+        elif (yield from cursor.skip("null", "None", '""', "''", "[]")):
+            write("{}")
+        elif (yield from cursor.at('"{"')):  # The quotes inside the string are not escaped.
+            cursor.position += 1
+            yield from self._literals.copy_object(write)
+            yield from cursor.skip('"')
+        elif (yield from cursor.at(*QUOTES)):
+            inner = Feeder(_object_copier(write))
+            yield from self._literals.read_string(inner.push)
+            inner.push("", final=True)
+        else:
+            raise Unreadable
+
+
+def _quoted(names: Iterable[str]) -> list[str]:
+    return [f"{quote}{name}{quote}" for name in names for quote in QUOTES]
+
+
+def _object_copier(write: Write) -> Callable[[Cursor], Reading[None]]:
+    def copy(cursor: Cursor) -> Reading[None]:
+        yield from cursor.skip_spaces()
+        if not (yield from cursor.at("{")):
+            raise Unreadable
+        yield from Literals(cursor).copy_object(write)
+
+    return copy
