@@ -6,56 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.server.replies import SIGNS, tool, xml
-from tokenplane_engine.api.dialect import Dialect
+from tests.server.readers import BROKEN, PROPERTIES, new_reader, read, read_pieces
+from tests.server.replies import SIGNS, xml
 from tokenplane_engine.api.reading.cursor import Cursor
-from tokenplane_engine.api.reading.reader import ReplyReader
 from tokenplane_engine.api.reading.stops import ContentStops
-from tokenplane_engine.api.schema import ChatBody, read_body
-from tokenplane_engine.api.tools import offered_tools
 
-PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}, "items": {"type": "array"}}
 F, G = '{"name": "f", "arguments": {"text": "</tool_call>é"}}', '{"name": "g", "arguments": {}}'
 BOTH = [("f", {"text": "</tool_call>é"}), ("g", {})]
 ONLY_G = BOTH[1:]
 COUNT = [("f", {"count": 1})]
-BROKEN = "arguments that do not parse"
-
-
-def new_reader(family, properties=PROPERTIES, is_thinking=False):
-    schema = {"properties": properties, "$defs": {"Text": {"type": "string"}, "a/b": {"$ref": "#/$defs/Text"}}}
-    tools = [tool("f", schema, strict=False), tool("g", None, strict=False)]
-    body = read_body(ChatBody, {"model": "m", "messages": [{"role": "user", "content": ""}], "tools": tools})
-    dialect = Dialect.of(SIGNS[family])
-    return ReplyReader(dialect.thinking, offered_tools(body, dialect), is_thinking=is_thinking)
-
-
-def read_pieces(family, pieces, finish_reason="stop", **options):
-    """Return the reasoning, the content, and each call's name with the text of its arguments."""
-    reader = new_reader(family, **options)
-    parts = [part for piece in pieces for part in reader.push(piece, None)] + reader.push("", finish_reason)
-    texts, calls = {"reasoning": "", "content": ""}, []
-    for part in parts:
-        if part.kind in texts:
-            texts[part.kind] += part.text
-        elif part.kind == "name":
-            calls.append([part.text, ""])
-        else:
-            calls[-1][1] += part.text
-    return texts["reasoning"], texts["content"], calls
-
-
-def parsed(arguments):
-    try:
-        return json.loads(arguments)
-    except ValueError:
-        return BROKEN
-
-
-def read(family, reply, **options):
-    reasoning, content, calls = whole = read_pieces(family, [reply], **options)
-    assert read_pieces(family, reply, **options) == whole
-    return reasoning, content, [(name, parsed(arguments)) for name, arguments in calls]
+A_AND_COUNT = [("f", {"text": "a", "count": 1})]
+SCHEMA = json.dumps({"type": "object", "properties": PROPERTIES})
 
 
 def hermes(text):
@@ -94,11 +55,23 @@ CALLS = {
     "a brace too few": ("hermes", hermes('{"name": "f", "arguments": {"count": 1}'), COUNT),
     "two braces too few": ("hermes", hermes('{"name": "f", "arguments": {"count": 1'), COUNT),
     "a brace too many": ("hermes", with_arguments('{"count": 1}}'), COUNT),
-    "closed too early": ("hermes", with_arguments('{"text": "a"}, "count": 1}'), [("f", {"text": "a", "count": 1})]),
+    "closed too early": ("hermes", with_arguments('{"text": "a"}, "count": 1}'), A_AND_COUNT),
     "closed at once": ("hermes", with_arguments('{}, "count": 1'), COUNT),
     "closed after the name": ("hermes", hermes('{"name": "f"}, "arguments": {"count": 1}}'), COUNT),
     "two objects": ("hermes", hermes('{"name": "f"}\n{"count": 1}'), COUNT),
     "doubled braces": ("hermes", with_arguments('{{"count": 1}}'), COUNT),
+    "no first brace": ("hermes", hermes('"name": "f", "arguments": {"count": 1}}'), COUNT),
+    "two in one object": ("hermes", hermes(f"{F[:-1]}, {G[1:]}"), BOTH),
+    "its name twice": ("hermes", with_arguments('{"count": 1}, "name": "f"'), COUNT),
+    "an opener at the end": ("hermes", f"<tool_call>\n{G}\n<tool_call>\n", ONLY_G),
+    "empty parameters first": ("hermes", hermes('{"name": "f", "parameters": {}, "arguments": {"count": 1}}'), COUNT),
+    "args and kwargs": ("hermes", hermes('{"name": "f", "args": [], "kwargs": {"count": 1}}'), COUNT),
+    "the schema first": ("hermes", hermes(f'{{"name": "f", "parameters": {SCHEMA}, "arguments": {{"count": 1}}}}'),
+                         COUNT),
+    "the schema last": ("hermes", with_arguments(f'{{"count": 1}}, "parameters": {SCHEMA}'), COUNT),
+    "the arguments twice": ("hermes", with_arguments('{"count": 1}, "arguments": {"count": 1}'), COUNT),
+    "two sets of arguments": ("hermes", with_arguments('{"count": 1}, "arguments": {"count": 2}'), [("f", BROKEN)]),
+    "brackets that are no tuple": ("hermes", with_arguments('{"count": (1)}'), [("f", BROKEN)]),
     "Python": ("hermes", hermes(str({"name": "f", "arguments": {"items": [True, None, ("a'\"\x07",)]}})),
                [("f", {"items": [True, None, ["a'\"\x07"]]})]),
     "JavaScript": ("hermes", hermes('{name: "f", arguments: {count:1,},}'), COUNT),
@@ -121,10 +94,19 @@ CALLS = {
     "no closer of either": ("xml", "<tool_call><function=f><parameter=count>\n1\n</parameter>", COUNT),
     "no closer at all": ("xml", "<tool_call><function=f><parameter=count>\n1\n", COUNT),
     "ended in a value": ("xml", "<tool_call><function=f><parameter=text>\n/tmp/a", [("f", BROKEN)]),
-    "no </parameter>": ("xml", xml("f", text="a", count=1).replace("</parameter>\n", ""),
-                        [("f", {"text": "a", "count": 1})]),
+    "no </parameter>": ("xml", xml("f", text="a", count=1).replace("</parameter>\n", ""), A_AND_COUNT),
     "two </parameter>": ("xml", xml("f", count=1).replace("</parameter>\n", "</parameter>\n" * 2), COUNT),
     "text between tags": ("xml", xml("f", text="a").replace("</function>", "Oops\n</function>"), [("f", BROKEN)]),
+    "and then a call": ("xml", xml("f", text="a").replace("</function>", "Oops") + xml("g"), [("f", BROKEN), *ONLY_G]),
+    "a remark first": ("xml", xml("f", count=1).replace("=f>", "=f>\nHere goes."), COUNT),
+    "a remark between": ("xml", xml("f", text="a", count=1).replace("<parameter=c", "And\n<parameter=c"), A_AND_COUNT),
+    "a tag between": ("xml", xml("f", text="a", count=1).replace("<parameter=c", "<b>\n<parameter=c"), [("f", BROKEN)]),
+    "spaces in a tag": ("xml", xml("f", text="a", count=1).replace("<parameter=", "< parameter = "), A_AND_COUNT),
+    "= for >": ("xml", xml("f", text="a", count=1).replace("text>\n", "text=").replace("t>\n", "t: "), A_AND_COUNT),
+    "= and >": ("xml", xml("f", count=1).replace("count>\n1", "count=1>"), [("f", BROKEN)]),
+    "a value for a key": ("xml", xml("f", text="a").replace("text>\na", "\nls -l"), [("f", BROKEN)]),
+    "an empty element": ("xml", "<tool_call><function=g/></tool_call>", ONLY_G),
+    "only the first tags": ("xml", "<tool_call>\n<function=g>\n<tool_call>\n<function=g>\n", ONLY_G * 2),
     "no >": ("xml", xml("f", count=1).replace("=f>", "=f"), COUNT),
     "attributes": ("xml", xml('"f"', count=1).replace("n=", "n name=").replace("r=count", 'r name="count"'), COUNT),
     "two functions": ("xml", (xml("f", count=1) + xml("g")).replace("</tool_call><tool_call>", ""), COUNT + ONLY_G),
@@ -150,6 +132,20 @@ CALLS = {
 @pytest.mark.parametrize(("family", "reply", "calls"), CALLS.values(), ids=CALLS)
 def test_a_call_is_read_in_spite_of_a_slip(family, reply, calls):
     assert read(family, reply) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "expected"),
+    [
+        ({"count": 1}, {"name": "Ann", "type": "cat"}, {"count": 1, "name": "Ann", "type": "cat"}),
+        ({"count": 1}, {"name": "f", "type": "function", "id": "abc123def"}, {"count": 1}),
+        ({"name": "Ann"}, {"name": "Bob"}, {"name": "Ann"}),
+    ],
+)
+def test_an_argument_left_outside_may_be_named_like_a_key_of_the_call(inside, outside, expected):
+    reply = with_arguments(f"{json.dumps(inside)}, {json.dumps(outside)[1:-1]}")
+    properties = {key: {} for key in ("count", "name", "type", "id")}
+    assert read("hermes", reply, properties=properties) == ("", "", [("f", expected)])
 
 
 @pytest.mark.parametrize(
@@ -202,76 +198,6 @@ def test_what_is_no_call_stays_content(family, reply):
 )
 def test_reasoning_and_content_come_apart_from_calls(family, reply, expected):
     assert read(family, reply) == expected
-
-
-PATH = r'"C:\temp\new"'
-STRINGS = [
-    {"type": "string"},
-    {"type": "string", "minLength": 1},
-    {"type": "string", "pattern": "."},
-    {"type": "string", "format": "path", "nullable": True},
-    {"type": "STRING"},
-    {"type": ["string", "null"]},
-    {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
-    {"oneOf": [{"$ref": "#/$defs/a~1b"}, {"type": "boolean"}]},
-    {"allOf": [{"$ref": "#/$defs/Text"}]},
-    {"maxLength": 99},
-    {"enum": [PATH, "7", "none"]},
-]
-
-
-@pytest.mark.parametrize("schema", STRINGS, ids=json.dumps)
-def test_a_string_parameter_is_the_text_as_written(schema):
-    for text in (PATH, "7", "none", " [1]\n", '{"a": 1}', "", "1" * 40, PATH * 9):
-        assert read("xml", xml("f", p=text), properties={"p": schema})[2] == [("f", {"p": text})]
-
-
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        ({}, PATH, PATH),
-        ({}, "{a: 1}", "{a: 1}"),
-        ({"type": "string"}, "null", "null"),
-        ({"type": ["string", "null"]}, "None", None),
-        ({"enum": ["None", None]}, "None", "None"),
-        ({"enum": ["a"]}, ' "a" ', "a"),
-        ({"enum": [1, 2]}, "1", 1),
-        ({"type": ["string", "integer"]}, "7", 7),
-        ({"type": ["string", "integer"]}, "007", "007"),
-        ({"type": "integer"}, " 007", 7),
-        ({"type": "integer"}, '"7"', 7),
-        ({"type": "integer"}, "seven", "seven"),
-        ({"type": "number"}, ".5", 0.5),
-        ({"type": "number"}, "inf", "inf"),
-        ({"type": "boolean"}, "FALSE", False),
-        ({"type": "boolean"}, "yes", "yes"),
-        ({"type": "object"}, "{'a': True}", {"a": True}),
-        ({"type": "array"}, '"[1, 2]"', [1, 2]),
-        ({"type": "array"}, str(["</parameter>"] * 9), ["</parameter>"] * 9),
-        ({"type": ["array", "string"]}, "[see the note at the end of it all]", "[see the note at the end of it all]"),
-    ],
-)  # fmt: skip
-def test_the_schema_gives_a_value_its_type(schema, text, value):
-    ((_, arguments),) = read("xml", xml("f", p=text), properties={"p": schema})[2]
-    assert repr(arguments) == repr({"p": value})
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a</parameter>b",
-        "a</parameter>",
-        "a\n</parameter>\nb",
-        "a</parameter></function></tool_call>b",
-        "a\n</function>\n</tool_call>\nb",
-        "Use <parameter=count> and <function=g>, or <think>.",
-        "<parameter=x>1</parameter>\n<parameter=y>2</parameter>",
-        "\n<parameter=x>\n1\n</parameter>\n<parameter=y>\n",
-        "An example:\n" + xml("f", text="a", count=2),
-    ],
-)
-def test_a_value_may_hold_the_markup_of_a_call(text):
-    assert read("xml", xml("f", text=text, count=1)) == ("", "", [("f", {"text": text, "count": 1})])
 
 
 def written(family, arguments):
@@ -334,7 +260,7 @@ def test_text_is_passed_on_as_soon_as_it_can_be_no_marker():
 
 WORDS = [*"<[]{}\"' \nxf(", "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[THINK]", "[/THINK]"]
 WORDS += [G, '{"name": "f", "arguments": {"text": ', "<function=f>", "<parameter=text>", "</parameter>", "</function>"]
-WORDS += ["```", "<|python_tag|>", "[ARGS]"]
+WORDS += ["```", "<|python_tag|>", "[ARGS]", "</text>", "<parameter=count=", ', "name": "g"', ', "arguments": {}']
 JUMBLES = st.lists(st.sampled_from(WORDS), max_size=10)
 
 
@@ -371,6 +297,9 @@ def test_a_stop_cuts_a_reply_at_one_place_however_it_is_cut(family, words, stop)
         ("llama", "", '{"function": '),
         ("llama", "", '{"id": ['),
         ("xml", "<function=f><parameter=count>", "\n</parameter> "),
+        ("xml", "<function=f><parameter=text>\n", "\n</parameter>\nx"),
+        ("hermes", "<tool_call>" + G[:-1], ', "name": "g"'),
+        ("hermes", '<tool_call>{"name": "f"', ', "parameters": {}'),
     ],
 )
 def test_the_work_is_linear_in_the_length_of_a_reply(monkeypatch, family, start, repeated):

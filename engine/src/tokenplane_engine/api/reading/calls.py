@@ -3,15 +3,16 @@
 import json
 
 from tokenplane_engine.api.reading.cursor import Cursor, Reading, Unreadable, Write
-from tokenplane_engine.api.reading.json_call import JsonCallReader
+from tokenplane_engine.api.reading.json_call import OBJECT_STARTS, JsonCallReader
 from tokenplane_engine.api.reading.literals import LONGEST_NAME, Literals, is_name_character
 from tokenplane_engine.api.reading.pending_call import PendingCall
-from tokenplane_engine.api.reading.xml_arguments import (
+from tokenplane_engine.api.reading.xml_arguments import XmlArguments
+from tokenplane_engine.api.reading.xml_tags import (
     FUNCTION_CLOSER,
     FUNCTION_TAGS,
     PARAMETER_TAGS,
-    XmlArguments,
-    read_tag,
+    read_function_tag,
+    skip_remark,
 )
 from tokenplane_engine.api.tool_formats import PYTHON_TAG
 from tokenplane_engine.api.tools import Tools
@@ -36,7 +37,7 @@ class CallReader:
     def begin(self, announce: Write, send_arguments: Write) -> Reading[PendingCall]:
         """Return the call that may start here, with nothing read yet."""
         call = PendingCall(self._tools.functions, announce, send_arguments)
-        call.is_marked = self.is_in_section and bool((yield from self._cursor.at("{")))
+        call.is_marked = self.is_in_section and bool((yield from self._cursor.at(*OBJECT_STARTS)))
         return call
 
     def read(self, call: PendingCall) -> Reading[None]:
@@ -44,7 +45,7 @@ class CallReader:
         is_listed = yield from self._skip_lead(call)
         if (yield from self._cursor.at(*FUNCTION_TAGS)):
             yield from self._read_tagged(call)
-        elif (yield from self._cursor.at("{")):
+        elif (yield from self._cursor.at(*(OBJECT_STARTS if call.is_marked else ["{"]))):
             yield from self._json.read(call)
         else:
             yield from self._read_named(call, is_listed=is_listed)
@@ -67,8 +68,17 @@ class CallReader:
         if not (yield from self._cursor.at(self._format.closer, *(call.closers - {FENCE}))):
             raise Unreadable
 
-    def skip_stray_closer(self) -> Reading[str]:
-        return (yield from self._cursor.skip(self._format.closer, FUNCTION_CLOSER))
+    def skip_stray_closer(self) -> Reading[bool]:
+        """Skip a closer, or an opener that stands in its place at the end of the reply."""
+        cursor, start = self._cursor, self._cursor.position
+        if (yield from cursor.skip(self._format.closer, FUNCTION_CLOSER)):
+            return True
+        if (yield from cursor.skip(self._format.opener)):
+            yield from cursor.skip_gap()
+            if (yield from cursor.at_end()):
+                return True
+        cursor.position = start
+        return False
 
     def skip_tail(self, call: PendingCall) -> Reading[None]:
         """Skip the brackets, separators and closers that follow a call."""
@@ -105,11 +115,16 @@ class CallReader:
     def _read_tagged(self, call: PendingCall) -> Reading[None]:
         """Read `<function=NAME>`, and then tags or JSON."""
         cursor = self._cursor
-        call.set_name((yield from read_tag(cursor, FUNCTION_TAGS)) or "")
-        call.is_marked = True
+        name = yield from read_function_tag(cursor)
+        call.set_name(name or "")
+        has_opener, call.is_marked = call.is_marked, True
         yield from cursor.skip_gap()
+        if has_opener and not (yield from cursor.at("{")):
+            yield from skip_remark(cursor)
         if (yield from cursor.at("{")):
             yield from self._literals.copy_object(call.write)
+        elif has_opener and ((yield from cursor.at(*self.markers)) or (yield from cursor.at_end())):
+            call.write("{}")
         elif (yield from cursor.at(*PARAMETER_TAGS, FUNCTION_CLOSER, self._format.closer)):
             reader = XmlArguments(cursor, self._format, call.parameters, is_enforced=self._tools.is_enforced)
             yield from reader.copy(call.write)

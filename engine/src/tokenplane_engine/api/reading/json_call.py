@@ -1,7 +1,9 @@
 """Reads a call that is one object: `{"name": NAME, "arguments": {...}}`, or a slip of that."""
 
+import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from tokenplane_engine.api.reading.cursor import Cursor, Feeder, Reading, Unreadable, Write
 from tokenplane_engine.api.reading.literals import LONGEST_NAME, QUOTES, Literals, escape
@@ -10,11 +12,15 @@ from tokenplane_engine.api.tools import Tools
 
 _NAME_KEYS = ("name", "function", "tool", "tool_name", "function_name")
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_RARE_ARGUMENT_KEYS = ("args", "params", "input")
+_RARE_ARGUMENT_KEYS = ("args", "kwargs", "params", "input")
 """A parameter may have such a name too."""
 _WRAPPER_KEYS = ("function", "function_call", "tool_call", "tool_calls")
 _IGNORED_KEYS = ("id", "type", "index")
 _ALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, *_RARE_ARGUMENT_KEYS, *_WRAPPER_KEYS, *_IGNORED_KEYS)
+_EMPTY_VALUES = ("{}", "[]", "null", "None", '""', "''")
+_SCHEMA_STARTS = ('{"type": "object"', '{"type":"object"', '{"properties"')
+OBJECT_STARTS = ("{", '"name"')
+"""After a marker, a call may lack its first brace."""
 
 
 class JsonCallReader:
@@ -46,7 +52,8 @@ class JsonCallReader:
         if key in _NAME_KEYS and not call.name and (yield from cursor.at(*QUOTES)):
             yield from self._read_name(call)
         elif self._holds_arguments(call, key):
-            yield from self.copy_arguments(call.write)
+            if not (yield from self._skip_placeholder(call)):
+                yield from self.copy_arguments(call.write)
         elif is_first and key in self._tools.functions and (yield from cursor.at("{")):
             call.name = key
             yield from self.copy_arguments(call.write)
@@ -55,9 +62,12 @@ class JsonCallReader:
             yield from cursor.skip_spaces()
             yield from cursor.expect("{")
         else:
-            written: list[str] = []
-            yield from self._literals.copy_value(written.append)
-            others[key] = "".join(written)
+            others[key] = yield from self._read_value()
+
+    def _read_value(self) -> Reading[str]:
+        written: list[str] = []
+        yield from self._literals.copy_value(written.append)
+        return "".join(written)
 
     def _read_name(self, call: PendingCall) -> Reading[None]:
         if not call.is_marked and not (yield from self._cursor.at(*_quoted(self._tools.functions))):
@@ -71,6 +81,21 @@ class JsonCallReader:
     def _holds_arguments(self, call: PendingCall, key: str) -> bool:
         is_rare = key in _RARE_ARGUMENT_KEYS and key not in call.parameters.properties
         return not call.arguments and (key in _ARGUMENT_KEYS or is_rare)
+
+    def _skip_placeholder(self, call: PendingCall) -> Reading[bool]:
+        """Skip an empty value, or a copy of the function's schema, if the real arguments follow it."""
+        cursor, start = self._cursor, self._cursor.position
+        takes_a_schema = bool(call.parameters.properties.keys() & {"type", "properties"})
+        if (yield from cursor.at(*_EMPTY_VALUES, *(() if takes_a_schema else _SCHEMA_STARTS))):
+            with suppress(Unreadable):
+                yield from self._read_value()
+                end = cursor.position
+                key = yield from self._next_key()
+                if key is not None and self._holds_arguments(call, key):
+                    cursor.position = end
+                    return True
+        cursor.position = start
+        return False
 
     def _read_early_end(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
         """The object ends with no key for the arguments, so they follow it or stand beside the name."""
@@ -94,19 +119,41 @@ class JsonCallReader:
     def _read_late_members(self, call: PendingCall) -> Reading[None]:
         """Read what follows the name and the arguments: an id, say, or an argument that was left outside."""
         cursor = self._cursor
-        while (key := (yield from self._late_key())) is not None:
-            if key in call.parameters.properties and key not in _ALL_KEYS:
+        arguments = _parse("".join(call.arguments) + "}")
+        while not (yield from self._at_next_call()) and (key := (yield from self._next_key())) is not None:
+            is_repeated = key in _ALL_KEYS and key in arguments
+            if not is_repeated and (yield from self._is_late_argument(call, key)):
                 call.reopen()
                 call.write(f'"{escape(key)}": ')
                 yield from self._literals.copy_value(call.write)
                 call.write("}")
+            elif key == "arguments":
+                if _parse((yield from self._read_value())) not in (arguments, {}, None):
+                    raise Unreadable  # There are two sets of arguments, and the first has been sent.
             else:
                 with suppress(Unreadable):
-                    yield from self._literals.copy_value(lambda text: None)
+                    yield from self._read_value()
         if cursor.is_cut and cursor.ran_out:
             yield from cursor.take_while(bool)
 
-    def _late_key(self) -> Reading[str | None]:
+    def _at_next_call(self) -> Reading[bool]:
+        """Whether another name and its arguments follow, with no brace between the two calls."""
+        cursor, start = self._cursor, self._cursor.position
+        is_call = False
+        if (yield from self._next_key()) == "name" and (yield from cursor.skip(*_quoted(self._tools.functions))):
+            is_call = (yield from self._next_key()) in _ARGUMENT_KEYS
+        cursor.position = start
+        return is_call
+
+    def _is_late_argument(self, call: PendingCall, key: str) -> Reading[bool]:
+        """A parameter may have the name of one of the call's own keys, such as "name" or "id"."""
+        if key not in call.parameters.properties:
+            return False
+        if key in ("id", "index"):
+            return key in call.parameters.required
+        return key not in _ALL_KEYS or not (yield from self._cursor.at(*_quoted([call.name, "function"])))
+
+    def _next_key(self) -> Reading[str | None]:
         cursor, start = self._cursor, self._cursor.position
         yield from cursor.take_while(lambda character: character.isspace() or character == "}", LONGEST_NAME)
         if (yield from cursor.skip(",")):
@@ -124,7 +171,7 @@ class JsonCallReader:
             cursor.position += 1
         if (yield from cursor.at("{")):
             yield from self._literals.copy_object(write)
-        elif (yield from cursor.skip("null", "None", '""', "''", "[]")):
+        elif (yield from cursor.skip(*_EMPTY_VALUES)):
             write("{}")
         elif (yield from cursor.at('"{"')):  # The quotes inside the string are not escaped.
             cursor.position += 1
@@ -136,6 +183,11 @@ class JsonCallReader:
             inner.push("", final=True)
         else:
             raise Unreadable
+
+
+def _parse(text: str) -> Any:
+    """Integers stay text, since Python refuses very long ones."""
+    return json.loads(text, parse_int=str)
 
 
 def _quoted(names: Iterable[str]) -> list[str]:

@@ -154,10 +154,12 @@ class Literals:
         lead = ""
         while not (yield from self._skip_end(end)):
             write(lead)
-            lead = ", "
             yield from self.copy_value(write, depth + 1)
             if (yield from self._ends_after_item(end)):
+                if end == ")" and not lead:
+                    raise Unreadable  # In Python, (1) is a number and no tuple.
                 break
+            lead = ", "
         write("]")
 
     def _skip_end(self, end: str) -> Reading[bool]:
