@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.server.process import PATIENCE, Server, answer, until
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.api import completions
-from tokenplane_engine.api.bounds import within_bounds
+from tokenplane_engine.api.bounds import check_containers, within_bounds
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.schema import ChatBody, read_body
 from tokenplane_engine.api.service import Service, ServiceConfig
@@ -111,6 +111,19 @@ def test_a_flood_of_messages_is_refused_before_the_template_runs():
         read_body(ChatBody, {"model": "tiny", "messages": [{"role": "user", "content": ""}] * 120_000})
 
 
+def test_a_flood_of_arrays_is_refused_before_it_is_parsed(app):
+    start, body = asyncio.run(post(app, SMALL | {"prompt": [[]] * 900_000}))
+    assert start["status"] == 400
+    assert b"over 100,000 JSON arrays and objects" in body["body"]
+
+
+@pytest.mark.parametrize("text", ["", "\\", '"', '\\"[', '{"\\\\'])
+def test_brackets_in_a_string_do_not_count_as_arrays(text):
+    check_containers(json.dumps([text, text + "[" * 100_000, *[[]] * 99_999]))
+    with pytest.raises(ApiError, match="over 100,000"):
+        check_containers(json.dumps([text, *[[]] * 100_000]))
+
+
 def test_a_request_with_no_max_tokens_is_cut_at_the_bound_only_if_that_leaves_plenty():
     assert within_bounds(SamplingParams(logprobs=20), 1, 131_072).max_tokens == 2**20 // 21
     assert within_bounds(SamplingParams(logprobs=20), 1, 8192).max_tokens is None
@@ -172,8 +185,9 @@ def test_clients_that_stop_sending_or_reading_are_dropped_and_a_waiting_one_is_n
 
 
 def test_the_backlog_of_clients_that_do_not_read_is_bounded(folder, tmp_path):
+    """Each holds about 0.8 to 1 MB, by how full its socket is. So two always fit the limit, and three never do."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import tokenplane_engine.server.connections as connections\nconnections.MAX_BACKLOG_BYTES = 2_500_000\n"
+        "import tokenplane_engine.server.connections as connections\nconnections.MAX_BACKLOG_BYTES = 2_200_000\n"
     )
     with Server(tmp_path, folder, "--served-model-name", "tiny", env={"PYTHONPATH": str(tmp_path)}) as server:
         readers = [server.send_narrowly(TEXT, LARGE | {"stream": True}) for _ in range(4)]

@@ -1,13 +1,28 @@
-"""The bound on the log-probabilities of one request, which are by far the largest part of any output."""
+"""Bounds on the largest parts of a request: the objects in its JSON, and the log-probabilities of its output."""
 
 import attrs
 
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.params import SamplingParams
 
+MAX_CONTAINERS = 100_000
 MAX_LOGPROBS = 1 << 20
 _ENOUGH_TOKENS = 4096
 """A request with no `max_tokens` is cut at the bound only if that leaves so many tokens. Otherwise it is refused."""
+
+
+def check_containers(json_text: str) -> None:
+    """Refuse too many arrays and objects. A parser holds Python's lock, and a million would stop every thread."""
+    if _count_brackets(json_text) <= MAX_CONTAINERS:
+        return
+    without_escapes = json_text.replace("\\\\", "").replace('\\"', "")
+    outside_strings = "".join(without_escapes.split('"')[::2])
+    if _count_brackets(outside_strings) > MAX_CONTAINERS:
+        raise ApiError(400, f"the request has over {MAX_CONTAINERS:,} JSON arrays and objects", code="invalid_value")
+
+
+def _count_brackets(text: str) -> int:
+    return text.count("[") + text.count("{")
 
 
 def within_bounds(params: SamplingParams, prompts: int, max_model_len: int) -> SamplingParams:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tokenplane_engine.api.bounds import check_containers
 from tokenplane_engine.api.call import Json
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.schema import CalledFunction, Message, PastCall, TextPart, parse_json
@@ -69,6 +70,7 @@ def _arguments(function: CalledFunction) -> Any:
     written = function.arguments
     if not isinstance(written, str):
         return written or {}
+    check_containers(written)
     try:
         arguments = parse_json(written.strip() or "{}")
     except ApiError:

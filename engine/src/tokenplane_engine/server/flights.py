@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from tokenplane_engine.api.bounds import check_containers
 from tokenplane_engine.api.call import Call
 from tokenplane_engine.api.errors import ApiError
 from tokenplane_engine.api.schema import parse_json
@@ -36,6 +37,7 @@ class Flight:
     def submit(self, service: Service, route: str, data: bytes, caller: str) -> Call:
         """Start the request. Templates, tokenising and grammars take time, so call it on a thread."""
         self.check_client()
+        check_containers(data.decode(errors="replace"))
         self.call = call = service.submit(route, parse_json(data), self._notify, caller=caller)
         if self._is_cancelled:
             call.cancel()
