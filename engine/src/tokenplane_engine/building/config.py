@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from tokenplane import InvalidInputError, checks, kernels
+from tokenplane_engine.models import keys
 from tokenplane_engine.speculation.config import MAX_TREE_SIZE
 
 MAX_BATCH_SIZE = 4096
@@ -71,11 +72,10 @@ def own_names(given: Any) -> dict[str, Any]:
     """`given` under the names of `BuilderConfig`'s fields. JSON has one kind of number, so 8.0 is 8."""
     checks.require(isinstance(given, Mapping), f"a builder configuration is an object, not {given!r:.40}")
     known, named = attrs.fields_dict(BuilderConfig), dict[str, Any]()
-    for key, value in given.items():
+    for key, written in given.items():
         name = _OTHER_NAMES.get(key, key)
         checks.require(name in known, f"{key!r:.40} is not a builder setting: use {', '.join(known)}")
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
+        value = keys.whole(written)
         if named.setdefault(name, value) is not value and named[name] != value:
             raise InvalidInputError(f"{name} is given twice, as {named[name]!r:.20} and {value!r:.20}")
     return named

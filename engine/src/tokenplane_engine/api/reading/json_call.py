@@ -119,8 +119,9 @@ class JsonCallReader:
     def _read_late_members(self, call: PendingCall) -> Reading[None]:
         """Read what follows the name and the arguments: an id, say, or an argument that was left outside."""
         cursor = self._cursor
-        arguments = _parse("".join(call.arguments) + "}")
-        while not (yield from self._at_next_call()) and (key := (yield from self._next_key())) is not None:
+        key = yield from self._late_key()
+        arguments = {} if key is None else _parse("".join(call.arguments) + "}")
+        while key is not None:
             is_repeated = key in _ALL_KEYS and key in arguments
             if not is_repeated and (yield from self._is_late_argument(call, key)):
                 call.reopen()
@@ -133,17 +134,21 @@ class JsonCallReader:
             else:
                 with suppress(Unreadable):
                     yield from self._read_value()
+            key = yield from self._late_key()
         if cursor.is_cut and cursor.ran_out:
             yield from cursor.take_while(bool)
 
-    def _at_next_call(self) -> Reading[bool]:
-        """Whether another name and its arguments follow, with no brace between the two calls."""
+    def _late_key(self) -> Reading[str | None]:
+        """Read this call's next key. A name with arguments of its own is not one: it starts another call."""
         cursor, start = self._cursor, self._cursor.position
-        is_call = False
-        if (yield from self._next_key()) == "name" and (yield from cursor.skip(*_quoted(self._tools.functions))):
-            is_call = (yield from self._next_key()) in _ARGUMENT_KEYS
-        cursor.position = start
-        return is_call
+        key = yield from self._next_key()
+        end = cursor.position
+        names_a_function = key == "name" and (yield from cursor.skip(*_quoted(self._tools.functions)))
+        if names_a_function and (yield from self._next_key()) in _ARGUMENT_KEYS:
+            cursor.position = start
+            return None
+        cursor.position = end
+        return key
 
     def _is_late_argument(self, call: PendingCall, key: str) -> Reading[bool]:
         """A parameter may have the name of one of the call's own keys, such as "name" or "id"."""
