@@ -15,8 +15,8 @@ from benchmarks.speculation import measure_speculation
 from benchmarks.speed import SpeedTest, best_peaks
 from tokenplane import host_threads
 from tokenplane_engine import LLM
-from tokenplane_engine.loading.source import find_model
-from tokenplane_engine.measure import WORKLOADS
+from tokenplane_engine.checkpoints.source import find_model
+from tokenplane_engine.frontends.measure import WORKLOADS
 
 PARTS = ["speed", "quality", "overheads", "adapters", "serving", "sharing", "speculation"]
 WHOLE = ("speed", "quality")

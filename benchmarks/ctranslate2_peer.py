@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ctranslate2
 
-from tokenplane_engine.measure import Workload, counted_tokens
+from tokenplane_engine.frontends.measure import Workload, counted_tokens
 
 COMPUTE_TYPES = {"16-bit": "float32", "int8": "int8"}
 """It has no 16-bit arithmetic on a CPU, and no 4-bit weights."""

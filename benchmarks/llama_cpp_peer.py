@@ -10,8 +10,8 @@ import llama_cpp
 import numpy as np
 
 from tokenplane import Array
-from tokenplane_engine.loading.checkpoint import read_checkpoint
-from tokenplane_engine.measure import Workload, counted_tokens
+from tokenplane_engine.checkpoints.safetensors_reader import read_checkpoint
+from tokenplane_engine.frontends.measure import Workload, counted_tokens
 from tokenplane_engine.models.config import read_config
 
 FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.sharing import TARGET_STEPS
-from tokenplane_engine.measure import WORKLOADS
+from tokenplane_engine.frontends.measure import WORKLOADS
 
 TARGETS = {
     "16-bit": {"decode": 1.3, "long": 1.5, "prefill": 1.15, "batch": 1.6},

@@ -21,7 +21,7 @@ import numpy as np
 
 from benchmarks import llama_cpp_peer
 from tokenplane_engine import LLM, measure
-from tokenplane_engine.measure import WORKLOADS, Workload
+from tokenplane_engine.frontends.measure import WORKLOADS, Workload
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 BATCH = WORKLOADS["batch"]

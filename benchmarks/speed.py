@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import ctranslate2_peer, llama_cpp_peer
 from tokenplane import Peaks
 from tokenplane_engine import LLM, SamplingParams, measure
-from tokenplane_engine.measure import WORKLOADS, Workload
+from tokenplane_engine.frontends.measure import WORKLOADS, Workload
 from tokenplane_engine.models.config import read_config
 
 # The peers' settings that came this close to their engine's best in a trial round are the ones that are timed.

@@ -2,8 +2,8 @@
 
 import json
 
-from tokenplane_engine.api.service import ServiceConfig
-from tokenplane_engine.batch.records import make_record
+from tokenplane_engine.frontends.batch.records import make_record
+from tokenplane_engine.frontends.openai.service import ServiceConfig
 
 NAME = "tiny"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.batch.files import config, echo
 from tokenplane import TokenplaneError
-from tokenplane_engine.batch import job, output
+from tokenplane_engine.frontends.batch import job, output
 
 
 def in_fork(function):

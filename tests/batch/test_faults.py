@@ -14,9 +14,9 @@ from tests.batch.files import answers, config, echo, request, write_lines
 from tests.server.folders import save_adapter
 from tokenplane import InvalidInputError, LoraCacheConfig, MemoryInfo, OutOfMemoryError, TokenplaneError, hookimpl
 from tokenplane_engine.adapters.snapshots import SnapshotFile
-from tokenplane_engine.batch import answers as answering
-from tokenplane_engine.batch import job
-from tokenplane_engine.batch.job import answer_here, run_job
+from tokenplane_engine.frontends.batch import answers as answering
+from tokenplane_engine.frontends.batch import job
+from tokenplane_engine.frontends.batch.job import answer_here, run_job
 
 LINES = 24
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from tests.batch.files import CHAT, request, write_lines
 from tokenplane import InvalidInputError
-from tokenplane_engine.batch import lines
-from tokenplane_engine.batch.entries import read_entries
-from tokenplane_engine.batch.lines import InputFile
-from tokenplane_engine.batch.records import make_record
+from tokenplane_engine.frontends.batch import lines
+from tokenplane_engine.frontends.batch.entries import read_entries
+from tokenplane_engine.frontends.batch.lines import InputFile
+from tokenplane_engine.frontends.batch.records import make_record
 
 
 def entries_of(path):

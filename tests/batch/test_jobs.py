@@ -20,10 +20,10 @@ from tests.batch.files import CHAT, answers, config, read_records, request, writ
 from tests.server.folders import save_adapter
 from tokenplane import DeviceLostError, hookimpl
 from tokenplane_engine import LLM, SamplingParams
-from tokenplane_engine.api.service import Service
-from tokenplane_engine.batch import answers as answering
-from tokenplane_engine.batch.entries import Entry, Problem
-from tokenplane_engine.batch.job import answer_here, run_job
+from tokenplane_engine.frontends.batch import answers as answering
+from tokenplane_engine.frontends.batch.entries import Entry, Problem
+from tokenplane_engine.frontends.batch.job import answer_here, run_job
+from tokenplane_engine.frontends.openai.service import Service
 
 ROOT = Path(__file__).parents[2]
 OPTIONS = ["--backend", "cpu", "--threads", "1", "--served-model-name", "tiny"]
@@ -139,7 +139,7 @@ def test_requests_are_read_only_as_there_is_room_and_share_steps(model):
 
 
 def command(*arguments, before="pass"):
-    code = f"import sys; {before}; from tokenplane_engine.cli.app import main; main()"
+    code = f"import sys; {before}; from tokenplane_engine.frontends.cli.app import main; main()"
     return [sys.executable, "-c", code, "batch", *map(str, arguments)]
 
 

@@ -13,7 +13,7 @@ import pytest
 from tests.batch.files import answers, config, echo, read_records, request, write_lines
 from tests.server.folders import save_adapter
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
-from tokenplane_engine.batch.job import run_job
+from tokenplane_engine.frontends.batch.job import run_job
 
 LINES = [request(0), b"", b"{", request(1), request(0), request(2)]
 

@@ -26,8 +26,8 @@ from tests.engine.tiny_models import (
     tokens_of,
 )
 from tokenplane import InvalidInputError, UnsupportedError
-from tokenplane_engine.loading import engine_folder
-from tokenplane_engine.loading.checksums import checksum, format_1_checksum
+from tokenplane_engine.checkpoints import engine_folder
+from tokenplane_engine.checkpoints.checksums import checksum, format_1_checksum
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 KEPT = np.array([*range(1, 256, 3), EOS])

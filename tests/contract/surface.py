@@ -18,11 +18,11 @@ import typer
 
 from tests.server.folders import save_model
 from tokenplane import Backend, discovery, hookspecs
-from tokenplane_engine.api.service import BODIES, Service, ServiceConfig
-from tokenplane_engine.cli import app
-from tokenplane_engine.server.app import create_app
-from tokenplane_engine.server.config import ServerConfig
-from tokenplane_engine.server.metrics import Metrics
+from tokenplane_engine.frontends.cli import app
+from tokenplane_engine.frontends.openai.service import BODIES, Service, ServiceConfig
+from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.server.metrics import Metrics
 from tokenplane_engine.speculation.config import METHODS
 
 RECORD = Path(__file__).with_name("version_1") / "surface.txt"

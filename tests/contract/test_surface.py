@@ -4,9 +4,9 @@ import pytest
 
 from tests.contract.surface import breaks, describe, read_record, surface
 from tokenplane import hookspecs
-from tokenplane_engine.api.schema import CompletionBody
-from tokenplane_engine.api.service import BODIES
-from tokenplane_engine.cli import app
+from tokenplane_engine.frontends.cli import app
+from tokenplane_engine.frontends.openai.schema import CompletionBody
+from tokenplane_engine.frontends.openai.service import BODIES
 
 
 @pytest.fixture(scope="module")

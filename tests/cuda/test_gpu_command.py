@@ -25,7 +25,7 @@ import sys
 import typer
 
 sys.modules["pydantic"] = None
-import tokenplane_conformance.commands, tokenplane_conformance.running.worker, tokenplane_engine.cli.app
+import tokenplane_conformance.commands, tokenplane_conformance.running.worker, tokenplane_engine.frontends.cli.app
 from benchmarks.gpu.experiments import decode, machine, questions, races, speed
 from tests.cuda import stand_in
 from tests.suite.in_process import failures, run_suite

@@ -8,8 +8,8 @@ from tests.engine.tiny_models import greedy, oracle, oracle_logprobs, random_tok
 from tokenplane import InvalidInputError
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.decoding.batch import assemble, decoder_steps
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.tree import DraftTree
 
 PROMPT = random_tokens(21)
 STOPS = list(range(0, 256, 11))  # So many that beams end at every length.
@@ -136,7 +136,12 @@ def test_decoder_steps_list_the_slots_that_need_them_in_request_order():
 
 
 def test_the_assembly_gives_each_slot_its_rows_and_the_inputs_of_its_mode():
-    prefilling, scored, drafted, tree = Sequence([1, 2, 3, 4]), Sequence([5, 6, 7]), Sequence([8]), Tree([[1, 2], [3]])
+    prefilling, scored, drafted, tree = (
+        TokenSequence([1, 2, 3, 4]),
+        TokenSequence([5, 6, 7]),
+        TokenSequence([8]),
+        DraftTree([[1, 2], [3]]),
+    )
     drafted.append(9)
     batch = assemble([Chunk(prefilling, 0, 3, 0), Chunk(scored, 0, 3, 3), Chunk(drafted, 1, 4, 4, tree)], 4)
     assert [slot[1:] for slot in batch.slots] == [

@@ -8,7 +8,7 @@ import torch
 from tests.engine.tiny_models import EOS, edit_json, greedy, oracle, random_tokens, tokens_of
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine import SamplingParams, build
-from tokenplane_engine.loading import engine_folder
+from tokenplane_engine.checkpoints import engine_folder
 
 PROMPT = random_tokens(9)
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.engine.tiny_models import edit_json, greedy, save_model
 from tokenplane import InvalidInputError, OutOfMemoryError, Purpose, UnsupportedError, hookimpl
 from tokenplane_engine import SamplingParams
-from tokenplane_engine.loading.checkpoint import read_tensors
+from tokenplane_engine.checkpoints.safetensors_reader import read_tensors
 
 FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 HELLO = [{"role": "user", "content": "héllo"}]

@@ -7,7 +7,7 @@ import torch
 from tests.engine.stand_ins import Recorder
 from tests.engine.tiny_models import engine_logprobs, oracle, oracle_logprobs, random_tokens, save_model
 from tokenplane import QuantFormat
-from tokenplane_engine.loading.quantize import quantize
+from tokenplane_engine.checkpoints.quantize import quantize
 
 
 @pytest.mark.parametrize("bits", [4, 8])

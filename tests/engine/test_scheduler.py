@@ -6,12 +6,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tokenplane_engine.adapters.holding import Adapters
-from tokenplane_engine.scheduling.groups import Group
+from tokenplane_engine.caches.block_pool import BlockPool, page_key, root_key
+from tokenplane_engine.scheduling.adapters import Adapters
+from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.pages import PagePool, page_key, root_key
 from tokenplane_engine.scheduling.scheduler import Scheduler
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -38,11 +38,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         )
         self.size = block_size
         self.scheduler = Scheduler(
-            PagePool(pages, max_idle), block_size, self.limits, prefix_caching=caching, adapters=Adapters()
+            BlockPool(pages, max_idle), block_size, self.limits, prefix_caching=caching, adapters=Adapters()
         )
         self.capacity = pages * block_size
         self.slots = {}
-        self.groups = [Group(width) for width in (1, 2, 8)]
+        self.groups = [RequestGroup(width) for width in (1, 2, 8)]
         self.live = {}  # Each sequence's namespace and final length.
 
     @rule(
@@ -53,7 +53,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         group=st.sampled_from([None, 0, 1, 2]),
     )
     def add(self, prompt, extra, namespace, every_logit, group):
-        sequence = Sequence(prompt[: self.capacity], namespace)
+        sequence = TokenSequence(prompt[: self.capacity], namespace)
         if group is not None:
             sequence.group = self.groups[group]
         if every_logit:
@@ -167,7 +167,7 @@ def test_keys_tell_apart_what_a_weak_hash_would_not():
 
 
 def test_idle_pages_past_the_limit_are_reused_before_untouched_memory():
-    pool, seen = PagePool(100, max_idle=3), set()
+    pool, seen = BlockPool(100, max_idle=3), set()
     for index in range(50):
         (page,) = pool.claim([], 1)
         pool.publish(page, bytes([index]))

@@ -11,8 +11,8 @@ import pytest
 from tests.server.folders import EOS, VOCAB, make_sentencepiece_tokenizer, make_tokenizer, save_model
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine import LLM, SamplingParams
-from tokenplane_engine.cli.app import build_app
 from tokenplane_engine.decoding import grammar as grammar_module
+from tokenplane_engine.frontends.cli.app import build_app
 from tokenplane_engine.llm import Internals
 
 WORDS = ["cat", "car", "cart", "dog", "do", "é"]

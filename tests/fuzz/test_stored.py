@@ -13,11 +13,11 @@ from tests.fuzz.mutations import fuzz, mutate_json
 from tests.server.folders import save_model
 from tokenplane_conformance.running.conform import reopen
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
-from tokenplane_engine.api.service import ServiceConfig
-from tokenplane_engine.batch.job import run_job
 from tokenplane_engine.building.description import describe
-from tokenplane_engine.loading import engine_folder
-from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.checkpoints import engine_folder
+from tokenplane_engine.files import read_json
+from tokenplane_engine.frontends.batch.job import run_job
+from tokenplane_engine.frontends.openai.service import ServiceConfig
 
 FROZEN = Path(__file__).parents[1] / "contract/version_1"
 

@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from tests.engine.tiny_models import SMOLLM
-from tokenplane_engine.cli.app import build_app
+from tokenplane_engine.frontends.cli.app import build_app
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]

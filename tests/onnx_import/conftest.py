@@ -7,7 +7,7 @@ import pytest
 
 from tests.onnx_import.exporters import by_torch
 from tests.onnx_import.models import save_source
-from tokenplane_engine.onnx_import import import_onnx
+from tokenplane_engine.building.onnx import import_onnx
 
 
 @pytest.fixture(scope="session")

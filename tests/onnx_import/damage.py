@@ -10,7 +10,7 @@ from onnx import helper
 
 from tests.onnx_import.graphs import insert_after
 from tokenplane import TokenplaneError
-from tokenplane_engine.onnx_import import import_onnx
+from tokenplane_engine.building.onnx import import_onnx
 
 
 def damage(rng, data):

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.engine.tiny_models import edit_json, engine_logprobs, oracle, oracle_logprobs, random_tokens, save_model
 from tokenplane_engine import LLM
-from tokenplane_engine.loading.checkpoint import read_checkpoint
+from tokenplane_engine.checkpoints.safetensors_reader import read_checkpoint
 
 LLAMA3 = {
     "rope_type": "llama3", "rope_theta": 50000.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,

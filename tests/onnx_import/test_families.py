@@ -22,7 +22,7 @@ from tests.onnx_import.exporters import by_genai, by_torch, copy_settings
 from tests.onnx_import.graphs import edited, fused, nodes, set_attribute
 from tokenplane import TokenplaneError, UnsupportedError
 from tokenplane_engine import LLM
-from tokenplane_engine.onnx_import import conversion
+from tokenplane_engine.building.onnx import conversion
 
 ROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_interleaved": True}
 TEXT = {

@@ -13,7 +13,7 @@ from tests.onnx_import.damage import fuzz
 from tests.onnx_import.graphs import edited, fused, insert_after, move_data_out, nodes
 from tests.onnx_import.models import assert_same_weights
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.onnx_import import conversion
+from tokenplane_engine.building.onnx import conversion
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from tests.onnx_import.graphs import edited, fused, move_data_out, nodes
 from tests.onnx_import.models import assert_same_model, assert_same_weights
 from tokenplane import OutOfMemoryError, TokenplaneError, inspect_backend
 from tokenplane_engine import LLM
-from tokenplane_engine.onnx_import import conversion, import_onnx, probe
-from tokenplane_engine.onnx_import.folder import ExportFolder
-from tokenplane_engine.onnx_import.graph import Graph
-from tokenplane_engine.onnx_import.portable import portable_graph
+from tokenplane_engine.building.onnx import conversion, import_onnx, probe
+from tokenplane_engine.building.onnx.folder import ExportFolder
+from tokenplane_engine.building.onnx.graph import Graph
+from tokenplane_engine.building.onnx.portable import portable_graph
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
@@ -161,7 +161,7 @@ def test_the_probe_transposes_each_weight_only_as_it_is_needed(source, tmp_path,
 def test_without_the_extra_the_error_says_how_to_install_it(tmp_path):
     program = (
         "import sys; sys.modules['onnx'] = None\n"
-        "from tokenplane_engine.onnx_import import import_onnx; import_onnx('.', '.')"
+        "from tokenplane_engine.building.onnx import import_onnx; import_onnx('.', '.')"
     )
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "UnsupportedError" in error

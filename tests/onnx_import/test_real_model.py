@@ -7,7 +7,7 @@ import pytest
 from tests.engine.tiny_models import SMOLLM, greedy, tokens_of
 from tests.onnx_import.exporters import by_genai, by_optimum, by_torch
 from tokenplane_engine import LLM, build
-from tokenplane_engine.loading.source import find_model
+from tokenplane_engine.checkpoints.source import find_model
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from tests.engine.tiny_models import edit_json
 from tests.onnx_import.graphs import edited, fused, insert_after, nodes, set_attribute
 from tests.onnx_import.models import LLAMA3, YARN
 from tokenplane import TokenplaneError, UnsupportedError
-from tokenplane_engine.onnx_import import conversion
+from tokenplane_engine.building.onnx import conversion
 
 SLIDING = ["full_attention", "sliding_attention"]
 

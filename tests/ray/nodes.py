@@ -7,7 +7,7 @@ import json
 import os
 import sys
 
-from tokenplane_engine.cluster.connection import kept_private, local_node
+from tokenplane_engine.frontends.cluster.connection import kept_private, local_node
 
 with kept_private():
     from ray.cluster_utils import Cluster

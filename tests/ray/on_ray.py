@@ -18,7 +18,7 @@ from tests.batch.files import answers, config, request, write_lines
 from tests.ray.conftest import HERE, PATIENCE
 from tests.server.folders import save_adapter
 from tokenplane import host_threads
-from tokenplane_engine.batch.job import run_job
+from tokenplane_engine.frontends.batch.job import run_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.batch.files import config, request, write_lines
 from tokenplane import TokenplaneError, UnsupportedError
-from tokenplane_engine.cli.app import build_app
-from tokenplane_engine.cluster.placement import Placement, cpus_each, place
+from tokenplane_engine.frontends.cli.app import build_app
+from tokenplane_engine.frontends.cluster.placement import Placement, cpus_each, place
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import json
 
 from tests.server.replies import SIGNS, tool
-from tokenplane_engine.api.dialect import Dialect
-from tokenplane_engine.api.reading.reader import ReplyReader
-from tokenplane_engine.api.schema import ChatBody, read_body
-from tokenplane_engine.api.tools import offered_tools
+from tokenplane_engine.frontends.openai.dialect import Dialect
+from tokenplane_engine.frontends.openai.reading.reader import ReplyReader
+from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
+from tokenplane_engine.frontends.openai.tools import offered_tools
 
 PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}, "items": {"type": "array"}}
 BROKEN = "arguments that do not parse"

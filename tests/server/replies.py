@@ -3,7 +3,7 @@
 from tests.engine.stand_ins import Script
 from tests.server.folders import EOS, make_tokenizer, save_model
 from tests.server.shapes import check
-from tokenplane_engine.api.service import Service, ServiceConfig
+from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 SIGNS = {

@@ -7,9 +7,9 @@ import pytest
 
 from tests.server.process import Server
 from tests.server.shapes import check
-from tokenplane_engine.api.service import Service, ServiceConfig
-from tokenplane_engine.server.app import create_app
-from tokenplane_engine.server.config import ServerConfig
+from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.config import ServerConfig
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 REQUEST = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}

@@ -9,11 +9,11 @@ import pytest
 
 from tests.server.folders import EOS, VOCAB, make_tokenizer, save_model
 from tests.server.replies import SIGNS, choices, open_service, template_with, tool, xml
-from tokenplane_engine.api.chat import ChatJob
-from tokenplane_engine.api.errors import ApiError
-from tokenplane_engine.api.logprobs import Entry, chat_logprobs, completion_logprobs
-from tokenplane_engine.api.schema import ChatBody, read_body
 from tokenplane_engine.decoding.grammar import Grammars
+from tokenplane_engine.frontends.openai.chat import ChatJob
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.logprobs import Entry, chat_logprobs, completion_logprobs
+from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
 from tokenplane_engine.llm import Internals
 from tokenplane_engine.text.tokenizer import Tokenizer
 

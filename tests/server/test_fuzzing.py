@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.server.process import Server, until
 from tests.server.replies import SIGNS, choices, open_service, template_with, tool
-from tokenplane_engine.api.errors import ApiError
+from tokenplane_engine.frontends.openai.errors import ApiError
 
 pytestmark = pytest.mark.slow
 

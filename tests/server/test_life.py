@@ -14,10 +14,10 @@ from tests.server.process import PATIENCE, Server, answer, until
 from tests.server.puppet import Puppet, Strings
 from tests.server.shapes import check
 from tokenplane import TokenplaneError
-from tokenplane_engine.api.service import Service, ServiceConfig
-from tokenplane_engine.cli.app import build_app
-from tokenplane_engine.server.app import create_app
-from tokenplane_engine.server.config import ServerConfig
+from tokenplane_engine.frontends.cli.app import build_app
+from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.config import ServerConfig
 
 TEXT = "/v1/completions"
 REQUEST = {"model": "tiny", "prompt": "Hi", "max_tokens": 50, "ignore_eos": True}
@@ -177,7 +177,7 @@ def test_a_bad_option_fails_the_start(folder, tmp_path, options, cause):
 
 
 def test_a_missing_extra_is_named(folder, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("tokenplane_engine.server")]:
+    for name in [name for name in sys.modules if name.startswith("tokenplane_engine.frontends.server")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fastapi", None)
     with pytest.raises(TokenplaneError, match=r"needs fastapi: install tokenplane\[serve\]"):

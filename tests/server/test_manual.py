@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from tests.server.process import until
-from tokenplane_engine.api.service import BODIES
-from tokenplane_engine.cli.options import engine_options
-from tokenplane_engine.cli.serve import serve
+from tokenplane_engine.frontends.cli.options import engine_options
+from tokenplane_engine.frontends.cli.serve import serve
+from tokenplane_engine.frontends.openai.service import BODIES
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("server.md", "api.md"))

@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 
 from tests.server.process import PATIENCE, Server, answer, until
 from tokenplane_engine import SamplingParams
-from tokenplane_engine.api import completions
-from tokenplane_engine.api.bounds import check_containers, within_bounds
-from tokenplane_engine.api.errors import ApiError
-from tokenplane_engine.api.schema import ChatBody, read_body
-from tokenplane_engine.api.service import Service, ServiceConfig
-from tokenplane_engine.server import connections
-from tokenplane_engine.server.app import create_app
-from tokenplane_engine.server.config import ServerConfig
-from tokenplane_engine.server.responses import json_text
-from tokenplane_engine.server.uploads import Uploads
+from tokenplane_engine.frontends.openai import completions
+from tokenplane_engine.frontends.openai.bounds import check_containers, within_bounds
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
+from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.server import connections
+from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.server.responses import json_text
+from tokenplane_engine.frontends.server.uploads import Uploads
 
 TEXT = "/v1/completions"
 SMALL = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
@@ -187,7 +187,7 @@ def test_clients_that_stop_sending_or_reading_are_dropped_and_a_waiting_one_is_n
 def test_the_backlog_of_clients_that_do_not_read_is_bounded(folder, tmp_path):
     """Each holds about 0.8 to 1 MB, by how full its socket is. So two always fit the limit, and three never do."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import tokenplane_engine.server.connections as connections\nconnections.MAX_BACKLOG_BYTES = 2_200_000\n"
+        "import tokenplane_engine.frontends.server.connections as connections\nconnections.MAX_BACKLOG_BYTES = 2_200_000\n"
     )
     with Server(tmp_path, folder, "--served-model-name", "tiny", env={"PYTHONPATH": str(tmp_path)}) as server:
         readers = [server.send_narrowly(TEXT, LARGE | {"stream": True}) for _ in range(4)]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.server.readers import BROKEN, PROPERTIES, new_reader, read, read_pieces
 from tests.server.replies import SIGNS, xml
-from tokenplane_engine.api.reading.cursor import Cursor
-from tokenplane_engine.api.reading.stops import ContentStops
+from tokenplane_engine.frontends.openai.reading.cursor import Cursor
+from tokenplane_engine.frontends.openai.reading.stops import ContentStops
 
 F, G = '{"name": "f", "arguments": {"text": "</tool_call>é"}}', '{"name": "g", "arguments": {}}'
 BOTH = [("f", {"text": "</tool_call>é"}), ("g", {})]

@@ -12,9 +12,9 @@ from tests.server.folders import EOS, TEMPLATE, make_sentencepiece_tokenizer, ma
 from tests.server.replies import SIGNS, TEXT, Speaker, template_with, tool, xml
 from tests.server.shapes import check
 from tokenplane_engine import SamplingParams
-from tokenplane_engine.api.chat import ChatJob
-from tokenplane_engine.api.errors import ApiError
-from tokenplane_engine.api.schema import ChatBody, parse_json, read_body
+from tokenplane_engine.frontends.openai.chat import ChatJob
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.schema import ChatBody, parse_json, read_body
 from tokenplane_engine.llm import Internals
 
 SAVE = {"type": "object", "properties": {"path": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}

@@ -211,7 +211,7 @@ def test_ids_are_unique_and_the_same_under_plain_pytest(command, tmp_path):
 
 
 def test_the_help_does_not_import_the_suite():
-    script = "import sys; from tokenplane_engine.cli.app import build_app; build_app(''); print(*sys.modules)"
+    script = "import sys; from tokenplane_engine.frontends.cli.app import build_app; build_app(''); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "tokenplane_conformance.commands" in modules
     assert not {"pytest", "torch", "tokenplane_conformance.running.conform"} & set(modules)

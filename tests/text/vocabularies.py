@@ -10,8 +10,8 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokenplane_engine.prompts import PromptEncoder
 from tokenplane_engine.text.chat import ChatTemplate
+from tokenplane_engine.text.prompts import PromptEncoder
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 PASSAGE = (Path(__file__).parents[1] / "data/passage.txt").read_text(encoding="utf-8")

@@ -8,8 +8,8 @@ import pytest
 import tokenplane as tp
 from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, SamplingParams
-from tokenplane_engine.loading import model_files
-from tokenplane_engine.loading.checkpoint import StoredTensor
+from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
+from tokenplane_engine.models import loading as model_files
 from tokenplane_engine.models.config import read_config
 from tokenplane_engine.models.llama import Llama
 

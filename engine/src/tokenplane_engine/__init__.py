@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenplane_engine.building.builder import build
-    from tokenplane_engine.building.config import BuilderConfig
+    from tokenplane_engine.checkpoints.builder_config import BuilderConfig
     from tokenplane_engine.llm import LLM
     from tokenplane_engine.outputs import CompletionOutput, Piece, RequestOutput, Stats
     from tokenplane_engine.params import SamplingParams
-    from tokenplane_engine.prompts import Prompt
-    from tokenplane_engine.request import RequestHandle, Stream
+    from tokenplane_engine.runtime.request import RequestHandle, Stream
+    from tokenplane_engine.text.prompts import Prompt
 
 __all__ = [
     "LLM", "BuilderConfig", "CompletionOutput", "Piece", "Prompt", "RequestHandle", "RequestOutput", "SamplingParams",
@@ -21,10 +21,18 @@ __all__ = [
 ]  # fmt: skip
 
 _MODULES = {
-    "LLM": "llm", "BuilderConfig": "building.config", "CompletionOutput": "outputs", "Piece": "outputs",
-    "Prompt": "prompts", "RequestHandle": "request", "RequestOutput": "outputs", "SamplingParams": "params",
-    "Stats": "outputs", "Stream": "request", "build": "building.builder",
-}  # fmt: skip
+    "LLM": "llm",
+    "BuilderConfig": "checkpoints.builder_config",
+    "CompletionOutput": "outputs",
+    "Piece": "outputs",
+    "Prompt": "text.prompts",
+    "RequestHandle": "runtime.request",
+    "RequestOutput": "outputs",
+    "SamplingParams": "params",
+    "Stats": "outputs",
+    "Stream": "runtime.request",
+    "build": "building.builder",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,3 +1,3 @@
-from tokenplane_engine.cli.app import main
+from tokenplane_engine.frontends.cli.app import main
 
 main()

@@ -25,24 +25,24 @@ from tokenplane import (
     open_device,
 )
 from tokenplane_engine.adapters.peft import AdapterReader
-from tokenplane_engine.assembly import assemble
-from tokenplane_engine.building.limits import BasicKernelsOnly, settings_within
-from tokenplane_engine.engine import Engine
-from tokenplane_engine.intake import Intake, Lora
-from tokenplane_engine.loading.generation_config import read_generation_config
-from tokenplane_engine.loading.model_files import read_model
-from tokenplane_engine.loading.source import find_engine, find_model
-from tokenplane_engine.memory_errors import explaining_memory_errors
+from tokenplane_engine.checkpoints.generation_config import read_generation_config
+from tokenplane_engine.checkpoints.source import find_engine, find_model
 from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.loading import read_model
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
-from tokenplane_engine.prompts import Prompt, PromptEncoder, PromptLike, as_batch
-from tokenplane_engine.request import Request, RequestHandle, Stream
-from tokenplane_engine.scheduling.groups import Group
-from tokenplane_engine.settings import Settings
+from tokenplane_engine.runtime.assembly import assemble
+from tokenplane_engine.runtime.built_engine import BasicKernelsOnly, settings_within
+from tokenplane_engine.runtime.engine import Engine
+from tokenplane_engine.runtime.intake import Intake, Lora
+from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
+from tokenplane_engine.runtime.request import Request, RequestHandle, Stream
+from tokenplane_engine.runtime.settings import Settings
+from tokenplane_engine.runtime.worker import Worker
+from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.text.chat import ChatTemplate
+from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_batch
 from tokenplane_engine.text.tokenizer import Tokenizer
-from tokenplane_engine.worker import Worker
 
 Prompts = PromptLike | Sequence[PromptLike]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -294,7 +294,7 @@ def submit_together(
     lora: Lora,
     notify: Callable[[], object] | None,
     keep_pieces: bool = True,
-    group: Group | None = None,
+    group: RequestGroup | None = None,
 ) -> list[RequestHandle]:
     """Start all the prompts, or none. They get one share of the engine, with whatever else is in `group`."""
     requests = [llm._intake.request(prompt, params, lora, streamed=True, notify=notify) for prompt in prompts]
@@ -304,10 +304,10 @@ def submit_together(
     return [RequestHandle(request, llm._cancel) for request in requests]
 
 
-def _group_for(params: Sequence[SamplingParams | None]) -> Group:
+def _group_for(params: Sequence[SamplingParams | None]) -> RequestGroup:
     """Return the group of one call, from the settings of each of its prompts."""
     widths = [max([one.n, *beam_widths(one)]) if one else 1 for one in params]
-    return Group(sum(widths), has_beams=any(beam_widths(one) for one in params if one))
+    return RequestGroup(sum(widths), has_beams=any(beam_widths(one) for one in params if one))
 
 
 def _one_each(given: Any, prompts: int, what: str) -> Sequence[Any]:

@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError
-from tokenplane_engine.loading.stamps import Stamp, stamp
-from tokenplane_engine.loading.tensors import Rows
+from tokenplane_engine.checkpoints.stamps import Stamp, stamp
+from tokenplane_engine.checkpoints.tensors import Rows
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

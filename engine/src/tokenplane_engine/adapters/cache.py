@@ -10,9 +10,9 @@ import numpy as np
 
 from tokenplane import BufferSpec, Device, Event, LoraCacheConfig, OutOfMemoryError, Purpose, kernels
 from tokenplane_engine.adapters.adapter import Adapter
-from tokenplane_engine.adapters.holding import NO_ADAPTER, AdapterCounts, Adapters
 from tokenplane_engine.adapters.layout import Packed, Placement, plan_tiers
 from tokenplane_engine.adapters.tier import Tier
+from tokenplane_engine.scheduling.adapters import NO_ADAPTER, AdapterCounts, Adapters
 
 _PATIENCE = 0.01  # Seconds that an engine with nothing to run waits for a file, before it looks for commands.
 

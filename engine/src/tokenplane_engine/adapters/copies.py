@@ -8,10 +8,10 @@ from collections.abc import Collection
 import numpy as np
 
 from tokenplane import Array, QuantizedArray, UnsupportedError
-from tokenplane_engine.loading.checkpoint import StoredTensor
-from tokenplane_engine.loading.model_files import ModelFiles
-from tokenplane_engine.loading.quantize import quantize
-from tokenplane_engine.loading.tensors import HEAD
+from tokenplane_engine.checkpoints.quantize import quantize
+from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
+from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.models.loading import ModelFiles
 
 _ROWS_AT_ONCE = 1024
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenplane_engine.adapters.patterns import PATTERN_KEYS
-from tokenplane_engine.loading.checkpoint import StoredTensor
+from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
 
 VISION_TOWER = "model.visual."
 

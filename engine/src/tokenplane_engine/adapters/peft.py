@@ -10,12 +10,12 @@ from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS, Adapter, ModuleW
 from tokenplane_engine.adapters.copies import check_copy, check_saved
 from tokenplane_engine.adapters.names import VISION_TOWER, PeftNames
 from tokenplane_engine.adapters.options import Target, listed, read_targets
-from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
-from tokenplane_engine.loading.files import read_json
-from tokenplane_engine.loading.model_files import ModelFiles
-from tokenplane_engine.loading.source import find_files
-from tokenplane_engine.loading.tensors import row_count
+from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_tensors
+from tokenplane_engine.checkpoints.source import find_files
+from tokenplane_engine.checkpoints.tensors import row_count
+from tokenplane_engine.files import read_json
 from tokenplane_engine.models.families import decoder_class, projections
+from tokenplane_engine.models.loading import ModelFiles
 
 _OTHER_LAYERS = ("model.embed_tokens", "lm_head")
 _FAMILIES_WITH_A_TOWER = ("qwen3_vl", "qwen3_5")

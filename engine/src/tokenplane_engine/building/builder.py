@@ -10,19 +10,19 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError, checks
-from tokenplane_engine.building.config import BuilderConfig
+from tokenplane_engine.building.onnx import import_onnx
 from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
-from tokenplane_engine.building.profiles import make_profiles
-from tokenplane_engine.loading.checkpoint import SINGLE
-from tokenplane_engine.loading.engine_folder import DRAFT, EngineFolder, read_engine, seal
-from tokenplane_engine.loading.engine_weights import write_engine_weights
-from tokenplane_engine.loading.files import read_json, read_text
-from tokenplane_engine.loading.generation_config import read_generation_config
-from tokenplane_engine.loading.model_files import VOCAB_MAP_FILE, read_model
-from tokenplane_engine.loading.source import TEXT_FILES, find_model, find_onnx
-from tokenplane_engine.loading.tensor_files import Pending, write_tensors
+from tokenplane_engine.checkpoints.builder_config import BuilderConfig
+from tokenplane_engine.checkpoints.engine_folder import DRAFT, EngineFolder, read_engine, seal
+from tokenplane_engine.checkpoints.engine_weights import write_engine_weights
+from tokenplane_engine.checkpoints.generation_config import read_generation_config
+from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
+from tokenplane_engine.checkpoints.safetensors_writer import Pending, write_tensors
+from tokenplane_engine.checkpoints.source import TEXT_FILES, find_model, find_onnx
+from tokenplane_engine.files import read_json, read_text
 from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.onnx_import import import_onnx
+from tokenplane_engine.models.loading import VOCAB_MAP_FILE, read_model
+from tokenplane_engine.runtime.profiles import make_profiles
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]

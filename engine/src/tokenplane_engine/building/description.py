@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from tokenplane import InvalidInputError
-from tokenplane_engine.building.config import BuilderConfig
-from tokenplane_engine.building.profiles import make_profiles
-from tokenplane_engine.loading.engine_folder import EngineFolder, read_engine
-from tokenplane_engine.loading.model_files import read_model
-from tokenplane_engine.loading.tensors import HEAD
+from tokenplane_engine.checkpoints.builder_config import BuilderConfig
+from tokenplane_engine.checkpoints.engine_folder import EngineFolder, read_engine
+from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.families import projections
+from tokenplane_engine.models.loading import read_model
 from tokenplane_engine.running.footprint import activation_bytes, state_bytes
+from tokenplane_engine.runtime.profiles import make_profiles
 from tokenplane_engine.speculation import eagle3
 
 _USUAL_ROWS = 2048

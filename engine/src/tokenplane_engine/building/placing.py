@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.loading.checksums import checksum
-from tokenplane_engine.loading.engine_folder import DRAFT, EngineFolder, holds_tensors, read_engine
+from tokenplane_engine.checkpoints.checksums import checksum
+from tokenplane_engine.checkpoints.engine_folder import DRAFT, EngineFolder, holds_tensors, read_engine
 
 _LEFT_BY_DESKTOPS = (".DS_Store", "Thumbs.db", "desktop.ini")
 

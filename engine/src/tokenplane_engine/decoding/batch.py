@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.tree import DraftTree
 
 Key = TypeVar("Key")
 
 
-class Slot(NamedTuple):
+class BatchEntry(NamedTuple):
     """One sequence's part of a pass, as it stood before any token was chosen."""
 
-    sequence: Sequence
+    sequence: TokenSequence
     first_input: int
     """Its first row among the step's tokens, and so among the features that a drafter reads."""
     first_output: int
@@ -22,15 +22,15 @@ class Slot(NamedTuple):
     prompt_rows: int
     generation_step: int
     """How many tokens it has generated."""
-    draft: Tree | None
+    draft: DraftTree | None
     next_prompt_token: int | None
     """What follows a chunk that does not reach the sequence's end."""
 
 
 class DecoderBatch(NamedTuple):
-    slots: list[Slot]
+    slots: list[BatchEntry]
     """In the order of the requests."""
-    steps: list[list[tuple[Slot, range]]]
+    steps: list[list[tuple[BatchEntry, range]]]
 
 
 def decoder_steps(slots: Iterable[tuple[Key, int]], decoder_tokens: int) -> list[list[tuple[Key, range]]]:
@@ -54,7 +54,7 @@ def assemble(chunks: Iterable[Chunk], decoder_tokens: int) -> DecoderBatch:
         following = tokens[stop] if stop < len(tokens) else None
         prompt_rows = outputs - (following is None) - len(draft or ())
         step = len(tokens) - sequence.prompt_length
-        slots.append(Slot(sequence, first_input, first_output, outputs, prompt_rows, step, draft, following))
+        slots.append(BatchEntry(sequence, first_input, first_output, outputs, prompt_rows, step, draft, following))
         if outputs:
             active.append((slots[-1], outputs))
         first_input, first_output = first_input + rows, first_output + outputs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.distribution import likeliest, log_probabilities, log_total
 from tokenplane_engine.decoding.output_text import OutputText
 from tokenplane_engine.decoding.sampler import Sampler
@@ -13,7 +13,7 @@ from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class Hypothesis(NamedTuple):
@@ -30,7 +30,7 @@ class Offer(NamedTuple):
     """A beam's bid to go on with `token`."""
 
     total: float
-    parent: Sequence
+    parent: TokenSequence
     token: int
     logprobs: list[Logprobs]
 
@@ -40,7 +40,7 @@ class BeamSearch:
 
     def __init__(
         self,
-        sequence: Sequence,
+        sequence: TokenSequence,
         params: SamplingParams,
         *,
         sampler: Sampler,
@@ -56,16 +56,16 @@ class BeamSearch:
         self._most_tokens = max_length - sequence.prompt_length
         self._emit = emit
         self._beams = {sequence: Hypothesis(0.0, [], [], "", text)}
-        self._offers: dict[Sequence, list[Offer]] = {}
+        self._offers: dict[TokenSequence, list[Offer]] = {}
         self._finished: list[Hypothesis] = []  # The best first.
 
-    def sampler(self, sequence: Sequence) -> Sampler:
+    def sampler(self, sequence: TokenSequence) -> Sampler:
         return self._sampler
 
-    def room(self, sequence: Sequence) -> int:
+    def room(self, sequence: TokenSequence) -> int:
         return 0
 
-    def take(self, slot: Slot, rows: range, results: StepResults, changes: Changes) -> None:
+    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
         sequence, wanted = slot.sequence, self._params.logprobs
         width = self._widths[min(slot.generation_step, len(self._widths) - 1)]
         logits = results.logits(slot.first_output + slot.prompt_rows)
@@ -101,7 +101,7 @@ class BeamSearch:
 
     def _settle(self, width: int, length: int, changes: Changes) -> None:
         offers = sorted((offer for beam in self._beams for offer in self._offers[beam]), key=lambda o: -o.total)
-        going_on: list[tuple[Sequence, Hypothesis]] = []
+        going_on: list[tuple[TokenSequence, Hypothesis]] = []
         ending = []
         for rank, (total, parent, token, logprobs) in enumerate(offers):
             if len(going_on) == width or (length == self._most_tokens and rank == width):

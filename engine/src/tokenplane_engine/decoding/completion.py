@@ -8,14 +8,14 @@ from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import TokenSequence
 from tokenplane_engine.scheduling.tree import Proposal
 
 
 class Completion:
     def __init__(
         self,
-        sequence: Sequence,
+        sequence: TokenSequence,
         params: SamplingParams,
         *,
         index: int,

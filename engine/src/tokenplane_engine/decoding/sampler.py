@@ -17,7 +17,7 @@ from tokenplane_engine.decoding.distribution import (
 from tokenplane_engine.decoding.grammar import Constraint
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.running.shapes import Path
+from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.tree import Proposal
 
 
@@ -30,7 +30,7 @@ class Sampler:
         index: int,
         prompt_length: int,
         stops: Set[int],
-        paths: Set[Path],
+        paths: Set[SamplingMode],
         constraint: Constraint | None = None,
         placeholders: int = 0,
     ) -> None:
@@ -50,8 +50,8 @@ class Sampler:
         )
         repeats = params.repetition_penalty not in (None, 1)
         edits = repeats or params.presence_penalty or params.frequency_penalty or params.logit_bias or constraint
-        wanted = Path.ARGMAX if self._greedy else Path.TOP_K
-        self.path = wanted if wanted in paths and not edits and not beam_widths(params) else Path.LOGITS
+        wanted = SamplingMode.ARGMAX if self._greedy else SamplingMode.TOP_K
+        self.path = wanted if wanted in paths and not edits and not beam_widths(params) else SamplingMode.LOGITS
         """What each step must compute."""
         self.wants_random_guesses = not self._greedy and params.seed is None
         """A seeded output must not depend on what was guessed, so it only takes guesses that equal its own draws."""
@@ -70,14 +70,14 @@ class Sampler:
         return accept_or_redraw(target, guess, proposal, uniforms(self._key, len(tokens)))
 
     def choose(self, tokens: list[int], results: StepResults, row: int) -> int:
-        path = Path.LOGITS if len(tokens) - self._prompt_length < self._params.min_tokens else self.path
-        if path is Path.LOGITS:
+        path = SamplingMode.LOGITS if len(tokens) - self._prompt_length < self._params.min_tokens else self.path
+        if path is SamplingMode.LOGITS:
             logits = self.edit(results.logits(row), tokens)
             if self._greedy:
                 return int(logits.argmax())
             return draw_from_logits(logits, self.rule, uniforms(self._key, len(tokens)))
         best = results.best(row)
-        if path is Path.ARGMAX:
+        if path is SamplingMode.ARGMAX:
             return best
         ids, probabilities = results.candidates(row)
         draws = uniforms(self._key, len(tokens))

@@ -1,12 +1,12 @@
 """The strategy of greedy and random decoding, with or without guesses to verify."""
 
-from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import CompletionOutput
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class Sampling:
@@ -16,13 +16,13 @@ class Sampling:
         self._completions = {completion.sequence: completion for completion in completions}
         self._unborn = completions[1:]
 
-    def sampler(self, sequence: Sequence) -> Sampler:
+    def sampler(self, sequence: TokenSequence) -> Sampler:
         return self._completions[sequence].sampler
 
-    def room(self, sequence: Sequence) -> int:
+    def room(self, sequence: TokenSequence) -> int:
         return 0 if self._unborn else self._completions[sequence].max_length - len(sequence.tokens) - 1
 
-    def take(self, slot: Slot, rows: range, results: StepResults, changes: Changes) -> None:
+    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
         """Follows the draft from its root for as long as the chosen token is one of the guesses."""
         sequence, draft, root = slot.sequence, slot.draft, slot.first_output + slot.prompt_rows
         completion = self._completions[sequence]

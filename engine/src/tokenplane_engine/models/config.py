@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
-from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.files import read_json
 from tokenplane_engine.models import keys
 from tokenplane_engine.models.hybrid_config import ATTENTION, RECURRENT, RecurrentConfig, read_gated_delta, read_mamba
 from tokenplane_engine.models.rope import RopeConfig, read_rope

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from tokenplane import Array, Buffer
-from tokenplane_engine.loading.split_matrix import Matrix
-from tokenplane_engine.loading.tensors import EMBEDDING, HEAD, Rows, Weight
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Rows, Weight
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.ops import Ops, Projection
+from tokenplane_engine.weights.split_matrix import Matrix
 
 FINAL_HIDDEN = "final_hidden"
 FINAL_TAP = -1

@@ -1,6 +1,6 @@
 """Which class runs a configuration."""
 
-from tokenplane_engine.loading.tensors import row_count
+from tokenplane_engine.checkpoints.tensors import row_count
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import Decoder
 from tokenplane_engine.models.llama import Llama

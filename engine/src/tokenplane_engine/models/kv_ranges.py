@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenplane import Array
-from tokenplane_engine.loading.quantize import convert
-from tokenplane_engine.loading.tensors import Weight, row_chunks
+from tokenplane_engine.checkpoints.quantize import convert
+from tokenplane_engine.checkpoints.tensors import Weight, row_chunks
 from tokenplane_engine.models.config import ModelConfig
 
 _LARGEST = 2.0**15

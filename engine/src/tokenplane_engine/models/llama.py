@@ -1,7 +1,7 @@
 """The dense decoder of Llama, Mistral and the Qwens, which differ in biases, windows, head norms and deepstack."""
 
 from tokenplane import Buffer
-from tokenplane_engine.loading.tensors import EMBEDDING
+from tokenplane_engine.checkpoints.tensors import EMBEDDING
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import Decoder, Pairs, TensorShapes, attention_shapes, layer_input, mlp_shapes
 from tokenplane_engine.models.ops import Ops

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tokenplane import Buffer, kernels
-from tokenplane_engine.loading.tensors import EMBEDDING, Rows, Weight
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, Rows, Weight
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import Decoder, Pairs, TensorShapes, attention_shapes, linear_shapes, mlp_shapes
 from tokenplane_engine.models.hybrid_config import ATTENTION, MLP

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 
 from tokenplane import Buffer, kernels
-from tokenplane_engine.loading.split_matrix import Matrix, SplitMatrix
+from tokenplane_engine.weights.split_matrix import Matrix, SplitMatrix
 
 
 class Labels(enum.Enum):

@@ -18,8 +18,8 @@ from tokenplane import (
     Purpose,
     UnsupportedError,
 )
+from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.device_limits import fits, most_that_fit, past_the_limit
-from tokenplane_engine.loading.tensors import Weight
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.kv_ranges import kv_fits_float16
 from tokenplane_engine.running.pool_size import PoolSizing

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tokenplane import Array, Device, InvalidInputError, checks
-from tokenplane_engine.loading.quantize import convert
-from tokenplane_engine.loading.split_matrix import Matrix, allocate_like, copy_matrix, write_matrix
+from tokenplane_engine.checkpoints.quantize import convert
 from tokenplane_engine.scheduling.sequence import Chunk
+from tokenplane_engine.weights.split_matrix import Matrix, allocate_like, copy_matrix, write_matrix
 
 
 class LMHeads:

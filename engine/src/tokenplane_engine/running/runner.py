@@ -13,7 +13,7 @@ from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.plan import make_plan
 from tokenplane_engine.running.program import Program
 from tokenplane_engine.running.results import Reduction, StepResults
-from tokenplane_engine.running.shapes import Feed, Guesses, Path, Shape, Shapes
+from tokenplane_engine.running.shapes import DraftKind, Feed, SamplingMode, Shape, Shapes
 from tokenplane_engine.running.step_buffers import StepBuffers
 from tokenplane_engine.scheduling.sequence import Chunk
 
@@ -70,10 +70,10 @@ class Runner:
         adapters = adapted.pages.slots.shape[0] if adapted else 0
         self._buffers = StepBuffers(device, cache, model.config, adapters, shapes.limits.max_sequences)
         self._bodies: dict[Shape, _Body] = {}
-        self._steps: dict[tuple[Shape, Path], _Step] = {}
-        self._warm: set[tuple[Shape, Path]] = set()
+        self._steps: dict[tuple[Shape, SamplingMode], _Step] = {}
+        self._warm: set[tuple[Shape, SamplingMode]] = set()
         self._policies = ExitStack()
-        selections = {path: self._selection(shapes.decode[0], path) for path in Path}
+        selections = {path: self._selection(shapes.decode[0], path) for path in SamplingMode}
         self.paths = frozenset(path for path, kernel in selections.items() if kernel is None or device.supports(kernel))
         """The paths that the device runs natively. The host samples from logits in place of the others."""
 
@@ -82,12 +82,16 @@ class Runner:
         return sum(step.program.trace is not None for step in list(self._steps.values()))
 
     def run(
-        self, chunks: list[Chunk], path: Path, temperatures: list[float], given: Mapping[str, Array] | None = None
+        self,
+        chunks: list[Chunk],
+        path: SamplingMode,
+        temperatures: list[float],
+        given: Mapping[str, Array] | None = None,
     ) -> StepResults:
         """Run one step. `temperatures` has one entry an output row, and `given` the rows that the model takes."""
         shape = self._shapes.choose(chunks)
-        if path is Path.ARGMAX and not (shape.decode or shape.guesses) and Path.TOP_K in self.paths:
-            path = Path.TOP_K  # One prefill trace serves both.
+        if path is SamplingMode.ARGMAX and not (shape.decode or shape.guesses) and SamplingMode.TOP_K in self.paths:
+            path = SamplingMode.TOP_K  # One prefill trace serves both.
         body, selection, program = step = self._steps.get((shape, path)) or self._build(shape, path)
         self._upload(step, chunks, shape, temperatures)
         for name, rows in given.items() if given else ():
@@ -100,14 +104,17 @@ class Runner:
 
     def runs_trees(self) -> bool:
         """Whether the device has masked attention of its own."""
-        step = self._body(Shape(False, 2, 1, 2, Guesses.TREES)).ops.kernels
+        step = self._body(Shape(False, 2, 1, 2, DraftKind.TREES)).ops.kernels
         return all(self._device.supports(kernel) for kernel in step if kernel.feature == "tree")
 
     def warm_up(self, config: WarmupConfig) -> None:
         """Run and trace the shapes that `config` names. Every row is padding, so no page or state is written."""
         decode, long = self._shapes.warm(config)
-        decode_paths = [Path.LOGITS, Path.ARGMAX, *[Path.TOP_K] * config.include_decode_top_k]
-        prefill_paths = [Path.LOGITS, Path.TOP_K if Path.TOP_K in self.paths else Path.ARGMAX]
+        decode_paths = [SamplingMode.LOGITS, SamplingMode.ARGMAX, *[SamplingMode.TOP_K] * config.include_decode_top_k]
+        prefill_paths = [
+            SamplingMode.LOGITS,
+            SamplingMode.TOP_K if SamplingMode.TOP_K in self.paths else SamplingMode.ARGMAX,
+        ]
         keys = [(shape, path) for shape in decode for path in decode_paths if path in self.paths]
         keys += [(shape, path) for shape in long for path in prefill_paths if path in self.paths]
         steps = {key: self._steps.get(key) or self._build(*key) for key in keys}
@@ -156,7 +163,7 @@ class Runner:
             self._bodies[shape] = _Body(inputs, ops, self.model.forward(ops, self._layers))
         return self._bodies[shape]
 
-    def _build(self, shape: Shape, path: Path) -> _Step:
+    def _build(self, shape: Shape, path: SamplingMode) -> _Step:
         body = self._body(shape)
         selection = self._selection(shape, path, body.logits)
         traced = self._trace.decode_enabled if shape.decode or shape.guesses else self._trace.prefill_enabled
@@ -164,15 +171,15 @@ class Runner:
         return self._steps.setdefault((shape, path), _Step(body, selection, program))
 
     def _selection(
-        self, shape: Shape, path: Path, logits: Buffer | None = None
+        self, shape: Shape, path: SamplingMode, logits: Buffer | None = None
     ) -> kernels.Argmax | kernels.TopK | None:
         buffers, rows = self._buffers, shape.outputs
         logits = logits or buffers.activation("logits", rows, self.model.config.logits_size, persistent=True)
         live = buffers.inputs(shape).live_outputs
-        if path is Path.ARGMAX:
+        if path is SamplingMode.ARGMAX:
             best = buffers.get("best", (rows,), "int32", Purpose.ACTIVATION)
             return kernels.Argmax(x=logits, out=best, live=live, label="argmax")
-        return buffers.top_k(logits, TOP_K, live) if path is Path.TOP_K else None
+        return buffers.top_k(logits, TOP_K, live) if path is SamplingMode.TOP_K else None
 
     def _reserve_persistent_buffers(self) -> None:
         """On some devices a replay may overwrite a buffer that was made after the capture."""

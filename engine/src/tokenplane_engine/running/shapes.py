@@ -11,7 +11,7 @@ from tokenplane_engine.scheduling.sequence import Chunk
 _MIN_OUTPUTS = 64  # The rows of logits that one step may give for a prompt's log-probabilities.
 
 
-class Path(enum.IntEnum):
+class SamplingMode(enum.IntEnum):
     """What a step computes from its logits. Each path also serves the requests of the ones before it."""
 
     LOGITS = 0
@@ -19,7 +19,7 @@ class Path(enum.IntEnum):
     TOP_K = 2
 
 
-class Guesses(enum.IntEnum):
+class DraftKind(enum.IntEnum):
     """What follows the sequences' own tokens in a step."""
 
     NONE = 0
@@ -37,13 +37,13 @@ class Feed(enum.IntEnum):
 
 
 class Shape(NamedTuple):
-    """With a `Path`, the key of a trace. It never holds the number of live rows."""
+    """With a `SamplingMode`, the key of a trace. It never holds the number of live rows."""
 
     decode: bool
     rows: int
     sequences: int
     outputs: int
-    guesses: Guesses = Guesses.NONE
+    guesses: DraftKind = DraftKind.NONE
     feed: Feed = Feed.TOKENS
 
 
@@ -104,7 +104,7 @@ class Shapes:
         shape = self._choose_long(chunks) if is_long else self.decode[bisect_left(self._batches, len(chunks))]
         return shape._replace(feed=feed) if feed else shape
 
-    def guessed(self, count: int, rows: int, guesses: Guesses) -> Shape:
+    def guessed(self, count: int, rows: int, guesses: DraftKind) -> Shape:
         """The shape of a step of `count` sequences, whose tokens and guesses are so many `rows`."""
         shape = self._prefill(count, rows)
         return shape._replace(outputs=min(shape.rows, self._max_outputs), guesses=guesses)
@@ -136,7 +136,7 @@ class Shapes:
     def _choose_long(self, chunks: list[Chunk]) -> Shape:
         count, length = len(chunks), (sum if self.mixed else max)([chunk.rows for chunk in chunks])
         if drafts := [chunk.draft for chunk in chunks if chunk.draft]:
-            guesses = Guesses.CHAINS if all(draft.is_chain for draft in drafts) else Guesses.TREES
+            guesses = DraftKind.CHAINS if all(draft.is_chain for draft in drafts) else DraftKind.TREES
             return self.guessed(count, length, guesses)
         outputs = sum(chunk.outputs for chunk in chunks)
         warm = [

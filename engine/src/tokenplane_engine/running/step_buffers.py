@@ -11,7 +11,7 @@ from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.embedded_rows import embedded_rows, embedded_widths
 from tokenplane_engine.running.kv_cache import KVCache
 from tokenplane_engine.running.plan import StepPlan, adapter_rows, rotary_positions, tree_mask
-from tokenplane_engine.running.shapes import Feed, Guesses, Shape
+from tokenplane_engine.running.shapes import DraftKind, Feed, Shape
 from tokenplane_engine.scheduling.sequence import Chunk
 
 
@@ -26,7 +26,7 @@ class StepBuffers(BufferStore):
 
     def inputs(self, shape: Shape) -> StepInputs:
         cache, rows, indices = self._cache, shape.rows, self.indices
-        positions, tree = indices("positions", range(-1, cache.capacity), rows), shape.guesses is Guesses.TREES
+        positions, tree = indices("positions", range(-1, cache.capacity), rows), shape.guesses is DraftKind.TREES
         starts = indices("starts", range(rows + 1), shape.sequences + 1)
         widths = embedded_widths(self._config) if shape.feed is Feed.EMBEDDINGS else {}
         rotary, state = positions, None

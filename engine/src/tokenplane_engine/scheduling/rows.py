@@ -1,8 +1,8 @@
 """Shares a step's rows between the sequences that run."""
 
-from tokenplane_engine.scheduling.groups import Group
+from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 
 
 class RowSharing:
@@ -16,16 +16,16 @@ class RowSharing:
         self._limits = limits
         self._short_prefill = limits.max_rows // 4
         self._small_chunk = max(limits.max_rows // 16, 4 * limits.ridge_rows, limits.alignment)
-        self._oldest: Group | None = None
+        self._oldest: RequestGroup | None = None
         """The group whose prefill had waited longest when the last step was planned."""
         self._oldest_goes_first = False
         self._last_step_had_prefill = False
 
-    def plan(self, running: list[Sequence]) -> list[Chunk]:
+    def plan(self, running: list[TokenSequence]) -> list[Chunk]:
         """Return the chunks of the next step. `running` is in the order of admission."""
-        decodes: list[Sequence] = []
-        backlogs: dict[Group, int] = {}
-        prefills: list[Sequence] = []
+        decodes: list[TokenSequence] = []
+        backlogs: dict[RequestGroup, int] = {}
+        prefills: list[TokenSequence] = []
         for sequence in running:
             if (remaining := sequence.remaining) == 1:
                 decodes.append(sequence)
@@ -59,24 +59,24 @@ class RowSharing:
             own_rows = sum(chunk.rows for chunk in prefills if chunk.sequence.group is self._oldest)
             self._oldest_goes_first = 2 * own_rows < sum(chunk.rows for chunk in prefills)
 
-    def _in_order(self, prefills: list[Sequence], backlogs: dict[Group, int]) -> list[Sequence]:
+    def _in_order(self, prefills: list[TokenSequence], backlogs: dict[RequestGroup, int]) -> list[TokenSequence]:
         order = dict(backlogs)
         if self._oldest and self._oldest_goes_first:
             order[self._oldest] = 0
         return sorted(prefills, key=lambda sequence: order[sequence.group])
 
-    def _prefill_rows(self, backlogs: dict[Group, int], has_streams: bool) -> int:
+    def _prefill_rows(self, backlogs: dict[RequestGroup, int], has_streams: bool) -> int:
         short = [rows for rows in backlogs.values() if rows <= self._short_prefill]
         if not (short or has_streams):
             return self._limits.max_rows
         return sum(short) + self._small_chunk * (len(backlogs) - len(short))
 
-    def _decode(self, sequences: list[Sequence]) -> list[Chunk]:
+    def _decode(self, sequences: list[TokenSequence]) -> list[Chunk]:
         if self._limits.prefill_fits is None:
             sequences = sequences[: self._limits.max_rows]
         return [Chunk(sequence, sequence.computed, 1, 1) for sequence in sequences]
 
-    def _fill(self, sequences: list[Sequence], rows: int) -> list[Chunk]:
+    def _fill(self, sequences: list[TokenSequence], rows: int) -> list[Chunk]:
         """Give each sequence in turn as long a chunk as still fits, and stop at the first that gets none."""
         limits, fits = self._limits, self._limits.prefill_fits
         chunks: list[Chunk] = []

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from tokenplane_engine.adapters.holding import Adapters
-from tokenplane_engine.scheduling.groups import Group, GroupQueue
+from tokenplane_engine.caches.block_pool import BlockPool
+from tokenplane_engine.scheduling.adapters import Adapters
+from tokenplane_engine.scheduling.groups import GroupQueue, RequestGroup
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.pages import PagePool
 from tokenplane_engine.scheduling.rows import RowSharing
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.scheduling.slots import SlotSharing, first_to_preempt
 from tokenplane_engine.scheduling.state_slots import StateSlots
 
@@ -25,7 +25,7 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: PagePool,
+        pool: BlockPool,
         block_size: int,
         limits: StepLimits,
         *,
@@ -35,10 +35,10 @@ class Scheduler:
     ) -> None:
         """The pages of the last `recomputed_tokens` of a prefix hit are not shared."""
         self.pool = pool
-        self.running: list[Sequence] = []
+        self.running: list[TokenSequence] = []
         """In the order of admission."""
         self.waiting = GroupQueue(limits.max_sequences)
-        self.last_tried: Sequence | None = None
+        self.last_tried: TokenSequence | None = None
         """The sequence that `schedule` last tried to admit. If an adapter fails to reach the device, it is its own."""
         self.copies: list[tuple[int, int]] = []
         """Pages to copy before the next step, as (source, target), in order. The caller empties it."""
@@ -53,13 +53,13 @@ class Scheduler:
         self._rows = RowSharing(limits)
         self._slots = SlotSharing(limits)
         self._admissions = 0
-        self._not_yet_run: dict[Sequence, None] = {}
+        self._not_yet_run: dict[TokenSequence, None] = {}
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: TokenSequence) -> None:
         """Queue a sequence. The caller has checked that it fits the pool."""
         self.waiting.add(sequence)
 
-    def remove(self, sequence: Sequence, *, spoiled: bool = False) -> list[int]:
+    def remove(self, sequence: TokenSequence, *, spoiled: bool = False) -> list[int]:
         """Drop a sequence and return the pages that became free. `spoiled` ones serve no later prefix."""
         freed = self._stop(sequence, spoiled=spoiled) if sequence.pages else []
         self.waiting.discard(sequence)
@@ -67,7 +67,7 @@ class Scheduler:
             self.last_tried = None
         return freed
 
-    def branch(self, forks: list[tuple[Sequence, Sequence]], ended: Collection[Sequence]) -> None:
+    def branch(self, forks: list[tuple[TokenSequence, TokenSequence]], ended: Collection[TokenSequence]) -> None:
         """Add each (parent, child)'s child beside its parent, sharing its pages. Then remove `ended`."""
         room = self._limits.max_sequences - len(self.running) + sum(bool(sequence.pages) for sequence in ended)
         born, late = [], []
@@ -95,7 +95,7 @@ class Scheduler:
             self._preempt(self.running[-1])
         return chunks
 
-    def reserve(self, sequence: Sequence, length: int) -> bool:
+    def reserve(self, sequence: TokenSequence, length: int) -> bool:
         """Give a running sequence room for `length` positions until the next commit, if that preempts no one."""
         pages = self.pool.claim([], max(0, self._pages_for(length) - len(sequence.pages)))
         sequence.pages += pages or ()
@@ -160,13 +160,13 @@ class Scheduler:
             if not self._may_be_passed(group):
                 break
 
-    def _may_be_passed(self, group: Group) -> bool:
+    def _may_be_passed(self, group: RequestGroup) -> bool:
         """Others may pass a group that does not fit, until all that ran when it was first turned away have ended."""
         if group.blocked_at is None:
             group.blocked_at = self._admissions
         return bool(self.running) and self.running[0].admitted_at < group.blocked_at
 
-    def _start(self, sequence: Sequence, shared: list[int], victims: list[Sequence]) -> None:
+    def _start(self, sequence: TokenSequence, shared: list[int], victims: list[TokenSequence]) -> None:
         """Preempt `victims`, and give a waiting sequence a slot, the `shared` pages and new ones for the rest."""
         for victim in victims:
             self._preempt(victim)
@@ -183,10 +183,10 @@ class Scheduler:
         self.states.take(sequence)
         self._not_yet_run[sequence] = None
 
-    def _room_for(self, sequence: Sequence, shared: list[int]) -> list[Sequence] | None:
+    def _room_for(self, sequence: TokenSequence, shared: list[int]) -> list[TokenSequence] | None:
         """Return whom to preempt for a waiting sequence's slot and pages. None if all that may go are not enough."""
         count = self._pages_for(len(sequence.tokens)) - len(shared)
-        victims: list[Sequence] = []
+        victims: list[TokenSequence] = []
         released: list[int] = []
         more_victims = self._slots.victims(sequence.group, self.running)
         has_slot = len(self.running) < self._limits.max_sequences
@@ -197,13 +197,13 @@ class Scheduler:
             released += victim.pages
         return victims
 
-    def _take_adapter(self, sequence: Sequence) -> bool:
+    def _take_adapter(self, sequence: TokenSequence) -> bool:
         if (row := self._adapters.acquire(sequence.adapter)) is None:
             return False
         sequence.adapter_row = row
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _cached_prefix(self, sequence: TokenSequence) -> list[int]:
         if not self._prefix_caching:
             return []
         size = self._block_size
@@ -212,7 +212,7 @@ class Scheduler:
         pages_per_chunk = math.lcm(size, self._limits.alignment) // size
         return pages[: usable - usable % pages_per_chunk]
 
-    def _extend_prefix_hit(self, sequence: Sequence) -> None:
+    def _extend_prefix_hit(self, sequence: TokenSequence) -> None:
         """Share the pages of its prompt that others have computed since it was admitted."""
         first = sequence.computed // self._block_size
         if shared := self._cached_prefix(sequence)[first:]:
@@ -222,13 +222,13 @@ class Scheduler:
             sequence.computed += len(shared) * self._block_size
             self.prefix_hit_tokens += len(shared) * self._block_size
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: TokenSequence) -> None:
         if sequence.remaining:  # A beam that waits for its siblings has nothing to compute again.
             self.waiting.add(sequence, first=True)
         self._stop(sequence)
         self.preemptions += 1
 
-    def _stop(self, sequence: Sequence, *, spoiled: bool = False) -> list[int]:
+    def _stop(self, sequence: TokenSequence, *, spoiled: bool = False) -> list[int]:
         """Take away all that a running sequence holds, and return the pages that became free."""
         self.running.remove(sequence)
         self._not_yet_run.pop(sequence, None)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokenplane_engine.scheduling.groups import Group
-from tokenplane_engine.scheduling.pages import page_key, root_key
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.caches.block_pool import page_key, root_key
+from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.scheduling.tree import DraftTree
 
 if TYPE_CHECKING:
     from tokenplane_engine.adapters.adapter import Adapter
     from tokenplane_engine.scheduling.embedded import Embedded
 
 
-class Sequence:
+class TokenSequence:
     """Tokens, of which the first `computed` have their keys and values in `pages`."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Sequence:
     ) -> None:
         self.tokens = tokens
         self.prompt_length = len(tokens)
-        self.group = Group()
+        self.group = RequestGroup()
         self.admitted_at = 0
         """How many sequences the scheduler had admitted before this one."""
         self.computed = 0
@@ -61,14 +61,14 @@ class Sequence:
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
 
-    def branch(self) -> Sequence:
+    def branch(self) -> TokenSequence:
         """A sequence with the same tokens so far. It has no pages until the scheduler shares this one's."""
         other = copy.copy(self)
         other.tokens, other._keys = list(self.tokens), list(self._keys)
         other.computed, other.drafted, other.pages, other.state_slot = 0, 0, [], -1
         return other
 
-    def with_tokens(self, tokens: list[int]) -> Sequence:
+    def with_tokens(self, tokens: list[int]) -> TokenSequence:
         """Other tokens over the same pages, for a drafter's own steps. It has no keys and no embeddings."""
         other = copy.copy(self)
         other.tokens, other._keys, other.embedded = tokens, [], None
@@ -91,10 +91,10 @@ class Sequence:
 class Chunk(NamedTuple):
     """One sequence's part of a step."""
 
-    sequence: Sequence
+    sequence: TokenSequence
     start: int
     rows: int
     outputs: int
     """How many of the last rows need logits."""
-    draft: Tree | None = None
+    draft: DraftTree | None = None
     """The last rows are these guesses, and not the sequence's tokens."""

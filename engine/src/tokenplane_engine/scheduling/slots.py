@@ -4,9 +4,9 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tokenplane_engine.scheduling.groups import Group
+from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class SlotSharing:
@@ -19,19 +19,21 @@ class SlotSharing:
         self._limits = limits
         self._modest_width = limits.max_sequences // 4
 
-    def turns(self, groups: list[Group], running: list[Sequence], *, pool_is_short: bool) -> Iterator[Group]:
+    def turns(
+        self, groups: list[RequestGroup], running: list[TokenSequence], *, pool_is_short: bool
+    ) -> Iterator[RequestGroup]:
         """Yield each group that may try to start a sequence. One that then does gets another turn later."""
         most_held = max(group.running for group in groups)
-        remaining: defaultdict[Group, list[int]] = defaultdict(list)
+        remaining: defaultdict[RequestGroup, list[int]] = defaultdict(list)
         for sequence in running:
             remaining[sequence.group].append(sequence.remaining)
 
-        def may_try(group: Group) -> bool:
+        def may_try(group: RequestGroup) -> bool:
             has_free_slot = len(running) < self._limits.max_sequences and not pool_is_short
             only_beams_wait = group.running > 0 and not any(remaining[group])
             return bool(group.waiting) and (has_free_slot or only_beams_wait or self._may_take(group, most_held))
 
-        def rank(group: Group) -> tuple[bool, int]:
+        def rank(group: RequestGroup) -> tuple[bool, int]:
             # A new group goes after those that have started, unless it may take a slot. Then fewest slots go first.
             goes_last = not (group.has_started or self._may_take(group, most_held))
             return goes_last, group.running
@@ -47,7 +49,7 @@ class SlotSharing:
                     remaining[group].append(first.remaining)
                     heapq.heappush(queue, (rank(group), arrival, group))
 
-    def crowds_beams(self, group: Group, running: list[Sequence]) -> bool:
+    def crowds_beams(self, group: RequestGroup, running: list[TokenSequence]) -> bool:
         """Whether a new beam search should wait for narrower or equal ones, which already want all the slots.
 
         A search that has fewer slots than beams computes some of them again at every token.
@@ -57,7 +59,7 @@ class SlotSharing:
         widths = [other.width for other in {sequence.group for sequence in running} if other.has_beams]
         return bool(widths) and max(widths) <= group.width and sum(widths) + group.width > self._limits.max_sequences
 
-    def victims(self, group: Group, running: list[Sequence]) -> Iterator[Sequence]:
+    def victims(self, group: RequestGroup, running: list[TokenSequence]) -> Iterator[TokenSequence]:
         """Yield the sequences that would make room for one more of `group`'s, each once the last was not enough."""
         others = list(running)
         held = Counter(sequence.group for sequence in running)
@@ -73,7 +75,7 @@ class SlotSharing:
         if not any(sequence.remaining for sequence in own):
             yield from reversed(own)
 
-    def _may_take(self, group: Group, held: int) -> bool:
+    def _may_take(self, group: RequestGroup, held: int) -> bool:
         """Whether `group` may take a slot from a group that holds so many."""
         return held > group.running + 1 and held > min(group.width, self._modest_width)
 
@@ -85,6 +87,6 @@ class SlotSharing:
         return self._limits.prefill_fits(prefills + 1, 1)
 
 
-def first_to_preempt(running: list[Sequence]) -> Sequence:
+def first_to_preempt(running: list[TokenSequence]) -> TokenSequence:
     """Return the youngest sequence of the groups that hold the most slots."""
     return max(reversed(running), key=lambda sequence: sequence.group.running)

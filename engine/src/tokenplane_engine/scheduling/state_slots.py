@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tokenplane_engine.scheduling.sequence import Sequence
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class StateSlots:
@@ -13,14 +13,14 @@ class StateSlots:
         self.copies: list[tuple[int, int]] = []
         """Slots to copy before the next step, as (source, target). The caller empties it."""
 
-    def take(self, sequence: Sequence) -> None:
+    def take(self, sequence: TokenSequence) -> None:
         sequence.state_slot, _ = self._free.popitem()
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         if sequence.state_slot >= 0:
             self._free[sequence.state_slot], sequence.state_slot = None, -1
 
-    def inherit(self, forks: list[tuple[Sequence, Sequence]], ended: Collection[Sequence]) -> None:
+    def inherit(self, forks: list[tuple[TokenSequence, TokenSequence]], ended: Collection[TokenSequence]) -> None:
         """Give each child its parent's state. The first child of a parent that ends takes the slot itself."""
         sources = {child: parent.state_slot for parent, child in forks}
         for sequence in ended:

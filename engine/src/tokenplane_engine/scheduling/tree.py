@@ -8,7 +8,7 @@ Proposal = dict[int, float]
 """The distribution that a guess was drawn from: each token's probability."""
 
 
-class Tree:
+class DraftTree:
     """Node i is `tokens[i]`, and follows node `parents[i]`, an earlier one. -1 is the sequence's last token."""
 
     def __init__(self, paths: Iterable[Sequence[int]] = (), limit: int | None = None) -> None:

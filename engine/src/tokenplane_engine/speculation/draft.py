@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from tokenplane import InvalidInputError, UnsupportedError
-from tokenplane_engine.decoding.batch import Slot
-from tokenplane_engine.loading.model_files import read_model
-from tokenplane_engine.loading.source import find_model
-from tokenplane_engine.loading.weights import load_rotary, load_weights
+from tokenplane_engine.checkpoints.source import find_model
+from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.models.decoder import Decoder
 from tokenplane_engine.models.families import decoder_class
+from tokenplane_engine.models.loading import read_model
 from tokenplane_engine.running.results import NotFiniteError, StepResults
-from tokenplane_engine.running.shapes import Path
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.running.shapes import SamplingMode
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
-from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want, Workshop
+from tokenplane_engine.speculation.drafter import DraftBudget, Drafter, DrafterContext, DrafterPlan, Target
 from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.weights.upload import load_rotary, load_weights
 
 _LEAST_CATCH_UP_ROWS = 64
 
@@ -26,7 +26,7 @@ class DraftModel(Drafter):
     A long prompt is caught up with over several steps, which draft nothing for it, so that other requests go on.
     """
 
-    def __init__(self, workshop: Workshop, model: Decoder) -> None:
+    def __init__(self, workshop: DrafterContext, model: Decoder) -> None:
         self.cost = workshop.share_of_target(*model.weights.values())
         self._runner = workshop.runner(model)
         self._vocabulary = min(model.config.vocab_size, workshop.target.config.vocab_size)
@@ -34,8 +34,8 @@ class DraftModel(Drafter):
         self._max_rows = workshop.shapes.limits.max_rows
         self._filled: dict[int, bytes] = {}  # The prefix key of each page whose draft KV is complete.
 
-    def propose(self, wants: list[Want]) -> list[Tree]:
-        trees = [Tree() for _ in wants]
+    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
+        trees = [DraftTree() for _ in wants]
         live, spare_rows = [], max(_LEAST_CATCH_UP_ROWS, self._max_rows // 4)
         for want, tree in zip(wants, trees, strict=True):
             sequence = want.sequence
@@ -54,21 +54,25 @@ class DraftModel(Drafter):
             ]
             random = any(want.sampler.wants_random_guesses for want, _, _ in live)
             temperatures = [want.sampler.rule.temperature for want, _, _ in live]
-            results = self._run(chunks, Path.TOP_K if random else Path.ARGMAX, temperatures)
+            results = self._run(chunks, SamplingMode.TOP_K if random else SamplingMode.ARGMAX, temperatures)
             for want, _, own in live:
                 want.sequence.drafted = len(own.tokens)
             live = [entry for row, entry in enumerate(live) if self._guess(*entry, results, row)]
         return trees
 
     def observe(
-        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+        self,
+        chunks: list[Chunk],
+        slots: list[BatchEntry],
+        paths: Mapping[TokenSequence, list[int]],
+        results: StepResults,
     ) -> None:
         size = self._block_size
         for sequence, start, rows, _, _ in chunks:
             sequence.drafted = min(sequence.drafted, start + rows)
             self._note_filled(sequence, range(start // size, sequence.drafted // size))
 
-    def _guess(self, want: Want, tree: Tree, own: Sequence, results: StepResults, row: int) -> bool:
+    def _guess(self, want: DraftBudget, tree: DraftTree, own: TokenSequence, results: StepResults, row: int) -> bool:
         """Add a guess to the chain. True if it wants another."""
         try:
             token, proposal = results.best(row), None
@@ -88,7 +92,7 @@ class DraftModel(Drafter):
         own.tokens.append(token)
         return len(tree) < want.depth
 
-    def _missing_rows(self, sequence: Sequence) -> int:
+    def _missing_rows(self, sequence: TokenSequence) -> int:
         """Skip the pages that are filled already, and count the tokens that must run before drafting can start.
 
         The first step of drafting takes the last token, and the one before if that is all that is left in its page.
@@ -102,22 +106,22 @@ class DraftModel(Drafter):
             return 0
         return max(0, last - sequence.drafted)
 
-    def _catch_up(self, sequence: Sequence, count: int) -> None:
+    def _catch_up(self, sequence: TokenSequence, count: int) -> None:
         """Run its next `count` tokens. Others may share the earlier pages, so these steps are its own."""
         size, first = self._block_size, sequence.drafted
         while sequence.drafted < first + count:
             rows = min(first + count - sequence.drafted, self._max_rows)
-            self._run([Chunk(sequence, sequence.drafted, rows, 0)], Path.LOGITS, [])
+            self._run([Chunk(sequence, sequence.drafted, rows, 0)], SamplingMode.LOGITS, [])
             sequence.drafted += rows
         self._note_filled(sequence, range(first // size, sequence.drafted // size))
 
-    def _run(self, chunks: list[Chunk], path: Path, temperatures: list[float]) -> StepResults:
+    def _run(self, chunks: list[Chunk], path: SamplingMode, temperatures: list[float]) -> StepResults:
         for sequence, start, rows, _, _ in chunks:
             for page in sequence.pages[start // self._block_size : (start + rows - 1) // self._block_size + 1]:
                 self._filled.pop(page, None)
         return self._runner.run(chunks, path, temperatures)
 
-    def _note_filled(self, sequence: Sequence, pages: range) -> None:
+    def _note_filled(self, sequence: TokenSequence, pages: range) -> None:
         self._filled.update((sequence.pages[page], sequence.key(page, self._block_size)) for page in pages)
 
 
@@ -132,7 +136,7 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
     if own.recurrent:
         raise UnsupportedError(f"the draft model {config.model} has recurrent layers, which cannot take back a guess")
 
-    def build(workshop: Workshop) -> Drafter:
+    def build(workshop: DrafterContext) -> Drafter:
         weights = load_weights(workshop.device, files.arranged(), workshop.quantization)
         rotary = load_rotary(workshop.device, own, workshop.cache.capacity)
         return DraftModel(workshop, decoder_class(own)(own, weights, rotary, vocab_map=files.vocab_map))

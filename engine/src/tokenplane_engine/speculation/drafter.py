@@ -7,10 +7,9 @@ from typing import NamedTuple
 import attrs
 
 from tokenplane import Device, TraceConfig
-from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.sampler import Sampler
-from tokenplane_engine.loading.split_matrix import Matrix
-from tokenplane_engine.loading.tensors import Weight
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import Decoder
 from tokenplane_engine.models.ops import Labels
@@ -19,15 +18,16 @@ from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Model, Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.weights.split_matrix import Matrix
 
 
-class Want(NamedTuple):
+class DraftBudget(NamedTuple):
     """The draft that one sequence may have. If `nodes` is `depth`, it must be a chain."""
 
-    sequence: Sequence
+    sequence: TokenSequence
     sampler: Sampler
     depth: int
     nodes: int
@@ -42,15 +42,19 @@ class Drafter:
     cost = 0.0
     """Of one level of guesses, in passes of the target."""
 
-    def room(self, want: Want) -> int:
+    def room(self, want: DraftBudget) -> int:
         """The slots that it needs in the pages, from that of the sequence's last token on."""
         return want.nodes + 1
 
-    def propose(self, wants: list[Want]) -> list[Tree]:
+    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
         raise NotImplementedError
 
     def observe(
-        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+        self,
+        chunks: list[Chunk],
+        slots: list[BatchEntry],
+        paths: Mapping[TokenSequence, list[int]],
+        results: StepResults,
     ) -> None:
         """Called after each pass of the target, with the accepted `paths`. The new tokens are in the sequences."""
 
@@ -63,7 +67,7 @@ class Target(NamedTuple):
 
 
 @attrs.frozen(kw_only=True)
-class Workshop:
+class DrafterContext:
     """What a drafter is built from, once the target is loaded."""
 
     device: Device
@@ -89,7 +93,7 @@ class Workshop:
 class DrafterPlan:
     """A drafter whose files have been checked, and what it needs of the engine."""
 
-    build: Callable[[Workshop], Drafter]
+    build: Callable[[DrafterContext], Drafter]
     weight_bytes: int = 0
     kv: ModelConfig | None = None
     """The shape of its own KV cache."""

@@ -9,15 +9,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tokenplane import Array, TokenplaneError
-from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.decoder import layer_input
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.running.shapes import Path
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.running.shapes import SamplingMode
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
-from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want, Workshop, steps_of
+from tokenplane_engine.speculation.drafter import DraftBudget, Drafter, DrafterContext, DrafterPlan, Target, steps_of
 from tokenplane_engine.speculation.eagle_config import EagleConfig, parse_eagle_config
 from tokenplane_engine.speculation.eagle_layer import EagleLayer, FeatureMixer, as_decoder_layer, expect_tensors
 from tokenplane_engine.speculation.files import DrafterFiles
@@ -61,9 +61,9 @@ class Guess(NamedTuple):
 class Growth:
     """One sequence's tree while it grows. The nodes that are run stay in every later step, as its mask needs."""
 
-    def __init__(self, want: Want, branches: int, root: Prediction) -> None:
+    def __init__(self, want: DraftBudget, branches: int, root: Prediction) -> None:
         self.want, self.branches = want, branches
-        self.run, self.features = Tree(), list[Array]()
+        self.run, self.features = DraftTree(), list[Array]()
         self.guesses = self._children(Guess(0.0, (), -1, root.output), -1, root)
         self._newest, self._expanding = list(self.guesses), list[Guess]()
 
@@ -83,8 +83,10 @@ class Growth:
         self._newest = [child for node, guess in nodes for child in self._children(guess, node, next(predictions))]
         self.guesses += self._newest
 
-    def best(self) -> Tree:
-        return Tree((guess.path for guess in sorted(self.guesses, key=lambda guess: -guess.total)), self.want.nodes)
+    def best(self) -> DraftTree:
+        return DraftTree(
+            (guess.path for guess in sorted(self.guesses, key=lambda guess: -guess.total)), self.want.nodes
+        )
 
     def _children(self, guess: Guess, node: int, prediction: Prediction) -> list[Guess]:
         ranked = zip(prediction.tokens[: self.branches], prediction.probabilities, strict=False)
@@ -99,7 +101,7 @@ class Eagle3(Drafter):
 
     branches = True
 
-    def __init__(self, workshop: Workshop, draft: Draft, config: SpeculativeConfig) -> None:
+    def __init__(self, workshop: DrafterContext, draft: Draft, config: SpeculativeConfig) -> None:
         layer = EagleLayer(workshop, draft.files, draft.eagle)
         self._runner, self._limits = workshop.runner(layer), workshop.shapes.limits
         self._mixer = FeatureMixer(workshop, draft.files, draft.eagle)
@@ -107,15 +109,19 @@ class Eagle3(Drafter):
         self._temperature = 1 / draft.eagle.logit_scale
         self._size = min(config.max_draft_tree_size, self._limits.max_rows)
         self._branches = min(config.branches or 10, self._size)
-        self._roots: WeakKeyDictionary[Sequence, Prediction] = WeakKeyDictionary()
+        self._roots: WeakKeyDictionary[TokenSequence, Prediction] = WeakKeyDictionary()
         self.max_depth = 1 + self._size // min(2, self._branches)  # A small limit still leaves a tree.
         self.cost = 1 / workshop.target.config.layers + workshop.share_of_target(layer.head.weight)
 
-    def room(self, want: Want) -> int:
+    def room(self, want: DraftBudget) -> int:
         return max(want.nodes + 1, self._branches_for(want) * (want.depth - 1))
 
     def observe(
-        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+        self,
+        chunks: list[Chunk],
+        slots: list[BatchEntry],
+        paths: Mapping[TokenSequence, list[int]],
+        results: StepResults,
     ) -> None:
         """Runs the kept rows through the layer, with the target's true features."""
         own, rows = [], list[int]()
@@ -131,7 +137,7 @@ class Eagle3(Drafter):
             if slot.next_prompt_token is None:
                 self._roots[slot.sequence] = next(predictions)
 
-    def propose(self, wants: list[Want]) -> list[Tree]:
+    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
         growths = {
             want.sequence: Growth(want, self._branches_for(want), self._roots[want.sequence])
             for want in wants
@@ -145,9 +151,9 @@ class Eagle3(Drafter):
                 predictions = self._predict(chunks[step], features)
                 for growth in growing[step]:
                     growth.expand(predictions)
-        return [growths[want.sequence].best() if want.sequence in growths else Tree() for want in wants]
+        return [growths[want.sequence].best() if want.sequence in growths else DraftTree() for want in wants]
 
-    def _branches_for(self, want: Want) -> int:
+    def _branches_for(self, want: DraftBudget) -> int:
         if want.nodes == want.depth:
             return 1
         return min(self._branches, want.nodes, self._size // max(1, want.depth - 1))
@@ -155,7 +161,7 @@ class Eagle3(Drafter):
     def _predict(self, chunks: list[Chunk], features: Array) -> Iterator[Prediction]:
         """One for each output row."""
         count = sum(chunk.outputs for chunk in chunks)
-        results = self._runner.run(chunks, Path.TOP_K, [self._temperature] * count, {"feature": features})
+        results = self._runner.run(chunks, SamplingMode.TOP_K, [self._temperature] * count, {"feature": features})
         predictions = []
         for row, output in enumerate(results.exposed("output", 0, count) if count else ()):
             ids, probabilities = results.candidates(row)

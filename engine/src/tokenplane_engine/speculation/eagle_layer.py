@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenplane import Array, Buffer
-from tokenplane_engine.loading.tensors import EMBEDDING, Weight
-from tokenplane_engine.loading.weights import load_rotary
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, Weight
 from tokenplane_engine.models.ops import Ops, Projection, RowOps
-from tokenplane_engine.speculation.drafter import Workshop
+from tokenplane_engine.speculation.drafter import DrafterContext
 from tokenplane_engine.speculation.eagle_config import EagleConfig
 from tokenplane_engine.speculation.files import DrafterFiles
 from tokenplane_engine.speculation.network import Network
+from tokenplane_engine.weights.upload import load_rotary
 
 _NORMS = ("midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm")
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -51,7 +51,7 @@ def as_decoder_layer(files: DrafterFiles) -> dict[str, Weight]:
 class FeatureMixer:
     """Projects the target's features, one from each tapped layer, to the one that the drafter's layer takes."""
 
-    def __init__(self, workshop: Workshop, files: DrafterFiles, eagle: EagleConfig) -> None:
+    def __init__(self, workshop: DrafterContext, files: DrafterFiles, eagle: EagleConfig) -> None:
         self._eps = eagle.layer.norm_eps
         self._network = Network(workshop, self._emit)
         # Each part is a norm, if there is one, and the columns of `fc` that follow it.
@@ -86,7 +86,7 @@ class FeatureMixer:
 class EagleLayer:
     """It takes rows of "feature", and exposes "output", which is the feature of the next level."""
 
-    def __init__(self, workshop: Workshop, files: DrafterFiles, eagle: EagleConfig) -> None:
+    def __init__(self, workshop: DrafterContext, files: DrafterFiles, eagle: EagleConfig) -> None:
         self._eagle = eagle
         self.config = config = eagle.layer
         self.vocab_map: Array | None = None

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenplane import Array, Buffer, InvalidInputError, checks
-from tokenplane_engine.loading.checkpoint import StoredTensor, read_tensors
-from tokenplane_engine.loading.files import read_json
-from tokenplane_engine.loading.source import find_files
-from tokenplane_engine.loading.split_matrix import Matrix
-from tokenplane_engine.loading.tensors import Weight
-from tokenplane_engine.loading.weights import upload_constant, upload_matrix, wide_matrices
+from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_tensors
+from tokenplane_engine.checkpoints.source import find_files
+from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.files import read_json
 from tokenplane_engine.models import keys
 from tokenplane_engine.models.ops import Projection
-from tokenplane_engine.speculation.drafter import Workshop
+from tokenplane_engine.speculation.drafter import DrafterContext
+from tokenplane_engine.weights.split_matrix import Matrix
+from tokenplane_engine.weights.upload import upload_constant, upload_matrix, wide_matrices
 
 
 class DrafterFiles:
@@ -83,18 +83,18 @@ class DrafterFiles:
     def weights(self) -> dict[str, Weight]:
         return {name: Weight(shape=one.shape, dtype=one.dtype, load=one.load) for name, one in self.tensors.items()}
 
-    def constant(self, workshop: Workshop, name: str) -> Buffer:
+    def constant(self, workshop: DrafterContext, name: str) -> Buffer:
         """Upload a bias, or a norm's scale."""
         return upload_constant(workshop.device, name, Weight.of(self.tensors[name].load()))
 
-    def matrix(self, workshop: Workshop, name: str, columns: slice = slice(None)) -> Matrix:
+    def matrix(self, workshop: DrafterContext, name: str, columns: slice = slice(None)) -> Matrix:
         """Upload a matrix, or some of its columns."""
         if self._unquantized is None:
             self._unquantized = wide_matrices(workshop.device, self.weights(), workshop.quantization)
         quantization = None if name in self._unquantized else workshop.quantization
         return upload_matrix(workshop.device, name, Weight.of(self.tensors[name].load()[..., columns]), quantization)
 
-    def projection(self, workshop: Workshop, name: str, result: str, columns: slice = slice(None)) -> Projection:
+    def projection(self, workshop: DrafterContext, name: str, result: str, columns: slice = slice(None)) -> Projection:
         """A linear layer, or some of its columns. Those from the first on take the bias."""
         bias = self.constant(workshop, f"{name}.bias") if f"{name}.bias" in self and not columns.start else None
         return Projection(result, self.matrix(workshop, f"{name}.weight", columns), bias)

@@ -8,9 +8,9 @@ import math
 from tokenplane import Array, Buffer, UnsupportedError, checks
 from tokenplane_engine.models.decoder import FINAL_TAP
 from tokenplane_engine.models.ops import Projection, RowOps
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import MAX_DEPTH, SpeculativeConfig
-from tokenplane_engine.speculation.drafter import DrafterPlan, Target, Want, Workshop
+from tokenplane_engine.speculation.drafter import DraftBudget, DrafterContext, DrafterPlan, Target
 from tokenplane_engine.speculation.files import DrafterFiles
 from tokenplane_engine.speculation.heads import HiddenStateDrafter
 from tokenplane_engine.speculation.network import Network, residual_head
@@ -24,7 +24,12 @@ Head = tuple[list[str], str]
 
 class Medusa(HiddenStateDrafter):
     def __init__(
-        self, workshop: Workshop, files: DrafterFiles, heads: list[Head], tree: list[Ranks], token_map: Array | None
+        self,
+        workshop: DrafterContext,
+        files: DrafterFiles,
+        heads: list[Head],
+        tree: list[Ranks],
+        token_map: Array | None,
     ) -> None:
         super().__init__()
         self.max_depth = max(map(len, tree))
@@ -37,12 +42,12 @@ class Medusa(HiddenStateDrafter):
         self.cost = workshop.share_of_target(self._heads[0][1].weight)
         self._network = Network(workshop, self._emit, 1 + max(map(max, tree)))
 
-    def grow(self, wants: list[Want], hidden: Array) -> list[Tree]:
+    def grow(self, wants: list[DraftBudget], hidden: Array) -> list[DraftTree]:
         trees, answers = [], self._network.run(hidden=hidden).likeliest
         for row, want in enumerate(wants):
             ids = [head[row] for head, _ in answers]
             if min(head[0] for head in ids) < 0:
-                trees.append(Tree())
+                trees.append(DraftTree())
                 continue
             ranked = [(head if self._token_map is None else self._token_map[head]).tolist() for head in ids]
             paths = (
@@ -50,7 +55,7 @@ class Medusa(HiddenStateDrafter):
                 for ranks in self._tree
                 if len(ranks) <= want.depth and max(ranks) < (len(ranked[0]) if want.nodes > want.depth else 1)
             )
-            trees.append(Tree(paths, want.nodes))
+            trees.append(DraftTree(paths, want.nodes))
         return trees
 
     def _emit(self, ops: RowOps) -> list[Buffer]:

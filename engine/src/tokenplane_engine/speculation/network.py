@@ -11,7 +11,7 @@ from tokenplane_engine.device_limits import most_that_fit
 from tokenplane_engine.models.ops import Projection, RowOps
 from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.program import Program
-from tokenplane_engine.speculation.drafter import Workshop
+from tokenplane_engine.speculation.drafter import DrafterContext
 
 
 class Answers(NamedTuple):
@@ -29,7 +29,7 @@ class _Built(NamedTuple):
 
 
 class Network:
-    def __init__(self, workshop: Workshop, emit: Callable[[RowOps], Sequence[Buffer]], count: int = 1) -> None:
+    def __init__(self, workshop: DrafterContext, emit: Callable[[RowOps], Sequence[Buffer]], count: int = 1) -> None:
         """`emit` writes the layers, and returns any logits. Of each row of those, the `count` likeliest come back."""
         self._workshop = workshop
         self._emit = emit

@@ -4,22 +4,22 @@ import itertools
 import sys
 from weakref import WeakKeyDictionary
 
-from tokenplane_engine.scheduling.sequence import Sequence
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.scheduling.sequence import TokenSequence
+from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
-from tokenplane_engine.speculation.drafter import Drafter, DrafterPlan, Target, Want
+from tokenplane_engine.speculation.drafter import DraftBudget, Drafter, DrafterPlan, Target
 
 
 class Ngram(Drafter):
     def __init__(self, shortest: int, longest: int) -> None:
         self._lengths = range(longest, shortest - 1, -1)
         # One character a token, since a string's search is far faster than any over a list.
-        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[TokenSequence, str] = WeakKeyDictionary()
 
-    def propose(self, wants: list[Want]) -> list[Tree]:
-        return [Tree([self._continuation(want.sequence, want.depth)]) for want in wants]
+    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
+        return [DraftTree([self._continuation(want.sequence, want.depth)]) for want in wants]
 
-    def _continuation(self, sequence: Sequence, count: int) -> list[int]:
+    def _continuation(self, sequence: TokenSequence, count: int) -> list[int]:
         tokens, text = sequence.tokens, self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
         for length in self._lengths:

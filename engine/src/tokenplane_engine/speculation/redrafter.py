@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenplane import Array, Buffer
-from tokenplane_engine.loading.tensors import EMBEDDING
+from tokenplane_engine.checkpoints.tensors import EMBEDDING
 from tokenplane_engine.models.decoder import FINAL_TAP
 from tokenplane_engine.models.ops import RowOps
-from tokenplane_engine.scheduling.tree import Tree
+from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
-from tokenplane_engine.speculation.drafter import DrafterPlan, Target, Want, Workshop
+from tokenplane_engine.speculation.drafter import DraftBudget, DrafterContext, DrafterPlan, Target
 from tokenplane_engine.speculation.files import DrafterFiles
 from tokenplane_engine.speculation.heads import HiddenStateDrafter
 from tokenplane_engine.speculation.network import Network, residual_head
@@ -28,7 +28,7 @@ class Beam(NamedTuple):
 
 
 class ReDrafter(HiddenStateDrafter):
-    def __init__(self, workshop: Workshop, files: DrafterFiles, layers: int, beams: int) -> None:
+    def __init__(self, workshop: DrafterContext, files: DrafterFiles, layers: int, beams: int) -> None:
         super().__init__()
         self._beams = beams
         self._embedding = workshop.target.weights[EMBEDDING]
@@ -40,7 +40,7 @@ class ReDrafter(HiddenStateDrafter):
         self._recurrence = Network(workshop, self._emit_recurrence)
         self._scoring = Network(workshop, self._emit_scoring, beams)
 
-    def grow(self, wants: list[Want], hidden: Array) -> list[Tree]:
+    def grow(self, wants: list[DraftBudget], hidden: Array) -> list[DraftTree]:
         beams = [[Beam(0.0, want.sequence.tokens[-1:], np.zeros_like(hidden[0]))] for want in wants]
         for depth in range(max(want.depth for want in wants)):
             rows = [(index, beam) for index, want in enumerate(wants) if depth < want.depth for beam in beams[index]]
@@ -59,7 +59,9 @@ class ReDrafter(HiddenStateDrafter):
             for index, found in longer.items():
                 width = self._beams if wants[index].nodes > wants[index].depth else 1
                 beams[index] = sorted(found, key=lambda beam: -beam.total)[:width]
-        return [Tree((beam.tokens[1:] for beam in best), want.nodes) for want, best in zip(wants, beams, strict=True)]
+        return [
+            DraftTree((beam.tokens[1:] for beam in best), want.nodes) for want, best in zip(wants, beams, strict=True)
+        ]
 
     def _emit_recurrence(self, ops: RowOps) -> list[Buffer]:
         token, state = ops.embed(self._embedding), ops.take("state", self._embedding.shape[1])

@@ -3,23 +3,28 @@
 from collections.abc import Iterable, Mapping
 from weakref import WeakKeyDictionary
 
-from tokenplane_engine.decoding.batch import Slot
+from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Runner
-from tokenplane_engine.running.shapes import Guesses, Shape
+from tokenplane_engine.running.shapes import DraftKind, Shape
 from tokenplane_engine.scheduling.scheduler import Scheduler
-from tokenplane_engine.scheduling.sequence import Chunk, Sequence
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.speculation.compaction import Compaction
 from tokenplane_engine.speculation.config import SpeculativeConfig
-from tokenplane_engine.speculation.drafter import Drafter, Want, Workshop
-from tokenplane_engine.speculation.guessing import Guessing
+from tokenplane_engine.speculation.drafter import DraftBudget, Drafter, DrafterContext
+from tokenplane_engine.speculation.interface import Speculation
 from tokenplane_engine.speculation.pacing import Pace
 
 
-class Speculator(Guessing):
+class Speculator(Speculation):
     def __init__(
-        self, config: SpeculativeConfig, drafter: Drafter, workshop: Workshop, runner: Runner, scheduler: Scheduler
+        self,
+        config: SpeculativeConfig,
+        drafter: Drafter,
+        workshop: DrafterContext,
+        runner: Runner,
+        scheduler: Scheduler,
     ) -> None:
         self._config = config
         self._drafter = drafter
@@ -28,7 +33,7 @@ class Speculator(Guessing):
         self._ridge = workshop.device.capabilities.ridge_rows
         self._rows = min(workshop.shapes.limits.max_rows, workshop.shapes.limits.max_outputs)
         self._deepest = min(config.num_speculative_tokens, drafter.max_depth or config.num_speculative_tokens)
-        self._paces: WeakKeyDictionary[Sequence, Pace] = WeakKeyDictionary()
+        self._paces: WeakKeyDictionary[TokenSequence, Pace] = WeakKeyDictionary()
         self._compaction = None
         if drafter.branches:
             compaction = Compaction(workshop.device, workshop.cache, self._rows, traced=workshop.traced)
@@ -37,7 +42,7 @@ class Speculator(Guessing):
 
     def shapes(self, sizes: Iterable[tuple[int, ...]]) -> list[Shape]:
         """Those of the steps that verify (sequences, rows for each)."""
-        guesses = Guesses.TREES if self._compaction else Guesses.CHAINS
+        guesses = DraftKind.TREES if self._compaction else DraftKind.CHAINS
         return [self._shapes.guessed(count, count * rows, guesses) for count, rows in sizes if rows > 1]
 
     def extend(self, chunks: list[Chunk], strategies: Iterable[Strategy]) -> list[Chunk]:
@@ -59,7 +64,11 @@ class Speculator(Guessing):
         ]
 
     def settle(
-        self, chunks: list[Chunk], slots: list[Slot], paths: Mapping[Sequence, list[int]], results: StepResults
+        self,
+        chunks: list[Chunk],
+        slots: list[BatchEntry],
+        paths: Mapping[TokenSequence, list[int]],
+        results: StepResults,
     ) -> list[Chunk]:
         kept, sources, targets, size = [], [], [], self._cache.block_size
         for chunk in chunks:
@@ -79,7 +88,7 @@ class Speculator(Guessing):
         self._drafter.observe(kept, slots, paths, results)
         return kept
 
-    def _want(self, sequence: Sequence, strategy: Strategy, batch: int) -> Want | None:
+    def _want(self, sequence: TokenSequence, strategy: Strategy, batch: int) -> DraftBudget | None:
         """The largest draft that pays, and that the step, the output and the free pages have room for."""
         if sequence.embedded or sequence.lm_heads:  # A drafter knows neither.
             return None
@@ -94,7 +103,7 @@ class Speculator(Guessing):
             deepest = pace.depth(self._drafter.cost + width * batch / (self._ridge + batch), deepest)
         for depth in range(deepest, 0, -1):
             for nodes in (min(depth * width, most_nodes), depth):
-                want = Want(sequence, strategy.sampler(sequence), depth, nodes)
+                want = DraftBudget(sequence, strategy.sampler(sequence), depth, nodes)
                 length = start + self._drafter.room(want)
                 if length <= self._cache.capacity and self._scheduler.reserve(sequence, length):
                     return want

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from tokenizers import AddedToken
 
-from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.files import read_json
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")

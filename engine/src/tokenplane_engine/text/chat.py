@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
-from tokenplane_engine.loading.files import read_json, read_text
-from tokenplane_engine.prompts import Prompt
+from tokenplane_engine.files import read_json, read_text
 from tokenplane_engine.text import history
 from tokenplane_engine.text.control_tokens import RenderedChat, find_markers
 from tokenplane_engine.text.history import Message
+from tokenplane_engine.text.prompts import Prompt
 from tokenplane_engine.text.template_limits import Budget, TemplateLimitError
 from tokenplane_engine.text.template_text import from_template, origin, plain
 from tokenplane_engine.text.tokenizer import Tokenizer

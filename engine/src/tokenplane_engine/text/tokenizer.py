@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tokenplane import InvalidInputError
-from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.files import read_json
 from tokenplane_engine.text.control_tokens import ChatEncoder, RenderedChat
 from tokenplane_engine.text.tokenizer_files import VOCABULARY_FILES, load_tokenizer
 

@@ -8,7 +8,7 @@ import typer
 
 from tokenplane import TokenplaneError, checks
 from tokenplane_conformance.running.catalogue import DIMENSION_SECONDS, ENVELOPES
-from tokenplane_engine.cli.options import Model, parse_pairs
+from tokenplane_engine.frontends.cli.options import Model, parse_pairs
 
 _NAMES = "NAME or NAME:INDEX; or MODULE:CLASS or FILE.py:CLASS, if it is not installed."
 BackendOptions = Annotated[list[str] | None, typer.Option(help="One of the backend's options.", metavar="NAME=VALUE")]

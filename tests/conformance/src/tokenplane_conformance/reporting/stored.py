@@ -8,7 +8,7 @@ from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_conformance.reporting.page import render_page
 from tokenplane_conformance.reporting.report import FORMAT_VERSION, Report, count
 from tokenplane_conformance.reporting.terminal import summary
-from tokenplane_engine.loading.files import read_json
+from tokenplane_engine.files import read_json
 
 
 def read_report(path: Path) -> Report:

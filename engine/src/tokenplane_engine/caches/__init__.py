@@ -1,0 +1,1 @@
+"""What sequences keep between steps: blocks of keys and values, and recurrent states."""

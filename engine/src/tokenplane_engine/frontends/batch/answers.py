@@ -1,0 +1,179 @@
+"""Answers entries on one engine, many at a time, and gives the records in the entries' order.
+
+A record is for good, so a fault that may pass never gets one. Its request runs again alone, or else the job stops.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from tokenplane import OutOfMemoryError, TokenplaneError
+from tokenplane_engine.frontends.batch.entries import Entry, Problem
+from tokenplane_engine.frontends.batch.records import Record, make_record
+from tokenplane_engine.frontends.openai.call import Call
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.llm import Internals
+from tokenplane_engine.running.results import NotFiniteError
+from tokenplane_engine.scheduling.groups import RequestGroup
+
+MAX_HELD_BYTES = 32 << 20
+"""Of records that wait for an earlier, longer request. Past it, no new request starts."""
+RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0)
+"""The seconds between the tries of a request that fails even alone."""
+_WAKE_SECONDS = 0.1  # Ctrl-C needs waits that end.
+_RESUME = "Run the same command to resume"
+
+
+def answer(
+    service: Service, job: str, entries: Iterable[Entry], *, cache_is_given: bool = True
+) -> Generator[Record, None, None]:
+    """A fault that stops the job is raised, and its requests get no record, so that another run answers them.
+
+    Unless its size `cache_is_given`, the KV cache has what memory was free, so a lack of it is such a fault.
+    """
+    unread, window = iter(entries), _Window(service, job, cache_is_given)
+    try:
+        while True:
+            yield from window.ready()
+            if window.can_retry:
+                window.retry()
+            elif window.has_room and (entry := next(unread, None)):
+                window.start(entry)
+            elif window.empty:
+                return
+            else:
+                window.news.wait(_WAKE_SECONDS)
+    finally:
+        window.cancel()
+
+
+class _Window:
+    """The entries that have started, and whose records have not left."""
+
+    def __init__(self, service: Service, job: str, cache_is_given: bool) -> None:
+        self._service, self._job = service, job
+        self._group = RequestGroup()
+        self._order: deque[int] = deque()
+        self._running: dict[int, tuple[Entry, Call]] = {}
+        self._failed: dict[int, Entry] = {}
+        self._finished: dict[int, Record] = {}
+        self._held_bytes = 0
+        self._pauses: tuple[float, ...] = RETRY_PAUSES
+        capacity = Internals.of(service.llm).engine.cache.capacity
+        is_short = not cache_is_given and capacity + 1 < service.llm.max_model_len
+        self._short_capacity = capacity if is_short else None
+        self.news = threading.Event()
+
+    @property
+    def empty(self) -> bool:
+        return not self._order
+
+    @property
+    def has_room(self) -> bool:
+        # Twice a step's sequences, so that the scheduler always has the next one waiting.
+        is_full = len(self._running) >= 2 * self._service.llm.max_num_seqs or self._held_bytes >= MAX_HELD_BYTES
+        return not (is_full or self._failed)
+
+    @property
+    def can_retry(self) -> bool:
+        return bool(self._failed) and not self._running
+
+    def start(self, entry: Entry) -> None:
+        self._order.append(entry.line)
+        if entry.problem:
+            return self._record(entry, entry.problem)
+        try:
+            self._running[entry.line] = entry, self._submit(entry)
+        except ApiError as error:
+            self._settle(entry, error)
+
+    def ready(self) -> Generator[Record, None, None]:
+        self.news.clear()
+        for line in [line for line, (_, call) in self._running.items() if call.done()]:
+            entry, call = self._running.pop(line)
+            self._settle(entry, self._outcome(call))
+        while self._order and self._order[0] in self._finished:
+            record = self._finished.pop(self._order.popleft())
+            self._held_bytes -= len(record.data)
+            yield record
+
+    def retry(self) -> None:
+        """Run the earliest failed entry alone, until it has a record or the job must stop."""
+        entry = self._failed.pop(min(self._failed))
+        pauses = list(self._pauses)
+        while True:
+            stats = self._service.llm.stats()
+            was_alone = not (stats.running or stats.waiting)  # On Ray, other chunks share the engine.
+            outcome = self._run(entry)
+            if not self._may_pass(outcome):
+                return self._record(entry, outcome)
+            if not was_alone:
+                time.sleep(_WAKE_SECONDS)
+            elif pauses:
+                time.sleep(pauses.pop(0))
+            elif isinstance(outcome, ApiError) and isinstance(outcome.__cause__, NotFiniteError):
+                # The model does this for some prompts, so it is the line's answer. The next one needs no pauses.
+                self._pauses = ()
+                return self._record(entry, outcome)
+            else:
+                raise TokenplaneError(f"line {entry.line} keeps failing: {outcome}. {_RESUME}")
+
+    def cancel(self) -> None:
+        for _, call in self._running.values():
+            call.cancel()
+
+    def _submit(self, entry: Entry) -> Call:
+        return self._service.submit(entry.url, entry.body, notify=self.news.set, group=self._group)
+
+    def _run(self, entry: Entry) -> dict[str, Any] | ApiError:
+        try:
+            call = self._submit(entry)
+        except ApiError as error:
+            return error
+        self._running[entry.line] = entry, call
+        while not call.done():
+            self.news.wait(_WAKE_SECONDS)
+            self.news.clear()
+        del self._running[entry.line]
+        return self._outcome(call)
+
+    def _outcome(self, call: Call) -> dict[str, Any] | ApiError:
+        try:
+            body = call.result()
+        except ApiError as error:
+            return error
+        if self._short_capacity:
+            for result in call.results():
+                longest = max(len(output.token_ids) for output in result.outputs)
+                if len(result.prompt_token_ids) + longest > self._short_capacity:
+                    raise self._cache_is_short()
+        return body
+
+    def _settle(self, entry: Entry, outcome: dict[str, Any] | ApiError) -> None:
+        if self._may_pass(outcome):
+            self._failed[entry.line] = entry
+        else:
+            self._record(entry, outcome)
+
+    def _may_pass(self, outcome: dict[str, Any] | ApiError) -> bool:
+        """Whether it is the engine's failure, and no refusal of the request. One that no retry mends is raised."""
+        if not isinstance(outcome, ApiError):
+            return False
+        if self._service.failure:
+            raise self._service.failure
+        if self._short_capacity and "the KV cache holds" in outcome.message:
+            raise self._cache_is_short()
+        return outcome.status >= 500
+
+    def _cache_is_short(self) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"a request needs more KV cache than the {self._short_capacity:,} tokens that the free memory gave: "
+            "resume with more memory free, or with --kv-cache-memory-bytes, past which requests are refused or cut"
+        )
+
+    def _record(self, entry: Entry, outcome: dict[str, Any] | ApiError | Problem) -> None:
+        self._finished[entry.line] = record = make_record(self._job, entry, outcome)
+        self._held_bytes += len(record.data)

@@ -1,0 +1,79 @@
+"""The files of a job's model and adapters, and the check that an engine loads those that the job began with."""
+
+import fnmatch
+import hashlib
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenplane import InvalidInputError
+from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS
+from tokenplane_engine.adapters.peft import find_adapter
+from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
+from tokenplane_engine.checkpoints.source import TEXT_FILES, find_model
+from tokenplane_engine.checkpoints.stamps import Stamp, stamp
+from tokenplane_engine.frontends.openai.service import ServiceConfig
+
+_MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", *TEXT_FILES)
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+
+class DigestedFile(NamedTuple):
+    stamp: Stamp
+    """Taken before the digest, so a change during the reading shows in it."""
+    digest: str
+
+
+def digest_files(config: ServiceConfig, ignored: Collection[Path]) -> dict[str, DigestedFile]:
+    """Each file of the model and of its adapters. The job's own files, which may lie among them, are `ignored`."""
+    paths = _find_files(config)
+    return {name: DigestedFile(stamp(path), _digest(path)) for name, path in paths.items() if path not in ignored}
+
+
+def stamp_files(config: ServiceConfig, expected: Mapping[str, DigestedFile]) -> dict[str, Stamp]:
+    """The present stamps of a job's files, which must still have their `expected` contents."""
+    paths, stamps = _find_files(config), {}
+    for name in sorted(expected.keys() | filter(_is_loaded, paths)):
+        if name not in expected or name not in paths:
+            raise changed(name)
+        stamps[name] = stamp(paths[name])
+        if stamps[name] != expected[name].stamp and _digest(paths[name]) != expected[name].digest:
+            raise changed(name)
+    return stamps
+
+
+def changed(name: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"the model or its adapters changed under the job, or a replica's copy differs in {name}: "
+        "put back the files that the job began with, then run the same command to resume"
+    )
+
+
+def _find_files(config: ServiceConfig) -> dict[str, Path]:
+    """By the names that the job file gives them."""
+    folder = find_model(config.model)
+    paths = {str(path.relative_to(folder)): path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+    for name, source in config.adapters.items():
+        adapter = find_adapter(source)
+        paths |= {f"{name}:{file}": adapter / file for file in (CONFIG, WEIGHTS)}
+    return {name: Path(os.path.realpath(path)) for name, path in sorted(paths.items()) if path.is_file()}
+
+
+def _is_loaded(name: str) -> bool:
+    """Whether the engine would read such a file, if it appeared in the model's folder."""
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in (SINGLE, *TEXT_FILES))
+
+
+def _digest(path: Path) -> str:
+    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # The hub's cache names large files so.
+        return path.name
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()

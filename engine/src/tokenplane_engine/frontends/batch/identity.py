@@ -1,0 +1,67 @@
+"""All that decides a job's output, so that a run with any of it changed does not go on with that output."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from tokenplane import find_backend
+from tokenplane_engine.frontends.batch.files import DigestedFile
+from tokenplane_engine.frontends.openai.service import ServiceConfig
+
+FREE_SETTINGS = frozenset({
+    "threads", "fallback", "block_size", "num_blocks", "kv_cache_memory_bytes", "max_num_seqs",
+    "max_num_batched_tokens", "enable_prefix_caching", "trace", "l2_policy", "max_lora_rank", "speculative",
+})  # fmt: skip
+"""These decide speed and memory. Any other setting, and so any new one, is taken to change the output."""
+
+_LATER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
+"""The first release did not read or download these. Its job files may not list them, and then they are not compared.
+Later job files list all of them, with an empty digest for one that is absent."""
+
+
+@attrs.frozen(kw_only=True)
+class Identity:
+    """Every field is plain JSON. Files stand as their SHA-256, so they may move."""
+
+    input: str = attrs.field(validator=attrs.validators.instance_of(str))
+    files: dict[str, str] = attrs.field(validator=attrs.validators.instance_of(dict))
+    settings: dict[str, Any] = attrs.field(validator=attrs.validators.instance_of(dict))
+
+    @property
+    def job(self) -> str:
+        """A short name for it."""
+        return hashlib.sha256(json.dumps(attrs.asdict(self), sort_keys=True).encode()).hexdigest()[:16]
+
+    def differences(self, earlier: "Identity") -> Iterator[str]:
+        if self.input != earlier.input:
+            yield "another input"
+        unlisted = [name for name in _LATER_FILES if name not in earlier.files]
+        if changed := [name for name in _changed_keys(self.files, earlier.files) if name not in unlisted]:
+            yield f"another model (it differs in {', '.join(changed[:3])}{' and more' * (len(changed) > 3)})"
+        for name in _changed_keys(self.settings, earlier.settings):
+            yield f"{name} {json.dumps(earlier.settings.get(name))}, not {json.dumps(self.settings.get(name))}"
+
+
+def name_backend(config: ServiceConfig) -> ServiceConfig:
+    """With the backend that "auto" takes on this machine in its place."""
+    name, colon, index = config.settings.get("backend", "auto").partition(":")
+    name = find_backend(name).name if name == "auto" else name
+    return attrs.evolve(config, settings={**config.settings, "backend": name + colon + index})
+
+
+def identify(input_digest: str, config: ServiceConfig, files: Mapping[str, DigestedFile]) -> Identity:
+    """`config` names its backend, and not "auto"."""
+    settings = {name: value for name, value in config.settings.items() if name not in FREE_SETTINGS}
+    settings["backend"] = settings["backend"].partition(":")[0]
+    settings["served_model_name"] = config.name or config.model
+    # What is not set is left out, so that a release with a new setting can resume an older one's job.
+    given = json.loads(json.dumps({name: value for name, value in settings.items() if value not in (None, [], {})}))
+    digests = dict.fromkeys(_LATER_FILES, "") | {name: file.digest for name, file in files.items()}
+    return Identity(input=input_digest, files=digests, settings=given)
+
+
+def _changed_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    return sorted(key for key in one.keys() | other.keys() if one.get(key) != other.get(key))

@@ -1,0 +1,50 @@
+"""The lines of an output file. Each begins with an id that names its job and its line of the input."""
+
+import json
+from typing import Any
+
+import attrs
+
+from tokenplane_engine.frontends.batch.entries import Entry, Problem
+from tokenplane_engine.frontends.openai.errors import ApiError
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    data: bytes
+    """One line of JSON, in ASCII, with its line end."""
+    error: str | None
+    """The error's message, if it has one."""
+
+
+def record_start(job: str, line: int) -> bytes:
+    return json.dumps({"id": _id(job, line)}).removesuffix("}").encode()
+
+
+def make_record(job: str, entry: Entry, outcome: dict[str, Any] | ApiError | Problem) -> Record:
+    """The record of a response's body, of the API's refusal, or of a line that is no request."""
+    response, problem = None, None
+    if isinstance(outcome, Problem):
+        problem = outcome
+    else:
+        status, body = (outcome.status, outcome.body) if isinstance(outcome, ApiError) else (200, outcome)
+        response = {"status_code": status, "request_id": f"req_{job}_{entry.line}", "body": body}
+        if cause := body.get("error"):
+            problem = Problem(code=cause["code"] or cause["type"], message=cause["message"], param=cause["param"])
+    message = f"line {entry.line}: {problem.message}" if problem else None
+    error = problem and {"code": problem.code, "message": message, "param": problem.param, "line": entry.line}
+    fields = {"id": _id(job, entry.line), "custom_id": entry.custom_id, "response": response, "error": error}
+    return Record(data=json.dumps(fields).encode() + b"\n", error=message)
+
+
+def read_record(data: bytes) -> Record | None:
+    """None if the line is not a whole record."""
+    try:
+        error = json.loads(data)["error"]
+        return Record(data=data, error=error and error["message"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _id(job: str, line: int) -> str:
+    return f"batch_req_{job}_{line}"

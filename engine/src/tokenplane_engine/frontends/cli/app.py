@@ -1,0 +1,111 @@
+"""The command's entry: its subcommands, and how failures reach the user.
+
+Heavy imports wait until the process's limits have been checked.
+"""
+
+import errno
+import importlib
+import io
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+from tokenplane_engine.address_space import address_space_limit
+
+if TYPE_CHECKING:
+    import typer
+
+COMMANDS = "tokenplane.commands"
+"""The entry-point group through which other distributions add a command: a function that Typer can call."""
+
+_MODULES = {
+    "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build", "inspect": "build",
+    "backends": "backends", "bench": "bench",
+}  # fmt: skip
+_LEAST_ADDRESS_SPACE = 384 << 20
+"""Enough to load NumPy, the other libraries and a tokenizer, some of which end the process if they cannot."""
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+log = logging.getLogger("tokenplane")
+
+
+def build_app(wanted: str | None) -> "typer.Typer":
+    """A command is imported only if it is the one `wanted`, or for the help."""
+    import importlib_metadata
+    import typer
+
+    app = typer.Typer(
+        help="Run language models on any hardware that has a Tokenplane backend.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(lambda: None)  # Or Typer would take a lone command for the whole program.
+    for name in [wanted] if wanted in _MODULES else _MODULES:
+        app.command(name)(getattr(importlib.import_module(f"tokenplane_engine.frontends.cli.{_MODULES[name]}"), name))
+    if wanted not in _MODULES:
+        added = importlib_metadata.entry_points(group=COMMANDS)
+        for point in added.select(name=wanted) or added:
+            try:
+                command = point.load()
+                app.command(point.name, context_settings=getattr(command, "context_settings", None))(command)
+            except Exception as error:
+                log.warning("the command %s is broken: %s: %s", point.name, type(error).__name__, error)
+    return app
+
+
+def main() -> None:
+    _fit_address_space()
+    from tokenplane import TokenplaneError
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _run()
+    except TokenplaneError as error:
+        _fail(str(error))
+    except BrokenPipeError:  # The reader has gone, as `head` does.
+        _discard_output()
+        sys.exit(1)
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        _discard_output()
+        _fail(f"cannot write to {error.filename or 'standard output'}: {error.strerror}")
+
+
+def _run() -> None:
+    from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
+
+    try:
+        with explaining_memory_errors():
+            build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="tokenplane")
+    finally:
+        if sys.stdout:
+            sys.stdout.flush()  # A failure that is left for the interpreter's exit cannot be caught.
+
+
+def _fit_address_space() -> None:
+    limit = address_space_limit()
+    if limit is None:
+        return
+    if limit < _LEAST_ADDRESS_SPACE:
+        _fail(f"too little memory: the address space is limited to {limit >> 20} MiB: raise `ulimit -v`")
+    # NumPy's BLAS reserves tens of megabytes for each core as it loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def _discard_output() -> None:
+    """Drop what standard output has not taken, which the interpreter would try to write again at its exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(message: str) -> NoReturn:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,84 @@
+"""`tokenplane build` and `tokenplane inspect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenplane_engine.building import builder
+from tokenplane_engine.building.description import describe
+from tokenplane_engine.checkpoints.builder_config import BuilderConfig, own_names
+from tokenplane_engine.files import read_json
+from tokenplane_engine.frontends.cli.options import option_group
+
+EngineDir = Annotated[Path, typer.Argument(help="The engine's folder.", show_default=False)]
+
+
+def _key(text: str, default: object = False, *names: str) -> Any:
+    return typer.Option(
+        *names, help=text, show_default=bool(default) and str(default), rich_help_panel="Limits and roles"
+    )
+
+
+def _builder_keys(
+    max_input_len: Annotated[int | None, _key("The longest prompt.", 1024)] = None,
+    max_batch_size: Annotated[int | None, _key("The most sequences that run at once.", 4)] = None,
+    max_num_seqs: Annotated[int | None, _key("Another name for --max-batch-size.")] = None,
+    max_kv_cache_capacity: Annotated[int | None, _key("The longest prompt plus output.", 4096)] = None,
+    max_model_len: Annotated[int | None, _key("Another name for --max-kv-cache-capacity.")] = None,
+    max_lora_rank: Annotated[int | None, _key("The largest rank of an adapter.", "no adapters")] = None,
+    max_lm_heads: Annotated[int | None, _key("LM heads that can be bound at run time.", "none")] = None,
+    eagle_base: Annotated[bool | None, _key("The engine verifies trees of guesses.")] = None,
+    eagle_draft: Annotated[bool | None, _key("SOURCE is an EAGLE-3 draft, and ENGINE_DIR its base.")] = None,
+    max_verify_tree_size: Annotated[int | None, _key("The nodes that a base verifies for one sequence.", 60)] = None,
+    max_draft_tree_size: Annotated[int | None, _key("The nodes that a draft runs for one sequence.", 60)] = None,
+    trt_native_ops: Annotated[bool | None, _key("Basic kernels only, and no fused ones.")] = None,
+    profiling_detailed: Annotated[bool | None, _key("Keep layer names and shapes for the profiler.")] = None,
+) -> dict[str, Any]:
+    return own_names({name: value for name, value in locals().items() if value is not None})
+
+
+@option_group("keys", _builder_keys)
+def build(
+    keys: dict[str, Any],
+    source: Annotated[str, typer.Argument(help="A hub name, a model folder or an ONNX folder.", show_default=False)],
+    engine_dir: EngineDir,
+    config: Annotated[Path | None, typer.Option(help="Limits and roles as JSON. Options win.", metavar="FILE")] = None,
+    quantization: Annotated[str | None, typer.Option(help="Round the weights.", metavar="int8|int4")] = None,
+    vocab_map: Annotated[Path | None, typer.Option(help="The ids that the LM head keeps.", metavar="FILE")] = None,
+) -> None:
+    """Make a self-contained engine folder, which runs on any backend."""
+    stored = read_json(config) if config else {}
+    asked = BuilderConfig(**own_names(stored.get("builder_config", stored)) | keys)
+    built = builder.build(source, engine_dir, asked, quantization=quantization, vocab_map=vocab_map)
+    print(f"Built {'the draft of ' * built.eagle_draft}{engine_dir}", *_pairs(built.to_dict()), sep="\n")
+
+
+def inspect(
+    engine_dir: EngineDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Check an engine's files, and show its limits, its profiles and the memory that it needs."""
+    about = describe(engine_dir)
+    print(json.dumps(about, indent=2) if as_json else "\n".join(_render(about)))
+
+
+def _render(about: dict[str, Any]) -> list[str]:
+    layers = ", ".join(f"{count} {kind}" for kind, count in about["layers"].items())
+    kept = f", of which the LM head keeps {about['reduced_vocab_size']:,}" if about["reduced_vocab_size"] else ""
+    lines = [
+        f"{about['model_type']} engine, format version {about['format_version']}",
+        f"Layers: {layers}. Tokens: {about['vocab_size']:,}{kept}. Weights: {about['quantization'] or 'not quantised'}",
+    ]
+    for title, part in [("Engine", about)] + ([("Draft", about["draft"])] if "draft" in about else []):
+        lines += ["", f"{title} limits", *_pairs(part["builder_config"])]
+        for phase, spans in part["profiles"].items():
+            lines += ["", f"{f'{title} {phase} profile':30}{'minimum':22}{'usual':22}maximum"]
+            for name, span in spans.items():
+                lines.append(f"  {name:28}" + "".join(f"{list(dims)!s:21} " for dims in span.values()).rstrip())
+    lines += ["", "Memory needed for a full batch"]
+    return lines + [f"  {name:28}{size / 1e6:10,.1f} MB" for name, size in about["memory_bytes"].items()]
+
+
+def _pairs(values: dict[str, Any]) -> list[str]:
+    return [f"  {name:28}{json.dumps(value)}" for name, value in values.items()]

@@ -1,0 +1,119 @@
+"""Gives each replica a device of its own, by what the backend declares: one of Ray's accelerators, or cores."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from tokenplane import InvalidInputError, PluginError, UnsupportedError, find_backend, host_threads, inspect_backend
+from tokenplane_engine.frontends.batch.identity import name_backend
+from tokenplane_engine.frontends.cluster.connection import connect
+from tokenplane_engine.frontends.openai.service import ServiceConfig
+
+MAX_REPLICAS = 1024
+
+
+@attrs.frozen(kw_only=True)
+class Placement:
+    """What one replica asks Ray for, and what it then opens."""
+
+    config: ServiceConfig
+    cpus: int
+    accelerator: str | None
+
+    def actor_options(self) -> dict[str, Any]:
+        if self.accelerator == "GPU":  # Ray takes this one under a name of its own.
+            return {"num_cpus": self.cpus, "num_gpus": 1}
+        return {"num_cpus": self.cpus, "resources": {self.accelerator: 1} if self.accelerator else {}}
+
+    def config_here(self) -> ServiceConfig:
+        """For the replica that calls it. Ray shows it one accelerator, which is therefore device 0."""
+        import ray
+
+        if _given_threads(self.config):
+            return self.config
+        here = ray.get_runtime_context().get_node_id()
+        (node,) = (node for node in ray.nodes() if node["NodeID"] == here)
+        # Ray may count hyperthreads, so the replica's share of Ray's CPUs is taken of the physical cores.
+        threads = max(1, min(self.cpus, int(host_threads() * self.cpus / node["Resources"]["CPU"])))
+        return attrs.evolve(self.config, settings={**self.config.settings, "threads": threads})
+
+
+@contextlib.contextmanager
+def place(config: ServiceConfig, replicas: int, address: str | None) -> Iterator[Placement]:
+    """Connects to Ray. Replicas that could never all start are refused, where Ray would wait for ever."""
+    if not 1 <= replicas <= MAX_REPLICAS:
+        raise InvalidInputError(f"--replicas must be from 1 to {MAX_REPLICAS}, not {replicas}")
+    config = _from_any_folder(name_backend(config))
+    accelerator, devices = _declared_device(config.settings["backend"], local=address is None)
+    threads = _given_threads(config)
+    local = {"CPU": max(host_threads(), replicas * (threads or 1))} | ({accelerator: devices} if accelerator else {})
+    if address is None:
+        cpus = cpus_each([local], replicas, threads, accelerator, "this machine")
+    with connect(address, local):
+        if address is not None:
+            import ray
+
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            cpus = cpus_each(nodes, replicas, threads, accelerator, "the cluster")
+        yield Placement(config=config, cpus=cpus, accelerator=accelerator)
+
+
+def cpus_each(
+    nodes: Sequence[Mapping[str, float]], replicas: int, threads: int | None, accelerator: str | None, where: str
+) -> int:
+    """`threads` if it is given, one beside an accelerator, and else the largest share with which all fit."""
+
+    def fitting(cpus: int) -> int:
+        room = (
+            min(node.get("CPU", 0) // cpus, node.get(accelerator, 0) if accelerator else replicas) for node in nodes
+        )
+        return int(sum(room))
+
+    least = threads or 1
+    if fitting(least) < replicas:
+        needs = f"{least} CPU" + (f" and 1 {accelerator}" if accelerator else "")
+        raise UnsupportedError(
+            f"each replica takes {needs}, and {where} has room for {fitting(least)}, not {replicas}: lower --replicas"
+        )
+    if threads or accelerator:
+        return least
+    return next(cpus for cpus in range(int(max(n.get("CPU", 0) for n in nodes)), 0, -1) if fitting(cpus) >= replicas)
+
+
+def _declared_device(name: str, *, local: bool) -> tuple[str | None, int]:
+    if ":" in name:
+        raise InvalidInputError(f"with --replicas Ray chooses the devices: give {name} without its index")
+    # A cluster's devices need not be on the machine that runs the command.
+    info = find_backend(name) if local else inspect_backend(name)
+    if info.backend is None:
+        raise PluginError(info.reason if info.state == "missing" else f"backend {name} is broken: {info.reason}")
+    if info.backend.cluster_resource is None and info.devices > 1:
+        raise UnsupportedError(
+            f"{name} declares no cluster_resource, so Ray cannot share out its {info.devices} devices"
+        )
+    return info.backend.cluster_resource, info.devices
+
+
+def _given_threads(config: ServiceConfig) -> int | None:
+    threads = config.settings.get("threads")
+    threads = (config.settings.get("backend_options") or {}).get("threads") if threads is None else threads
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise InvalidInputError(f"threads must be 1 or more, not {threads!r}")
+    return threads
+
+
+def _from_any_folder(config: ServiceConfig) -> ServiceConfig:
+    """A cluster's workers do not start in this process's folder."""
+
+    def absolute(source: Any) -> Any:
+        return os.path.abspath(source) if isinstance(source, str) and os.path.exists(source) else source
+
+    settings = dict(config.settings)
+    if isinstance(speculative := settings.get("speculative"), dict) and "model" in speculative:
+        settings["speculative"] = speculative | {"model": absolute(speculative["model"])}
+    adapters = {name: absolute(source) for name, source in config.adapters.items()}
+    name = config.name or config.model
+    return attrs.evolve(config, model=absolute(config.model), name=name, adapters=adapters, settings=settings)

@@ -1,0 +1,99 @@
+"""What runs in each replica of Ray Serve."""
+
+from typing import Any
+
+import ray
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_LATEST
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenplane_engine.frontends.cluster.placement import Placement
+from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.config import ServerConfig
+
+_METRICS_SECONDS = 5.0
+
+
+class ServerReplica:
+    def __init__(self, placement: Placement, server: ServerConfig) -> None:
+        _listen_as_the_node_does()
+        self._service = Service(placement.config_here())
+        self._app = create_app(self._service, server)
+        context = serve.get_replica_context()
+        self._name = context.replica_id.unique_id
+        self._deployment = context.deployment, context.app_name
+
+    async def __call__(self, request: Request) -> Response:
+        if (request.method, request.scope["path"]) == ("GET", "/metrics"):
+            headers = request.scope["headers"]
+            if await self.metrics(headers):  # Or else the application refuses it, below.
+                calls = serve.get_deployment_handle(*self._deployment).broadcast("metrics", headers)
+                found = await calls.results_async(timeout_s=_METRICS_SECONDS, return_exceptions=True)
+                text = merge_metrics(dict(one for one in found if isinstance(one, tuple)))
+                return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return _Forward(self._app)
+
+    async def metrics(self, headers: list[tuple[bytes, bytes]]) -> tuple[str, str] | None:
+        """This replica's name and its metrics, if the application gives them for these headers."""
+        sent: list[Message] = []
+
+        async def receive() -> Message:
+            return {"type": "http.request"}
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        scope = {"type": "http", "method": "GET", "path": "/metrics", "query_string": b"", "headers": headers}
+        await self._app(scope, receive, send)
+        text = b"".join(message.get("body", b"") for message in sent).decode()
+        return (self._name, text) if sent[0]["status"] == 200 else None
+
+    def check_health(self) -> None:
+        if failure := self._app.state.health.failure:
+            raise failure
+
+    def __del__(self) -> None:
+        """Serve calls it after the drain, and then kills the process."""
+        if hasattr(self, "_service"):
+            self._service.close()
+
+
+class _Forward(Response):
+    """Serve sends a response by calling it, so this hands the whole exchange to an application."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+def merge_metrics(texts: dict[str, str]) -> bytes:
+    """Every replica's samples, each with the label `replica`."""
+    merged: dict[str, Metric] = {}
+    for replica, text in sorted(texts.items()):
+        for family in text_string_to_metric_families(text):
+            samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
+            samples += [sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples]
+
+    class Merged(CollectorRegistry):
+        def collect(self) -> Any:
+            return merged.values()
+
+    return generate_latest(Merged())
+
+
+def _listen_as_the_node_does() -> None:
+    """Once a replica is made, Serve opens a gRPC port for it on every interface, and no switch changes that."""
+    host = ray.util.get_node_ip_address()
+    if host in ("127.0.0.1", "::1"):
+        from ray.serve._private import replica
+
+        add_port, address = replica.add_port_to_grpc_server, f"[{host}]:0" if ":" in host else f"{host}:0"
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)

@@ -1,0 +1,87 @@
+"""Times standard workloads through `LLM.generate`, with sampling and detokenising included."""
+
+import math
+import time
+from typing import cast
+
+import attrs
+import numpy as np
+
+from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.llm import LLM, Internals, Loras
+from tokenplane_engine.models.decoder import Decoder
+from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.text.prompts import Prompt
+from tokenplane_engine.weights.upload import parameter_count
+
+
+@attrs.frozen(kw_only=True)
+class Workload:
+    title: str
+    requests: int = 1
+    prompt_tokens: int
+    output_tokens: int
+    decode_only: bool = False
+    """The prompt is in the prefix cache before the clock starts, and only output tokens count."""
+
+
+WORKLOADS = {
+    "decode": Workload(title="Decode, one stream", prompt_tokens=1, output_tokens=128, decode_only=True),
+    "long": Workload(title="Decode after 2,048 tokens", prompt_tokens=2049, output_tokens=64, decode_only=True),
+    "prefill": Workload(title="Prefill of 512", prompt_tokens=512, output_tokens=1),
+    "batch": Workload(title="16 requests of 128 in, 64 out", requests=16, prompt_tokens=128, output_tokens=64),
+}
+
+
+def counted_tokens(workload: Workload) -> int:
+    """Output tokens for a decode workload; else every token that goes through the model."""
+    if workload.decode_only:
+        return workload.requests * workload.output_tokens
+    return workload.requests * (workload.prompt_tokens + workload.output_tokens - 1)
+
+
+def random_prompts(workload: Workload, vocab_size: int, rng: np.random.Generator) -> list[list[int]]:
+    """Distinct prompts, so that no prefix cache helps."""
+    prompts: list[list[int]] = rng.integers(vocab_size, size=(workload.requests, workload.prompt_tokens)).tolist()
+    return prompts
+
+
+def tokens_per_second(llm: LLM, workload: Workload, prompts: list[list[int]], lora: Loras = None) -> float:
+    params = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=workload.output_tokens, ignore_eos=True)
+    if workload.prompt_tokens + workload.output_tokens > llm.max_model_len:
+        raise InvalidInputError(f"it does not fit max_model_len {llm.max_model_len}")
+    batch = [Prompt(token_ids=prompt) for prompt in prompts]
+    if workload.decode_only and workload.prompt_tokens > 1:
+        llm.generate(batch, attrs.evolve(params, max_tokens=1), lora=lora)
+    before, start = llm.stats(), time.perf_counter()
+    llm.generate(batch, params, lora=lora)
+    seconds, after = time.perf_counter() - start, llm.stats()
+    if after.generated_tokens - before.generated_tokens != workload.requests * workload.output_tokens:
+        raise TokenplaneError("it does not fit the KV cache")
+    computed = after.computed_tokens - before.computed_tokens - (after.drafted_tokens - before.drafted_tokens)
+    if workload.decode_only and computed > workload.output_tokens + 2 * (llm.kv_cache.block_size or 0):
+        raise TokenplaneError("it needs prefix caching")
+    return counted_tokens(workload) / seconds
+
+
+def weight_bytes(llm: LLM) -> int:
+    """What one decode step must read: each weight once, and of an untied embedding next to nothing."""
+    weights = _model(llm).weights
+    return sum(buffer.spec.nbytes for name, buffer in weights.items() if "embed_tokens" not in name)
+
+
+def prefill_flops(llm: LLM, tokens: int) -> int:
+    """The arithmetic that a prefill really does: the last layer's MLP and the LM head see one row."""
+    model = _model(llm)
+    config, weights = model.config, model.weights
+    queries = config.heads * config.head_size
+    one_row = config.hidden_size * (queries + 3 * config.intermediate_size)
+    seen = sum(min(position + 1, window or tokens) for window in config.windows for position in range(tokens))
+    return 2 * (
+        tokens * (parameter_count(weights) - one_row) + one_row + math.prod(weights[HEAD].shape) + 2 * queries * seen
+    )
+
+
+def _model(llm: LLM) -> Decoder:
+    return cast(Decoder, Internals.of(llm).engine.runner.model)

@@ -1,0 +1,42 @@
+"""Bounds on the largest parts of a request: the objects in its JSON, and the log-probabilities of its output."""
+
+import attrs
+
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.params import SamplingParams
+
+MAX_CONTAINERS = 100_000
+MAX_LOGPROBS = 1 << 20
+_ENOUGH_TOKENS = 4096
+"""A request with no `max_tokens` is cut at the bound only if that leaves so many tokens. Otherwise it is refused."""
+
+
+def check_containers(json_text: str) -> None:
+    """Refuse too many arrays and objects. A parser holds Python's lock, and a million would stop every thread."""
+    if _count_brackets(json_text) <= MAX_CONTAINERS:
+        return
+    without_escapes = json_text.replace("\\\\", "").replace('\\"', "")
+    outside_strings = "".join(without_escapes.split('"')[::2])
+    if _count_brackets(outside_strings) > MAX_CONTAINERS:
+        raise ApiError(400, f"the request has over {MAX_CONTAINERS:,} JSON arrays and objects", code="invalid_value")
+
+
+def _count_brackets(text: str) -> int:
+    return text.count("[") + text.count("{")
+
+
+def within_bounds(params: SamplingParams, prompts: int, max_model_len: int) -> SamplingParams:
+    """Return `params` with a `max_tokens` that keeps the request's log-probabilities within the bound."""
+    if params.logprobs is None:
+        return params
+    choices = prompts * params.n
+    most_tokens = MAX_LOGPROBS // (choices * (params.logprobs + 1))
+    if min(params.max_tokens or max_model_len, max_model_len) <= most_tokens:
+        return params
+    if params.max_tokens is None and most_tokens >= max(_ENOUGH_TOKENS, params.min_tokens):
+        return attrs.evolve(params, max_tokens=most_tokens)
+    message = (
+        f"{choices} choices with {params.logprobs + 1} log-probabilities a token could pass the limit of "
+        f"{MAX_LOGPROBS:,}: set max_tokens to {most_tokens:,} or less, or ask for fewer"
+    )
+    raise ApiError(400, message, "max_tokens", "invalid_value")

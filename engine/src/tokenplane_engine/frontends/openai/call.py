@@ -1,0 +1,152 @@
+"""One API request in flight, and its response: whole, or chunk by chunk."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from tokenplane import TokenplaneError
+from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error
+from tokenplane_engine.frontends.openai.schema import Body
+from tokenplane_engine.outputs import Piece, RequestOutput
+from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.runtime.request import RequestHandle
+from tokenplane_engine.text.prompts import Prompt
+
+Json = dict[str, Any]
+
+# Roughly what Python takes for each of these.
+_TOKEN_BYTES = 50
+_PIECE_BYTES = 350
+_LOGPROB_BYTES = 90
+
+
+class Choice(Protocol):
+    """Writes one output in a route's shape, all but its index. Only one of the two methods is used."""
+
+    def deltas(self, piece: Piece) -> list[Json]: ...
+
+    def whole(self, piece: Piece) -> Json: ...
+
+
+class Names(NamedTuple):
+    id_prefix: str
+    response: str
+    chunk: str
+
+
+class Job(Protocol):
+    """What a route made of a body."""
+
+    names: Names
+    prompts: list[Prompt]
+    params: SamplingParams
+    counts_output: bool
+
+    def choice(self, prompt: int, handle: RequestHandle) -> Choice:
+        """Called once the prompt has run."""
+
+
+class Call:
+    """Any thread may cancel it, and one reads it: through `result`, or through `chunks`."""
+
+    def __init__(self, body: Body, job: Job, handles: list[RequestHandle]) -> None:
+        self.id = job.names.id_prefix + secrets.token_hex(12)
+        self.model = body.model
+        self.streamed = body.stream
+        self.choices = len(handles) * body.n
+        self.ended = False
+        """Whether `chunks` has given the last."""
+        self._job = job
+        self._handles = handles
+        self._with_usage = bool(body.stream_options.include_usage)
+        self._created = int(time.time())
+        self._choices: dict[int, Choice] = {}
+        self._pieces_read = 0
+
+    def done(self) -> bool:
+        return all(handle.done() for handle in self._handles)
+
+    def cancel(self) -> None:
+        for handle in self._handles:
+            handle.cancel()
+
+    def held_bytes(self, pieces: int) -> int:
+        """Estimate the memory that the call holds, once the engine has made so many pieces."""
+        params = self._job.params
+        prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self._handles)
+        unread = pieces - self._pieces_read if self.streamed else 0
+        held = (prompt_tokens + pieces) * _TOKEN_BYTES + unread * _PIECE_BYTES
+        for tokens, top in ((pieces, params.logprobs), (prompt_tokens, params.prompt_logprobs)):
+            if top is not None:
+                held += tokens * (top + 1) * _LOGPROB_BYTES
+        return held
+
+    def result(self) -> Json:
+        """Wait for the whole response, or raise `ApiError`."""
+        response = self.response()
+        return response | {"choices": list(response["choices"])}
+
+    def response(self) -> Json:
+        """The same, but its choices are an iterator, which makes each as it is read."""
+        return self._envelope(self._job.names.response, self._whole_choices()) | {"usage": self.usage()}
+
+    def chunks(self) -> Iterator[Json]:
+        """Yield the chunks that are ready, making each as it is read. Read them all before the next call.
+
+        It never waits. It raises `ApiError` only in a call that has no chunk from before the failure.
+        """
+        done, read_before = self.done(), self._pieces_read
+        for prompt, handle in enumerate(self._handles):
+            for piece in handle.poll():
+                self._pieces_read += 1
+                yield from self._chunks_of(prompt, piece)
+        if done and self._pieces_read == read_before:
+            usage = self.usage()
+            self.ended = True
+            if self._with_usage:
+                yield self._envelope(self._job.names.chunk, []) | {"usage": usage}
+
+    def usage(self) -> dict[str, int]:
+        """Waits and raises as `result` does."""
+        results = self.results()
+        read = sum(len(result.prompt_token_ids) for result in results)
+        outputs = [output for result in results for output in result.outputs] if self._job.counts_output else []
+        written = sum(len(output.token_ids) for output in outputs)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _whole_choices(self) -> Iterator[Json]:
+        outputs = ((prompt, output) for prompt, result in enumerate(self.results()) for output in result.outputs)
+        for index, (prompt, output) in enumerate(outputs):
+            piece = Piece(
+                index=output.index,
+                text=output.text,
+                token_ids=output.token_ids,
+                logprobs=output.logprobs,
+                finish_reason=output.finish_reason,
+            )
+            yield {"index": index} | self._job.choice(prompt, self._handles[prompt]).whole(piece)
+
+    def _chunks_of(self, prompt: int, piece: Piece) -> Iterator[Json]:
+        if piece.finish_reason == "cancelled":
+            return
+        index = prompt * self._job.params.n + piece.index
+        if index not in self._choices:
+            self._choices[index] = self._job.choice(prompt, self._handles[prompt])
+        for delta in self._choices[index].deltas(piece):
+            chunk = self._envelope(self._job.names.chunk, [{"index": index} | delta])
+            yield chunk | {"usage": None} if self._with_usage else chunk
+
+    def results(self) -> list[RequestOutput]:
+        """Wait for each prompt's output, or raise `ApiError`."""
+        try:
+            results = [handle.result() for handle in self._handles]
+        except TokenplaneError as error:
+            self.cancel()
+            raise as_api_error(error) from error
+        if any(output.finish_reason == "cancelled" for result in results for output in result.outputs):
+            raise ApiError(503, "the request was cancelled before it finished: send it again", code="cancelled")
+        return results
+
+    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
+        return {"id": self.id, "object": kind, "created": self._created, "model": self.model, "choices": choices}

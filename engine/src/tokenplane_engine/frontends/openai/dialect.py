@@ -1,0 +1,40 @@
+"""How a model marks its reasoning and its tool calls. Its chat template shows both."""
+
+import attrs
+
+from tokenplane_engine.frontends.openai.tool_formats import JsonCalls, NamedCalls, ToolFormat
+from tokenplane_engine.frontends.openai.xml_calls import XmlCalls
+
+_THINKING = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
+# The first whose signs are all in the template is taken.
+_FORMATS: list[tuple[tuple[str, ...], ToolFormat | None]] = [
+    # These have Hermes's markers around arguments in formats that we cannot read.
+    (("<arg_key",), None),
+    (("<invoke name=",), None),
+    (("<tool_call>", "<function=", "<parameter="), XmlCalls()),
+    (("<tool_calls>[",), JsonCalls(opener="<tool_calls>", closer="</tool_calls>", listed=True)),
+    (("<tool_call>",), JsonCalls(opener="<tool_call>", closer="</tool_call>", padding="\n")),
+    (("<TOOLCALL>",), JsonCalls(opener="<TOOLCALL>", closer="</TOOLCALL>", listed=True)),
+    (("[TOOL_CALLS]", "[ARGS]"), NamedCalls()),
+    (("[TOOL_CALLS]",), JsonCalls(opener="[TOOL_CALLS]", listed=True)),
+    (("<|start_header_id|>", '"parameters"'), JsonCalls(key="parameters")),
+]
+
+
+@attrs.frozen(kw_only=True)
+class Dialect:
+    thinking: tuple[str, str] | None
+    """The markers around reasoning."""
+    calls: ToolFormat | None
+
+    @classmethod
+    def of(cls, template: str) -> "Dialect":
+        return cls(
+            thinking=next((pair for pair in _THINKING if pair[0] in template or pair[1] in template), None),
+            calls=next((form for signs, form in _FORMATS if all(sign in template for sign in signs)), None),
+        )
+
+    @property
+    def short_ids(self) -> bool:
+        """Mistral's templates refuse a call's id unless it is nine letters and digits."""
+        return self.calls is not None and self.calls.opener == "[TOOL_CALLS]"

@@ -1,0 +1,131 @@
+"""The tools of one request: which the model is shown, which it may call, and whether it must."""
+
+from typing import Any
+
+import attrs
+
+from tokenplane_engine.decoding.schemas import best_effort
+from tokenplane_engine.frontends.openai.dialect import Dialect
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.lark import Lark
+from tokenplane_engine.frontends.openai.parameters import Parameters
+from tokenplane_engine.frontends.openai.schema import ChatBody, CustomTool, Function, Tool, ToolChoice, check_schema
+from tokenplane_engine.frontends.openai.tool_formats import Functions, ToolFormat
+
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+CUSTOM_INPUT = "input"
+"""A custom tool is shown to the model as a function with this one parameter."""
+
+
+@attrs.frozen(kw_only=True)
+class Tools:
+    format: ToolFormat
+    definitions: list[dict[str, Any]]
+    """For the template."""
+    functions: Functions
+    """Those that may be called."""
+    custom: frozenset[str]
+    """The names of those that take text, and not JSON."""
+    required: bool
+    is_enforced: bool
+    """Whether a grammar holds the calls to their schemas."""
+    several: bool
+
+    def calls_grammar(self, lark: Lark) -> str:
+        """The rule for the calls, after their first opener."""
+        return lark.rule(self.format.grammar(lark, self.functions, several=self.several))
+
+    def reply_grammar(self, lark: Lark, calls: str, answer: str | None) -> str:
+        """The replies that are allowed. `answer` is the rule for one that makes no call, or None for any text."""
+        opener = self.format.opener
+        if self.required:
+            return f"{lark.marker(opener)} {calls}"
+        if answer:
+            return f"{lark.marker(opener)} {calls} | {answer}"
+        if not opener:
+            return rf"{calls} | /\s*([^{{\s](?s:.*))?/"
+        return f"{lark.through(opener)} {calls} | {lark.before(opener)}"
+
+
+def offered_tools(body: ChatBody, dialect: Dialect) -> Tools | None:
+    if body.tools and body.functions:
+        raise ApiError(400, "tools and functions cannot both be set: use tools", "functions")
+    param = "functions" if body.functions else "tools"
+    given = [*body.functions, *(_function(tool, f"tools[{index}]") for index, tool in enumerate(body.tools))]
+    functions = {function.name: function for function in given}
+    if len(functions) < len(given):
+        raise ApiError(400, f"two {param} have the same name", param)
+    mode, names = _read_choice(body, list(functions))
+    if mode == "none" or not names:
+        return None
+    if dialect.calls is None:
+        raise ApiError(400, "this model's chat template has no tool calls in a known format", param)
+    check_schema([function.parameters for function in given], param)
+    is_limited = len(set(names)) < len(functions) or any(function.strict for function in given)
+    return Tools(
+        format=dialect.calls,
+        definitions=[_definition(function) for function in given],
+        functions={name: Parameters(_schema(functions[name])) for name in names},
+        custom=frozenset(tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom),
+        required=mode in ("required", "named"),
+        is_enforced=mode != "auto" or is_limited or body.response_format.type != "text",
+        several=body.parallel_tool_calls and mode != "named" and not body.functions,
+    )
+
+
+def _read_choice(body: ChatBody, offered: list[str]) -> tuple[str, list[str]]:
+    """Return the mode, which is none, auto, required or named, and the names that may be called."""
+    param = "tool_choice"
+    choice = body.tool_choice
+    if body.function_call is not None:
+        param = "function_call"
+        older = body.function_call
+        choice = older if isinstance(older, str) else ToolChoice(type="function", function=older)
+
+    if isinstance(choice, str):
+        if choice not in ("none", "auto", "required"):
+            raise ApiError(400, f"{param} must be none, auto, required or an object, not {choice!r:.40}", param)
+        mode, names = choice, offered
+    elif choice.type != "allowed_tools":
+        mode, names = "named", [_function(choice, param).name]
+    elif choice.allowed_tools:
+        mode = choice.allowed_tools.mode
+        names = [_function(tool, "tool_choice.allowed_tools.tools").name for tool in choice.allowed_tools.tools]
+    else:
+        raise ApiError(400, "tool_choice.allowed_tools is required", param, "missing_required_parameter")
+
+    if missing := [name for name in names if name not in offered]:
+        raise ApiError(400, f"{param} names {missing[0]}, which is not in tools", param)
+    if mode == "required" and not names:
+        raise ApiError(400, f"{param} requires a call, but there is no tool to call", param)
+    return mode, names
+
+
+def _function(tool: Tool | ToolChoice, place: str) -> Function:
+    if tool.type == "function" and tool.function:
+        return tool.function
+    if tool.type == "custom" and tool.custom:
+        return _custom_as_function(tool.custom, place)
+    raise ApiError(400, f"{place}.{tool.type} is required", f"{place}.{tool.type}", "missing_required_parameter")
+
+
+def _custom_as_function(tool: CustomTool, place: str) -> Function:
+    text: dict[str, Any] = {"type": "string"}
+    grammar = tool.format and tool.format.grammar
+    if grammar and grammar.syntax != "regex":
+        message = f"{place}: a custom tool's Lark grammar is not supported: use a regex, or text"
+        raise ApiError(400, message, f"{place}.custom.format", "unsupported_value")
+    if grammar:
+        text["pattern"] = f"^(?:{grammar.definition.removeprefix('^').removesuffix('$')})$"
+    parameters: dict[str, Any] = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    parameters["additionalProperties"] = False
+    return Function(name=tool.name, description=tool.description, parameters=parameters, strict=bool(grammar))
+
+
+def _definition(function: Function) -> dict[str, Any]:
+    return {"type": "function", "function": function.model_dump(exclude_none=True, exclude={"strict"})}
+
+
+def _schema(function: Function) -> dict[str, Any]:
+    schema = (function.parameters or _NO_ARGUMENTS) | {"type": "object"}
+    return schema if function.strict else best_effort(schema)

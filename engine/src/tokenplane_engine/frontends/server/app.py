@@ -1,0 +1,105 @@
+"""The routes."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from tokenplane import TokenplaneError
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.service import BODIES, Service
+from tokenplane_engine.frontends.server.access import Access
+from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.server.exchange import Exchange, Shared
+from tokenplane_engine.frontends.server.flights import Flights
+from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.frontends.server.responses import error_response, json_response
+from tokenplane_engine.frontends.server.threads import Threads
+from tokenplane_engine.frontends.server.uploads import Uploads
+
+_SCHEMAS = "#/components/schemas/"
+
+
+def create_app(
+    service: Service, config: ServerConfig, on_failure: Callable[[TokenplaneError], object] | None = None
+) -> FastAPI:
+    """`on_failure` is as in `LLM.supervise`. The app needs no lifespan events."""
+    app = _App(
+        title="Tokenplane", version=importlib.metadata.version("tokenplane-engine"), docs_url=None, redoc_url=None
+    )
+    app.router.redirect_slashes = False
+    metrics = Metrics(service.llm.stats)
+    app.state.flights = flights = Flights(service.llm.max_num_seqs + config.max_queue)
+    app.state.health = service
+    metrics.in_flight.set_function(flights.__len__)
+    service.llm.supervise(on_failure or (lambda _: None), step_timeout=config.step_timeout)
+    shared = Shared(service=service, flights=flights, metrics=metrics, uploads=Uploads(config), threads=Threads())
+    app.add_middleware(Access, config=config, metrics=metrics, is_private=config.is_private())
+    if config.allowed_origins:  # It is added last, so it runs first: a browser sends no key with its preflight.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after", "x-request-id"],
+        )
+
+    def add_completions(route: str, body: type) -> None:
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
+
+        @app.post(route, openapi_extra={"requestBody": {"required": True, "content": content}})
+        async def complete() -> Response:
+            return Exchange(route, shared)
+
+    for route, body in BODIES.items():
+        add_completions(route, body)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": service.models()})
+
+    @app.get("/v1/models/{model:path}")
+    async def describe_model(model: str) -> Response:
+        return json_response(service.describe(model))
+
+    @app.get("/health")
+    async def health() -> Response:
+        if service.failure:  # It needs no key, so the cause is left to the log.
+            raise ApiError(503, "the engine has stopped")
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def read_metrics() -> Response:
+        return Response(metrics.render(), media_type="text/plain; version=0.0.4")
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = f"there is no route {request.method} {request.scope['path']!r:.80}"
+        response = error_response(ApiError(error.status_code, message, code="unknown_url"))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(Exception)
+    async def apologise(_: Request, error: Exception) -> Response:
+        return error_response(ApiError(500, f"the server failed with {type(error).__name__}: its log has the details"))
+
+    return app
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The bodies are checked by the API layer, so FastAPI does not know their schemas."""
+        document = super().openapi()
+        bodies = [(body, "validation") for body in BODIES.values()]
+        schemas = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")[1]["$defs"]  # type: ignore[arg-type]
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        return document

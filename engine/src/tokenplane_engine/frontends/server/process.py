@@ -1,0 +1,150 @@
+"""A server's life: it listens, drains on a signal, and ends with its engine."""
+
+import asyncio
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import cast
+
+import uvicorn
+
+from tokenplane import TokenplaneError
+from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.server.connections import SWEEP_SECONDS, Connection, sweep
+
+_RED_SECONDS = 2
+"""How long `/health` reports a failure before the server stops listening."""
+_LAST_WORDS_SECONDS = 10
+"""How long the step under way has to end, and clients to read that their requests were cancelled."""
+_FROZEN_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep a connection, so that it never closes just as they send on it."""
+_SWITCH_SECONDS = 0.0005
+"""How long a busy thread keeps Python's lock from one that wants it. The engine takes it back several times a step."""
+
+log = logging.getLogger("tokenplane.server")
+
+
+def run_server(served: ServiceConfig, config: ServerConfig) -> None:
+    """Serve until SIGTERM or Ctrl-C. If the engine fails, the process ends with status 1."""
+    # The port is claimed before the model loads, and only listens after.
+    with _bind(config) as listener, Service(served) as service:
+        with _address_errors(config):  # Another server may have claimed it too, and been quicker.
+            listener.listen()
+        _log_to_stderr()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        server = _Server(service, config)
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained.
+            signal.signal(number, server.handle_exit)
+        server.run([listener])
+    faulthandler.cancel_dump_traceback_later()
+    if service.failure:
+        print("error:", " ".join(str(service.failure).split()), file=sys.stderr, flush=True)
+        os._exit(1)  # An ordinary exit would call on the device, which may never answer.
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, config: ServerConfig) -> None:
+        app = create_app(service, config, lambda error: log.error("the engine has stopped: %a", str(error)))
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=Connection,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+        )
+        self._service = service
+        self._own = config
+        self._flights = app.state.flights
+        self._red_ticks = 0
+        self._connections = cast(set[Connection], self.server_state.connections)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._sweep()
+        assert sockets
+        host, port = sockets[0].getsockname()[:2]
+        if not (self._own.api_keys or self._own.is_private()):
+            log.warning("anyone who can reach this address can use the model: set --api-key")
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        print(f"Serving {self._service.name} on {self._service.llm.backend} at {url}", file=sys.stderr, flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls it ten times a second, and stops if it is true."""
+        if counter % 10 == 0:
+            self._end_if_frozen(self._own.step_timeout)
+        self._red_ticks += self._service.failure is not None
+        return await super().on_tick(counter) or self._red_ticks > 10 * _RED_SECONDS
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        seconds = 0 if self._service.failure else self._own.drain_timeout
+        self._end_if_frozen(seconds + self._own.step_timeout + _LAST_WORDS_SECONDS)
+        log.info("draining: %d requests in flight have %g seconds", len(self._flights), seconds)
+        loop = asyncio.get_running_loop()
+        loop.call_later(seconds, self._end_drain)
+        loop.call_later(seconds + _LAST_WORDS_SECONDS, self._drop_all)
+        await super().shutdown(sockets)
+        # A second Ctrl-C leaves requests behind. Each ends quietly once its connection is gone.
+        self._drop_all()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
+
+    def _sweep(self) -> None:
+        asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
+        sweep(self._connections, self._own.client_timeout)
+
+    def _end_drain(self) -> None:
+        count = len(self._flights)
+        self._flights.close()
+        log.info("cancelling %d requests", count)
+
+    def _drop_all(self) -> None:
+        for connection in list(self._connections):
+            connection.drop()
+
+    def _end_if_frozen(self, seconds: float) -> None:
+        """A native call that hangs while it holds the GIL stops the watchdog too. This timer needs no GIL."""
+        faulthandler.dump_traceback_later(seconds + _FROZEN_SECONDS, exit=True)
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    for logger, level in ((log, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+    # A client's offer of another protocol is simply not taken up, and uvicorn's advice on it does not apply.
+    advice = ("Unsupported upgrade request", "No supported WebSocket library")
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(advice))
+
+
+def _bind(config: ServerConfig) -> socket.socket:
+    with _address_errors(config), ExitStack() as guard:
+        family, address = config.address()
+        listener = guard.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        guard.pop_all()
+    return listener
+
+
+@contextmanager
+def _address_errors(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        message = f"cannot listen on {config.host} port {config.port}: {getattr(error, 'strerror', error)}"
+        raise TokenplaneError(f"{message}: choose another --host or --port") from error

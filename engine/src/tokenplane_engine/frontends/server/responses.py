@@ -1,0 +1,77 @@
+"""JSON on the wire. It is all ASCII, so no character of a user's can end a line or an event."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from fastapi import Response
+
+from tokenplane_engine.frontends.openai.errors import ApiError
+
+GONE = 499
+"""The status that stands for a client that left, as in nginx's logs."""
+LAST_EVENT = b"data: [DONE]\n\n"
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_SLICE_BYTES = 128 << 10
+_ITEMS_AT_ONCE = 64
+"""The encoder holds Python's lock until it returns, so it gets a long list a few items at a time."""
+
+
+class Slice(NamedTuple):
+    data: bytes
+    is_last: bool
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    return Response(_encode(body), status, _HEADERS.get(status), "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status)
+
+
+def client_gone() -> ApiError:
+    return ApiError(GONE, "the client has gone")
+
+
+def json_text(value: Any) -> Iterator[str]:
+    """Yield a value as JSON, in short parts. An iterator is written as a list, as its items come."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_encode(key)}:"
+            yield from json_text(item)
+        yield "}"
+    elif isinstance(value, Iterator) or (isinstance(value, list) and len(value) == 1):  # A chunk has one choice.
+        yield "["
+        for index, item in enumerate(value):
+            yield "," if index else ""
+            yield from json_text(item)
+        yield "]"
+    elif isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            yield "," if start else "["
+            yield _encode(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield "]"
+    else:
+        yield _encode(value)
+
+
+def events(chunks: Iterable[Any]) -> Iterator[str]:
+    """Yield chunks as server-sent events, in short parts."""
+    for chunk in chunks:
+        yield "data: "
+        yield from json_text(chunk)
+        yield "\n\n"
+
+
+def next_slice(text: Iterator[str]) -> Slice:
+    """Take as much of a text as one write should send."""
+    parts, size = [], 0
+    for part in text:
+        parts.append(part)
+        size += len(part)
+        if size >= _SLICE_BYTES:
+            return Slice("".join(parts).encode(), is_last=False)
+    return Slice("".join(parts).encode(), is_last=True)

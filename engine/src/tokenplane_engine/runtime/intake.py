@@ -1,0 +1,101 @@
+"""Checks a prompt and its settings, and makes the request that the engine runs."""
+
+import functools
+import os
+from collections.abc import Callable, Set
+from typing import Any
+
+import attrs
+
+from tokenplane import InvalidInputError, checks
+from tokenplane_engine.adapters.adapter import Adapter
+from tokenplane_engine.adapters.peft import AdapterReader
+from tokenplane_engine.checkpoints.generation_config import GenerationConfig
+from tokenplane_engine.decoding.beams import BeamSearch
+from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.decoding.grammar import Grammars
+from tokenplane_engine.decoding.output_text import OutputText
+from tokenplane_engine.decoding.sampler import Sampler
+from tokenplane_engine.decoding.sampling import Sampling
+from tokenplane_engine.decoding.strategy import Strategy
+from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.params import SamplingParams, beam_widths, check_vocabulary, lm_heads
+from tokenplane_engine.running.lm_heads import LMHeads
+from tokenplane_engine.running.shapes import SamplingMode
+from tokenplane_engine.runtime.prompt_embeddings import read_embedded
+from tokenplane_engine.runtime.request import Outbox, Request
+from tokenplane_engine.scheduling.sequence import TokenSequence
+from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_prompt, has_tokens, starts_reply
+
+Lora = str | os.PathLike[str] | Adapter | None
+
+
+@attrs.frozen(kw_only=True)
+class Intake:
+    encoder: PromptEncoder
+    config: ModelConfig
+    generation: GenerationConfig
+    heads: LMHeads
+    paths: Set[SamplingMode]
+    adapters: AdapterReader
+    grammars: Grammars = attrs.field(init=False)
+
+    @grammars.default
+    def _grammars(self) -> Grammars:
+        return Grammars(self.encoder.tokenizer, self.encoder.vocab_size, self.generation.eos_token_ids)
+
+    def request(
+        self,
+        given: PromptLike,
+        params: SamplingParams | None,
+        lora: Lora,
+        *,
+        streamed: bool,
+        notify: Callable[[], object] | None = None,
+    ) -> Request:
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidInputError(f"params must be a SamplingParams, not {params!r:.40}")
+        prompt, params = as_prompt(given), self.generation.complete(params or SamplingParams())
+        check_vocabulary(params, self.encoder.vocab_size)
+        adapter = None if lora is None else self.adapters.read(lora)
+        self.heads.check_bound(lm_heads(params))
+        checks.require(has_tokens(prompt) or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
+        tokens = self.encoder.encode(prompt)
+        embedded = read_embedded(prompt, len(tokens), self.config)
+        sequence = TokenSequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
+        pieces = Outbox(notify)
+        strategy = self._strategy(prompt, sequence, params, pieces.put if streamed else None)
+        return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
+
+    def _strategy(self, prompt: Prompt, sequence: TokenSequence, params: SamplingParams, emit: Any) -> Strategy:
+        encoder, length = self.encoder, sequence.prompt_length
+        placeholders = 0 if has_tokens(prompt) else length
+        ends = () if params.ignore_eos else self.generation.eos_token_ids
+        stops = {*params.stop_token_ids, *(token for token in ends if 0 <= token < encoder.vocab_size)}
+        seed = int.from_bytes(os.urandom(8), "little") if params.seed is None else params.seed
+        max_tokens = self.generation.max_tokens(params, length) or 2**31
+        # The last token is never run, so it needs no slot in the cache.
+        max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + max_tokens)
+        constraint = self.grammars.constraint(params)
+        sampler = functools.partial(
+            Sampler,
+            params,
+            seed=seed,
+            prompt_length=length,
+            stops=stops,
+            paths=self.paths,
+            constraint=constraint,
+            placeholders=placeholders,
+        )
+        context = [] if starts_reply(prompt) else sequence.tokens[placeholders:]
+        text = OutputText(encoder.tokenizer, params, context, stops)
+        shared: dict[str, Any] = {"max_length": max_length, "emit": emit}
+        if beam_widths(params):
+            return BeamSearch(sequence, params, sampler=sampler(index=0), stops=stops, text=text, **shared)
+        sequences = [sequence, *(sequence.branch() for _ in range(1, params.n))]
+        return Sampling(
+            [
+                Completion(own, params, index=index, sampler=sampler(index=index), text=text.branch(), **shared)
+                for index, own in enumerate(sequences)
+            ]
+        )

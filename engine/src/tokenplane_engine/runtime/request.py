@@ -1,0 +1,206 @@
+"""A request in flight: the engine's side of it, and the caller's."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from tokenplane import TokenplaneError
+from tokenplane_engine.decoding.batch import BatchEntry
+from tokenplane_engine.decoding.distribution import log_probabilities
+from tokenplane_engine.decoding.strategy import Changes, Strategy
+from tokenplane_engine.outputs import Logprobs, Piece, RequestOutput
+from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.scheduling.sequence import TokenSequence
+
+_WAKE_SECONDS = 0.1
+"""A signal that comes just as a thread starts to wait does not wake it, so Ctrl-C needs waits that end."""
+
+log = logging.getLogger("tokenplane")
+
+
+class Outbox:
+    """A request's pieces on their way to its readers. None follows the last."""
+
+    def __init__(self, notify: Callable[[], object] | None) -> None:
+        self._queue: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+        self._notify = notify
+        self.is_read = True
+        """If no one will read the pieces, they are not kept. `notify` is still called."""
+
+    def put(self, piece: Piece | None) -> None:
+        if self.is_read or piece is None:
+            self._queue.put(piece)
+        if notify := self._notify:
+            if piece is None:
+                self._notify = None  # It often holds the handle, and a cycle would keep the output in memory.
+            try:
+                notify()
+            except Exception as error:
+                log.warning("a request's notify failed: %r", error)
+
+    def get(self, timeout: float) -> Piece | None:
+        """Raises `queue.Empty` if nothing comes in time."""
+        if (piece := self._queue.get(timeout=timeout)) is None:
+            self._queue.put(None)  # For the next reader.
+        return piece
+
+
+class Request:
+    """Once it is submitted, only the engine's thread changes it."""
+
+    def __init__(
+        self,
+        text: str | None,
+        prompt: TokenSequence,
+        strategy: Strategy,
+        pieces: Outbox,
+        prompt_logprobs: int | None,
+    ) -> None:
+        self.text = text
+        self.token_ids = list(prompt.tokens)
+        self.prompt = prompt
+        self.adapter = prompt.adapter
+        self.strategy = strategy
+        self.sequences: dict[TokenSequence, None] = {}
+        """Those that the engine has, and that have not ended."""
+        self.pieces = pieces
+        self.done = threading.Event()
+        self.outcome: RequestOutput | TokenplaneError | None = None
+        self.check_waiter: Callable[[], None] = lambda: None
+        """Raises if the calling thread would wait for this request for ever."""
+        self._prompt_count = prompt_logprobs
+        self._prompt_scores: list[Logprobs | None] = [None]
+        if prompt_logprobs is not None:
+            prompt.logits_from = 0
+
+    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
+        """Some of a slot's rows of logits. Those that score the prompt come first, and the strategy gets the rest."""
+        if scoring := slot.prompt_rows:
+            for row in range(rows.start, min(rows.stop, scoring)):
+                self.prompt.logits_from += 1
+                logits, known = results.logits(slot.first_output + row), self.token_ids[self.prompt.logits_from]
+                self._prompt_scores.append(log_probabilities(logits, known, self._prompt_count or 0))
+            rows = range(max(0, rows.start - scoring), rows.stop - scoring)
+        if rows:
+            self.strategy.take(slot, rows, results, changes)
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs | None] | None:
+        return None if self._prompt_count is None else self._prompt_scores
+
+    def finish(self, error: TokenplaneError | None = None) -> None:
+        """The first outcome stands: a step that was given up on may yet return."""
+        if self.outcome is not None:
+            return
+        self.outcome = error or RequestOutput(
+            prompt=self.text,
+            prompt_token_ids=self.token_ids,
+            prompt_logprobs=self.prompt_logprobs,
+            outputs=self.strategy.outputs(),
+        )
+        self.done.set()
+        self.pieces.put(None)
+
+    def next_piece(self) -> Piece | None:
+        while True:
+            with suppress(queue.Empty):
+                return self.pieces.get(_WAKE_SECONDS)
+            self.check_waiter()
+
+    def wait(self, timeout: float | None = None) -> RequestOutput | TokenplaneError:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.done.wait(min(_WAKE_SECONDS, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the request did not finish in {timeout} seconds")
+            self.check_waiter()
+        assert self.outcome is not None
+        return self.outcome
+
+
+class RequestHandle:
+    """A submitted request. It runs whether or not anyone reads it, and any thread may use it."""
+
+    def __init__(self, request: Request, cancel: Callable[[Request], None]) -> None:
+        self._request = request
+        self._cancel = cancel
+        self._process = os.getpid()
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._request.token_ids
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs | None] | None:
+        """Complete once the first piece has come."""
+        return self._request.prompt_logprobs
+
+    def poll(self) -> list[Piece]:
+        """The pieces that have come and have not been read yet. It never waits, and never raises."""
+        pieces = []
+        with suppress(queue.Empty):
+            while (piece := self._request.pieces.get(0)) is not None:
+                pieces.append(piece)
+        return pieces
+
+    def __iter__(self) -> Iterator[Piece]:
+        """The pieces that have not been read yet, as they come. Raises the request's error, if it fails."""
+        while (piece := self._request.next_piece()) is not None:
+            yield piece
+        self.result()
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Wait for the whole output, or raise the request's error or `TimeoutError`."""
+        outcome = self._request.wait(timeout)
+        if isinstance(outcome, TokenplaneError):
+            raise outcome
+        return outcome
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once. In a forked child it always would."""
+        return self._request.done.is_set() or os.getpid() != self._process
+
+    def cancel(self) -> None:
+        """Stop it after the step that is running. `result` then has the output so far."""
+        if not self.done():
+            self._cancel(self._request)
+
+
+class Stream:
+    """A request's pieces. Closing it, dropping it, or Ctrl-C while it waits cancels the request."""
+
+    def __init__(self, handle: RequestHandle) -> None:
+        self._handle = handle
+        self._pieces = iter(handle)
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Piece:
+        try:
+            return next(self._pieces)
+        except BaseException:
+            self._handle.cancel()
+            raise
+
+    def close(self) -> None:
+        """Cancel the request, and wait until its pages are free."""
+        self._handle.cancel()
+        self._pieces = iter(())
+        with suppress(TokenplaneError):
+            self._handle.result()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._handle.cancel()

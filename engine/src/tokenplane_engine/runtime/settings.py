@@ -1,0 +1,147 @@
+"""`LLM`'s settings: checked before anything is loaded, and completed for the device and the model."""
+
+from typing import Any
+
+import attrs
+
+from tokenplane import (
+    FLOAT_DTYPES,
+    Capabilities,
+    InvalidInputError,
+    LoraCacheConfig,
+    PagedKVCacheConfig,
+    TraceConfig,
+    UnsupportedError,
+    WarmupConfig,
+    checks,
+    kernels,
+)
+from tokenplane_engine.checkpoints.builder_config import MAX_BATCH_SIZE, MAX_LM_HEADS
+from tokenplane_engine.models.ops import Labels
+from tokenplane_engine.runtime.profiles import Profiles
+from tokenplane_engine.speculation.config import SpeculativeConfig, read_speculative
+
+DEFAULT_MAX_NUM_SEQS = 32
+MAX_NUM_BATCHED_TOKENS = 1 << 17
+
+_positive = checks.integer(optional=True)
+
+
+def rebuild_with(key: str, value: object) -> str:
+    """The remedy for what is outside a built engine's profiles."""
+    return f"build it again with --{key.replace('_', '-')} {value}"
+
+
+def _instance(kind: type) -> checks.Validator:
+    return checks.rule(lambda value: isinstance(value, kind), f"a {kind.__name__}", optional=True)
+
+
+def _as_trace(value: Any) -> TraceConfig:
+    return value if isinstance(value, TraceConfig) else TraceConfig(mode=value)
+
+
+def _as_tiers(value: Any) -> tuple[LoraCacheConfig, ...]:
+    tiers = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(tier, LoraCacheConfig) for tier in tiers):
+        raise InvalidInputError(f"lora_cache must be a LoraCacheConfig, or one for each tier, not {value!r:.40}")
+    checks.require(len({t.memory_type == "device" for t in tiers}) == len(tiers), "lora_cache configures a tier twice")
+    return tiers
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    quantization: str | None = attrs.field(validator=checks.one_of(("int8", "int4"), optional=True))
+    kv_cache_dtype: str | None = attrs.field(validator=checks.one_of(FLOAT_DTYPES, optional=True))
+    block_size: int | None = attrs.field(validator=checks.integer(1, 1 << 16, optional=True))
+    num_blocks: int | None = attrs.field(validator=_positive)
+    kv_cache_memory_bytes: int | None = attrs.field(validator=_positive)
+    max_model_len: int | None = attrs.field(validator=checks.integer(2, optional=True))
+    max_num_seqs: int | None = attrs.field(validator=checks.integer(1, MAX_BATCH_SIZE, optional=True))
+    max_num_batched_tokens: int | None = attrs.field(validator=checks.integer(1, MAX_NUM_BATCHED_TOKENS, optional=True))
+    enable_prefix_caching: bool = attrs.field(validator=checks.flag)
+    kv_cache: PagedKVCacheConfig | None = attrs.field(validator=_instance(PagedKVCacheConfig))
+    warmup: WarmupConfig | None = attrs.field(validator=_instance(WarmupConfig))
+    trace: TraceConfig = attrs.field(converter=_as_trace)
+    l2_policy: str | None = attrs.field(validator=checks.one_of(("none", "kv", "activations"), optional=True))
+    max_lora_rank: int = attrs.field(validator=checks.integer(0, kernels.MAX_LORA_RANK))
+    lora_cache: tuple[LoraCacheConfig, ...] = attrs.field(converter=_as_tiers)
+    speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
+    max_lm_heads: int = attrs.field(validator=checks.integer(0, MAX_LM_HEADS))
+
+    # What a built engine adds.
+    profiles: Profiles | None = None
+    labels: Labels = Labels.LAYERS
+    stored_quantized: bool = False
+    speculation_asked: bool = True
+    """If not, `speculative` is the engine's own draft, which is left out where it cannot run."""
+    length_asked: bool = True
+    """If not, `max_model_len` is the engine's own capacity, which a device's limits may cut."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.kv_cache_config().num_blocks and self.kv_cache_memory_bytes:
+            raise InvalidInputError("num_blocks and kv_cache_memory_bytes both size the KV cache: give one")
+        if self.max_num_seqs and self.max_num_seqs > (self.max_num_batched_tokens or self.max_num_seqs):
+            raise InvalidInputError(
+                f"max_num_seqs {self.max_num_seqs} is above max_num_batched_tokens {self.max_num_batched_tokens}: "
+                "a step takes a token for each sequence"
+            )
+
+    @property
+    def verified_rows(self) -> int:
+        """The rows of tokens and guesses that one step must be able to verify."""
+        tree = self.speculative.max_verify_tree_size if self.speculative else 1
+        return max(tree, self.profiles.batch * self.profiles.tree_size) if self.profiles else tree
+
+    def default_warmup(self) -> WarmupConfig:
+        return self.warmup or (self.profiles.warmup() if self.profiles else WarmupConfig())
+
+    def kv_cache_config(self) -> PagedKVCacheConfig:
+        """`kv_cache`, with the fields that were given as settings of their own."""
+        config = self.kv_cache or PagedKVCacheConfig()
+        given: dict[str, Any] = {
+            "block_size": self.block_size,
+            "num_blocks": self.num_blocks,
+            "dtype": self.kv_cache_dtype,
+        }
+        for name, value in given.items():
+            if value is not None and getattr(config, name) not in (None, value):
+                raise InvalidInputError(
+                    f"the KV cache's {name} is given twice, as {value} and, in kv_cache, {getattr(config, name)}"
+                )
+        return attrs.evolve(config, **{name: value for name, value in given.items() if value is not None})
+
+    def context_length(self, model_limit: int) -> int:
+        if self.max_model_len and self.max_model_len > model_limit:
+            raise InvalidInputError(f"max_model_len {self.max_model_len} is above the model's limit of {model_limit}")
+        return self.max_model_len or model_limit
+
+    def check_quantization(self, capabilities: Capabilities, backend: str) -> None:
+        """Refuse a width that would run on the fallback backend, where the device offers something in its place."""
+        declared = {format.feature for format in capabilities.weight_formats}
+        is_missing = self.quantization and self.quantization not in declared and not self.stored_quantized
+        if is_missing and (remedy := capabilities.quantization_remedy):
+            raise UnsupportedError(f"quantization {self.quantization} is not supported by {backend}: use {remedy}")
+
+    def step_size(self, capabilities: Capabilities, backend: str, parameters: int, affordable: int) -> tuple[int, int]:
+        """The most sequences and rows in a step, for a model of so many parameters and memory for so many states."""
+        most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS
+        most_sequences = min(
+            capabilities.max_sequences or MAX_BATCH_SIZE, max(capabilities.decode_batch_sizes or [most_rows]), most_rows
+        )
+        for name, value, most in (
+            ("max_num_seqs", self.max_num_seqs, most_sequences),
+            ("max_num_batched_tokens", self.max_num_batched_tokens, most_rows),
+        ):
+            if value and value > most:
+                raise UnsupportedError(f"{name} {value} is not supported by {backend}: use {most} or less")
+        rows, profiles = self.max_num_batched_tokens, self.profiles
+        sequences = self.max_num_seqs or (profiles.batch if profiles else min(DEFAULT_MAX_NUM_SEQS, affordable))
+        if rows is None:
+            rows = 2048
+            if capabilities.step_work:
+                rows = min(512, 1 << max(64, capabilities.step_work // parameters).bit_length() - 1)
+            if profiles:
+                rows = max(min(rows, profiles.batch * profiles.input_length), profiles.batch * profiles.tree_size)
+            shortest = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])
+            rows = min(max(rows, shortest, self.max_num_seqs or 1), most_rows)
+        return min(sequences, most_sequences, rows), rows

@@ -1,0 +1,145 @@
+"""The thread that runs the engine. Ctrl-C only reaches the main thread, so it never cuts a step in half."""
+
+import atexit
+import logging
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+
+from tokenplane import DeviceLostError, TokenplaneError
+from tokenplane_engine.runtime.engine import Engine, as_tokenplane_error
+from tokenplane_engine.runtime.request import Request
+from tokenplane_engine.scheduling.groups import RequestGroup
+
+_TICK_SECONDS = 0.25
+_CLOSING_SECONDS = 10
+"""How long a device that has failed may take to close."""
+
+log = logging.getLogger("tokenplane")
+
+
+class Worker:
+    """Takes commands between steps, and sleeps when there is no work."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # Orders a command against the end of the thread.
+        self._stopped: TokenplaneError | None = None
+        self.failure: TokenplaneError | None = None
+        """What stopped the engine, if it was not asked to stop."""
+        self._requests: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._turn: object = None  # New for each step or command, and None while the thread sleeps.
+        self._stuck = False
+        self._ended = threading.Event()
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="tokenplane-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # Registered after the device, so it runs before the device closes.
+
+    def submit(self, requests: list[Request], group: RequestGroup) -> None:
+        """The requests join the queue together, so their schedule does not depend on timing."""
+        for request in requests:
+            request.check_waiter = self.check_waiter
+        self._send(lambda: self._engine.add(requests, group), requests)
+
+    def check_waiter(self) -> None:
+        """Refuse a wait for the engine that could never end."""
+        self._check_process()
+        if threading.current_thread() is self._thread:
+            raise TokenplaneError("notify runs on the engine's thread, so it cannot wait for the engine: use submit")
+
+    def cancel(self, requests: list[Request]) -> None:
+        self._inbox.put(lambda: self._engine.cancel(requests))
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run `function` between two steps, and wait for it."""
+        self.check_waiter()
+        outcome: Future[None] = Future()
+
+        def command() -> None:
+            try:
+                function()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._send(command)
+        outcome.result()
+
+    def supervise(self, on_failure: Callable[[TokenplaneError], object], step_timeout: float) -> None:
+        threading.Thread(
+            target=self._watch, args=(on_failure, step_timeout), name="tokenplane-watchdog", daemon=True
+        ).start()
+
+    def close(self) -> None:
+        """Fail what is in flight, close the device, and wait for both."""
+        atexit.unregister(self.close)
+        self._inbox.put(None)
+        if threading.current_thread() is self._thread:
+            return
+        while self._thread.is_alive() and not self.failure:
+            self._thread.join(_TICK_SECONDS)
+        self._thread.join(0 if self._stuck else _CLOSING_SECONDS)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise TokenplaneError("an LLM does not survive a fork: make a new one in this process")
+
+    def _send(self, command: Callable[[], None], requests: Iterable[Request] = ()) -> None:
+        self._check_process()
+        with self._lock:
+            if self._stopped is not None:
+                raise type(self._stopped)(str(self._stopped))
+            self._requests.update(requests)
+            self._inbox.put(command)
+
+    def _watch(self, on_failure: Callable[[TokenplaneError], object], step_timeout: float) -> None:
+        # It counts its own ticks, not the clock's, so that a process that was suspended is not taken for stuck.
+        tick, seen, waited = min(_TICK_SECONDS, step_timeout), None, 0.0
+        while not self._ended.wait(tick):
+            turn = self._turn
+            seen, waited = turn, waited + tick if turn is not None and turn is seen else 0.0
+            if waited >= step_timeout:
+                self._give_up(DeviceLostError(f"a step took more than the limit of {step_timeout:g} seconds"))
+        if self.failure:
+            on_failure(self.failure)
+
+    def _give_up(self, error: TokenplaneError) -> None:
+        """The engine's thread may never return, so its requests are ended from here."""
+        with self._lock:
+            self._stuck = True
+            self._stopped = self.failure = self.failure or error
+            requests = list(self._requests)
+        for request in requests:
+            request.finish(self._stopped)
+        self._inbox.put(None)
+        self._ended.set()
+
+    def _serve(self) -> None:
+        engine, inbox = self._engine, self._inbox
+        try:
+            while True:
+                self._turn = None
+                if (command := engine.step if engine.busy and inbox.empty() else inbox.get()) is None:
+                    break
+                self._turn = object()
+                command()
+        except BaseException as error:
+            self.failure = self.failure or as_tokenplane_error(error, "the engine stopped")
+        with self._lock:
+            self._stopped = reason = self.failure or TokenplaneError("the engine is closed")
+        try:
+            while not inbox.empty():
+                if command := inbox.get():
+                    command()
+            engine.abandon(reason)
+        finally:
+            self._ended.set()
+            try:
+                engine.close()
+            except Exception as error:  # All else has been released, and no caller is left to tell.
+                log.warning("%s", as_tokenplane_error(error, "the device did not close cleanly"))

@@ -1,0 +1,1 @@
+"""Puts a model's weights on a device."""
