@@ -37,7 +37,7 @@ def check_copy(copy: StoredTensor, model: ModelFiles, name: str) -> None:
 def _is_unchanged(copy: StoredTensor, model: ModelFiles, name: str) -> bool:
     own = model.tensors[name]
     is_reduced = name == HEAD and model.vocab_map is not None
-    shape = (model.config.vocab_size, *own.shape[1:]) if is_reduced else own.shape
+    shape = (model.description.vocab_size, *own.shape[1:]) if is_reduced else own.shape
     if copy.shape != shape:
         return False
     copied, original = copy.load(), own.load()

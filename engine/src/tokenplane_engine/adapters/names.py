@@ -5,45 +5,44 @@ from typing import Any
 
 from tokenplane_engine.adapters.patterns import PATTERN_KEYS
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
-
-VISION_TOWER = "model.visual."
+from tokenplane_engine.models.causal_lm import BESIDE_A_TOWER, DECODER_PREFIX, VISION_TOWER, TensorNames
 
 _WRAPPER = "base_model.model."
-_USUAL = "model."
-_BESIDE_A_TOWER = "model.language_model."
-_BACKBONE = "backbone."
-_IN_NEMOTRON_H = {"embed_tokens": "embeddings", "norm": "norm_f"}
 
 
 class PeftNames:
     """The names of one adapter: those that its patterns were written for."""
 
-    def __init__(self, family: str, options: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
-        self._family = family
+    def __init__(self, published: TensorNames, options: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
+        """`published` says how the checkpoints of the model's family name its tensors."""
+        self._published = published
         names = [name.removeprefix(_WRAPPER) for name in tensors]
-        if any(name.startswith((_BESIDE_A_TOWER, VISION_TOWER)) for name in names):
-            self._prefix = _BESIDE_A_TOWER
-        elif any(name.startswith(_BACKBONE) for name in names) and _speaks_of_backbone(options):
-            self._prefix = _BACKBONE
+        uses_own_prefix = any(name.startswith(published.prefix) for name in names)
+        if any(name.startswith((BESIDE_A_TOWER, VISION_TOWER)) for name in names):
+            self._prefix = BESIDE_A_TOWER
+        elif uses_own_prefix and _patterns_mention(options, published.prefix.removesuffix(".")):
+            self._prefix = published.prefix
         else:
-            self._prefix = _USUAL
+            self._prefix = DECODER_PREFIX
 
     def of_module(self, module: str) -> str:
-        """PEFT's name for a module that has one of our names."""
-        if not module.startswith(_USUAL):
+        """Return PEFT's name for a module that has one of our names."""
+        if not module.startswith(DECODER_PREFIX):
             return module
-        bare = module.removeprefix(_USUAL)
-        if self._family == "nemotron_h":
-            bare = _IN_NEMOTRON_H.get(bare, bare)
-        return self._prefix + bare
+        bare = module.removeprefix(DECODER_PREFIX)
+        return self._prefix + self._published.modules.get(bare, bare)
 
     def of_stored(self, name: str) -> str:
-        """PEFT's name for a tensor in the adapter's file."""
-        if name.startswith(_WRAPPER + _BACKBONE):
-            return self._prefix + name.removeprefix(_WRAPPER + _BACKBONE)
+        """Return PEFT's name for a tensor in the adapter's file."""
+        own_prefix = _WRAPPER + self._published.prefix
+        if self._published.prefix != DECODER_PREFIX and name.startswith(own_prefix):
+            return self._prefix + name.removeprefix(own_prefix)
         return name.removeprefix(_WRAPPER)
 
 
-def _speaks_of_backbone(options: dict[str, Any]) -> bool:
-    """Nemotron-H's own code says "backbone". Transformers says "model", and PEFT then renames only the tensors."""
-    return any("backbone" in str(options.get(key)) for key in PATTERN_KEYS)
+def _patterns_mention(options: dict[str, Any], word: str) -> bool:
+    """Whether the adapter was trained with the family's own code, which has its own word for the decoder.
+
+    Under transformers' code the word is "model". PEFT then renames the tensors as it saves them, but not the patterns.
+    """
+    return any(word in str(options.get(key)) for key in PATTERN_KEYS)

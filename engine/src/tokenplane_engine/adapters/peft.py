@@ -8,27 +8,26 @@ from typing import Any
 from tokenplane import InvalidInputError, TokenplaneError
 from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS, Adapter, ModuleWeights, Save
 from tokenplane_engine.adapters.copies import check_copy, check_saved
-from tokenplane_engine.adapters.names import VISION_TOWER, PeftNames
+from tokenplane_engine.adapters.names import PeftNames
 from tokenplane_engine.adapters.options import Target, listed, read_targets
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_tensors
 from tokenplane_engine.checkpoints.source import find_files
-from tokenplane_engine.checkpoints.tensors import row_count
 from tokenplane_engine.files import read_json
-from tokenplane_engine.models.families import decoder_class, projections
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.models.causal_lm import VISION_TOWER
 from tokenplane_engine.models.loading import ModelFiles
 
 _OTHER_LAYERS = ("model.embed_tokens", "lm_head")
-_FAMILIES_WITH_A_TOWER = ("qwen3_vl", "qwen3_5")
 _REMEMBERED = 256
 
 
 class AdapterReader:
-    """Any thread may use it."""
+    """Reads the adapters of one model, and remembers the latest. Any thread may use it."""
 
     def __init__(self, model: ModelFiles, max_rank: int, *, built: bool) -> None:
         """The rank of a `built` engine is raised by building it again."""
         self._model = model
-        self._config = model.config
+        self._description = model.description
         self._max_rank = max_rank
         self._remedy = "build it again with --max-lora-rank" if built else "give LLM a max_lora_rank"
         self._remembered = functools.lru_cache(_REMEMBERED)(self._read)
@@ -56,16 +55,16 @@ class AdapterReader:
 
     def _match(self, options: dict[str, Any], stored: dict[str, StoredTensor]) -> tuple[ModuleWeights, ...]:
         """Each target must have its two tensors, and each other tensor must leave the result as it is."""
-        config = self._config
-        names = PeftNames(config.family, options, stored)
+        model = self._description
+        names = PeftNames(model.network.tensor_names, options, stored)
         tensors = {names.of_stored(name): tensor for name, tensor in stored.items()}
-        modules = {names.of_module(module): module for module in decoder_class(config).parts(config)}
+        modules = {names.of_module(module): module for module, _ in model.projections}
         targets = read_targets(options, list(modules), [names.of_module(module) for module in _OTHER_LAYERS])
         check_saved(listed(options, "modules_to_save"), tensors)
 
         # The engine runs no vision tower, so that part of an adapter is for the program that does.
         in_tower = [name for name in tensors if name.startswith(VISION_TOWER)]
-        if in_tower and config.family in _FAMILIES_WITH_A_TOWER:
+        if in_tower and model.network.has_vision_tower:
             for name in in_tower:
                 del tensors[name]
         elif not targets:
@@ -75,7 +74,8 @@ class AdapterReader:
 
         self._check_rank(targets)
         base = options.get("base_model_name_or_path")
-        hint = "it is for another base model" + (f" ({base!s:.80})" if base else "") + ", or it is damaged"
+        named_base = f" ({base!s:.80})" if base else ""
+        hint = f"it is for another base model{named_base}, or it is damaged"
         found = self._take_targets(targets, modules, tensors, hint)
         self._check_rest(tensors, names, hint)
         return found
@@ -100,23 +100,24 @@ class AdapterReader:
                 raise InvalidInputError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}: {hint}")
             return tensor
 
-        family, found = decoder_class(self._config), []
-        shapes, parts = family.tensor_shapes(self._config), family.parts(self._config)
-        numbers = {name: number for number, name in enumerate(projections(self._config))}
+        parts: dict[str, list[tuple[int, Parameter]]] = {}  # A module may run as several projections.
+        for number, (module, weight) in enumerate(self._description.projections):
+            parts.setdefault(module, []).append((number, weight))
+
+        found = []
         for name, (rank, scale) in targets.items():
-            outputs, inputs = shapes[f"{modules[name]}.weight"]
-            a, b = take(f"{name}.lora_A", (rank, inputs)), take(f"{name}.lora_B", (outputs, rank))
-            for part, rows in parts[modules[name]].items():
-                size = rank * (inputs + row_count(rows, outputs))
-                found.append(
-                    ModuleWeights(numbers[part], rank, scale, a, b, slice(None) if rows is None else rows, size)
-                )
+            outputs, inputs = self._description.tensor_shapes[f"{modules[name]}.weight"]
+            a = take(f"{name}.lora_A", (rank, inputs))
+            b = take(f"{name}.lora_B", (outputs, rank))
+            for number, weight in parts[modules[name]]:
+                rows = weight.part.rows() if weight.part else slice(None)
+                found.append(ModuleWeights(number, rank, scale, a, b, rows, rank * sum(weight.shape)))
         return tuple(found)
 
     def _check_rest(self, tensors: dict[str, StoredTensor], names: PeftNames, hint: str) -> None:
         """What is left must be unchanged copies of the model's own tensors."""
         own = {}
-        for name in decoder_class(self._config).tensor_shapes(self._config):
+        for name in self._description.tensor_shapes:
             module, _, role = name.rpartition(".")
             own[f"{names.of_module(module)}.{role}"] = name
         for name, tensor in tensors.items():

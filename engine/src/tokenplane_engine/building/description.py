@@ -1,64 +1,74 @@
 """What `tokenplane inspect` says of an engine."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tokenplane import InvalidInputError
+from tokenplane import DTYPES, InvalidInputError
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.engine_folder import EngineFolder, read_engine
 from tokenplane_engine.checkpoints.tensors import HEAD
-from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.models.families import projections
+from tokenplane_engine.graph.compiler import Compiler
+from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.models.loading import read_model
-from tokenplane_engine.running.footprint import activation_bytes, state_bytes
 from tokenplane_engine.runtime.profiles import make_profiles
 from tokenplane_engine.speculation import eagle3
 
+_HALF, _FLOAT = DTYPES["float16"].itemsize, DTYPES["float32"].itemsize
 _USUAL_ROWS = 2048
 
 
 def describe(folder: Path) -> dict[str, Any]:
-    """Memory is for a full batch of the longest sequences, with 16-bit pages and float32 activations."""
+    """Describe an engine folder.
+
+    Its memory is for a full batch of the longest sequences, with a 16-bit KV cache and float32 activations.
+    """
     engine = read_engine(folder)
     if engine is None:
         raise InvalidInputError(f"{folder} is not an engine folder: make one with `tokenplane build`")
     if engine.builder.eagle_draft:
         raise InvalidInputError(f"{folder} is a draft: inspect the engine that holds it")
-    model, builder = read_model(folder), engine.builder
-    config, batch, profiles = model.config, builder.max_batch_size, make_profiles(builder, model.config)
-    rows, widths = min(_USUAL_ROWS, batch * builder.max_input_len), sum(map(sum, projections(config).values()))
+    files, builder = read_model(folder), engine.builder
+    model, batch = files.description, builder.max_batch_size
+    profiles = make_profiles(builder, model)
+    rows = min(_USUAL_ROWS, batch * builder.max_input_len)
+    outputs = max(64, batch * profiles.tree_size)
+    adapter_widths = sum(sum(projection.weight.shape) for projection in model.projections)
     memory = {
-        "weights": sum(tensor.nbytes for tensor in set(model.tensors.values())),
-        "kv_cache": _kv_bytes(builder, config),
-        "state": batch * state_bytes(config),
-        "activations": activation_bytes(config, rows, max(64, batch * profiles.tree_size), "float32"),
-        "adapters": 2 * batch * builder.max_lora_rank * widths,
-        "lm_heads": (builder.max_lm_heads + 1) * model.tensors[HEAD].nbytes if builder.max_lm_heads else 0,
+        "weights": sum(tensor.nbytes for tensor in set(files.tensors.values())),
+        "kv_cache": _kv_bytes(builder, model, rows),
+        "state": batch * model.state_bytes,
+        "activations": Compiler(model.graph, {}).activation_bytes(rows, outputs, _FLOAT),
+        "adapters": _HALF * batch * builder.max_lora_rank * adapter_widths,
+        "lm_heads": (builder.max_lm_heads + 1) * files.tensors[HEAD].nbytes if builder.max_lm_heads else 0,
     }
     about = {
         "format_version": engine.format_version,
-        "model_type": config.family,
-        "layers": {kind: config.kinds.count(kind) for kind in dict.fromkeys(config.kinds)},
-        "vocab_size": config.vocab_size,
-        "reduced_vocab_size": config.reduced_vocab_size,
+        "model_type": model.model_type,
+        "layers": dict(Counter(model.layer_kinds)),
+        "vocab_size": model.vocab_size,
+        "reduced_vocab_size": model.reduced_vocab_size,
         "quantization": engine.quantization,
         **_limits(engine, profiles.to_dict()),
     }
     if draft := engine.draft():
         draft.verify()
-        own = eagle3.read_draft(draft.path, config)
-        memory["draft"] = own.weight_bytes + _kv_bytes(builder, own.config)
-        draft_profiles = make_profiles(draft.builder, own.config, len(own.taps) * config.hidden_size)
-        about["draft"] = _limits(draft, draft_profiles.to_dict())
-    return about | {
-        "memory_bytes": {name: size for name, size in memory.items() if size} | {"total": sum(memory.values())}
-    }
+        own = eagle3.read_draft(draft.path, model)
+        # A drafter's cache is kept whole, whatever its window.
+        memory["draft"] = own.weight_bytes + _kv_bytes(builder, own.decoder, builder.max_kv_cache_capacity)
+        about["draft"] = _limits(draft, make_profiles(draft.builder, own.decoder, own.target_features).to_dict())
+    in_use = {name: size for name, size in memory.items() if size}
+    return about | {"memory_bytes": in_use | {"total": sum(memory.values())}}
 
 
 def _limits(engine: EngineFolder, profiles: dict[str, Any]) -> dict[str, Any]:
     return {"fingerprint": engine.fingerprint, "builder_config": engine.builder.to_dict(), "profiles": profiles}
 
 
-def _kv_bytes(builder: BuilderConfig, config: ModelConfig) -> int:
-    positions = builder.max_batch_size * builder.max_kv_cache_capacity
-    return 2 * 2 * positions * config.attention_layers * config.kv_heads * config.head_size
+def _kv_bytes(builder: BuilderConfig, model: DecoderDescription, step_rows: int) -> int:
+    """A windowed layer holds only its window and the rows of one step."""
+    capacity, elements = builder.max_kv_cache_capacity, 0
+    for layer in model.kv_caches:
+        positions = min(capacity, layer.window + step_rows) if layer.window else capacity
+        elements += 2 * positions * layer.kv_heads * layer.head_size
+    return _HALF * builder.max_batch_size * elements

@@ -18,10 +18,6 @@ _CHUNK_ELEMENTS = 1 << 17
 Rows: TypeAlias = slice | Array
 
 
-def row_count(rows: Rows | None, total: int) -> int:
-    return total if rows is None else len(range(total)[rows] if isinstance(rows, slice) else rows)
-
-
 def row_chunks(shape: tuple[int, ...]) -> list[slice]:
     """Cut a matrix into runs of rows whose float32 temporaries stay in the processor's cache."""
     rows, columns = shape
@@ -31,6 +27,8 @@ def row_chunks(shape: tuple[int, ...]) -> list[slice]:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Weight:
+    """A tensor's shape and type, and a function that reads it."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     """If it is quantised, the dtype that it had."""
@@ -39,12 +37,13 @@ class Weight:
     format: QuantFormat | None = None
     is_matrix: bool = attrs.field(default=attrs.Factory(lambda self: len(self.shape) == 2, takes_self=True))
     """A projection or an embedding, and not a constant."""
+    keep_float32: bool = False
+    """Whether a constant stays float32 on a device whose activations are narrower."""
 
     @property
     def nbytes(self) -> int:
-        return math.ceil(
-            math.prod(self.shape) * (self.format.bits_per_weight / 8 if self.format else self.dtype.itemsize)
-        )
+        element_bytes = self.format.bits_per_weight / 8 if self.format else self.dtype.itemsize
+        return math.ceil(math.prod(self.shape) * element_bytes)
 
     @staticmethod
     def of(data: Array) -> Weight:
@@ -59,4 +58,5 @@ class Weight:
                 return attrs.evolve(data, values=data.values[rows], scales=data.scales[rows])
             return data[rows]
 
-        return self.mapped(select, (row_count(rows, self.shape[0]), *self.shape[1:]))
+        count = len(range(self.shape[0])[rows]) if isinstance(rows, slice) else len(rows)
+        return self.mapped(select, (count, *self.shape[1:]))

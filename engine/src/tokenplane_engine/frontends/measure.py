@@ -2,18 +2,16 @@
 
 import math
 import time
-from typing import cast
 
 import attrs
 import numpy as np
 
-from tokenplane import InvalidInputError, TokenplaneError
-from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane import InvalidInputError, TokenplaneError, kernels
+from tokenplane_engine.checkpoints.tensors import EMBEDDING
+from tokenplane_engine.graph.passes import trim_rows
 from tokenplane_engine.llm import LLM, Internals, Loras
-from tokenplane_engine.models.decoder import Decoder
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.prompts import Prompt
-from tokenplane_engine.weights.upload import parameter_count
 
 
 @attrs.frozen(kw_only=True)
@@ -35,14 +33,14 @@ WORKLOADS = {
 
 
 def counted_tokens(workload: Workload) -> int:
-    """Output tokens for a decode workload; else every token that goes through the model."""
+    """Count the output tokens of a decode workload. For any other, count every token that goes through the model."""
     if workload.decode_only:
         return workload.requests * workload.output_tokens
     return workload.requests * (workload.prompt_tokens + workload.output_tokens - 1)
 
 
 def random_prompts(workload: Workload, vocab_size: int, rng: np.random.Generator) -> list[list[int]]:
-    """Distinct prompts, so that no prefix cache helps."""
+    """Make distinct prompts, so that no prefix cache helps."""
     prompts: list[list[int]] = rng.integers(vocab_size, size=(workload.requests, workload.prompt_tokens)).tolist()
     return prompts
 
@@ -66,22 +64,18 @@ def tokens_per_second(llm: LLM, workload: Workload, prompts: list[list[int]], lo
 
 
 def weight_bytes(llm: LLM) -> int:
-    """What one decode step must read: each weight once, and of an untied embedding next to nothing."""
-    weights = _model(llm).weights
-    return sum(buffer.spec.nbytes for name, buffer in weights.items() if "embed_tokens" not in name)
+    """Return what one decode step must read: each weight once, and of an untied embedding next to nothing."""
+    weights = Internals.of(llm).engine.runner.weights
+    return sum(buffer.spec.nbytes for name, buffer in weights.items() if name != EMBEDDING)
 
 
 def prefill_flops(llm: LLM, tokens: int) -> int:
-    """The arithmetic that a prefill really does: the last layer's MLP and the LM head see one row."""
-    model = _model(llm)
-    config, weights = model.config, model.weights
-    queries = config.heads * config.head_size
-    one_row = config.hidden_size * (queries + 3 * config.intermediate_size)
-    seen = sum(min(position + 1, window or tokens) for window in config.windows for position in range(tokens))
-    return 2 * (
-        tokens * (parameter_count(weights) - one_row) + one_row + math.prod(weights[HEAD].shape) + 2 * queries * seen
-    )
-
-
-def _model(llm: LLM) -> Decoder:
-    return cast(Decoder, Internals.of(llm).engine.runner.model)
+    """Count the arithmetic that a prefill really does: the last layer's MLP and the LM head see only one row."""
+    multiply_adds = 0
+    for node in trim_rows(Internals.of(llm).model.graph).nodes:
+        if node.kernel is kernels.Linear:
+            multiply_adds += math.prod(node.operands["weight"].shape) * (1 if node.trimmed else tokens)
+        elif node.kernel is kernels.PagedAttention:
+            seen = sum(min(position + 1, node.operands["window"] or tokens) for position in range(tokens))
+            multiply_adds += 2 * node.operands["queries"].width * seen
+    return 2 * multiply_adds

@@ -1,1 +1,1 @@
-"""Model configurations, and models that only emit kernels."""
+"""The model families, and the small description of a model that the rest of the engine works from."""

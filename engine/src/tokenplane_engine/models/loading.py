@@ -1,8 +1,7 @@
-"""Finds the tensors that a configuration calls for, in a checkpoint or in an engine folder."""
+"""Matches the tensors that a model declares with those of a checkpoint or of an engine folder."""
 
 import logging
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,15 +13,10 @@ from tokenplane_engine.checkpoints.engine_folder import read_engine
 from tokenplane_engine.checkpoints.engine_weights import EMBEDDING_FILE, read_engine_weights
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_checkpoint, read_tensors
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
-from tokenplane_engine.models.config import ModelConfig, read_config
-from tokenplane_engine.models.families import decoder_class
+from tokenplane_engine.models.description import ModelDescription, read_description
 
 VOCAB_MAP_FILE = "vocab_map.safetensors"
 
-# What other layouts put before a tensor's name. That of a bare decoder has nothing.
-_PREFIX = re.compile(r"^(model\.)?(language_model\.|backbone\.)?")
-_OTHER_NAMES = {"embeddings.weight": "embed_tokens.weight", "norm_f.weight": "norm.weight"}
-_NEVER_USED = re.compile(r"inv_freq|^model\.(visual|mtp)\.")
 _COMPARED_BYTES = 1 << 22
 
 log = logging.getLogger("tokenplane")
@@ -33,38 +27,56 @@ class ModelFiles:
     """A model that has been checked, and whose weights have not been loaded."""
 
     folder: Path
-    config: ModelConfig
+    description: ModelDescription
     tensors: dict[str, Weight]
     """Under the checkpoint's names. A tied LM head is the embedding itself."""
     vocab_map: Array | None
     """The token of each row of a reduced LM head."""
 
-    def arranged(self) -> dict[str, Weight]:
-        return decoder_class(self.config).arrange(self.config, self.tensors)
+    def weights(self) -> dict[str, Weight]:
+        """Return the tensors under the names, and in the forms, in which the kernels take them."""
+        return self.description.graph.weights(self.tensors)
 
 
 def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
-    """`vocab_map` is a file that reduces the vocabulary, in place of the folder's own."""
-    config, kept = read_config(folder), None
-    if vocab_map or config.reduced_vocab_size:
-        kept = _read_vocab_map(vocab_map or folder / VOCAB_MAP_FILE, config.vocab_size)
-        if not vocab_map and len(kept) != config.reduced_vocab_size:
-            raise InvalidInputError(
-                f"{folder / VOCAB_MAP_FILE} has {len(kept)} ids, but reduced_vocab_size is {config.reduced_vocab_size}"
-            )
-        if vocab_map and config.reduced_vocab_size:
-            raise InvalidInputError(f"the vocabulary of {folder} is reduced already: leave vocab_map out")
-        config = attrs.evolve(config, reduced_vocab_size=len(kept))
+    """Check a model's folder. `vocab_map` is a file that reduces the vocabulary, in place of the folder's own."""
+    model = read_description(folder)
+    kept = _kept_tokens(folder, model, vocab_map)
+    if vocab_map and kept is not None:
+        model = read_description(folder, reduced_vocab_size=len(kept))
+
     if engine := read_engine(folder):
         engine.verify()
         found = read_engine_weights(folder)
     else:
-        found = _checkpoint_weights(folder, config)
-    if config.tied_embeddings and (one := found.get(EMBEDDING) or found.get(HEAD)):
-        found = {EMBEDDING: one, HEAD: one} | found
-    if kept is not None and HEAD in found and found[HEAD].shape[:1] == (config.vocab_size,):
+        found = _checkpoint_weights(folder, model)
+    if model.tied_embeddings and (shared := found.get(EMBEDDING) or found.get(HEAD)):
+        found = {EMBEDDING: shared, HEAD: shared} | found
+    if kept is not None and HEAD in found and found[HEAD].shape[:1] == (model.vocab_size,):
         found[HEAD] = found[HEAD].rows(kept)
-    shapes = decoder_class(config).tensor_shapes(config)
+
+    _check_shapes(folder, found, model.tensor_shapes)
+    tensors = {name: found[name] for name in model.tensor_shapes}
+    return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=kept)
+
+
+def _kept_tokens(folder: Path, model: ModelDescription, vocab_map: Path | None) -> Array | None:
+    """Return the tokens of a reduced vocabulary, or None if the vocabulary is whole."""
+    reduced = model.reduced_vocab_size
+    if vocab_map:
+        kept = _read_vocab_map(vocab_map, model.vocab_size)
+        if reduced:
+            raise InvalidInputError(f"the vocabulary of {folder} is reduced already: leave vocab_map out")
+        return kept
+    if not reduced:
+        return None
+    kept = _read_vocab_map(folder / VOCAB_MAP_FILE, model.vocab_size)
+    if len(kept) != reduced:
+        raise InvalidInputError(f"{folder / VOCAB_MAP_FILE} has {len(kept)} ids, but reduced_vocab_size is {reduced}")
+    return kept
+
+
+def _check_shapes(folder: Path, found: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]]) -> None:
     for name, shape in shapes.items():
         if name not in found:
             raise InvalidInputError(f"the checkpoint in {folder} has no tensor {name}, which config.json calls for")
@@ -74,27 +86,24 @@ def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
             )
     if unused := [name for name in found if name not in shapes]:
         log.warning("%d tensors, such as %s, are not used: config.json does not call for them", len(unused), unused[0])
-    return ModelFiles(folder=folder, config=config, tensors={name: found[name] for name in shapes}, vocab_map=kept)
 
 
-def _checkpoint_weights(folder: Path, config: ModelConfig) -> dict[str, Weight]:
-    stored = {_usual_name(name): tensor for name, tensor in read_checkpoint(folder).items()}
+def _checkpoint_weights(folder: Path, model: ModelDescription) -> dict[str, Weight]:
+    stored: dict[str, StoredTensor] = {}
+    for stored_name, tensor in read_checkpoint(folder).items():
+        if name := model.network.tensor_names.ours(stored_name):
+            stored[name] = tensor
     if EMBEDDING not in stored and (folder / EMBEDDING_FILE).exists():
         stored[EMBEDDING] = _only_tensor(folder / EMBEDDING_FILE, "embedding")
     # As in transformers: where they are tied, either tensor may stand for both, and two that differ stay apart.
-    if config.tied_embeddings and EMBEDDING in stored and HEAD in stored and _equal(stored[EMBEDDING], stored[HEAD]):
+    if model.tied_embeddings and EMBEDDING in stored and HEAD in stored and _equal(stored[EMBEDDING], stored[HEAD]):
         del stored[HEAD]
-    wanted = decoder_class(config).tensor_shapes(config)
-    return {
-        name: Weight(shape=tensor.shape, dtype=tensor.dtype if name in wanted else np.dtype(np.uint8), load=tensor.load)
-        for name, tensor in stored.items()
-        if not _NEVER_USED.search(name)
-    }
 
-
-def _usual_name(name: str) -> str:
-    bare = _PREFIX.sub("", name)
-    return HEAD if bare == HEAD else f"model.{_OTHER_NAMES.get(bare, bare)}"
+    weights = {}
+    for name, tensor in stored.items():
+        dtype = tensor.dtype if name in model.tensor_shapes else np.dtype(np.uint8)  # An unused one may be of any type.
+        weights[name] = Weight(shape=tensor.shape, dtype=dtype, load=tensor.load)
+    return weights
 
 
 def _only_tensor(path: Path, name: str) -> StoredTensor:

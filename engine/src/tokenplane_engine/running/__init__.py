@@ -1,1 +1,1 @@
-"""Runs a step on a device: shapes, buffers, caches and traces."""
+"""Runs a step on a device: its shape, its input buffers, its trace and its results."""

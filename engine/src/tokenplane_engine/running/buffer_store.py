@@ -40,7 +40,7 @@ class BufferStore:
         return buffer
 
     def top_k(self, logits: Buffer, count: int, live: Buffer, prefix: str = "") -> kernels.TopK:
-        """The kernel that finds each row's `count` likeliest tokens, with its buffers."""
+        """Make the kernel that finds each row's `count` likeliest tokens, with its buffers."""
         rows, vocabulary = logits.shape
         size = (rows, min(count, vocabulary))
         return kernels.TopK(

@@ -9,7 +9,10 @@ from tokenplane_engine.weights.split_matrix import Matrix, allocate_like, copy_m
 
 
 class LMHeads:
-    """Head None is the model's own. With no others, `current` is that one, and nothing is copied."""
+    """Holds the heads, and gives each its turn. Head None is the model's own.
+
+    If there are no others, `current` is that one, and nothing is ever copied.
+    """
 
     def __init__(self, device: Device, own: Matrix, count: int, vocab_size: int, vocab_map: Array | None) -> None:
         self._device = device
@@ -53,12 +56,13 @@ class LMHeads:
             checks.require(index in self._turns, f"lm_head {index} is not bound: call bind_lm_head first")
 
     def select(self, chunks: list[Chunk]) -> list[Chunk]:
-        """A step has one head. Choose the one that has waited longest, and return the chunks that want it."""
+        """Choose the head that has waited longest, and return the chunks that want it. A step has only one head."""
         if not self._count:
             return chunks
         wanted = [chunk.sequence.lm_head for chunk in chunks]
         head = min(wanted, key=self._turns.__getitem__)
-        self._turns[head] = self._clock = self._clock + 1
+        self._clock += 1
+        self._turns[head] = self._clock
         self._wanted = self._stored[head]
         return [chunk for chunk, own in zip(chunks, wanted, strict=True) if own == head]
 

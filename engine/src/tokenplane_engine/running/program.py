@@ -17,7 +17,7 @@ class Program:
         self._capture_on_use = traced and device.capabilities.capture_anytime
 
     def run(self) -> bool:
-        """True if that was a replay."""
+        """Run the kernels, and return whether that was the replay of a trace."""
         if self._capture_on_use and self.trace is None:
             try:
                 self.capture()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenplane import Array, Buffer, Device, TokenplaneError, kernels
+from tokenplane_engine.graph.recording import LOGITS
 
 
 class NotFiniteError(TokenplaneError):
@@ -26,26 +27,28 @@ class Reduction(NamedTuple):
 
 
 class StepResults:
-    """Rows count the step's outputs, in the order of its chunks. Good until the next step runs."""
+    """Reads a step's results from the device. It is valid until the next step runs.
+
+    A `row` counts the step's output rows, in the order of its chunks.
+    """
 
     def __init__(
         self,
         device: Device,
-        logits: Buffer,
+        buffers: Mapping[str, Buffer],
         selection: kernels.Argmax | kernels.TopK | None,
-        exposed: Mapping[str, Buffer],
         reduction: Reduction | None,
     ) -> None:
         self._reduction = reduction
-        self._exposed = exposed
+        self._buffers = buffers
         self._device = device
-        self._logits = logits
+        self._logits = buffers[LOGITS]
         self._selection = selection
         self._ids: Array | None = None
         self._probabilities: Array | None = None
 
     def logits(self, row: int) -> Array:
-        """A float32 copy of one row. Like `best`, it raises if the model gave a value that is not finite."""
+        """Return a float32 copy of one row. Like `best`, it raises if the model gave a value that is not finite."""
         logits = self._device.read(self._logits, start=row, stop=row + 1).astype(np.float32, copy=False).reshape(-1)
         if not np.isfinite(logits).all():
             raise NotFiniteError(_NOT_FINITE)
@@ -55,12 +58,12 @@ class StepResults:
         whole[self._reduction.tokens] = logits
         return whole
 
-    def exposed(self, name: str, start: int, stop: int) -> Array:
-        """Rows of a result that the model exposed."""
-        return self._device.read(self._exposed[name], start=start, stop=stop).astype(np.float32, copy=False)
+    def rows(self, name: str, start: int, stop: int) -> Array:
+        """Read some rows of one of the graph's outputs or taps."""
+        return self._device.read(self._buffers[name], start=start, stop=stop).astype(np.float32, copy=False)
 
     def best(self, row: int) -> int:
-        """The likeliest token."""
+        """Return the likeliest token."""
         ids = self._read_ids()
         token: int = ids.item(row) if ids.ndim == 1 else ids.item(row, 0)
         if token < 0:
@@ -68,7 +71,7 @@ class StepResults:
         return token
 
     def candidates(self, row: int) -> tuple[Array, list[float]]:
-        """The likeliest tokens in order, and their probabilities at the row's temperature."""
+        """Return the likeliest tokens in order, and their probabilities at the row's temperature."""
         assert isinstance(self._selection, kernels.TopK)
         if self._probabilities is None:
             self._probabilities = self._device.read(self._selection.probabilities)

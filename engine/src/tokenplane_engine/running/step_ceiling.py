@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tokenplane import DTYPES, Device
 from tokenplane_engine.device_limits import past_the_limit
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.graph.recording import LOGITS
+from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.runner import TOP_K
 
 _WORD_BYTES = 4  # Of an int32 or a float32.
@@ -19,8 +20,8 @@ class StepCeiling(NamedTuple):
     """The rows that give logits."""
 
 
-def step_ceiling(device: Device, models: Sequence[ModelConfig], *, speculates: bool) -> StepCeiling | None:
-    """The ceiling for all of `models`, which share their steps' shapes. None if the device has no limit."""
+def step_ceiling(device: Device, models: Sequence[DecoderDescription], *, speculates: bool) -> StepCeiling | None:
+    """Return the ceiling for all of `models`, which share their steps' shapes. None if the device has no limit."""
     capabilities = device.capabilities
     limit = capabilities.max_buffer_bytes
     if limit is None:
@@ -33,11 +34,11 @@ def step_ceiling(device: Device, models: Sequence[ModelConfig], *, speculates: b
     logits_bytes = max(model.logits_size for model in models) * element_bytes
     outputs = min(rows, limit // max(logits_bytes, TOP_K * _WORD_BYTES))
 
-    sequences = min(outputs, limit // max(map(_state_slot_bytes, models)))
+    largest_state = max((state.nbytes for model in models for state in model.states), default=1)
+    sequences = min(outputs, limit // largest_state)
     if capabilities.decode_batch_sizes:  # A batch is padded to one of these, but its states are not.
-        sequences = min(
-            sequences, max((size for size in capabilities.decode_batch_sizes if size <= outputs), default=0)
-        )
+        batches = [size for size in capabilities.decode_batch_sizes if size <= outputs]
+        sequences = min(sequences, max(batches, default=0))
 
     shortest_prefill = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])
     fewest_outputs = max(capabilities.chunk_alignment, 2 if speculates else 1)
@@ -46,13 +47,7 @@ def step_ceiling(device: Device, models: Sequence[ModelConfig], *, speculates: b
     return StepCeiling(sequences, rows, outputs)
 
 
-def _widest_activation(model: ModelConfig) -> int:
-    widths = [model.hidden_size, model.intermediate_size, model.heads * model.head_size]
-    if model.recurrent:
-        widths += [model.recurrent.conv_size, model.recurrent.output_size]
-    return max(widths)
-
-
-def _state_slot_bytes(model: ModelConfig) -> int:
-    """What one sequence takes of the larger of a layer's two state buffers."""
-    return _WORD_BYTES * max(map(math.prod, model.recurrent.shapes)) if model.recurrent else 1
+def _widest_activation(model: DecoderDescription) -> int:
+    """Return the width of the widest value that may have every row of a step. The logits never do."""
+    logits = model.graph.outputs[LOGITS]
+    return max(node.out.width for node in model.graph.nodes if node.out and node.out is not logits)

@@ -6,9 +6,10 @@ from typing import Any
 import attrs
 
 from tokenplane import InvalidInputError, hookimpl, kernels
+from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.checkpoints.engine_folder import EngineFolder
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.ops import Labels
+from tokenplane_engine.graph.compiler import Labels
+from tokenplane_engine.models.description import read_description
 from tokenplane_engine.runtime.profiles import Profiles, make_profiles
 from tokenplane_engine.runtime.settings import Settings, rebuild_with
 from tokenplane_engine.speculation.config import TREE_METHODS
@@ -25,11 +26,11 @@ class BasicKernelsOnly:
 
 
 def settings_within(engine: EngineFolder, given: Mapping[str, Any]) -> Settings:
-    """`given` has `LLM`'s keywords."""
+    """Return the settings for an engine folder, given `LLM`'s keywords."""
     builder = engine.builder
     if builder.eagle_draft:
         raise InvalidInputError(f"{engine.path} is a draft: open the engine that holds it")
-    profiles = make_profiles(builder, read_config(engine.path))
+    profiles = make_profiles(builder, read_description(engine.path))
     settings = Settings(**{**given, "speculative": _speculative(engine, profiles, given["speculative"])})
     most_rows = profiles.batch * max(profiles.input_length, profiles.tree_size)
     for name, most, option in (
@@ -40,7 +41,7 @@ def settings_within(engine: EngineFolder, given: Mapping[str, Any]) -> Settings:
     ):
         _require_within(name, getattr(settings, name), most, option)
     if (rows := settings.max_num_batched_tokens or 0) > most_rows:
-        remedy = rebuild_with("max_input_len", -(-rows // profiles.batch))
+        remedy = rebuild_with("max_input_len", ceil_div(rows, profiles.batch))
         raise InvalidInputError(f"max_num_batched_tokens {rows} is above this engine's {most_rows}: {remedy}")
     if engine.quantization and settings.quantization not in (None, engine.quantization):
         remedy = rebuild_with("quantization", settings.quantization)
@@ -60,7 +61,7 @@ def settings_within(engine: EngineFolder, given: Mapping[str, Any]) -> Settings:
 
 
 def _speculative(engine: EngineFolder, profiles: Profiles, given: Any) -> Any:
-    """Chains fit the context profile, and trees need the generation profile of an EAGLE base."""
+    """Complete and check the `speculative` setting. Chains fit any engine folder, and trees need an EAGLE base."""
     draft = engine.draft() if engine.builder.eagle_base else None
     if given is None and draft:
         given = {"method": "eagle3"}
@@ -73,7 +74,8 @@ def _speculative(engine: EngineFolder, profiles: Profiles, given: Any) -> Any:
     limits: dict[str, Any] = {"max_verify_tree_size": profiles.tree_size}
     if draft and given["method"] == "eagle3" and "model" not in given:
         draft.verify()
-        given, limits["max_draft_tree_size"] = {**given, "model": draft.path}, draft.builder.max_draft_tree_size
+        given = {**given, "model": draft.path}
+        limits["max_draft_tree_size"] = draft.builder.max_draft_tree_size
     for name, most in limits.items():
         _require_within(name, given.get(name), most, name)
     return {**limits, **given}

@@ -1,4 +1,4 @@
-"""One step after another: schedule, guess, run, decode. It has no thread of its own."""
+"""The loop's body: schedule a step, submit it, and collect its results. The worker owns the thread that calls it."""
 
 from __future__ import annotations
 
@@ -9,32 +9,30 @@ from tokenplane import Device, DeviceLostError, TokenplaneError
 from tokenplane_engine.decoding.batch import assemble
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import Stats
-from tokenplane_engine.running.kv_cache import KVCache
+from tokenplane_engine.caches.cache import Cache
+from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import SamplingMode
-from tokenplane_engine.running.state_cache import StateCache
 from tokenplane_engine.runtime.request import Request
 from tokenplane_engine.scheduling.adapters import Adapters
-from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.scheduling.scheduler import Scheduler
-from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.sequence import Chunk, RequestGroup, TokenSequence
 from tokenplane_engine.speculation.interface import Speculation
 
 
 class Engine:
-    """A failure ends the requests that it touches. Only a lost device is raised."""
+    """Runs requests one step at a time. A failure ends the requests that it touches. Only a lost device is raised."""
 
     def __init__(
         self,
         device: Device,
-        cache: KVCache,
-        states: StateCache,
+        cache: Cache,
         heads: LMHeads,
         scheduler: Scheduler,
         runner: Runner,
         adapters: Adapters,
-        guessing: Speculation,
+        speculation: Speculation,
     ) -> None:
         self.cache = cache
         self.heads = heads
@@ -42,11 +40,12 @@ class Engine:
         self.adapters = adapters
         self._device = device
         self._scheduler = scheduler
-        self._states = states
-        self._guessing = guessing
+        self._speculation = speculation
         self._owners: dict[TokenSequence, Request] = {}
         self._loading: dict[Request, None] = {}  # They join the scheduler once their adapter is on the host.
-        self._steps = self._computed_tokens = self._generated_tokens = 0
+        self._steps = 0
+        self._computed_tokens = 0
+        self._generated_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -80,7 +79,8 @@ class Engine:
         chunks = self.heads.select(chunks)
         requests = [self._owners[chunk.sequence] for chunk in chunks]
         try:
-            self._run(chunks, requests)
+            chunks = self._speculation.add_drafts(chunks, (request.strategy for request in requests))
+            self._collect(chunks, self._submit(chunks, requests))
         except Exception as error:
             self._fail(requests, error)
 
@@ -95,7 +95,7 @@ class Engine:
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             generated_tokens=self._generated_tokens,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            prefix_hit_tokens=scheduler.allocator.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
             trace_captures=runner.captures,
             trace_replays=runner.replays,
@@ -103,10 +103,10 @@ class Engine:
             fallbacks=sum(self._device.fallbacks.values()),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._loading),
-            total_blocks=scheduler.pool.size,
-            free_blocks=scheduler.pool.available,
-            drafted_tokens=self._guessing.drafted,
-            accepted_tokens=self._guessing.accepted,
+            total_blocks=scheduler.allocator.total_blocks,
+            free_blocks=scheduler.allocator.free_blocks,
+            drafted_tokens=self._speculation.drafted,
+            accepted_tokens=self._speculation.accepted,
             **self.adapters.counts()._asdict(),
         )
 
@@ -132,39 +132,48 @@ class Engine:
         except Exception as error:  # Only moving an adapter for a waiting sequence touches the device.
             self._fail([self._owners[scheduler.last_tried]] if scheduler.last_tried else [], error)
             return []
-        try:
-            while scheduler.copies:
-                self.cache.copy_page(*scheduler.copies.pop(0))
-            while scheduler.states.copies:
-                self._states.copy_slot(*scheduler.states.copies.pop(0))
-        except Exception as error:
-            self._fail([self._owners[sequence] for sequence in scheduler.running], error)
-            return []
-        return chunks
+        return chunks if self._flush_cache() else []
 
-    def _run(self, chunks: list[Chunk], requests: list[Request]) -> None:
-        guessing, path, temperatures = self._guessing, SamplingMode.LOGITS, []
-        self.heads.switch()
-        chunks = guessing.extend(chunks, (request.strategy for request in requests))
+    def _flush_cache(self) -> bool:
+        """Make the cache's pending copies. If that fails, so does every running request, and it returns False."""
+        try:
+            self.cache.flush()
+        except Exception as error:
+            self._fail([self._owners[sequence] for sequence in self._scheduler.running], error)
+            return False
+        return True
+
+    def _submit(self, chunks: list[Chunk], requests: list[Request]) -> StepResults:
+        """Start a step on the device."""
+        mode = SamplingMode.LOGITS
+        temperatures: list[float] = []
         for chunk, request in zip(chunks, requests, strict=True):
             sampler = request.strategy.sampler(chunk.sequence)
-            path = max(path, sampler.path)
+            mode = max(mode, sampler.mode)
             temperatures += [sampler.rule.temperature] * chunk.outputs
             self._computed_tokens += chunk.rows
-        results = self.runner.run(chunks, path, temperatures)
+        if self._speculation.is_on:
+            self.cache.flush()  # The drafts may have taken blocks that must be cleared.
+        self.heads.switch()
+        results = self.runner.run(chunks, mode, temperatures)
         self._steps += 1
+        return results
 
-        batch, changes = assemble(chunks, guessing.decoder_tokens), Changes()
+    def _collect(self, chunks: list[Chunk], results: StepResults) -> None:
+        """Give each request its rows of a step, and then tell the scheduler what they made of them."""
+        batch = assemble(chunks, self._speculation.decoder_tokens)
+        changes = Changes()
         errors: dict[Request, Exception] = {}
         for step in batch.steps:
-            for slot, rows in step:
-                if (request := self._owners[slot.sequence]) not in errors:
+            for entry, rows in step:
+                request = self._owners[entry.sequence]
+                if request not in errors:
                     try:
-                        request.take(slot, rows, results, changes)
+                        request.take(entry, rows, results, changes)
                     except Exception as error:
                         errors[request] = error
         self._generated_tokens += changes.tokens
-        self._scheduler.commit(guessing.settle(chunks, batch.slots, changes.accepted, results))
+        self._scheduler.commit(self._speculation.keep_accepted(chunks, batch.slots, changes.accepted, results))
         for request, cause in errors.items():
             self._fail([request], cause)
         if changes.forks or changes.ended:
@@ -186,26 +195,22 @@ class Engine:
         self._owners[sequence] = request
         request.sequences[sequence] = None
 
-    def _finish(self, request: Request, error: TokenplaneError | None = None) -> list[int]:
-        """Release all that a request holds, give it its outcome, and return the pages that became free."""
-        pages = []
+    def _finish(self, request: Request, error: TokenplaneError | None = None) -> None:
+        """Release all that a request holds, and give it its outcome."""
         while request.sequences:
             sequence, _ = request.sequences.popitem()
             del self._owners[sequence]
-            pages += self._scheduler.remove(sequence, spoiled=error is not None)
+            self._scheduler.remove(sequence, spoiled=error is not None)
         self._loading.pop(request, None)
         self.adapters.let_go(request.adapter)
         request.finish(error)
-        return pages
 
     def _fail(self, requests: Iterable[Request], error: Exception) -> None:
         if isinstance(error, DeviceLostError):
             raise error
         for request in requests:
             if request.sequences:
-                self.cache.scrub(
-                    self._finish(request, as_tokenplane_error(error, f"a step on {self._device.name} failed"))
-                )
+                self._finish(request, as_tokenplane_error(error, f"a step on {self._device.name} failed"))
 
 
 def as_tokenplane_error(error: BaseException, context: str) -> TokenplaneError:

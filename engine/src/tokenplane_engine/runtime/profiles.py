@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from tokenplane import WarmupConfig
+from tokenplane import Purpose, WarmupConfig
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.description import DecoderDescription
 
 Dims = tuple[int, ...]
 
@@ -17,7 +17,7 @@ class Span(NamedTuple):
     max: Dims
 
     def each(self, *more: int) -> "Span":
-        """With further axes that are fixed."""
+        """Return the same span with further axes of fixed sizes."""
         return Span(*((*dims, *more) for dims in self))
 
 
@@ -55,12 +55,14 @@ class Profiles:
         return {phase: {name: span._asdict() for name, span in spans.items()} for phase, spans in both.items()}
 
 
-def make_profiles(builder: BuilderConfig, model: ModelConfig, target_features: int | None = None) -> Profiles:
+def make_profiles(builder: BuilderConfig, model: DecoderDescription, target_features: int | None = None) -> Profiles:
     """`target_features` is how many features an EAGLE draft takes from its target model for each token."""
     batch, capacity, hidden = builder.max_batch_size, builder.max_kv_cache_capacity, model.hidden_size
     sequences, rank = Span((1,), (batch,), (batch,)), builder.max_lora_rank
     has_role = builder.eagle_base or builder.eagle_draft
-    tree = builder.max_verify_tree_size if builder.eagle_base else builder.max_draft_tree_size if has_role else 1
+    tree = 1
+    if has_role:
+        tree = builder.max_verify_tree_size if builder.eagle_base else builder.max_draft_tree_size
 
     def fixed(*dims: int) -> Span:
         return Span(dims, dims, dims)
@@ -81,11 +83,11 @@ def make_profiles(builder: BuilderConfig, model: ModelConfig, target_features: i
             spans["lm_head"] = fixed(model.logits_size, hidden)
         if rank:
             spans["lora_rank"] = Span((0,), (rank // 2,), (rank,))
-        heads, size = model.kv_heads, model.head_size
+        heads, size = model.kv_caches[0].kv_heads, model.kv_caches[0].head_size
         spans["kv_cache"] = Span((1, heads, 0, size), *[(batch, heads, capacity, size)] * 2)
-        if model.recurrent:
-            conv, recurrent = model.recurrent.shapes
-            spans |= {"recurrent_state": sequences.each(*recurrent), "conv_state": sequences.each(*conv)}
+        states = {state.purpose: sequences.each(*state.shape) for state in model.states}
+        if states:
+            spans |= {"recurrent_state": states[Purpose.RECURRENT_STATE], "conv_state": states[Purpose.CONV_STATE]}
         return spans
 
     return Profiles(context=profile(builder.max_input_len), generation=profile(tree))

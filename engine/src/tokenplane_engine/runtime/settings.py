@@ -17,7 +17,7 @@ from tokenplane import (
     kernels,
 )
 from tokenplane_engine.checkpoints.builder_config import MAX_BATCH_SIZE, MAX_LM_HEADS
-from tokenplane_engine.models.ops import Labels
+from tokenplane_engine.graph.compiler import Labels
 from tokenplane_engine.runtime.profiles import Profiles
 from tokenplane_engine.speculation.config import SpeculativeConfig, read_speculative
 
@@ -68,7 +68,7 @@ class Settings:
     speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
     max_lm_heads: int = attrs.field(validator=checks.integer(0, MAX_LM_HEADS))
 
-    # What a built engine adds.
+    # What an engine folder adds.
     profiles: Profiles | None = None
     labels: Labels = Labels.LAYERS
     stored_quantized: bool = False
@@ -88,7 +88,7 @@ class Settings:
 
     @property
     def verified_rows(self) -> int:
-        """The rows of tokens and guesses that one step must be able to verify."""
+        """The rows, draft tokens included, that one step must be able to verify."""
         tree = self.speculative.max_verify_tree_size if self.speculative else 1
         return max(tree, self.profiles.batch * self.profiles.tree_size) if self.profiles else tree
 
@@ -123,7 +123,7 @@ class Settings:
             raise UnsupportedError(f"quantization {self.quantization} is not supported by {backend}: use {remedy}")
 
     def step_size(self, capabilities: Capabilities, backend: str, parameters: int, affordable: int) -> tuple[int, int]:
-        """The most sequences and rows in a step, for a model of so many parameters and memory for so many states."""
+        """Return the most sequences and rows in a step. There is memory for `affordable` recurrent states."""
         most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS
         most_sequences = min(
             capabilities.max_sequences or MAX_BATCH_SIZE, max(capabilities.decode_batch_sizes or [most_rows]), most_rows
@@ -139,7 +139,8 @@ class Settings:
         if rows is None:
             rows = 2048
             if capabilities.step_work:
-                rows = min(512, 1 << max(64, capabilities.step_work // parameters).bit_length() - 1)
+                affordable_rows = max(64, capabilities.step_work // parameters)
+                rows = min(512, 1 << (affordable_rows.bit_length() - 1))  # The power of two below.
             if profiles:
                 rows = max(min(rows, profiles.batch * profiles.input_length), profiles.batch * profiles.tree_size)
             shortest = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])

@@ -1,1 +1,1 @@
-"""Which tokens run next, and in which pages. Nothing here knows a device."""
+"""Chooses which tokens run next, and in which blocks. Nothing here knows a device."""

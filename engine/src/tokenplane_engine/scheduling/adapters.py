@@ -1,13 +1,11 @@
 """What the engine and the scheduler ask of the adapter cache, with the answers of an engine that has none."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenplane import LoraCacheConfig
 
-if TYPE_CHECKING:
-    from tokenplane_engine.adapters.adapter import Adapter
+Adapter: TypeAlias = Any
+"""The scheduler only hands an adapter back to the cache that made it."""
 
 NO_ADAPTER = -1
 """The row of a sequence that runs the base model."""

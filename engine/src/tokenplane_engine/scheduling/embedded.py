@@ -22,12 +22,12 @@ class Embedded:
     """Past the prompt, a token's rotary position less its place in the sequence."""
 
     def within(self, start: int, stop: int) -> tuple[Array, Array]:
-        """The indices in that range, and their rows."""
+        """Return the indices in that range, and their rows."""
         first, last = np.searchsorted(self.indices, (start, stop))
         return self.indices[first:last], self.rows[:, first:last]
 
     def digest(self, start: int, stop: int) -> bytes:
-        """What sets those places apart from the same tokens with no embeddings."""
+        """Hash what sets those positions apart from the same tokens with no embeddings."""
         indices, rows = self.within(start, stop)
         positions = b"" if self.positions is None else self.positions[:, start:stop].tobytes()
         return hashlib.sha256(repr(rows.shape).encode() + indices.tobytes() + rows.tobytes() + positions).digest()

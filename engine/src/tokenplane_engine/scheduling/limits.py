@@ -9,10 +9,10 @@ import attrs
 class StepLimits:
     max_sequences: int
     max_rows: int
-    """In a step; or, where steps are not mixed, in a chunk."""
+    """The most rows in a step. Where prefill and decode cannot share a step, the most in one chunk."""
     max_outputs: int
     alignment: int = 1
     ridge_rows: int = 8
     """The rows whose arithmetic takes as long as reading the weights once. A much smaller chunk wastes the device."""
     prefill_fits: Callable[[int, int], bool] | None = None
-    """None if a step may mix prefill and decode. Else: whether so many chunks, padded to a length, fit one."""
+    """None if a step may mix prefill and decode. Otherwise it tells whether so many chunks, padded to a length, fit one."""

@@ -1,8 +1,8 @@
 """Shares a step's rows between the sequences that run."""
 
-from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.arithmetic import round_down
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.sequence import Chunk, RequestGroup, TokenSequence
 
 
 class RowSharing:
@@ -84,9 +84,9 @@ class RowSharing:
         for sequence in sequences:
             start, remaining = sequence.computed, sequence.remaining
             silent = max(0, sequence.logits_from - start)  # Rows before the first that needs logits.
-            count = min(remaining, rows, silent + outputs)
+            count = min(remaining, rows, silent + outputs, sequence.chunk_end - start)
             if count < remaining:
-                count -= count % limits.alignment
+                count = round_down(count, limits.alignment)
             longest = max(longest, count)
             if not (count and outputs) or (fits and not fits(len(chunks) + 1, longest)):
                 break

@@ -3,48 +3,79 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, NamedTuple
+import sys
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
-from tokenplane_engine.caches.block_pool import page_key, root_key
-from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.caches.block_group import BlockTable
+from tokenplane_engine.caches.block_pool import block_key, root_key
+from tokenplane_engine.scheduling.embedded import Embedded
 from tokenplane_engine.scheduling.tree import DraftTree
 
-if TYPE_CHECKING:
-    from tokenplane_engine.adapters.adapter import Adapter
-    from tokenplane_engine.scheduling.embedded import Embedded
+
+class RequestGroup:
+    """The sequences of one caller: a request to the server, a batch job, or one call of `generate` or `submit`.
+
+    The engine is shared fairly between groups. Within one, sequences are first come, first served.
+    Only the engine's thread changes it.
+    """
+
+    def __init__(self, width: int = 1, *, has_beams: bool = False) -> None:
+        self.width = width
+        """How many sequences it could run at once."""
+        self.has_beams = has_beams
+        self.running = 0
+        self.waiting: OrderedDict[TokenSequence, None] = OrderedDict()
+        self.has_started = False
+        self.blocked_at: int | None = None
+        """The scheduler's count of admissions when the first waiting sequence was first turned away."""
 
 
 class TokenSequence:
-    """Tokens, of which the first `computed` have their keys and values in `pages`."""
+    """A prompt and the tokens generated after it. The first `computed` of them are in the cache."""
 
     def __init__(
         self,
         tokens: list[int],
         namespace: str = "",
-        adapter: Adapter | None = None,
+        adapter: Any = None,
         embedded: Embedded | None = None,
         lm_heads: tuple[int, ...] = (),
     ) -> None:
+        """Sequences share cached blocks only if they have the same `namespace`, and adapters of the same `key`."""
         self.tokens = tokens
         self.prompt_length = len(tokens)
+        self.embedded = embedded
+        self.lm_heads = lm_heads
+        """The head of each output token, the last repeating. If it is empty, the model's own is used."""
+        self.logits_from = len(tokens) - 1
+        """The first position whose logits are still wanted. No prefix hit goes past it."""
+
         self.group = RequestGroup()
         self.admitted_at = 0
         """How many sequences the scheduler had admitted before this one."""
-        self.computed = 0
-        self.drafted = 0
-        """The same count for a draft model, whose cache has the same page numbers."""
-        self.pages: list[int] = []
-        self.logits_from = len(tokens) - 1
-        """The first position whose logits are still wanted. No prefix hit goes past it."""
         self.adapter = adapter
         self.adapter_row = -1
         """The adapter's row in the device's tables, while the sequence runs."""
+
+        self.computed = 0
+        self.drafted = 0
+        """How many of its tokens are in a draft model's cache."""
+        self.tables: tuple[BlockTable, ...] = ()
+        """Its blocks in each cache group, while it runs."""
+        self.chunk_end = sys.maxsize
+        """The position that its next chunk may not pass."""
         self.state_slot = -1
         """Where its recurrent state is, while it runs."""
-        self.embedded = embedded
-        self.lm_heads = lm_heads
-        """The head of each output token, the last repeating. Empty: the model's own."""
+        self.save_points: tuple[int, ...] = ()
+        """The positions in its prompt at which its recurrent state is saved."""
+        self.reply_state_key: bytes | None = None
+        """The key of the latest state that it saved after its prompt."""
         self._keys = [root_key(repr((namespace, adapter and adapter.key)))]
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.tables)
 
     @property
     def remaining(self) -> int:
@@ -54,38 +85,42 @@ class TokenSequence:
     @property
     def lm_head(self) -> int | None:
         """The head of its next token."""
-        heads = self.lm_heads
-        return heads[min(len(self.tokens) - self.prompt_length, len(heads) - 1)] if heads else None
+        if not self.lm_heads:
+            return None
+        generated = len(self.tokens) - self.prompt_length
+        return self.lm_heads[min(generated, len(self.lm_heads) - 1)]
 
     def append(self, token: int) -> None:
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
 
     def branch(self) -> TokenSequence:
-        """A sequence with the same tokens so far. It has no pages until the scheduler shares this one's."""
+        """Return a sequence with the same tokens so far. It has no blocks until the scheduler shares this one's."""
         other = copy.copy(self)
-        other.tokens, other._keys = list(self.tokens), list(self._keys)
-        other.computed, other.drafted, other.pages, other.state_slot = 0, 0, [], -1
+        other.tokens = list(self.tokens)
+        other._keys = list(self._keys)
+        other.computed = 0
+        other.drafted = 0
+        other.tables = ()
+        other.state_slot = -1
         return other
 
     def with_tokens(self, tokens: list[int]) -> TokenSequence:
-        """Other tokens over the same pages, for a drafter's own steps. It has no keys and no embeddings."""
+        """Return other tokens over the same blocks, for a drafter's own steps. They have no keys or embeddings."""
         other = copy.copy(self)
-        other.tokens, other._keys, other.embedded = tokens, [], None
+        other.tokens = tokens
+        other._keys = []
+        other.embedded = None
         return other
 
-    def key(self, page: int, block_size: int) -> bytes:
-        """The prefix key of a page that the tokens fill."""
+    def key(self, block: int, block_size: int) -> bytes:
+        """Return the prefix key of a block that the tokens fill."""
         keys = self._keys
-        while len(keys) <= page + 1:
+        while len(keys) <= block + 1:
             stop = len(keys) * block_size
-            given = self.embedded.digest(stop - block_size, stop) if self.embedded else b""
-            keys.append(page_key(keys[-1] + given, self.tokens[stop - block_size : stop]))
-        return keys[page + 1]
-
-    def slot(self, position: int, block_size: int) -> int:
-        """Where a position is, counted through the whole cache."""
-        return self.pages[position // block_size] * block_size + position % block_size
+            embeddings = self.embedded.digest(stop - block_size, stop) if self.embedded else b""
+            keys.append(block_key(keys[-1] + embeddings, self.tokens[stop - block_size : stop]))
+        return keys[block + 1]
 
 
 class Chunk(NamedTuple):
@@ -97,4 +132,4 @@ class Chunk(NamedTuple):
     outputs: int
     """How many of the last rows need logits."""
     draft: DraftTree | None = None
-    """The last rows are these guesses, and not the sequence's tokens."""
+    """If it is given, the last rows are these draft tokens, and not the sequence's own."""

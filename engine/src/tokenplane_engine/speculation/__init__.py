@@ -1,1 +1,1 @@
-"""Speculative decoding: drafters guess the next tokens, and one pass of the model verifies them."""
+"""Speculative decoding: a drafter proposes the next tokens, and one step of the model verifies them."""

@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 
 from tokenplane import InvalidInputError, checks
+from tokenplane_engine.checkpoints.builder_config import MAX_TREE_SIZE
 
 MAX_DEPTH = 32
-MAX_TREE_SIZE = 256
 MAX_BRANCHES = 64
 
 TREE_METHODS = ("medusa", "eagle3", "redrafter")
@@ -43,7 +43,7 @@ class SpeculativeConfig:
         ),
     )
     num_speculative_tokens: int = attrs.field(validator=checks.integer(1, MAX_DEPTH))
-    """The deepest guess."""
+    """The most levels that a draft has."""
     adaptive: bool = attrs.field(default=True, validator=checks.flag)
     """If not, every draft is as large as the limits allow."""
     prompt_lookup_min: int = attrs.field(default=2, validator=checks.integer(1, 64))
@@ -57,7 +57,7 @@ class SpeculativeConfig:
     max_draft_tree_size: int = attrs.field(default=60, validator=checks.integer(1, MAX_TREE_SIZE))
     """The most nodes that EAGLE runs through its own layer."""
     max_verify_tree_size: int = attrs.field(default=60, validator=checks.integer(2, MAX_TREE_SIZE))
-    """The root counts."""
+    """The most rows of one sequence that a step verifies. The sequence's last token is one of them."""
 
 
 def read_speculative(given: Any) -> SpeculativeConfig | None:

@@ -1,44 +1,59 @@
-"""Guesses with a smaller model that has the same tokens."""
+"""Drafts with a smaller model that has the same tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenplane import InvalidInputError, UnsupportedError
+from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.decoding.batch import BatchEntry
-from tokenplane_engine.models.decoder import Decoder
-from tokenplane_engine.models.families import decoder_class
-from tokenplane_engine.models.loading import read_model
+from tokenplane_engine.models.description import read_description
+from tokenplane_engine.models.loading import ModelFiles, read_model
 from tokenplane_engine.running.results import NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
 from tokenplane_engine.speculation.drafter import DraftBudget, Drafter, DrafterContext, DrafterPlan, Target
+from tokenplane_engine.speculation.interface import AcceptedNodes
 from tokenplane_engine.text.tokenizer import Tokenizer
-from tokenplane_engine.weights.upload import load_rotary, load_weights
+from tokenplane_engine.weights.upload import load_weights
 
 _LEAST_CATCH_UP_ROWS = 64
 
 
+class _Chain(NamedTuple):
+    """One sequence's draft while it grows."""
+
+    budget: DraftBudget
+    tree: DraftTree
+    extended: TokenSequence
+    """The sequence's tokens, followed by the draft's."""
+
+
 class DraftModel(Drafter):
-    """It only runs when it is asked to guess, and then first catches up with the sequence.
+    """Runs only when it is asked for a draft, and then first catches up with the sequence.
 
     A long prompt is caught up with over several steps, which draft nothing for it, so that other requests go on.
     """
 
-    def __init__(self, workshop: DrafterContext, model: Decoder) -> None:
-        self.cost = workshop.share_of_target(*model.weights.values())
-        self._runner = workshop.runner(model)
-        self._vocabulary = min(model.config.vocab_size, workshop.target.config.vocab_size)
-        self._block_size = workshop.cache.block_size
-        self._max_rows = workshop.shapes.limits.max_rows
-        self._filled: dict[int, bytes] = {}  # The prefix key of each page whose draft KV is complete.
+    def __init__(self, context: DrafterContext, files: ModelFiles) -> None:
+        model = files.description
+        weights = load_weights(context.device, files.weights(), context.quantization)
+        self.cost = context.share_of_target(*weights.values())
+        self._runner = context.runner(model, weights, files.vocab_map)
+        self._vocabulary = min(model.vocab_size, context.target.vocab_size)
+        self._group = context.cache.group_of[model.kv_caches[0]]
+        self._block_size = context.cache.block_size
+        self._max_rows = context.shapes.limits.max_rows
+        self._filled: dict[int, bytes] = {}  # The prefix key of each block that this model has filled.
 
-    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
-        trees = [DraftTree() for _ in wants]
-        live, spare_rows = [], max(_LEAST_CATCH_UP_ROWS, self._max_rows // 4)
-        for want, tree in zip(wants, trees, strict=True):
-            sequence = want.sequence
+    def propose(self, budgets: list[DraftBudget]) -> list[DraftTree]:
+        trees = [DraftTree() for _ in budgets]
+        chains = []
+        spare_rows = max(_LEAST_CATCH_UP_ROWS, self._max_rows // 4)
+        for budget, tree in zip(budgets, trees, strict=True):
+            sequence = budget.sequence
             # Padding may give either model tokens that the other lacks.
             if max(sequence.tokens[sequence.drafted :]) >= self._vocabulary:
                 continue
@@ -47,99 +62,112 @@ class DraftModel(Drafter):
             self._catch_up(sequence, rows)
             spare_rows -= rows
             if rows == missing_rows:
-                live.append((want, tree, sequence.with_tokens(list(sequence.tokens))))
-        while live:
-            chunks = [
-                Chunk(own, want.sequence.drafted, len(own.tokens) - want.sequence.drafted, 1) for want, _, own in live
-            ]
-            random = any(want.sampler.wants_random_guesses for want, _, _ in live)
-            temperatures = [want.sampler.rule.temperature for want, _, _ in live]
-            results = self._run(chunks, SamplingMode.TOP_K if random else SamplingMode.ARGMAX, temperatures)
-            for want, _, own in live:
-                want.sequence.drafted = len(own.tokens)
-            live = [entry for row, entry in enumerate(live) if self._guess(*entry, results, row)]
+                chains.append(_Chain(budget, tree, sequence.with_tokens(list(sequence.tokens))))
+        while chains:
+            results = self._run_level(chains)
+            chains = [chain for row, chain in enumerate(chains) if self._append_token(chain, results, row)]
         return trees
 
     def observe(
-        self,
-        chunks: list[Chunk],
-        slots: list[BatchEntry],
-        paths: Mapping[TokenSequence, list[int]],
-        results: StepResults,
+        self, chunks: list[Chunk], entries: list[BatchEntry], accepted: AcceptedNodes, results: StepResults
     ) -> None:
-        size = self._block_size
         for sequence, start, rows, _, _ in chunks:
             sequence.drafted = min(sequence.drafted, start + rows)
-            self._note_filled(sequence, range(start // size, sequence.drafted // size))
+            self._note_filled(sequence, start)
 
-    def _guess(self, want: DraftBudget, tree: DraftTree, own: TokenSequence, results: StepResults, row: int) -> bool:
-        """Add a guess to the chain. True if it wants another."""
+    def _run_level(self, chains: Sequence[_Chain]) -> StepResults:
+        """Run each chain's newest tokens."""
+        chunks = []
+        for budget, _, extended in chains:
+            drafted = budget.sequence.drafted
+            chunks.append(Chunk(extended, drafted, len(extended.tokens) - drafted, 1))
+        samplers = [chain.budget.sampler for chain in chains]
+        is_random = any(sampler.wants_random_drafts for sampler in samplers)
+        mode = SamplingMode.TOP_K if is_random else SamplingMode.ARGMAX
+        results = self._run(chunks, mode, [sampler.rule.temperature for sampler in samplers])
+        for chain in chains:
+            chain.budget.sequence.drafted = len(chain.extended.tokens)
+        return results
+
+    def _append_token(self, chain: _Chain, results: StepResults, row: int) -> bool:
+        """Add a token to a chain. Returns whether the chain should grow further."""
+        budget, tree, extended = chain
         try:
-            token, proposal = results.best(row), None
+            token = results.best(row)
         except NotFiniteError:
             return False
-        if want.sampler.wants_random_guesses:
-            ids, probabilities = results.candidates(row)
-            known = ids < self._vocabulary
-            if not known[0]:
-                return False
-            shares = [share for share, is_known in zip(probabilities, known, strict=True) if is_known]
-            token, proposal = want.sampler.guess(ids[known], shares, len(own.tokens))
         if token >= self._vocabulary:
             return False
+        if budget.sampler.wants_random_drafts:
+            ids, probabilities = results.candidates(row)
+            known = ids < self._vocabulary
+            shares = [share for share, is_known in zip(probabilities, known, strict=True) if is_known]
+            token, proposal = budget.sampler.draw_draft(ids[known], shares, len(extended.tokens))
+            if proposal:
+                tree.proposals.append(proposal)
         tree.add(len(tree) - 1, token)
-        tree.proposals += [proposal] if proposal else []
-        own.tokens.append(token)
-        return len(tree) < want.depth
+        extended.tokens.append(token)
+        return len(tree) < budget.depth
 
     def _missing_rows(self, sequence: TokenSequence) -> int:
-        """Skip the pages that are filled already, and count the tokens that must run before drafting can start.
+        """Skip the blocks that are filled already, and count the tokens that must run before drafting can start.
 
-        The first step of drafting takes the last token, and the one before if that is all that is left in its page.
+        The first step of drafting takes the last token, and the one before if that is all that is left in its block.
         """
         size, last = self._block_size, len(sequence.tokens) - 1
-        while (page := sequence.drafted // size) < last // size:
-            if self._filled.get(sequence.pages[page]) != sequence.key(page, size):
+        for index in range(sequence.drafted // size, last // size):
+            if self._filled.get(self._block(sequence, index)) != sequence.key(index, size):
                 break
-            sequence.drafted = (page + 1) * size
+            sequence.drafted = (index + 1) * size
         if sequence.drafted == last - 1 and last % size > 0:
             return 0
         return max(0, last - sequence.drafted)
 
     def _catch_up(self, sequence: TokenSequence, count: int) -> None:
-        """Run its next `count` tokens. Others may share the earlier pages, so these steps are its own."""
-        size, first = self._block_size, sequence.drafted
+        """Run a sequence's next `count` tokens. Others may share its earlier blocks, so these steps are its alone."""
+        first = sequence.drafted
         while sequence.drafted < first + count:
             rows = min(first + count - sequence.drafted, self._max_rows)
             self._run([Chunk(sequence, sequence.drafted, rows, 0)], SamplingMode.LOGITS, [])
             sequence.drafted += rows
-        self._note_filled(sequence, range(first // size, sequence.drafted // size))
+        self._note_filled(sequence, first)
 
-    def _run(self, chunks: list[Chunk], path: SamplingMode, temperatures: list[float]) -> StepResults:
+    def _run(self, chunks: list[Chunk], mode: SamplingMode, temperatures: list[float]) -> StepResults:
         for sequence, start, rows, _, _ in chunks:
-            for page in sequence.pages[start // self._block_size : (start + rows - 1) // self._block_size + 1]:
-                self._filled.pop(page, None)
-        return self._runner.run(chunks, path, temperatures)
+            for index in range(start // self._block_size, ceil_div(start + rows, self._block_size)):
+                self._filled.pop(self._block(sequence, index), None)
+        return self._runner.run(chunks, mode, temperatures)
 
-    def _note_filled(self, sequence: TokenSequence, pages: range) -> None:
-        self._filled.update((sequence.pages[page], sequence.key(page, self._block_size)) for page in pages)
+    def _note_filled(self, sequence: TokenSequence, start: int) -> None:
+        """Record the blocks that were completed from position `start` on."""
+        size = self._block_size
+        for index in range(start // size, sequence.drafted // size):
+            self._filled[self._block(sequence, index)] = sequence.key(index, size)
+
+    def _block(self, sequence: TokenSequence, index: int) -> int:
+        return sequence.tables[self._group].block(index)
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    files = read_model(find_model(config.model))
-    own, ours, theirs = files.config, Tokenizer(files.folder).vocabulary(), target.tokenizer.vocabulary()
-    same = all(theirs.get(id, token) == token for id, token in ours.items())
-    if not (same if ours and theirs else own.vocab_size == target.config.vocab_size):
+    files = read_model(find_model(config.model, check_config=read_description))
+    model = files.description
+    if not _has_same_tokens(files, target):
         raise InvalidInputError(
             f"the draft model {config.model} has other tokens than the model: use one of its family"
         )
-    if own.recurrent:
-        raise UnsupportedError(f"the draft model {config.model} has recurrent layers, which cannot take back a guess")
+    if model.states:
+        raise UnsupportedError(f"the draft model {config.model} has recurrent layers, which cannot be wound back")
+    return DrafterPlan(
+        build=lambda context: DraftModel(context, files),
+        weight_bytes=sum(tensor.nbytes for tensor in set(files.tensors.values())),
+        graphs=[model.graph],
+        decoder=model,
+        decoder_weights=files.weights(),
+    )
 
-    def build(workshop: DrafterContext) -> Drafter:
-        weights = load_weights(workshop.device, files.arranged(), workshop.quantization)
-        rotary = load_rotary(workshop.device, own, workshop.cache.capacity)
-        return DraftModel(workshop, decoder_class(own)(own, weights, rotary, vocab_map=files.vocab_map))
 
-    weight_bytes = sum(tensor.nbytes for tensor in set(files.tensors.values()))
-    return DrafterPlan(build=build, kv=own, kv_tensors=files.arranged(), weight_bytes=weight_bytes)
+def _has_same_tokens(files: ModelFiles, target: Target) -> bool:
+    ours, theirs = Tokenizer(files.folder).vocabulary(), target.tokenizer.vocabulary()
+    if not (ours and theirs):
+        return files.description.vocab_size == target.description.vocab_size
+    return all(theirs.get(token_id, token) == token for token_id, token in ours.items())

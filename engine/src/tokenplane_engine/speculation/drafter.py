@@ -1,69 +1,71 @@
 """What every drafter is given, and what it must do."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
-from tokenplane import Device, TraceConfig
+from tokenplane import Array, Device, TraceConfig
+from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.sampler import Sampler
-from tokenplane_engine.models.config import ModelConfig
-from tokenplane_engine.models.decoder import Decoder
-from tokenplane_engine.models.ops import Labels
-from tokenplane_engine.running.kv_cache import KVCache
+from tokenplane_engine.graph.compiler import Compiler, Labels
+from tokenplane_engine.graph.recording import Graph
+from tokenplane_engine.models.description import DecoderDescription, ModelDescription
 from tokenplane_engine.running.results import StepResults
-from tokenplane_engine.running.runner import Model, Runner
+from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.scheduling.tree import DraftTree
+from tokenplane_engine.speculation.interface import AcceptedNodes
 from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.weights.split_matrix import Matrix
 
 
 class DraftBudget(NamedTuple):
-    """The draft that one sequence may have. If `nodes` is `depth`, it must be a chain."""
+    """The largest draft that one sequence may have. If `nodes` equals `depth`, the draft must be a chain."""
 
     sequence: TokenSequence
     sampler: Sampler
     depth: int
     nodes: int
 
+    @property
+    def allows_tree(self) -> bool:
+        return self.nodes > self.depth
+
 
 class Drafter:
-    """Whatever it guesses, the output is the same. So a drafter that cannot guess gives an empty tree."""
+    """Proposes draft tokens. They never change the output, so a drafter with nothing to say gives an empty tree."""
 
     branches = False
-    """Its drafts are trees."""
+    """Whether its drafts are trees."""
     max_depth: int | None = None
     cost = 0.0
-    """Of one level of guesses, in passes of the target."""
+    """The time that one level of a draft takes, in steps of the target."""
 
-    def room(self, want: DraftBudget) -> int:
-        """The slots that it needs in the pages, from that of the sequence's last token on."""
-        return want.nodes + 1
+    def room(self, budget: DraftBudget) -> int:
+        """Return how many positions it needs in the cache, from that of the sequence's last token on."""
+        return budget.nodes + 1
 
-    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
+    def propose(self, budgets: list[DraftBudget]) -> list[DraftTree]:
+        """Return one draft for each budget."""
         raise NotImplementedError
 
     def observe(
-        self,
-        chunks: list[Chunk],
-        slots: list[BatchEntry],
-        paths: Mapping[TokenSequence, list[int]],
-        results: StepResults,
+        self, chunks: list[Chunk], entries: list[BatchEntry], accepted: AcceptedNodes, results: StepResults
     ) -> None:
-        """Called after each pass of the target, with the accepted `paths`. The new tokens are in the sequences."""
+        """Take note of a step of the target. The new tokens are already in the sequences."""
 
 
 class Target(NamedTuple):
     """The model that is drafted for, before it is loaded."""
 
     tokenizer: Tokenizer
-    config: ModelConfig
+    description: ModelDescription
 
 
 @attrs.frozen(kw_only=True)
@@ -71,22 +73,26 @@ class DrafterContext:
     """What a drafter is built from, once the target is loaded."""
 
     device: Device
-    target: Decoder
-    cache: KVCache
+    target: ModelDescription
+    target_weights: Mapping[str, Matrix]
+    cache: Cache
     shapes: Shapes
     quantization: str | None
     traced: bool
     labels: Labels
 
     def share_of_target(self, *weights: Matrix) -> float:
-        """The size of `weights` over that of the target, which is about what running them costs."""
-        own, target = (sum(math.prod(w.shape) for w in set(some)) for some in (weights, self.target.weights.values()))
-        return own / target
+        """Return the size of `weights` over that of the target, which is about what running them costs."""
+        own = sum(math.prod(weight.shape) for weight in set(weights))
+        return own / sum(math.prod(weight.shape) for weight in set(self.target_weights.values()))
 
-    def runner(self, model: Model) -> Runner:
-        """For a drafter with a KV cache. Its catching up is as frequent as its decoding, so that is traced too."""
+    def runner(
+        self, decoder: DecoderDescription, weights: Mapping[str, Matrix], vocab_map: Array | None = None
+    ) -> Runner:
+        """Make the runner of a drafter that has a cache. It prefills as often as it decodes, so both are traced."""
+        compiler = Compiler(decoder.graph, weights, labels=self.labels)
         trace = TraceConfig(mode="all" if self.traced else "none")
-        return Runner(self.device, model, self.cache, self.cache.draft_layers, self.shapes, trace, self.labels)
+        return Runner(self.device, decoder, compiler, self.cache, self.shapes, trace, vocab_map)
 
 
 @attrs.frozen(kw_only=True)
@@ -95,23 +101,26 @@ class DrafterPlan:
 
     build: Callable[[DrafterContext], Drafter]
     weight_bytes: int = 0
-    kv: ModelConfig | None = None
-    """The shape of its own KV cache."""
-    kv_tensors: Mapping[str, Weight] = attrs.Factory(dict)
-    """The weights that fill that cache, named as a decoder's are."""
-    taps: tuple[int, ...] = ()
-    """The hidden states of the target that it reads, as `Decoder` takes them."""
+    graphs: Sequence[Graph] = ()
+    """All that it runs on the device. The engine leaves memory for their activations."""
+    decoder: DecoderDescription | None = None
+    """The part of it that has a KV cache."""
+    decoder_weights: Mapping[str, Weight] = attrs.Factory(dict)
+    taps: tuple[str, ...] = ()
+    """The marks of the target's hidden states that it reads."""
     lookahead: int = 0
-    """How many later tokens its KV at a position depends on."""
+    """How many later tokens its keys and values at a position depend on."""
 
 
 def steps_of(chunks: list[Chunk], limits: StepLimits) -> Iterator[slice]:
-    """Cuts chunks that each fit a step into runs that do."""
+    """Cut a list of chunks, each of which fits a step, into runs that fit one together."""
     first = rows = outputs = 0
     for index, chunk in enumerate(chunks):
-        rows, outputs = rows + chunk.rows, outputs + chunk.outputs
-        if rows > limits.max_rows or outputs > limits.max_outputs:
+        if rows + chunk.rows > limits.max_rows or outputs + chunk.outputs > limits.max_outputs:
             yield slice(first, index)
-            first, rows, outputs = index, chunk.rows, chunk.outputs
+            first = index
+            rows = outputs = 0
+        rows += chunk.rows
+        outputs += chunk.outputs
     if chunks:
         yield slice(first, len(chunks))

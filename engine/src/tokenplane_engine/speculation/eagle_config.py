@@ -1,12 +1,16 @@
 """Reads an EAGLE-3 drafter's `config.json`, in the layouts of EAGLE, SpecForge, ModelOpt and speculators."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import attrs
+import msgspec
 
 from tokenplane import UnsupportedError, checks
-from tokenplane_engine.models import keys
-from tokenplane_engine.models.config import ModelConfig, parse_config
+from tokenplane_engine.models.config import SLIDING_ATTENTION, TransformerConfig
+from tokenplane_engine.models.description import ModelDescription
+from tokenplane_engine.models.registry import find_family, refuse_unsupported
+from tokenplane_engine.models.validation import Count, Flag, Section, Size, validate
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Keys that describe other architectures, each with its value in ours.
@@ -16,91 +20,109 @@ _FIXED: dict[str, Any] = {
 }  # fmt: skip
 
 
+class _Layout(msgspec.Struct):
+    transformer_layer_config: Section = None
+    eagle_config: Section = None
+    eagle_aux_hidden_state_layer_ids: list[Count] | None = None
+
+
+class EagleOptions(msgspec.Struct, frozen=True):
+    vocab_size: Size | None = None
+    hidden_size: Size | None = None
+    target_hidden_size: Count | None = None
+    draft_vocab_size: Size | None = None
+    logit_scale: Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)] | None = None
+    norm_before_fc: Flag = False
+    """Whether the features pass through one norm once they are joined."""
+    fc_norm: Flag = False
+    """Whether each feature passes through a norm of its own."""
+    norm_before_residual: Flag = False
+    """Whether the layer's residual is its feature after the norm, and not before."""
+    norm_output: Flag = False
+    """Whether the next level's feature is the layer's output after the final norm, and not before."""
+
+
+class EagleLayerConfig(TransformerConfig, frozen=True):
+    """The drafter's decoder layer. It is of one design, whatever `model_type` it names."""
+
+    model_type: Any = None
+    attention_bias: Flag = False
+    mlp_bias: Flag = False
+    use_sliding_window: Flag = False
+    sliding_window: Count | None = None
+
+    @property
+    def layer_window(self) -> int | None:
+        if self.layer_types:
+            slides = self.layer_types[0] in SLIDING_ATTENTION
+        else:
+            slides = bool(self.use_sliding_window) or _slides_unasked(self.model_type)
+        checks.require(not slides or self.sliding_window != 0, "sliding_window must be a positive integer, not 0")
+        return self.sliding_window if slides else None
+
+
 @attrs.frozen(kw_only=True)
 class EagleConfig:
-    layer: ModelConfig
-    """The drafter's decoder layer."""
+    layer: EagleLayerConfig
+    options: EagleOptions
+    qk_norm: bool
     vocab_size: int
     """Of the drafter's LM head."""
     taps: tuple[int, ...]
     """The target's layers whose inputs are the features. The number of layers stands for the last one's output."""
-    norm_before_fc: bool
-    """The features pass through one norm once they are joined."""
-    fc_norm: bool
-    """Each feature passes through a norm of its own."""
-    norm_before_residual: bool
-    """The layer's residual is its feature after the norm, not before."""
-    norm_output: bool
-    """The next level's feature is the layer's output after the final norm, not before."""
-    logit_scale: float
 
 
-def parse_eagle_config(raw: keys.Raw, target: ModelConfig, *, qk_norm: bool) -> EagleConfig:
-    """Check `raw` against the `target`. Only the tensors say whether a layer norms its queries and keys."""
-    layer = keys.section(raw, "transformer_layer_config") or raw
-    options = layer | raw | keys.section(raw, "eagle_config")
+def parse_eagle_config(raw: Mapping[str, Any], target: ModelDescription, *, qk_norm: bool) -> EagleConfig:
+    """Check `raw` against the `target`. Only the tensors say whether the layer norms its queries and keys."""
+    layout = validate(raw, _Layout)
+    layer_keys = layout.transformer_layer_config or raw
+    option_keys = {**layer_keys, **raw, **(layout.eagle_config or {})}
     for key, value in _FIXED.items():
-        if options.get(key) not in (None, value):
-            raise UnsupportedError(f"{key} {options[key]!r:.40} is not supported: use a plain EAGLE-3 drafter")
+        if option_keys.get(key) not in (None, value):
+            raise UnsupportedError(f"{key} {option_keys[key]!r:.40} is not supported: use a plain EAGLE-3 drafter")
+    options = validate(option_keys, EagleOptions)
     _check_target(options, target)
-    logit_scale = 1.0 if options.get("logit_scale") is None else options["logit_scale"]
-    checks.require(
-        checks.is_number(logit_scale) and 1e-6 <= logit_scale <= 1e6,
-        f"logit_scale must be a number from 1e-6 to 1e6, not {logit_scale!r:.40}",
-    )
-    config = EagleConfig(
-        layer=_parse_layer(layer, target, qk_norm),
-        vocab_size=keys.size(options, "draft_vocab_size", target.vocab_size),
-        taps=_taps(raw, target.layers),
-        norm_before_fc=keys.flag(options, "norm_before_fc"),
-        fc_norm=keys.flag(options, "fc_norm"),
-        norm_before_residual=keys.flag(options, "norm_before_residual"),
-        norm_output=keys.flag(options, "norm_output"),
-        logit_scale=logit_scale,
-    )
-    if config.norm_before_fc and config.fc_norm:
+    if options.norm_before_fc and options.fc_norm:
         raise UnsupportedError("norm_before_fc and fc_norm cannot both be set")
-    return config
 
-
-def _check_target(options: keys.Raw, target: ModelConfig) -> None:
-    width_key = "target_hidden_size" if options.get("target_hidden_size") else "hidden_size"
-    for key, value in (("vocab_size", target.vocab_size), (width_key, target.hidden_size)):
-        stated = keys.size(options, key, value)
-        checks.require(stated == value, f"it is for a model whose {key} is {stated}, but this model's is {value}")
-
-
-def _parse_layer(raw: keys.Raw, target: ModelConfig, qk_norm: bool) -> ModelConfig:
-    """Whatever family it names, the layer is Llama's, perhaps with Qwen3's head norms and a sliding window."""
-    as_llama = {
-        "architectures": None, "model_type": "llama", "num_hidden_layers": 1, "sliding_window": None,
-        "layer_types": None,
-    }  # fmt: skip
+    refuse_unsupported(layer_keys)
     defaults = {"vocab_size": target.vocab_size, "head_dim": 128 if qk_norm else None}
-    layer = parse_config(defaults | raw | as_llama)
-    if raw.get("layer_types"):
-        checks.require(isinstance(raw["layer_types"], list), "layer_types must be a list")
-        slides = raw["layer_types"][0] == "sliding_attention"
-    else:
-        slides = keys.flag(raw, "use_sliding_window") or raw.get("model_type") == "mistral"
-    window = keys.size(raw, "sliding_window") if slides and raw.get("sliding_window") is not None else None
-    return attrs.evolve(layer, qk_norm=qk_norm, windows=(window,))
+    return EagleConfig(
+        layer=validate({**defaults, **layer_keys, "num_hidden_layers": 1}, EagleLayerConfig),
+        options=options,
+        qk_norm=qk_norm,
+        vocab_size=options.draft_vocab_size or target.vocab_size,
+        taps=_taps(layout, target.layers),
+    )
 
 
-def _taps(raw: keys.Raw, layers: int) -> tuple[int, ...]:
+def _check_target(options: EagleOptions, target: ModelDescription) -> None:
+    width_key = "target_hidden_size" if options.target_hidden_size else "hidden_size"
+    for key, actual in (("vocab_size", target.vocab_size), (width_key, target.hidden_size)):
+        stated = getattr(options, key) or actual
+        checks.require(stated == actual, f"it is for a model whose {key} is {stated}, but this model's is {actual}")
+
+
+def _slides_unasked(model_type: object) -> bool:
+    """Whether a family has sliding windows by default, with no key that switches them on."""
+    family = find_family(model_type)
+    defaults = msgspec.structs.asdict(family.config_class()) if family else {}
+    return defaults.get("sliding_window") is not None and "use_sliding_window" not in defaults
+
+
+def _taps(layout: _Layout, layers: int) -> tuple[int, ...]:
     # At the top, as vLLM and speculators have it, an id names a layer's input.
     # Inside eagle_config, as SGLang, SpecForge and ModelOpt have it, an id names a layer's output.
-    ids, offset = raw.get(_LAYER_IDS), 0
+    ids, offset = layout.eagle_aux_hidden_state_layer_ids, 0
     if not ids:
-        ids, offset = keys.section(raw, "eagle_config").get(_LAYER_IDS), 1
+        ids, offset = validate(layout.eagle_config or {}, _Layout).eagle_aux_hidden_state_layer_ids, 1
     if not ids:
         checks.require(
             layers >= 7, f"without {_LAYER_IDS} it reads three of the model's layers, and needs 7 or more, not {layers}"
         )
         return 2, layers // 2, layers - 3
-    ids = keys.whole(ids)
     checks.require(
-        isinstance(ids, list) and all(checks.is_integer(id) and 0 <= id <= layers - offset for id in ids),
+        max(ids) <= layers - offset,
         f"{_LAYER_IDS} must list layers of the model, from 0 to {layers - offset}, not {ids!r:.60}",
     )
-    return tuple(id + offset for id in ids)
+    return tuple(layer + offset for layer in ids)

@@ -1,36 +1,41 @@
 """A trained drafter's folder, read strictly: every tensor that is needed must be there, and no other."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from tokenplane import Array, Buffer, InvalidInputError, checks
+from tokenplane import Array, InvalidInputError, TokenplaneError
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_tensors
 from tokenplane_engine.checkpoints.source import find_files
-from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, Weight
 from tokenplane_engine.files import read_json
-from tokenplane_engine.models import keys
-from tokenplane_engine.models.ops import Projection
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.recording import Graph
+from tokenplane_engine.layers.embedding import Embedding
+from tokenplane_engine.layers.module import Module
+from tokenplane_engine.models.description import DecoderDescription
+from tokenplane_engine.models.validation import Keys, validate
 from tokenplane_engine.speculation.drafter import DrafterContext
 from tokenplane_engine.weights.split_matrix import Matrix
-from tokenplane_engine.weights.upload import upload_constant, upload_matrix, wide_matrices
+from tokenplane_engine.weights.upload import load_weights
+
+AnyModule = TypeVar("AnyModule", bound=Module)
 
 
 class DrafterFiles:
-    """A plan names its tensors with `expect`, and calls `close`. Once the target is loaded, it uploads them."""
+    """A drafter's plan claims its modules' tensors, and calls `close`. Once the target is loaded, it uploads them."""
 
     def __init__(self, source: Any, kind: str, prefixes: Mapping[str, str] | None = None) -> None:
         """`prefixes` maps the start of a tensor's name in other layouts to its start in the one that is expected."""
         self.folder = find_files(source, f"{kind} drafter", ("config.json", "*.safetensors"))
         self.config = read_json(self.folder / "config.json")
+        self.tensors: dict[str, StoredTensor] = {}
+        """The weights that have been claimed."""
         self._kind = kind
         self._unclaimed = {
             _renamed(name, prefixes or {}): tensor
             for path in sorted(self.folder.glob("*.safetensors"))
             for name, tensor in read_tensors(path).items()
         }
-        self.tensors: dict[str, StoredTensor] = {}
-        """The weights that have been expected."""
-        self._unquantized: list[str] | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._unclaimed or name in self.tensors
@@ -38,35 +43,33 @@ class DrafterFiles:
     def error(self, reason: str) -> InvalidInputError:
         return InvalidInputError(f"the {self._kind} drafter {self.folder} {reason}")
 
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = default if self.config.get(key) is None else keys.whole(self.config[key])
-        if not (checks.is_integer(value) and least <= value < 2**31):
-            raise self.error(f"needs {key} in config.json to be an integer of {least} or more, not {value!r:.40}")
-        return value
+    def read_config(self, keys: type[Keys]) -> Keys:
+        try:
+            return validate(self.config, keys)
+        except TokenplaneError as error:
+            raise type(error)(f"{self.folder / 'config.json'}: {error}") from None
 
-    def match(self, key: str, value: int) -> None:
-        """Where the configuration states a size of the target, it must be this one."""
-        if self.size(key, value) != value:
-            raise self.error(f"is for a model whose {key} is {self.config[key]}, but this model's is {value}")
+    def check_target(self, key: str, stated: int | None, actual: int) -> None:
+        """Refuse a drafter whose configuration states a size that the target does not have."""
+        if stated not in (None, actual):
+            raise self.error(f"is for a model whose {key} is {stated}, but this model's is {actual}")
 
-    def expect(self, name: str, *shape: int | None) -> tuple[int, ...]:
-        """None stands for any size. Returns the shape."""
+    def shape_of(self, name: str) -> tuple[int, ...]:
         if name not in self._unclaimed:
             raise self.error(f"has no tensor {name}")
-        found = self.tensors[name] = self._unclaimed.pop(name)
-        if len(found.shape) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found.shape, strict=True)):
-            raise self.error(f"is for another model: {name} has shape {list(found.shape)}, not {list(shape)}")
-        return found.shape
+        return self._unclaimed[name].shape
 
-    def expect_linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> None:
-        self.expect(f"{name}.weight", outputs, inputs)
-        if bias:
-            self.expect(f"{name}.bias", outputs)
+    def claim(self, module: AnyModule, name: str = "") -> AnyModule:
+        """Name a module's parameters, and check that the folder has a tensor of the right shape for each."""
+        for tensor, shape in module.name_parameters(f"{name}." if name else "").items():
+            self.tensors[tensor] = self._take(tensor, shape)
+        return module
 
     def token_ids(self, name: str, count: int, vocabulary: int, *, offsets: bool = False) -> Array:
-        """The target's id of each of the drafter's `count` tokens."""
-        self.expect(name, count)
-        ids = self.tensors.pop(name).read_integers() + (range(count) if offsets else 0)
+        """Read the target's id of each of the drafter's `count` tokens. With `offsets`, each is added to its index."""
+        ids = self._take(name, (count,)).read_integers()
+        if offsets:
+            ids += range(count)
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise self.error(f"is for another model: {name} leads outside the vocabulary of {vocabulary}")
         return ids
@@ -80,24 +83,28 @@ class DrafterFiles:
             raise self.error(f"has a tensor {next(iter(self._unclaimed))} that its layout does not have")
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def weights(self) -> dict[str, Weight]:
-        return {name: Weight(shape=one.shape, dtype=one.dtype, load=one.load) for name, one in self.tensors.items()}
+    def weights(self, *graphs: Graph) -> dict[str, Weight]:
+        """Return what the graphs read, but for the target's embedding."""
+        stored = {name: Weight(shape=one.shape, dtype=one.dtype, load=one.load) for name, one in self.tensors.items()}
+        parameters = [parameter for graph in graphs for parameter in graph.operands(Parameter)]
+        return {parameter.name: parameter.find(stored) for parameter in parameters if parameter.name != EMBEDDING}
 
-    def constant(self, workshop: DrafterContext, name: str) -> Buffer:
-        """Upload a bias, or a norm's scale."""
-        return upload_constant(workshop.device, name, Weight.of(self.tensors[name].load()))
+    def upload(self, context: DrafterContext, *graphs: Graph) -> dict[str, Matrix]:
+        """Put what the graphs read on the device."""
+        own = load_weights(context.device, self.weights(*graphs), context.quantization)
+        return own | {EMBEDDING: context.target_weights[EMBEDDING]}
 
-    def matrix(self, workshop: DrafterContext, name: str, columns: slice = slice(None)) -> Matrix:
-        """Upload a matrix, or some of its columns."""
-        if self._unquantized is None:
-            self._unquantized = wide_matrices(workshop.device, self.weights(), workshop.quantization)
-        quantization = None if name in self._unquantized else workshop.quantization
-        return upload_matrix(workshop.device, name, Weight.of(self.tensors[name].load()[..., columns]), quantization)
+    def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (found := self.shape_of(name)) != shape:
+            raise self.error(f"is for another model: {name} has shape {list(found)}, not {list(shape)}")
+        return self._unclaimed.pop(name)
 
-    def projection(self, workshop: DrafterContext, name: str, result: str, columns: slice = slice(None)) -> Projection:
-        """A linear layer, or some of its columns. Those from the first on take the bias."""
-        bias = self.constant(workshop, f"{name}.bias") if f"{name}.bias" in self and not columns.start else None
-        return Projection(result, self.matrix(workshop, f"{name}.weight", columns), bias)
+
+def target_embedding(target: DecoderDescription) -> Embedding:
+    """Return a layer that reads the target's own embedding."""
+    embedding = Embedding(target.vocab_size, target.hidden_size)
+    embedding.weight.name = EMBEDDING
+    return embedding
 
 
 def _renamed(name: str, prefixes: Mapping[str, str]) -> str:

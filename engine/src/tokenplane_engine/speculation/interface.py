@@ -1,4 +1,4 @@
-"""What the engine asks of speculation, with the answers of an engine that has none."""
+"""What the engine asks of speculative decoding, with the answers of an engine that has it off."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,22 +7,23 @@ from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 
+AcceptedNodes = Mapping[TokenSequence, list[int]]
+"""For each sequence, the nodes of its draft that were accepted, from the root down."""
+
 
 class Speculation:
-    drafted = accepted = 0
+    is_on = False
+    drafted = 0
+    accepted = 0
     decoder_tokens = 1
     """The most rows of one sequence that its strategy takes at a time."""
 
-    def extend(self, chunks: list[Chunk], strategies: Iterable[Strategy]) -> list[Chunk]:
-        """The step, with guesses after its sequences."""
+    def add_drafts(self, chunks: list[Chunk], strategies: Iterable[Strategy]) -> list[Chunk]:
+        """Append draft tokens to each decode chunk."""
         return chunks
 
-    def settle(
-        self,
-        chunks: list[Chunk],
-        slots: list[BatchEntry],
-        paths: Mapping[TokenSequence, list[int]],
-        results: StepResults,
+    def keep_accepted(
+        self, chunks: list[Chunk], entries: list[BatchEntry], accepted: AcceptedNodes, results: StepResults
     ) -> list[Chunk]:
-        """Close up each accepted path in the cache, and return the chunks with just the rows that are kept."""
+        """Make the accepted tokens consecutive in the cache, and return the chunks with only the rows that are kept."""
         return chunks

@@ -1,116 +1,149 @@
-"""Medusa: head h reads the final hidden state, and guesses the token h + 2 ahead."""
+"""Medusa: head h reads the final hidden state, and predicts the token that is h + 2 positions ahead."""
 
-import functools
 import heapq
 import itertools
 import math
+from typing import Annotated, Any, NamedTuple
 
-from tokenplane import Array, Buffer, UnsupportedError, checks
-from tokenplane_engine.models.decoder import FINAL_TAP
-from tokenplane_engine.models.ops import Projection, RowOps
+import msgspec
+
+from tokenplane import Array, UnsupportedError
+from tokenplane_engine.graph.recording import FINAL_HIDDEN, Graph, Recorder
+from tokenplane_engine.layers.linear import Linear
+from tokenplane_engine.layers.mlp import ResidualBlock
+from tokenplane_engine.layers.module import Module, ModuleList
+from tokenplane_engine.models.validation import Count, Size
 from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import MAX_DEPTH, SpeculativeConfig
 from tokenplane_engine.speculation.drafter import DraftBudget, DrafterContext, DrafterPlan, Target
 from tokenplane_engine.speculation.files import DrafterFiles
 from tokenplane_engine.speculation.heads import HiddenStateDrafter
-from tokenplane_engine.speculation.network import Network, residual_head
+from tokenplane_engine.speculation.row_runner import RowRunner
 
 _RANKS = 10  # Of each head, in the default tree.
 
 Ranks = tuple[int, ...]
-Head = tuple[list[str], str]
-"""The names of its blocks, and of its vocabulary projection."""
+"""A path in a tree: for each head in turn, the rank of its token."""
+
+
+class MedusaConfig(msgspec.Struct):
+    hidden_size: Size | None = None
+    original_lm_head: Any = False
+    logit_scale: Annotated[float, msgspec.Meta(gt=0)] = 1  # Any such value leaves the ranks as they are.
+    medusa_num_heads: Size | None = None
+    medusa_num_layers: Count | None = None
+    # vLLM's names for those two.
+    num_heads: Size | None = None
+    num_hidden_layers: Count | None = None
+
+
+class _HeadNames(NamedTuple):
+    blocks: list[str]
+    projection: str
 
 
 class Medusa(HiddenStateDrafter):
     def __init__(
-        self,
-        workshop: DrafterContext,
-        files: DrafterFiles,
-        heads: list[Head],
-        tree: list[Ranks],
-        token_map: Array | None,
+        self, context: DrafterContext, files: DrafterFiles, graph: Graph, tree: list[Ranks], token_map: Array | None
     ) -> None:
         super().__init__()
-        self.max_depth = max(map(len, tree))
+        weights = files.upload(context, graph)
+        self.max_depth = len(graph.outputs)
+        self.cost = context.share_of_target(weights[graph.nodes[-1].operands["weight"].name])
         self._tree = sorted(tree, key=_prior, reverse=True)
         self._token_map = token_map
-        self._heads: list[tuple[list[Projection], Projection]] = [
-            ([files.projection(workshop, block, "block") for block in blocks], files.projection(workshop, last, last))
-            for blocks, last in heads[: self.max_depth]
-        ]
-        self.cost = workshop.share_of_target(self._heads[0][1].weight)
-        self._network = Network(workshop, self._emit, 1 + max(map(max, tree)))
+        self._runner = RowRunner(context, graph, weights, top_k=1 + max(map(max, tree)))
 
-    def grow(self, wants: list[DraftBudget], hidden: Array) -> list[DraftTree]:
-        trees, answers = [], self._network.run(hidden=hidden).likeliest
-        for row, want in enumerate(wants):
-            ids = [head[row] for head, _ in answers]
-            if min(head[0] for head in ids) < 0:
-                trees.append(DraftTree())
-                continue
-            ranked = [(head if self._token_map is None else self._token_map[head]).tolist() for head in ids]
-            paths = (
-                [ranked[depth][rank] for depth, rank in enumerate(ranks)]
-                for ranks in self._tree
-                if len(ranks) <= want.depth and max(ranks) < (len(ranked[0]) if want.nodes > want.depth else 1)
-            )
-            trees.append(DraftTree(paths, want.nodes))
-        return trees
+    def grow(self, budgets: list[DraftBudget], hidden: Array) -> list[DraftTree]:
+        heads = self._runner.candidates(hidden=hidden)
+        return [self._tree_of(budget, [head.ids[row] for head in heads]) for row, budget in enumerate(budgets)]
 
-    def _emit(self, ops: RowOps) -> list[Buffer]:
-        hidden = ops.take("hidden", self._heads[0][1].weight.shape[1])
-        return [residual_head(ops, hidden, *head) for head in self._heads]
+    def _tree_of(self, budget: DraftBudget, ranked_ids: list[Array]) -> DraftTree:
+        """`ranked_ids` has each head's likeliest tokens, in order."""
+        if any(ids[0] < 0 for ids in ranked_ids):
+            return DraftTree()
+        if self._token_map is not None:
+            ranked_ids = [self._token_map[ids] for ids in ranked_ids]
+        ranked = [ids.tolist() for ids in ranked_ids]
+        usable_ranks = len(ranked[0]) if budget.allows_tree else 1
+        paths = (
+            [ranked[depth][rank] for depth, rank in enumerate(ranks)]
+            for ranks in self._tree
+            if len(ranks) <= budget.depth and max(ranks) < usable_ranks
+        )
+        return DraftTree(paths, budget.nodes)
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
     files = DrafterFiles(config.model, "medusa", {"medusa_head.": "", "medusa_heads.": ""})
-    width, vocabulary = target.config.hidden_size, target.config.vocab_size
-    files.match("hidden_size", width)
-    if files.config.get("original_lm_head"):
+    own = files.read_config(MedusaConfig)
+    width, vocabulary = target.description.hidden_size, target.description.vocab_size
+    files.check_target("hidden_size", own.hidden_size, width)
+    if own.original_lm_head:
         raise UnsupportedError(f"{files.folder / 'config.json'}: original_lm_head is not supported")
-    logit_scale = files.config.get("logit_scale", 1)
-    if not (checks.is_number(logit_scale) and logit_scale > 0):  # Any other leaves the ranks as they are.
-        raise files.error(f"needs logit_scale in config.json to be above 0, not {logit_scale!r:.40}")
-    heads = _find_heads(files)
-    own_vocabulary = files.expect(f"{heads[0][1]}.weight", None if "token_map" in files else vocabulary, width)[0]
-    for index, (blocks, last) in enumerate(heads):
-        for block in blocks:
-            files.expect_linear(block, width, width, bias=block.endswith(".linear") or f"{block}.bias" in files)
-        if index:
-            files.expect_linear(last, own_vocabulary, width, bias=False)
-    token_map = files.token_ids("token_map", own_vocabulary, vocabulary) if "token_map" in files else None
+
+    names = _find_heads(files, own)
+    own_vocabulary, token_map = vocabulary, None
+    if "token_map" in files:
+        own_vocabulary, *_ = files.shape_of(f"{names[0].projection}.weight") or (vocabulary,)
+        token_map = files.token_ids("token_map", own_vocabulary, vocabulary)
+    heads = [_claim_head(files, head, width, own_vocabulary) for head in names]
+
     tree = [tuple(path) for path in config.tree or _default_tree(len(heads), config.max_verify_tree_size - 1)]
     if (depth := max(map(len, tree))) > len(heads):
         raise files.error(f"has {len(heads)} heads, but the tree has a path of {depth}")
-    build = functools.partial(Medusa, files=files, heads=heads, tree=tree, token_map=token_map)
-    return DrafterPlan(build=build, weight_bytes=files.close(), taps=(FINAL_TAP,))
+    recorder = Recorder()
+    hidden = recorder.input("hidden", width)
+    graph = recorder.finish({f"logits.{index}": head(hidden) for index, head in enumerate(heads[:depth])})
+    return DrafterPlan(
+        build=lambda context: Medusa(context, files, graph, tree, token_map),
+        weight_bytes=files.close(),
+        graphs=[graph],
+        taps=(FINAL_HIDDEN,),
+    )
 
 
-def _find_heads(files: DrafterFiles) -> list[Head]:
-    """Published configurations can understate the heads, so the tensors are trusted over them."""
+def _find_heads(files: DrafterFiles, config: MedusaConfig) -> list[_HeadNames]:
+    """Name each head's tensors. Published configurations can understate the heads, so the tensors count too."""
     if "lm_heads.0.weight" in files:  # vLLM's layout.
-        keys, block, last = ("num_heads", "num_hidden_layers"), "blocks.{}.layers.{}", "lm_heads.{}"
+        block, projection = "blocks.{}.layers.{}", "lm_heads.{}"
+        stated_heads, stated_blocks = config.num_heads, config.num_hidden_layers
     else:
-        keys, block, last = ("medusa_num_heads", "medusa_num_layers"), "{}.{}.linear", "{}.{}"
-    found = next(depth for depth in itertools.count() if f"{block.format(0, depth)}.weight" not in files)
-    depth = max(found, min(files.size(keys[1], found, least=0), MAX_DEPTH))
-    count = next(head for head in itertools.count() if f"{last.format(head, depth)}.weight" not in files)
-    count = max(count, min(files.size(keys[0], 1), MAX_DEPTH))
-    return [([block.format(head, j) for j in range(depth)], last.format(head, depth)) for head in range(count)]
+        block, projection = "{}.{}.linear", "{}.{}"
+        stated_heads, stated_blocks = config.medusa_num_heads, config.medusa_num_layers
+    blocks = next(index for index in itertools.count() if f"{block.format(0, index)}.weight" not in files)
+    blocks = max(blocks, min(stated_blocks or 0, MAX_DEPTH))
+    heads = next(head for head in itertools.count() if f"{projection.format(head, blocks)}.weight" not in files)
+    heads = max(heads, min(stated_heads or 1, MAX_DEPTH))
+    return [
+        _HeadNames([block.format(head, index) for index in range(blocks)], projection.format(head, blocks))
+        for head in range(heads)
+    ]
+
+
+def _claim_head(files: DrafterFiles, names: _HeadNames, width: int, vocabulary: int) -> Module:
+    layers: list[Module] = []
+    for name in names.blocks:
+        block = ResidualBlock(width, bias=name.endswith(".linear") or f"{name}.bias" in files)
+        files.claim(block.linear, name)
+        layers.append(block)
+    return ModuleList([*layers, files.claim(Linear(width, vocabulary), names.projection)])
 
 
 def _prior(ranks: Ranks) -> float:
-    """About how often a path is right: a head's first choice 60% of the time, and later ones far less."""
+    """Estimate how often a path is right: a head's first choice 60% of the time, and later ones far less."""
     return math.prod(0.6 / (1 + rank) ** 2 for rank in ranks)
 
 
 def _default_tree(heads: int, nodes: int) -> list[Ranks]:
-    """The likeliest paths, and the chain of first choices for a backend that takes no trees."""
+    """Return the likeliest paths, and the chain of first choices for a backend that takes no trees."""
+    depth = min(heads, MAX_DEPTH)
     tree: list[Ranks] = []
     frontier: list[tuple[float, Ranks]] = [(-1.0, ())]
     while frontier and len(tree) <= nodes:
-        tree.append(path := heapq.heappop(frontier)[1])
-        for rank in range(_RANKS if len(path) < min(heads, MAX_DEPTH) else 0):
-            heapq.heappush(frontier, (-_prior((*path, rank)), (*path, rank)))
-    return [*tree[1:], (0,) * min(heads, MAX_DEPTH)]
+        _, path = heapq.heappop(frontier)
+        tree.append(path)
+        if len(path) < depth:
+            for rank in range(_RANKS):
+                heapq.heappush(frontier, (-_prior((*path, rank)), (*path, rank)))
+    return [*tree[1:], (0,) * depth]

@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did the last time that it ended this way."""
+"""Prompt lookup: drafts the tokens that followed the last time that the text ended this way."""
 
 import itertools
 import sys
@@ -16,12 +16,14 @@ class Ngram(Drafter):
         # One character a token, since a string's search is far faster than any over a list.
         self._texts: WeakKeyDictionary[TokenSequence, str] = WeakKeyDictionary()
 
-    def propose(self, wants: list[DraftBudget]) -> list[DraftTree]:
-        return [DraftTree([self._continuation(want.sequence, want.depth)]) for want in wants]
+    def propose(self, budgets: list[DraftBudget]) -> list[DraftTree]:
+        return [DraftTree([self._continuation(budget.sequence, budget.depth)]) for budget in budgets]
 
     def _continuation(self, sequence: TokenSequence, count: int) -> list[int]:
-        tokens, text = sequence.tokens, self._texts.get(sequence, "")
-        text = self._texts[sequence] = text + "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
+        tokens = sequence.tokens
+        text = self._texts.get(sequence, "")
+        text += "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
+        self._texts[sequence] = text
         for length in self._lengths:
             if length < len(text) and (at := text.rfind(text[-length:], 0, -1)) >= 0:
                 # A match that is closer than `count` means a loop, which goes round again.

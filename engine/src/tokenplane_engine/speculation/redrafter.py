@@ -1,97 +1,125 @@
 """ReDrafter: a small recurrent network over the final hidden state, searched with beams."""
 
-import functools
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from tokenplane import Array, Buffer
-from tokenplane_engine.checkpoints.tensors import EMBEDDING
-from tokenplane_engine.models.decoder import FINAL_TAP
-from tokenplane_engine.models.ops import RowOps
+from tokenplane import Array
+from tokenplane_engine.graph import ops
+from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder, Value
+from tokenplane_engine.layers.linear import Linear
+from tokenplane_engine.layers.mlp import ResidualBlock
+from tokenplane_engine.layers.module import Module, ModuleList
+from tokenplane_engine.models.description import ModelDescription
+from tokenplane_engine.models.validation import MAX_LAYERS, Size
 from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
 from tokenplane_engine.speculation.drafter import DraftBudget, DrafterContext, DrafterPlan, Target
-from tokenplane_engine.speculation.files import DrafterFiles
+from tokenplane_engine.speculation.files import DrafterFiles, target_embedding
 from tokenplane_engine.speculation.heads import HiddenStateDrafter
-from tokenplane_engine.speculation.network import Network, residual_head
+from tokenplane_engine.speculation.row_runner import RowRunner
 
 _MODEL_TYPE = "recurrent_drafting_drafter"
 
 
+class ReDrafterConfig(msgspec.Struct):
+    exit_dim: Size
+    num_draft_layers: Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)]
+    hidden_size: Size | None = None
+    vocab_size: Size | None = None
+    rnn: Any = False
+
+
+class ReDrafterNetwork(Module):
+    def __init__(self, config: ReDrafterConfig, target: ModelDescription) -> None:
+        width, inner = target.hidden_size, config.exit_dim
+        self.input_proj = Linear(2 * width, inner, bias=True) if inner != 2 * width else None
+        blocks = [ResidualBlock(inner) for _ in range(config.num_draft_layers)]
+        self.lm_head = ModuleList([*blocks, Linear(inner, target.vocab_size)])
+        self.rnn_u = Linear(width, width, bias=True) if config.rnn else None
+        self.rnn_w = Linear(width, width) if config.rnn else None
+
+    def next_state(self, token: Value, state: Value) -> Value:
+        if self.rnn_w and self.rnn_u:
+            return ops.silu(self.rnn_w(token) + self.rnn_u(state))
+        return token + state
+
+    def forward(self, joined: Value) -> Value:
+        """Return logits, from the target's hidden state and the recurrent state side by side."""
+        return self.lm_head(self.input_proj(joined) if self.input_proj else joined)
+
+
 class Beam(NamedTuple):
     total: float
+    """The summed log-probability of its tokens."""
     tokens: list[int]
     """From the sequence's last one on."""
     state: Array
-    """Before the last of those."""
+    """The recurrent state before the last of those."""
 
 
 class ReDrafter(HiddenStateDrafter):
-    def __init__(self, workshop: DrafterContext, files: DrafterFiles, layers: int, beams: int) -> None:
+    def __init__(
+        self, context: DrafterContext, files: DrafterFiles, recurrence: Graph, scoring: Graph, beams: int
+    ) -> None:
         super().__init__()
+        weights = files.upload(context, recurrence, scoring)
+        self.cost = context.share_of_target(weights[scoring.nodes[-1].operands["weight"].name])
         self._beams = beams
-        self._embedding = workshop.target.weights[EMBEDDING]
-        self._rnn = [files.projection(workshop, name, name) for name in ("rnn_w", "rnn_u") if f"{name}.weight" in files]
-        self._entry = files.projection(workshop, "input_proj", "input_proj") if "input_proj.weight" in files else None
-        self._blocks = [files.projection(workshop, f"lm_head.{j}.linear", "block") for j in range(layers)]
-        self._head = files.projection(workshop, f"lm_head.{layers}", "logits")
-        self.cost = workshop.share_of_target(self._head.weight)
-        self._recurrence = Network(workshop, self._emit_recurrence)
-        self._scoring = Network(workshop, self._emit_scoring, beams)
+        self._recurrence = RowRunner(context, recurrence, weights)
+        self._scoring = RowRunner(context, scoring, weights, top_k=beams)
 
-    def grow(self, wants: list[DraftBudget], hidden: Array) -> list[DraftTree]:
-        beams = [[Beam(0.0, want.sequence.tokens[-1:], np.zeros_like(hidden[0]))] for want in wants]
-        for depth in range(max(want.depth for want in wants)):
-            rows = [(index, beam) for index, want in enumerate(wants) if depth < want.depth for beam in beams[index]]
-            if not rows:
+    def grow(self, budgets: list[DraftBudget], hidden: Array) -> list[DraftTree]:
+        searches = [[Beam(0.0, budget.sequence.tokens[-1:], np.zeros_like(hidden[0]))] for budget in budgets]
+        for depth in range(max(budget.depth for budget in budgets)):
+            growing = [index for index, budget in enumerate(budgets) if depth < budget.depth and searches[index]]
+            if not growing:
                 break
-            tokens, states = [beam.tokens[-1] for _, beam in rows], np.stack([beam.state for _, beam in rows])
-            states = self._recurrence.run(tokens, state=states).exposed["next_state"]
-            joined = np.concatenate([hidden[[index for index, _ in rows]], states], axis=1)
-            ((ids, probabilities),) = self._scoring.run(joined=joined).likeliest
-            longer: dict[int, list[Beam]] = {index: [] for index, _ in rows}
-            for (index, beam), state, its_ids, shares in zip(rows, states, ids.tolist(), probabilities, strict=True):
-                totals = beam.total + np.log(shares.clip(1e-30))
-                longer[index] += (
-                    Beam(t, [*beam.tokens, id], state) for t, id in zip(totals, its_ids, strict=True) if id >= 0
-                )
-            for index, found in longer.items():
-                width = self._beams if wants[index].nodes > wants[index].depth else 1
-                beams[index] = sorted(found, key=lambda beam: -beam.total)[:width]
+            owners = [index for index in growing for _ in searches[index]]
+            children = self._children([beam for index in growing for beam in searches[index]], hidden[owners])
+            for index in growing:
+                searches[index] = []
+            for index, beams in zip(owners, children, strict=True):
+                searches[index] += beams
+            for index in growing:
+                width = self._beams if budgets[index].allows_tree else 1
+                searches[index] = sorted(searches[index], key=lambda beam: -beam.total)[:width]
         return [
-            DraftTree((beam.tokens[1:] for beam in best), want.nodes) for want, best in zip(wants, beams, strict=True)
+            DraftTree((beam.tokens[1:] for beam in beams), budget.nodes)
+            for budget, beams in zip(budgets, searches, strict=True)
         ]
 
-    def _emit_recurrence(self, ops: RowOps) -> list[Buffer]:
-        token, state = ops.embed(self._embedding), ops.take("state", self._embedding.shape[1])
-        if self._rnn:
-            w, u = self._rnn
-            state = ops.activate("silu", ops.add("sum", *ops.project(token, w), *ops.project(state, u)))
-        else:
-            state = ops.add("sum", token, state)
-        ops.expose("next_state", state)
-        return []
-
-    def _emit_scoring(self, ops: RowOps) -> list[Buffer]:
-        x = ops.take("joined", 2 * self._embedding.shape[1])
-        return [residual_head(ops, ops.project(x, self._entry)[0] if self._entry else x, self._blocks, self._head)]
+    def _children(self, beams: list[Beam], hidden: Array) -> list[list[Beam]]:
+        """Return each beam's likeliest continuations. `hidden` has a row for each beam."""
+        last_tokens = [beam.tokens[-1] for beam in beams]
+        states = self._recurrence.outputs(last_tokens, state=np.stack([beam.state for beam in beams]))["next_state"]
+        (candidates,) = self._scoring.candidates(joined=np.concatenate([hidden, states], axis=1))
+        children = []
+        for row, beam in enumerate(beams):
+            totals = beam.total + np.log(candidates.probabilities[row].clip(1e-30))
+            ranked = zip(totals, candidates.ids[row].tolist(), strict=True)
+            children.append([Beam(total, [*beam.tokens, token], states[row]) for total, token in ranked if token >= 0])
+        return children
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    files, width = DrafterFiles(config.model, "redrafter"), target.config.hidden_size
+    files, model = DrafterFiles(config.model, "redrafter"), target.description
     if files.config.get("model_type") != _MODEL_TYPE:
         raise files.error(f"has model_type {files.config.get('model_type')!r:.40}, not {_MODEL_TYPE}")
-    files.match("hidden_size", width)
-    files.match("vocab_size", target.config.vocab_size)
-    inner, layers = files.size("exit_dim"), files.size("num_draft_layers", least=0)
-    if inner != 2 * width:
-        files.expect_linear("input_proj", inner, 2 * width, bias=True)
-    for j in range(layers):
-        files.expect_linear(f"lm_head.{j}.linear", inner, inner, bias=True)
-    files.expect_linear(f"lm_head.{layers}", target.config.vocab_size, inner, bias=False)
-    if files.config.get("rnn"):
-        files.expect_linear("rnn_u", width, width, bias=True)
-        files.expect_linear("rnn_w", width, width, bias=False)
-    build = functools.partial(ReDrafter, files=files, layers=layers, beams=config.branches or 5)
-    return DrafterPlan(build=build, weight_bytes=files.close(), taps=(FINAL_TAP,))
+    own = files.read_config(ReDrafterConfig)
+    files.check_target("hidden_size", own.hidden_size, model.hidden_size)
+    files.check_target("vocab_size", own.vocab_size, model.vocab_size)
+    network = files.claim(ReDrafterNetwork(own, model))
+
+    recorder = Recorder()
+    token = target_embedding(model)(recorder.tokens())
+    recurrence = recorder.finish({"next_state": network.next_state(token, recorder.input("state", model.hidden_size))})
+    recorder = Recorder()
+    scoring = recorder.finish({LOGITS: network(recorder.input("joined", 2 * model.hidden_size))})
+    return DrafterPlan(
+        build=lambda context: ReDrafter(context, files, recurrence, scoring, config.branches or 5),
+        weight_bytes=files.close(),
+        graphs=[recurrence, scoring],
+        taps=(FINAL_HIDDEN,),
+    )

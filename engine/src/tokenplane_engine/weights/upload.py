@@ -4,28 +4,22 @@ import logging
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
-from tokenplane import Buffer, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
+from tokenplane import Array, Buffer, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
 from tokenplane_engine.checkpoints.quantize import convert, stored_format
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
 from tokenplane_engine.device_limits import free_memory
-from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.weights.split_matrix import Matrix, MatrixAllocator, write_matrix
-
-_EXACT = (".A_log", ".dt_bias", ".D")
-"""A recurrence compounds their rounding, so they stay float32."""
 
 log = logging.getLogger("tokenplane")
 
 
 def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> dict[str, Matrix]:
-    """A buffer for each tensor, or several for a matrix that is too large for one.
+    """Upload each tensor to a buffer, or to several if a matrix is too large for one.
 
-    The memory is checked before any is read.
+    The free memory is checked before any tensor is read.
     """
-    shared = tensors[HEAD] is tensors[EMBEDDING] and device.capabilities.tied_embeddings
+    shared = HEAD in tensors and tensors[HEAD] is tensors.get(EMBEDDING) and device.capabilities.tied_embeddings
     specs = {
         name: _spec(device, name, tensor, shared, quantization)
         for name, tensor in tensors.items()
@@ -33,7 +27,7 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
     }
     _check_memory(device, specs)
     floats = [name for name, spec in specs.items() if tensors[name].is_matrix and not spec.quantization]
-    if wide := [name for name in wide_matrices(device, tensors, quantization) if name in specs]:
+    if wide := [name for name in _wide_matrices(device, tensors, quantization) if name in specs]:
         floats = [name for name in floats if name not in wide]
         specs |= {name: _spec(device, name, tensors[name], shared, None) for name in wide}
         _check_memory(device, specs)
@@ -51,11 +45,12 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
             weights[name] = _store_matrix(device, allocator, specs[name], tensors[name])
         else:
             weights[name] = _store(device, specs[name], tensors[name])
-    weights.setdefault(HEAD, weights[EMBEDDING])
+    if shared:
+        weights[HEAD] = weights[EMBEDDING]
     return weights
 
 
-def wide_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
+def _wide_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
     """Name the matrices that must not be quantised, since float16 cannot hold their scales.
 
     They are refused on a device that would convert them to float16.
@@ -78,32 +73,14 @@ def wide_matrices(device: Device, tensors: Mapping[str, Weight], quantization: s
     return wide
 
 
-def upload_matrix(device: Device, name: str, tensor: Weight, quantization: str | None) -> Matrix:
-    """One projection or embedding. Its name may lack the "model." of a whole model's."""
-    return _store_matrix(device, MatrixAllocator(device), _spec(device, name, tensor, False, quantization), tensor)
-
-
-def upload_constant(device: Device, name: str, tensor: Weight) -> Buffer:
-    """One bias, or one norm's scale."""
-    return _store(device, _spec(device, name, tensor, False, None), tensor)
-
-
-def load_rotary(device: Device, config: ModelConfig, length: int) -> tuple[Buffer, Buffer] | None:
-    """The cos and sin tables of `length` positions, if the model has any."""
-    if not config.rotary_size:
-        return None
-    dtype = device.capabilities.activation_dtype
-
-    def load(function: np.ufunc) -> Buffer:
-        table = config.rope.table(function, length, config.head_size)
-        spec = BufferSpec(shape=table.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=function.__name__)
-        return _store(device, spec, Weight.of(table))
-
-    return load(np.cos), load(np.sin)
+def upload_constant(device: Device, name: str, data: Array) -> Buffer:
+    """Upload a table that the engine computed, in the dtype of the device's activations."""
+    spec = BufferSpec(shape=data.shape, dtype=device.capabilities.activation_dtype, purpose=Purpose.CONSTANT, name=name)
+    return _store(device, spec, Weight.of(data))
 
 
 def parameter_count(tensors: Mapping[str, Weight | Matrix]) -> int:
-    """The weights that each token is multiplied by, but for the LM head's."""
+    """Count the weights that each token is multiplied by, but for the LM head's."""
     return sum(math.prod(tensor.shape) for name, tensor in tensors.items() if name not in (EMBEDDING, HEAD))
 
 
@@ -141,7 +118,7 @@ def _is_embedding(name: str) -> bool:
 def _spec(device: Device, name: str, tensor: Weight, shared: bool, quantization: str | None) -> BufferSpec:
     capabilities = device.capabilities
     if not tensor.is_matrix:
-        dtype = "float32" if name.endswith(_EXACT) else capabilities.activation_dtype
+        dtype = "float32" if tensor.keep_float32 else capabilities.activation_dtype
         return BufferSpec(shape=tensor.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=name)
     format, declared = None, capabilities.weight_formats
     if own := tensor.format:

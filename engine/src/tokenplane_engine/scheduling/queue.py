@@ -1,34 +1,13 @@
-"""The groups between which the engine is shared, and the sequences that wait in each."""
-
-from __future__ import annotations
+"""The sequences that wait to be admitted, by the group that each belongs to."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tokenplane_engine.scheduling.sequence import TokenSequence
+from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
 _LOOKAHEAD = 512
 """How many groups, beyond those that could be running, are considered for a step. It bounds a step's host work."""
-
-
-class RequestGroup:
-    """The sequences of one caller: a request to the server, a batch job, or one call of `generate` or `submit`.
-
-    Within a group they are first come, first served. Only the engine's thread changes it.
-    """
-
-    def __init__(self, width: int = 1, *, has_beams: bool = False) -> None:
-        self.width = width
-        """How many sequences it could run at once."""
-        self.has_beams = has_beams
-        self.running = 0
-        self.waiting: OrderedDict[TokenSequence, None] = OrderedDict()
-        self.has_started = False
-        self.blocked_at: int | None = None
-        """The scheduler's count of admissions when the first waiting sequence was first turned away."""
 
 
 class GroupQueue:
@@ -47,7 +26,7 @@ class GroupQueue:
             yield from group.waiting
 
     def front(self) -> list[RequestGroup]:
-        """The earliest groups. Every group that has started is among them."""
+        """Return the earliest groups. Every group that has started is among them."""
         return list(itertools.islice(self._groups, self._window))
 
     def add(self, sequence: TokenSequence, *, first: bool = False) -> None:

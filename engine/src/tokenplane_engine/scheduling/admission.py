@@ -1,16 +1,15 @@
-"""Shares the slots for running sequences between groups: who is admitted next, and who makes room."""
+"""Shares the running batch between request groups: which sequence is admitted next, and which ones make room."""
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.sequence import TokenSequence
+from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
 
-class SlotSharing:
-    """A group that holds many slots gives some up to one that holds fewer. None ever gives up its last.
+class AdmissionPolicy:
+    """A group that runs many sequences gives way to one that runs fewer. No group ever gives up its last.
 
     Groups of one modest width stay first come, first served, since splitting them would only repeat their prefill.
     """
@@ -29,12 +28,12 @@ class SlotSharing:
             remaining[sequence.group].append(sequence.remaining)
 
         def may_try(group: RequestGroup) -> bool:
-            has_free_slot = len(running) < self._limits.max_sequences and not pool_is_short
+            batch_has_room = len(running) < self._limits.max_sequences and not pool_is_short
             only_beams_wait = group.running > 0 and not any(remaining[group])
-            return bool(group.waiting) and (has_free_slot or only_beams_wait or self._may_take(group, most_held))
+            return bool(group.waiting) and (batch_has_room or only_beams_wait or self._may_take(group, most_held))
 
         def rank(group: RequestGroup) -> tuple[bool, int]:
-            # A new group goes after those that have started, unless it may take a slot. Then fewest slots go first.
+            # A new group goes after those that have started, unless it may displace one. Then the smallest go first.
             goes_last = not (group.has_started or self._may_take(group, most_held))
             return goes_last, group.running
 
@@ -50,9 +49,9 @@ class SlotSharing:
                     heapq.heappush(queue, (rank(group), arrival, group))
 
     def crowds_beams(self, group: RequestGroup, running: list[TokenSequence]) -> bool:
-        """Whether a new beam search should wait for narrower or equal ones, which already want all the slots.
+        """Whether a new beam search should wait for narrower or equal ones, which already want the whole batch.
 
-        A search that has fewer slots than beams computes some of them again at every token.
+        A search that cannot run all its beams computes some of them again at every token.
         """
         if group.has_started or not group.has_beams:
             return False
@@ -76,7 +75,7 @@ class SlotSharing:
             yield from reversed(own)
 
     def _may_take(self, group: RequestGroup, held: int) -> bool:
-        """Whether `group` may take a slot from a group that holds so many."""
+        """Whether `group` may displace a sequence of a group that runs `held`."""
         return held > group.running + 1 and held > min(group.width, self._modest_width)
 
     def _step_has_room(self, remaining: list[int]) -> bool:
@@ -88,5 +87,5 @@ class SlotSharing:
 
 
 def first_to_preempt(running: list[TokenSequence]) -> TokenSequence:
-    """Return the youngest sequence of the groups that hold the most slots."""
+    """Return the youngest sequence of the groups that run the most."""
     return max(reversed(running), key=lambda sequence: sequence.group.running)

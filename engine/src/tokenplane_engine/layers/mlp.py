@@ -1,0 +1,37 @@
+"""Feed-forward layers. `activation` is one of `kernels.ACTIVATIONS`."""
+
+from tokenplane_engine.graph import ops
+from tokenplane_engine.graph.recording import Value
+from tokenplane_engine.layers.linear import Linear
+from tokenplane_engine.layers.module import Module
+
+
+class MLP(Module):
+    def __init__(self, width: int, inner: int, activation: str, *, bias: bool = False) -> None:
+        self.activation = activation
+        self.up_proj = Linear(width, inner, bias=bias)
+        self.down_proj = Linear(inner, width, bias=bias)
+
+    def forward(self, x: Value) -> Value:
+        return self.down_proj(ops.activation(self.activation, self.up_proj(x)))
+
+
+class GatedMLP(Module):
+    def __init__(self, width: int, inner: int, activation: str, *, bias: bool = False) -> None:
+        self.activation = activation
+        self.gate_proj = Linear(width, inner, bias=bias)
+        self.up_proj = Linear(width, inner, bias=bias)
+        self.down_proj = Linear(inner, width, bias=bias)
+
+    def forward(self, x: Value) -> Value:
+        return self.down_proj(ops.activation(self.activation, self.gate_proj(x)) * self.up_proj(x))
+
+
+class ResidualBlock(Module):
+    """`x + silu(linear(x))`, of which drafters' heads are made."""
+
+    def __init__(self, width: int, *, bias: bool = True) -> None:
+        self.linear = Linear(width, width, bias=bias)
+
+    def forward(self, x: Value) -> Value:
+        return x + ops.silu(self.linear(x))

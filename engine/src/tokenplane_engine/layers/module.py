@@ -1,0 +1,72 @@
+"""The base of every layer, and the stack of a decoder's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.recording import Value, layer_input
+
+
+class Module:
+    """A part of a network. As in PyTorch, the names of its attributes are the names of its tensors.
+
+    `forward` runs once, on values that hold no data, and so records a graph.
+    """
+
+    forward: Callable[..., Value]
+
+    def __call__(self, *inputs: Value) -> Value:
+        return self.forward(*inputs)
+
+    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        """Yield the modules and parameters that it holds directly, with their names."""
+        for name, member in vars(self).items():
+            if isinstance(member, Module | Parameter):
+                yield name, member
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, Module | Parameter]]:
+        """Yield the modules and parameters at every depth, with their dotted names."""
+        for name, member in self.members():
+            yield prefix + name, member
+            if isinstance(member, Module):
+                yield from member.walk(f"{prefix}{name}.")
+
+    def name_parameters(self, prefix: str = "") -> dict[str, tuple[int, ...]]:
+        """Give each parameter its dotted name, and return the shapes of the tensors that a checkpoint must hold."""
+        shapes = {}
+        for name, member in self.walk(prefix):
+            if isinstance(member, Parameter):
+                member.name = name
+                shapes[name] = member.shape
+        return shapes
+
+
+class ModuleList(Module):
+    """Modules that are named by their numbers. `forward` applies them in turn."""
+
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self.modules = list(modules)
+
+    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        for index, module in enumerate(self.modules):
+            yield str(index), module
+
+    def forward(self, x: Value) -> Value:
+        for module in self.modules:
+            x = module(x)
+        return x
+
+
+class DecoderLayers(ModuleList):
+    """A decoder's layers. It marks the hidden state between them, which drafters read."""
+
+    def forward(self, x: Value) -> Value:
+        recorder = x.recorder
+        for index, layer in enumerate(self.modules):
+            recorder.scope = f"layers.{index}"
+            recorder.marks[layer_input(index)] = x
+            x = layer(x)
+        recorder.scope = ""
+        recorder.marks[layer_input(len(self.modules))] = x
+        return x

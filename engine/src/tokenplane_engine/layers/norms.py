@@ -1,0 +1,38 @@
+"""Normalisation layers."""
+
+import numpy as np
+
+from tokenplane_engine.graph import ops
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.recording import Value
+from tokenplane_engine.layers.module import Module
+
+
+class RMSNorm(Module):
+    """`x / rms(x) * weight`. If `size` is less than the row, each head of that size is normalised by itself."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        self.weight = Parameter((size,))
+        self.eps = eps
+
+    def forward(self, x: Value) -> Value:
+        return ops.rms_norm(x, self.weight, self.eps)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """`x / rms(x) * (1 + weight)`."""
+
+    def forward(self, x: Value) -> Value:
+        return ops.rms_norm(x, self.weight.mapped(lambda weight: 1 + weight.astype(np.float32)), self.eps)
+
+
+class GroupRMSNorm(RMSNorm):
+    """Normalises each of `groups` runs of columns by itself, with a weight for every column."""
+
+    def __init__(self, size: int, groups: int, eps: float) -> None:
+        super().__init__(size, eps)
+        self.group_size = size // groups
+
+    def forward(self, x: Value) -> Value:
+        # The kernel gives all groups the same weights, so the real ones are applied after it.
+        return ops.scale(ops.rms_norm(x, Parameter.ones(self.group_size), self.eps), self.weight)

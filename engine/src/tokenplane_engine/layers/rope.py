@@ -1,0 +1,139 @@
+"""Rotary position embeddings, and the scalings that stretch them to longer contexts."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+import numpy as np
+
+from tokenplane import Array, kernels
+from tokenplane_engine.graph.recording import StepInput, Value
+
+
+@attrs.frozen(kw_only=True)
+class LinearScaling:
+    """Slows every frequency by `factor`. The other scalings spare the fast ones."""
+
+    factor: float
+    original_length: float
+    """The context that the model was first trained on."""
+
+    def context_length(self, stated: int) -> int:
+        """Return the positions that the model can take, given its `max_position_embeddings`."""
+        return max(stated, int(self.original_length * self.factor))
+
+    @property
+    def gain(self) -> float:
+        return 1.0
+
+    def apply(self, frequencies: Array, theta: float) -> Array:
+        return frequencies / self.factor
+
+    def _blend(self, frequencies: Array, kept: Array) -> Array:
+        """Keep a share of each frequency, and slow the rest of it."""
+        return np.asarray(kept * frequencies + (1 - kept) * (frequencies / self.factor))
+
+
+@attrs.frozen(kw_only=True)
+class BandScaling(LinearScaling):
+    """Keeps a frequency by how often it turns over the original context. Its `rope_type` is "llama3"."""
+
+    low_turns: float
+    high_turns: float
+
+    def context_length(self, stated: int) -> int:
+        return stated
+
+    def apply(self, frequencies: Array, theta: float) -> Array:
+        turns = frequencies * self.original_length / math.tau
+        kept = (turns - self.low_turns) / max(self.high_turns - self.low_turns, 1e-12)
+        return self._blend(frequencies, np.clip(kept, 0, 1))
+
+
+@attrs.frozen(kw_only=True)
+class YarnScaling(LinearScaling):
+    """Keeps a share that falls along the pairs, from the one with `beta_fast` turns to the one with `beta_slow`."""
+
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    attention_factor: float
+
+    @property
+    def gain(self) -> float:
+        return self.attention_factor
+
+    def apply(self, frequencies: Array, theta: float) -> Array:
+        pairs = len(frequencies)
+        first = pairs * math.log(self.original_length / (self.beta_fast * math.tau), theta)
+        last = pairs * math.log(self.original_length / (self.beta_slow * math.tau), theta)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        ramp = (np.arange(pairs) - first) / (last - first or 1e-3)
+        return self._blend(frequencies, 1 - np.clip(ramp, 0, 1))
+
+
+@attrs.frozen(kw_only=True)
+class Rope:
+    """Rotates the first `size` columns of each head by its row's position. Equal ones share their tables."""
+
+    head_size: int
+    size: int
+    theta: float
+    scaling: LinearScaling | None = None
+    sections: tuple[int, ...] = ()
+    """For positions of three axes, how many pairs time, height and width have. Empty for one axis."""
+
+    @property
+    def gain(self) -> float:
+        """The factor by which a rotation scales keys and queries."""
+        return self.scaling.gain if self.scaling else 1.0
+
+    def rotate(self, x: Value) -> Value:
+        return x.recorder.emit(
+            kernels.Rope,
+            "rope",
+            x.width,
+            x=x,
+            positions=StepInput.ROTARY_POSITIONS,
+            cos=RotaryTable(self, np.cos),
+            sin=RotaryTable(self, np.sin),
+            head_size=self.head_size,
+        )
+
+    def tables(self, length: int) -> tuple[Array, Array]:
+        """Return cos and sin for the first `length` positions, each [length, size / 2]."""
+        return RotaryTable(self, np.cos).first(length), RotaryTable(self, np.sin).first(length)
+
+    def frequencies(self) -> Array:
+        """Return each pair's angle for one position."""
+        frequencies: Array = self.theta ** -(np.arange(0, self.size, 2) / self.size)
+        return self.scaling.apply(frequencies, self.theta) if self.scaling else frequencies
+
+
+@attrs.frozen
+class RotaryTable:
+    """The cos table or the sin table of a rotation. In a graph it stands for that table's buffer."""
+
+    rope: Rope
+    function: np.ufunc
+
+    def first(self, length: int) -> Array:
+        """Compute the rows of the first `length` positions."""
+        return self._rows(np.arange(length)[:, None])
+
+    def at(self, positions: Array) -> Array:
+        """Compute the rows for positions of [3, rows]. The axes take turns at the pairs, and time has what is left."""
+        axes = np.zeros(self.rope.size // 2, np.intp)
+        for axis in (1, 2):
+            axes[axis : 3 * self.rope.sections[axis] : 3] = axis
+        return self._rows(positions[axes].T)
+
+    def _rows(self, positions: Array) -> Array:
+        # The angles are float32, as they were when these models were trained.
+        values: Array = np.ascontiguousarray(positions, np.float32) * self.rope.frequencies().astype(np.float32)
+        self.function(values, out=values)
+        values *= np.float32(self.rope.gain)
+        return values

@@ -1,0 +1,66 @@
+"""The base of every model family."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+import attrs
+
+from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.layers.linear import Linear
+from tokenplane_engine.layers.module import Module
+from tokenplane_engine.models.config import ModelConfig
+
+DECODER_PREFIX = "model."
+"""What the name of every tensor starts with, but for the LM head's."""
+VISION_TOWER = "model.visual."
+BESIDE_A_TOWER = "model.language_model."
+"""What stands in the place of `DECODER_PREFIX` in a checkpoint that has a vision tower."""
+
+_NEVER_USED = re.compile(r"inv_freq|^model\.(visual|mtp)\.")
+
+
+@attrs.frozen(kw_only=True)
+class TensorNames:
+    """How a family's published checkpoints name its tensors, where that differs from its attributes."""
+
+    prefix: str = DECODER_PREFIX
+    """What they may have in the place of `DECODER_PREFIX`."""
+    modules: Mapping[str, str] = attrs.Factory(dict)
+    """Their names for the modules at the decoder's top level, by ours."""
+
+    def ours(self, stored: str) -> str | None:
+        """Return our name for a checkpoint's tensor, or None if a language model never uses it."""
+        bare = stored.removeprefix(DECODER_PREFIX).removeprefix("language_model.").removeprefix(self.prefix)
+        if bare == HEAD:
+            return HEAD
+        first, dot, rest = bare.partition(".")
+        first = next((ours for ours, theirs in self.modules.items() if theirs == first), first)
+        name = DECODER_PREFIX + first + dot + rest
+        return None if _NEVER_USED.search(name) else name
+
+
+class CausalLM(Module):
+    """A language model. Its `forward` takes the step's tokens, and returns their logits.
+
+    The engine finds its embedding at `embed_tokens`, its layers at `layers` and its LM head at `lm_head`.
+    """
+
+    model_types: ClassVar[tuple[str, ...]]
+    """The values of `model_type` in `config.json` that this family runs."""
+    config_class: ClassVar[type[ModelConfig]]
+    tensor_names: ClassVar[TensorNames] = TensorNames()
+    has_vision_tower: ClassVar[bool] = False
+    """Whether its checkpoints may hold one. The language model's keys are then in `text_config`."""
+    onnx_operators: ClassVar[tuple[str, ...] | None] = None
+    """The fused operators that an ONNX export must have used to be imported. None if no export is imported."""
+
+    lm_head: Linear
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+
+    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        for name, member in super().members():
+            yield (name if member is self.lm_head else DECODER_PREFIX + name), member

@@ -1,0 +1,150 @@
+"""What the engine knows of a model. All of it comes from the graph that the model's `forward` recorded."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+
+from tokenplane import TokenplaneError, kernels
+from tokenplane_engine.caches.specs import KVCacheSpec, StateSpec
+from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.files import read_json
+from tokenplane_engine.graph.ops import CacheOperand
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder
+from tokenplane_engine.layers.embedding import deepstack_input
+from tokenplane_engine.layers.rope import Rope, RotaryTable
+from tokenplane_engine.models.causal_lm import CausalLM
+from tokenplane_engine.models.registry import select_family
+from tokenplane_engine.models.validation import validate
+
+
+class Projection(NamedTuple):
+    """A matrix product that an adapter may change."""
+
+    module: str
+    """The checkpoint's name for the module."""
+    weight: Parameter
+    """All of that module's matrix, or some of its rows."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class DecoderDescription:
+    """A network that runs in the engine's steps, and has a cache: a model, or a drafter."""
+
+    graph: Graph
+    vocab_size: int
+    hidden_size: int
+
+    @property
+    def logits_size(self) -> int:
+        return self.graph.outputs[LOGITS].width
+
+    @cached_property
+    def kv_caches(self) -> list[KVCacheSpec]:
+        """One for each attention layer."""
+        return list(dict.fromkeys(operand.spec for operand in self.graph.operands(CacheOperand)))
+
+    @cached_property
+    def states(self) -> list[StateSpec]:
+        return list(self.graph.operands(StateSpec))
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent state of one sequence, in all layers."""
+        return sum(state.nbytes for state in self.states)
+
+    @cached_property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(table.rope for table in self.graph.operands(RotaryTable)))
+
+    @property
+    def rotary_size(self) -> int:
+        """The most columns of a head that any layer rotates."""
+        return max((rope.size for rope in self.ropes), default=0)
+
+    @property
+    def has_position_axes(self) -> bool:
+        """Whether a prompt may give positions in time, height and width."""
+        return any(rope.sections for rope in self.ropes)
+
+    @cached_property
+    def deepstack(self) -> int:
+        """How many levels of a picture's features it takes."""
+        levels = 0
+        while deepstack_input(levels) in self.graph.prompt_inputs:
+            levels += 1
+        return levels
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ModelDescription(DecoderDescription):
+    """A language model whose configuration has been checked. It holds no weights."""
+
+    model_type: str
+    network: CausalLM
+    tensor_shapes: Mapping[str, tuple[int, ...]]
+    """The tensors that its checkpoint must hold."""
+    max_length: int
+    reduced_vocab_size: int | None
+    tied_embeddings: bool
+
+    @cached_property
+    def layer_kinds(self) -> list[str]:
+        """For each layer: "attention", "recurrent" or "mlp"."""
+        kinds: dict[str, str] = {}
+        for node in self.graph.nodes:
+            if node.kernel is kernels.PagedAttention:
+                kinds[node.scope] = "attention"
+            elif issubclass(node.kernel, kernels.StateKernel):
+                kinds[node.scope] = "recurrent"
+            elif node.scope:
+                kinds.setdefault(node.scope, "mlp")
+        return list(kinds.values())
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_kinds)
+
+    @cached_property
+    def projections(self) -> list[Projection]:
+        """The matrix products of the layers, in the order of the checkpoint's tensors."""
+        order = {name: index for index, name in enumerate(self.tensor_shapes)}
+        weights = [node.operands["weight"] for node in self.graph.nodes if node.kernel is kernels.Linear]
+        weights.sort(key=lambda weight: order[(weight.source or weight).name])
+        return [Projection((weight.source or weight).module, weight) for weight in weights if weight.name != HEAD]
+
+
+def describe_model(raw: Mapping[str, Any]) -> ModelDescription:
+    """Check the content of a `config.json`, build its family's network, and record that network's graph."""
+    family, keys = select_family(raw)
+    config = validate(keys, family.config_class)
+    network = family(config)
+    tensor_shapes = network.name_parameters()
+
+    recorder = Recorder()
+    graph = recorder.finish({LOGITS: network(recorder.tokens())})
+    head = next(node for node in graph.nodes if node.operands.get("weight") is network.lm_head.weight)
+    return ModelDescription(
+        graph=attrs.evolve(graph, marks={**graph.marks, FINAL_HIDDEN: head.operands["x"]}),
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        model_type=keys["model_type"],
+        network=network,
+        tensor_shapes=tensor_shapes,
+        max_length=config.max_length,
+        reduced_vocab_size=config.reduced_vocab_size,
+        tied_embeddings=bool(config.tie_word_embeddings),
+    )
+
+
+def read_description(folder: Path, **overrides: Any) -> ModelDescription:
+    """Describe the model whose `config.json` is in `folder`. `overrides` replace keys of that file."""
+    path = folder / "config.json"
+    raw = read_json(path)
+    try:
+        return describe_model(raw | overrides)
+    except TokenplaneError as error:
+        raise type(error)(f"{path}: {error}") from None

@@ -1,0 +1,145 @@
+"""Nemotron-H: each layer is one of Mamba-2, attention without positions, and an MLP."""
+
+import math
+from typing import Any
+
+from tokenplane import UnsupportedError, checks
+from tokenplane_engine.graph.recording import Value
+from tokenplane_engine.layers.attention import Attention
+from tokenplane_engine.layers.embedding import InputEmbedding
+from tokenplane_engine.layers.linear import Linear
+from tokenplane_engine.layers.mlp import MLP
+from tokenplane_engine.layers.module import DecoderLayers, Module
+from tokenplane_engine.layers.norms import RMSNorm
+from tokenplane_engine.layers.recurrent import Mamba2, MambaSizes
+from tokenplane_engine.models.causal_lm import CausalLM, TensorNames
+from tokenplane_engine.models.config import (
+    FULL_ATTENTION,
+    RECURRENT,
+    AttentionConfig,
+    activation_named,
+    require_attention,
+    require_silu,
+)
+from tokenplane_engine.models.validation import MAX_LAYERS, Epsilon, Flag, Positions, Size
+
+_PATTERN = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+
+
+class NemotronHConfig(AttentionConfig, frozen=True):
+    vocab_size: Size = 131072
+    intermediate_size: Size = 21504
+    max_position_embeddings: Positions = 4096
+    num_key_value_heads: Size | None = 8
+    head_dim: Size | None = 128
+    sliding_window: Any = None
+    layer_norm_epsilon: Epsilon = 1e-5
+    mlp_hidden_act: str = "relu2"
+    mlp_bias: Flag = False
+
+    layer_types: list[str] | None = None
+    layers_block_type: list[str] | None = None
+    hybrid_override_pattern: str | None = None
+
+    mamba_hidden_act: str = "silu"
+    mamba_num_heads: Size | None = None
+    mamba_head_dim: Size | None = None
+    ssm_state_size: Size | None = None
+    use_bias: Flag = False
+    # Each of these has an older name, which wins.
+    n_groups: Size | None = None
+    mamba_n_groups: Size | None = None
+    conv_kernel: Size | None = None
+    mamba_d_conv: Size | None = None
+    use_conv_bias: Flag = True
+    mamba_conv_bias: Flag = None
+    time_step_limit: Any = None
+    mamba_dt_limit: Any = None
+
+    # A dense model has these too. Its layers say whether it uses them.
+    n_routed_experts: Any = None
+    num_experts: Any = None
+    num_local_experts: Any = None
+
+    def layer_kinds(self) -> list[str]:
+        pattern = [_PATTERN.get(letter, letter) for letter in self.hybrid_override_pattern or ""]
+        kinds = self.layer_types or self.layers_block_type or pattern
+        checks.require(
+            0 < len(kinds) <= MAX_LAYERS,
+            f"layers_block_type or hybrid_override_pattern must list the layers, {MAX_LAYERS} at most",
+        )
+        if "moe" in kinds:
+            raise UnsupportedError("this nemotron_h is a mixture of experts, which is not supported: use a dense model")
+        for kind in kinds:
+            if kind not in (*FULL_ATTENTION, *RECURRENT, "mlp"):
+                raise UnsupportedError(f"layers_block_type holds {kind!r:.40}, which is not supported")
+        require_attention("layers_block_type", kinds)
+        return kinds
+
+    @property
+    def mamba(self) -> MambaSizes:
+        sizes = MambaSizes(
+            heads=self.mamba_num_heads or 128,
+            head_size=self.mamba_head_dim or 64,
+            state_size=self.ssm_state_size or 128,
+            groups=self.mamba_n_groups or self.n_groups or 8,
+            conv_taps=self.mamba_d_conv or self.conv_kernel or 4,
+        )
+        checks.require(
+            sizes.heads % sizes.groups == 0, f"n_groups {sizes.groups} must divide mamba_num_heads {sizes.heads}"
+        )
+        return sizes
+
+    @property
+    def conv_bias(self) -> bool:
+        return bool(self.use_conv_bias if self.mamba_conv_bias is None else self.mamba_conv_bias)
+
+    @property
+    def step_limits(self) -> tuple[float, float | None]:
+        given = self.mamba_dt_limit or self.time_step_limit or [0.0, math.inf]
+        low, high = given if isinstance(given, list) and len(given) == 2 else (None, None)
+        unbounded = high in (math.inf, {"__float__": "Infinity"})  # The second is how transformers writes it.
+        checks.require(
+            checks.is_number(low) and low >= 0 and (unbounded or (checks.is_number(high) and high >= low)),
+            f"time_step_limit must be two rising numbers of 0 or more, not {given!r:.60}",
+        )
+        return float(low or 0), None if unbounded else high
+
+
+class NemotronHLayer(Module):
+    def __init__(self, config: NemotronHConfig, kind: str) -> None:
+        width, eps = config.hidden_size, config.layer_norm_epsilon
+        self.norm = RMSNorm(width, eps)
+        self.mixer: Module
+        if kind in FULL_ATTENTION:
+            self.mixer = Attention(width, config.heads, rope=None)
+        elif kind in RECURRENT:
+            bias, limits = bool(config.use_bias), config.step_limits
+            self.mixer = Mamba2(width, config.mamba, eps, bias=bias, conv_bias=config.conv_bias, step_limits=limits)
+        else:
+            activation = activation_named("mlp_hidden_act", config.mlp_hidden_act)
+            self.mixer = MLP(width, config.intermediate_size, activation, bias=bool(config.mlp_bias))
+
+    def forward(self, x: Value) -> Value:
+        return x + self.mixer(self.norm(x))
+
+
+class NemotronH(CausalLM):
+    model_types = ("nemotron_h",)
+    config_class = NemotronHConfig
+    tensor_names = TensorNames(prefix="backbone.", modules={"embed_tokens": "embeddings", "norm": "norm_f"})
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__(config)
+        kinds = config.layer_kinds()
+        if config.sliding_window is not None:
+            raise UnsupportedError("sliding_window is not supported for nemotron_h")
+        require_silu("mamba_hidden_act", config.mamba_hidden_act)
+        self.embed_tokens = InputEmbedding(config.vocab_size, config.hidden_size)
+        self.layers = DecoderLayers(NemotronHLayer(config, kind) for kind in kinds)
+        self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.lm_head = Linear(config.hidden_size, config.logits_size)
+
+    def forward(self, tokens: Value) -> Value:
+        h = self.layers(self.embed_tokens(tokens))
+        return self.lm_head(self.norm(h))

@@ -1,0 +1,32 @@
+"""Qwen2: Llama with biases on the queries, keys and values, whose later layers may have sliding windows."""
+
+from tokenplane_engine.layers.attention import Attention
+from tokenplane_engine.models.families.llama import Llama, LlamaConfig, LlamaLayer
+from tokenplane_engine.models.validation import Flag, Positions, Size
+
+
+class Qwen2Config(LlamaConfig, frozen=True):
+    vocab_size: Size = 151936
+    intermediate_size: Size = 22016
+    max_position_embeddings: Positions = 32768
+    num_key_value_heads: Size | None = 32
+    use_sliding_window: Flag = False
+    sliding_window: int | None = 4096
+    max_window_layers: int | None = 28
+    """Despite its name, the first layer that slides."""
+
+    def layer_window(self, layer: int) -> int | None:
+        size = self.sliding_window if self.use_sliding_window else None
+        return self.window(layer, size, first_sliding=self.max_window_layers or 0)
+
+
+class Qwen2(Llama):
+    model_types = ("qwen2",)
+    config_class = Qwen2Config
+    config: Qwen2Config
+
+    def make_layer(self, index: int) -> LlamaLayer:
+        config = self.config
+        window = config.layer_window(index)
+        attention = Attention(config.hidden_size, config.heads, config.rope, window=window, qkv_bias=True)
+        return LlamaLayer(config, attention)

@@ -1,0 +1,101 @@
+"""Finds the family that runs a `config.json`, and refuses what no family can run."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenplane import UnsupportedError, checks
+from tokenplane_engine.models import families
+from tokenplane_engine.models.causal_lm import CausalLM
+
+_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
+_UNSUPPORTED_KEYS = (
+    "attention_chunk_size", "kv_sharing_modes", "per_layer_config", "configuration_files", "transformers_weights",
+)  # fmt: skip
+_OUTER_KEYS = (
+    "model_type", "architectures", "tie_word_embeddings", "vision_config", "reduced_vocab_size", *_QUANTIZATION_KEYS,
+)  # fmt: skip
+"""The keys that count beside a `text_config`."""
+_TEXT_ONLY = "_text"
+"""What ends the `model_type` of a language model that was saved without its vision tower."""
+
+
+def all_families(first: object = None) -> Iterator[type[CausalLM]]:
+    """Yield every family. Files are imported as they are reached, starting with the one named `first`."""
+    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
+    for name in sorted(names, key=lambda name: name != first):
+        module = importlib.import_module(f"{families.__name__}.{name}")
+        for member in vars(module).values():
+            if isinstance(member, type) and issubclass(member, CausalLM) and member.__module__ == module.__name__:
+                yield member
+
+
+def find_family(model_type: object) -> type[CausalLM] | None:
+    for family in all_families(first=model_type):
+        text_only = [name + _TEXT_ONLY for name in family.model_types if family.has_vision_tower]
+        if model_type in (*family.model_types, *text_only):
+            return family
+    return None
+
+
+def select_family(raw: Mapping[str, Any]) -> tuple[type[CausalLM], dict[str, Any]]:
+    """Return the family of a `config.json`, and the keys that describe its language model."""
+    model_type = raw.get("model_type")
+    family, keys = find_family(model_type), dict(raw)
+    if family and family.has_vision_tower:
+        keys = _language_model_keys(raw)
+    refuse_unsupported(keys, family)
+    if family is None:
+        supported = ", ".join(name for family in all_families() for name in family.model_types)
+        raise UnsupportedError(f"model_type {model_type!r:.60} is not supported: use one of {supported}")
+    _refuse_other_tasks(keys, family)
+    return family, keys
+
+
+def refuse_unsupported(keys: Mapping[str, Any], family: type[CausalLM] | None = None) -> None:
+    """Refuse the settings that would change the output, and that the engine has no way to honour."""
+    _refuse_experts(keys, family)
+    _refuse_quantized(keys)
+    if not keys.get("is_causal", True):
+        raise UnsupportedError("is_causal false is not supported: use a causal language model")
+    for key in _UNSUPPORTED_KEYS:
+        if keys.get(key):
+            raise UnsupportedError(f"{key} is not supported")
+
+
+def _language_model_keys(raw: Mapping[str, Any]) -> dict[str, Any]:
+    if raw["model_type"].endswith(_TEXT_ONLY):
+        return {**raw, "model_type": raw["model_type"].removesuffix(_TEXT_ONLY)}
+    text = raw.get("text_config") or {}
+    checks.require(isinstance(text, dict), f"text_config must be an object, not {text!r:.40}")
+    return text | {key: raw[key] for key in _OUTER_KEYS if key in raw}
+
+
+def _refuse_experts(keys: Mapping[str, Any], family: type[CausalLM] | None) -> None:
+    """A family that declares one of these keys decides for itself what it means."""
+    declared = family.config_class.__struct_fields__ if family else ()
+    if any(keys.get(key) not in (None, 0, 1) for key in _EXPERT_KEYS if key not in declared):
+        raise UnsupportedError(
+            f"{keys.get('model_type')} is a mixture of experts, which is not supported: use a dense model"
+        )
+
+
+def _refuse_quantized(keys: Mapping[str, Any]) -> None:
+    for key in _QUANTIZATION_KEYS:
+        if keys.get(key):
+            method = keys[key].get("quant_method", key) if isinstance(keys[key], dict) else key
+            raise UnsupportedError(
+                f"the model is pre-quantised ({method}), which is not supported: "
+                "use the float checkpoint, with the quantization option"
+            )
+
+
+def _refuse_other_tasks(keys: Mapping[str, Any], family: type[CausalLM]) -> None:
+    endings: tuple[str, ...] = ("ForCausalLM", "Model")
+    if family.has_vision_tower:
+        endings += ("ForConditionalGeneration",)
+    names = keys.get("architectures") or []
+    if not isinstance(names, list) or not all(str(name).endswith(endings) for name in names):
+        raise UnsupportedError(f"architectures {names!r} is not supported: use a causal language model")

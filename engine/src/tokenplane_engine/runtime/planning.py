@@ -1,0 +1,117 @@
+"""Fits the steps' shapes and the KV cache to a device, before any weight is loaded."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+
+from tokenplane import BufferSpec, Device, PagedKVCacheConfig, UnsupportedError
+from tokenplane_engine.caches.sizing import PoolSizing, block_spec, group_layers
+from tokenplane_engine.caches.specs import KVCacheSpec
+from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.device_limits import free_memory, past_the_limit
+from tokenplane_engine.models.description import DecoderDescription
+from tokenplane_engine.models.kv_ranges import kv_fits_float16
+from tokenplane_engine.running.shapes import Shapes
+from tokenplane_engine.running.step_ceiling import step_ceiling
+from tokenplane_engine.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from tokenplane_engine.speculation.drafter import DrafterPlan
+
+_SHARE_FOR_STATE = 0.25
+"""Of the free memory, what the running sequences' recurrent states may take by default."""
+
+log = logging.getLogger("tokenplane")
+
+
+def plan_shapes(
+    device: Device, model: DecoderDescription, drafter: DrafterPlan | None, parameters: int, settings: Settings
+) -> Shapes:
+    """Choose the steps' shapes. A drafter that has a cache runs in the same ones."""
+    capabilities = device.capabilities
+    affordable = max(1, int(free_memory(device).size * _SHARE_FOR_STATE) // max(1, model.state_bytes))
+    sequences, rows = settings.step_size(capabilities, device.name, parameters, affordable)
+    ceiling = step_ceiling(device, _decoders(model, drafter), speculates=drafter is not None)
+    if ceiling:
+        for name, asked, most in (
+            ("max_num_seqs", settings.max_num_seqs, ceiling.sequences),
+            ("max_num_batched_tokens", settings.max_num_batched_tokens, ceiling.rows),
+        ):
+            if asked and asked > most:
+                raise past_the_limit(device, f"{name} {asked}", f"use {most} or less")
+        sequences = min(sequences, ceiling.sequences)
+        rows = min(rows, ceiling.rows)
+    return Shapes(
+        capabilities,
+        device.name,
+        sequences,
+        rows,
+        settings.verified_rows,
+        embedded=bool(model.deepstack),
+        most_outputs=ceiling.outputs if ceiling else None,
+    )
+
+
+def plan_cache(
+    device: Device,
+    model: DecoderDescription,
+    weights: Mapping[str, Weight],
+    drafter: DrafterPlan | None,
+    shapes: Shapes,
+    max_length: int,
+    settings: Settings,
+) -> PoolSizing:
+    """Choose the cache's groups and dtype, and refuse settings that the device's buffers are too small for."""
+    asked = settings.kv_cache_config()
+    config, layers = _plan_layers(device, model, weights, asked)
+    draft_layers: dict[KVCacheSpec, BufferSpec] = {}
+    if drafter and drafter.decoder:
+        # A drafter's cache has a dtype of its own, so that it changes no bit of the model's.
+        _, draft_layers = _plan_layers(device, drafter.decoder, drafter.decoder_weights, asked)
+    sizing = PoolSizing(
+        device=device,
+        config=config,
+        memory_bytes=settings.kv_cache_memory_bytes,
+        groups=group_layers(layers, draft_layers),
+        rotary_size=max(decoder.rotary_size for decoder in _decoders(model, drafter)),
+        max_length=max_length,
+        length_asked=settings.length_asked and settings.max_model_len is not None,
+        max_sequences=shapes.limits.max_sequences,
+        table_rows=shapes.decode[-1].sequences,
+        max_chunk=shapes.limits.max_rows,
+    )
+    sizing.check_buffer_limit()
+    return sizing
+
+
+def _decoders(model: DecoderDescription, drafter: DrafterPlan | None) -> list[DecoderDescription]:
+    return [model, drafter.decoder] if drafter and drafter.decoder else [model]
+
+
+def _plan_layers(
+    device: Device, decoder: DecoderDescription, weights: Mapping[str, Weight], asked: PagedKVCacheConfig
+) -> tuple[PagedKVCacheConfig, dict[KVCacheSpec, BufferSpec]]:
+    """Return the configuration with its dtype set, and one block of each layer's keys."""
+    block_spec(device, decoder.kv_caches[0], asked)  # It refuses a bad setting before any weight is read.
+    config = attrs.evolve(asked, dtype=_choose_dtype(device, decoder, weights, asked.dtype))
+    return config, {layer: block_spec(device, layer, config) for layer in decoder.kv_caches}
+
+
+def _choose_dtype(device: Device, decoder: DecoderDescription, weights: Mapping[str, Weight], asked: str | None) -> str:
+    """Return the dtype that was `asked` for, or else the backend's default, unless that is too narrow a float16."""
+    capabilities = device.capabilities
+    dtype = asked or capabilities.kv_dtypes[0]
+    if "float16" not in (dtype, capabilities.activation_dtype) or kv_fits_float16(decoder.graph, weights):
+        return dtype
+    problem = "the model's keys or values are outside the range of float16"
+    wider = [name for name in ("float32", "bfloat16") if name in capabilities.kv_dtypes]
+    if capabilities.activation_dtype == "float16" or not wider:
+        raise UnsupportedError(f"{problem}, in which {device.name} would hold them: run it in bfloat16 or float32")
+    if asked:
+        log.warning("%s, so its results may be wrong: leave kv_cache_dtype out", problem)
+        return asked
+    return wider[0]
