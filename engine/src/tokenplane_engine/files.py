@@ -37,3 +37,12 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidInputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+def whole_numbers(value: Any) -> Any:
+    """Turn a number such as 8.0, as some tools write an integer, into that integer. Do so in a flat list too."""
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else whole_numbers(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

@@ -8,11 +8,11 @@ from typing import Any
 import attrs
 
 from tokenplane import InvalidInputError, checks, kernels
-from tokenplane_engine.models import keys
-from tokenplane_engine.speculation.config import MAX_TREE_SIZE
+from tokenplane_engine.files import whole_numbers
 
 MAX_BATCH_SIZE = 4096
 MAX_LM_HEADS = 256
+MAX_TREE_SIZE = 256
 
 _OTHER_NAMES = {"max_num_seqs": "max_batch_size", "max_model_len": "max_kv_cache_capacity"}
 
@@ -75,7 +75,7 @@ def own_names(given: Any) -> dict[str, Any]:
     for key, written in given.items():
         name = _OTHER_NAMES.get(key, key)
         checks.require(name in known, f"{key!r:.40} is not a builder setting: use {', '.join(known)}")
-        value = keys.whole(written)
+        value = whole_numbers(written)
         if named.setdefault(name, value) is not value and named[name] != value:
             raise InvalidInputError(f"{name} is given twice, as {named[name]!r:.20} and {value!r:.20}")
     return named

@@ -11,10 +11,10 @@ import attrs
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.checksums import checksum, format_1_checksum
+from tokenplane_engine.engine_format import ENGINE_KEY
 from tokenplane_engine.files import read_json
 
 FORMAT_VERSION = 2
-KEY = "tokenplane_engine"
 DRAFT = "draft"
 
 
@@ -55,20 +55,14 @@ class EngineFolder:
         return draft
 
 
-def is_format_1(config: Mapping[str, Any]) -> bool:
-    """Whether a `config.json` is that of an engine of format 1. Those were built with fewer checks, and must open."""
-    about = config.get(KEY)
-    return isinstance(about, dict) and about.get("format_version") == 1
-
-
 def read_engine(folder: Path) -> EngineFolder | None:
     """None if it is an ordinary model folder."""
     if not (folder / "config.json").is_file():
         return None
     raw = read_json(folder / "config.json")
-    if KEY not in raw:
+    if ENGINE_KEY not in raw:
         return None
-    about = raw[KEY]
+    about = raw[ENGINE_KEY]
     version = about.get("format_version") if isinstance(about, dict) else None
     if checks.is_integer(version) and version > FORMAT_VERSION:
         raise UnsupportedError(
@@ -102,8 +96,8 @@ def seal(folder: Path, config: Mapping[str, Any], **about: Any) -> None:
     """Write `config.json`, which makes an engine of the files in `folder`."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = {name: checksum(folder / name) for name in names}
-    raw = {**config, KEY: {"format_version": FORMAT_VERSION, **about, "files": files}}
-    raw[KEY]["fingerprint"] = _fingerprint(json.loads(json.dumps(raw)))
+    raw = {**config, ENGINE_KEY: {"format_version": FORMAT_VERSION, **about, "files": files}}
+    raw[ENGINE_KEY]["fingerprint"] = _fingerprint(json.loads(json.dumps(raw)))
     (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n", encoding="utf-8")
 
 
@@ -113,7 +107,7 @@ def holds_tensors(name: str) -> bool:
 
 def _fingerprint(raw: Mapping[str, Any]) -> str:
     """Of the values, so that an editor's BOM or line ends change nothing."""
-    content = {**raw, KEY: {key: value for key, value in raw[KEY].items() if key != "fingerprint"}}
+    content = {**raw, ENGINE_KEY: {key: value for key, value in raw[ENGINE_KEY].items() if key != "fingerprint"}}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from tokenplane import TokenplaneError, UnsupportedError, checks
-from tokenplane_engine.checkpoints.engine_folder import is_format_1
+from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json, read_text
 from tokenplane_engine.models import keys
 from tokenplane_engine.params import SamplingParams, beam_widths

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import models, processors
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
-from tokenplane_engine.checkpoints.engine_folder import is_format_1
+from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json, read_text
 from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
 from tokenplane_engine.text.tokenizer_classes import TokenizerClass, choose_class, fix_mistral_regex
