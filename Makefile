@@ -8,7 +8,7 @@ BACKEND ?= cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard plugins/cpu/native/*.cpp plugins/cpu/native/*.h plugins/cpu/native/simd/*.h)
-CUDA_NATIVE := $(wildcard plugins/cuda/src/tokenplane_cuda/kernels/* tests/cuda/emulator/machine/*)
+CUDA_NATIVE := $(wildcard plugins/cuda/src/tokenplane_cuda/kernels/* tests/plugins/cuda/emulator/machine/*)
 PRODUCT := core engine plugins/reference plugins/cpu
 DIST ?= dist
 # The tests run side by side, so no library may take every core for itself.
@@ -23,13 +23,13 @@ test: $(VENV)/.test
 	@$(MAKE) --no-print-directory -j2 test-main lint test-ttnn
 
 test-main: $(VENV)/.test
-	$(PYTEST)
+	$(PYTEST) -m "not slow and not own_target"
 
 test-full: test
 	@$(MAKE) --no-print-directory -j2 test-slow test-ttnn-slow
 
 test-slow: $(VENV)/.test
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not own_target"
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
@@ -44,7 +44,7 @@ else
 conform: $(VENV)/$(if $(filter cuda,$(BACKEND)),.cuda,.conformance)
 	@mkdir -p reports
 	$(BIN)/tokenplane conform --backend $(BACKEND) --report reports/$(BACKEND).json --html reports/$(BACKEND).html \
-		$(addprefix --stand-in ,$(wildcard tests/$(BACKEND)/stand_in.py))
+		$(addprefix --stand-in ,$(wildcard tests/plugins/$(BACKEND)/stand_in.py))
 endif
 
 bench: $(VENV)/.bench
@@ -90,4 +90,4 @@ $(VENV)/.bench: requirements/bench.txt | $(VENV)/.test
 	$(if $(GCC_WITH_AMX),CXXFLAGS="$$CXXFLAGS -fno-tree-dse -fno-dse") $(INSTALL) -r requirements/bench.txt
 	@touch $@
 
-include $(wildcard tests/*/rules.mk)
+include $(sort $(shell find tests -name rules.mk))

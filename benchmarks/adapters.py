@@ -10,7 +10,8 @@ import safetensors.numpy
 import torch
 import transformers
 
-from tokenplane_engine import LLM, measure
+from tokenplane_engine import LLM
+from tokenplane_engine.frontends import measure
 from tokenplane_engine.models.config import read_config
 from tokenplane_engine.models.families import projections
 

@@ -13,7 +13,8 @@ from unittest import mock
 
 from benchmarks import llama_cpp_peer
 from tokenplane_cpu.native import Program
-from tokenplane_engine import LLM, SamplingParams, build, measure
+from tokenplane_engine import LLM, SamplingParams, build
+from tokenplane_engine.frontends import measure
 
 _STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 _OURS = """
@@ -27,7 +28,8 @@ llm = Llama({path!r}, n_threads={threads}, n_threads_batch={threads}, verbose=Fa
 print(repr(llm("Hello", max_tokens=1)["choices"][0]["text"]), flush=True)
 """
 _MEMORY = """
-from tokenplane_engine import LLM, SamplingParams, measure
+from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine.frontends import measure
 from tokenplane_engine.llm import Internals
 llm = LLM({model!r}, backend="cpu", threads={threads}, quantization={quantization!r})
 llm.generate([[1000 + request] * 128 for request in range(16)], SamplingParams(max_tokens=64, ignore_eos=True))

@@ -10,7 +10,8 @@ import transformers
 
 from benchmarks import llama_cpp_peer
 from tokenplane import Array, Buffer, hookimpl
-from tokenplane_engine import LLM, SamplingParams, measure
+from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine.frontends import measure
 
 _LENGTH = 512
 _PASSAGE = Path(__file__).parents[1] / "tests/data/passage.txt"

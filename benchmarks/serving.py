@@ -20,7 +20,8 @@ import attrs
 import numpy as np
 
 from benchmarks import llama_cpp_peer
-from tokenplane_engine import LLM, measure
+from tokenplane_engine import LLM
+from tokenplane_engine.frontends import measure
 from tokenplane_engine.frontends.measure import WORKLOADS, Workload
 from tokenplane_engine.text.tokenizer import Tokenizer
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from benchmarks import ctranslate2_peer, llama_cpp_peer
 from tokenplane import Peaks
-from tokenplane_engine import LLM, SamplingParams, measure
+from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine.frontends import measure
 from tokenplane_engine.frontends.measure import WORKLOADS, Workload
 from tokenplane_engine.models.config import read_config
 

@@ -44,7 +44,7 @@ class Commands:
         command += ["--report", str(self.logs / f"{name}.json"), "--html", str(self.logs / f"{name}.html")]
         command += ["--envelope", "small" if self.rehearsal else envelope]
         if self.rehearsal:
-            command += ["--stand-in", "tests/cuda/stand_in.py"]
+            command += ["--stand-in", "tests/plugins/cuda/stand_in.py"]
         return [*command, *arguments, *self._selection()]
 
     def sanitized(self, tool: str, command: list[str]) -> list[str]:
@@ -66,9 +66,9 @@ def preparation(commands: Commands) -> list[Step]:
 
 def _kernels(commands: Commands) -> list[Step]:
     return [
-        Step("kernel-tests", commands.pytest("tests/cuda/test_kernels.py"), 120),
-        Step("offset-tests", commands.pytest("tests/cuda/test_far_offsets.py"), 60),
-        Step("box-tests", commands.pytest("tests/cuda/test_boxes.py"), 60),
+        Step("kernel-tests", commands.pytest("tests/plugins/cuda/test_kernels.py"), 120),
+        Step("offset-tests", commands.pytest("tests/plugins/cuda/test_far_offsets.py"), 60),
+        Step("box-tests", commands.pytest("tests/plugins/cuda/test_boxes.py"), 60),
         commands.experiment("races", 240, shown_lines=12),
     ]
 
@@ -121,7 +121,7 @@ def _decode(commands: Commands) -> list[Step]:
 
 
 def _sanitizer(commands: Commands) -> list[Step]:
-    tests = commands.pytest("tests/cuda/test_kernels.py", "tests/cuda/test_boxes.py")
+    tests = commands.pytest("tests/plugins/cuda/test_kernels.py", "tests/plugins/cuda/test_boxes.py")
     return [Step(tool, commands.sanitized(tool, tests), 155) for tool in ("memcheck", "racecheck", "synccheck")]
 
 

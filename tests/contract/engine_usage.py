@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 
 import tokenplane as tp
-from tests.engine import tiny_drafters
-from tests.engine.tiny_adapters import save_adapter
-from tests.engine.tiny_models import HYBRIDS, SIZES, save_model
+from tests.support import tiny_drafters
+from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_models import HYBRIDS, SIZES, save_model
 from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, Prompt, SamplingParams
 from tokenplane_reference import ReferenceBackend

@@ -5,7 +5,6 @@ import enum
 import inspect
 import re
 import sys
-from pathlib import Path
 
 import attrs
 
@@ -17,9 +16,10 @@ from tests.contract.samples import samples
 from tests.contract.shown import HOOKS
 from tests.contract.source import assignments, class_tree, core_bases, declarations, module_tree
 from tests.contract.surface import OPAQUE
+from tests.support.paths import ROOT
 from tokenplane import Purpose, checks, hookspecs, kernels
 
-PAGE = Path(__file__).parents[2] / "docs/reference.md"
+PAGE = ROOT / "docs/reference.md"
 
 INTRODUCTION = """# Reference
 

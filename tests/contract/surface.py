@@ -16,7 +16,8 @@ import attrs
 import importlib_metadata
 import typer
 
-from tests.server.folders import save_model
+from tests.support.paths import ROOT
+from tests.support.tiny_chat_model import save_model
 from tokenplane import Backend, discovery, hookspecs
 from tokenplane_engine.frontends.cli import app
 from tokenplane_engine.frontends.openai.service import BODIES, Service, ServiceConfig
@@ -59,7 +60,7 @@ def read_record():
 
 
 def surface():
-    sys.path.append(str(Path(__file__).parents[2] / "plugins/ttnn/src"))  # It imports without its SDK.
+    sys.path.append(str(ROOT / "plugins/ttnn/src"))  # It imports without its SDK.
     try:
         modules = [importlib.import_module(name) for name in MODULES]
     finally:

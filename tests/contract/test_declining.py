@@ -5,8 +5,8 @@ import importlib
 import pytest
 
 import tokenplane as tp
-from tests.core.unknown_values import wrongly_accepted
-from tests.suite.test_authoring import guide_code
+from tests.support.backend_guide import guide_code
+from tests.support.unknown_values import wrongly_accepted
 from tokenplane_conformance.tools.scaffold import write_scaffold
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.contract.version_1.plugin import ReplayCounter, Version1
-from tests.suite.conftest import command  # noqa: F401
+from tests.support.command import command  # noqa: F401
 from tokenplane import InvalidInputError
 from tokenplane_engine import LLM, SamplingParams
 

@@ -12,8 +12,7 @@ import pytest
 
 import tokenplane
 from tests.contract.shown import RECORD, problems
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 class Addition(NamedTuple):

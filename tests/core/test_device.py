@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.core.fakes import Adder, Minimal, Recorder, Spy, indices, put
+from tests.support.fake_backends import Adder, Minimal, Recorder, Spy, indices, put
 from tokenplane import InvalidInputError, PluginError, hookimpl, kernels
 
 

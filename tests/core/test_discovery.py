@@ -4,19 +4,19 @@ import itertools
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import importlib_metadata
 import pytest
 
 import tokenplane as tp
+from tests.support.paths import ROOT
 from tokenplane import PluginError
 
 HEAD = """
 import attrs
 import tokenplane as tp
 from tokenplane import hookimpl
-from tests.core.fakes import Minimal
+from tests.support.fake_backends import Minimal
 """
 _numbers = itertools.count()
 
@@ -165,5 +165,5 @@ def test_a_device_that_is_left_open_is_closed_on_ctrl_c():
         tp.open_device(Plugin)
         raise KeyboardInterrupt
     """)
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout == "closed\n"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.core.fakes import Adder, Minimal, Recorder, Spy, indices, paged_batch, put
+from tests.support.fake_backends import Adder, Minimal, Recorder, Spy, indices, paged_batch, put
 from tokenplane import PageTableUse, Purpose, hookimpl, kernels
 
 

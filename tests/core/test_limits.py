@@ -3,7 +3,7 @@
 import pytest
 
 import tokenplane as tp
-from tests.core.fakes import Minimal
+from tests.support.fake_backends import Minimal
 from tokenplane import BufferSpec, MemoryInfo, Purpose, hookimpl
 
 

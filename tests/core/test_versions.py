@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.core.fakes import Adder, Minimal, Recorder, paged_batch, put
 from tests.core.test_fallbacks import add_and_norm
+from tests.support.fake_backends import Adder, Minimal, Recorder, paged_batch, put
 from tokenplane import PageTableUse, Purpose, catalogue, hookimpl, hookspecs, kernels
 from tokenplane_reference import ReferenceBackend
 

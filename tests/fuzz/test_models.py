@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.engine import tiny_drafters as toy
-from tests.engine.tiny_adapters import save_adapter
-from tests.engine.tiny_models import HYBRIDS, edit_json, greedy, oracle, save_model
 from tests.fuzz.mutations import fuzz
+from tests.support import tiny_drafters as toy
+from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_models import HYBRIDS, edit_json, greedy, oracle, save_model
 from tokenplane import InvalidInputError
 from tokenplane_engine import LLM, SamplingParams
 

@@ -8,9 +8,10 @@ from unittest import mock
 
 import pytest
 
-from tests.batch.files import config, read_records, request, write_lines
 from tests.fuzz.mutations import fuzz, mutate_json
-from tests.server.folders import save_model
+from tests.support.batch_files import config, read_records, request, write_lines
+from tests.support.paths import ROOT
+from tests.support.tiny_chat_model import save_model
 from tokenplane_conformance.running.conform import reopen
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 from tokenplane_engine.building.description import describe
@@ -19,7 +20,7 @@ from tokenplane_engine.files import read_json
 from tokenplane_engine.frontends.batch.job import run_job
 from tokenplane_engine.frontends.openai.service import ServiceConfig
 
-FROZEN = Path(__file__).parents[1] / "contract/version_1"
+FROZEN = ROOT / "tests/contract/version_1"
 
 
 def run_engine(folder):

@@ -5,4 +5,4 @@ test-full: test-install
 
 test-install: $(VENV)/.test $(VENV)/.build
 	$(MAKE) --no-print-directory dist DIST=build/dist
-	PYTHONS="$(PYTHONS)" $(PYTEST) tests/install/installs.py -m slow
+	PYTHONS="$(PYTHONS)" $(PYTEST) tests/install -m slow

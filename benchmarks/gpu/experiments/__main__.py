@@ -45,7 +45,7 @@ def main() -> str | None:
             f"error: {error}: bring build/wheels from `benchmarks/gpu/run wheels`, or run `benchmarks/gpu/run install`"
         )
     if options.rehearse:
-        runpy.run_path(str(ROOT / "tests/cuda/small_stand_in.py"))
+        runpy.run_path(str(ROOT / "tests/plugins/cuda/small_stand_in.py"))
     try:
         figures = experiments[options.name]()
     except tp.TokenplaneError as error:

@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.gpu.experiments.model import TOY, kv_bytes_per_token, random_model
 from tokenplane import open_device
-from tokenplane_engine import LLM, measure
+from tokenplane_engine import LLM
+from tokenplane_engine.frontends import measure
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "bfloat16": {},

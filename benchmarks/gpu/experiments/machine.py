@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 import tokenplane as tp
 from benchmarks.gpu.in_place import projects
-from tests.cuda.units import every_unit
+from tests.plugins.cuda.units import every_unit
 from tokenplane_cuda.cards import find_cards
 from tokenplane_cuda.compiler import Unit, compile_unit, fingerprint
 from tokenplane_cuda.disk_cache import DiskCache, default_folder

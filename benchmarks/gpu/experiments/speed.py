@@ -12,7 +12,8 @@ import numpy as np
 import tokenplane as tp
 from benchmarks.gpu.experiments.card_time import ReplayWatcher, profile
 from benchmarks.gpu.experiments.model import TOY, kv_bytes_per_token, random_model, random_prompts
-from tokenplane_engine import LLM, SamplingParams, measure
+from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine.frontends import measure
 
 _STAGGER = 8  # Lengths differ by up to this much, so that sequences reach new blocks in different steps.
 _STEP_TOKENS = 2048  # The most in one step: enough for the largest batch to start at once.

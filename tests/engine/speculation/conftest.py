@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.engine import tiny_drafters as toy
-from tests.engine.tiny_models import (
+from tests.support import tiny_drafters as toy
+from tests.support.tiny_models import (
     oracle,
 )
 

@@ -1,6 +1,6 @@
 """The methods of speculation, and a way to see their drafts."""
 
-from tests.engine import tiny_drafters as toy
+from tests.support import tiny_drafters as toy
 from tokenplane_engine.decoding.sampling import Sampling
 
 METHODS = ["ngram", "draft", "medusa", "eagle3", "redrafter"]

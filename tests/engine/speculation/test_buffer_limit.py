@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.engine import tiny_drafters as toy
 from tests.engine.speculation.drafts import METHODS, TRAINED, drafts_of
-from tests.engine.stand_ins import limited
-from tests.engine.tiny_models import greedy, tokens_of
+from tests.support import tiny_drafters as toy
+from tests.support.stand_ins import limited
+from tests.support.tiny_models import greedy, tokens_of
 
 LIMIT = 15_000
 """It holds 14 rows of logits. ReDrafter's beams, and EAGLE's features of a prompt, then take several passes."""

@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.engine import tiny_drafters as toy
 from tests.engine.speculation.drafts import PROMPT, TRAINED, drafts_of
-from tests.engine.stand_ins import Recorder
-from tests.engine.test_ranges import scale_values
-from tests.engine.tiny_models import (
+from tests.support import tiny_drafters as toy
+from tests.support.rescaling import scale_values
+from tests.support.stand_ins import Recorder
+from tests.support.tiny_models import (
     edit_json,
     greedy,
     oracle,

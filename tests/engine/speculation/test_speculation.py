@@ -7,13 +7,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.engine import tiny_drafters as toy
 from tests.engine.speculation.drafts import METHODS, PROMPT, TRAINED, drafts_of
-from tests.engine.stand_ins import Fault, Rigid
-from tests.engine.test_cli import run
-from tests.engine.test_sampling import exact_distribution
-from tests.engine.tiny_adapters import save_adapter
-from tests.engine.tiny_models import (
+from tests.support import tiny_drafters as toy
+from tests.support.command import run
+from tests.support.distributions import exact_distribution
+from tests.support.sound_backends import Plain
+from tests.support.stand_ins import Fault, Rigid
+from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_models import (
     VOCAB,
     edit_json,
     greedy,
@@ -22,7 +23,6 @@ from tests.engine.tiny_models import (
     random_tokens,
     tokens_of,
 )
-from tests.suite.backends.sound import Plain
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, hookimpl
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.decoding.distribution import Truncation

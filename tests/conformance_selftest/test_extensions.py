@@ -1,0 +1,210 @@
+"""`--check` and `--profile`."""
+
+import json
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import tokenplane as tp
+from tests.support import sound_backends as sound
+from tests.support.fake_backends import indices, paged_batch, put
+from tokenplane import PageTableUse, Purpose, hookimpl, kernels
+from tokenplane_conformance.tools.comparison import KernelJudge
+from tokenplane_engine import LLM, SamplingParams
+
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+
+
+@pytest.fixture
+def device():
+    with tp.open_device(sound.Queued, extensions=["check"]) as device:
+        yield device
+
+
+def refused(named):
+    return pytest.raises(tp.TokenplaneError, match=named)
+
+
+class Cache:
+    """Four blocks of two slots."""
+
+    def __init__(self, device):
+        self.device = device
+        spec = tp.BufferSpec(shape=(4, 1, 2, 2), dtype="float16", purpose=Purpose.PAGED_KV)
+        self.caches = {"key_cache": device.allocate(spec), "value_cache": device.allocate(spec)}
+
+    def write(self, positions, starts, table):
+        batch, x = self._inputs(positions, starts, table, PageTableUse.PREFILL_WRITE)
+        self.device.launch(kernels.KVWrite(keys=x, values=x, batch=batch, **self.caches))
+
+    def attend(self, position, blocks):
+        batch, x = self._inputs([position], [0, 1], [blocks], PageTableUse.DECODE)
+        self.device.launch(
+            kernels.PagedAttention(queries=x, out=put(self.device, [[0, 0]]), scale=1, batch=batch, **self.caches)
+        )
+
+    def _inputs(self, positions, starts, table, use):
+        return paged_batch(self.device, positions, starts, table, use, 4, 2), put(
+            self.device, np.ones((len(positions), 2))
+        )
+
+
+@pytest.mark.parametrize("backend", [sound.Plain, sound.Tiled, sound.Queued, sound.Idle])
+def test_the_engine_passes_the_check_and_gives_the_same_tokens(tiny_folder, backend):
+    prompts = [list(range(60)), list(range(62)), [5, 6, 7], list(range(40, 102))]
+    settings = {"block_size": 32, "num_blocks": 5, "max_num_seqs": 4, "max_num_batched_tokens": 128, "trace": "all"}
+    runs = []
+    for extensions in ([], ["check"]):
+        with LLM(tiny_folder, backend=backend, extensions=extensions, **settings) as llm:
+            runs.append([result.outputs[0].token_ids for result in llm.generate(prompts, GREEDY)])
+            assert llm.stats().preemptions
+    assert runs[0] == runs[1]
+
+
+def test_a_page_that_is_read_after_another_sequence_took_it(device):
+    cache = Cache(device)
+    cache.write([0, 1, 2], [0, 3], [[3, 1]])
+    cache.attend(2, [3, 1])
+    with refused("position 3 from a slot of block 1 that holds nothing"):
+        cache.attend(3, [3, 1])
+    cache.write([0], [0, 1], [[1, -1]])
+    with refused("position 2 from a slot of block 1 that has been reused for position 0"):
+        cache.attend(2, [3, 1])
+
+
+@pytest.mark.parametrize(
+    ("positions", "starts", "table", "named"),
+    [
+        ([0, 1, 2], [0, 3], [[3, -1]], "needs a block for page 1, but has padding"),
+        ([0, 2], [0, 2], [[3, 1]], "consecutive"),
+        ([0, 1], [0, 1], [[3, 1]], "consecutive"),
+        ([0, 0], [0, 1, 2], [[3], [3]], "sequences 0 and 1 both write block 3"),
+        ([0, 0], [0, 2, 1], [[3], [2]], "never fall"),
+    ],
+)
+def test_indices_that_are_in_bounds_but_wrong(device, positions, starts, table, named):
+    with refused(named):
+        Cache(device).write(positions, starts, table)
+
+
+class Slots:
+    """Three slots of a convolution that adds its last two inputs."""
+
+    def __init__(self, device):
+        self.device = device
+        self.state = device.allocate(tp.BufferSpec(shape=(3, 1, 2), purpose=Purpose.CONV_STATE))
+
+    def kernel(self, positions, slots):
+        device, count = self.device, len(slots)
+        batch = kernels.StateBatch(
+            positions=indices(device, positions, range(-1, 9)),
+            starts=indices(device, np.arange(count + 1), range(count + 1)),
+            slots=indices(device, slots, range(-1, 3)),
+        )
+        x, out = put(device, np.full((count, 1), 30)), put(device, np.full((count, 1), np.nan))
+        weight = put(device, [[1, 1]], Purpose.CONSTANT)
+        return kernels.CausalConv(x=x, weight=weight, state=self.state, batch=batch, out=out)
+
+    def advance(self, positions, slots):
+        self.device.launch(self.kernel(positions, slots))
+
+
+@pytest.mark.parametrize("backend", [sound.Queued, sound.Idle])
+def test_a_state_that_is_lost_shared_or_advanced_twice(backend):
+    with tp.open_device(backend, extensions=["check"]) as device:
+        slots = Slots(device)
+        slots.advance([0, -1, 4], [2, 0, -1])
+        slots.advance([1], [2])
+        with refused("position 1 from slot 2, which holds the state before position 2"):
+            slots.advance([1], [2])
+        with refused("position 2 from slot 0, which holds nothing"):
+            slots.advance([2], [0])
+        with refused("both advance slot 2"):
+            slots.advance([2, 0], [2, 2])
+        device.copy(slots.state, slots.state, source_start=2, target_start=0, count=1)
+        with refused("position 3 from slot 0, which holds the state before position 2"):
+            slots.advance([3], [0])
+        device.write(slots.state, [[[1, 2]]], start=1)
+        slots.advance([2, 7, 2], [0, 1, 2])
+        assert device.read(slots.state)[:, 0].tolist() == [[30, 30], [2, 30], [30, 30]]
+
+
+@pytest.mark.parametrize("backend", [sound.Queued, sound.Idle])
+@pytest.mark.parametrize("extension", ["check", "profile", KernelJudge])
+def test_no_tool_advances_a_state_twice_or_in_a_capture(backend, extension):
+    with tp.open_device(backend, extensions=[extension if isinstance(extension, str) else extension()]) as device:
+        slots = Slots(device)
+        kernel = slots.kernel([5], [1])
+        for run in (lambda: device.launch(kernel), lambda: device.replay(device.capture([kernel]))):
+            device.write(slots.state, [[[1, 2]]], start=1)
+            run()
+            assert (device.read(slots.state)[1].tolist(), device.read(kernel.out)) == ([[2, 30]], 32)
+
+
+def test_a_buffer_that_is_used_or_freed_under_a_copy(device):
+    source, target = put(device, [[1.0]]), put(device, [[0.0]])
+    device.wait(device.copy(source, target, stream=0))
+    assert device.read(target) == 1
+    for misuse in (lambda: device.read(target), lambda: device.write(source, [[2.0]]), lambda: device.free(source)):
+        device.copy(source, target, stream=0)
+        with refused("races with the copy"):
+            misuse()
+    with refused("was freed"):
+        device.read(source)
+
+
+def test_scratch_after_its_step_and_a_buffer_that_was_never_written(device):
+    x, scratch = put(device, [[1.0]]), device.allocate(tp.BufferSpec(shape=(1, 1), scratch=True))
+    device.replay(device.capture([kernels.Add(x=x, y=x, out=scratch), kernels.Add(x=scratch, y=x, out=x)]))
+    assert device.read(x) == 3
+    with refused("is scratch, and has no value"):
+        device.read(scratch)
+    with refused("which nothing has written"):
+        device.launch(kernels.Add(x=x, y=device.allocate(x.spec), out=x))
+
+
+def test_the_first_kernel_that_is_not_finite_is_named_in_a_trace_too(device):
+    x = put(device, [[1.0, 1.0], [1.0, 1e30]])
+    trace = device.capture([kernels.Add(x=x, y=x, out=x), kernels.Multiply(x=x, y=x, out=x, label="layers.3.gate")])
+    with refused(r"Multiply layers.3.gate gave inf at \[1, 1\]"):
+        device.replay(trace)
+
+
+@pytest.mark.parametrize("call", ["read", "allocate", "wait"])
+def test_a_call_that_is_illegal_during_a_capture(call):
+    class Peeking(sound.Plain):
+        @hookimpl
+        def capture_trace(self, step):
+            (x,) = step.inputs
+            getattr(x.device, call)(*{"read": [x], "allocate": [x.spec], "wait": []}[call])
+
+    with tp.open_device(Peeking, extensions=["check"]) as device:
+        x = put(device, [[1.0]])
+        with refused("illegal during a capture"):
+            device.capture([kernels.Add(x=x, y=x, out=x)])
+        assert device.read(x) == 1
+
+
+def test_the_command_line_profiles_each_kernel_of_each_step(command, tiny_folder, tmp_path):
+    backend = ["--backend", "reference", "--max-tokens", 3, "--ignore-eos"]
+    done = command("generate", tiny_folder, "w1 w2", *backend, "--check", "--profile", "out/trace.json")
+    assert done.status == 0, done.output
+    trace = json.loads((tmp_path / "out/trace.json").read_text())
+    events = [event for event in trace["traceEvents"] if event["cat"] == "kernel"]
+    counts = Counter(event["name"] for event in events)
+    assert (counts["PagedAttention"], counts["Linear"]) == (3 * 2, 3 * (2 * 7 + 1))
+    assert all(a["ph"] == "X" and a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in pairwise(events))
+    assert trace["otherData"] == {"format_version": 1, "backend": "reference", "ran_on": "hardware", "dropped": 0}
+    assert ["Linear", "down_proj", "6"] in [line.split()[:3] for line in done.output.splitlines()]
+
+
+def test_a_profile_counts_fallbacks_and_refuses_a_bad_file_at_once(tmp_path, capsys):
+    with refused("cannot be written"):
+        tp.open_device(sound.Idle, extensions=[f"profile={tmp_path}"])
+    with tp.open_device(sound.Idle, extensions=["profile"]) as device:
+        x = put(device, [[1.0]])
+        device.launch(kernels.Add(x=x, y=x, out=x))
+    rows = [line.split() for line in capsys.readouterr().err.splitlines()[2:]]
+    assert sorted(row[:3] for row in rows) == [["Add", "(fallback)", "1"], ["write", "activation", "1"]]

@@ -1,0 +1,30 @@
+"""The server's page: its examples run, and it names every option, field and metric."""
+
+import inspect
+import re
+
+from tests.support.paths import ROOT
+from tests.support.server_process import until
+from tokenplane_engine.frontends.cli.options import engine_options
+from tokenplane_engine.frontends.cli.serve import serve
+from tokenplane_engine.frontends.openai.service import BODIES
+
+DOCS = ROOT / "docs"
+PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("server.md", "api.md"))
+
+
+def test_the_examples_run(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    before = server.log.count("/v1/chat/completions 200")
+    for example in examples:
+        exec(example.replace("http://127.0.0.1:8000", server.url).replace("unused", server.key), {"__name__": "page"})
+    until(lambda: server.log.count("/v1/chat/completions 200") == before + len(examples) > before)
+
+
+def test_every_option_field_and_metric_is_named(server):
+    shared = inspect.signature(engine_options(lambda model, settings: None)).parameters
+    options = [f"--{name.replace('_', '-')}" for name in inspect.signature(serve).parameters if name not in shared]
+    fields = [name for body in BODIES.values() for name in body.model_fields]
+    metrics = re.findall(r"^# TYPE tokenplane_(\w+)(?<!_created) ", server.ask("/metrics")[1], re.MULTILINE)
+    assert [name for name in options + fields + metrics if not re.search(rf"`{name}[` ]", PAGE)] == []

@@ -1,0 +1,72 @@
+"""No request gets a 5xx: neither those that schemathesis makes from the server's schema, nor odd schemas in one."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.replies import SIGNS, choices, open_service, template_with, tool
+from tests.support.server_process import Server, until
+from tokenplane_engine.frontends.openai.errors import ApiError
+
+pytestmark = pytest.mark.slow
+
+
+def test_schemathesis_finds_no_server_error(folder, tmp_path):
+    with Server(tmp_path, folder, "--served-model-name", "tiny", "--max-model-len", 192, key="secret") as server:
+        document = server.ask("/openapi.json")[1]
+        # Left to chance, next to no request would name the model or stay in the vocabulary, and none would run.
+        for body in (document["components"]["schemas"][name]["properties"] for name in ("ChatBody", "CompletionBody")):
+            body["model"]["enum"] = ["tiny"]
+            body["n"]["maximum"] = 3
+            body["stop_token_ids"]["items"]["maximum"] = 300
+            body["min_tokens"]["maximum"] = 20
+        (tmp_path / "openapi.json").write_text(json.dumps(document))
+        options = ["--url", server.url, "--header", "Authorization: Bearer secret", "--checks", "not_a_server_error"]
+        options += ["--seed", "1", "--max-examples", "150", "--phases", "coverage,fuzzing", "--no-color"]
+        options += ["--suppress-health-check", "all", "--request-timeout", "120", "--generation-database", "none"]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", *options]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        until(server.is_idle)
+        counts = {name: count for name, count in server.metrics().items() if name.startswith("requests_total")}
+        print(counts)
+        assert not [name for name in counts if name.split()[-1].startswith("5")]  # Those inside a stream too.
+        for route in ("/v1/completions", "/v1/chat/completions"):
+            assert min(counts[f"requests_total {route} {status}"] for status in (200, 400)) >= 30
+        assert "Traceback" not in server.log
+
+
+KEYWORDS = "type properties required items enum const anyOf oneOf allOf $ref $defs pattern format minimum maxItems"
+WORDS = st.sampled_from(["string", "object", "array", "integer", "#", "#/$defs/a", "a", '"\n', "date", "\x7f\0", "é"])
+JSON = st.recursive(
+    WORDS | st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*KEYWORDS.split(), "a"]), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml"])
+def test_any_parameters_are_enforced_or_refused(tmp_path, family):
+    outcomes = set()
+
+    @settings(max_examples=300)
+    @given(
+        st.dictionaries(WORDS, JSON, max_size=2), st.dictionaries(st.sampled_from(KEYWORDS.split()), JSON, max_size=1)
+    )
+    def call(properties, more):
+        tools = [tool("f", {"properties": properties, "required": list(properties)} | more)]
+        try:
+            json.dumps(choices(service, tools=tools, tool_choice="required", max_tokens=60), allow_nan=False)
+            outcomes.add(200)
+        except ApiError as error:
+            outcomes.add(error.status)
+
+    with open_service(tmp_path, template_with(SIGNS[family].replace("</think>", ""))) as service:
+        call()
+    assert outcomes == {200, 400}

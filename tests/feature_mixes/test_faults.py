@@ -1,0 +1,140 @@
+"""A failure at any hook, at any time, leaks nothing, hangs nothing, and gives no request a wrong answer."""
+
+import collections
+import contextlib
+import threading
+
+import pytest
+
+import tokenplane as tp
+from tests.support import tiny_drafters as toy
+from tests.support.sound_backends import Queued
+from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_models import greedy, save_model
+from tokenplane import hookimpl, hookspecs
+from tokenplane_engine import LLM
+
+HOOKS = [name for name, spec in vars(hookspecs).items() if hasattr(spec, "tokenplane_spec")]
+PROMPTS = [toy.sentences(1, length, seed)[0].tolist() for seed, length in ((0, 14), (0, 18), (1, 5), (2, 9))]
+PARAMS = [greedy(7), greedy(5, beam_width=2), greedy(6, n=2, temperature=1.0, seed=1), greedy(8)]
+
+
+class Troubled(Queued):
+    """Asynchronous, with a kernel that falls back, so that every hook has work."""
+
+    @hookimpl
+    def supports(self, kernel):
+        return not isinstance(kernel, tp.kernels.Gather) and super().supports(kernel)
+
+
+class Saboteur:
+    """Counts the calls of each hook, and raises `error` in place of call number `at` of one."""
+
+    def __init__(self, hook=None, at=0, error=None):
+        self.calls, self.struck = collections.Counter(), False
+        self._target, self.error = (hook, at), error
+
+    def strike(self, hook):
+        self.calls[hook] += 1
+        if (hook, self.calls[hook]) == self._target:
+            self.struck = True
+            raise self.error("sabotage")
+
+
+for _hook in HOOKS:
+    setattr(Saboteur, _hook, hookimpl((lambda hook: lambda self: self.strike(hook))(_hook)))
+
+
+class Ledger:
+    """What the backend has given and not been asked to take back."""
+
+    def __init__(self):
+        self.held = collections.Counter()
+
+
+def _track(kind, gives, takes):
+    def given(self):
+        result = yield
+        self.held[kind] += 1
+        return result
+
+    def taken(self):
+        self.held[kind] -= 1
+        return (yield)
+
+    setattr(Ledger, gives, hookimpl(wrapper=True)(given))
+    setattr(Ledger, takes, hookimpl(wrapper=True)(taken))
+
+
+_track("buffers", "allocate", "free")
+_track("traces", "capture_trace", "release_trace")
+_track("policies", "apply_l2_policy", "restore_l2_policy")
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    new = tmp_path_factory.mktemp
+    model = save_model(new("model"), num_hidden_layers=1, **toy.SHAPE)
+    adapters = [save_adapter(model, new("adapter"), seed, r=2) for seed in range(2)]
+    return model, [adapters[0], None, adapters[1], adapters[0]]
+
+
+def live(scene, saboteur):
+    """An engine's whole life. Returns the outcomes of two rounds of requests, or None if it did not open."""
+    (model, adapters), ledger, threads = scene, Ledger(), set(threading.enumerate())
+    settings = {"block_size": 4, "num_blocks": 12, "max_num_seqs": 3, "max_num_batched_tokens": 16, "l2_policy": "kv"}
+    settings |= {"max_lora_rank": 2, "lora_cache": tp.LoraCacheConfig(total_num_pages=1), "trace": "decode_only"}
+    settings |= {"speculative": {"method": "draft", "model": model, "num_speculative_tokens": 2, "adaptive": False}}
+    rounds = None
+    with contextlib.ExitStack() as stack:
+        try:
+            llm = stack.enter_context(LLM(model, backend=Troubled, extensions=[saboteur, ledger], **settings))
+        except (RuntimeError, tp.TokenplaneError) as error:
+            assert "sabotage" in str(error)  # noqa: PT017
+        else:
+            rounds = [serve(llm, adapters), serve(llm, adapters)]
+    lost = saboteur.struck and saboteur.error is tp.DeviceLostError
+    assert lost or set(ledger.held.values()) <= {0}, ledger.held
+    assert saboteur.calls["close_device"] == 1
+    assert set(threading.enumerate()) <= threads
+    return rounds
+
+
+def serve(llm, adapters):
+    for probe in (llm.device.measure_peaks, llm.device.l2_state, llm.device.wait):
+        with contextlib.suppress(RuntimeError, tp.TokenplaneError):
+            probe()
+    try:
+        outcomes = llm.generate(PROMPTS, PARAMS, lora=adapters, return_errors=True)
+    except tp.DeviceLostError as error:
+        outcomes = [error] * len(PROMPTS)
+    stats = llm.stats()
+    if not llm.failure:
+        assert (stats.running, stats.waiting, stats.free_blocks, stats.free_adapter_pages) == (0, 0, 12, 1)
+    return [o if isinstance(o, tp.TokenplaneError) else [own.token_ids for own in o.outputs] for o in outcomes]
+
+
+@pytest.fixture(scope="module")
+def sound(scene):
+    """The answers with no fault, and how often each hook was called."""
+    first, second = live(scene, saboteur := Saboteur())
+    assert first == second
+    assert not any(isinstance(outcome, Exception) for outcome in first)
+    return first, saboteur.calls
+
+
+@pytest.mark.parametrize("times", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("error", [RuntimeError, tp.OutOfMemoryError, tp.DeviceLostError])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_failure_at_a_hook(scene, sound, hook, error, times):
+    expected, calls = sound
+    struck = 0
+    for at in sorted({1 + index * calls[hook] // times for index in range(times)}):
+        rounds = live(scene, saboteur := Saboteur(hook, at, error))
+        struck += saboteur.struck
+        for outcomes in rounds or ():
+            for outcome, answer in zip(outcomes, expected, strict=True):
+                assert "sabotage" in str(outcome) if isinstance(outcome, Exception) else outcome == answer, at
+        if rounds and error is not tp.DeviceLostError:
+            assert expected in rounds, f"a fault at call {at} spoilt both rounds"
+    assert struck

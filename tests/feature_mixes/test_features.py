@@ -1,0 +1,118 @@
+"""Whatever is mixed with it, a request gives the bits that it gives alone on a plain engine, or is refused up front."""
+
+import collections
+import random
+import threading
+
+import attrs
+import numpy as np
+import pytest
+
+from tests.feature_mixes.mixes import draw_ask, draw_settings
+from tokenplane import InvalidInputError, hookimpl
+from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
+
+CASES = [("llama", method) for method in ("none", "ngram", "draft", "medusa", "eagle3", "redrafter")]
+CASES += [("qwen3_5_text", "ngram"), ("nemotron_h", "ngram")]
+REFUSED_PAIRS = [
+    ("temperature", "beam_width"), ("top_p", "beam_width"), ("n", "beam_width"),
+    ("ignore_eos", "json_schema"), ("ignore_eos", "grammar"),
+]  # fmt: skip
+PLAIN = {"threads": 1, "trace": "none", "enable_prefix_caching": False, "max_num_seqs": 8, "num_blocks": 64}
+LIMITS = {"max_lora_rank": 8, "max_lm_heads": 1}
+MANY_SEEDS = pytest.param(range(4, 60), marks=[pytest.mark.slow, pytest.mark.timeout(1800)])
+
+
+class Canceller:
+    """Holds the engine's first step until all is submitted, and then cancels each request at its own read."""
+
+    def __init__(self):
+        self.submitted = threading.Event()
+        self.due = collections.defaultdict(list)
+        self._reads = 0
+
+    @hookimpl
+    def fill_page_table(self):
+        assert self.submitted.wait(60)
+
+    @hookimpl
+    def read(self):
+        self._reads += self.submitted.is_set()
+        for handle in self.due[self._reads]:
+            handle.cancel()
+
+
+def open_engine(model, **settings):
+    llm = LLM(model, backend="cpu", fallback=False, **LIMITS, **settings)
+    llm.bind_lm_head(0, np.random.default_rng(0).normal(size=llm.lm_head_shape))
+    return llm
+
+
+def allowed_params(ask):
+    """None for a pairing that is refused, which must be with both names."""
+    pairs = [pair for pair in REFUSED_PAIRS if all(map(ask.params.get, pair))]
+    if not pairs:
+        return SamplingParams(**ask.params)
+    with pytest.raises(InvalidInputError, match="|".join(" cannot be set with ".join(pair) for pair in pairs)):
+        SamplingParams(**ask.params)
+    return None
+
+
+def assert_as_alone(handle, alone, ask):
+    pieces, result = list(handle), handle.result()
+    for output in result.outputs:
+        own = [piece for piece in pieces if piece.index == output.index]
+        assert "".join(piece.text for piece in own) == output.text
+        assert [token for piece in own for token in piece.token_ids] == output.token_ids
+    if all(output.finish_reason != "cancelled" for output in result.outputs):
+        # A search that is cut short may return only beams that had finished.
+        assert result == alone or (ask.cancel_at and "beam_width" in ask.params)
+        return False
+    assert ask.cancel_at
+    if "beam_width" not in ask.params:  # A search that is cut short has other beams.
+        for output, whole in zip(result.outputs, alone.outputs, strict=True):
+            assert output.token_ids == whole.token_ids[: len(output.token_ids)]
+    return True
+
+
+def run_mix(model, method, seed, scratch):
+    """Returns how often each thing happened."""
+    rng, seen = random.Random(f"{method} {seed}"), collections.Counter()
+    quantization, settings, source = rng.choice([None, "int8", "int4"]), draw_settings(rng), model.folder
+    print(f"seed {seed}: {quantization=}, {settings}")
+    if rng.random() < 0.3:
+        limits = BuilderConfig(max_batch_size=16, eagle_base=len(model.speculative) > 1, **LIMITS)
+        build(model.folder, source := scratch / "engine", limits, quantization=quantization)
+    speculative = model.speculative[method] | ({"adaptive": False} if method != "none" and rng.random() < 0.5 else {})
+    with (
+        open_engine(model.folder, quantization=quantization, **PLAIN) as plain,
+        open_engine(
+            source,
+            quantization=quantization,
+            speculative=speculative,
+            extensions=[canceller := Canceller()],
+            **settings,
+        ) as mixed,
+    ):
+        asks = [draw_ask(rng, model.adapters, plain.lm_head_shape[1]) for _ in range(24)]
+        allowed = [(ask, params) for ask in asks if (params := allowed_params(ask))]
+        handles = [mixed.submit(ask.prompt, params, lora=ask.lora) for ask, params in allowed]
+        for (ask, _), handle in zip(allowed, handles, strict=True):
+            canceller.due[ask.cancel_at].append(handle)
+        canceller.submitted.set()
+        for (ask, params), handle in zip(allowed, handles, strict=True):
+            seen["cancelled"] += assert_as_alone(handle, plain.generate(ask.prompt, params, lora=ask.lora)[0], ask)
+        stats = mixed.stats()
+    assert (stats.running, stats.waiting, stats.free_blocks) == (0, 0, stats.total_blocks)
+    assert stats.free_adapter_pages == stats.total_adapter_pages
+    return seen + collections.Counter(attrs.asdict(stats), refused=len(asks) - len(allowed))
+
+
+@pytest.mark.parametrize("seeds", [range(4), MANY_SEEDS], ids=["few", "many"])
+@pytest.mark.parametrize(("family", "method"), CASES)
+def test_each_request_gives_what_it_gives_alone(models, family, method, seeds, tmp_path):
+    seen = sum((run_mix(models[family], method, seed, tmp_path) for seed in seeds), collections.Counter())
+    wanted = {"cancelled", "refused", "preemptions", "adapter_evictions", "trace_replays"}
+    if family == "llama":
+        wanted |= {"prefix_hit_tokens", "accepted_tokens"} if method != "none" else {"prefix_hit_tokens"}
+    assert wanted <= seen.keys()

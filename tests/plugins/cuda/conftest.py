@@ -1,0 +1,81 @@
+"""With TOKENPLANE_TEST_GPU=1, the tests that take `card` run on a real GPU, and the emulator is never loaded."""
+
+import os
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+import tokenplane as tp
+
+collect_ignore_glob = [] if sys.platform == "linux" else ["*.py"]  # The CUDA packages and the emulator need Linux.
+ON_GPU = os.environ.get("TOKENPLANE_TEST_GPU") == "1"
+
+
+@pytest.fixture
+def plug(monkeypatch):
+    """Plugs in an emulated card for this test only, so that no other test finds one."""
+    from tests.plugins.cuda.emulator import Gpu, library, plug_in
+
+    def plug(**figures):
+        plug_in(gpu := Gpu(**figures))
+        return gpu
+
+    try:
+        library.load()
+    except library.DriverAlreadyLoaded as error:
+        pytest.skip(str(error))
+    monkeypatch.setenv("TOKENPLANE_CUDA_CACHE", str(library.BUILD / "kernels"))
+    yield plug
+    plug_in(None)
+
+
+@pytest.fixture
+def gpu(plug):
+    return plug()
+
+
+@pytest.fixture
+def device(gpu):
+    with tp.open_device("cuda", fallback=False) as device:
+        yield device
+    assert not gpu.leaked
+
+
+@pytest.fixture
+def card(request):
+    """Takes the figures of a card to emulate, which a real one ignores."""
+    return (lambda **figures: None) if ON_GPU else request.getfixturevalue("plug")
+
+
+@pytest.fixture
+def open_rig(card):
+    """Opens the conformance suite's rig, which checks each kernel that it runs against float64."""
+    from tokenplane_conformance.harness.claim import Claim
+    from tokenplane_conformance.harness.rig import Rig
+
+    def open_rig(options=None, **figures):
+        card(**figures)
+        rig = Rig(Claim("cuda", options or {}), [0])
+        rigs.callback(rig.claim.close)
+        rigs.callback(lambda device=rig.device: fallbacks.update(device.fallbacks))
+        return rig
+
+    fallbacks = {}
+    with ExitStack() as rigs:
+        yield open_rig
+    assert not fallbacks
+
+
+@pytest.fixture
+def nan_padding(monkeypatch):
+    """A write leaves NaN in the padding of all rows but a weight's, as a kernel may."""
+    from tokenplane_cuda.layouts import Plain
+
+    def pack(layout, data, pack=Plain.pack):
+        packed = pack(layout, data)
+        if layout.pitch > layout.spec.shape[-1] and layout.spec.purpose is not tp.Purpose.WEIGHT:
+            packed.view(data.dtype).reshape(-1, layout.pitch)[:, layout.spec.shape[-1] :] = float("nan")
+        return packed
+
+    monkeypatch.setattr(Plain, "pack", pack)

@@ -1,0 +1,95 @@
+"""The engine on the emulated card."""
+
+import pytest
+
+from tests.support.conformance_runs import all_cases, failures, run_suite, verdicts
+from tests.support.tiny_models import SMOLLM
+from tokenplane import open_device
+from tokenplane_conformance.harness.tiny_model import TinyModel
+from tokenplane_cuda import peaks
+from tokenplane_engine import LLM, SamplingParams
+
+
+def greedy(tokens):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+
+
+@pytest.fixture
+def folder(open_rig, tmp_path):
+    rig = open_rig()
+    TinyModel(rig, "llama").save(tmp_path)
+    rig.claim.close()
+    return tmp_path
+
+
+def test_a_decode_step_is_one_upload_one_graph_launch_and_one_read(folder, gpu):
+    with LLM(folder, backend="cuda", fallback=False, max_model_len=256, enable_prefix_caching=False) as llm:
+        llm.generate([[1, 2, 3]], greedy(3))
+        gpu.calls.clear()
+        llm.generate([[1, 2, 3]], greedy(21))  # It crosses into a second page.
+        calls = [name for name in gpu.calls if not name.startswith("cuCtxP")]  # Push and pop.
+    decoding = calls[calls.index("cuGraphLaunch") - 1 :]
+    assert decoding == ["cuMemcpyAsync", "cuGraphLaunch", "cuMemcpyAsync", "cuStreamSynchronize"] * 20
+    assert not gpu.leaked
+
+
+@pytest.mark.parametrize(
+    ("policy", "covered"),
+    [("none", set()), ("kv", {"rope_and_write", "attend_decode"}), ("activations", {"copy_rows", "rms_norm"})],
+)
+def test_the_engines_l2_policy_reaches_the_nodes_of_its_graph(folder, gpu, policy, covered):
+    with LLM(folder, backend="cuda", l2_policy=policy, max_model_len=64) as llm:
+        llm.generate([[1, 2, 3]], greedy(2))
+        assert llm.stats().trace_replays == 1
+    launches = list(gpu.kernels_run)
+    step = launches[max(index for index, launch in enumerate(launches) if launch.name == "copy_rows") :]
+    assert {launch.name for launch in step if launch.window} == covered
+    assert (gpu.set_aside, gpu.persisting_lines) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("capability", "wanted", "overlaps"), [(90, True, True), (90, False, False), (80, True, False)]
+)
+def test_kernels_overlap_only_where_the_card_can_and_the_user_wants(folder, plug, capability, wanted, overlaps):
+    gpu = plug(capability=capability)
+    with LLM(folder, backend="cuda", backend_options={"overlap_kernels": wanted}, max_model_len=64) as llm:
+        llm.generate([[1]], greedy(1))
+    assert {launch.overlaps for launch in gpu.kernels_run} == {overlaps}
+
+
+def test_the_essential_kernels_are_native(gpu):
+    report = run_suite("cuda", *(case.id for case in all_cases() if case.essential and case.family != "models"))
+    assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
+    assert report["ran_on"] == "emulator"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "options"), [(80, {}), (90, {"dtype": "float16", "overlap_kernels": False})])
+def test_the_whole_suite_on_ampere_and_in_float16(plug, capability, options):
+    plug(capability=capability, shared_bytes=99 << 10)  # The least that any card has.
+    report = run_suite("cuda", **options)
+    assert failures(report) == {}
+    assert set(verdicts(report).values()) == {"native"}
+
+
+@pytest.mark.slow
+def test_smollm2_gives_the_cpu_backends_first_tokens_through_a_graph(card):
+    card()
+    tokens = {}
+    for backend in ("cpu", "cuda"):
+        with LLM(SMOLLM, backend=backend, fallback=False, max_model_len=256) as llm:
+            (result,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
+            tokens[backend] = result.outputs[0].token_ids
+            assert llm.stats().trace_replays == 7
+    assert tokens["cuda"] == tokens["cpu"]
+    assert "Paris" in result.outputs[0].text
+
+
+def test_peaks_are_measured_with_nothing_left_allocated(plug, monkeypatch):
+    gpu = plug(multiprocessors=1, l2_bytes=1 << 14)
+    monkeypatch.setattr(peaks, "_ROUNDS", 4)
+    with open_device("cuda") as device:
+        before, measured = device.memory_info(), device.measure_peaks()
+        assert device.memory_info() == before
+    assert measured.read_bytes_per_second > 0 < measured.flops
+    assert {launch.name for launch in gpu.kernels_run} == {"read_memory", "multiply_in_registers"}

@@ -1,0 +1,90 @@
+"""What NVRTC makes of the kernels for each generation of card. Nothing here runs."""
+
+import os
+import re
+import subprocess
+from importlib import metadata
+
+import pytest
+
+from tests.plugins.cuda.units import every_unit
+from tokenplane_cuda.compiler import compile_unit, sources
+
+TARGETS = (80, 90, 100, 120)
+# By default the products are compiled for every card, and one variant of each other kernel for sm_90. The rest is slow.
+EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64"
+ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16.*RAGGED=0|attention.*Bfloat16 HEAD=64|box.*RANK=4 IM2COL=1"
+ON_HOPPER += r"|causal_conv.*TAPS=4|recurrence.*LENGTH=128"
+
+QUANTIZED = ("matvec", "matmul", "dequantize_rows")
+WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
+ASYNC_COPY, MATRIX_LOAD = r"LDGSTS\.E\S*\.128", r"LDSM\.16\.M88\.4"
+
+
+def meant(function, macros, target):
+    """The instructions that a kernel was written to use."""
+    product = r"HMMA\.16816\.F32 " if macros.get("HALF") == "Float16" else r"HMMA\.16816\.F32\.BF16"
+    attention = [ASYNC_COPY, MATRIX_LOAD, r"LDSM\.16\.MT88\.4", product]
+    bounded_wait = [r"SYNCS\.PHASECHK", "GLOBALTIMER", r"BPT\.TRAP"]
+    feed = [r"UTMALDG\.2D", r"FENCE\.VIEW\.ASYNC\.S", *bounded_wait] if target >= 90 else [ASYNC_COPY]
+    return {
+        "matvec": [r"LDG\.E\.NA\.128", product],
+        "matmul": [*feed, MATRIX_LOAD, product],
+        "attend_decode": attention,
+        "attend_prefill": attention,
+        "load_box": [rf"UTMALDG\.{macros.get('RANK')}D" + r"\.IM2COL" * macros.get("IM2COL", 0), *bounded_wait],
+        "multiply_in_registers": [product],
+        "dequantize_rows": [WIDE_STORE],
+        "rope_and_write": [],
+        "causal_conv": [WIDE_LOAD, WIDE_STORE],
+        "gated_delta": [r"LDG\.E\S*\.64", r"STG\.E\S*\.64", r"LDS\.128", "SHFL"],
+        "selective_scan": [WIDE_LOAD, WIDE_STORE, r"LDS\.128", "SHFL"],
+        **dict.fromkeys(("copy_rows", "elementwise", "rms_norm", "move_slots", "lora_expand"), (WIDE_LOAD, WIDE_STORE)),
+        **dict.fromkeys(("argmax", "top_k", "lora_shrink", "read_memory"), (WIDE_LOAD,)),
+    }[function]
+
+
+def marks(unit, target):
+    return () if re.match(ON_HOPPER if target == 90 else EVERYWHERE, str(unit)) else pytest.mark.slow
+
+
+def assert_only_weights_come_before_the_wait(function, code):
+    """The assembler may move a CONSTANT load across the wait for the previous kernel, so only scales may use one."""
+    scales, accesses = "LDG.E.U16.CONSTANT", r"(?:LDG|STG|ATOMG|UTMALDG|LD\.|ST\.)\S*"
+    early, _ = code.split("ACQBULK")
+    assert set(re.findall(accesses, early)) - {scales} == ({"LDG.E.NA.128"} if function == "matvec" else set())
+    assert set(re.findall(r"LDG\S*CONSTANT", code)) <= ({scales} if function in QUANTIZED else set())
+
+
+def disassemble(cubin, folder):
+    """Each kernel's machine code, by its name."""
+    tools = metadata.distribution("nvidia-cuda-cuobjdump")
+    (program,) = (tools.locate_file(file) for file in tools.files if file.name == "cuobjdump")
+    (folder / "unit.cubin").write_bytes(cubin)
+    environment = os.environ | {"NVDISASM_PATH": str(program.parent)}
+    text = subprocess.check_output([program, "-sass", folder / "unit.cubin"], text=True, env=environment)
+    return dict(part.split(None, 1) for part in text.split("Function : ")[1:])
+
+
+@pytest.mark.parametrize(
+    ("unit", "target"),
+    [
+        pytest.param(unit, target, id=f"sm_{target} {unit}", marks=marks(unit, target))
+        for target in TARGETS
+        for unit in every_unit(target)
+    ],
+)
+def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit, target, tmp_path):
+    cubin, log = compile_unit(unit, target)
+    functions = disassemble(cubin, tmp_path)
+    assert functions
+    assert "warning" not in log
+    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * len(functions)
+    for function, code in functions.items():
+        assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []
+        if target >= 90:
+            assert_only_weights_come_before_the_wait(function, code)
+
+
+def test_every_source_is_among_the_units():
+    assert {unit.file for unit in every_unit(90)} == {name for name in sources() if name.endswith(".cu")}

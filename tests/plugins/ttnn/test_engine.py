@@ -1,0 +1,184 @@
+"""A tiny model under the engine, against the float64 model. The suite's own bound is wide for bfloat16 sums."""
+
+import functools
+import importlib.util
+import json
+import re
+import types
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import tokenplane as tp
+from tests.support.paths import ROOT
+from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
+from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
+from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
+from tokenplane_engine import LLM, SamplingParams
+
+PROMPTS = [np.random.default_rng(length).integers(0, VOCABULARY, length).tolist() for length in (150, 31, 64, 3)]
+
+
+def greedy(tokens, **more):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **more)
+
+
+def mean_error(tiny, results):
+    errors = []
+    for result in results:
+        found, text = reported(result), [*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]]
+        errors.append(np.abs(found - tiny.oracle(tiny.config, tiny.weights, text, Noise())[-len(found) :]))
+    return np.concatenate(errors).mean()
+
+
+def test_this_environment_has_numpy_1_and_no_torch():
+    assert np.__version__.startswith("1.26.")
+    assert importlib.util.find_spec("torch") is None
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trace": "none"},
+        {"trace": "all", "block_size": 64},
+        {"trace": "all", "l2_policy": "activations"},
+        {"trace": "all", "backend_options": {"activation_memory": "l1"}},
+    ],
+    ids=json.dumps,
+)
+def test_log_probabilities_are_within_a_few_roundings(open_llm, tiny, settings):
+    with open_llm(**settings) as llm:
+        results = llm.generate(PROMPTS, greedy(4, logprobs=VOCABULARY))
+        in_l1 = llm.device.l2_state().set_aside_bytes
+    # The logits are about 1, and pass through some thirty roundings of 2 ** -9 on average.
+    assert mean_error(tiny, results) < 0.02
+    assert bool(in_l1) == ("l2_policy" in settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "declined"), [("qwen3_5_text", {"GatedDelta", "Rope"}), ("nemotron_h", {"SelectiveScan"})]
+)
+def test_a_hybrid_advances_its_states_on_the_host_between_the_parts_of_a_trace(
+    ttnn, open_llm, tmp_path, family, declined
+):
+    model = HYBRIDS[family](types.SimpleNamespace(rng=np.random.default_rng(0), capabilities=tp.Capabilities()), family)
+    model.save(tmp_path)
+    with open_llm(tmp_path, fallback=True, max_num_seqs=1, max_num_batched_tokens=64, trace="all") as llm:
+        results = llm.generate(PROMPTS[:2], greedy(4, logprobs=VOCABULARY))
+        assert llm.device.fallbacks.keys() == {"CausalConv", *declined}
+    assert ttnn.calls["execute_trace"]
+    assert mean_error(model, results) < 0.02
+
+
+def test_bfloat8_b_weights_and_pages_cost_little_and_double_the_pool(open_llm, tiny):
+    errors, blocks = [], []
+    for dtype in ("bfloat16", "bfloat8_b"):
+        options = {"weight_dtype": dtype, "kv_dtype": dtype}
+        with open_llm(backend_options=options, num_blocks=None, kv_cache_memory_bytes=17 << 16) as llm:
+            errors.append(mean_error(tiny, llm.generate(PROMPTS, greedy(4, logprobs=VOCABULARY))))
+            blocks.append(llm.kv_cache.num_blocks)
+    assert blocks == [34, 64]
+    assert errors[0] < errors[1] < 4 * errors[0]
+
+
+@pytest.mark.parametrize("trace", ["decode_only", "all"])
+def test_after_the_warm_up_nothing_is_compiled_allocated_or_captured(ttnn, open_llm, trace):
+    with open_llm(trace=trace) as llm:
+        assert (llm.kv_cache.num_blocks, llm.page_layout.decode_width) == (100, 104)
+        # Decode batches of 1 and 8, and prefills of 64, 128 and twice 64 rows; each for logits and for argmax.
+        assert ttnn.calls["begin_trace_capture"] == len(ttnn.traces.live) == {"decode_only": 4, "all": 10}[trace]
+        ttnn.calls.clear()
+        llm.generate(PROMPTS, greedy(5))
+        llm.generate(PROMPTS[:2], SamplingParams(temperature=1, top_p=0.9, max_tokens=5, seed=0, ignore_eos=True))
+        stats = llm.stats()
+    assert ttnn.calls["execute_trace"] == stats.trace_replays >= 8
+    assert stats.trace_misses == ttnn.calls["begin_trace_capture"] == ttnn.calls["allocate_tensor_on_device"] == 0
+    assert ttnn.calls["from_device"] <= stats.steps
+    if trace == "all":
+        assert stats.trace_replays == stats.steps
+        assert ttnn.calls.keys() == {"copy_host_to_device_tensor", "execute_trace", "from_device"}
+
+
+def test_a_shape_outside_the_warm_up_costs_one_more_capture(ttnn, open_llm, tiny):
+    with open_llm() as llm:
+        ttnn.calls.clear()
+        results = llm.generate(PROMPTS[0], greedy(5, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY))
+    assert mean_error(tiny, results) < 0.02
+    assert (ttnn.calls["begin_trace_capture"], ttnn.calls["execute_trace"]) == (1, 3)
+
+
+def test_a_request_that_is_not_finite_spoils_no_other(open_llm):
+    with open_llm(num_blocks=4) as llm:
+        (expected,) = llm.generate([[8, 9]], greedy(5))
+        table = llm._engine.runner.model.weights["model.embed_tokens.weight"]
+        llm.device.write(table, np.full((1, table.shape[1]), np.nan))
+        bad, good = llm.generate([[0] * 40, [8, 9]], greedy(5), return_errors=True)
+        assert "non-finite" in str(bad)
+        assert [good, *llm.generate([[8, 9]] * 4, greedy(5))] == [expected] * 5
+
+
+def test_an_adapter_falls_back_between_the_parts_of_a_trace(ttnn, open_llm, tiny, tmp_path):
+    rng, name = np.random.default_rng(0), "model.layers.0.self_attn.v_proj"
+    a, b = (rng.integers(-4, 5, shape).astype(np.float32) / 32 for shape in ((8, 128), (128, 8)))
+    factors = {f"base_model.model.{name}.lora_{part}.weight": data for part, data in (("A", a), ("B", b))}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": [name]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with open_llm(max_lora_rank=8, fallback=True, max_num_seqs=1, max_num_batched_tokens=64) as llm:
+        results = llm.generate(PROMPTS[1], greedy(6, logprobs=VOCABULARY), lora=tmp_path)
+        assert llm.device.fallbacks.keys() == {"Lora"}
+    weights = tiny.weights | {f"{name}.weight": tiny.weights[f"{name}.weight"] + 2 * b @ a}
+    assert mean_error(types.SimpleNamespace(config=tiny.config, weights=weights, oracle=tiny.oracle), results) < 0.02
+    assert mean_error(tiny, results) > 0.1
+
+
+def test_beams_share_and_copy_pages(open_llm, tiny):
+    with open_llm(max_num_batched_tokens=64) as llm:
+        params = SamplingParams(beam_width=2, max_tokens=5, ignore_eos=True, logprobs=0)
+        (result,) = llm.generate(PROMPTS[1], params)
+    assert len({tuple(beam.token_ids) for beam in result.outputs}) == 2
+    for beam in result.outputs:
+        exact = log_probabilities(tiny.config, tiny.weights, [*PROMPTS[1], *beam.token_ids[:-1]], Noise())[-5:]
+        found = [row[token] for row, token in zip(beam.logprobs, beam.token_ids, strict=True)]
+        assert np.abs(found - exact[range(5), beam.token_ids]).mean() < 0.03
+
+
+def test_a_policy_on_the_cache_says_that_it_got_nothing(open_llm, caplog):
+    open_llm(l2_policy="kv", max_num_seqs=1, max_num_batched_tokens=64).close()
+    assert "ttnn granted nothing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"block_size": 16}, "block_size 16 is not supported by ttnn: use a multiple of 32"),
+        ({"block_size": 128}, "that divides 64"),
+        ({"quantization": "int8"}, "int8 is not supported by ttnn: use the backend option weight_dtype=bfloat8_b"),
+        ({"quantization": "int4"}, "int4 is not supported by ttnn"),
+        ({"kv_cache_dtype": "float16"}, "use one of bfloat16"),
+        ({"kv_cache": tp.PagedKVCacheConfig(memory_config="l1")}, "KV cache memory l1 is not supported"),
+        ({"speculative": {"method": "ngram"}}, "speculative is not supported by ttnn"),
+        ({"max_num_seqs": 33}, "32 or less"),
+    ],
+)
+def test_a_setting_past_a_limit_is_refused_before_any_weight_loads(ttnn, open_llm, settings, words):
+    with pytest.raises(tp.UnsupportedError, match=words):
+        open_llm(**settings)
+    assert not ttnn.calls
+
+
+def test_a_head_size_that_ttnn_would_rotate_wrongly_is_refused(open_llm, tmp_path):
+    rig = types.SimpleNamespace(rng=np.random.default_rng(0), capabilities=tp.Capabilities(head_sizes=(96,)))
+    TinyModel(rig, "llama").save(tmp_path)
+    with pytest.raises(tp.UnsupportedError, match="head size 96 is not supported by ttnn: use one of 32, 64, 128"):
+        open_llm(tmp_path)
+
+
+def test_the_manuals_example_runs(ttnn, tiny):
+    page = (ROOT / "docs/tenstorrent.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    small = functools.partial(LLM, max_num_seqs=1, max_num_batched_tokens=64, num_blocks=8)
+    exec(example, names := {"LLM": small, "folder": tiny.folder})
+    with names["llm"] as llm:
+        assert len(llm.generate(PROMPTS[3], greedy(2))[0].outputs[0].token_ids) == 2

@@ -1,0 +1,154 @@
+"""The shadow's arithmetic against ttnn's golden functions, which are Tenstorrent's own definitions.
+
+They need torch, whose build for Python 3.12 brings gigabytes of CUDA libraries. But they are plain Python. So
+this runs in the main environment, on the files of the package in ttnn's environment, with a mock for
+ttnn's native part. The cache's fill and update, and the split into heads, have no golden function of their own.
+"""
+
+import enum
+import importlib
+import importlib.machinery
+import sys
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from tests.plugins.ttnn.package import find_ttnn_package
+from tests.plugins.ttnn.shadow import meanings
+
+pytestmark = pytest.mark.own_target
+
+MODULES = ("binary", "embedding", "matmul", "normalization", "reduction", "ternary", "transformer", "unary")
+GeluVariant = enum.Enum("GeluVariant", "Accurate FastLut Tanh")
+rng = np.random.default_rng(0)
+
+
+class Named(mock.MagicMock):
+    """Some golden functions are found by their op's name."""
+
+    def _get_child_mock(self, **options):
+        child = Named(**options)
+        child.__name__ = options.get("name") or ""
+        return child
+
+
+class MockNativePart:
+    """An import hook."""
+
+    def find_spec(self, name, path, target=None):
+        is_native = name.startswith("ttnn.") and not name.startswith("ttnn.operations")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_native else None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+@pytest.fixture(scope="module")
+def golden():
+    """Calls an op's golden function, by the op's name, on arrays."""
+    functions, ttnn = {}, Named(__path__=[], __spec__=None, GeluVariant=GeluVariant)
+    ttnn.attach_golden_function = lambda op, golden_function, **_: functions.update({op: golden_function})
+    ttnn.operations = types.ModuleType("ttnn.operations")
+    ttnn.operations.__path__ = [str(find_ttnn_package() / "operations")]
+
+    def tensor(value):
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+    def call(name, *arguments, **options):
+        op = ttnn
+        for part in name.split("."):
+            op = getattr(op, part)
+        return functions[op](*map(tensor, arguments), **{key: tensor(v) for key, v in options.items()}).numpy()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "meta_path", [MockNativePart(), *sys.meta_path])
+        patch.setitem(sys.modules, "ttnn", ttnn)
+        patch.setitem(sys.modules, "ttnn.operations", ttnn.operations)
+        for name in MODULES:
+            importlib.import_module(f"ttnn.operations.{name}")
+        yield call
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+X = normal(1, 2, 5, 64) * 2
+SAME_CALL = {
+    "add": ((X, normal(*X.shape)), {}),
+    "argmax": ((np.round(X),), {"dim": -1, "keepdim": True}),
+    "embedding": ((rng.integers(0, 50, (1, 9)), normal(50, 32)), {}),
+    "gelu": ((X,), {"variant": GeluVariant.Accurate}),
+    "gelu tanh": ((X,), {"variant": GeluVariant.Tanh}),
+    "isfinite": ((np.array([[1, np.nan, np.inf, -np.inf]], np.float32),), {}),
+    "linear": ((X, normal(1, 1, 64, 7)), {}),
+    "linear with a bias": ((X, normal(1, 1, 64, 7)), {"bias": normal(1, 1, 1, 7)}),
+    "min": ((X,), {"dim": -1, "keepdim": True}),
+    "multiply": ((X, normal(*X.shape)), {}),
+    "relu": ((X,), {}),
+    "rms_norm": ((X,), {"weight": normal(1, 1, 1, 64), "epsilon": 0.5}),
+    "sigmoid": ((X,), {}),
+    "silu": ((X,), {}),
+    "square": ((X,), {}),
+    "where": (((normal(1, 1, 5, 1) > 0).astype(np.float32), X, 0.0), {}),
+}
+
+
+@pytest.mark.parametrize("case", SAME_CALL)
+def test_an_op(golden, case):
+    name, (arguments, options) = case.split()[0], SAME_CALL[case]
+    found = meanings.RETURNING[name](*arguments, **options)
+    np.testing.assert_allclose(found, golden(name, *arguments, **options), rtol=1e-5, atol=1e-5)
+
+
+def test_rotation(golden):
+    """The older op has the golden function. It turns every row by one position's angles."""
+    cos, sin = normal(1, 1, 5, 64), normal(1, 1, 5, 64)
+    expected = [golden("experimental.rotary_embedding", X, cos, sin, row)[:, :, row] for row in range(5)]
+    np.testing.assert_allclose(meanings.rotate(X, cos, sin, is_decode_mode=False), np.stack(expected, 2), atol=1e-5)
+
+
+def test_merging_and_splitting_heads(golden):
+    merged = golden("transformer.concatenate_heads", X)[:, None]
+    np.testing.assert_array_equal(meanings.merge_heads(X), merged)
+    np.testing.assert_array_equal(meanings.split_heads(merged, num_heads=2, num_kv_heads=0, transpose_k_heads=False), X)
+
+
+def paged(block, sequences):
+    table = rng.permutation(8 * sequences).reshape(sequences, 8)
+    return normal(table.size, 2, block, 64), normal(table.size, 2, block, 64), table
+
+
+def chunks_of(size):
+    return types.SimpleNamespace(q_chunk_size=size, k_chunk_size=size)
+
+
+# The shadow rounds each attention weight to bfloat16: by 2 ** -8 of a value, which is seldom above 2.
+ATTENTION_ERROR = 2.0**-7
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+@pytest.mark.parametrize("block", [32, 64])
+def test_decode_attention(golden, block, window):
+    keys, values, table = paged(block, 5)
+    arguments = (normal(1, 5, 6, 64), keys, values)
+    options = {"page_table_tensor": table, "cur_pos_tensor": np.array([0, 31, 32, 100, 8 * block - 1])}
+    options |= {"scale": 0.2, "sliding_window_size": window, "program_config": chunks_of(block)}
+    expected = golden("transformer.paged_scaled_dot_product_attention_decode", *arguments, **options)
+    np.testing.assert_allclose(meanings.decode_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+@pytest.mark.parametrize(("block", "start"), [(32, 0), (32, 128), (64, 64)])
+def test_chunked_attention(golden, block, start, window):
+    arguments = (normal(2, 6, 128, 64), *paged(block, 2))
+    options = {"chunk_start_idx_tensor": np.array([start]), "scale": 0.2, "sliding_window_size": window}
+    options["program_config"] = chunks_of(block)
+    expected = golden("transformer.chunked_scaled_dot_product_attention", *arguments, **options)
+    np.testing.assert_allclose(meanings.chunked_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)

@@ -1,1 +1,0 @@
-from tests.engine.conftest import editable, open_llm, tiny  # noqa: F401
