@@ -1,6 +1,7 @@
-"""All that is public, as `key: value` lines, and the rule for whether one such list keeps the promises of another.
+"""All that is exported, as `key: value` lines, and the rule for whether one such list keeps the promises of another.
 
-`python -m tests.contract.surface` adds what is new to the record. It never removes or changes a line.
+The record holds the lines that the manual shows. `python -m tests.contract.surface` adds to it what the manual newly
+shows. It never removes or changes a line.
 """
 
 import ast
@@ -16,6 +17,7 @@ import attrs
 import importlib_metadata
 import typer
 
+from tests.contract.manual import current_names, shown_lines
 from tests.support.paths import ROOT
 from tests.support.tiny_chat_model import save_model
 from tokenplane import Backend, discovery, hookspecs
@@ -66,7 +68,7 @@ def surface():
     finally:
         sys.path.pop()
     lines = [line for m in modules for name in m.__all__ for line in describe(f"{m.__name__}.{name}", getattr(m, name))]
-    return dict([*lines, *_hooks(), *_commands(), *_routes(), *_names()])
+    return dict([*lines, *_backends(modules), *_hooks(), *_commands(), *_routes(), *_names()])
 
 
 def describe(key, value):
@@ -87,9 +89,7 @@ def _class(key, cls):
         yield f"{key} is {base.__name__}", "base"
     if issubclass(cls, enum.Enum):
         yield from ((f"{key}.{member.name}", repr(member.value)) for member in cls)
-    elif issubclass(cls, Backend) and cls is not Backend:
-        yield from describe(f"{key}.Options", attrs.make_class("Options", _fields(cls.Options)))
-    else:
+    elif not _is_backend(cls):
         if cls.__name__ not in GIVEN_OUT | OPAQUE and not issubclass(cls, Exception):
             yield from _parameters(key, cls)
         for name in _members(cls):
@@ -100,8 +100,19 @@ def _class(key, cls):
                 yield f"{key}.{name}", "attribute"
 
 
-def _fields(options):
-    return {field.name: attrs.field(default=field.default, kw_only=True) for field in attrs.fields(options)}
+def _is_backend(value):
+    return inspect.isclass(value) and issubclass(value, Backend) and value is not Backend
+
+
+def _backends(modules):
+    """Users choose a backend by its name and give it options by keyword, so its class is not in these lines."""
+    for module in modules:
+        key = f"backend {module.__name__.removeprefix('tokenplane_')}"
+        for cls in filter(_is_backend, (getattr(module, name) for name in module.__all__)):
+            yield key, "name"
+            for field in attrs.fields(cls.Options):
+                fields = {field.name: attrs.field(default=field.default, kw_only=True)}
+                yield from _parameters(key, attrs.make_class("Options", fields))
 
 
 def _members(cls):
@@ -204,5 +215,5 @@ def _names():
 
 
 if __name__ == "__main__":
-    lines = surface() | (read_record() if RECORD.exists() else {})
+    lines = shown_lines(surface(), current_names()) | read_record()
     RECORD.write_text("".join(f"{key}: {value}\n" for key, value in sorted(lines.items())), encoding="utf-8")
