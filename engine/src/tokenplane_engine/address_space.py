@@ -1,10 +1,10 @@
-"""The limit that `ulimit -v` sets. The command reads it before NumPy loads, so this imports nothing heavy."""
+"""Reads the limit that `ulimit -v` sets. The command needs it before NumPy loads, so this imports nothing heavy."""
 
 import sys
 
 
 def address_space_limit() -> int | None:
-    """The limit in bytes, or None if there is none."""
+    """Return the limit in bytes, or None if there is none."""
     if sys.platform == "win32":
         return None
     import resource

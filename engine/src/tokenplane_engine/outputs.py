@@ -1,4 +1,4 @@
-"""What the engine gives back."""
+"""Defines what the engine returns: whole outputs, streamed pieces, and statistics."""
 
 from typing import TypeAlias
 
@@ -10,33 +10,35 @@ Logprobs: TypeAlias = dict[int, float]
 
 @attrs.frozen(kw_only=True)
 class CompletionOutput:
-    """One of a request's `n` outputs, or one of its beams."""
+    """Holds one of a request's `n` outputs, or one of its beams."""
 
     index: int
     text: str
-    """Without special tokens, and without the stop string or stop token that ended it."""
+    """The text, without special tokens, and without the stop string or stop token that ended it."""
     token_ids: list[int]
-    """Every token that was sampled, the one that ended the output too."""
+    """Every token that was sampled, including the one that ended the output."""
     logprobs: list[Logprobs] | None
     finish_reason: str
     """"stop", "length" or "cancelled"."""
     score: float | None = None
-    """A beam's log-probability, over its length to the power of `length_penalty`."""
+    """A beam's log-probability, divided by its length to the power of `length_penalty`."""
 
 
 @attrs.frozen(kw_only=True)
 class RequestOutput:
+    """Holds a finished request: its prompt and its outputs."""
+
     prompt: str | None
     """None if the prompt was given as token ids."""
     prompt_token_ids: list[int]
     prompt_logprobs: list[Logprobs | None] | None
-    """One entry a prompt token. The first is None: nothing predicts it."""
+    """One entry for each prompt token. The first is None, because nothing predicts it."""
     outputs: list[CompletionOutput]
 
 
 @attrs.frozen(kw_only=True)
 class Piece:
-    """What one output has gained. An output's pieces join to its text and its tokens."""
+    """Holds what one output has gained since its last piece. Joined, the pieces give its text and its tokens."""
 
     index: int
     text: str
@@ -48,11 +50,11 @@ class Piece:
 
 @attrs.frozen(kw_only=True)
 class Stats:
-    """Counters since the engine started, and its present load."""
+    """Reports the engine's counters since it started, and its present load."""
 
     steps: int
     computed_tokens: int
-    """Tokens that went through the model: prompts, outputs, guesses, and what a preemption made it repeat."""
+    """Tokens that went through the model: prompts, outputs, drafts, and those recomputed after a preemption."""
     generated_tokens: int
     prefix_hit_tokens: int
     preemptions: int
@@ -66,14 +68,14 @@ class Stats:
     waiting: int
     total_blocks: int
     free_blocks: int
-    """Those that no sequence holds, including the ones kept for prefix hits."""
+    """KV cache blocks that no sequence holds, including the ones kept for prefix hits."""
     drafted_tokens: int
-    """Guesses that the model verified."""
+    """Draft tokens that the model verified."""
     accepted_tokens: int
     adapter_loads: int
     """Adapters that were read from their files."""
     adapter_evictions: int
-    """From the device tier, which the next two describe as well."""
+    """Adapters that were evicted from the device tier. The next two fields count that tier's pages."""
     total_adapter_pages: int
     free_adapter_pages: int
-    """Those that no running sequence needs, including the ones of idle adapters."""
+    """Pages that no running sequence needs, including the ones of idle adapters."""

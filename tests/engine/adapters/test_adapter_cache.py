@@ -146,9 +146,9 @@ def test_200_adapters_churn_through_a_device_tier_of_4(open_llm, many, backend):
     stats, cache = llm.stats(), llm._engine.adapters
     assert stats.adapter_loads == count <= stats.adapter_evictions + 4
     assert stats.preemptions > 0
-    assert (stats.free_adapter_pages, stats.free_blocks, cache.host.pinned_pages) == (4, 14, 0)
-    assert sorted(page for pages in cache.near.pages.values() for page in pages) == [0, 1, 2, 3]
-    assert sum(map(len, cache.host.pages.values())) == count
+    assert (stats.free_adapter_pages, stats.free_blocks, cache.host_tier.pinned_pages) == (4, 14, 0)
+    assert sorted(page for pages in cache.device_tier.pages.values() for page in pages) == [0, 1, 2, 3]
+    assert sum(map(len, cache.host_tier.pages.values())) == count
 
 
 def test_the_least_recently_used_idle_adapter_goes(open_llm, many):
@@ -180,7 +180,7 @@ def test_requests_run_while_an_adapter_loads_and_one_that_waits_can_be_cancelled
     assert not slow.done()
     disk.set()
     assert len(slow.result(60).outputs[0].token_ids) == 3
-    assert (llm.stats().adapter_loads, llm._engine.adapters.host.pinned_pages) == (1, 0)
+    assert (llm.stats().adapter_loads, llm._engine.adapters.host_tier.pinned_pages) == (1, 0)
 
 
 def test_a_stream_of_one_adapters_requests_does_not_starve_another(open_llm, many):

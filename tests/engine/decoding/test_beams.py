@@ -116,7 +116,7 @@ def test_decoder_steps_list_the_slots_that_need_them_in_request_order():
         [(9, range(4, 5))],
     ]
     assert decoder_steps([], 1) == []
-    with pytest.raises(ValueError, match="slot 4 has 0"):
+    with pytest.raises(ValueError, match="entry 4 has 0"):
         decoder_steps([(4, 0)], 1)
 
 

@@ -1,1 +1,1 @@
-"""LoRA adapters: PEFT folders, and the two tiers of pages that hold their weights."""
+"""Reads LoRA adapters from PEFT folders, and caches their weights in a host tier and a device tier of pages."""

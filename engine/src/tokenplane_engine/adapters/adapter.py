@@ -1,4 +1,4 @@
-"""An adapter that has been checked against the model, and the files that it comes in."""
+"""Describes an adapter that has been checked against the model, and the files that it comes in."""
 
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,18 +10,26 @@ from tokenplane import Array, InvalidInputError
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
 from tokenplane_engine.checkpoints.tensors import Rows
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 
 
 class Matrix(Protocol):
-    @property
-    def name(self) -> str: ...
+    """Stands for one LoRA matrix, which is read only when it is needed."""
 
-    def load(self) -> Array: ...
+    @property
+    def name(self) -> str:
+        """The name of its tensor in the adapter's file."""
+
+    def load(self) -> Array:
+        """Read its values."""
 
 
 class ModuleWeights(NamedTuple):
+    """Holds an adapter's two matrices for one module, which adds `scale * b @ a` to that module's weight."""
+
     module: int
+    """The module's index among the model's adaptable modules."""
     rank: int
     scale: float
     a: Matrix
@@ -29,12 +37,13 @@ class ModuleWeights(NamedTuple):
     b: Matrix
     """[outputs, rank]."""
     rows: Rows
-    """Those of `b` that are this module's, where a projection runs in parts."""
+    """The rows of `b` that belong to this module, where a projection runs in parts."""
     size: int
+    """The number of elements in `a` and in those rows of `b`."""
 
 
 class Save(NamedTuple):
-    """One state of an adapter's folder. Writing either file makes another."""
+    """Identifies one saved state of an adapter's folder. Writing either file makes another."""
 
     folder: Path
     config: Stamp
@@ -42,17 +51,21 @@ class Save(NamedTuple):
 
     @classmethod
     def current(cls, folder: Path) -> "Save":
+        """Return the state that `folder` is in now."""
         return cls(folder, stamp(folder / CONFIG), stamp(folder / WEIGHTS))
 
     def check_unchanged(self) -> None:
+        """Raise if either file has been written since this state was taken."""
         if Save.current(self.folder) != self:
             raise InvalidInputError(f"the adapter {self.folder} changed while it was loading: try again")
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Adapter:
+    """Describes one adapter's weights, without holding them. Two adapters are equal if their keys are."""
+
     key: str
-    """Names these very weights, so a folder that is saved again holds another adapter."""
+    """Identifies these exact weights, so a folder that is saved again holds another adapter."""
     name: str = attrs.field(eq=False)
     """What errors call it: its folder, or the name that it is served under."""
     save: Save | None = attrs.field(eq=False)
@@ -60,7 +73,7 @@ class Adapter:
     modules: tuple[ModuleWeights, ...] = attrs.field(eq=False)
 
     def read(self, matrix: Matrix, dtype: str) -> Array:
-        """One of its matrices, whose values must be finite in `dtype`."""
+        """Load one of the adapter's matrices, and refuse it unless all its values are finite in `dtype`."""
         values = matrix.load()
         largest = 65504 if dtype == "float16" else 3e38
         if not np.abs(values.astype(np.float32, copy=False)).max() <= largest:

@@ -1,4 +1,7 @@
-"""Where an adapter's modules lie in pages, and how large the pages and the tiers are by default."""
+"""Lays an adapter's modules out in pages, and chooses the sizes of the pages and the tiers.
+
+A page has `slots_per_page` slots of `page_width` elements. A block is one buffer that holds several pages.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,12 +18,14 @@ _USUAL_RANK = 8
 _HOST_ADAPTERS = 1024
 _SHARE_OF_MEMORY = 0.25
 _TABLE_ENTRY_BYTES = 4
-_FAINT_IN_FLOAT16 = 2.0**-10
+_TINY_IN_FLOAT16 = 2.0**-10
 """In a matrix with no larger value, many values would be subnormal in float16, and lose their bits."""
 _SHARED_FIELDS = ("dtype", "slots_per_page", "page_width")
 
 
 class Placement(NamedTuple):
+    """Says where each of an adapter's modules lies in its pages."""
+
     starts: list[tuple[int, int]]
     """Each module's page, counted from the adapter's first, and its first slot there."""
     used: list[int]
@@ -28,15 +33,17 @@ class Placement(NamedTuple):
 
 
 class Packed(NamedTuple):
+    """Holds an adapter's weights, laid out as pages."""
+
     pages: list[Array]
     """Each page's used slots."""
     scales: list[float]
-    """What multiplies each module's product."""
+    """The factor for each module's product."""
 
 
 @attrs.frozen(kw_only=True)
 class PageFormat:
-    """What both tiers share."""
+    """Describes the pages, which are the same in both tiers."""
 
     dtype: str
     slots_per_page: int
@@ -44,13 +51,14 @@ class PageFormat:
 
     @property
     def page_bytes(self) -> int:
+        """The size of one page."""
         return self.slots_per_page * self.page_width * DTYPES[self.dtype].itemsize
 
     def place(self, sizes: Iterable[int]) -> Placement:
-        """Lay out modules of so many elements, in order. One that does not fit a page's rest starts the next."""
+        """Lay out modules of these sizes, in order. One that does not fit in the rest of a page starts the next."""
         placement = Placement([], [])
         for size in sizes:
-            slots = -(-size // self.page_width)
+            slots = math.ceil(size / self.page_width)
             if slots > self.slots_per_page:
                 raise InvalidInputError(
                     f"a module of {size:,} elements takes {slots:,} slots of page_width {self.page_width}, "
@@ -63,81 +71,100 @@ class PageFormat:
         return placement
 
     def pack(self, adapter: Adapter, placement: Placement) -> Packed:
-        """Read the weights into pages."""
+        """Read an adapter's weights into pages. Each module is its `a`, followed by the transpose of its `b`."""
         scales = []
         pages = [np.zeros((slots, self.page_width), DTYPES[self.dtype]) for slots in placement.used]
         for weights, (page, slot) in zip(adapter.modules, placement.starts, strict=True):
-            a, b = adapter.read(weights.a, self.dtype), adapter.read(weights.b, self.dtype)
-            a, a_factor = self._in_range(a)
-            b, b_factor = self._in_range(b[weights.rows])
+            a = adapter.read(weights.a, self.dtype)
+            b = adapter.read(weights.b, self.dtype)
+            a, a_factor = self._rescale(a)
+            b, b_factor = self._rescale(b[weights.rows])
             scales.append(weights.scale * a_factor * b_factor)
             elements = np.concatenate([a, b.T], axis=None)
-            pages[page].reshape(-1)[slot * self.page_width :][: len(elements)] = elements
+            start = slot * self.page_width
+            pages[page].reshape(-1)[start : start + len(elements)] = elements
         if adapter.save:
             adapter.save.check_unchanged()
         return Packed(pages, scales)
 
-    def _in_range(self, matrix: Array) -> tuple[Array, float]:
+    def _rescale(self, matrix: Array) -> tuple[Array, float]:
         """Split a matrix into float32 values that a page can hold, and the power of two that multiplies them."""
         values = matrix.astype(np.float32, copy=False)
         largest = float(np.abs(values).max())
-        if self.dtype != "float16" or largest >= _FAINT_IN_FLOAT16:
+        if self.dtype != "float16" or largest >= _TINY_IN_FLOAT16:
             return values, 1.0
         _, exponent = math.frexp(largest)
         return np.ldexp(values, -exponent), 2.0**exponent
 
 
 class TierPlan(NamedTuple):
+    """Says how large one tier is, and where it lives."""
+
     config: LoraCacheConfig
-    """With every field set."""
+    """The tier's settings, with every default filled in."""
     memory: str
     """The backend's memory that holds it."""
     on_demand: bool
-    """A block is only allocated when its first page is needed."""
+    """Whether a block is only allocated when its first page is needed."""
 
 
 def plan_tiers(
     device: Device, given: Sequence[LoraCacheConfig], widths: Sequence[int], max_rank: int, max_sequences: int
 ) -> tuple[PageFormat, TierPlan, TierPlan]:
-    """The format, the host tier and the device tier, for modules with `widths` inputs plus outputs."""
-    memories, format = device.capabilities.memories, _format(device, given, widths, max_rank)
-    largest = len(format.place(max_rank * width for width in widths).used)
-    best_host = next(memory for memory in ("pinned", "host", "device") if memory in memories)
+    """Return the page format and the plans of the host tier and the device tier.
 
-    def plan(on_device: bool) -> TierPlan:
-        config = next((c for c in given if (c.memory_type == "device") == on_device), None)
-        memory = config.memory_type if config else "device" if on_device else best_host
-        config = config or LoraCacheConfig(memory_type="host" if memory == "device" and not on_device else memory)
+    `given` is the user's settings, and `widths` has each module's inputs plus outputs.
+    """
+    page_format = _choose_format(device, given, widths, max_rank)
+    adapter_pages = len(page_format.place(max_rank * width for width in widths).used)  # Of the largest adapter.
+
+    def plan(*, on_device: bool) -> TierPlan:
+        config, memory = _choose_memory(device, given, on_device=on_device)
         free = free_memory(device, memory)
-        affordable = int(free.size * _SHARE_OF_MEMORY) // format.page_bytes
-        on_demand = config.total_num_pages is None and not on_device
-        on_demand &= memory != "device" or device.capabilities.capture_anytime
+        affordable = int(free.size * _SHARE_OF_MEMORY) // page_format.page_bytes
+        may_allocate_later = memory != "device" or device.capabilities.capture_anytime
+        on_demand = config.total_num_pages is None and not on_device and may_allocate_later
         adapters = _HOST_ADAPTERS if on_demand else max_sequences
-        pages = config.total_num_pages or max(largest, min(affordable, adapters * largest))
+        pages = config.total_num_pages or max(adapter_pages, min(affordable, adapters * adapter_pages))
         if on_device:
-            pages = _pages_within_tables(device, config, pages, largest, len(widths))
-        if pages < largest:
+            pages = _pages_within_tables(device, config, pages, adapter_pages, len(widths))
+        if pages < adapter_pages:
             raise InvalidInputError(
                 f"lora_cache: total_num_pages {pages} of {config.memory_type} memory cannot hold one adapter of "
-                f"max_lora_rank {max_rank}: use {largest} or more"
+                f"max_lora_rank {max_rank}: use {adapter_pages} or more"
             )
-        if free.lacks(pages * format.page_bytes):
+        tier_bytes = pages * page_format.page_bytes
+        if free.lacks(tier_bytes):
             raise OutOfMemoryError(
-                f"lora_cache: {pages:,} pages need {pages * format.page_bytes / 1e6:,.1f} MB of {memory} memory, but "
+                f"lora_cache: {pages:,} pages need {tier_bytes / 1e6:,.1f} MB of {memory} memory, but "
                 f"{device.name} has {free.size / 1e6:,.1f} MB free: lower total_num_pages or max_lora_rank"
             )
-        block = _pages_per_block(device, config, format, pages, default=8 if on_device else 24)
-        resolved = attrs.evolve(config, total_num_pages=pages, max_pages_per_block=block, **attrs.asdict(format))
+        block = _pages_per_block(device, config, page_format, pages, default=8 if on_device else 24)
+        resolved = attrs.evolve(config, total_num_pages=pages, max_pages_per_block=block, **attrs.asdict(page_format))
         return TierPlan(resolved, memory, on_demand)
 
-    streams, most = max((c.num_copy_streams for c in given), default=1), max(1, device.capabilities.copy_streams)
+    streams = max((config.num_copy_streams for config in given), default=1)
+    most = max(1, device.capabilities.copy_streams)
     if streams > most:
         raise UnsupportedError(f"num_copy_streams {streams} is not supported by {device.name}: use {most} or less")
-    return format, plan(False), plan(True)
+    return page_format, plan(on_device=False), plan(on_device=True)
+
+
+def _choose_memory(device: Device, given: Sequence[LoraCacheConfig], *, on_device: bool) -> tuple[LoraCacheConfig, str]:
+    """Return one tier's settings, which are the user's if given, and the backend's memory that holds it."""
+    for config in given:
+        if (config.memory_type == "device") == on_device:
+            return config, config.memory_type
+    if on_device:
+        return LoraCacheConfig(memory_type="device"), "device"
+    if "pinned" in device.capabilities.memories:
+        return LoraCacheConfig(memory_type="pinned"), "pinned"
+    memory = "host" if "host" in device.capabilities.memories else "device"
+    return LoraCacheConfig(memory_type="host"), memory
 
 
 def _pages_within_tables(device: Device, config: LoraCacheConfig, pages: int, least: int, modules: int) -> int:
-    """Cut the device tier to what its tables, of a row for each page, can hold."""
+    """Return how many of `pages` the device tier can have, given that its tables need a row for each page."""
     most = most_that_fit(device, modules * _TABLE_ENTRY_BYTES, pages)
     if most < min(pages, least):
         raise past_the_limit(device, f"lora_cache: an adapter of {least} pages", "lower max_lora_rank")
@@ -146,29 +173,36 @@ def _pages_within_tables(device: Device, config: LoraCacheConfig, pages: int, le
     return most
 
 
-def _pages_per_block(device: Device, config: LoraCacheConfig, format: PageFormat, pages: int, *, default: int) -> int:
-    """A block is one buffer, of no more than the tier's `pages`."""
+def _pages_per_block(
+    device: Device, config: LoraCacheConfig, page_format: PageFormat, pages: int, *, default: int
+) -> int:
+    """Return how many pages a block has, within the device's limit on the size of one buffer."""
     asked = config.max_pages_per_block
     if asked is None:
-        return most_that_fit(device, format.page_bytes, default)
-    most = most_that_fit(device, format.page_bytes, asked)
+        return most_that_fit(device, page_format.page_bytes, default)
+    most = most_that_fit(device, page_format.page_bytes, asked)
     if most < min(asked, pages):
         raise past_the_limit(device, f"lora_cache: max_pages_per_block {asked}", f"use {most} or less")
     return asked
 
 
-def _format(device: Device, given: Sequence[LoraCacheConfig], widths: Sequence[int], max_rank: int) -> PageFormat:
+def _choose_format(
+    device: Device, given: Sequence[LoraCacheConfig], widths: Sequence[int], max_rank: int
+) -> PageFormat:
+    """Return the user's page format, with defaults for which one page holds an adapter of the usual rank."""
     chosen: dict[str, Any] = {}
     for name in _SHARED_FIELDS:
         values = {getattr(config, name) for config in given} - {None}
         if len(values) > 1:
             raise InvalidInputError(f"lora_cache: the tiers must have one {name}, not {sorted(values)}")
         chosen[name] = next(iter(values), None)
-    dtypes, page_width = device.capabilities.weight_dtypes, chosen["page_width"] or min(widths)
-    usual = sum(-(-min(_USUAL_RANK, max_rank) * width // page_width) for width in widths)
+    dtypes = device.capabilities.weight_dtypes
     dtype = chosen["dtype"] or ("float16" if "float16" in dtypes else dtypes[0])
+    page_width = chosen["page_width"] or min(widths)
+    usual_rank = min(_USUAL_RANK, max_rank)
+    usual_adapter = sum(math.ceil(usual_rank * width / page_width) for width in widths)
     largest_module = math.ceil(max_rank * max(widths) / page_width)
-    wanted = chosen["slots_per_page"] or max(usual, largest_module)
+    wanted = chosen["slots_per_page"] or max(usual_adapter, largest_module)
     slots = most_that_fit(device, page_width * DTYPES[dtype].itemsize, wanted)
     if not slots and chosen["page_width"]:
         raise past_the_limit(device, f"lora_cache: page_width {page_width}", "use a smaller one")

@@ -1,4 +1,4 @@
-"""The program that `patterns.py` runs. It reads one question as JSON, and prints the answer.
+"""Matches regular expressions in a child process, for `patterns.py`. It reads JSON, and prints the answer as JSON.
 
 It imports only the standard library, so it starts in a few hundredths of a second.
 """
@@ -15,7 +15,7 @@ _MAX_BYTES = 1 << 30
 
 
 def answer(expressions: list[tuple[str, bool]], names: list[str], seconds: float) -> dict[str, Any]:
-    """For each expression, the names that it matches, each with its group `idx`. It stops at the first failure."""
+    """Return the names that each expression matches, each with its group `idx`. Stop at the first failure."""
     matches: list[dict[str, str | None]] = []
     signal.signal(signal.SIGPROF, _time_is_up)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # Processor time, so a busy machine refuses no sound pattern.
@@ -23,7 +23,8 @@ def answer(expressions: list[tuple[str, bool]], names: list[str], seconds: float
         for expression, whole in expressions:
             compiled = re.compile(expression)
             match = compiled.fullmatch if whole else compiled.match
-            matches.append({name: found.groupdict().get("idx") for name in names if (found := match(name))})
+            results = {name: match(name) for name in names}
+            matches.append({name: found.groupdict().get("idx") for name, found in results.items() if found})
     except (TimeoutError, MemoryError):
         return {"matches": matches, "failure": f"takes over {seconds:g} s or 1 GiB to match: simplify it"}
     except (re.error, OverflowError, RecursionError, ValueError) as error:

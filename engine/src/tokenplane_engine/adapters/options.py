@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.adapters.patterns import Pattern, match_patterns
 
-_READ = {
+_SUPPORTED = {
     "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules",
     "exclude_modules", "layers_to_transform", "layers_pattern", "init_lora_weights", "bias", "modules_to_save",
 }  # fmt: skip
@@ -26,12 +26,17 @@ _FIRST_NUMBER = re.compile(r"\.(\d+)\.")
 
 
 class Target(NamedTuple):
+    """Holds the rank and the scale with which one projection is adapted."""
+
     rank: int
     scale: float
 
 
 def read_targets(raw: dict[str, Any], projections: Sequence[str], others: Sequence[str]) -> dict[str, Target]:
-    """The projections that the options select. None of `others` may be selected. All are named as PEFT names them."""
+    """Return the projections that the options in `raw` select, and refuse options that select any of `others`.
+
+    All the modules are named as PEFT names them.
+    """
     _refuse_unsupported(raw)
     selector = _Selector(raw, projections, others)
     for name in others:
@@ -43,7 +48,7 @@ def read_targets(raw: dict[str, Any], projections: Sequence[str], others: Sequen
 
 
 def listed(raw: dict[str, Any], key: str) -> list[str]:
-    """The value of an option that is one string or a list of them."""
+    """Return the value of an option that is one string or a list of them, as a list."""
     values = _as_list(raw.get(key))
     if not all(isinstance(value, str) for value in values):
         raise InvalidInputError(f"{key} must be a string or a list of strings, not {raw[key]!r:.60}")
@@ -63,7 +68,7 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
             raise UnsupportedError(f"{key} {raw.get(key)!r:.40} is not supported: use {choices}")
     for key, value in raw.items():
         is_set = bool(value) or (key in _VARIANTS and value == {})
-        if is_set and key not in _READ and key not in _WITHOUT_EFFECT:
+        if is_set and key not in _SUPPORTED and key not in _WITHOUT_EFFECT:
             raise UnsupportedError(
                 f"{key} {value!r:.40} is not supported: merge the adapter, or remove a key of no effect"
             )
@@ -75,7 +80,7 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
 
 
 class _Selector:
-    """PEFT's rules for which modules are adapted, and at what rank and scale."""
+    """Applies PEFT's rules for which modules are adapted, and at what rank and scale."""
 
     def __init__(self, raw: dict[str, Any], projections: Sequence[str], others: Sequence[str]) -> None:
         self._raw = raw
@@ -86,10 +91,10 @@ class _Selector:
         self._modules = {key: self._read_modules(key) for key in ("target_modules", "exclude_modules")}
         if str(raw["target_modules"]).lower() == "all-linear":
             self._modules["target_modules"] = set(projections)
-        self._exceptions = {key: self._read_exceptions(key) for key in ("rank_pattern", "alpha_pattern")}
+        self._overrides = {key: self._read_overrides(key) for key in ("rank_pattern", "alpha_pattern")}
 
         patterns = [modules for modules in self._modules.values() if isinstance(modules, Pattern)]
-        patterns += [*self._layer_patterns, *self._exceptions["rank_pattern"], *self._exceptions["alpha_pattern"]]
+        patterns += [*self._layer_patterns, *self._overrides["rank_pattern"], *self._overrides["alpha_pattern"]]
         self._matches = match_patterns(patterns, [*projections, *others])
 
     def is_target(self, name: str) -> bool:
@@ -101,7 +106,8 @@ class _Selector:
         return self._layer(name) in self._layers
 
     def target(self, name: str) -> Target:
-        rank, alpha = self._value("r", "rank_pattern", name), self._value("lora_alpha", "alpha_pattern", name)
+        rank = self._value("r", "rank_pattern", name)
+        alpha = self._value("lora_alpha", "alpha_pattern", name)
         if not (checks.is_number(rank) and rank == int(rank) and 0 < rank < 2**31):
             raise InvalidInputError(f"r must be a positive integer, not {rank!r:.40}")
         if not (checks.is_number(alpha) and abs(alpha) < 1e30):
@@ -110,11 +116,11 @@ class _Selector:
         return Target(int(rank), alpha / divisor)
 
     def _read_modules(self, key: str) -> Pattern | set[str]:
-        """A string is a pattern for the whole name, and a list holds the name's last parts."""
+        """Read a choice of modules. A string is a pattern for the whole name, and a list holds endings of names."""
         value = self._raw.get(key)
         return Pattern(key, value) if isinstance(value, str) else set(listed(self._raw, key))
 
-    def _read_exceptions(self, key: str) -> dict[Pattern, Any]:
+    def _read_overrides(self, key: str) -> dict[Pattern, Any]:
         given = self._raw.get(key) or {}
         if not isinstance(given, dict):
             raise InvalidInputError(f"{key} must map patterns to values, not {given!r:.60}")
@@ -137,9 +143,9 @@ class _Selector:
                 return int(number) if number else None
         return None
 
-    def _value(self, key: str, exceptions: str, name: str) -> Any:
-        """That of the first exception that matches, or else the general one."""
-        for pattern, value in self._exceptions[exceptions].items():
+    def _value(self, key: str, overrides_key: str, name: str) -> Any:
+        """Return the value of the first pattern under `overrides_key` that matches `name`, or else that of `key`."""
+        for pattern, value in self._overrides[overrides_key].items():
             if name in self._matches[pattern]:
                 return value
         return self._raw.get(key, 8)

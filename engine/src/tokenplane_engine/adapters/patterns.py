@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tokenplane import InvalidInputError, TokenplaneError
 
 MAX_SECONDS = 2.0
-"""Of processor time, for all the patterns of one adapter."""
+"""The processor time that all the patterns of one adapter may take."""
 _PROGRAM = Path(__file__).with_name("matching_process.py")
 
 # The expression that PEFT makes of each key's pattern, and whether that must match the whole of a name.
@@ -29,6 +29,8 @@ PATTERN_KEYS = tuple(_EXPRESSIONS)
 
 
 class Pattern(NamedTuple):
+    """Holds one regular expression from an adapter's configuration."""
+
     key: str
     """The key of `adapter_config.json` that holds it."""
     text: str
@@ -39,9 +41,10 @@ Matches = dict[Pattern, dict[str, str | None]]
 
 
 def match_patterns(patterns: Sequence[Pattern], names: Sequence[str]) -> Matches:
+    """Return the `names` that each pattern matches. Refuse a pattern that is invalid or too slow."""
     if not patterns:
         return {}
-    answer = _ask(tuple(patterns), tuple(names))
+    answer = _run_matching_process(tuple(patterns), tuple(names))
     if answer["failure"]:
         failed = patterns[len(answer["matches"])]
         raise InvalidInputError(f"{failed.key} {failed.text!r:.60} {answer['failure']}")
@@ -49,7 +52,7 @@ def match_patterns(patterns: Sequence[Pattern], names: Sequence[str]) -> Matches
 
 
 @functools.lru_cache(16)  # Many adapters share their patterns, and one that is too slow is paid for once.
-def _ask(patterns: tuple[Pattern, ...], names: tuple[str, ...]) -> Any:
+def _run_matching_process(patterns: tuple[Pattern, ...], names: tuple[str, ...]) -> Any:
     expressions = []
     for pattern in patterns:
         template, whole = _EXPRESSIONS[pattern.key]

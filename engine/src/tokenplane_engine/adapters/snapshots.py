@@ -1,4 +1,4 @@
-"""Private copies of adapters, which outlast both a change to their folders and an eviction from the cache."""
+"""Makes private copies of adapters, which outlast both a change to their folders and an eviction from the cache."""
 
 import os
 import tempfile
@@ -14,7 +14,10 @@ from tokenplane_engine.adapters.adapter import Adapter
 
 
 class SnapshotFile:
-    """A temporary file with no name, so that a kill leaves nothing. It closes when its last snapshot is dropped."""
+    """Stores copies of adapters in a temporary file, which closes when its last snapshot is dropped.
+
+    The file has no name, so a killed process leaves nothing behind.
+    """
 
     def __init__(self) -> None:
         try:
@@ -38,6 +41,7 @@ class SnapshotFile:
         return Adapter(key=adapter.key, name=name, save=None, modules=tuple(modules))
 
     def read(self, offset: int, count: int) -> bytes:
+        """Return `count` bytes from `offset`. Any thread may call it."""
         try:
             with self._lock:
                 self._file.seek(offset)

@@ -1,1 +1,1 @@
-"""From logits to the next token, and to the end of an output."""
+"""Chooses each request's next tokens from a step's logits, and decides when its outputs end."""

@@ -1,4 +1,4 @@
-"""What the decoding strategies see of a forward pass: its slots, and the steps in which they take its logits."""
+"""Assembles the decoder batch, which tells the decoding strategies which rows of a forward pass are whose."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
@@ -10,7 +10,7 @@ Key = TypeVar("Key")
 
 
 class BatchEntry(NamedTuple):
-    """One sequence's part of a pass, as it stood before any token was chosen."""
+    """Describes one sequence's part of a forward pass, as it stood before any token was chosen."""
 
     sequence: TokenSequence
     first_input: int
@@ -18,44 +18,63 @@ class BatchEntry(NamedTuple):
     first_output: int
     """Its first row among the step's logits."""
     engine_tokens: int
-    """Its rows of logits: any that score the prompt, then the last token's, then one for each guess."""
+    """How many rows of logits it has: any that score the prompt, the last token's, and one for each draft token."""
     prompt_rows: int
+    """How many of those rows score the prompt."""
     generation_step: int
     """How many tokens it has generated."""
     draft: DraftTree | None
     next_prompt_token: int | None
-    """What follows a chunk that does not reach the sequence's end."""
+    """The token after the chunk, or None if the chunk reaches the sequence's end."""
 
 
 class DecoderBatch(NamedTuple):
+    """Holds the entries of one forward pass, and the decoder steps in which their logits are used."""
+
     slots: list[BatchEntry]
-    """In the order of the requests."""
+    """One entry for each chunk, in the order of the requests."""
     steps: list[list[tuple[BatchEntry, range]]]
+    """For each decoder step, the entries that take part, each with a range of its own rows of logits."""
 
 
-def decoder_steps(slots: Iterable[tuple[Key, int]], decoder_tokens: int) -> list[list[tuple[Key, range]]]:
-    """From each slot's engine tokens: for each step, the slots that take part, in order, with their own rows."""
+def decoder_steps(entries: Iterable[tuple[Key, int]], decoder_tokens: int) -> list[list[tuple[Key, range]]]:
+    """Split each entry's rows of logits into decoder steps of at most `decoder_tokens` rows.
+
+    `entries` pairs each entry with its number of rows. Each step lists the entries that still have rows, in order.
+    """
     steps: list[list[tuple[Key, range]]] = []
-    for slot, engine_tokens in slots:
+    for entry, engine_tokens in entries:
         if engine_tokens < 1:
-            raise ValueError(f"slot {slot} has {engine_tokens} engine tokens, and an active slot needs one or more")
+            raise ValueError(f"entry {entry} has {engine_tokens} engine tokens, and an active entry needs one or more")
         for step, first in enumerate(range(0, engine_tokens, decoder_tokens)):
             if step == len(steps):
                 steps.append([])
-            steps[step].append((slot, range(first, min(first + decoder_tokens, engine_tokens))))
+            steps[step].append((entry, range(first, min(first + decoder_tokens, engine_tokens))))
     return steps
 
 
 def assemble(chunks: Iterable[Chunk], decoder_tokens: int) -> DecoderBatch:
-    """A chunk with no logits has a slot, for the drafters, but is in no step."""
-    slots, active, first_input, first_output = [], [], 0, 0
+    """Build the decoder batch for the chunks of one forward pass.
+
+    A chunk with no logits is in no decoder step, but it still gets an entry, because the drafters need one.
+    """
+    entries = []
+    active = []
+    first_input = 0
+    first_output = 0
     for sequence, start, rows, outputs, draft in chunks:
-        tokens, stop = sequence.tokens, start + rows
-        following = tokens[stop] if stop < len(tokens) else None
-        prompt_rows = outputs - (following is None) - len(draft or ())
-        step = len(tokens) - sequence.prompt_length
-        slots.append(BatchEntry(sequence, first_input, first_output, outputs, prompt_rows, step, draft, following))
+        tokens = sequence.tokens
+        stop = start + rows
+        next_prompt_token = tokens[stop] if stop < len(tokens) else None
+        last_token_rows = 1 if next_prompt_token is None else 0
+        prompt_rows = outputs - last_token_rows - len(draft or ())
+        generated = len(tokens) - sequence.prompt_length
+        entry = BatchEntry(
+            sequence, first_input, first_output, outputs, prompt_rows, generated, draft, next_prompt_token
+        )
+        entries.append(entry)
         if outputs:
-            active.append((slots[-1], outputs))
-        first_input, first_output = first_input + rows, first_output + outputs
-    return DecoderBatch(slots, decoder_steps(active, decoder_tokens))
+            active.append((entry, outputs))
+        first_input += rows
+        first_output += outputs
+    return DecoderBatch(entries, decoder_steps(active, decoder_tokens))

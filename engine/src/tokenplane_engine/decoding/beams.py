@@ -1,4 +1,4 @@
-"""The strategy of beam search. With one width it gives what transformers gives."""
+"""Implements beam search. With a constant width, it gives the same beams as transformers."""
 
 from collections.abc import Callable, Set
 from typing import NamedTuple
@@ -17,17 +17,19 @@ from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class Hypothesis(NamedTuple):
+    """Holds one beam's output so far."""
+
     total: float
     """The sum of its tokens' log-probabilities, after penalties and biases."""
     tokens: list[int]
     logprobs: list[Logprobs]
     text: str
-    decoder: OutputText
-    """It holds what may follow `text`, and says why the beam ended."""
+    output_text: OutputText
+    """Holds back the text that may yet follow `text`, and knows why the beam ended."""
 
 
-class Offer(NamedTuple):
-    """A beam's bid to go on with `token`."""
+class Candidate(NamedTuple):
+    """Proposes to extend the beam `parent` with `token`."""
 
     total: float
     parent: TokenSequence
@@ -36,7 +38,11 @@ class Offer(NamedTuple):
 
 
 class BeamSearch:
-    """Beams need not share a step. Each makes its offers when its logits come, and the last one settles them."""
+    """Decodes one request by beam search, as a `Strategy`.
+
+    The beams need not run in the same step. Each lists its candidates when its logits come, and the next beams are
+    selected once every beam has done so.
+    """
 
     def __init__(
         self,
@@ -53,81 +59,105 @@ class BeamSearch:
         self._params = params
         self._widths = beam_widths(params)
         self._stops = stops
-        self._most_tokens = max_length - sequence.prompt_length
+        self._max_tokens = max_length - sequence.prompt_length
         self._emit = emit
         self._beams = {sequence: Hypothesis(0.0, [], [], "", text)}
-        self._offers: dict[TokenSequence, list[Offer]] = {}
+        self._candidates: dict[TokenSequence, list[Candidate]] = {}
         self._finished: list[Hypothesis] = []  # The best first.
 
     def sampler(self, sequence: TokenSequence) -> Sampler:
+        """Return the sampler that all the beams share."""
         return self._sampler
 
     def room(self, sequence: TokenSequence) -> int:
+        """Return 0, because beam search accepts no draft tokens."""
         return 0
 
-    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
-        sequence, wanted = slot.sequence, self._params.logprobs
-        width = self._widths[min(slot.generation_step, len(self._widths) - 1)]
-        logits = results.logits(slot.first_output + slot.prompt_rows)
-        scores, total = self._sampler.edit(logits - log_total(logits), sequence.tokens), self._beams[sequence].total
-        # Enough that `width` go on, even if every stop token is among the best.
-        tokens = likeliest(scores, min(len(scores), width * max(2, 1 + len(self._stops)))).tolist()
-        top = {} if wanted is None else log_probabilities(logits, tokens[0], wanted, also=tokens)
-        self._offers[sequence] = [
-            Offer(total + float(scores[token]), sequence, token, [_first(top, token, wanted or 0)] if top else [])
-            for token in tokens
-            if scores[token] > -np.inf
-        ]
-        if len(self._offers) == len(self._beams):
-            self._settle(width, slot.generation_step + 1, changes)
+    def take(self, entry: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
+        """List one beam's candidates. If it is the last beam to do so, select the next beams."""
+        sequence = entry.sequence
+        width = self._widths[min(entry.generation_step, len(self._widths) - 1)]
+        logits = results.logits(entry.first_output + entry.prompt_rows)
+        scores = self._sampler.edit(logits - log_total(logits), sequence.tokens)
+
+        # Take enough tokens that `width` beams can go on, even if every stop token is among the best.
+        count = min(len(scores), width * max(2, 1 + len(self._stops)))
+        tokens = likeliest(scores, count).tolist()
+        top_count = self._params.logprobs
+        known = {} if top_count is None else log_probabilities(logits, tokens[0], top_count, also=tokens)
+
+        total = self._beams[sequence].total
+        candidates = []
+        for token in tokens:
+            if scores[token] > -np.inf:
+                logprobs = [] if top_count is None else [_token_logprobs(known, token, top_count)]
+                candidates.append(Candidate(total + float(scores[token]), sequence, token, logprobs))
+        self._candidates[sequence] = candidates
+        if len(self._candidates) == len(self._beams):
+            self._select_beams(width, entry.generation_step + 1, changes)
 
     def cancel(self) -> None:
+        """End the search, and count the running beams as finished."""
         beams = self._beams.values()
-        self._keep_best([beam._replace(text=beam.text + beam.decoder.finish("cancelled")) for beam in beams])
-        self._announce()
+        self._keep_best([beam._replace(text=beam.text + beam.output_text.finish("cancelled")) for beam in beams])
+        self._emit_outputs()
 
     def outputs(self) -> list[CompletionOutput]:
+        """Return the finished beams, the best first."""
         return [
             CompletionOutput(
                 index=index,
                 text=beam.text,
                 token_ids=beam.tokens,
                 logprobs=None if self._params.logprobs is None else beam.logprobs,
-                finish_reason=beam.decoder.finish_reason or "cancelled",
+                finish_reason=beam.output_text.finish_reason or "cancelled",
                 score=self._score(beam),
             )
             for index, beam in enumerate(self._finished)
         ]
 
-    def _settle(self, width: int, length: int, changes: Changes) -> None:
-        offers = sorted((offer for beam in self._beams for offer in self._offers[beam]), key=lambda o: -o.total)
-        going_on: list[tuple[TokenSequence, Hypothesis]] = []
-        ending = []
-        for rank, (total, parent, token, logprobs) in enumerate(offers):
-            if len(going_on) == width or (length == self._most_tokens and rank == width):
-                break
-            before = self._beams[parent]
-            decoder = before.decoder.branch()
-            text = before.text + decoder.push(token, is_last=length == self._most_tokens)
-            beam = Hypothesis(total, [*before.tokens, token], before.logprobs + logprobs, text, decoder)
-            if not decoder.finish_reason:
-                going_on.append((parent, beam))
-            elif rank < width:
-                ending.append(beam)
-        self._keep_best(ending)
-        full = len(self._finished) == self._widths[-1]
-        if going_on and full and self._score(going_on[0][1]) <= self._score(self._finished[-1]):
-            going_on = []  # As in transformers, a beam is taken never to raise its score.
-        changes.tokens += len(going_on) + len(ending)
+    def _select_beams(self, width: int, length: int, changes: Changes) -> None:
+        """Replace the running beams with the best candidates, which have `length` output tokens."""
+        running, finished = self._extend_beams(width, is_last=length == self._max_tokens)
+        self._keep_best(finished)
+        if running and len(self._finished) == self._widths[-1]:
+            # As in transformers, assume that a beam's score never rises.
+            _, best = running[0]
+            if self._score(best) <= self._score(self._finished[-1]):
+                running = []
+
+        changes.tokens += len(running) + len(finished)
         changes.ended += self._beams
-        self._beams, self._offers = {}, {}
-        for parent, beam in going_on:
+        self._beams = {}
+        self._candidates = {}
+        for parent, beam in running:
             child = parent.branch()
             child.append(beam.tokens[-1])
             self._beams[child] = beam
             changes.forks.append((parent, child))
-        if not going_on:
-            self._announce()
+        if not running:
+            self._emit_outputs()
+
+    def _extend_beams(
+        self, width: int, *, is_last: bool
+    ) -> tuple[list[tuple[TokenSequence, Hypothesis]], list[Hypothesis]]:
+        """Try the best candidates. Return the beams that go on, with their parents, and those that end."""
+        candidates = [candidate for sequence in self._beams for candidate in self._candidates[sequence]]
+        candidates.sort(key=lambda candidate: -candidate.total)
+        running: list[tuple[TokenSequence, Hypothesis]] = []
+        finished = []
+        for rank, (total, parent, token, logprobs) in enumerate(candidates):
+            if len(running) == width or (is_last and rank == width):
+                break
+            before = self._beams[parent]
+            output_text = before.output_text.branch()
+            text = before.text + output_text.push(token, is_last=is_last)
+            beam = Hypothesis(total, [*before.tokens, token], before.logprobs + logprobs, text, output_text)
+            if not output_text.finish_reason:
+                running.append((parent, beam))
+            elif rank < width:
+                finished.append(beam)
+        return running, finished
 
     def _keep_best(self, more: list[Hypothesis]) -> None:
         self._finished = sorted(self._finished + more, key=self._score, reverse=True)[: self._widths[-1]]
@@ -135,8 +165,8 @@ class BeamSearch:
     def _score(self, beam: Hypothesis) -> float:
         return float(beam.total / max(1, len(beam.tokens)) ** self._params.length_penalty)
 
-    def _announce(self) -> None:
-        """No token is certain before the end, so a stream gets each beam whole."""
+    def _emit_outputs(self) -> None:
+        """Stream each beam as one piece, because no token is certain until the search ends."""
         if self._emit is None:
             return
         for beam in self.outputs():
@@ -151,6 +181,7 @@ class BeamSearch:
             )
 
 
-def _first(known: Logprobs, token: int, count: int) -> Logprobs:
-    """`token`'s entry, then the `count` likeliest."""
-    return {token: known[token]} | dict(sorted(known.items(), key=lambda entry: (-entry[1], entry[0]))[:count])
+def _token_logprobs(known: Logprobs, token: int, count: int) -> Logprobs:
+    """Return the log-probability of `token`, followed by those of the `count` likeliest tokens."""
+    ranked = sorted(known.items(), key=lambda item: (-item[1], item[0]))
+    return {token: known[token]} | dict(ranked[:count])

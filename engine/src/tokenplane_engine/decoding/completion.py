@@ -1,4 +1,4 @@
-"""One output as it grows: its tokens, text and log-probabilities, and why it ends."""
+"""Tracks one output as it grows: its tokens, text and log-probabilities, and why it ends."""
 
 from collections.abc import Callable
 
@@ -13,6 +13,8 @@ from tokenplane_engine.scheduling.tree import Proposal
 
 
 class Completion:
+    """Generates one of a request's `n` outputs, and streams its pieces to `emit` if that is given."""
+
     def __init__(
         self,
         sequence: TokenSequence,
@@ -36,23 +38,29 @@ class Completion:
         self._texts: list[str] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
 
-    def advance(self, results: StepResults, row: int, guess: tuple[int, Proposal] | None = None) -> int:
-        """Choose a token from one row of logits, and add it. A `guess` that was drawn at random is tried first."""
-        sequence, params = self.sequence, self._params
+    def advance(self, results: StepResults, row: int, drawn: tuple[int, Proposal] | None = None) -> int:
+        """Choose a token from one row of logits, append it, and return it.
+
+        `drawn` is a draft token that was drawn at random, with the distribution that it came from. It is tried first.
+        """
+        sequence = self.sequence
         tokens = sequence.tokens
-        token = (
-            self.sampler.verify(tokens, results, row, *guess) if guess else self.sampler.choose(tokens, results, row)
-        )
+        if drawn:
+            token = self.sampler.verify(tokens, results, row, *drawn)
+        else:
+            token = self.sampler.choose(tokens, results, row)
         if self._logprobs is not None:
-            self._logprobs.append(log_probabilities(results.logits(row), token, params.logprobs or 0))
+            self._logprobs.append(log_probabilities(results.logits(row), token, self._params.logprobs or 0))
         sequence.append(token)
         self._add(self._text.push(token, is_last=len(tokens) >= self.max_length), [token])
         return token
 
     def cancel(self) -> None:
+        """End the output where it stands."""
         self._add(self._text.finish("cancelled"), [])
 
     def output(self) -> CompletionOutput:
+        """Return the whole output, which must have ended."""
         assert self.finish_reason is not None
         return CompletionOutput(
             index=self._index,
@@ -63,7 +71,7 @@ class Completion:
         )
 
     def _add(self, text: str, tokens: list[int]) -> None:
-        """Keep the text that the newest `tokens` settled, and emit them as a piece."""
+        """Store the text that the newest `tokens` made final, and emit both as a piece."""
         self.finish_reason = reason = self._text.finish_reason
         self._texts.append(text)
         if self._emit:

@@ -1,4 +1,4 @@
-"""Structured output: llguidance says which tokens may come next."""
+"""Enforces structured output with llguidance, which says which tokens may come next."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError
-from tokenplane_engine.decoding.schemas import MAX_PROPERTIES, check_complexity
+from tokenplane_engine.decoding.schemas import MAX_PROPERTIES, as_mapping, check_complexity
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""A model that may write any white space can write it for ever."""
+"""JSON gets fixed separators, because a model that may write any white space can write it for ever."""
 MAX_MASK_SECONDS = 1.0
-"""Of processor time. Masks are made on the engine's thread, where every request waits for them."""
+"""The processor time that one mask may take. Masks are made on the engine's thread, so every request waits."""
 _LIMITS: dict[str, Any] = {
     "initial_lexer_fuel": 1_000_000,
     "max_grammar_size": 500_000,
@@ -32,41 +32,38 @@ _LIMITS: dict[str, Any] = {
     "step_lexer_fuel": 200_000,
     "step_max_items": 50_000,
 }
-"""llguidance's own counts of work: the first three for a grammar, and the others for each mask."""
+"""Limits on llguidance's own counts of work. The first three apply to a grammar, and the others to each mask."""
 _STACK_BYTES = 64 << 20
 """llguidance follows references by recursion, at about 5 kB a level, and a stack that overflows ends the process."""
 _stack_lock = threading.Lock()
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    """The part of a Lark grammar that matches the JSON values of `schema`."""
+    """Return the expression, in a Lark grammar, that matches the JSON values of `schema`."""
     check_complexity(schema)
-    own = schema.get("x-guidance")
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | (own if isinstance(own, dict) else {})})
+    options = _LAYOUT | dict(as_mapping(schema.get("x-guidance")))
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 class Constraint:
-    """One output's place in its grammar. It finds that place from the tokens, so beams can share it."""
+    """Masks the tokens that one output's grammar does not allow.
+
+    It finds its place in the grammar from the output's tokens each time, so the beams of a search can share one.
+    """
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
         self._consumed: list[int] = []
 
     def copy(self) -> Constraint:
-        """For another output. Neither has begun."""
+        """Return a copy for another output. This one must not have been used yet."""
         return Constraint(self._matcher.deep_copy())
 
     def mask(self, logits: Array, output: list[int]) -> None:
         """Rule out, in place, each token that cannot follow `output`."""
-        matcher, shared = self._matcher, len(self._consumed)
+        matcher = self._matcher
         started = time.thread_time()
-        if output[:shared] != self._consumed:
-            pairs = enumerate(zip(output, self._consumed, strict=False))
-            shared = next((at for at, (new, old) in pairs if new != old), len(output))
-            matcher.rollback(len(self._consumed) - shared)
-        if shared < len(output):
-            matcher.consume_tokens(output[shared:])
-        self._consumed = output
+        self._move_to(output)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise InvalidInputError(f"the structured output cannot go on: {_cause(matcher)}")
@@ -75,9 +72,21 @@ class Constraint:
                 f"the structured output cannot go on: one token took over {MAX_MASK_SECONDS:g} s, so simplify the "
                 "schema or the grammar"
             )
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool), -np.inf)
+        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
+        np.putmask(logits, forbidden, -np.inf)
         if logits.max() == -np.inf:
             raise InvalidInputError("the structured output cannot go on: the model has no token that may come next")
+
+    def _move_to(self, output: list[int]) -> None:
+        """Roll the matcher back to the prefix that it shares with `output`, and feed it the rest."""
+        shared = len(self._consumed)
+        if output[:shared] != self._consumed:
+            pairs = enumerate(zip(output, self._consumed, strict=False))
+            shared = next((index for index, (new, old) in pairs if new != old), len(output))
+            self._matcher.rollback(len(self._consumed) - shared)
+        if shared < len(output):
+            self._matcher.consume_tokens(output[shared:])
+        self._consumed = output
 
 
 class Grammars:
@@ -86,55 +95,60 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Set[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._ends = sorted(token for token in ends if 0 <= token < min(vocab_size, tokenizer.size))
+        self._eos_ids = sorted(token for token in ends if 0 <= token < min(vocab_size, tokenizer.size))
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
     def constraint(self, params: SamplingParams) -> Constraint | None:
+        """Compile a request's JSON schema or grammar. Return None if it has neither."""
         if params.json_schema is not None:
             grammar = f"start: {json_rule(params.json_schema)}"
         elif params.grammar is not None:
             grammar = params.grammar
         else:
             return None
-        with ThreadPoolExecutor(1) as thread:
-            with _stack_lock:  # The size is the whole process's, and is read as a thread starts.
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiling = thread.submit(self._compile, grammar)
-                finally:
-                    threading.stack_size(usual)
-            matcher = compiling.result()
+        matcher = self._compile_with_large_stack(grammar)
         if matcher.is_error():
             _, in_schema, cause = _cause(matcher).rpartition("failed to compile JSON schema: ")
             raise InvalidInputError(f"the {'JSON schema' if in_schema else 'grammar'} cannot be used: {cause}")
         return Constraint(matcher)
 
+    def _compile_with_large_stack(self, grammar: str) -> LLMatcher:
+        with ThreadPoolExecutor(1) as thread:
+            with _stack_lock:  # The stack size is a setting of the whole process, and is read as a thread starts.
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiling = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiling.result()
+
     def _compile(self, grammar: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(**_LIMITS, verbose_errors=False)
-        matcher = LLMatcher(self._load(), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+        matcher = LLMatcher(self._load_vocabulary(), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # Much of the work is put off until here, and so are some errors.
         return matcher
 
-    def _load(self) -> LLTokenizer:
-        """Indexing the vocabulary takes up to a second, so it waits for the first request that needs it."""
+    def _load_vocabulary(self) -> LLTokenizer:
+        """Return llguidance's index of the vocabulary. It is built on first use, which takes up to a second."""
         from llguidance import LLTokenizer
 
         with self._lock:
             if self._vocabulary is None:
-                if not self._ends:
+                if not self._eos_ids:
                     raise UnsupportedError("structured output needs a model with a tokenizer and an end token")
                 size = max(self._vocab_size, self._tokenizer.size)
                 try:
-                    self._vocabulary = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=self._ends)
+                    self._vocabulary = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=self._eos_ids)
                 except ValueError as error:
                     raise UnsupportedError(f"structured output does not support this tokenizer: {error}") from error
             return self._vocabulary
 
 
 def _cause(matcher: LLMatcher) -> str:
-    """Without the numbered lines that quote the grammar, which may be long."""
-    return " ".join(re.split(r"\n *\d+ \|", matcher.get_error())[0].split()).removesuffix(" <non-verbose/>")[:400]
+    """Return the matcher's error on one line, without the numbered lines that quote the grammar."""
+    message = re.split(r"\n *\d+ \|", matcher.get_error())[0]
+    return " ".join(message.split()).removesuffix(" <non-verbose/>")[:400]

@@ -1,4 +1,4 @@
-"""The text of one output: its tokens decoded, and cut at the first stop token or stop string."""
+"""Turns one output's tokens into text, and cuts it at the first stop token or stop string."""
 
 from __future__ import annotations
 
@@ -23,17 +23,20 @@ class StopFilter(Protocol):
 
     found: bool
 
-    def push(self, text: str, *, finish_reason: str | None, may_stop: bool) -> str: ...
+    def push(self, text: str, *, finish_reason: str | None, may_stop: bool) -> str:
+        """Return the text that is sure to come before any stop. Without `may_stop`, a stop is ordinary text."""
 
 
 @attrs.frozen(kw_only=True)
 class FilteredParams(SamplingParams):
-    """Sampling settings with their own way of finding stop strings. They are not for beam search."""
+    """Adds a custom way of finding stop strings to the sampling settings. Beam search does not support it."""
 
     stop_filter: Callable[[Sequence[str]], StopFilter]
 
 
 class OutputText:
+    """Decodes an output token by token, and sets `finish_reason` when the output ends."""
+
     def __init__(
         self, tokenizer: Tokenizer, params: SamplingParams, context: Sequence[int], stop_tokens: Set[int]
     ) -> None:
@@ -41,7 +44,7 @@ class OutputText:
         self._detokenizer = Detokenizer(tokenizer, context, params.shown_token_ids)
         self._stop_tokens = stop_tokens
         self._min_tokens = params.min_tokens
-        self._count = 0
+        self._token_count = 0
         self._stand_ins: dict[int, str] = {}
         self._stops = self._with_stand_ins(tokenizer, params.stop)
         self._make_filter = params.stop_filter if isinstance(params, FilteredParams) else StopStrings
@@ -49,8 +52,8 @@ class OutputText:
         self.finish_reason: str | None = None
 
     def push(self, token: int, *, is_last: bool) -> str:
-        """Return the text that `token` settles. `is_last` says that there is no room for another token."""
-        self._count += 1
+        """Add `token`, and return the text that is now final. `is_last` says that no token can follow."""
+        self._token_count += 1
         stand_in = self._stand_ins.get(token, "")
         if token in self._stop_tokens:
             return self.finish("stop", stand_in)
@@ -63,31 +66,35 @@ class OutputText:
         return self._filtered(text + self._detokenizer.decode(b"", final=True))
 
     def branch(self) -> OutputText:
-        """A copy that goes on by itself, for another output or another beam."""
+        """Return an independent copy, for another output or another beam."""
         other = copy.copy(self)
         other._detokenizer = copy.copy(self._detokenizer)
         if self._filter:
-            other._filter = copy.copy(self._filter) if self._count else self._make_filter(self._stops)
+            other._filter = copy.copy(self._filter) if self._token_count else self._make_filter(self._stops)
         return other
 
     def _filtered(self, text: str) -> str:
         if self._filter is None:
             return text
-        text = self._filter.push(text, finish_reason=self.finish_reason, may_stop=self._count > self._min_tokens)
+        text = self._filter.push(text, finish_reason=self.finish_reason, may_stop=self._token_count > self._min_tokens)
         if self._filter.found:
             self.finish_reason = "stop"
         return text.translate(_WITHOUT_SURROGATES) if self._stand_ins else text
 
     def _with_stand_ins(self, tokenizer: Tokenizer, stops: Sequence[str]) -> list[str]:
-        """Give each hidden token that a stop names a stand-in. Return the stops, and their forms with stand-ins."""
+        """Return the stop strings, and their variants with stand-ins.
+
+        A special token is hidden from the text, but a stop string may still name it. Each such token gets a stand-in
+        character, which the filter sees in its place.
+        """
         if not stops:
             return []
         joined = "\0".join(stops)
-        named = [
+        hidden_names = [
             name for name, token in tokenizer.added_ids.items() if self._detokenizer.is_hidden(token) and name in joined
         ]
         forms = list(stops)
-        for name, code in zip(sorted(named, key=len, reverse=True), _SURROGATES, strict=False):
+        for name, code in zip(sorted(hidden_names, key=len, reverse=True), _SURROGATES, strict=False):
             self._stand_ins[tokenizer.added_ids[name]] = chr(code)
             forms = [form.replace(name, chr(code)) for form in forms]
         return list(dict.fromkeys([*stops, *forms]))

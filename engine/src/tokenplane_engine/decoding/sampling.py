@@ -1,4 +1,4 @@
-"""The strategy of greedy and random decoding, with or without guesses to verify."""
+"""Implements greedy and random decoding, with or without draft tokens to verify."""
 
 from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.completion import Completion
@@ -10,47 +10,63 @@ from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class Sampling:
-    """Only the first completion runs the prompt. The others draw from the same logits, and then fork."""
+    """Decodes a request's `n` independent outputs, as a `Strategy`.
+
+    Only the first output runs the prompt. The others draw their first token from the same logits, and then fork.
+    """
 
     def __init__(self, completions: list[Completion]) -> None:
         self._completions = {completion.sequence: completion for completion in completions}
-        self._unborn = completions[1:]
+        self._unstarted = completions[1:]
 
     def sampler(self, sequence: TokenSequence) -> Sampler:
+        """Return the sampler of the output that `sequence` belongs to."""
         return self._completions[sequence].sampler
 
     def room(self, sequence: TokenSequence) -> int:
-        return 0 if self._unborn else self._completions[sequence].max_length - len(sequence.tokens) - 1
+        """Return how many draft tokens fit after the sequence's last token. It is 0 until the outputs have forked."""
+        if self._unstarted:
+            return 0
+        return self._completions[sequence].max_length - len(sequence.tokens) - 1
 
-    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
-        """Follows the draft from its root for as long as the chosen token is one of the guesses."""
-        sequence, draft, root = slot.sequence, slot.draft, slot.first_output + slot.prompt_rows
+    def take(self, entry: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
+        """Choose the next token, and go on down the draft tree for as long as each chosen token is in it."""
+        sequence = entry.sequence
+        draft = entry.draft
         completion = self._completions[sequence]
-        path = changes.accepted.setdefault(sequence, []) if draft else []
-        node = path[-1] if path else -1
+        root_row = entry.first_output + entry.prompt_rows
+        accepted = changes.accepted.setdefault(sequence, []) if draft else []
+
+        # Node -1 is the root, which is the sequence's last token. The logits after a node are in row `node + 1`.
+        node = accepted[-1] if accepted else -1
         while node + 1 in rows:
-            guess = None
+            drawn = None
             if draft and node + 1 < len(draft.proposals):
-                guess = draft.tokens[node + 1], draft.proposals[node + 1]
-            token = completion.advance(results, root + node + 1, guess)
+                drawn = draft.tokens[node + 1], draft.proposals[node + 1]
+            token = completion.advance(results, root_row + node + 1, drawn)
             changes.tokens += 1
             if completion.finish_reason:
                 changes.ended.append(sequence)
                 break
-            if not draft or (child := draft.child(node, token)) is None:
+            child = draft.child(node, token) if draft else None
+            if child is None:
                 break
-            path.append(node := child)
-        while self._unborn:
-            sibling = self._unborn.pop(0)
-            sibling.advance(results, root)
+            accepted.append(child)
+            node = child
+
+        while self._unstarted:
+            sibling = self._unstarted.pop(0)
+            sibling.advance(results, root_row)
             changes.tokens += 1
             if not sibling.finish_reason:
                 changes.forks.append((sequence, sibling.sequence))
 
     def cancel(self) -> None:
+        """End each output that is still running."""
         for completion in self._completions.values():
             if not completion.finish_reason:
                 completion.cancel()
 
     def outputs(self) -> list[CompletionOutput]:
+        """Return the outputs, which must all have ended."""
         return [completion.output() for completion in self._completions.values()]

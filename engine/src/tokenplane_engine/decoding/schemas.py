@@ -1,4 +1,4 @@
-"""JSON schemas before llguidance sees them: the limits on their shape, and what a lenient one passes over."""
+"""Prepares JSON schemas for llguidance: it limits their complexity, and relaxes those that are not strict."""
 
 import math
 import re
@@ -11,11 +11,11 @@ from tokenplane import InvalidInputError
 Schema = Mapping[str, Any]
 
 MAX_PROPERTIES = 1000
-"""Of one object. Compiling takes time in their square."""
+"""The limit for one object. The time to compile grows with the square of their number."""
 MAX_PATTERN_PROPERTIES = 32
-"""Of one object. Each pair of patterns is tested for overlap."""
+"""The limit for one object. Each pair of patterns is tested for overlap."""
 MAX_ALTERNATIVES = 200
-"""Objects or arrays that may be open side by side. A mask can take time in their cube."""
+"""The limit on objects or arrays that are possible at once. A mask's time can grow with the cube of their number."""
 MAX_REFERENCE_DEPTH = 2000
 
 _SCALAR_TYPES = ("string", "integer", "number", "boolean", "null")
@@ -24,7 +24,7 @@ _HARD_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 
 
 def check_complexity(schema: Schema) -> None:
-    """Refuse the schemas that make work which llguidance does not count."""
+    """Refuse a schema that would cause work which llguidance's own limits do not count."""
     # A path through the schema follows each reference at most once, so the sum of their depths bounds its length.
     depths: dict[str, int] = {}
     alternatives = 0
@@ -35,7 +35,8 @@ def check_complexity(schema: Schema) -> None:
             pending += ((item, depth) for item in value)
         elif isinstance(value, Mapping):
             pending += ((item, depth + 1) for item in value.values())
-            if isinstance(target := value.get("$ref"), str):
+            target = value.get("$ref")
+            if isinstance(target, str):
                 depths[target] = max(depth, depths.get(target, 0))
             for keyword, limit in (("properties", MAX_PROPERTIES), ("patternProperties", MAX_PATTERN_PROPERTIES)):
                 if len(as_mapping(value.get(keyword))) > limit:
@@ -70,19 +71,22 @@ def resolve(root: Schema, reference: Any) -> Any:
 
 
 def as_mapping(value: Any) -> Schema:
+    """Return `value` if it is a mapping, and an empty one if not."""
     return value if isinstance(value, Mapping) else {}
 
 
 def as_list(value: Any) -> list[Any]:
+    """Return `value` as a list if it is a list or a tuple, and an empty list if not."""
     return list(value) if isinstance(value, list | tuple) else []
 
 
 def _unions(schema: Schema) -> list[list[Schema]]:
-    """The members of `anyOf`, and those of `oneOf`, that may be objects or arrays."""
+    """Return the members of `anyOf`, and those of `oneOf`, that may be objects or arrays."""
     return [list(filter(_may_nest, as_list(schema.get(keyword)))) for keyword in ("anyOf", "oneOf")]
 
 
 def _may_nest(schema: Any) -> bool:
+    """Return whether a value of this schema may be an object or an array."""
     if not isinstance(schema, Mapping):
         return False
     return schema.get("type") not in _SCALAR_TYPES and "const" not in schema and "enum" not in schema
@@ -90,16 +94,18 @@ def _may_nest(schema: Any) -> bool:
 
 def _largest_intersection(root: Schema) -> int:
     """Estimate the most alternatives that arise where one value must match several unions, which multiply."""
-    widths: dict[int, int] = {}
+    widths: dict[int, int] = {}  # The number of alternatives of each schema, by its `id`.
     largest = 0
+    # Each schema is visited twice: first to queue the schemas inside it, and again once their widths are known.
     pending = [(root, False)]
     while pending:
-        schema, has_widths = pending.pop()
-        if not has_widths and id(schema) in widths:
+        schema, is_second_visit = pending.pop()
+        if not is_second_visit and id(schema) in widths:
             continue
-        inner, unions = _inner_schemas(schema), _unions(schema)
+        inner = _inner_schemas(schema)
+        unions = _unions(schema)
         intersected = list(filter(_may_nest, [*as_list(schema.get("allOf")), resolve(root, schema.get("$ref"))]))
-        if not has_widths:
+        if not is_second_visit:
             widths[id(schema)] = 1  # For a reference back to it.
             pending.append((schema, True))
             pending += ((other, False) for others in (inner, intersected, *unions) for other in others)
@@ -114,7 +120,7 @@ def _largest_intersection(root: Schema) -> int:
 
 
 def _inner_schemas(schema: Schema) -> list[Schema]:
-    """Those of an object's members and an array's items, where they may be objects or arrays."""
+    """Return the schemas of an object's members and an array's items, where those may be objects or arrays."""
     inner: list[Any] = [schema.get("items"), schema.get("additionalProperties"), *as_list(schema.get("prefixItems"))]
     for keyword in ("properties", "patternProperties"):
         inner += as_mapping(schema.get(keyword)).values()

@@ -1,4 +1,4 @@
-"""The interface behind which each way of decoding stands."""
+"""Defines the interface that sampling and beam search both implement."""
 
 from typing import Protocol
 
@@ -10,12 +10,13 @@ from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class Changes:
-    """What the strategies made of one step. They append tokens themselves; the engine does the rest."""
+    """Collects what the strategies decided in one step. They append tokens themselves; the engine does the rest."""
 
     def __init__(self) -> None:
         self.tokens = 0
+        """How many tokens were generated."""
         self.accepted: dict[TokenSequence, list[int]] = {}
-        """The nodes of each draft that are kept, from the root down."""
+        """The accepted nodes of each sequence's draft tree, from the root down."""
         self.forks: list[tuple[TokenSequence, TokenSequence]] = []
         """(parent, child): the child has the parent's computed tokens, and one more."""
         self.ended: list[TokenSequence] = []
@@ -25,14 +26,19 @@ class Strategy(Protocol):
     """Decodes one request. It starts with the prompt's sequence, and is over when all its sequences have ended."""
 
     def sampler(self, sequence: TokenSequence) -> Sampler:
-        """It says what a step must compute from the logits, and has the sequence's own random numbers."""
+        """Return the sampler of `sequence`, which says what a step must compute from its logits."""
 
     def room(self, sequence: TokenSequence) -> int:
-        """How many guesses it could accept after the sequence's last token."""
+        """Return how many draft tokens could be accepted after the sequence's last token."""
 
-    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
-        """Use some of a slot's rows of logits. Row 0 is the last token's, and row i + 1 is that of guess i."""
+    def take(self, entry: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
+        """Choose tokens from some of an entry's rows of logits, and record the outcome in `changes`.
 
-    def cancel(self) -> None: ...
+        Row 0 holds the logits after the last token, and row i + 1 those after draft token i.
+        """
 
-    def outputs(self) -> list[CompletionOutput]: ...
+    def cancel(self) -> None:
+        """End the outputs where they stand."""
+
+    def outputs(self) -> list[CompletionOutput]:
+        """Return the outputs, once every sequence has ended or the request was cancelled."""

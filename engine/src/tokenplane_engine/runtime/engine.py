@@ -148,7 +148,7 @@ class Engine:
         chunks = guessing.extend(chunks, (request.strategy for request in requests))
         for chunk, request in zip(chunks, requests, strict=True):
             sampler = request.strategy.sampler(chunk.sequence)
-            path = max(path, sampler.path)
+            path = max(path, sampler.mode)
             temperatures += [sampler.rule.temperature] * chunk.outputs
             self._computed_tokens += chunk.rows
         results = self.runner.run(chunks, path, temperatures)

@@ -83,7 +83,7 @@ class Intake:
             seed=seed,
             prompt_length=length,
             stops=stops,
-            paths=self.paths,
+            modes=self.paths,
             constraint=constraint,
             placeholders=placeholders,
         )

@@ -13,6 +13,7 @@ _SYMPTOMS = ("can't start new thread", "failed to map segment")
 
 @contextlib.contextmanager
 def explaining_memory_errors() -> Iterator[None]:
+    """Raise any lack of memory inside the `with` block as an `OutOfMemoryError` that names the process's limit."""
     try:
         yield
     except OutOfMemoryError as error:

@@ -1,4 +1,4 @@
-"""A request in flight: the engine's side of it, and the caller's."""
+"""Defines a request in flight: `Request` is the engine's side, and `RequestHandle` and `Stream` are the caller's."""
 
 from __future__ import annotations
 
@@ -26,15 +26,16 @@ log = logging.getLogger("tokenplane")
 
 
 class Outbox:
-    """A request's pieces on their way to its readers. None follows the last."""
+    """Queues a request's pieces for its readers. None follows the last piece."""
 
     def __init__(self, notify: Callable[[], object] | None) -> None:
         self._queue: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
         self._notify = notify
         self.is_read = True
-        """If no one will read the pieces, they are not kept. `notify` is still called."""
+        """Whether anyone will read the pieces. If not, they are dropped, but `notify` is still called."""
 
     def put(self, piece: Piece | None) -> None:
+        """Queue a piece, or None for the end, and call `notify`."""
         if self.is_read or piece is None:
             self._queue.put(piece)
         if notify := self._notify:
@@ -46,14 +47,15 @@ class Outbox:
                 log.warning("a request's notify failed: %r", error)
 
     def get(self, timeout: float) -> Piece | None:
-        """Raises `queue.Empty` if nothing comes in time."""
-        if (piece := self._queue.get(timeout=timeout)) is None:
+        """Return the next piece, or None after the last. Raise `queue.Empty` if nothing comes in time."""
+        piece = self._queue.get(timeout=timeout)
+        if piece is None:
             self._queue.put(None)  # For the next reader.
         return piece
 
 
 class Request:
-    """Once it is submitted, only the engine's thread changes it."""
+    """Holds the state of one request. Once it is submitted, only the engine's thread changes it."""
 
     def __init__(
         self,
@@ -69,34 +71,40 @@ class Request:
         self.adapter = prompt.adapter
         self.strategy = strategy
         self.sequences: dict[TokenSequence, None] = {}
-        """Those that the engine has, and that have not ended."""
+        """The request's sequences that the engine has and that have not ended, as an ordered set."""
         self.pieces = pieces
         self.done = threading.Event()
         self.outcome: RequestOutput | TokenplaneError | None = None
         self.check_waiter: Callable[[], None] = lambda: None
         """Raises if the calling thread would wait for this request for ever."""
-        self._prompt_count = prompt_logprobs
+        self._prompt_top_count = prompt_logprobs
         self._prompt_scores: list[Logprobs | None] = [None]
         if prompt_logprobs is not None:
             prompt.logits_from = 0
 
-    def take(self, slot: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
-        """Some of a slot's rows of logits. Those that score the prompt come first, and the strategy gets the rest."""
-        if scoring := slot.prompt_rows:
-            for row in range(rows.start, min(rows.stop, scoring)):
+    def take(self, entry: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
+        """Use some of an entry's rows of logits. The first ones score the prompt, and the strategy gets the rest."""
+        prompt_rows = entry.prompt_rows
+        if prompt_rows:
+            for row in range(rows.start, min(rows.stop, prompt_rows)):
                 self.prompt.logits_from += 1
-                logits, known = results.logits(slot.first_output + row), self.token_ids[self.prompt.logits_from]
-                self._prompt_scores.append(log_probabilities(logits, known, self._prompt_count or 0))
-            rows = range(max(0, rows.start - scoring), rows.stop - scoring)
+                logits = results.logits(entry.first_output + row)
+                token = self.token_ids[self.prompt.logits_from]
+                self._prompt_scores.append(log_probabilities(logits, token, self._prompt_top_count or 0))
+            rows = range(max(0, rows.start - prompt_rows), rows.stop - prompt_rows)
         if rows:
-            self.strategy.take(slot, rows, results, changes)
+            self.strategy.take(entry, rows, results, changes)
 
     @property
     def prompt_logprobs(self) -> list[Logprobs | None] | None:
-        return None if self._prompt_count is None else self._prompt_scores
+        """The log-probabilities of the prompt's tokens so far, or None if they were not asked for."""
+        return None if self._prompt_top_count is None else self._prompt_scores
 
     def finish(self, error: TokenplaneError | None = None) -> None:
-        """The first outcome stands: a step that was given up on may yet return."""
+        """Set the outcome, and wake whoever waits for it.
+
+        Only the first call counts, because a step that the watchdog gave up on may still return.
+        """
         if self.outcome is not None:
             return
         self.outcome = error or RequestOutput(
@@ -109,12 +117,14 @@ class Request:
         self.pieces.put(None)
 
     def next_piece(self) -> Piece | None:
+        """Wait for the next piece. Return None after the last."""
         while True:
             with suppress(queue.Empty):
                 return self.pieces.get(_WAKE_SECONDS)
             self.check_waiter()
 
     def wait(self, timeout: float | None = None) -> RequestOutput | TokenplaneError:
+        """Wait for the outcome and return it, or raise `TimeoutError`."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not self.done.wait(min(_WAKE_SECONDS, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
@@ -125,7 +135,7 @@ class Request:
 
 
 class RequestHandle:
-    """A submitted request. It runs whether or not anyone reads it, and any thread may use it."""
+    """Gives access to a submitted request, from any thread. The request runs whether or not anyone reads it."""
 
     def __init__(self, request: Request, cancel: Callable[[Request], None]) -> None:
         self._request = request
@@ -134,15 +144,16 @@ class RequestHandle:
 
     @property
     def prompt_token_ids(self) -> list[int]:
+        """The prompt, as token ids."""
         return self._request.token_ids
 
     @property
     def prompt_logprobs(self) -> list[Logprobs | None] | None:
-        """Complete once the first piece has come."""
+        """The log-probabilities of the prompt's tokens. They are complete once the first piece has come."""
         return self._request.prompt_logprobs
 
     def poll(self) -> list[Piece]:
-        """The pieces that have come and have not been read yet. It never waits, and never raises."""
+        """Return the pieces that have come and have not been read yet. It never waits, and never raises."""
         pieces = []
         with suppress(queue.Empty):
             while (piece := self._request.pieces.get(0)) is not None:
@@ -150,7 +161,7 @@ class RequestHandle:
         return pieces
 
     def __iter__(self) -> Iterator[Piece]:
-        """The pieces that have not been read yet, as they come. Raises the request's error, if it fails."""
+        """Yield the pieces that have not been read yet, as they come. Raise the request's error if it fails."""
         while (piece := self._request.next_piece()) is not None:
             yield piece
         self.result()
@@ -163,17 +174,17 @@ class RequestHandle:
         return outcome
 
     def done(self) -> bool:
-        """Whether `result` would return or raise at once. In a forked child it always would."""
+        """Return whether `result` would return or raise at once. In a forked child it always would."""
         return self._request.done.is_set() or os.getpid() != self._process
 
     def cancel(self) -> None:
-        """Stop it after the step that is running. `result` then has the output so far."""
+        """Stop the request after the step that is running. `result` then has the output so far."""
         if not self.done():
             self._cancel(self._request)
 
 
 class Stream:
-    """A request's pieces. Closing it, dropping it, or Ctrl-C while it waits cancels the request."""
+    """Iterates over a request's pieces. Closing it, dropping it, or Ctrl-C while it waits cancels the request."""
 
     def __init__(self, handle: RequestHandle) -> None:
         self._handle = handle
@@ -190,7 +201,7 @@ class Stream:
             raise
 
     def close(self) -> None:
-        """Cancel the request, and wait until its pages are free."""
+        """Cancel the request, and wait until its KV cache blocks are free."""
         self._handle.cancel()
         self._pieces = iter(())
         with suppress(TokenplaneError):

@@ -52,7 +52,7 @@ class DraftModel(Drafter):
             chunks = [
                 Chunk(own, want.sequence.drafted, len(own.tokens) - want.sequence.drafted, 1) for want, _, own in live
             ]
-            random = any(want.sampler.wants_random_guesses for want, _, _ in live)
+            random = any(want.sampler.wants_random_drafts for want, _, _ in live)
             temperatures = [want.sampler.rule.temperature for want, _, _ in live]
             results = self._run(chunks, SamplingMode.TOP_K if random else SamplingMode.ARGMAX, temperatures)
             for want, _, own in live:
@@ -78,13 +78,13 @@ class DraftModel(Drafter):
             token, proposal = results.best(row), None
         except NotFiniteError:
             return False
-        if want.sampler.wants_random_guesses:
+        if want.sampler.wants_random_drafts:
             ids, probabilities = results.candidates(row)
             known = ids < self._vocabulary
             if not known[0]:
                 return False
             shares = [share for share, is_known in zip(probabilities, known, strict=True) if is_known]
-            token, proposal = want.sampler.guess(ids[known], shares, len(own.tokens))
+            token, proposal = want.sampler.draw_draft(ids[known], shares, len(own.tokens))
         if token >= self._vocabulary:
             return False
         tree.add(len(tree) - 1, token)
