@@ -16,6 +16,7 @@ from tokenplane_conformance.running.conform import reopen
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 from tokenplane_engine.building.description import describe
 from tokenplane_engine.checkpoints import engine_folder
+from tokenplane_engine.engine_format import ENGINE_KEY
 from tokenplane_engine.files import read_json
 from tokenplane_engine.frontends.batch.job import run_job
 from tokenplane_engine.frontends.openai.service import ServiceConfig
@@ -37,7 +38,7 @@ def test_an_engine(name, checked, count, tmp_path, monkeypatch):
     """The fingerprint and the checksums stop nearly every fault, so they are also taken out of the way."""
     folder = shutil.copytree(FROZEN / "packed", tmp_path / "engine")
     if not checked:
-        monkeypatch.setattr(engine_folder, "_fingerprint", lambda raw: raw[engine_folder.KEY].get("fingerprint", "?"))
+        monkeypatch.setattr(engine_folder, "_fingerprint", lambda raw: raw[ENGINE_KEY].get("fingerprint", "?"))
         monkeypatch.setattr(engine_folder, "checksum", lambda path: mock.ANY)
 
     def without_profiles(rng, data, keys):  # They are most of the file, and are only ever shown.

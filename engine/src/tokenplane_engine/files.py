@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tokenplane import InvalidInputError
 
 MAX_TEXT_BYTES = 256 << 20
@@ -12,6 +14,7 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, in whichever Unicode encoding it has."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InvalidInputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
@@ -24,7 +27,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """The object in a JSON file; an empty one if the file is `optional` and absent."""
+    """Return the object in a JSON file, or an empty one if the file is `optional` and absent."""
     if optional and not path.exists():
         return {}
     text = read_text(path)
@@ -37,6 +40,14 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidInputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+def check_type(name: str, value: Any, expected: Any) -> Any:
+    """Return a JSON value as the msgspec type `expected`, or raise an error that has its name and the value."""
+    try:
+        return msgspec.convert(value, expected)
+    except msgspec.ValidationError as error:
+        raise InvalidInputError(f"{name} cannot be {value!r:.100}: {error}") from None
 
 
 def whole_numbers(value: Any) -> Any:

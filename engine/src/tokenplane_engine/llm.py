@@ -1,4 +1,4 @@
-"""The engine's public face."""
+"""`LLM`, the class through which a program loads a model and generates text."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ from tokenplane import (
 )
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
-from tokenplane_engine.checkpoints.source import find_engine, find_model
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.checkpoints.hub_cache import commit_of
+from tokenplane_engine.checkpoints.source import find_engine, find_model, log_commit
+from tokenplane_engine.models.config import ModelConfig, read_config
 from tokenplane_engine.models.loading import read_model
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
@@ -55,7 +56,7 @@ _SETTINGS = attrs.fields_dict(Settings)
 class LLM:
     """A model on a device. Any thread may use it, and concurrent requests share steps.
 
-    `model` is a hub name, a model folder or a built engine.
+    `model` is a hub name, a model folder or a built engine. `revision` is a hub model's branch, tag or commit.
     A setting left at None is chosen for the backend and the memory.
     """
 
@@ -63,6 +64,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         backend: str | type[Backend] = "auto",
         backend_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
@@ -95,7 +97,11 @@ class LLM:
             self.device = guard.enter_context(
                 open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
             )
-            files = read_model(find_model(model))
+            folder = find_model(model, revision=revision, check_config=read_config)
+            self.commit = commit_of(folder)
+            """The hub's commit that the files come from. None for a local folder or a built engine."""
+            log_commit(model, self.commit)
+            files = read_model(folder)
             config, tokenizer = files.config, Tokenizer(files.folder)
             generation = read_generation_config(files.folder, tokenizer.eos_id)
             self._engine = assemble(self.device, files, tokenizer, settings)
@@ -145,18 +151,19 @@ class LLM:
     def generate(
         self, prompts: Prompts, params: Params = None, *, lora: Loras = None, return_errors: bool = False
     ) -> Sequence[RequestOutput | TokenplaneError]:
-        """One result a prompt, in order. `params` and `lora` are one for all, or one each.
+        """Generate from each prompt, and return the results in the same order.
+
+        `params` and `lora` are either one value for all the prompts, or a list with one for each.
 
         Every prompt is checked before any work, and the first bad one is raised. With `return_errors`
         an error takes its prompt's place instead, and the others run.
         """
         self._worker.check_waiter()
         batch = as_batch(prompts)
-        given = zip(
-            batch, _one_each(params, len(batch), "params"), _one_each(lora, len(batch), "adapters"), strict=True
-        )
+        each_params = _one_per_prompt(params, len(batch), "params")
+        each_lora = _one_per_prompt(lora, len(batch), "adapters")
 
-        def settle(index: int, outcome: Any) -> Any:
+        def return_or_raise(index: int, outcome: Any) -> Any:
             if isinstance(outcome, TokenplaneError) and not return_errors:
                 raise type(outcome)(f"prompt {index}: {outcome}") from outcome
             return outcome
@@ -164,17 +171,23 @@ class LLM:
         entries: list[Request | TokenplaneError] = []
         accepted: list[SamplingParams | None] = []
         read_once = functools.cache(self._intake.adapters.read)  # An adapter may be saved again meanwhile.
-        for index, (prompt, its_params, its_lora) in enumerate(given):
+        for index, prompt in enumerate(batch):
             try:
-                adapter = read_once(os.fspath(its_lora)) if isinstance(its_lora, str | os.PathLike) else its_lora
-                entries.append(self._intake.request(prompt, its_params, adapter, streamed=False))
-                accepted.append(its_params)
+                adapter = each_lora[index]
+                if isinstance(adapter, str | os.PathLike):
+                    adapter = read_once(os.fspath(adapter))
+                entries.append(self._intake.request(prompt, each_params[index], adapter, streamed=False))
+                accepted.append(each_params[index])
             except TokenplaneError as error:
-                entries.append(settle(index, error))
+                entries.append(return_or_raise(index, error))
         requests = [entry for entry in entries if isinstance(entry, Request)]
         try:
             self._worker.submit(requests, _group_for(accepted))
-            return [settle(i, entry.wait()) if isinstance(entry, Request) else entry for i, entry in enumerate(entries)]
+            results = []
+            for index, entry in enumerate(entries):
+                outcome = entry.wait() if isinstance(entry, Request) else entry
+                results.append(return_or_raise(index, outcome))
+            return results
         except BaseException:
             self._worker.cancel(requests)
             raise
@@ -189,10 +202,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        conversations: Any = messages if several else [messages]
+        is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if is_batch else [messages]
         prompts = [
-            self.chat_prompt(one, tools=tools, chat_template_kwargs=chat_template_kwargs) for one in conversations
+            self.chat_prompt(conversation, tools=tools, chat_template_kwargs=chat_template_kwargs)
+            for conversation in conversations
         ]
         return self.generate(prompts, params, lora=lora)
 
@@ -203,7 +217,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """A conversation in the model's chat template, for `stream` or `submit`."""
+        """Render a conversation with the model's chat template, as a prompt for `stream` or `submit`."""
         checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
         return self._internals.chat_template.prompt(messages, tools, chat_template_kwargs or {})
 
@@ -223,26 +237,27 @@ class LLM:
         return handle
 
     def stream(self, prompt: PromptLike, params: SamplingParams | None = None, *, lora: Lora = None) -> Stream:
-        """The pieces of a request as they are made."""
+        """Start a request, and return an iterator over the pieces of its output as they are generated."""
         return Stream(self.submit(prompt, params, lora=lora))
 
     def bind_lm_head(self, index: int, weight: Any) -> None:
-        """Make an array of `lm_head_shape` the head that `SamplingParams(lm_head=index)` names, from now on."""
+        """Set the weight of the LM head that `SamplingParams(lm_head=index)` selects. Its shape is `lm_head_shape`."""
         heads = self._engine.heads
         rows = heads.prepare(index, weight)
         self._worker.call(lambda: heads.bind(index, rows))
 
     def warmup(self, config: WarmupConfig | None = None) -> None:
-        """Run and trace shapes now. Repeating it does nothing, and one that failed can be retried."""
+        """Run and trace the shapes of steps ahead of use. A repeat does nothing, and a failure can be retried."""
         checks.require(isinstance(config, WarmupConfig | None), f"config must be a WarmupConfig, not {config!r}")
         self._worker.call(lambda: self._engine.runner.warm_up(config or self._settings.default_warmup()))
 
     def stats(self) -> Stats:
+        """Return the engine's counters."""
         return self._engine.stats()
 
     @property
     def failure(self) -> TokenplaneError | None:
-        """What stopped the engine for good, such as a lost device."""
+        """The error that stopped the engine for good, such as a lost device. None while it runs."""
         return self._worker.failure
 
     def supervise(self, on_failure: Callable[[TokenplaneError], object], *, step_timeout: float | None = None) -> None:
@@ -270,7 +285,7 @@ class LLM:
 
 
 class Internals:
-    """What the server and the benchmarks need of an `LLM`, and its users are not promised."""
+    """The parts of an `LLM` that the server and the benchmarks use. They are not public API."""
 
     def __init__(
         self, folder: Path, config: ModelConfig, tokenizer: Tokenizer, engine: Engine, adapters: AdapterReader
@@ -305,12 +320,22 @@ def submit_together(
 
 
 def _group_for(params: Sequence[SamplingParams | None]) -> RequestGroup:
-    """Return the group of one call, from the settings of each of its prompts."""
-    widths = [max([one.n, *beam_widths(one)]) if one else 1 for one in params]
-    return RequestGroup(sum(widths), has_beams=any(beam_widths(one) for one in params if one))
+    """Return the scheduling group of one call, from the settings of each of its prompts."""
+    sequences = 0
+    has_beams = False
+    for settings in params:
+        if settings is None:
+            sequences += 1
+            continue
+        widths = beam_widths(settings)
+        sequences += max([settings.n, *widths])
+        if widths:
+            has_beams = True
+    return RequestGroup(sequences, has_beams=has_beams)
 
 
-def _one_each(given: Any, prompts: int, what: str) -> Sequence[Any]:
+def _one_per_prompt(given: Any, prompts: int, what: str) -> Sequence[Any]:
+    """Repeat a single value for each prompt, or check that a list has one for each."""
     each = given if isinstance(given, list | tuple) else [given] * prompts
     checks.require(len(each) == prompts, f"there are {prompts} prompts but {len(each)} {what}")
     return each

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from huggingface_hub import constants
 
-from tests.support.mock_hub import NAME, MockHub
+from tests.support.mock_hub import NAME, hub_in_use
 from tests.support.tiny_models import edit_json, greedy
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
 from tokenplane_engine import SamplingParams
@@ -27,18 +27,9 @@ def cache(tmp_path):
 def hub(monkeypatch, editable, cache):
     """A hub whose one model is `editable`, and an empty cache."""
     edit_json(editable / "generation_config.json", repetition_penalty=3.0)
-    with MockHub() as hub:
+    with hub_in_use(monkeypatch, cache.parent) as hub:
         hub.publish(editable)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield hub
-        hub.shutdown()
 
 
 @pytest.fixture

@@ -247,4 +247,4 @@ def test_the_command_takes_a_method_and_its_options(open_llm, speaker, options):
     speculative = f"eagle3,model={options['eagle3']['model']},branches=2"
     _, out, err = run("generate", speaker, "bcd", "--backend", "cpu", "--max-tokens", 20, "--speculative", speculative)
     assert out == open_llm(speaker).generate("bcd", greedy(20))[0].outputs[0].text + "\n"
-    assert "guesses accepted" in err
+    assert "draft tokens accepted" in err

@@ -16,11 +16,13 @@ from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.engine_folder import DRAFT, EngineFolder, read_engine, seal
 from tokenplane_engine.checkpoints.engine_weights import write_engine_weights
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
+from tokenplane_engine.checkpoints.hub_cache import commit_of
+from tokenplane_engine.checkpoints.layout import TEXT_FILES
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.safetensors_writer import Pending, write_tensors
-from tokenplane_engine.checkpoints.source import TEXT_FILES, find_model, find_onnx
+from tokenplane_engine.checkpoints.source import find_files, find_model, find_onnx, log_commit
 from tokenplane_engine.files import read_json, read_text
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.config import ModelConfig, read_config
 from tokenplane_engine.models.loading import VOCAB_MAP_FILE, read_model
 from tokenplane_engine.runtime.profiles import make_profiles
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -28,7 +30,7 @@ from tokenplane_engine.text.tokenizer import Tokenizer
 Location = str | os.PathLike[str]
 
 _DEFAULTS = BuilderConfig()
-_OF_THE_BASE = (
+_SHARED_WITH_DRAFT = (
     "max_batch_size", "max_kv_cache_capacity", "max_input_len", "trt_native_ops", "profiling_detailed",
 )  # fmt: skip
 
@@ -40,34 +42,36 @@ def build(
     engine_dir: Location,
     config: BuilderConfig | None = None,
     *,
+    revision: str | None = None,
     quantization: str | None = None,
     vocab_map: Location | None = None,
 ) -> BuilderConfig:
     """Build `source`, a hub name, a model folder or an ONNX folder, and return the limits that were set.
 
+    `revision` is the branch, tag or commit of a source on the hub.
     An EAGLE draft goes into the `engine_dir` of its base. `vocab_map` is a safetensors file of the ids to keep.
     """
     checks.require(isinstance(config, BuilderConfig | None), f"config must be a BuilderConfig, not {config!r:.40}")
     checks.require(
         quantization in (None, "int8", "int4"), f"quantization must be int8 or int4, not {quantization!r:.40}"
     )
-    for name, value in (("engine_dir", engine_dir), ("vocab_map", engine_dir if vocab_map is None else vocab_map)):
-        checks.require(isinstance(value, str | os.PathLike) and str(value), f"{name} must be a path, not {value!r:.40}")
-    config, engine = config or _DEFAULTS, Path(engine_dir).expanduser().resolve()
+    engine = _as_path("engine_dir", engine_dir).resolve()
+    vocab_map_file = None if vocab_map is None else _as_path("vocab_map", vocab_map)
+    config = config or _DEFAULTS
     checks.require(engine.name, f"{engine} cannot be an engine: name a new folder")
     target = engine / DRAFT if config.eagle_draft else engine
     with workspace(engine) as work:
         check_no_additions(target)
-        (finished := work / "new").mkdir()
+        finished = work / "new"
+        finished.mkdir()
         if config.eagle_draft:
             checks.require(vocab_map is None, "vocab_map belongs to the base engine, not to its draft")
-            config = _write_draft(source, _base(engine, quantization), finished, config)
+            config = _write_draft(source, revision, _base_engine(engine, quantization), finished, config)
         else:
-            kept = None if vocab_map is None else Path(vocab_map).expanduser()
-            checkpoint = _checkpoint(source, work)
+            checkpoint = _find_checkpoint(source, revision, work)
             _copy_text_files(checkpoint, finished)
             check_replaceable(target, finished)  # Before the weights, which take long. `place` checks again.
-            config = _write_engine(checkpoint, finished, config, quantization, kept)
+            config = _write_engine(checkpoint, finished, config, quantization, vocab_map_file)
         had_draft = (target / DRAFT).exists()
         place(finished, target)
     if had_draft:
@@ -75,12 +79,21 @@ def build(
     return config
 
 
-def _checkpoint(source: Location, work: Path) -> Path:
-    if onnx := find_onnx(source):
-        (folder := work / "imported").mkdir()
-        import_onnx(onnx, folder)
+def _as_path(name: str, value: Location) -> Path:
+    checks.require(isinstance(value, str | os.PathLike) and str(value), f"{name} must be a path, not {value!r:.40}")
+    return Path(value).expanduser()
+
+
+def _find_checkpoint(source: Location, revision: str | None, work: Path) -> Path:
+    """Return the checkpoint to build from. An ONNX export is first converted to one, inside `work`."""
+    if export := find_onnx(source, revision=revision, check_config=read_config):
+        log_commit(source, commit_of(export))
+        folder = work / "imported"
+        folder.mkdir()
+        import_onnx(export, folder)
         return folder
-    folder = find_model(source)
+    folder = find_model(source, revision=revision, check_config=read_config)
+    log_commit(source, commit_of(folder))
     checks.require(read_engine(folder) is None, f"{folder} is an engine already: build from its checkpoint")
     return folder
 
@@ -96,8 +109,10 @@ def _copy_text_files(source: Path, folder: Path) -> None:
 def _write_engine(
     source: Path, folder: Path, builder: BuilderConfig, quantization: str | None, vocab_map: Path | None
 ) -> BuilderConfig:
-    model, raw = read_model(source, vocab_map), read_json(source / "config.json")
-    builder = _fit(builder, model.config)
+    """Write an engine's weights and `config.json` into `folder`, and return the limits that it has."""
+    model = read_model(source, vocab_map)
+    raw = read_json(source / "config.json")
+    builder = _fit_to_model(builder, model.config)
     ends = read_generation_config(source, Tokenizer(source).eos_id).eos_token_ids
     if model.vocab_map is not None:
         _require_kept(model.vocab_map, [end for end in ends if 0 <= end < model.config.vocab_size], "the end token")
@@ -110,9 +125,10 @@ def _write_engine(
     return builder
 
 
-def _fit(builder: BuilderConfig, model: ModelConfig) -> BuilderConfig:
+def _fit_to_model(builder: BuilderConfig, model: ModelConfig) -> BuilderConfig:
+    """Lower the default lengths to the model's limit, and refuse what the model cannot do."""
     if builder.eagle_base and model.recurrent:
-        raise UnsupportedError("eagle_base is not supported for a model with recurrent layers, which takes no guesses")
+        raise UnsupportedError("eagle_base is not supported for a model with recurrent layers: it cannot verify drafts")
     lengths = {name: getattr(builder, name) for name in ("max_kv_cache_capacity", "max_input_len")}
     for name, value in lengths.items():
         if value > model.max_length and value != getattr(_DEFAULTS, name):
@@ -121,7 +137,8 @@ def _fit(builder: BuilderConfig, model: ModelConfig) -> BuilderConfig:
     return attrs.evolve(builder, max_kv_cache_capacity=capacity, max_input_len=input_len)
 
 
-def _base(engine: Path, quantization: str | None) -> EngineFolder:
+def _base_engine(engine: Path, quantization: str | None) -> EngineFolder:
+    """Return the engine that a draft is to be built into."""
     base = read_engine(engine)
     if base is None or not base.builder.eagle_base:
         raise InvalidInputError(f"a draft is built into its base, so first build {engine} with --eagle-base")
@@ -130,16 +147,22 @@ def _base(engine: Path, quantization: str | None) -> EngineFolder:
     return base
 
 
-def _write_draft(source: Location, base: EngineFolder, folder: Path, builder: BuilderConfig) -> BuilderConfig:
-    """A draft runs in its base's steps and pages, so it has the same limits."""
+def _write_draft(
+    source: Location, revision: str | None, base: EngineFolder, folder: Path, builder: BuilderConfig
+) -> BuilderConfig:
+    """Write an EAGLE-3 draft into `folder`. It runs in its base's steps and cache blocks, so it has the same limits."""
     from tokenplane_engine.speculation import eagle3
 
-    shared = {name: getattr(base.builder, name) for name in _OF_THE_BASE}
+    shared = {name: getattr(base.builder, name) for name in _SHARED_WITH_DRAFT}
     for name, value in (shared | {"max_lora_rank": 0, "max_lm_heads": 0}).items():
-        if (own := getattr(builder, name)) not in (value, getattr(_DEFAULTS, name)):
+        own = getattr(builder, name)
+        if own not in (value, getattr(_DEFAULTS, name)):
             raise InvalidInputError(f"{name} {own} cannot be set for a draft: it belongs to the base")
-    builder, target = attrs.evolve(builder, **shared), read_model(base.path)
-    draft = eagle3.read_draft(source, target.config)
+    builder = attrs.evolve(builder, **shared)
+    target = read_model(base.path)
+    draft_folder = find_files(source, "eagle3 drafter", ("config.json", "*.safetensors"), revision=revision)
+    log_commit(source, commit_of(draft_folder))
+    draft = eagle3.read_draft(draft_folder, target.config)
     if target.vocab_map is not None:
         _require_kept(target.vocab_map, draft.target_ids, "the draft's token")
     stored = draft.files.tensors.items()
@@ -156,7 +179,9 @@ def _seal(folder: Path, raw: dict[str, Any], builder: BuilderConfig, profiles: d
 
 
 def _require_kept(vocab_map: Array, tokens: Any, what: str) -> None:
-    if len(dropped := np.setdiff1d(tokens, vocab_map)):
+    """Check that the reduced vocabulary has all of `tokens`."""
+    dropped = np.setdiff1d(tokens, vocab_map)
+    if len(dropped):
         raise InvalidInputError(f"vocab_map lacks {what} {dropped[0]}: add it")
 
 
@@ -165,7 +190,7 @@ def _write_ids(path: Path, name: str, ids: Array) -> None:
 
 
 def _stored_form(path: Path) -> bytes:
-    """The bytes that an engine holds for one of its source's `TEXT_FILES`."""
+    """Return the bytes that an engine holds for one of its source's `TEXT_FILES`."""
     if path.name == "tokenizer.model":  # SentencePiece's file is binary.
         return path.read_bytes()
     if path.name == "tokenizer.json":  # It is parsed at each start, and half of it may be indentation.

@@ -15,7 +15,7 @@ _LEFT_BY_DESKTOPS = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 @contextlib.contextmanager
 def workspace(engine: Path) -> Iterator[Path]:
-    """An empty folder beside `engine`, which one build has to itself. It clears what a killed one left."""
+    """Yield an empty folder beside `engine`, locked for one build. What a killed build left there is cleared."""
     import filelock  # It is slow to import, and only a build needs it.
 
     root = engine.with_name(f".{engine.name}.building")
@@ -80,7 +80,7 @@ def check_no_additions(target: Path) -> EngineFolder | None:
 
 
 def place(finished: Path, target: Path) -> None:
-    """`finished` is in a workspace, where the old folder goes too."""
+    """Move `finished`, which is in a workspace, to `target`. The old folder goes into that workspace."""
     for path in (*finished.rglob("*"), finished):
         _sync(path)
     check_replaceable(target, finished)
@@ -96,6 +96,7 @@ def place(finished: Path, target: Path) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Make a file, or a folder's list of names, reach the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

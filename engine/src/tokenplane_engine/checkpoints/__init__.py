@@ -1,1 +1,4 @@
-"""From a hub name or a folder to buffers on a device. Model folders are data: nothing in them is run."""
+"""Finds and reads a model's files. The readers know file formats, and no model family.
+
+Model folders are data: nothing in them is run.
+"""

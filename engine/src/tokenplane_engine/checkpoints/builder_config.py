@@ -24,7 +24,7 @@ def _default_input_len(config: BuilderConfig) -> int:
 
 @attrs.frozen(kw_only=True)
 class BuilderConfig:
-    """A default length that is past the model's own limit is lowered to it."""
+    """The limits and roles of an engine. A default length that is past the model's own limit is lowered to it."""
 
     max_batch_size: int = attrs.field(default=4, validator=checks.integer(1, MAX_BATCH_SIZE))
     max_kv_cache_capacity: int = attrs.field(default=4096, validator=checks.integer(2, 2**31 - 1))
@@ -53,29 +53,34 @@ class BuilderConfig:
 
     @classmethod
     def from_dict(cls, given: Any) -> BuilderConfig:
-        """A key that is absent takes its default. `LLM`'s `max_num_seqs` and `max_model_len` are understood."""
+        """Read a JSON object, in which any key may be absent. `max_num_seqs` and `max_model_len` are understood too."""
         return cls(**own_names(given))
 
     def to_dict(self) -> dict[str, Any]:
-        """As an engine stores it, without the keys that have no effect."""
-        written = {
+        """Return the JSON object that an engine stores, without the keys that have no effect."""
+        has_effect = {
             "max_verify_tree_size": self.eagle_base,
             "max_draft_tree_size": self.eagle_draft,
             "profiling_detailed": self.profiling_detailed,
-            "max_lm_heads": self.max_lm_heads,
+            "max_lm_heads": self.max_lm_heads > 0,
         }
-        fields = attrs.asdict(self).items()
-        return {key: value if isinstance(value, bool) else int(value) for key, value in fields if written.get(key, 1)}
+        stored = {}
+        for key, value in attrs.asdict(self).items():
+            if has_effect.get(key, True):
+                stored[key] = value if isinstance(value, bool) else int(value)  # It may be one of NumPy's integers.
+        return stored
 
 
 def own_names(given: Any) -> dict[str, Any]:
-    """`given` under the names of `BuilderConfig`'s fields. JSON has one kind of number, so 8.0 is 8."""
+    """Return `given` under the names of `BuilderConfig`'s fields. JSON has one kind of number, so 8.0 is 8."""
     checks.require(isinstance(given, Mapping), f"a builder configuration is an object, not {given!r:.40}")
-    known, named = attrs.fields_dict(BuilderConfig), dict[str, Any]()
+    known = attrs.fields_dict(BuilderConfig)
+    named: dict[str, Any] = {}
     for key, written in given.items():
         name = _OTHER_NAMES.get(key, key)
         checks.require(name in known, f"{key!r:.40} is not a builder setting: use {', '.join(known)}")
         value = whole_numbers(written)
-        if named.setdefault(name, value) is not value and named[name] != value:
+        if name in named and named[name] != value:
             raise InvalidInputError(f"{name} is given twice, as {named[name]!r:.20} and {value!r:.20}")
+        named.setdefault(name, value)
     return named

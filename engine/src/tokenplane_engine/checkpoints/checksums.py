@@ -10,7 +10,7 @@ _FORMAT_1_BLOCK_BYTES = 1 << 16
 
 
 def checksum(path: Path) -> str:
-    """The file's 128-bit XXH3, as `xxhsum -H2` prints it. An engine hashes all its weights at each start."""
+    """Return the file's 128-bit XXH3, as `xxhsum -H2` prints it. An engine hashes all its weights at each start."""
     import xxhash
 
     digest = xxhash.xxh3_128()
@@ -21,7 +21,7 @@ def checksum(path: Path) -> str:
 
 
 def format_1_checksum(path: Path) -> str:
-    """The SHA-256 of the sum of each 64 KiB block's 64-bit words, and then of the bytes that are left."""
+    """Return the SHA-256 of the sum of each 64 KiB block's 64-bit words, and then of the bytes that are left."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while len(block := file.read(_FORMAT_1_BLOCK_BYTES)) == _FORMAT_1_BLOCK_BYTES:

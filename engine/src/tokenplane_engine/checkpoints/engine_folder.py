@@ -1,4 +1,4 @@
-"""What an engine folder's `config.json` says of the folder, and the check that the folder is still so."""
+"""Reads and writes the record in an engine folder's `config.json`, and checks the folder's files against it."""
 
 import hashlib
 import json
@@ -7,19 +7,31 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import attrs
+import msgspec
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.checksums import checksum, format_1_checksum
 from tokenplane_engine.engine_format import ENGINE_KEY
-from tokenplane_engine.files import read_json
+from tokenplane_engine.files import check_type, read_json
 
 FORMAT_VERSION = 2
 DRAFT = "draft"
 
 
+class _Record(msgspec.Struct):
+    """What `config.json` holds under `ENGINE_KEY`, beside the format's version."""
+
+    fingerprint: str
+    files: dict[str, str | None]
+    quantization: str | None = None
+    base_fingerprint: str | None = None
+
+
 @attrs.frozen(kw_only=True)
 class EngineFolder:
+    """A built engine, as its `config.json` describes it."""
+
     path: Path
     format_version: int
     builder: BuilderConfig
@@ -27,8 +39,9 @@ class EngineFolder:
     files: Mapping[str, str | None]
     """The checksum of each file as it was built. Format 1 has None for all but the files of tensors."""
     fingerprint: str
+    """The hash of `config.json`, which covers the checksums too."""
     base_fingerprint: str | None
-    """Of the engine that a draft was built into."""
+    """For a draft, the fingerprint of the engine that it was built into."""
 
     def verify(self) -> None:
         """Check that every file is there, and that no tensor has changed. The other files may be edited."""
@@ -45,9 +58,10 @@ class EngineFolder:
             raise InvalidInputError(f"the engine {self.path} was built again while it was opening: try again")
 
     def draft(self) -> "EngineFolder | None":
+        """Return the EAGLE draft that was built into this engine, if there is one."""
         if not (self.path / DRAFT).exists():
             return None
-        draft = read_engine(self.path / DRAFT) if (self.path / DRAFT / "config.json").exists() else None
+        draft = read_engine(self.path / DRAFT)
         if draft is None or draft.base_fingerprint != self.fingerprint:
             raise InvalidInputError(
                 f"{self.path / DRAFT} was not built into this engine: remove it, or build it with --eagle-draft"
@@ -56,7 +70,7 @@ class EngineFolder:
 
 
 def read_engine(folder: Path) -> EngineFolder | None:
-    """None if it is an ordinary model folder."""
+    """Read an engine folder's record. Return None for an ordinary model folder."""
     if not (folder / "config.json").is_file():
         return None
     raw = read_json(folder / "config.json")
@@ -74,21 +88,22 @@ def read_engine(folder: Path) -> EngineFolder | None:
             f"the engine {folder} is damaged: config.json is not as it was built. "
             "Undo the edit, or delete the folder and build it again"
         )
-    files = about.get("files")
-    if not isinstance(files, dict) or any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in files):
-        raise _damaged(folder, "config.json does not list its files")
     try:
+        record: _Record = check_type(f"{ENGINE_KEY} in config.json", about, _Record)
         builder = BuilderConfig.from_dict(raw.get("builder_config"))
     except TokenplaneError as error:
         raise _damaged(folder, str(error)) from None
+    for name in record.files:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise _damaged(folder, f"config.json lists {name!r:.80}, which is outside the folder")
     return EngineFolder(
         path=folder,
         format_version=version,
         builder=builder,
-        quantization=about.get("quantization"),
-        files=files,
-        fingerprint=about["fingerprint"],
-        base_fingerprint=about.get("base_fingerprint"),
+        quantization=record.quantization,
+        files=record.files,
+        fingerprint=record.fingerprint,
+        base_fingerprint=record.base_fingerprint,
     )
 
 
@@ -106,8 +121,9 @@ def holds_tensors(name: str) -> bool:
 
 
 def _fingerprint(raw: Mapping[str, Any]) -> str:
-    """Of the values, so that an editor's BOM or line ends change nothing."""
-    content = {**raw, ENGINE_KEY: {key: value for key, value in raw[ENGINE_KEY].items() if key != "fingerprint"}}
+    """Hash a configuration's values, and not its text, so that an editor's BOM or line ends change nothing."""
+    record = {key: value for key, value in raw[ENGINE_KEY].items() if key != "fingerprint"}
+    content = {**raw, ENGINE_KEY: record}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,15 +1,15 @@
-"""A model's own sampling settings, limits on an output's length, and end tokens."""
+"""Reads a model's own sampling settings, limits on an output's length, and end tokens."""
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import attrs
+import msgspec
 
-from tokenplane import TokenplaneError, UnsupportedError, checks
+from tokenplane import TokenplaneError, UnsupportedError
 from tokenplane_engine.engine_format import is_format_1
-from tokenplane_engine.files import read_json, read_text
-from tokenplane_engine.models import keys
+from tokenplane_engine.files import check_type, read_json, read_text, whole_numbers
 from tokenplane_engine.params import SamplingParams, beam_widths
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -28,17 +28,24 @@ _UNSUPPORTED_WITH_BEAMS: dict[str, Any] = {"early_stopping": False, "num_beam_gr
 _UNSET_MAX_LENGTH = 20
 """What transformers writes for a `max_length` that no one chose."""
 
+_Json = dict[str, Any]
+_Length = Annotated[int, msgspec.Meta(gt=0)]
+_TYPES: dict[str, Any] = {"max_new_tokens": _Length, "max_length": _Length, "do_sample": bool | Literal[0, 1]}
+"""The types of the settings that `SamplingParams` does not check."""
+
 log = logging.getLogger("tokenplane")
 
 
 @attrs.frozen(kw_only=True)
 class GenerationConfig:
+    """The model's defaults for what a request leaves unset."""
+
     eos_token_ids: frozenset[int]
     defaults: SamplingParams
     do_sample: bool
     max_new_tokens: int | None
     max_length: int | None
-    """Of a prompt and its output together."""
+    """The limit on a prompt and its output together."""
     beam_settings: dict[str, Any]
     """Those of `_UNSUPPORTED_WITH_BEAMS` that the model sets."""
 
@@ -53,7 +60,7 @@ class GenerationConfig:
         return attrs.evolve(params, **own)
 
     def max_tokens(self, params: SamplingParams, prompt_length: int) -> int | None:
-        """The longest output: the request's limit, or else the model's own. None if neither has one."""
+        """Return the longest output: the request's limit, or else the model's own. None if neither has one."""
         if params.max_tokens is not None:
             return params.max_tokens
         if self.max_new_tokens is not None:
@@ -80,7 +87,8 @@ def read_generation_config(folder: Path, tokenizer_eos: int | None) -> Generatio
     """Read `generation_config.json`. As in transformers, `config.json` stands in for it only if it is absent."""
     config_path, path = folder / "config.json", folder / "generation_config.json"
     config = read_json(config_path)
-    in_config = _without_nulls(keys.section(config, "text_config")) | _without_nulls(config)
+    text_config = check_type(f"{config_path}: text_config", config.get("text_config") or {}, dict)
+    in_config = _without_nulls(text_config) | _without_nulls(config)
     if path.exists():
         raw = _without_nulls(read_json(path))
     else:
@@ -95,53 +103,47 @@ def read_generation_config(folder: Path, tokenizer_eos: int | None) -> Generatio
     usable = {}
     for key, value in raw.items():
         try:
-            _check_setting(key, value)
-            usable[key] = value
+            usable[key] = _checked_setting(key, value)
         except TokenplaneError as error:
             if not is_format_1(config):
                 raise type(error)(f"{path}: {error}") from None
             log.warning("%s: %s. It is not applied", path, error)
-    return _parse(usable, ends)
-
-
-def _check_setting(key: str, value: Any) -> None:
-    if _set_among({key: value}, _UNSUPPORTED):
-        raise UnsupportedError(f"{key} {value!r:.40} is not supported: remove it from the file")
-    _parse({key: value}, frozenset())
-
-
-def _parse(raw: keys.Raw, ends: frozenset[int]) -> GenerationConfig:
-    settings: dict[str, Any] = {"temperature": 1.0} | {name: raw[name] for name in _SETTINGS if name in raw}
-    settings["top_k"] = keys.whole(settings.get("top_k"))
-    lengths = {key: keys.whole(raw[key]) for key in ("max_new_tokens", "max_length") if key in raw}
-    for key, value in lengths.items():
-        checks.require(checks.is_integer(value) and value > 0, f"{key} must be a positive integer, not {value!r:.40}")
-    if lengths.get("max_length") == _UNSET_MAX_LENGTH:
-        del lengths["max_length"]
+    max_length = usable.get("max_length")
     return GenerationConfig(
         eos_token_ids=ends,
-        defaults=SamplingParams(**settings),
-        do_sample=keys.flag(raw, "do_sample"),
-        max_new_tokens=lengths.get("max_new_tokens"),
-        max_length=lengths.get("max_length"),
-        beam_settings=_set_among(raw, _UNSUPPORTED_WITH_BEAMS),
+        defaults=SamplingParams(**{"temperature": 1.0, **{key: usable[key] for key in _SETTINGS if key in usable}}),
+        do_sample=bool(usable.get("do_sample")),
+        max_new_tokens=usable.get("max_new_tokens"),
+        max_length=None if max_length == _UNSET_MAX_LENGTH else max_length,
+        beam_settings=_non_neutral(usable, _UNSUPPORTED_WITH_BEAMS),
     )
 
 
-def _without_nulls(raw: keys.Raw) -> keys.Raw:
+def _checked_setting(key: str, value: Any) -> Any:
+    """Return the value of one setting, or raise if it is invalid or unsupported."""
+    if key in _UNSUPPORTED and value != _UNSUPPORTED[key]:
+        raise UnsupportedError(f"{key} {value!r:.40} is not supported: remove it from the file")
+    if key in _TYPES:
+        return check_type(key, whole_numbers(value), _TYPES[key])
+    if key == "top_k":
+        value = whole_numbers(value)
+    if key in _SETTINGS:
+        SamplingParams(**{key: value})
+    return value
+
+
+def _without_nulls(raw: _Json) -> _Json:
     return {key: value for key, value in raw.items() if value is not None}
 
 
-def _set_among(raw: keys.Raw, neutral_values: dict[str, Any]) -> keys.Raw:
-    """The settings of `raw` that differ from their neutral values."""
+def _non_neutral(raw: _Json, neutral_values: _Json) -> _Json:
+    """Return the settings of `raw` that differ from their neutral values."""
     return {key: raw[key] for key, neutral in neutral_values.items() if raw.get(key, neutral) != neutral}
 
 
-def _end_tokens(path: Path, raw: keys.Raw) -> frozenset[int]:
-    value = keys.whole(raw.get("eos_token_id", []))
-    ids = value if isinstance(value, list) else [value]
-    checks.require(all(map(checks.is_integer, ids)), f"{path}: eos_token_id must be ids, not {value!r:.40}")
-    return frozenset(ids)
+def _end_tokens(path: Path, raw: _Json) -> frozenset[int]:
+    ids = check_type(f"{path}: eos_token_id", whole_numbers(raw.get("eos_token_id", [])), int | list[int])
+    return frozenset(ids if isinstance(ids, list) else [ids])
 
 
 def _template_writes_eos(folder: Path) -> bool:

@@ -1,127 +1,100 @@
-"""Repositories on the Hugging Face hub, and their copies in its cache."""
+"""One commit of a repository on the Hugging Face hub."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
 
 from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine.checkpoints.downloads import DownloadError, download_files, first_line
+from tokenplane_engine.checkpoints.hub_cache import DEFAULT_REVISION, record_absence, snapshot_folder
 
 
 class Repository:
-    """Downloads file by file, since `snapshot_download` lists the files by commit, which some mirrors cannot do."""
+    """Lists a revision's files, and downloads them into the hub's cache. They all come from one commit."""
 
-    def __init__(self, name: str, *, subfolders: bool = True) -> None:
-        import huggingface_hub
-
+    def __init__(self, name: str, revision: str | None, *, subfolders: bool = True) -> None:
         self._name = name
-        self._folder: Path | None = None
-        with _explained(name):
-            self.files = [file for file in huggingface_hub.list_repo_files(name) if subfolders or "/" not in file]
+        self._revision = revision or DEFAULT_REVISION
+        self._subfolders = subfolders
+        self._is_pinned = False
+        self.commit, self.files = self._list(self._revision)
 
     @property
     def folder(self) -> Path:
-        assert self._folder, "nothing has been downloaded"
-        return self._folder
+        """The folder that the files download into."""
+        return snapshot_folder(self._name, self.commit)
+
+    def pin(self, commit: str) -> None:
+        """Take every file from `commit`, wherever the revision points by now."""
+        if commit != self.commit:
+            self.commit, self.files = self._list(commit)
+        self._is_pinned = True
 
     def download(self, patterns: Sequence[str]) -> None:
-        """Download the files that match, and record in the cache each plain name that the repository lacks.
+        """Download the files that match, and record in the cache each plain name that the repository lacks."""
+        if not self._is_pinned:
+            self._pin_by_first_file(patterns)
+        missing = [file for file in self._matching(patterns) if not (self.folder / file).exists()]
+        with self._explained_errors(self._revision):
+            download_files(self._name, self.commit, missing)
+        for pattern in patterns:
+            if "*" not in pattern and pattern not in self.files:
+                record_absence(self.folder, pattern)
 
-        Every file comes from the commit of the first, which the folder is named after.
-        """
+    def _pin_by_first_file(self, patterns: Sequence[str]) -> None:
+        """Download one file by the revision's name, which makes the library record the revision's commit."""
         import huggingface_hub
 
-        for file in self._matching(patterns):
-            with _explained(self._name):
-                commit = self._folder.name if self._folder else None
-                path = huggingface_hub.hf_hub_download(self._name, file, revision=commit)
-            self._folder = Path(path).parents[file.count("/")]
-        for file in _plain_names(patterns):
-            if self._folder and file not in self.files:
-                _record_absence(self._folder, file)
+        files = self._matching(patterns)
+        if not files:
+            return
+        with self._explained_errors(self._revision):
+            path = huggingface_hub.hf_hub_download(self._name, files[0], revision=self._revision)
+        snapshot = Path(path).parents[files[0].count("/")]
+        self.pin(snapshot.name)  # A branch may have moved since its files were listed.
 
-    def complete(self, snapshot: Path, patterns: Sequence[str]) -> None:
-        """Download the files that a cached `snapshot` lacks, from its own commit, or record their absence.
-
-        That commit may be older than the list of files, so the hub is asked about each name.
-        """
+    def _list(self, revision: str) -> tuple[str, list[str]]:
+        """Ask the hub for a revision's commit and the names of its files."""
         import huggingface_hub
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-        candidates = dict.fromkeys(self._matching(patterns) + _plain_names(patterns))
-        for file in unknown_files(snapshot, list(candidates)):
-            with _explained(self._name):
-                try:
-                    huggingface_hub.hf_hub_download(self._name, file, revision=snapshot.name)
-                except LocalEntryNotFoundError as error:
-                    # The hub did not answer, or a mirror answered 404 without saying what it had not found.
-                    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                    if status != HTTPStatus.NOT_FOUND or file in self.files:
-                        raise
-                    _record_absence(snapshot, file)
-                except EntryNotFoundError:
-                    _record_absence(snapshot, file)
+        with self._explained_errors(revision):
+            info = huggingface_hub.model_info(self._name, revision=revision)
+            if not (info.sha and info.sha.isalnum()):  # It becomes the name of a folder.
+                raise ValueError(f"the hub gave {info.sha!r:.60} as the commit")
+        files = [sibling.rfilename for sibling in info.siblings or ()]
+        return info.sha, [file for file in files if self._subfolders or "/" not in file]
 
     def _matching(self, patterns: Sequence[str]) -> list[str]:
-        return [file for file in self.files if any(fnmatchcase(file, pattern) for pattern in patterns)]
+        """Return the files that match, in the order of the patterns."""
+        matches = [file for pattern in patterns for file in self.files if file == pattern or fnmatchcase(file, pattern)]
+        return list(dict.fromkeys(matches))
+
+    @contextlib.contextmanager
+    def _explained_errors(self, revision: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise _explain(error, self._name, revision) from error
 
 
-def cached_snapshot(name: str) -> Path | None:
-    # The hub's own look-up imports its HTTP stack, which takes longer than loading a small model.
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    try:
-        return repository / "snapshots" / (repository / "refs/main").read_text().strip()
-    except OSError:
-        return None
-
-
-def unknown_files(snapshot: Path, files: Sequence[str]) -> list[str]:
-    """Those of `files` that a cached snapshot neither holds nor knows to be absent from the repository."""
-    missing = [file for file in files if not (snapshot / file).exists() and not _absence(snapshot, file).exists()]
-    try:  # `hf download` leaves a list of all the commit's files.
-        listed = json.loads((snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes())["files"]
-        return [file for file in missing if file in listed]
-    except (OSError, ValueError, KeyError, TypeError):
-        return missing
-
-
-def cause_of(error: BaseException | None) -> str:
-    """The first line of an error of the hub's library."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
-
-
-def _plain_names(patterns: Sequence[str]) -> list[str]:
-    return [pattern for pattern in patterns if "*" not in pattern]
-
-
-def _absence(snapshot: Path, file: str) -> Path:
-    """The empty file by which the hub's cache records that a commit lacks `file`."""
-    return snapshot.parents[1] / ".no_exist" / snapshot.name / file
-
-
-def _record_absence(snapshot: Path, file: str) -> None:
-    record = _absence(snapshot, file)
-    with contextlib.suppress(OSError):  # With a read-only cache, the hub is asked again next time.
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.touch()
-
-
-@contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain(error: Exception, name: str, revision: str) -> TokenplaneError:
+    """Turn an error of the hub's library into one that says what to do."""
     from huggingface_hub import errors
 
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise TokenplaneError(f"{name} is gated: accept its licence on the hub, then run `hf auth login`") from error
-    except errors.RepositoryNotFoundError as error:
-        raise InvalidInputError(
+    original = error.__cause__ if isinstance(error, DownloadError) else error
+    if isinstance(original, errors.GatedRepoError):
+        return TokenplaneError(f"{name} is gated: accept its licence on the hub, then run `hf auth login`")
+    if isinstance(original, errors.RepositoryNotFoundError):
+        return InvalidInputError(
             f"{name} is neither a folder nor a model on the hub: check the name, or run `hf auth login`"
-        ) from error
-    except Exception as error:
-        cause = cause_of(error)
-        raise TokenplaneError(f"{name} is not a folder, is not in the cache, and did not download: {cause}") from error
+        )
+    # A mirror answers 404 without saying what it has not found.
+    is_not_found = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
+    if isinstance(original, errors.RevisionNotFoundError) or (is_not_found and revision != DEFAULT_REVISION):
+        return InvalidInputError(
+            f"the hub has no revision {revision!r} of {name}: give one of the repository's branches, tags or commits"
+        )
+    what = name if revision == DEFAULT_REVISION else f"{name} at {revision}"
+    return TokenplaneError(f"{what} is not a folder, is not in the cache, and did not download: {first_line(error)}")

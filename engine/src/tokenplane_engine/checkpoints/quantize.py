@@ -15,7 +15,8 @@ def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
     That uses the whole signed range, so scales may be negative. Zero points, if the format has them, are 0.
     """
     rows, columns = matrix.shape
-    size, limit = format.group_size, 1 << (format.bits - 1)
+    size = format.group_size
+    limit = 2 ** (format.bits - 1)
     values = np.empty((rows, columns), np.int8)
     scales = np.empty((rows, columns // size), format.scale_dtype)
 
@@ -35,15 +36,19 @@ def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
 
 
 def stored_format(name: str, tensor: Weight, quantization: str, declared: Sequence[QuantFormat]) -> QuantFormat | None:
-    """The first of `declared` that suits a matrix, or None if no group size divides its rows."""
+    """Return the first of `declared` that suits a matrix, or None if no group size divides its rows."""
     # The vocabulary's matrices lose most from rounding, so they keep 8 bits.
-    bits = 8 if EMBEDDING in (name, f"model.{name}") or name == HEAD else int(quantization.removeprefix("int"))
+    is_vocabulary_matrix = name in (EMBEDDING, EMBEDDING.removeprefix("model."), HEAD)
+    bits = 8 if is_vocabulary_matrix else int(quantization.removeprefix("int"))
     choices = [format for format in declared if format.bits == bits] or [QuantFormat(bits=bits, group_size=32)]
     return next((format for format in choices if tensor.shape[1] % format.group_size == 0), None)
 
 
 def convert(data: Array | QuantizedArray, format: QuantFormat | None) -> Array | QuantizedArray:
-    """`data` in `format`. What is quantised already keeps its values, so the group size must divide its own."""
+    """Return `data` in `format`, or as floats for None.
+
+    Data that is quantised already keeps its values, so the new group size must divide its own.
+    """
     if not isinstance(data, QuantizedArray):
         return quantize(data, format) if format else data
     if format is None:

@@ -1,19 +1,22 @@
-"""Single or sharded safetensors files, read one tensor at a time so that memory holds each only once.
+"""Reads single or sharded safetensors files, one tensor at a time, so that memory holds each only once.
 
-No file is mapped, here or through the safetensors library: a mapped file that is cut short kills the process.
+The safetensors library (0.8) maps the file. Reading 512 MiB through it took 528 MiB of resident memory against 16 MiB
+here, and a file that was cut short killed the process with SIGBUS. Its "pread" backend avoids both, but still needs
+address space for the whole file, which `ulimit -v` may deny.
 """
 
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import attrs
+import msgspec
 import numpy as np
 
 from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
-from tokenplane_engine.files import read_json
+from tokenplane_engine.files import check_type, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -29,9 +32,20 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 CODES = _DTYPES | {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8), "I32": DTYPES["int32"], "I64": np.dtype(np.int64)}
 """The format's names for the dtypes that we read and write."""
 
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=32)]
+    data_offsets: tuple[_Size, _Size]
+    """The tensor's start and end, in bytes from the end of the header."""
+
 
 @attrs.frozen(kw_only=True)
 class StoredTensor:
+    """Where a tensor lies in a file. Nothing is read until it is loaded."""
+
     name: str
     path: Path
     offset: int
@@ -82,20 +96,21 @@ class StoredTensor:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that should hold the weights. As in transformers, a single file wins over an index."""
+    """Return the files that should hold the weights. As in transformers, a single file wins over an index."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [folder / SINGLE]
-    shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise InvalidInputError(f"{folder / INDEX} has no weight_map")
-    for shard in shards.values():
+    index = folder / INDEX
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InvalidInputError(f"{index} has no weight_map")
+    for shard in weight_map.values():
         if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
-            raise InvalidInputError(f"{folder / INDEX} names {shard!r}, which is not a safetensors file beside it")
-    return [folder / shard for shard in sorted(set(shards.values()))]
+            raise InvalidInputError(f"{index} names {shard!r}, which is not a safetensors file beside it")
+    return [folder / shard for shard in sorted(set(weight_map.values()))]
 
 
 def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
-    """Where each tensor is. No weight is read."""
+    """Locate each tensor of a model folder. Only the files' headers are read."""
     tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
         for tensor in read_tensors(path).values():
@@ -106,7 +121,7 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:
-    """The same for one file."""
+    """Locate each tensor of one file. Only its header is read."""
     if not path.is_file():
         raise InvalidInputError(f"the weights {path} are missing: download the model again")
     file_stamp = stamp(path)
@@ -114,9 +129,7 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             checks.require(length <= min(file_stamp.size - 8, MAX_HEADER_BYTES), "it has no header")
-            header = json.loads(file.read(length).decode())
-        checks.require(isinstance(header, dict), "its header is not an object")
-        header.pop("__metadata__", None)
+            header = _parse_header(file.read(length))
         _check_layout(header, file_stamp.size - 8 - length)
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
@@ -126,33 +139,32 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
         name: StoredTensor(
             name=name,
             path=path,
-            offset=8 + length + entry["data_offsets"][0],
-            shape=tuple(entry["shape"]),
-            code=entry["dtype"],
+            offset=8 + length + entry.data_offsets[0],
+            shape=entry.shape,
+            code=entry.dtype,
             file_stamp=file_stamp,
         )
         for name, entry in header.items()
     }
 
 
-def _check_layout(header: dict[str, Any], data_bytes: int) -> None:
+def _parse_header(data: bytes) -> dict[str, _HeaderEntry]:
+    raw = check_type("its header", json.loads(data.decode()), dict)
+    raw.pop("__metadata__", None)
+    header = {}
+    for name, entry in raw.items():
+        checks.require(name.isprintable(), f"the name {name!r:.80} is not printable")
+        header[name] = check_type(f"the entry of {name:.80}", entry, _HeaderEntry)
+    return header
+
+
+def _check_layout(header: dict[str, _HeaderEntry], data_bytes: int) -> None:
     """Check that the tensors fill the `data_bytes` after the header, with no gap and no overlap."""
-    for name, entry in header.items():
-        checks.require(name.isprintable() and _is_entry(entry), f"the entry of {name!r:.80} is malformed")
     end = 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        checks.require(entry["data_offsets"][0] == end, f"{name} does not start where the tensor before it ends")
-        start, end = entry["data_offsets"]
-        if entry["dtype"] in CODES:  # A tensor of any other dtype is never read.
-            needed = math.prod(entry["shape"]) * CODES[entry["dtype"]].itemsize
+    for name, entry in sorted(header.items(), key=lambda item: item[1].data_offsets):
+        checks.require(entry.data_offsets[0] == end, f"{name} does not start where the tensor before it ends")
+        start, end = entry.data_offsets
+        if entry.dtype in CODES:  # A tensor of any other dtype is never read.
+            needed = math.prod(entry.shape) * CODES[entry.dtype].itemsize
             checks.require(end - start == needed, f"{name} does not have the bytes that its shape needs")
     checks.require(end == data_bytes, f"its header lists {end:,} bytes of tensors, and it holds {data_bytes:,}")
-
-
-def _is_entry(entry: Any) -> bool:
-    if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
-        return False
-    shape, offsets = entry.get("shape"), entry.get("data_offsets")
-    if not isinstance(shape, list) or not isinstance(offsets, list) or len(shape) > 32 or len(offsets) != 2:
-        return False
-    return all(type(number) is int and 0 <= number < 2**63 for number in shape + offsets)

@@ -7,6 +7,8 @@ from tokenplane import InvalidInputError
 
 
 class Stamp(NamedTuple):
+    """What the file system says of a file. If the file is written or replaced, its stamp differs."""
+
     inode: int
     size: int
     modified_ns: int

@@ -1,4 +1,4 @@
-"""Finds the matrices that float16 cannot stand for, whether as their own dtype or as that of their groups' scales."""
+"""Finds the matrices whose range float16 cannot hold, either as their dtype or as that of their scales."""
 
 import re
 from collections import defaultdict
@@ -14,14 +14,14 @@ _FLOAT16_MAX = 65504.0
 _TINY = 2.0**-12
 """Under this, weights and their scales are so far among float16's subnormal numbers that they lose most bits."""
 _LARGE_IN_A_MATRIX, _LARGE_IN_A_NORM = 2.0**6, 2.0**10
-"""Far above what training leaves, so such a weight makes up for tiny ones elsewhere in its layer."""
+"""Training leaves no weights this large, so one that is must be making up for tiny ones elsewhere in its layer."""
 _LAYER = re.compile(r"layers\.\d+\.")
 
 
 class _Range(NamedTuple):
     largest: float
-    faintest: float
-    """The largest magnitude in the row or column where that is least. Those that are all zero do not count."""
+    weakest_channel: float
+    """The least of the rows' and columns' largest magnitudes. A row or column of zeros does not count."""
 
 
 def outside_float16(tensors: Mapping[str, Weight]) -> set[str]:
@@ -43,7 +43,7 @@ def _layer_fits(tensors: Mapping[str, Weight]) -> bool:
     if any(0 < matrix.largest < _TINY or matrix.largest > _FLOAT16_MAX for matrix in matrices):
         return False
     # Trained models have dead channels. Losing one does no harm, unless another weight scales it back up.
-    if not any(matrix.faintest < _TINY for matrix in matrices):
+    if not any(matrix.weakest_channel < _TINY for matrix in matrices):
         return True
     if any(matrix.largest > _LARGE_IN_A_MATRIX for matrix in matrices):
         return False
@@ -61,4 +61,4 @@ def _range(matrix: Array) -> _Range:
         of_rows[rows] = magnitudes.max(axis=1)
         np.maximum(of_columns, magnitudes.max(axis=0), out=of_columns)
     peaks = np.concatenate([of_rows, of_columns]).view(matrix.dtype).astype(np.float64)
-    return _Range(largest=float(peaks.max()), faintest=float(peaks[peaks > 0].min(initial=np.inf)))
+    return _Range(largest=float(peaks.max()), weakest_channel=float(peaks[peaks > 0].min(initial=np.inf)))

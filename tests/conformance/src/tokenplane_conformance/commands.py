@@ -8,7 +8,7 @@ import typer
 
 from tokenplane import TokenplaneError, checks
 from tokenplane_conformance.running.catalogue import DIMENSION_SECONDS, ENVELOPES
-from tokenplane_engine.frontends.cli.options import Model, parse_pairs
+from tokenplane_engine.frontends.cli.options import Model, Revision, parse_pairs
 
 _NAMES = "NAME or NAME:INDEX; or MODULE:CLASS or FILE.py:CLASS, if it is not installed."
 BackendOptions = Annotated[list[str] | None, typer.Option(help="One of the backend's options.", metavar="NAME=VALUE")]
@@ -100,13 +100,14 @@ def compare(
     model: Model,
     backend: Annotated[str, typer.Option(help=_NAMES, metavar="NAME", show_default=False)],
     backend_option: BackendOptions = None,
+    revision: Revision = None,
     prompt: Annotated[str, typer.Option(help="The text to run.")] = (
         "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the name of each"
     ),
     max_tokens: Annotated[int, typer.Option(help="The tokens to generate.", min=1)] = 3,
     quantization: Annotated[str | None, typer.Option(help="Round the weights.", metavar="int8|int4")] = None,
     kv_cache_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", metavar="DTYPE")] = None,
-    block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+    block_size: Annotated[int | None, typer.Option(help="Tokens in a block of the KV cache.")] = None,
 ) -> None:
     """Run a prompt beside the reference, and name the first layer and kernel that diverges."""
     from tokenplane_conformance.running.execution import load_backend
@@ -117,6 +118,7 @@ def compare(
         prompt,
         backend=load_backend(backend),
         backend_options=parse_pairs("--backend-option", backend_option),
+        revision=revision,
         max_tokens=max_tokens,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,

@@ -5,9 +5,6 @@ from pathlib import Path
 
 from tokenplane import UnsupportedError
 
-GRAPHS = ("model.onnx", "onnx/model.onnx")
-"""Where a folder may keep its graph. The second is the hub's custom."""
-
 
 def import_onnx(folder: Path, staging: Path) -> None:
     """Write the model that `folder` holds as ONNX into the empty folder `staging`, as a checkpoint, and check it."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tokenplane import InvalidInputError
-from tokenplane_engine.building.onnx import GRAPHS
+from tokenplane_engine.checkpoints.layout import GRAPHS
 
 
 class ExportFolder:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from tokenplane import InvalidInputError
 from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS
 from tokenplane_engine.adapters.peft import find_adapter
+from tokenplane_engine.checkpoints.layout import TEXT_FILES
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
-from tokenplane_engine.checkpoints.source import TEXT_FILES, find_model
+from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
 from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.models.config import read_config
 
 _MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", *TEXT_FILES)
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -27,15 +29,17 @@ class DigestedFile(NamedTuple):
 
 
 def digest_files(config: ServiceConfig, ignored: Collection[Path]) -> dict[str, DigestedFile]:
-    """Each file of the model and of its adapters. The job's own files, which may lie among them, are `ignored`."""
+    """Hash each file of the model and its adapters. `ignored` has the job's own files, which may lie among them."""
     paths = _find_files(config)
     return {name: DigestedFile(stamp(path), _digest(path)) for name, path in paths.items() if path not in ignored}
 
 
 def stamp_files(config: ServiceConfig, expected: Mapping[str, DigestedFile]) -> dict[str, Stamp]:
-    """The present stamps of a job's files, which must still have their `expected` contents."""
-    paths, stamps = _find_files(config), {}
-    for name in sorted(expected.keys() | filter(_is_loaded, paths)):
+    """Check that a job's files still have their `expected` contents, and return their present stamps."""
+    paths = _find_files(config)
+    loaded = {name for name in paths if _is_loaded(name)}
+    stamps = {}
+    for name in sorted(expected.keys() | loaded):
         if name not in expected or name not in paths:
             raise changed(name)
         stamps[name] = stamp(paths[name])
@@ -45,6 +49,7 @@ def stamp_files(config: ServiceConfig, expected: Mapping[str, DigestedFile]) -> 
 
 
 def changed(name: str) -> InvalidInputError:
+    """Return the error for a file that is not as it was when the job began."""
     return InvalidInputError(
         f"the model or its adapters changed under the job, or a replica's copy differs in {name}: "
         "put back the files that the job began with, then run the same command to resume"
@@ -52,8 +57,8 @@ def changed(name: str) -> InvalidInputError:
 
 
 def _find_files(config: ServiceConfig) -> dict[str, Path]:
-    """By the names that the job file gives them."""
-    folder = find_model(config.model)
+    """Return the files of the model and its adapters, under the names that the job file gives them."""
+    folder = find_model(config.model, revision=config.settings.get("revision"), check_config=read_config)
     paths = {str(path.relative_to(folder)): path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
     for name, source in config.adapters.items():
         adapter = find_adapter(source)
@@ -67,7 +72,7 @@ def _is_loaded(name: str) -> bool:
 
 
 def _digest(path: Path) -> str:
-    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # The hub's cache names large files so.
+    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # The hub names a large file by its hash.
         return path.name
     digest = hashlib.sha256()
     try:

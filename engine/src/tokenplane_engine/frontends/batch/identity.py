@@ -1,4 +1,4 @@
-"""All that decides a job's output, so that a run with any of it changed does not go on with that output."""
+"""Records all that decides a job's output, so that a job is not resumed with any of it changed."""
 
 import hashlib
 import json
@@ -17,6 +17,9 @@ FREE_SETTINGS = frozenset({
 })  # fmt: skip
 """These decide speed and memory. Any other setting, and so any new one, is taken to change the output."""
 
+_COMPARED_BY_FILES = frozenset({"revision"})
+"""A revision is told by the hashes of its files. A branch that has moved keeps its name, and a commit has several."""
+
 _LATER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
 """The first release did not read or download these. Its job files may not list them, and then they are not compared.
 Later job files list all of them, with an empty digest for one that is absent."""
@@ -24,7 +27,7 @@ Later job files list all of them, with an empty digest for one that is absent.""
 
 @attrs.frozen(kw_only=True)
 class Identity:
-    """Every field is plain JSON. Files stand as their SHA-256, so they may move."""
+    """A job's input, model and settings, as plain JSON. A file is known by its SHA-256, so it may move."""
 
     input: str = attrs.field(validator=attrs.validators.instance_of(str))
     files: dict[str, str] = attrs.field(validator=attrs.validators.instance_of(dict))
@@ -32,29 +35,35 @@ class Identity:
 
     @property
     def job(self) -> str:
-        """A short name for it."""
+        """A short name for the job."""
         return hashlib.sha256(json.dumps(attrs.asdict(self), sort_keys=True).encode()).hexdigest()[:16]
 
     def differences(self, earlier: "Identity") -> Iterator[str]:
+        """Yield a phrase for each way in which the job was begun differently."""
         if self.input != earlier.input:
             yield "another input"
         unlisted = [name for name in _LATER_FILES if name not in earlier.files]
         if changed := [name for name in _changed_keys(self.files, earlier.files) if name not in unlisted]:
-            yield f"another model (it differs in {', '.join(changed[:3])}{' and more' * (len(changed) > 3)})"
+            names = ", ".join(changed[:3])
+            if len(changed) > 3:
+                names += " and more"
+            yield f"another model (it differs in {names})"
         for name in _changed_keys(self.settings, earlier.settings):
             yield f"{name} {json.dumps(earlier.settings.get(name))}, not {json.dumps(self.settings.get(name))}"
 
 
 def name_backend(config: ServiceConfig) -> ServiceConfig:
-    """With the backend that "auto" takes on this machine in its place."""
+    """Replace the backend "auto" with the one that it chooses on this machine."""
     name, colon, index = config.settings.get("backend", "auto").partition(":")
-    name = find_backend(name).name if name == "auto" else name
+    if name == "auto":
+        name = find_backend(name).name
     return attrs.evolve(config, settings={**config.settings, "backend": name + colon + index})
 
 
 def identify(input_digest: str, config: ServiceConfig, files: Mapping[str, DigestedFile]) -> Identity:
-    """`config` names its backend, and not "auto"."""
-    settings = {name: value for name, value in config.settings.items() if name not in FREE_SETTINGS}
+    """Return a job's identity. `config` must have been through `name_backend`."""
+    left_out = FREE_SETTINGS | _COMPARED_BY_FILES
+    settings = {name: value for name, value in config.settings.items() if name not in left_out}
     settings["backend"] = settings["backend"].partition(":")[0]
     settings["served_model_name"] = config.name or config.model
     # What is not set is left out, so that a release with a new setting can resume an older one's job.

@@ -1,4 +1,4 @@
-"""The command's entry: its subcommands, and how failures reach the user.
+"""The entry point of the `tokenplane` command: its subcommands, its log, and how failures reach the user.
 
 Heavy imports wait until the process's limits have been checked.
 """
@@ -31,8 +31,7 @@ log = logging.getLogger("tokenplane")
 
 
 def build_app(wanted: str | None) -> "typer.Typer":
-    """A command is imported only if it is the one `wanted`, or for the help."""
-    import importlib_metadata
+    """Make the Typer application. If `wanted` names a command, only that one is imported, which starts faster."""
     import typer
 
     app = typer.Typer(
@@ -43,27 +42,38 @@ def build_app(wanted: str | None) -> "typer.Typer":
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(lambda: None)  # Or Typer would take a lone command for the whole program.
-    for name in [wanted] if wanted in _MODULES else _MODULES:
-        app.command(name)(getattr(importlib.import_module(f"tokenplane_engine.frontends.cli.{_MODULES[name]}"), name))
-    if wanted not in _MODULES:
-        added = importlib_metadata.entry_points(group=COMMANDS)
-        for point in added.select(name=wanted) or added:
-            try:
-                command = point.load()
-                app.command(point.name, context_settings=getattr(command, "context_settings", None))(command)
-            except Exception as error:
-                log.warning("the command %s is broken: %s: %s", point.name, type(error).__name__, error)
+    if wanted in _MODULES:
+        _add_own_command(app, wanted)
+        return app
+    for name in _MODULES:
+        _add_own_command(app, name)
+    _add_installed_commands(app, wanted)
     return app
+
+
+def _add_own_command(app: "typer.Typer", name: str) -> None:
+    module = importlib.import_module(f"tokenplane_engine.frontends.cli.{_MODULES[name]}")
+    app.command(name)(getattr(module, name))
+
+
+def _add_installed_commands(app: "typer.Typer", wanted: str | None) -> None:
+    """Add the command `wanted` from another distribution, or all such commands if none has that name."""
+    import importlib_metadata
+
+    installed = importlib_metadata.entry_points(group=COMMANDS)
+    for point in installed.select(name=wanted) or installed:
+        try:
+            command = point.load()
+            app.command(point.name, context_settings=getattr(command, "context_settings", None))(command)
+        except Exception as error:
+            log.warning("the command %s is broken: %s: %s", point.name, type(error).__name__, error)
 
 
 def main() -> None:
     _fit_address_space()
     from tokenplane import TokenplaneError
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    log.addHandler(handler)
-    log.propagate = False
+    _log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -80,6 +90,19 @@ def main() -> None:
         _fail(f"cannot write to {error.filename or 'standard output'}: {error.strerror}")
 
 
+def _log_to_stderr() -> None:
+    """Show warnings, and the commit of each hub model that opens."""
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    log.addHandler(warnings)
+    log.propagate = False
+
+    commit_log = logging.getLogger("tokenplane.commit")
+    commit_log.addHandler(logging.StreamHandler())
+    commit_log.setLevel(logging.INFO)
+    commit_log.propagate = False
+
+
 def _run() -> None:
     from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
 
@@ -92,6 +115,7 @@ def _run() -> None:
 
 
 def _fit_address_space() -> None:
+    """Under `ulimit -v`, refuse a limit that is too low to start, and keep NumPy's reservations small."""
     limit = address_space_limit()
     if limit is None:
         return

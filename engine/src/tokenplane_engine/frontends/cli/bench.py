@@ -33,7 +33,9 @@ def bench(
 
 
 def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
-    rng, vocabulary = np.random.default_rng(0), Internals.of(llm).config.vocab_size
+    """Time each workload, with a measurement of the device's peaks in each round, and return the report."""
+    rng = np.random.default_rng(0)
+    vocabulary = Internals.of(llm).config.vocab_size
     rates: dict[str, list[float]] = {name: [] for name in names}
     skipped: dict[str, str] = {}
     peaks: list[Peaks] = []
@@ -41,18 +43,23 @@ def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
     measure.tokens_per_second(llm, warm, measure.random_prompts(warm, vocabulary, rng))
     for index in range(rounds):
         print(f"round {index + 1} of {rounds}", file=sys.stderr)
-        peaks += filter(None, [llm.device.measure_peaks()])
+        if measured := llm.device.measure_peaks():
+            peaks.append(measured)
         for name in list(rates):
             workload = measure.WORKLOADS[name]
             try:
-                rates[name].append(
-                    measure.tokens_per_second(llm, workload, measure.random_prompts(workload, vocabulary, rng))
-                )
+                prompts = measure.random_prompts(workload, vocabulary, rng)
+                rates[name].append(measure.tokens_per_second(llm, workload, prompts))
             except DeviceLostError:
                 raise
             except TokenplaneError as error:
                 skipped[name] = str(error)
                 del rates[name]
+    return _report(llm, rates, peaks) | {"skipped": skipped}
+
+
+def _report(llm: LLM, rates: dict[str, list[float]], peaks: list[Peaks]) -> dict[str, Any]:
+    """Summarise the rates, and give decode and prefill as shares of the device's peaks."""
     results = {
         name: {"tokens_per_second": statistics.median(values), "low": min(values), "high": max(values)}
         for name, values in rates.items()
@@ -73,7 +80,6 @@ def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
         "read_bytes_per_second": bandwidth,
         "flops": flops,
         "results": results,
-        "skipped": skipped,
     }
 
 
@@ -89,5 +95,6 @@ def _render(report: dict[str, Any]) -> str:
             if key in result:
                 line += f"  {result[key]:.0%} of {limit}"
         lines.append(line)
-    lines += (f"{measure.WORKLOADS[name].title:30} not run: {why}" for name, why in report["skipped"].items())
+    for name, reason in report["skipped"].items():
+        lines.append(f"{measure.WORKLOADS[name].title:30} not run: {reason}")
     return "\n".join(lines)

@@ -10,15 +10,15 @@ from tokenplane_engine.building import builder
 from tokenplane_engine.building.description import describe
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig, own_names
 from tokenplane_engine.files import read_json
-from tokenplane_engine.frontends.cli.options import option_group
+from tokenplane_engine.frontends.cli.options import Revision, option_group
 
 EngineDir = Annotated[Path, typer.Argument(help="The engine's folder.", show_default=False)]
 
 
-def _key(text: str, default: object = False, *names: str) -> Any:
-    return typer.Option(
-        *names, help=text, show_default=bool(default) and str(default), rich_help_panel="Limits and roles"
-    )
+def _key(text: str, default: object = None) -> Any:
+    """Make the option for one key of `BuilderConfig`. `default` is only shown, so that `--config` can set the key."""
+    shown = False if default is None else str(default)
+    return typer.Option(help=text, show_default=shown, rich_help_panel="Limits and roles")
 
 
 def _builder_keys(
@@ -29,7 +29,7 @@ def _builder_keys(
     max_model_len: Annotated[int | None, _key("Another name for --max-kv-cache-capacity.")] = None,
     max_lora_rank: Annotated[int | None, _key("The largest rank of an adapter.", "no adapters")] = None,
     max_lm_heads: Annotated[int | None, _key("LM heads that can be bound at run time.", "none")] = None,
-    eagle_base: Annotated[bool | None, _key("The engine verifies trees of guesses.")] = None,
+    eagle_base: Annotated[bool | None, _key("The engine verifies trees of draft tokens.")] = None,
     eagle_draft: Annotated[bool | None, _key("SOURCE is an EAGLE-3 draft, and ENGINE_DIR its base.")] = None,
     max_verify_tree_size: Annotated[int | None, _key("The nodes that a base verifies for one sequence.", 60)] = None,
     max_draft_tree_size: Annotated[int | None, _key("The nodes that a draft runs for one sequence.", 60)] = None,
@@ -44,15 +44,18 @@ def build(
     keys: dict[str, Any],
     source: Annotated[str, typer.Argument(help="A hub name, a model folder or an ONNX folder.", show_default=False)],
     engine_dir: EngineDir,
+    revision: Revision = None,
     config: Annotated[Path | None, typer.Option(help="Limits and roles as JSON. Options win.", metavar="FILE")] = None,
     quantization: Annotated[str | None, typer.Option(help="Round the weights.", metavar="int8|int4")] = None,
     vocab_map: Annotated[Path | None, typer.Option(help="The ids that the LM head keeps.", metavar="FILE")] = None,
 ) -> None:
     """Make a self-contained engine folder, which runs on any backend."""
     stored = read_json(config) if config else {}
-    asked = BuilderConfig(**own_names(stored.get("builder_config", stored)) | keys)
-    built = builder.build(source, engine_dir, asked, quantization=quantization, vocab_map=vocab_map)
-    print(f"Built {'the draft of ' * built.eagle_draft}{engine_dir}", *_pairs(built.to_dict()), sep="\n")
+    from_file = own_names(stored.get("builder_config", stored))  # It may be an engine's own config.json.
+    asked = BuilderConfig(**(from_file | keys))
+    built = builder.build(source, engine_dir, asked, revision=revision, quantization=quantization, vocab_map=vocab_map)
+    print(f"Built the draft of {engine_dir}" if built.eagle_draft else f"Built {engine_dir}")
+    print("\n".join(_pairs(built.to_dict())))
 
 
 def inspect(
@@ -70,14 +73,25 @@ def _render(about: dict[str, Any]) -> list[str]:
         f"{about['model_type']} engine, format version {about['format_version']}",
         f"Layers: {layers}. Tokens: {about['vocab_size']:,}{kept}. Weights: {about['quantization'] or 'not quantised'}",
     ]
-    for title, part in [("Engine", about)] + ([("Draft", about["draft"])] if "draft" in about else []):
-        lines += ["", f"{title} limits", *_pairs(part["builder_config"])]
-        for phase, spans in part["profiles"].items():
-            lines += ["", f"{f'{title} {phase} profile':30}{'minimum':22}{'usual':22}maximum"]
-            for name, span in spans.items():
-                lines.append(f"  {name:28}" + "".join(f"{list(dims)!s:21} " for dims in span.values()).rstrip())
+    lines += _render_limits("Engine", about)
+    if "draft" in about:
+        lines += _render_limits("Draft", about["draft"])
     lines += ["", "Memory needed for a full batch"]
-    return lines + [f"  {name:28}{size / 1e6:10,.1f} MB" for name, size in about["memory_bytes"].items()]
+    for name, size in about["memory_bytes"].items():
+        lines.append(f"  {name:28}{size / 1e6:10,.1f} MB")
+    return lines
+
+
+def _render_limits(title: str, part: dict[str, Any]) -> list[str]:
+    """Render the limits and the profiles of an engine or of its draft."""
+    lines = ["", f"{title} limits", *_pairs(part["builder_config"])]
+    for phase, inputs in part["profiles"].items():
+        heading = f"{title} {phase} profile"
+        lines += ["", f"{heading:30}{'minimum':22}{'usual':22}maximum"]
+        for name, shapes in inputs.items():
+            columns = " ".join(f"{list(shape)!s:21}" for shape in shapes.values())
+            lines.append(f"  {name:28}{columns.rstrip()}")
+    return lines
 
 
 def _pairs(values: dict[str, Any]) -> list[str]:

@@ -14,6 +14,9 @@ from tokenplane_engine.files import read_json
 from tokenplane_engine.params import SamplingParams
 
 Model = Annotated[str, typer.Argument(help="A hub name, a model folder or a built engine.", show_default=False)]
+Revision = Annotated[
+    str | None, typer.Option(help="A branch, tag or commit of a hub model.", metavar="REVISION", show_default="main")
+]
 Command = Callable[..., Any]
 
 
@@ -27,17 +30,18 @@ def option_group(parameter: str, collect: Callable[..., Any]) -> Callable[[Comma
             collected = collect(**{name: given.pop(name) for name in shared})
             return command(**given, **{parameter: collected})
 
-        own = [p for name, p in inspect.signature(command).parameters.items() if name != parameter]
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+        # Typer reads the options from the signature.
+        own = [option for name, option in inspect.signature(command).parameters.items() if name != parameter]
+        parameters = [option.replace(kind=option.KEYWORD_ONLY) for option in (*own, *shared.values())]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        run.__annotations__ = {option.name: option.annotation for option in parameters}
         return run
 
     return decorate
 
 
 def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
-    """NAME=VALUE words as a dict. A value is read as JSON where it is JSON, and else as text."""
+    """Parse NAME=VALUE words into a dict. A value is read as JSON where it is JSON, and else as text."""
     parsed = {}
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
@@ -51,10 +55,13 @@ def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
 
 
 def _parse_speculative(text: str) -> Any:
+    """Parse METHOD[,NAME=VALUE...], or a JSON object."""
     if not text.lstrip().startswith("{"):
         method, *pairs = text.split(",")
         options = parse_pairs("--speculative", pairs)
-        return {"method": method, **options} | ({"model": str(options["model"])} if "model" in options else {})
+        if "model" in options:  # A folder's name may look like a number.
+            options["model"] = str(options["model"])
+        return {"method": method, **options}
     try:
         return json.loads(text)
     except ValueError as error:
@@ -62,6 +69,7 @@ def _parse_speculative(text: str) -> Any:
 
 
 def _parse_schema(text: str) -> Any:
+    """Parse a JSON schema, or read the file that `text` names."""
     if not text.lstrip().startswith("{"):
         return read_json(Path(text))
     try:
@@ -83,22 +91,23 @@ def _sampling(text: str, *names: str, **more: Any) -> Any:
 
 
 def _engine_settings(
+    revision: Revision = None,
     backend: Annotated[str, _engine("A backend's NAME or NAME:INDEX. See `tokenplane backends`.")] = "auto",
     backend_option: Annotated[list[str] | None, _engine("One of the backend's options.", metavar="NAME=VALUE")] = None,
     threads: Annotated[int | None, _engine("Host threads.", show_default="every core")] = None,
     fallback: Annotated[bool, _engine("Run a kernel that the backend lacks on the reference backend.")] = True,
     extension: Annotated[list[str] | None, _engine("An installed extension to load.", metavar="NAME")] = None,
-    check: Annotated[bool, _debugging("Check indices, pages, copies and values at each kernel.", "--check")] = False,
+    check: Annotated[bool, _debugging("Check indices, blocks, copies and values at each kernel.", "--check")] = False,
     profile: Annotated[str | None, _debugging("Time each kernel, and write a Chrome trace.", metavar="FILE")] = None,
     quantization: Annotated[str | None, _engine("Round the weights as they load.", metavar="int8|int4")] = None,
     kv_cache_dtype: Annotated[str | None, _engine("float16, bfloat16 or float32.", metavar="DTYPE")] = None,
-    block_size: Annotated[int | None, _engine("Tokens in a page of the KV cache.")] = None,
-    num_blocks: Annotated[int | None, _engine("Pages in the KV cache.", show_default="from free memory")] = None,
+    block_size: Annotated[int | None, _engine("Tokens in a block of the KV cache.")] = None,
+    num_blocks: Annotated[int | None, _engine("Blocks in the KV cache.", show_default="from free memory")] = None,
     kv_cache_memory_bytes: Annotated[int | None, _engine("The KV cache's size, in place of --num-blocks.")] = None,
     max_model_len: Annotated[int | None, _engine("The longest prompt plus output.", show_default="the model's")] = None,
     max_num_seqs: Annotated[int | None, _engine("The most sequences that run at once.")] = None,
     max_num_batched_tokens: Annotated[int | None, _engine("The most tokens in one step.")] = None,
-    enable_prefix_caching: Annotated[bool, _engine("Reuse the pages of a prompt's known start.")] = True,
+    enable_prefix_caching: Annotated[bool, _engine("Reuse the blocks of a prompt's known start.")] = True,
     trace: Annotated[str, _engine("Steps to replay: none, decode_only or all.", metavar="MODE")] = "decode_only",
     l2_policy: Annotated[str | None, _engine("Keep in fast memory: none, kv or activations.", metavar="WHAT")] = None,
     max_lora_rank: Annotated[int, _engine("The largest rank of an adapter.", show_default="that of --lora")] = 0,
@@ -111,13 +120,15 @@ def _engine_settings(
     ] = None,
 ) -> dict[str, Any]:
     settings = dict(locals())
-    settings["speculative"] = speculative and _parse_speculative(speculative)
+    if speculative:
+        settings["speculative"] = _parse_speculative(speculative)
     settings["backend_options"] = parse_pairs("--backend-option", settings.pop("backend_option"))
-    settings["extensions"] = extensions = list(settings.pop("extension") or ())
+    extensions = list(settings.pop("extension") or ())
     if settings.pop("profile") is not None:
         extensions.append(f"profile={profile}")
     if settings.pop("check"):  # Last, and so outermost: its reads are not timed as a kernel's.
         extensions.append("check")
+    settings["extensions"] = extensions
     return settings
 
 
@@ -149,3 +160,4 @@ def _sampling_params(
 engine_options = option_group("settings", _engine_settings)
 """Adds `LLM`'s options to a command, which gets them as the dict `settings`."""
 sampling_options = option_group("params", _sampling_params)
+"""Adds the sampling options to a command, which gets them as the `SamplingParams` named `params`."""

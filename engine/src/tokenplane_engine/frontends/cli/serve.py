@@ -21,7 +21,7 @@ def _served(
         list[str] | None,
         typer.Option(help="An adapter that requests choose as their model. May be repeated.", metavar="NAME=FOLDER"),
     ] = None,
-) -> Any:
+) -> dict[str, Any]:
     adapters: dict[str, str] = {}
     for pair in lora or ():
         name, _, folder = pair.partition("=")

@@ -12,6 +12,7 @@ from tokenplane import InvalidInputError, TokenplaneError
 from tokenplane_engine.adapters.peft import largest_rank
 from tokenplane_engine.frontends.cli.options import Model, engine_options, sampling_options
 from tokenplane_engine.llm import LLM
+from tokenplane_engine.outputs import Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.text.prompts import PromptLike
 
@@ -36,8 +37,11 @@ def generate(
     if prompt == "-":
         prompt = _read_input()
     with _open(model, settings, lora) as llm:
-        messages = [*_system(system), {"role": "user", "content": prompt}]
-        _answer(llm, llm.chat_prompt(messages) if chat or system else prompt, params, lora)
+        if chat or system:
+            messages = [*_system(system), {"role": "user", "content": prompt}]
+            _answer(llm, llm.chat_prompt(messages), params, lora)
+        else:
+            _answer(llm, prompt, params, lora)
 
 
 @engine_options
@@ -69,6 +73,7 @@ def chat(
 
 
 def _open(model: str, settings: dict[str, Any], lora: str | None) -> LLM:
+    """Open the model, with room for the adapter if there is one."""
     if lora and not settings["max_lora_rank"]:
         settings = settings | {"max_lora_rank": largest_rank(lora)}
     return LLM(model, **settings)
@@ -76,28 +81,35 @@ def _open(model: str, settings: dict[str, Any], lora: str | None) -> LLM:
 
 def _answer(llm: LLM, prompt: PromptLike, params: SamplingParams, lora: str | None) -> str:
     """Stream one answer, or the best beam, then say how fast it came."""
-    start, before = time.perf_counter(), llm.stats()
+    before = llm.stats()
+    start = time.perf_counter()
     handle = llm.submit(prompt, params, lora=lora)
     times = []
     try:
         for piece in handle:
             times.append(time.perf_counter())
-            print("" if piece.index else piece.text, end="", flush=True)
+            if piece.index == 0:
+                print(piece.text, end="", flush=True)
     finally:
         handle.cancel()
         print(flush=True)
     output = handle.result().outputs[0]
-    count, first = len(output.token_ids), times[0] - start
-    rate = count / first if count == 1 or beam_widths(params) else (count - 1) / (times[-1] - times[0])
-    drafted, accepted = (
-        getattr(llm.stats(), name) - getattr(before, name) for name in ("drafted_tokens", "accepted_tokens")
-    )
-    guesses = f"{accepted} of {drafted} guesses accepted, " if drafted else ""
+    count = len(output.token_ids)
+    first_token_seconds = times[0] - start
+    came_at_once = count == 1 or bool(beam_widths(params))
+    rate = count / first_token_seconds if came_at_once else (count - 1) / (times[-1] - times[0])
     _note(
-        f"[{llm.backend}: {len(handle.prompt_token_ids)} prompt tokens in {first:.2f} s, {guesses}"
-        f"{count} new tokens ({output.finish_reason}) at {rate:.1f} tokens/s]"
+        f"[{llm.backend}: {len(handle.prompt_token_ids)} prompt tokens in {first_token_seconds:.2f} s, "
+        f"{_acceptance(before, llm.stats())}{count} new tokens ({output.finish_reason}) at {rate:.1f} tokens/s]"
     )
     return output.text
+
+
+def _acceptance(before: Stats, after: Stats) -> str:
+    """Say how many draft tokens were accepted in between, if any were drafted."""
+    drafted = after.drafted_tokens - before.drafted_tokens
+    accepted = after.accepted_tokens - before.accepted_tokens
+    return f"{accepted} of {drafted} draft tokens accepted, " if drafted else ""
 
 
 def _system(text: str | None) -> list[dict[str, str]]:

@@ -21,14 +21,15 @@ from tokenplane_engine.runtime.settings import DEFAULT_MAX_NUM_SEQS
 
 _CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 8
-"""In a replica. With more than one, its steps stay full while a chunk's last requests end."""
+"""The chunks that one replica works on. With several, its steps stay full while a chunk's last requests end."""
 _RETRIES = 10
-"""Of a chunk whose replica dies. With no limit, a request that kills replicas would run for ever.
+"""How often a chunk is retried if its replica dies. With no limit, a request that kills replicas would run for ever.
 Ray also spends retries on a replica that it does not yet know to be dead."""
 _QUEUED_BYTES = 64 << 20
 
 
 def answer_on_replicas(work: Work, *, replicas: int, address: str | None) -> Generator[Record, None, None]:
+    """Yield the record of each remaining line, in order, as the replicas answer them."""
     with place(work.config, replicas, address) as placement:
         import ray.data
 
@@ -57,7 +58,10 @@ def answer_on_replicas(work: Work, *, replicas: int, address: str | None) -> Gen
 
 
 class BatchReplica:
-    """An expected failure travels as a chunk does, and so reaches the user without Ray's traceback."""
+    """Answers chunks with one engine.
+
+    An expected failure is returned in place of a chunk, so that it reaches the user without Ray's traceback.
+    """
 
     def __init__(self, placement: Placement, work: Work) -> None:
         self._work = work
@@ -77,6 +81,7 @@ class BatchReplica:
 
 
 def _configure(context: Any) -> None:
+    """Make Ray Data keep the order, bound its queues, leave blocks as they are and print nothing."""
     context.execution_options.preserve_order = True
     context.execution_options.resource_limits = context.execution_options.resource_limits.copy(
         object_store_memory=_QUEUED_BYTES
@@ -89,6 +94,7 @@ def _configure(context: Any) -> None:
 
 
 def _read(work: Work, lines: int) -> Any:
+    """Return a dataset of the job's remaining entries, in chunks of at most `lines`."""
     import ray.data
     from ray.data.block import BlockMetadata
 
@@ -132,6 +138,7 @@ def _pack(chunk: list[Entry] | list[Record] | TokenplaneError) -> Any:
 
 def _unpack(block: Any) -> Iterator[Any]:
     for data in block["chunk"].to_pylist():
-        if isinstance(chunk := pickle.loads(data), TokenplaneError):
+        chunk = pickle.loads(data)
+        if isinstance(chunk, TokenplaneError):
             raise chunk
         yield from chunk

@@ -26,7 +26,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",  # Or any user of this machine could run code as this one.
 }
 _OBJECT_STORE_BYTES = 256 << 20
-"""Only requests and records pass through it. Ray's default is 30% of the memory."""
+"""The size of Ray's object store, which holds only requests and records. Its default is 30% of the memory."""
 
 
 def require_ray() -> None:
@@ -36,7 +36,7 @@ def require_ray() -> None:
 
 @contextlib.contextmanager
 def connect(address: str | None, local_resources: Mapping[str, int]) -> Iterator[None]:
-    """With no address, it starts a Ray that has these resources, and ends it afterwards."""
+    """Join the cluster at `address`. With no address, start a local Ray with these resources, and end it afterwards."""
     require_ray()
     if address is not None and ("://" in address or address in ("", "local")):
         raise InvalidInputError(f"--ray-address takes HOST:PORT or auto, on a node of the cluster, not {address!r}")
@@ -60,7 +60,7 @@ def connect(address: str | None, local_resources: Mapping[str, int]) -> Iterator
 
 
 def parse_http_with_h11() -> None:
-    """Runs as each of Ray's workers starts. Serve's proxy would use httptools, which drops an upgrade offer's body."""
+    """Make uvicorn use h11, as each of Ray's workers starts. httptools drops the body of a request with `Upgrade`."""
     from uvicorn.config import HTTP_PROTOCOLS
 
     HTTP_PROTOCOLS["auto"] = HTTP_PROTOCOLS["h11"]
@@ -68,7 +68,7 @@ def parse_http_with_h11() -> None:
 
 @contextlib.contextmanager
 def kept_private() -> Iterator[None]:
-    """For starting nodes in. Ray reads its switches when it is imported, so this must come before that."""
+    """Keep the nodes that start in this block on loopback. Ray reads its switches on import, so this comes first."""
     checks.require("ray" not in sys.modules, "Ray is already imported, so a local one could not be kept private")
     os.environ.update(_LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which asks the
@@ -78,7 +78,7 @@ def kept_private() -> Iterator[None]:
 
 
 def local_node(resources: Mapping[str, int]) -> dict[str, Any]:
-    """Ray's options for a node on this machine."""
+    """Return Ray's options for a node on this machine."""
     others = {"TPU": 0, **resources}  # Where it finds a TPU, Ray asks Google's metadata server about it.
     return {
         "num_cpus": others.pop("CPU"),
@@ -90,5 +90,6 @@ def local_node(resources: Mapping[str, int]) -> dict[str, Any]:
 
 
 def last_line(error: BaseException | str) -> str:
-    """Ray's errors hold whole tracebacks, which end with the cause."""
-    return re.sub(r"^tokenplane\.errors\.\w+: ", "", (str(error).strip() or type(error).__name__).splitlines()[-1])
+    """Return the cause of one of Ray's errors, which hold whole tracebacks."""
+    text = str(error).strip() or type(error).__name__
+    return re.sub(r"^tokenplane\.errors\.\w+: ", "", text.splitlines()[-1])

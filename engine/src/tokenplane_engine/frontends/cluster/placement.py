@@ -1,18 +1,30 @@
 """Gives each replica a device of its own, by what the backend declares: one of Ray's accelerators, or cores."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from tokenplane import InvalidInputError, PluginError, UnsupportedError, find_backend, host_threads, inspect_backend
+from tokenplane import (
+    InvalidInputError,
+    PluginError,
+    TokenplaneError,
+    UnsupportedError,
+    find_backend,
+    host_threads,
+    inspect_backend,
+)
+from tokenplane_engine.checkpoints.source import find_commit, log_commit
 from tokenplane_engine.frontends.batch.identity import name_backend
 from tokenplane_engine.frontends.cluster.connection import connect
 from tokenplane_engine.frontends.openai.service import ServiceConfig
 
 MAX_REPLICAS = 1024
+
+log = logging.getLogger("tokenplane")
 
 
 @attrs.frozen(kw_only=True)
@@ -29,7 +41,7 @@ class Placement:
         return {"num_cpus": self.cpus, "resources": {self.accelerator: 1} if self.accelerator else {}}
 
     def config_here(self) -> ServiceConfig:
-        """For the replica that calls it. Ray shows it one accelerator, which is therefore device 0."""
+        """Return the configuration for the calling replica. Ray shows it one accelerator, which is device 0."""
         import ray
 
         if _given_threads(self.config):
@@ -43,13 +55,18 @@ class Placement:
 
 @contextlib.contextmanager
 def place(config: ServiceConfig, replicas: int, address: str | None) -> Iterator[Placement]:
-    """Connects to Ray. Replicas that could never all start are refused, where Ray would wait for ever."""
+    """Connect to Ray, and work out what each replica asks for.
+
+    Replicas that could never all start are refused, because Ray would wait for them for ever.
+    """
     if not 1 <= replicas <= MAX_REPLICAS:
         raise InvalidInputError(f"--replicas must be from 1 to {MAX_REPLICAS}, not {replicas}")
-    config = _from_any_folder(name_backend(config))
+    config = _with_absolute_paths(name_backend(config))
     accelerator, devices = _declared_device(config.settings["backend"], local=address is None)
     threads = _given_threads(config)
-    local = {"CPU": max(host_threads(), replicas * (threads or 1))} | ({accelerator: devices} if accelerator else {})
+    local = {"CPU": max(host_threads(), replicas * (threads or 1))}
+    if accelerator:
+        local[accelerator] = devices
     if address is None:
         cpus = cpus_each([local], replicas, threads, accelerator, "this machine")
     with connect(address, local):
@@ -58,32 +75,53 @@ def place(config: ServiceConfig, replicas: int, address: str | None) -> Iterator
 
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             cpus = cpus_each(nodes, replicas, threads, accelerator, "the cluster")
-        yield Placement(config=config, cpus=cpus, accelerator=accelerator)
+        yield Placement(config=_at_one_commit(config), cpus=cpus, accelerator=accelerator)
 
 
 def cpus_each(
     nodes: Sequence[Mapping[str, float]], replicas: int, threads: int | None, accelerator: str | None, where: str
 ) -> int:
-    """`threads` if it is given, one beside an accelerator, and else the largest share with which all fit."""
+    """Return the CPUs of each replica: `threads` if given, 1 beside an accelerator, or else the most that all get."""
 
-    def fitting(cpus: int) -> int:
-        room = (
-            min(node.get("CPU", 0) // cpus, node.get(accelerator, 0) if accelerator else replicas) for node in nodes
-        )
-        return int(sum(room))
+    def replicas_that_fit(cpus: int) -> int:
+        total = 0.0
+        for node in nodes:
+            room = node.get("CPU", 0) // cpus
+            if accelerator:
+                room = min(room, node.get(accelerator, 0))
+            total += room
+        return int(total)
 
     least = threads or 1
-    if fitting(least) < replicas:
-        needs = f"{least} CPU" + (f" and 1 {accelerator}" if accelerator else "")
+    room = replicas_that_fit(least)
+    if room < replicas:
+        needs = f"{least} CPU and 1 {accelerator}" if accelerator else f"{least} CPU"
         raise UnsupportedError(
-            f"each replica takes {needs}, and {where} has room for {fitting(least)}, not {replicas}: lower --replicas"
+            f"each replica takes {needs}, and {where} has room for {room}, not {replicas}: lower --replicas"
         )
     if threads or accelerator:
         return least
-    return next(cpus for cpus in range(int(max(n.get("CPU", 0) for n in nodes)), 0, -1) if fitting(cpus) >= replicas)
+    cpus = int(max(node.get("CPU", 0) for node in nodes))
+    while replicas_that_fit(cpus) < replicas:
+        cpus -= 1
+    return cpus
+
+
+def _at_one_commit(config: ServiceConfig) -> ServiceConfig:
+    """Put a hub model's commit in place of its branch or tag, which may differ between nodes, or move meanwhile."""
+    try:
+        commit = find_commit(config.model, config.settings.get("revision"))
+    except TokenplaneError as error:  # The other nodes may have the model, or the means to download it.
+        log.warning("each replica finds the model by itself, because this node could not: %s", error)
+        return config
+    if commit is None:
+        return config
+    log_commit(config.model, commit)
+    return attrs.evolve(config, settings={**config.settings, "revision": commit})
 
 
 def _declared_device(name: str, *, local: bool) -> tuple[str | None, int]:
+    """Return the backend's name for its accelerator in Ray, and the number of its devices on this machine."""
     if ":" in name:
         raise InvalidInputError(f"with --replicas Ray chooses the devices: give {name} without its index")
     # A cluster's devices need not be on the machine that runs the command.
@@ -99,14 +137,15 @@ def _declared_device(name: str, *, local: bool) -> tuple[str | None, int]:
 
 def _given_threads(config: ServiceConfig) -> int | None:
     threads = config.settings.get("threads")
-    threads = (config.settings.get("backend_options") or {}).get("threads") if threads is None else threads
+    if threads is None:
+        threads = (config.settings.get("backend_options") or {}).get("threads")
     if threads is not None and (type(threads) is not int or threads < 1):
         raise InvalidInputError(f"threads must be 1 or more, not {threads!r}")
     return threads
 
 
-def _from_any_folder(config: ServiceConfig) -> ServiceConfig:
-    """A cluster's workers do not start in this process's folder."""
+def _with_absolute_paths(config: ServiceConfig) -> ServiceConfig:
+    """Make each local path absolute, because a cluster's workers do not start in this process's folder."""
 
     def absolute(source: Any) -> Any:
         return os.path.abspath(source) if isinstance(source, str) and os.path.exists(source) else source

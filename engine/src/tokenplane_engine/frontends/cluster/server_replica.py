@@ -20,6 +20,8 @@ _METRICS_SECONDS = 5.0
 
 
 class ServerReplica:
+    """Runs the server's application on one engine, and answers `/metrics` for all the replicas."""
+
     def __init__(self, placement: Placement, server: ServerConfig) -> None:
         _listen_as_the_node_does()
         self._service = Service(placement.config_here())
@@ -39,7 +41,7 @@ class ServerReplica:
         return _Forward(self._app)
 
     async def metrics(self, headers: list[tuple[bytes, bytes]]) -> tuple[str, str] | None:
-        """This replica's name and its metrics, if the application gives them for these headers."""
+        """Return this replica's name and its metrics, or None if the application refuses these headers."""
         sent: list[Message] = []
 
         async def receive() -> Message:
@@ -58,13 +60,13 @@ class ServerReplica:
             raise failure
 
     def __del__(self) -> None:
-        """Serve calls it after the drain, and then kills the process."""
+        """Close the engine. Serve calls this after the drain, and then kills the process."""
         if hasattr(self, "_service"):
             self._service.close()
 
 
 class _Forward(Response):
-    """Serve sends a response by calling it, so this hands the whole exchange to an application."""
+    """Hands the whole exchange to an ASGI application. It works because Serve sends a response by calling it."""
 
     def __init__(self, app: ASGIApp) -> None:
         super().__init__()
@@ -75,7 +77,7 @@ class _Forward(Response):
 
 
 def merge_metrics(texts: dict[str, str]) -> bytes:
-    """Every replica's samples, each with the label `replica`."""
+    """Join the replicas' metrics, and give each sample the label `replica`."""
     merged: dict[str, Metric] = {}
     for replica, text in sorted(texts.items()):
         for family in text_string_to_metric_families(text):
@@ -90,10 +92,11 @@ def merge_metrics(texts: dict[str, str]) -> bytes:
 
 
 def _listen_as_the_node_does() -> None:
-    """Once a replica is made, Serve opens a gRPC port for it on every interface, and no switch changes that."""
+    """Keep a replica's gRPC port on loopback if its node is. Serve opens it on every interface, and has no switch."""
     host = ray.util.get_node_ip_address()
     if host in ("127.0.0.1", "::1"):
         from ray.serve._private import replica
 
-        add_port, address = replica.add_port_to_grpc_server, f"[{host}]:0" if ":" in host else f"{host}:0"
+        add_port = replica.add_port_to_grpc_server
+        address = f"[{host}]:0" if ":" in host else f"{host}:0"
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)

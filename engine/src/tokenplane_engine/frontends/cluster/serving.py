@@ -16,6 +16,7 @@ from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.frontends.cluster.connection import last_line, require_ray
 from tokenplane_engine.frontends.cluster.placement import place
 from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.models.config import read_config
 
 if TYPE_CHECKING:
     from tokenplane_engine.frontends.server.config import ServerConfig
@@ -23,15 +24,17 @@ if TYPE_CHECKING:
 _APPLICATION = "tokenplane"
 _CHECK_SECONDS = 1.0
 _NO_LIMIT = 1 << 20
-"""Of requests in a replica, so that they never queue in Ray, and the server's own limit answers."""
+"""The requests that Ray may give one replica. They never queue in Ray, so the server's own limit applies."""
 
 
 def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int, address: str | None) -> None:
     """Serve until SIGTERM or Ctrl-C, and then drain."""
     require_ray()
-    if address is None:
-        find_model(config.model)  # One download, and its errors before Ray starts.
-    port = _free_port(server.host, server.port) if address is None or not server.port else server.port
+    if address is None:  # Download once for all the replicas, and report any error before Ray starts.
+        find_model(config.model, revision=config.settings.get("revision"), check_config=read_config)
+    port = server.port
+    if address is None or port == 0:
+        port = _free_port(server.host, port)
     with place(config, replicas, address) as placement:
         from ray import serve
 
@@ -39,7 +42,8 @@ def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int
 
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         # Serve has one HTTP address on a cluster. Joining it would ignore --host, which may be what keeps us private.
-        if (found := serve.status()).proxies or found.applications:
+        status = serve.status()
+        if status.proxies or status.applications:
             raise TokenplaneError(
                 "Ray Serve already runs on that cluster: stop it with `serve shutdown`, or use another"
             )
@@ -76,29 +80,33 @@ def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int
 
 
 def _watch(serve: Any, stopped: list[int]) -> None:
-    """Ray replaces a replica that fails. This only tells of it."""
+    """Report each change in the replicas' state until a signal comes. Ray itself replaces a replica that fails."""
     before = "RUNNING"
     while not stopped:
         time.sleep(_CHECK_SECONDS)
         application = serve.status().applications.get(_APPLICATION)
         if application is None:
             raise TokenplaneError("the application is gone from Ray Serve")
-        if (state := application.status.name) != before:
+        state = application.status.name
+        if state != before:
             before = state
             print(": ".join([f"the replicas are {state.lower()}", *_causes(application)]), file=sys.stderr, flush=True)
 
 
 def _causes(application: Any) -> list[str]:
-    return [last_line(one.message) for one in application.deployments.values() if one.message] if application else []
+    """Return what Ray says is wrong with each of an application's deployments."""
+    if application is None:
+        return []
+    return [last_line(deployment.message) for deployment in application.deployments.values() if deployment.message]
 
 
 @contextlib.contextmanager
 def _until_stopped() -> Iterator[list[int]]:
-    """Collects the signals that ask for a stop. One that comes afterwards cuts the drain short."""
+    """Collect the signals that ask for a stop. One that comes afterwards cuts the drain short."""
     stopped: list[int] = []
-    old = {
-        number: signal.signal(number, lambda got, _: stopped.append(got)) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    old = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        old[number] = signal.signal(number, lambda received, _: stopped.append(received))
     try:
         yield stopped
     finally:
@@ -107,7 +115,7 @@ def _until_stopped() -> Iterator[list[int]]:
 
 
 def _free_port(host: str, port: int) -> int:
-    """Ray's proxy cannot choose a port, and is slow to report one that is taken."""
+    """Check that `port` is free, or choose one for 0. Ray's proxy cannot choose, and is slow to report a taken one."""
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
             return int(trial.getsockname()[1])

@@ -31,13 +31,15 @@ ROUTES = tuple(BODIES)
 
 @attrs.frozen(kw_only=True)
 class ServiceConfig:
+    """What a `Service` opens. It can be sent to another process."""
+
     model: str
     settings: Mapping[str, Any] = attrs.field(factory=dict)
     """`LLM`'s keywords."""
     name: str | None = None
     """What requests call the model. None: `model` as it was given."""
     adapters: Mapping[str, str] = attrs.field(factory=dict)
-    """Folders or hub names, by what requests call them."""
+    """The folder or hub name of each adapter, under the name that requests use."""
 
     def __attrs_post_init__(self) -> None:
         name = self.name or self.model
@@ -45,7 +47,10 @@ class ServiceConfig:
 
 
 class Service:
-    """Any thread may use it. A request picks from the names that were given at the start, and never names a file."""
+    """Answers OpenAI requests with one model and its adapters. Any thread may use it.
+
+    A request picks from the names that were given at the start, and never names a file.
+    """
 
     def __init__(self, config: ServiceConfig) -> None:
         self.name = config.name or config.model
@@ -64,9 +69,11 @@ class Service:
         return self.llm.failure
 
     def models(self) -> list[Json]:
+        """Return the entries of `/v1/models`: the model, and then each adapter."""
         return [self.describe(name) for name in (self.name, *self.adapters.names)]
 
     def describe(self, name: str) -> Json:
+        """Return the entry of one model or adapter, or raise a 404."""
         if name != self.name and name not in self.adapters.names:
             known = ", ".join([self.name, *self.adapters.names])
             raise ApiError(404, f"there is no model {name!r:.80}: use one of {known}", "model", "model_not_found")
@@ -77,6 +84,7 @@ class Service:
             "owned_by": "tokenplane",
             "parent": self.name if name in self.adapters.names else None,
             "max_model_len": self.llm.max_model_len,
+            "commit": self.llm.commit if name == self.name else None,
         }
 
     def submit(
@@ -95,8 +103,9 @@ class Service:
         """
         if route not in ROUTES:
             raise ApiError(404, f"there is no route {route!r:.80}: use {' or '.join(ROUTES)}", code="unknown_url")
-        llm, checked = self.llm, read_body(BODIES[route], body)
-        self.describe(checked.model)
+        llm = self.llm
+        checked = read_body(BODIES[route], body)
+        self.describe(checked.model)  # Refuses an unknown name.
         inner = Internals.of(llm)
         try:
             job: Job
@@ -115,7 +124,9 @@ class Service:
                 group=group,
             )
         except TokenplaneError as error:
-            raise (ApiError(503, str(llm.failure)) if llm.failure else as_api_error(error)) from error
+            if llm.failure:
+                raise ApiError(503, str(llm.failure)) from error
+            raise as_api_error(error) from error
         return Call(checked, job, handles)
 
     def close(self) -> None:
@@ -129,7 +140,10 @@ class Service:
 
 
 def _cache_salt(caller: str, body: Body) -> str:
-    """Join all that tells callers apart. A prefix hit is quick, so it would confirm a guess at another's prompt."""
+    """Hash all that identifies a caller, to keep callers' cached prefixes apart.
+
+    A prefix hit is quick, so its timing would tell one caller what another has asked.
+    """
     names = [caller, body.cache_salt, body.user or ""]
     if isinstance(body, ChatBody):
         names += [body.safety_identifier, body.prompt_cache_key]

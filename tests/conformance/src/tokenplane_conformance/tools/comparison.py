@@ -116,6 +116,7 @@ def compare_with_reference(
     *,
     backend: str | type[tp.Backend],
     backend_options: Mapping[str, Any] | None = None,
+    revision: str | None = None,
     max_tokens: int = 3,
     quantization: str | None = None,
     kv_cache_dtype: str | None = None,
@@ -129,13 +130,14 @@ def compare_with_reference(
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=0)
     with (
         showing_progress("run 1 of 3, on the reference"),
-        LLM(model, backend=ReferenceBackend, quantization=quantization, max_num_seqs=1) as llm,
+        LLM(model, revision=revision, backend=ReferenceBackend, quantization=quantization, max_num_seqs=1) as llm,
     ):
         (expected,), limit = llm.generate([prompt], params), llm.max_model_len
     tokens, judge = expected.prompt_token_ids, KernelJudge()
     settings: dict[str, Any] = {
         "backend": backend, "backend_options": backend_options, "quantization": quantization, "block_size": block_size,
         "kv_cache_dtype": kv_cache_dtype, "max_num_seqs": 1, "max_model_len": min(limit, len(tokens) + max_tokens),
+        "revision": revision,
     }  # fmt: skip
     with (
         showing_progress("run 2 of 3, kernel by kernel", judge.counts),

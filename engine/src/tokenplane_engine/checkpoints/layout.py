@@ -1,0 +1,59 @@
+"""The names of the files in a model's folder, and the checks that need only those names."""
+
+import fnmatch
+from collections.abc import Collection, Sequence
+
+from tokenplane import InvalidInputError, UnsupportedError
+from tokenplane_engine.checkpoints.safetensors_reader import INDEX, SINGLE
+
+TEXT_FILES = (
+    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+"""The files that a model may have beside its configuration and its weights."""
+
+GRAPHS = ("model.onnx", "onnx/model.onnx")
+"""Where a folder may keep an ONNX graph. The second is the hub's custom."""
+
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
+_REFUSED_FORMATS = {
+    (".gguf",): "GGUF files",
+    ("adapter_config.json",): "a PEFT adapter, not a whole model",
+    _PICKLE_SUFFIXES: "pickled weights, which can run code",
+}
+
+
+def has_safetensors(names: Collection[str]) -> bool:
+    return SINGLE in names or INDEX in names
+
+
+def has_only_onnx(names: Collection[str]) -> bool:
+    """Whether the files are an ONNX export with no checkpoint beside it."""
+    return not has_safetensors(names) and any(graph in names for graph in GRAPHS)
+
+
+def check_weight_format(model: str, names: Collection[str]) -> None:
+    """Refuse a model whose weights are in a format other than safetensors, and name that format."""
+    if has_safetensors(names):
+        if "adapter_config.json" in names:  # transformers would apply that adapter to the model.
+            raise UnsupportedError(
+                f"{model} holds adapter_config.json beside a whole model: move the adapter's files to a folder of "
+                "their own, and give that as lora if the weights do not include it"
+            )
+        return
+    if any(name.endswith(".onnx") for name in names):
+        raise UnsupportedError(f"{model} holds an ONNX graph: give `tokenplane build` its folder, and run that engine")
+    for suffixes, description in _REFUSED_FORMATS.items():
+        if any(name.endswith(suffixes) for name in names):
+            raise UnsupportedError(f"{model} holds {description}: use a checkpoint with {SINGLE} or {INDEX}")
+
+
+def require_files(owner: str, names: Collection[str], patterns: Sequence[str]) -> None:
+    """Check that each pattern matches one of `names`. `owner` is what an error calls the folder."""
+    for pattern in patterns:
+        if fnmatch.filter(names, pattern):
+            continue
+        if pattern.endswith(".safetensors") and any(name.endswith(_PICKLE_SUFFIXES) for name in names):
+            raise UnsupportedError(f"{owner} holds pickled weights, which can run code: save them as {pattern}")
+        raise InvalidInputError(f"{owner} has no {pattern}")
