@@ -72,7 +72,8 @@ class Completion:
 
     def _add(self, text: str, tokens: list[int]) -> None:
         """Store the text that the newest `tokens` made final, and emit both as a piece."""
-        self.finish_reason = reason = self._text.finish_reason
+        reason = self._text.finish_reason
+        self.finish_reason = reason
         self._texts.append(text)
         if self._emit:
             logprobs = None if self._logprobs is None else self._logprobs[len(self._logprobs) - len(tokens) :]

@@ -70,7 +70,7 @@ def again_and_again(model, source, folder):
     for count in itertools.count(1, 11):
 
         def run(count=count):
-            kill_at(count, lambda code: code is output.Output.append.__code__)
+            kill_at(count, lambda code: code is output.OutputFile.append.__code__)
             job.run_job(config(model, max_num_seqs=2), source, folder / "out.jsonl")
 
         if (code := in_fork(run)) == 0:

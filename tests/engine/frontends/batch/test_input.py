@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from tests.support.batch_files import CHAT, request, write_lines
 from tokenplane import InvalidInputError
-from tokenplane_engine.frontends.batch import lines
+from tokenplane_engine.frontends.batch import input_file
 from tokenplane_engine.frontends.batch.entries import read_entries
-from tokenplane_engine.frontends.batch.lines import InputFile
+from tokenplane_engine.frontends.batch.input_file import InputFile
 from tokenplane_engine.frontends.batch.records import make_record
 
 
@@ -65,7 +65,7 @@ def test_a_bad_line_is_named_and_spoils_no_other(source, line, code, words, cust
 @pytest.mark.parametrize("letter", ["a", "é"])
 def test_the_limit_on_a_line_is_in_bytes_and_exact(source, monkeypatch, letter):
     fits = json.dumps(request(0, prompt=letter * 300), ensure_ascii=False).encode()
-    monkeypatch.setattr(lines, "MAX_LINE_BYTES", len(fits))
+    monkeypatch.setattr(input_file, "MAX_LINE_BYTES", len(fits))
     write_lines(source, [fits.replace(b"id-0", b"id-00"), fits + b"\r", fits * 400, request(1)])
     assert [(entry.line, entry.problem and entry.problem.code) for entry in entries_of(source)] == [
         (1, "line_too_long"), (2, None), (3, "line_too_long"), (4, None),
@@ -75,12 +75,12 @@ def test_the_limit_on_a_line_is_in_bytes_and_exact(source, monkeypatch, letter):
 def test_a_huge_line_is_passed_over_without_being_held(source):
     with source.open("wb") as file:
         file.write(b'{"custom_id": "')
-        file.seek(6 * lines.MAX_LINE_BYTES)
+        file.seek(6 * input_file.MAX_LINE_BYTES)
         file.write(b"\n" + json.dumps(request(0)).encode())
     tracemalloc.start()
     try:
         huge, good = entries_of(source)
-        assert tracemalloc.get_traced_memory()[1] < 3 * lines.MAX_LINE_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 3 * input_file.MAX_LINE_BYTES
     finally:
         tracemalloc.stop()
     assert "limit of 16 MiB" in huge.problem.message

@@ -3,8 +3,8 @@
 import json
 
 from tests.support.replies import SIGNS, tool
-from tokenplane_engine.frontends.openai.dialect import Dialect
-from tokenplane_engine.frontends.openai.reading.reader import ReplyReader
+from tokenplane_engine.frontends.openai.parsing.reply import ReplyReader
+from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
 from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
 from tokenplane_engine.frontends.openai.tools import offered_tools
 
@@ -16,7 +16,7 @@ def new_reader(family, properties=PROPERTIES, is_thinking=False):
     schema = {"properties": properties, "$defs": {"Text": {"type": "string"}, "a/b": {"$ref": "#/$defs/Text"}}}
     tools = [tool("f", schema, strict=False), tool("g", None, strict=False)]
     body = read_body(ChatBody, {"model": "m", "messages": [{"role": "user", "content": ""}], "tools": tools})
-    dialect = Dialect.of(SIGNS[family])
+    dialect = ReplyFormat.of(SIGNS[family])
     return ReplyReader(dialect.thinking, offered_tools(body, dialect), is_thinking=is_thinking)
 
 

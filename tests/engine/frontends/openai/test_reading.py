@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.engine.frontends.openai.readers import BROKEN, PROPERTIES, new_reader, read, read_pieces
 from tests.support.replies import SIGNS, xml
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor
-from tokenplane_engine.frontends.openai.reading.stops import ContentStops
+from tokenplane_engine.frontends.openai.parsing.content_stops import ContentStops
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor
 
 F, G = '{"name": "f", "arguments": {"text": "</tool_call>é"}}', '{"name": "g", "arguments": {}}'
 BOTH = [("f", {"text": "</tool_call>é"}), ("g", {})]

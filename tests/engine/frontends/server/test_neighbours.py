@@ -20,9 +20,9 @@ from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
 from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 from tokenplane_engine.frontends.server import connections
 from tokenplane_engine.frontends.server.app import create_app
+from tokenplane_engine.frontends.server.body_reader import BodyReader
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.responses import json_text
-from tokenplane_engine.frontends.server.uploads import Uploads
 
 TEXT = "/v1/completions"
 SMALL = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
@@ -85,7 +85,7 @@ def test_a_small_request_is_taken_in_while_large_ones_wait(app, monkeypatch):
 
     async def all_of_them():
         large = [asyncio.create_task(post(app, SMALL | {"prompt": "x" * 10**6})) for _ in range(8)]
-        await asyncio.to_thread(until, lambda: len(app.state.flights) == 8 and len(taken) == 2)
+        await asyncio.to_thread(until, lambda: len(app.state.in_flight) == 8 and len(taken) == 2)
         assert (await post(app, SMALL))[0]["status"] == 200
         assert len(taken) == 2
         released.set()
@@ -208,7 +208,7 @@ def test_only_stalled_clients_count_against_the_backlog_and_the_largest_goes_fir
 
 
 def test_large_bodies_that_never_end_keep_out_no_small_one():
-    uploads, scope = Uploads(ServerConfig(max_body_bytes=100_000)), {"headers": []}
+    uploads, scope = BodyReader(ServerConfig(max_body_bytes=100_000)), {"headers": []}
 
     def upload(size, *, ends):
         incoming = asyncio.Queue()

@@ -1,1 +1,1 @@
-"""Batch jobs: a file of requests in OpenAI's batch format, answered into a file that a later run can resume."""
+"""Runs batch jobs: a file of requests in OpenAI's format is answered into a file that a later run can resume."""

@@ -1,6 +1,6 @@
-"""Answers entries on one engine, many at a time, and gives the records in the entries' order.
+"""Answers entries on one engine, many at a time, and yields their records in the entries' order.
 
-A record is for good, so a fault that may pass never gets one. Its request runs again alone, or else the job stops.
+A record is permanent, so a transient fault never gets one. Its request is retried alone, or else the job stops.
 """
 
 import threading
@@ -20,7 +20,7 @@ from tokenplane_engine.running.results import NotFiniteError
 from tokenplane_engine.scheduling.groups import RequestGroup
 
 MAX_HELD_BYTES = 32 << 20
-"""Of records that wait for an earlier, longer request. Past it, no new request starts."""
+"""The limit on records that wait for an earlier, longer request. Past it, no new request starts."""
 RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0)
 """The seconds between the tries of a request that fails even alone."""
 _WAKE_SECONDS = 0.1  # Ctrl-C needs waits that end.
@@ -30,31 +30,38 @@ _RESUME = "Run the same command to resume"
 def answer(
     service: Service, job: str, entries: Iterable[Entry], *, cache_is_given: bool = True
 ) -> Generator[Record, None, None]:
-    """A fault that stops the job is raised, and its requests get no record, so that another run answers them.
+    """Yield the record of each entry, in order.
 
-    Unless its size `cache_is_given`, the KV cache has what memory was free, so a lack of it is such a fault.
+    A fault that stops the job is raised, and its requests get no record, so that another run answers them.
+
+    `cache_is_given` says that the user set the KV cache's size. Otherwise the size depends on the memory that was free,
+    so a request that does not fit is such a fault.
     """
-    unread, window = iter(entries), _Window(service, job, cache_is_given)
+    unread = iter(entries)
+    window = _Window(service, job, cache_is_given)
     try:
         while True:
             yield from window.ready()
             if window.can_retry:
                 window.retry()
-            elif window.has_room and (entry := next(unread, None)):
+                continue
+            entry = next(unread, None) if window.has_room else None
+            if entry:
                 window.start(entry)
             elif window.empty:
                 return
             else:
-                window.news.wait(_WAKE_SECONDS)
+                window.wake_up.wait(_WAKE_SECONDS)
     finally:
         window.cancel()
 
 
 class _Window:
-    """The entries that have started, and whose records have not left."""
+    """Holds the entries that have started, by line number, until their records are yielded."""
 
     def __init__(self, service: Service, job: str, cache_is_given: bool) -> None:
-        self._service, self._job = service, job
+        self._service = service
+        self._job = job
         self._group = RequestGroup()
         self._order: deque[int] = deque()
         self._running: dict[int, tuple[Entry, Call]] = {}
@@ -63,9 +70,9 @@ class _Window:
         self._held_bytes = 0
         self._pauses: tuple[float, ...] = RETRY_PAUSES
         capacity = Internals.of(service.llm).engine.cache.capacity
-        is_short = not cache_is_given and capacity + 1 < service.llm.max_model_len
-        self._short_capacity = capacity if is_short else None
-        self.news = threading.Event()
+        is_small = not cache_is_given and capacity + 1 < service.llm.max_model_len
+        self._small_cache_tokens = capacity if is_small else None
+        self.wake_up = threading.Event()
 
     @property
     def empty(self) -> bool:
@@ -88,13 +95,15 @@ class _Window:
         try:
             self._running[entry.line] = entry, self._submit(entry)
         except ApiError as error:
-            self._settle(entry, error)
+            self._record_or_retry(entry, error)
 
     def ready(self) -> Generator[Record, None, None]:
-        self.news.clear()
-        for line in [line for line, (_, call) in self._running.items() if call.done()]:
+        """Collect the calls that have ended, and yield the records that are next in order."""
+        self.wake_up.clear()
+        done = [line for line, (_, call) in self._running.items() if call.done()]
+        for line in done:
             entry, call = self._running.pop(line)
-            self._settle(entry, self._outcome(call))
+            self._record_or_retry(entry, self._outcome(call))
         while self._order and self._order[0] in self._finished:
             record = self._finished.pop(self._order.popleft())
             self._held_bytes -= len(record.data)
@@ -107,8 +116,8 @@ class _Window:
         while True:
             stats = self._service.llm.stats()
             was_alone = not (stats.running or stats.waiting)  # On Ray, other chunks share the engine.
-            outcome = self._run(entry)
-            if not self._may_pass(outcome):
+            outcome = self._run_and_wait(entry)
+            if not self._is_transient(outcome):
                 return self._record(entry, outcome)
             if not was_alone:
                 time.sleep(_WAKE_SECONDS)
@@ -126,17 +135,17 @@ class _Window:
             call.cancel()
 
     def _submit(self, entry: Entry) -> Call:
-        return self._service.submit(entry.url, entry.body, notify=self.news.set, group=self._group)
+        return self._service.submit(entry.url, entry.body, notify=self.wake_up.set, group=self._group)
 
-    def _run(self, entry: Entry) -> dict[str, Any] | ApiError:
+    def _run_and_wait(self, entry: Entry) -> dict[str, Any] | ApiError:
         try:
             call = self._submit(entry)
         except ApiError as error:
             return error
         self._running[entry.line] = entry, call
         while not call.done():
-            self.news.wait(_WAKE_SECONDS)
-            self.news.clear()
+            self.wake_up.wait(_WAKE_SECONDS)
+            self.wake_up.clear()
         del self._running[entry.line]
         return self._outcome(call)
 
@@ -145,35 +154,36 @@ class _Window:
             body = call.result()
         except ApiError as error:
             return error
-        if self._short_capacity:
+        if self._small_cache_tokens:
             for result in call.results():
                 longest = max(len(output.token_ids) for output in result.outputs)
-                if len(result.prompt_token_ids) + longest > self._short_capacity:
-                    raise self._cache_is_short()
+                if len(result.prompt_token_ids) + longest > self._small_cache_tokens:
+                    raise self._cache_too_small()
         return body
 
-    def _settle(self, entry: Entry, outcome: dict[str, Any] | ApiError) -> None:
-        if self._may_pass(outcome):
+    def _record_or_retry(self, entry: Entry, outcome: dict[str, Any] | ApiError) -> None:
+        if self._is_transient(outcome):
             self._failed[entry.line] = entry
         else:
             self._record(entry, outcome)
 
-    def _may_pass(self, outcome: dict[str, Any] | ApiError) -> bool:
-        """Whether it is the engine's failure, and no refusal of the request. One that no retry mends is raised."""
+    def _is_transient(self, outcome: dict[str, Any] | ApiError) -> bool:
+        """Return whether the engine failed, as opposed to refusing the request. Raise a fault that no retry mends."""
         if not isinstance(outcome, ApiError):
             return False
         if self._service.failure:
             raise self._service.failure
-        if self._short_capacity and "the KV cache holds" in outcome.message:
-            raise self._cache_is_short()
+        if self._small_cache_tokens and "the KV cache holds" in outcome.message:
+            raise self._cache_too_small()
         return outcome.status >= 500
 
-    def _cache_is_short(self) -> OutOfMemoryError:
+    def _cache_too_small(self) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"a request needs more KV cache than the {self._short_capacity:,} tokens that the free memory gave: "
+            f"a request needs more KV cache than the {self._small_cache_tokens:,} tokens that the free memory gave: "
             "resume with more memory free, or with --kv-cache-memory-bytes, past which requests are refused or cut"
         )
 
     def _record(self, entry: Entry, outcome: dict[str, Any] | ApiError | Problem) -> None:
-        self._finished[entry.line] = record = make_record(self._job, entry, outcome)
+        record = make_record(self._job, entry, outcome)
+        self._finished[entry.line] = record
         self._held_bytes += len(record.data)

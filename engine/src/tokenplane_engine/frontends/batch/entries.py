@@ -1,4 +1,4 @@
-"""Reads each line as a request of OpenAI's batch format. Its body is for the API to judge."""
+"""Reads each line as a request of OpenAI's batch format. The API validates the request's body later."""
 
 import hashlib
 import sqlite3
@@ -9,11 +9,12 @@ from typing import Any
 import attrs
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.frontends.batch.lines import MAX_LINE_BYTES, InputFile
+from tokenplane_engine.frontends.batch.input_file import MAX_LINE_BYTES, InputFile
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.schema import parse_json
 from tokenplane_engine.frontends.openai.service import ROUTES
 
+# For each field of a line: its rule in words, and as a test.
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "custom_id": ("a string", lambda value: isinstance(value, str)),
     "method": ("POST", lambda value: value == "POST"),
@@ -24,6 +25,8 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 @attrs.frozen(kw_only=True)
 class Problem:
+    """Says why a line could not be answered."""
+
     code: str
     message: str
     param: str | None = None
@@ -31,10 +34,11 @@ class Problem:
 
 @attrs.frozen(kw_only=True)
 class Entry:
-    """One line: a request, or else a `problem`."""
+    """Holds one line of the input: a request, or else a `problem`."""
 
     line: int
     size: int = 0
+    """The line's length in bytes."""
     custom_id: str | None = None
     url: str = ""
     body: Any = None
@@ -42,14 +46,14 @@ class Entry:
 
 
 def read_entries(file: InputFile) -> Generator[Entry, None, None]:
-    """One entry for each line that is not blank."""
+    """Yield one entry for each line that is not blank."""
     try:
         # With no name, a database is a small cache over a temporary file, so the ids seen take no more memory.
         with closing(sqlite3.connect("", check_same_thread=False)) as seen:
             seen.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
             for number, data in file.lines():
                 entry = _parse(number, data)
-                yield entry if entry.problem else _unless_repeated(entry, seen)
+                yield entry if entry.problem else _refuse_if_repeated(entry, seen)
     except sqlite3.Error as error:
         raise TokenplaneError(f"cannot keep the custom_ids in a temporary file ({error}): set TMPDIR") from error
 
@@ -81,7 +85,7 @@ def _parse(line: int, data: bytes | None) -> Entry:
     return Entry(line=line, size=len(data), custom_id=custom_id, url=value["url"], body=value["body"])
 
 
-def _unless_repeated(entry: Entry, seen: sqlite3.Connection) -> Entry:
+def _refuse_if_repeated(entry: Entry, seen: sqlite3.Connection) -> Entry:
     digest = hashlib.blake2b(ascii(entry.custom_id).encode(), digest_size=16).digest()
     if seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (digest, entry.line)).rowcount:
         return entry

@@ -1,4 +1,4 @@
-"""Runs a job from wherever its output ends."""
+"""Runs a batch job, resuming from wherever its output ends."""
 
 import itertools
 import os
@@ -13,8 +13,8 @@ from tokenplane_engine.frontends.batch.answers import answer
 from tokenplane_engine.frontends.batch.entries import Entry, read_entries
 from tokenplane_engine.frontends.batch.files import DigestedFile, changed, digest_files, stamp_files
 from tokenplane_engine.frontends.batch.identity import Identity, identify, name_backend
-from tokenplane_engine.frontends.batch.lines import InputFile
-from tokenplane_engine.frontends.batch.output import Output
+from tokenplane_engine.frontends.batch.input_file import InputFile
+from tokenplane_engine.frontends.batch.output import OutputFile
 from tokenplane_engine.frontends.batch.progress import Progress
 from tokenplane_engine.frontends.batch.records import Record
 from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
@@ -22,7 +22,7 @@ from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 
 @attrs.frozen(kw_only=True)
 class Work:
-    """What is left of a job. It can be sent to another process."""
+    """Describes what is left of a job. It can be sent to another process."""
 
     config: ServiceConfig
     identity: Identity
@@ -32,11 +32,12 @@ class Work:
     total: int
 
     def entries(self) -> Generator[Entry, None, None]:
+        """Yield the entries that have no record yet."""
         with closing(read_entries(self.input)) as entries:  # From the start, since an earlier line may own an id.
             yield from itertools.islice(entries, self.done, None)
 
     def open_service(self) -> Service:
-        """An engine with the very files that the job began with. Once it is open, it does not read them again."""
+        """Start an engine on the same files that the job began with. Once open, it does not read them again."""
         before = stamp_files(self.config, self.files)
         with ExitStack() as guard:
             service = guard.enter_context(Service(self.config))
@@ -48,25 +49,28 @@ class Work:
         return service
 
     def answer(self, service: Service, entries: Iterable[Entry]) -> Generator[Record, None, None]:
+        """Yield the record of each of `entries`, in order."""
         is_given = any(self.config.settings.get(name) for name in ("num_blocks", "kv_cache_memory_bytes", "kv_cache"))
         return answer(service, self.identity.job, entries, cache_is_given=is_given)
 
 
 Answerer = Callable[[Work], Generator[Record, None, None]]
-"""Gives the record of each entry, in order."""
+"""A function that yields the record of each remaining entry, in order."""
 
 
 def answer_here(work: Work) -> Generator[Record, None, None]:
+    """Answer the remaining entries on an engine in this process."""
     with work.open_service() as service, closing(work.entries()) as entries:
         yield from work.answer(service, entries)
 
 
 def run_job(config: ServiceConfig, source: Path, target: Path, answerer: Answerer = answer_here) -> None:
+    """Answer the requests in `source` into `target`, skipping those that an earlier run has answered."""
     config = name_backend(config)
     file = InputFile.find(source)
     if os.path.exists(target) and source.samefile(target):
         raise InvalidInputError(f"{target} is the input: name another output")
-    with Output(target) as output:
+    with OutputFile(target) as output:
         total, digest = file.survey()
         files = digest_files(config, ignored={output.path, source.resolve()})
         identity = output.begin(identify(digest, config, files))

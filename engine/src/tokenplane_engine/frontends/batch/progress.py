@@ -1,4 +1,4 @@
-"""Tells how far a job is, on standard error: with a bar on a terminal, and else with a line now and then."""
+"""Reports a job's progress on standard error: with a bar on a terminal, and otherwise with a line now and then."""
 
 import contextlib
 import sys
@@ -15,29 +15,34 @@ _LINE_SECONDS = 30.0
 
 
 class Progress:
+    """Counts the lines that are done, and those that failed."""
+
     def __init__(self, total: int) -> None:
         self.done = 0
-        self._total, self._failed = total, 0
+        self._total = total
+        self._failed = 0
         self._bar: rich.progress.Progress | None = None
-        self._told = time.monotonic()
+        self._last_report = time.monotonic()
 
     def count(self, record: Record) -> None:
+        """Count one more record, and update the display."""
         self.done += 1
         if record.error:
             self._failed += 1
             if self._failed == 1:  # At once, since a mistake in one line is often in all.
-                _tell(f"first failure: {record.error}")
+                _report(f"first failure: {record.error}")
         if self._bar is None:
             return
         self._bar.update(self._bar.task_ids[0], completed=self.done, description=f"{self._failed} failed")
-        if self._bar.disable and time.monotonic() - self._told > _LINE_SECONDS:
-            self._told = time.monotonic()
-            _tell(self._state())
+        if self._bar.disable and time.monotonic() - self._last_report > _LINE_SECONDS:
+            self._last_report = time.monotonic()
+            _report(self._state())
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
+        """Show the progress during the `with` block."""
         if self.done:
-            _tell(f"resuming: {self._state()}")
+            _report(f"resuming: {self._state()}")
         console = rich.console.Console(stderr=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
@@ -55,16 +60,18 @@ class Progress:
             with contextlib.nullcontext() if self._bar.disable else self._bar:
                 yield
         except KeyboardInterrupt:
-            _tell(f"stopped: {self._state()}. Run the same command to resume.")
+            _report(f"stopped: {self._state()}. Run the same command to resume.")
             raise
 
     def summarize(self, output: Path) -> None:
-        _tell(f"{output} is complete: {self._total - self._failed} answered, {self._failed} failed")
+        """Report that the job is complete."""
+        _report(f"{output} is complete: {self._total - self._failed} answered, {self._failed} failed")
 
     def _state(self) -> str:
         return f"{self.done} of {self._total} lines done, {self._failed} failed"
 
 
-def _tell(text: str) -> None:
-    """A message may quote the input, whose control characters must not reach the terminal."""
-    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), file=sys.stderr, flush=True)
+def _report(text: str) -> None:
+    """Print a message with its control characters escaped, since it may quote the input."""
+    escaped = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    print(escaped, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The lines of an output file. Each begins with an id that names its job and its line of the input."""
+"""Writes and reads the lines of an output file. Each begins with an id that names its job and its input line."""
 
 import json
 from typing import Any
@@ -11,6 +11,8 @@ from tokenplane_engine.frontends.openai.errors import ApiError
 
 @attrs.frozen(kw_only=True)
 class Record:
+    """Holds one line of the output file."""
+
     data: bytes
     """One line of JSON, in ASCII, with its line end."""
     error: str | None
@@ -18,12 +20,14 @@ class Record:
 
 
 def record_start(job: str, line: int) -> bytes:
+    """Return the bytes that the record of an input line must start with."""
     return json.dumps({"id": _id(job, line)}).removesuffix("}").encode()
 
 
 def make_record(job: str, entry: Entry, outcome: dict[str, Any] | ApiError | Problem) -> Record:
-    """The record of a response's body, of the API's refusal, or of a line that is no request."""
-    response, problem = None, None
+    """Return the record for a response's body, for the API's refusal, or for a line that is no request."""
+    response = None
+    problem = None
     if isinstance(outcome, Problem):
         problem = outcome
     else:
@@ -31,14 +35,17 @@ def make_record(job: str, entry: Entry, outcome: dict[str, Any] | ApiError | Pro
         response = {"status_code": status, "request_id": f"req_{job}_{entry.line}", "body": body}
         if cause := body.get("error"):
             problem = Problem(code=cause["code"] or cause["type"], message=cause["message"], param=cause["param"])
-    message = f"line {entry.line}: {problem.message}" if problem else None
-    error = problem and {"code": problem.code, "message": message, "param": problem.param, "line": entry.line}
+    message = None
+    error = None
+    if problem:
+        message = f"line {entry.line}: {problem.message}"
+        error = {"code": problem.code, "message": message, "param": problem.param, "line": entry.line}
     fields = {"id": _id(job, entry.line), "custom_id": entry.custom_id, "response": response, "error": error}
     return Record(data=json.dumps(fields).encode() + b"\n", error=message)
 
 
 def read_record(data: bytes) -> Record | None:
-    """None if the line is not a whole record."""
+    """Parse a line of the output file. Return None if it is not a whole record."""
     try:
         error = json.loads(data)["error"]
         return Record(data=data, error=error and error["message"])

@@ -1,1 +1,1 @@
-"""OpenAI's API as functions from JSON to JSON. The server and batch jobs both stand on it."""
+"""Implements OpenAI's API as functions from JSON to JSON. The server and batch jobs are both built on it."""

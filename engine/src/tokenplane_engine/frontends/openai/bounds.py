@@ -1,4 +1,4 @@
-"""Bounds on the largest parts of a request: the objects in its JSON, and the log-probabilities of its output."""
+"""Limits the largest parts of a request: the objects in its JSON, and the log-probabilities of its output."""
 
 import attrs
 
@@ -12,7 +12,7 @@ _ENOUGH_TOKENS = 4096
 
 
 def check_containers(json_text: str) -> None:
-    """Refuse too many arrays and objects. A parser holds Python's lock, and a million would stop every thread."""
+    """Refuse JSON with too many arrays and objects. A parser holds the GIL, so a million would stop every thread."""
     if _count_brackets(json_text) <= MAX_CONTAINERS:
         return
     without_escapes = json_text.replace("\\\\", "").replace('\\"', "")

@@ -1,4 +1,4 @@
-"""One API request in flight, and its response: whole, or chunk by chunk."""
+"""Tracks one API request in flight, and builds its response, either whole or chunk by chunk."""
 
 import secrets
 import time
@@ -15,40 +15,50 @@ from tokenplane_engine.text.prompts import Prompt
 
 Json = dict[str, Any]
 
-# Roughly what Python takes for each of these.
+# Roughly how much memory Python takes for each of these.
 _TOKEN_BYTES = 50
 _PIECE_BYTES = 350
 _LOGPROB_BYTES = 90
 
 
 class Choice(Protocol):
-    """Writes one output in a route's shape, all but its index. Only one of the two methods is used."""
+    """Formats one output as a route's `choices` item, without its index. Only one of the two methods is used."""
 
-    def deltas(self, piece: Piece) -> list[Json]: ...
+    def deltas(self, piece: Piece) -> list[Json]:
+        """Return the streamed choices for one piece of the output."""
 
-    def whole(self, piece: Piece) -> Json: ...
+    def whole(self, piece: Piece) -> Json:
+        """Return the choice for a piece that holds the whole output."""
 
 
-class Names(NamedTuple):
+class ResponseNames(NamedTuple):
+    """Holds the fixed strings in a route's responses."""
+
     id_prefix: str
     response: str
+    """The `object` field of a whole response."""
     chunk: str
+    """The `object` field of a streamed chunk."""
 
 
 class Job(Protocol):
-    """What a route made of a body."""
+    """Holds a request's body as its route has translated it for the engine."""
 
-    names: Names
+    names: ResponseNames
     prompts: list[Prompt]
     params: SamplingParams
     counts_output: bool
+    """Whether the generated tokens count in `usage`."""
 
     def choice(self, prompt: int, handle: RequestHandle) -> Choice:
-        """Called once the prompt has run."""
+        """Return a formatter for one output of the prompt with this index. The prompt must have run."""
 
 
 class Call:
-    """Any thread may cancel it, and one reads it: through `result`, or through `chunks`."""
+    """Represents one API request in flight.
+
+    Any thread may cancel it. One thread reads it, through `result`, `response` or `chunks`.
+    """
 
     def __init__(self, body: Body, job: Job, handles: list[RequestHandle]) -> None:
         self.id = job.names.id_prefix + secrets.token_hex(12)
@@ -56,7 +66,7 @@ class Call:
         self.streamed = body.stream
         self.choices = len(handles) * body.n
         self.ended = False
-        """Whether `chunks` has given the last."""
+        """Whether `chunks` has yielded the last chunk."""
         self._job = job
         self._handles = handles
         self._with_usage = bool(body.stream_options.include_usage)
@@ -65,14 +75,16 @@ class Call:
         self._pieces_read = 0
 
     def done(self) -> bool:
+        """Return whether the engine has finished with every prompt."""
         return all(handle.done() for handle in self._handles)
 
     def cancel(self) -> None:
+        """Cancel every prompt that is still running."""
         for handle in self._handles:
             handle.cancel()
 
     def held_bytes(self, pieces: int) -> int:
-        """Estimate the memory that the call holds, once the engine has made so many pieces."""
+        """Estimate the memory that the call holds, given how many pieces the engine has made for it."""
         params = self._job.params
         prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self._handles)
         unread = pieces - self._pieces_read if self.streamed else 0
@@ -88,15 +100,16 @@ class Call:
         return response | {"choices": list(response["choices"])}
 
     def response(self) -> Json:
-        """The same, but its choices are an iterator, which makes each as it is read."""
+        """Like `result`, but `choices` is an iterator, which builds each choice as it is read."""
         return self._envelope(self._job.names.response, self._whole_choices()) | {"usage": self.usage()}
 
     def chunks(self) -> Iterator[Json]:
-        """Yield the chunks that are ready, making each as it is read. Read them all before the next call.
+        """Yield the chunks that are ready, without waiting. Exhaust the iterator before calling this again.
 
-        It never waits. It raises `ApiError` only in a call that has no chunk from before the failure.
+        If the request has failed, `ApiError` is raised by the first call that has no earlier chunk to yield.
         """
-        done, read_before = self.done(), self._pieces_read
+        done = self.done()
+        read_before = self._pieces_read
         for prompt, handle in enumerate(self._handles):
             for piece in handle.poll():
                 self._pieces_read += 1
@@ -108,12 +121,18 @@ class Call:
                 yield self._envelope(self._job.names.chunk, []) | {"usage": usage}
 
     def usage(self) -> dict[str, int]:
-        """Waits and raises as `result` does."""
-        results = self.results()
-        read = sum(len(result.prompt_token_ids) for result in results)
-        outputs = [output for result in results for output in result.outputs] if self._job.counts_output else []
-        written = sum(len(output.token_ids) for output in outputs)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        """Return the response's token counts. It waits and raises as `result` does."""
+        prompt_tokens = 0
+        completion_tokens = 0
+        for result in self.results():
+            prompt_tokens += len(result.prompt_token_ids)
+            if self._job.counts_output:
+                completion_tokens += sum(len(output.token_ids) for output in result.outputs)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
 
     def _whole_choices(self) -> Iterator[Json]:
         outputs = ((prompt, output) for prompt, result in enumerate(self.results()) for output in result.outputs)
@@ -135,7 +154,9 @@ class Call:
             self._choices[index] = self._job.choice(prompt, self._handles[prompt])
         for delta in self._choices[index].deltas(piece):
             chunk = self._envelope(self._job.names.chunk, [{"index": index} | delta])
-            yield chunk | {"usage": None} if self._with_usage else chunk
+            if self._with_usage:
+                chunk["usage"] = None
+            yield chunk
 
     def results(self) -> list[RequestOutput]:
         """Wait for each prompt's output, or raise `ApiError`."""

@@ -1,19 +1,19 @@
-"""`/v1/chat/completions`: a conversation to a prompt and its sampling settings."""
+"""Translates a request to `/v1/chat/completions` into a prompt and its sampling settings."""
 
 import functools
 
 from tokenplane_engine.decoding.grammar import json_rule
 from tokenplane_engine.decoding.output_text import FilteredParams
-from tokenplane_engine.frontends.openai.call import Json, Names
+from tokenplane_engine.frontends.openai.call import Json, ResponseNames
 from tokenplane_engine.frontends.openai.chat_choice import ChatChoice
 from tokenplane_engine.frontends.openai.conversation import read_messages
-from tokenplane_engine.frontends.openai.dialect import Dialect
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.lark import Lark
-from tokenplane_engine.frontends.openai.logprobs import Aligner
-from tokenplane_engine.frontends.openai.reading.reader import ReplyReader
-from tokenplane_engine.frontends.openai.reading.stops import ContentStops
+from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar
+from tokenplane_engine.frontends.openai.logprobs import LogprobAligner
+from tokenplane_engine.frontends.openai.parsing.content_stops import ContentStops
+from tokenplane_engine.frontends.openai.parsing.reply import ReplyReader
 from tokenplane_engine.frontends.openai.reasoning import prompt_for_effort, reasoning_state
+from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
 from tokenplane_engine.frontends.openai.schema import ChatBody
 from tokenplane_engine.frontends.openai.tools import offered_tools
 from tokenplane_engine.runtime.request import RequestHandle
@@ -25,7 +25,9 @@ from tokenplane_engine.text.tokenizer import Tokenizer
 
 
 class ChatJob:
-    names = Names("chatcmpl-", "chat.completion", "chat.completion.chunk")
+    """Renders a chat request's conversation, and works out how its reply is constrained and parsed."""
+
+    names = ResponseNames("chatcmpl-", "chat.completion", "chat.completion.chunk")
     counts_output = True
 
     def __init__(self, body: ChatBody, tokenizer: Tokenizer, template: ChatTemplate) -> None:
@@ -33,23 +35,31 @@ class ChatJob:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         self._body = body
         self._tokenizer = tokenizer
-        self._dialect = dialect = Dialect.of(template.source(with_tools=bool(body.tools or body.functions)))
-        self._tools = tools = offered_tools(body, dialect)
+        self._reply_format = ReplyFormat.of(template.source(with_tools=bool(body.tools or body.functions)))
+        tools = offered_tools(body, self._reply_format)
+        self._tools = tools
         source = template.source(with_tools=bool(tools))
-        messages = read_messages(body.messages, knows_developer="developer" in source, short_ids=dialect.short_ids)
+        knows_developer = "developer" in source
+        messages = read_messages(body.messages, knows_developer=knows_developer, short_ids=self._reply_format.short_ids)
         prompt = self._prompt(template, source, messages)
         self.prompts = [prompt]
 
-        state = reasoning_state(prompt, dialect.thinking, messages[-1])
+        state = reasoning_state(prompt, self._reply_format.thinking, messages[-1])
+        thinking = None if state == "closed" else self._reply_format.thinking
+        self._thinking = thinking
         self._is_thinking = state == "open"
-        self._thinking = thinking = None if state == "closed" else dialect.thinking
-        self._reader = reader = functools.partial(ReplyReader, thinking, tools, is_thinking=self._is_thinking)
-        markers = (*(thinking or ()), *(tools.format.markers if tools else ()))
+        new_reader = functools.partial(ReplyReader, thinking, tools, is_thinking=self._is_thinking)
+        self._new_reader = new_reader
+
+        # The reader needs to see the markers, even those that are special tokens.
+        markers = list(thinking or ())
+        if tools:
+            markers += tools.format.markers
         schema = body.output_schema()
         grammar = self._grammar(schema) if tools or thinking else None
         self.params = body.sampling(
             FilteredParams,
-            stop_filter=(lambda stops: ContentStops(reader(), stops)) if tools or thinking else StopStrings,
+            stop_filter=(lambda stops: ContentStops(new_reader(), stops)) if tools or thinking else StopStrings,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             json_schema=None if grammar else schema,
@@ -58,10 +68,16 @@ class ChatJob:
         )
 
     def choice(self, prompt: int, handle: RequestHandle) -> ChatChoice:
+        """Return a formatter for one of the replies."""
         context = [] if starts_reply(self.prompts[prompt]) else handle.prompt_token_ids
-        aligner = Aligner(self._tokenizer, Detokenizer(self._tokenizer, context, self.params.shown_token_ids))
+        aligner = LogprobAligner(self._tokenizer, Detokenizer(self._tokenizer, context, self.params.shown_token_ids))
         return ChatChoice(
-            self._body, self._tokenizer, self._reader(), aligner, self._tools, short_ids=self._dialect.short_ids
+            self._body,
+            self._tokenizer,
+            self._new_reader(),
+            aligner,
+            self._tools,
+            short_ids=self._reply_format.short_ids,
         )
 
     def _prompt(self, template: ChatTemplate, source: str, messages: list[Json]) -> Prompt:
@@ -69,7 +85,8 @@ class ChatJob:
         for name in RESERVED_VARIABLES:
             if name in body.chat_template_kwargs:
                 raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-        variables = ({"verbosity": body.verbosity} if body.verbosity else {}) | body.chat_template_kwargs
+        variables: Json = {"verbosity": body.verbosity} if body.verbosity else {}
+        variables |= body.chat_template_kwargs
 
         def render(messages: list[Json], variables: Json) -> Prompt:
             return template.prompt(messages, self._tools.definitions if self._tools else None, variables)
@@ -77,12 +94,17 @@ class ChatJob:
         if body.reasoning_effort is None:
             return render(messages, variables)
         return prompt_for_effort(
-            render, messages, variables, effort=body.reasoning_effort, markers=self._dialect.thinking, source=source
+            render,
+            messages,
+            variables,
+            effort=body.reasoning_effort,
+            markers=self._reply_format.thinking,
+            source=source,
         )
 
     def _grammar(self, schema: Json | None) -> str | None:
-        """Return the grammar of the whole reply, if any. Reasoning is free, and what follows it is enforced."""
-        lark = Lark(self._tokenizer)
+        """Return the grammar of the whole reply, if it needs one. Only what follows the reasoning is constrained."""
+        lark = LarkGrammar(self._tokenizer)
         tools = self._tools if self._tools and self._tools.is_enforced else None
         reply = None if schema is None else json_rule(schema)
         calls = ""
@@ -100,4 +122,6 @@ class ChatJob:
         thought = rf"{lark.through(closer, call_opener)} /\n{{1,2}}/? {answer}"
         if call_opener:  # A call may end the reasoning too.
             thought += f" | {lark.through(call_opener, closer)} {calls}"
-        return lark.text(thought if self._is_thinking else f"{lark.marker(opener)} ({thought}) | {answer}")
+        if self._is_thinking:
+            return lark.text(thought)
+        return lark.text(f"{lark.marker(opener)} ({thought}) | {answer}")

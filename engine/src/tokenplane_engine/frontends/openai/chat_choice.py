@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from tokenplane_engine.frontends.openai.call import Json
-from tokenplane_engine.frontends.openai.logprobs import Aligner, chat_logprobs
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor, Feeder, Reading, Unreadable
-from tokenplane_engine.frontends.openai.reading.literals import Literals
-from tokenplane_engine.frontends.openai.reading.reader import Part, ReplyReader
+from tokenplane_engine.frontends.openai.logprobs import LogprobAligner, chat_logprobs
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, PushParser
+from tokenplane_engine.frontends.openai.parsing.literals import LiteralReader
+from tokenplane_engine.frontends.openai.parsing.reply import Part, ReplyReader
 from tokenplane_engine.frontends.openai.schema import ChatBody
 from tokenplane_engine.frontends.openai.tools import Tools
 from tokenplane_engine.outputs import Piece
@@ -19,12 +19,14 @@ _FIELDS = {"reasoning": "reasoning_content", "content": "content"}
 
 
 class ChatChoice:
+    """Formats one reply, with its reasoning, content, tool calls and log-probabilities."""
+
     def __init__(
         self,
         body: ChatBody,
         tokenizer: Tokenizer,
         reader: ReplyReader,
-        aligner: Aligner,
+        aligner: LogprobAligner,
         tools: Tools | None,
         *,
         short_ids: bool,
@@ -37,20 +39,24 @@ class ChatChoice:
         self._has_begun = False
 
     def deltas(self, piece: Piece) -> list[Json]:
-        delta, logprobs = self._delta(piece), self._logprobs(piece)
-        deltas: list[tuple[Json, Json | None, str | None]] = []
+        """Return the streamed choices for one piece: the role first, then what is new, and last the finish reason."""
+        delta = self._delta(piece)
+        logprobs = self._logprobs(piece)
+        choices = []
         if not self._has_begun:
             self._has_begun = True
             # A reply that is only calls has no content, streamed or not.
-            deltas.append(({"role": "assistant", "content": None if self._calls else ""}, None, None))
+            choices.append(_streamed_choice({"role": "assistant", "content": None if self._calls else ""}))
         if delta or (logprobs and logprobs["content"]):
-            deltas.append((delta, logprobs, None))
+            choices.append(_streamed_choice(delta, logprobs=logprobs))
         if piece.finish_reason:
             has_no_call = self._calls and not self._calls.count
-            deltas.append(({"content": ""} if has_no_call else {}, None, self._finish_reason(piece)))
-        return [{"delta": delta, "logprobs": logprobs, "finish_reason": reason} for delta, logprobs, reason in deltas]
+            last_delta = {"content": ""} if has_no_call else {}
+            choices.append(_streamed_choice(last_delta, finish_reason=self._finish_reason(piece)))
+        return choices
 
     def whole(self, piece: Piece) -> Json:
+        """Return the choice for a piece that holds the whole reply."""
         parts = self._delta(piece)
         for call in parts.get("tool_calls", ()):
             del call["index"]
@@ -94,7 +100,8 @@ class CallDeltas:
         deltas: list[Json] = []
         for kind, group in itertools.groupby(parts, lambda part: part.kind):
             text = _joined(group)
-            self.count += kind == "name"
+            if kind == "name":
+                self.count += 1
             if self.count > 1 and not self._tools.several:
                 break
             if kind == "name":
@@ -120,27 +127,32 @@ class CallDeltas:
 
 
 class CustomInput:
-    """Takes a custom tool's text out of the arguments of the function that stands for it."""
+    """Extracts a custom tool's text from the arguments of the function that stands for it."""
 
     def __init__(self) -> None:
         self._characters: list[str] = []
-        self._feeder = Feeder(self._read)
+        self._parser = PushParser(self._read)
 
     def push(self, arguments: str) -> str:
-        with suppress(Unreadable):
-            self._feeder.push(arguments)
+        """Take more of the arguments' JSON, and return the text that it adds."""
+        with suppress(ParseError):
+            self._parser.push(arguments)
         text = "".join(self._characters)
         self._characters.clear()
         return text.encode(errors="replace").decode()
 
-    def _read(self, cursor: Cursor) -> Reading[None]:
-        literals = Literals(cursor)
+    def _read(self, cursor: Cursor) -> Parsing[None]:
+        literals = LiteralReader(cursor)
         yield from cursor.expect("{")
         yield from literals.read_key()
         if (yield from cursor.at('"')):
             yield from literals.read_string(self._characters.append)
         else:
             yield from literals.copy_value(self._characters.append)
+
+
+def _streamed_choice(delta: Json, *, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _joined(parts: Iterable[Part]) -> str:

@@ -12,18 +12,24 @@ from tokenplane_engine.text.history import short_call_id
 
 
 def read_messages(messages: Sequence[Message], *, knows_developer: bool, short_ids: bool) -> list[Json]:
-    """`short_ids` says that the template takes only ids of nine letters and digits."""
+    """Return the messages as a chat template takes them.
+
+    `knows_developer` says that the template has that role, and `short_ids` that it takes only call ids of nine letters
+    and digits.
+    """
     conversation = []
-    older_id = "call_0"  # The older shape has no ids: a function's result belongs to the last call.
+    legacy_call_id = "call_0"  # `function_call` has no id, so a function's result belongs to the last call.
     for index, message in enumerate(messages):
         place = f"messages[{index}]"
-        role, answered_id = message.role, message.tool_call_id
+        role = message.role
+        answered_id = message.tool_call_id
         calls = list(message.tool_calls or ())
         if message.function_call and not calls:
-            older_id = f"call_{index}"
-            calls = [PastCall(id=older_id, function=message.function_call)]
+            legacy_call_id = f"call_{index}"
+            calls = [PastCall(id=legacy_call_id, function=message.function_call)]
         if role == "function":
-            role, answered_id = "tool", older_id
+            role = "tool"
+            answered_id = legacy_call_id
         elif role == "developer" and not knows_developer:
             role = "system"
         optional = {

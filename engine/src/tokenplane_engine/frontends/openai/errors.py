@@ -1,4 +1,4 @@
-"""Failures as OpenAI reports them: a status, and a body with four fields."""
+"""Reports failures as OpenAI does: with an HTTP status, and a body of four fields."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ _LONGEST_PARAM = 200
 
 
 class ApiError(TokenplaneError):
+    """Describes a failed request. `param` names the field at fault, and `code` is OpenAI's code for the fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message, param, code)
         self.status = status
@@ -21,12 +23,18 @@ class ApiError(TokenplaneError):
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        kind = "server_error" if self.status >= 500 else kind
+        """The body of the error response."""
+        if self.status >= 500:
+            kind = "server_error"
+        elif self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def as_api_error(error: TokenplaneError) -> ApiError:
+    """Return an engine's error as an `ApiError`, with the status that fits its kind."""
     if isinstance(error, ApiError):
         return error
     message = str(error)

@@ -1,4 +1,4 @@
-"""Log-probabilities in the shapes of the two routes, matched to the text that is returned."""
+"""Formats log-probabilities for the two routes, and aligns them with the text that is returned."""
 
 import codecs
 from collections import deque
@@ -12,72 +12,81 @@ from tokenplane_engine.text.tokenizer import Tokenizer
 _IMPOSSIBLE = -9999.0
 """JSON has no infinity, and this is what OpenAI sends in its place."""
 
-Scored = tuple[int, Logprobs | None]
+ScoredToken = tuple[int, Logprobs | None]
 
 
-class Entry(NamedTuple):
+class TokenEntry(NamedTuple):
+    """Holds one token of a response, with its log-probabilities and its place in the text."""
+
     token: int
     logprobs: Logprobs | None
     data: bytes
-    """What the token put in the text."""
+    """The bytes that the token added to the text."""
     offset: int
     """The number of characters before it."""
 
 
-class Aligner:
+class LogprobAligner:
     """Holds back each token's entry until its text has been sent, and leaves out what a stop has cut off."""
 
     def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer, *, keeps_all: bool = False) -> None:
-        """`detokenizer` is like the one that made the text. With `keeps_all`, every token has a whole entry."""
+        """`detokenizer` must be set up like the one that made the text. `keeps_all` keeps what a stop cut off."""
         self._tokenizer = tokenizer
         self._detokenizer = detokenizer
         self._keeps_all = keeps_all
-        self._waiting: deque[tuple[Entry, list[int]]] = deque()  # With the place in the text of each of its bytes.
-        self._decoded = 0
-        self._sent = 0
+        # The entries that are held back, each with the index of the character that each of its bytes belongs to.
+        self._waiting: deque[tuple[TokenEntry, list[int]]] = deque()
+        self._decoded_length = 0
+        self._sent_length = 0
 
-    def push(self, piece: Piece) -> list[Entry]:
-        self._sent += len(piece.text)
+    def push(self, piece: Piece) -> list[TokenEntry]:
+        """Take the next piece, and return the entries whose text has now been sent."""
+        self._sent_length += len(piece.text)
         for token, logprobs in zip(piece.token_ids, piece.logprobs or (), strict=True):
             data = self._detokenizer.spell(token)
-            after_last = self._decoded + bool(self._detokenizer.incomplete)
-            places = [self._place(byte) for byte in data]
-            self._waiting.append((Entry(token, logprobs, data, places[0] if places else after_last), places))
+            after_last = self._decoded_length + bool(self._detokenizer.incomplete)
+            byte_offsets = [self._character_index(byte) for byte in data]
+            start = byte_offsets[0] if byte_offsets else after_last
+            self._waiting.append((TokenEntry(token, logprobs, data, start), byte_offsets))
         entries = []
         while self._waiting and (piece.finish_reason or self._is_sent(*self._waiting[0])):
-            entry, places = self._waiting.popleft()
+            entry, byte_offsets = self._waiting.popleft()
             if self._keeps_all:
                 data = entry.data or self._tokenizer.token_bytes(entry.token)
-                entries.append(entry._replace(data=data, offset=min(entry.offset, self._sent)))
-            elif entry.offset < self._sent or piece.finish_reason != "stop":
-                entries.append(entry._replace(data=entry.data[: sum(place < self._sent for place in places)]))
+                entries.append(entry._replace(data=data, offset=min(entry.offset, self._sent_length)))
+            elif entry.offset < self._sent_length or piece.finish_reason != "stop":
+                sent_bytes = sum(offset < self._sent_length for offset in byte_offsets)
+                entries.append(entry._replace(data=entry.data[:sent_bytes]))
         return entries
 
-    def _is_sent(self, entry: Entry, places: list[int]) -> bool:
-        return max(places, default=entry.offset) < self._sent
+    def _is_sent(self, entry: TokenEntry, byte_offsets: list[int]) -> bool:
+        return max(byte_offsets, default=entry.offset) < self._sent_length
 
-    def _place(self, byte: int) -> int:
+    def _character_index(self, byte: int) -> int:
         """Return the index of the character that the next byte belongs to."""
-        self._decoded += len(self._detokenizer.decode(bytes([byte])))
-        return self._decoded if self._detokenizer.incomplete else self._decoded - 1
+        self._decoded_length += len(self._detokenizer.decode(bytes([byte])))
+        return self._decoded_length if self._detokenizer.incomplete else self._decoded_length - 1
 
 
-def prompt_entries(tokenizer: Tokenizer, scored: Iterable[Scored], text: str) -> list[Entry]:
-    """The entries of an echoed prompt. `text` shows which special tokens and leading spaces the tokenizer added."""
+def prompt_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken], text: str) -> list[TokenEntry]:
+    """Return the entries of an echoed prompt. `text` shows which special tokens and spaces the tokenizer added."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    entries, position = [], 0
+    entries = []
+    position = 0
     for token, logprobs in scored:
         data = tokenizer.token_bytes(token)
-        entries.append(Entry(token, logprobs, data, min(position, len(text))))
+        entries.append(TokenEntry(token, logprobs, data, min(position, len(text))))
         part = decoder.decode(data)
         if token in tokenizer.special_ids and not text.startswith(part, position):
             continue
         has_added_space = part.startswith(" ") and not text.startswith(part, position)
-        position += len(part) - has_added_space
+        position += len(part) - 1 if has_added_space else len(part)
     return entries
 
 
-def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry], count: int) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[TokenEntry], count: int) -> dict[str, Any]:
+    """Return a chat choice's `logprobs`, with the `count` likeliest alternatives for each token."""
+
     def describe(data: bytes, value: float) -> dict[str, Any]:
         return {"token": data.decode(errors="backslashreplace"), "logprob": _finite(value), "bytes": list(data)}
 
@@ -89,12 +98,14 @@ def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry], count: int) ->
     return {"content": content, "refusal": None}
 
 
-def completion_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry]) -> dict[str, Any]:
-    def top(entry: Entry, logprobs: Logprobs) -> dict[str, float]:
+def completion_logprobs(tokenizer: Tokenizer, entries: Sequence[TokenEntry]) -> dict[str, Any]:
+    """Return a text completion's `logprobs`."""
+
+    def top(entry: TokenEntry, logprobs: Logprobs) -> dict[str, float]:
         names: dict[str, float] = {}
         for token, value in _ranked(logprobs):
             data = entry.data if token == entry.token else tokenizer.token_bytes(token)
-            names.setdefault(_name(data), _finite(value))  # Of two tokens with one text, the likelier.
+            names.setdefault(_name(data), _finite(value))  # If two tokens have one text, the likelier stays.
         return names
 
     return {

@@ -1,4 +1,7 @@
-"""Meets `reasoning_effort`, and finds where a prompt leaves the reasoning, both from what the template renders."""
+"""Applies `reasoning_effort`, and finds whether a prompt ends inside the reasoning.
+
+Both work from what the chat template renders, so they need to know nothing about the model.
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,6 +13,7 @@ from tokenplane_engine.text.prompts import Prompt
 Render = Callable[[list[Json], Json], Prompt]
 """Makes a prompt from messages and the template's variables."""
 Markers = tuple[str, str] | None
+"""The markers that open and close reasoning, if the model has any."""
 
 _SWITCHES = ("enable_thinking", "thinking")
 _OFF_COMMAND = "/no_think"
@@ -27,14 +31,15 @@ def reasoning_state(prompt: Prompt, markers: Markers, last: Json) -> Literal["op
     _, found, after = text.rpartition(opener)
     if not found or closer in after:
         return "undecided"
-    begun = [_text(last), last.get("reasoning_content", "")] if last["role"] == "assistant" else [""]
-    return "open" if any(text.strip().endswith(after.strip()) for text in begun) else "undecided"
+    # The opener may be part of a message. It counts only if nothing follows it but the start of the reply.
+    reply_starts = [_text(last), last.get("reasoning_content", "")] if last["role"] == "assistant" else [""]
+    return "open" if any(start.strip().endswith(after.strip()) for start in reply_starts) else "undecided"
 
 
 def prompt_for_effort(
     render: Render, messages: list[Json], variables: Json, *, effort: str, markers: Markers, source: str
 ) -> Prompt:
-    """Return a prompt that meets `effort`, or refuse it. `variables` are the request's own, and have the last word."""
+    """Return a prompt that meets `effort`, or refuse it. The request's own `variables` take precedence."""
     wants_reasoning = effort != "none"
     switched = _switches(effort)
     prompt = render(messages, switched | variables)

@@ -1,4 +1,4 @@
-"""The bodies of requests. A field that is not named here is refused, since it might have changed the output."""
+"""Defines and validates the bodies of requests. An unknown field is refused, since it might change the output."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
@@ -16,13 +16,13 @@ MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
 MAX_MESSAGES = 16384
 MAX_TOKEN_IDS = 1024
-"""In `logit_bias`, and in `stop_token_ids`."""
+"""The limit for `logit_bias`, and for `stop_token_ids`."""
 
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 # A long list stops at its first bad item: an error for each would take far more memory than the body.
 _FAIL_FAST = Field(fail_fast=True)
@@ -35,31 +35,39 @@ def _tag(value: Any) -> str:
 
 _Other = TypeVar("_Other")
 TextOr = Annotated[Annotated[str, Tag("<text>")] | Annotated[_Other, Tag("<other>")], Discriminator(_tag)]
-"""A union whose error speaks only of the side that was meant."""
+"""Either a string or the other type. Its validation error speaks only of the side that the client meant."""
 
 
 class _Part(BaseModel):
-    """Clients send back what they were given, with fields of their own, so a part ignores what it does not know."""
+    """Models a part of a body. It ignores unknown fields, since clients send replies back with fields of their own."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
 
 class JsonSchema(_Part):
+    """Holds the schema in a `response_format`."""
+
     name: str | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
 class ResponseFormat(_Part):
+    """Says whether the output is free text, any JSON object, or JSON of a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
 class StreamOptions(_Part):
+    """Holds the options of a streamed response."""
+
     include_usage: bool | None = None
 
 
 class Body(_Part):
+    """Holds the fields that both routes have."""
+
     model_config = ConfigDict(extra="forbid")
 
     model: str
@@ -67,7 +75,7 @@ class Body(_Part):
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Fraction | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: TextOr[Annotated[list[Stop], Field(max_length=MAX_STOPS)]] = Field(default=[])
     presence_penalty: Penalty = 0
@@ -78,9 +86,9 @@ class Body(_Part):
     ] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     user: str | None = None
-    # Beyond OpenAI's:
+    # These go beyond OpenAI's API:
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: Share | None = None
+    min_p: Fraction | None = None
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
@@ -88,9 +96,12 @@ class Body(_Part):
     cache_salt: str = ""
 
     def output_schema(self) -> dict[str, Any] | None:
+        """Return the JSON schema that the output must match, or None for free text."""
         wanted = self.response_format
-        if wanted.type != "json_schema":
-            return {"type": "object"} if wanted.type == "json_object" else None
+        if wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return {"type": "object"}
         if wanted.json_schema is None:
             raise ApiError(400, "response_format needs a json_schema", "response_format.json_schema")
         schema = wanted.json_schema.definition
@@ -100,12 +111,14 @@ class Body(_Part):
         return schema if wanted.json_schema.strict else best_effort(schema)
 
     def sampling(self, kind: Callable[..., SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
+        """Return the body's sampling settings as a `kind`, with the route's own in `more`."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return kind(
             n=self.n,
             temperature=self.temperature,
             top_p=None if self.top_p is None else max(self.top_p, 1e-9),  # 0 keeps the likeliest token.
             seed=self.seed,
-            stop=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop],
+            stop=[stop for stop in stops if stop],
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
@@ -120,6 +133,8 @@ class Body(_Part):
 
 
 class CompletionBody(Body):
+    """Holds a request to `/v1/completions`."""
+
     prompt: TextOr[Annotated[list[str], _FAIL_FAST] | Tokens | Annotated[list[Tokens], _FAIL_FAST]]
     max_tokens: Count = 16
     logprobs: TopLogprobs | None = None
@@ -129,28 +144,38 @@ class CompletionBody(Body):
 
 
 class TextPart(_Part):
+    """Holds one part of a message's content."""
+
     type: Literal["text", "refusal"]
     text: str | None = None
     refusal: str | None = None
 
 
 class CalledFunction(_Part):
+    """Holds the name and the arguments of an earlier function call."""
+
     name: str
     arguments: TextOr[dict[str, Any]] | None = None
 
 
 class CalledCustomTool(_Part):
+    """Holds the name and the input of an earlier call of a custom tool."""
+
     name: str
     input: str
 
 
 class PastCall(_Part):
+    """Holds a tool call that the assistant made earlier in the conversation."""
+
     id: str | None = None
     function: CalledFunction | None = None
     custom: CalledCustomTool | None = None
 
 
 class Message(_Part):
+    """Holds one message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: TextOr[Annotated[list[TextPart], _FAIL_FAST]] | None = None
     refusal: str | None = None
@@ -163,6 +188,8 @@ class Message(_Part):
 
 
 class Function(_Part):
+    """Defines a function that the model may call."""
+
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -170,32 +197,44 @@ class Function(_Part):
 
 
 class CustomGrammar(_Part):
+    """Holds the grammar of a custom tool's input."""
+
     syntax: Literal["lark", "regex"]
     definition: str
 
 
 class CustomFormat(_Part):
+    """Says whether a custom tool's input is free text, or has a grammar."""
+
     grammar: CustomGrammar | None = None
 
 
 class CustomTool(_Part):
+    """Defines a tool that takes text, and not JSON."""
+
     name: Name
     description: str | None = None
     format: CustomFormat | None = None
 
 
 class Tool(_Part):
+    """Holds one of a request's tools."""
+
     type: Literal["function", "custom"]
     function: Function | None = None
     custom: CustomTool | None = None
 
 
 class AllowedTools(_Part):
+    """Limits the model to some of the request's tools."""
+
     mode: Literal["auto", "required"]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)]
 
 
 class ToolChoice(_Part):
+    """Names the tool that must be called, or those that may be."""
+
     type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
     custom: CustomTool | None = None
@@ -203,6 +242,8 @@ class ToolChoice(_Part):
 
 
 class ChatBody(Body):
+    """Holds a request to `/v1/chat/completions`."""
+
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), _FAIL_FAST]
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
@@ -232,25 +273,29 @@ _Body = TypeVar("_Body", bound=Body)
 
 
 def parse_json(data: bytes | str) -> Any:
-    """Strict JSON: no NaN, no half of a surrogate pair, and no nesting that would exhaust the stack."""
+    """Parse strict JSON: no NaN, no half of a surrogate pair, and no nesting that would exhaust the stack."""
     try:
         raw = (data.encode() if isinstance(data, str) else data).removeprefix(b"\xef\xbb\xbf")
         value = pydantic_core.from_json(raw, allow_inf_nan=True)
     except ValueError as error:
         raise ApiError(400, f"the request is not valid JSON in UTF-8: {error}", code="invalid_json") from None
-    if (b"NaN" in raw or b"Infinity" in raw) and (fault := find_non_finite(value)):
-        raise ApiError(400, f"the request is not valid JSON: it {fault}", code="invalid_json")
+    if b"NaN" in raw or b"Infinity" in raw:
+        fault = find_non_finite(value)
+        if fault:
+            raise ApiError(400, f"the request is not valid JSON: it {fault}", code="invalid_json")
     return value
 
 
 def read_body(kind: type[_Body], body: Any) -> _Body:
-    """A null counts as a field left out."""
+    """Validate parsed JSON as a body of this `kind`, or raise `ApiError`. A null counts as a field left out."""
     if not isinstance(body, dict):
         raise ApiError(400, "the request's body must be a JSON object")
     given = {name: int(value) if _is_whole(value) else value for name, value in body.items() if value is not None}
-    if (unknown := next((name for name in given if name not in kind.model_fields), None)) is not None:
-        raise ApiError(400, f"{unknown!r:.80} is not a supported parameter", str(unknown), "unknown_parameter")
-    if isinstance(biases := given.get("logit_bias"), dict) and len(biases) > MAX_TOKEN_IDS:  # A dict cannot fail fast.
+    for name in given:
+        if name not in kind.model_fields:
+            raise ApiError(400, f"{name!r:.80} is not a supported parameter", str(name), "unknown_parameter")
+    biases = given.get("logit_bias")
+    if isinstance(biases, dict) and len(biases) > MAX_TOKEN_IDS:  # Pydantic cannot fail fast on a dict.
         raise ApiError(400, f"logit_bias has over {MAX_TOKEN_IDS:,} tokens", "logit_bias", "invalid_value")
     try:
         return kind.model_validate(given)
@@ -265,10 +310,11 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
 
 
 def _is_whole(value: Any) -> bool:
-    """JSON Schema counts 12.0 as an integer, and pandas writes a column with gaps so."""
+    """Return whether `value` is a float such as 12.0. JSON Schema counts that as an integer, and pandas writes it."""
     return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def check_schema(schemas: Any, param: str) -> None:
+    """Refuse JSON schemas that are too large or are not valid JSON. `param` is the field that holds them."""
     if fault := schema_fault(schemas):
         raise ApiError(400, f"{param} {fault}", param)

@@ -1,4 +1,4 @@
-"""The adapters that requests choose by name. Each is served from a snapshot of its folder's last whole save."""
+"""Serves the adapters that requests choose by name, each from a snapshot of its folder's last complete save."""
 
 import logging
 import math
@@ -15,19 +15,19 @@ from tokenplane_engine.llm import LLM, Internals
 from tokenplane_engine.params import SamplingParams
 
 QUIET_SECONDS = 0.2
-"""A save must stand this long unchanged. PEFT writes the configuration just after the weights."""
+"""How long a save must stay unchanged before it is served. PEFT writes the configuration just after the weights."""
 DOUBT_SECONDS = 60.0
-"""A save that is valid but looks unfinished must stand this long."""
+"""How long a save that is valid but looks unfinished must stay unchanged."""
 RETRY_SECONDS = 5.0
-"""A save that was not taken is tried again after this long, since the fault may have passed."""
+"""A save that was refused is tried again after this long, since the fault may have passed."""
 _ONE_SAVE_SECONDS = 5.0  # A configuration that is written longer after the weights may begin the next save.
-_PATIENCE_SECONDS = 1.0  # A request waits this long for another that is taking a save, and then uses the old one.
+_LOCK_WAIT_SECONDS = 1.0  # A request waits this long for another to load a save, and then uses the old one.
 
 log = logging.getLogger("tokenplane")
 
 
 class ServedAdapters:
-    """Any thread may use it."""
+    """Maps model names to adapters, and reloads an adapter when its folder changes. Any thread may use it."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
         """`sources` has folders or hub names, by what requests call them."""
@@ -37,10 +37,11 @@ class ServedAdapters:
         self._is_frozen = False
 
     def largest_rank(self) -> int:
+        """Return the largest rank of any of the adapters."""
         return max(map(largest_rank, self._folders.values()))
 
     def start(self, llm: LLM) -> None:
-        """Take and try each adapter, so that one that does not fit fails the start, and not its first user."""
+        """Load and try each adapter, so that one that does not fit fails the start, and not its first user."""
         if not self._folders:
             return
         file = SnapshotFile()  # One for all, since a process may open only so many.
@@ -55,7 +56,7 @@ class ServedAdapters:
         self._is_frozen = True
 
     def lora(self, name: str) -> Adapter | None:
-        """What the engine takes as `lora` for the model `name`. None if it is no adapter's name."""
+        """Return the `lora` argument for the model `name`, or None if no adapter has that name."""
         served = self._served.get(name)
         if served is None:
             return None
@@ -85,13 +86,13 @@ class _ServedAdapter:
 
     def refresh(self) -> None:
         """Serve the folder's newest save, if that is whole."""
-        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+        if not self._lock.acquire(timeout=_LOCK_WAIT_SECONDS):
             return
         try:
             save = Save.current(self._save.folder)
             was_just_refused = save == self._refused and time.monotonic() - self._refused_at < RETRY_SECONDS
             if save != self._save and not was_just_refused:
-                self._take(save)
+                self._load_save(save)
         except (TokenplaneError, MemoryError) as error:
             if str(error) != self._last_warning:
                 log.warning("the adapter %s keeps its old weights: %s", self._name, error)
@@ -99,17 +100,19 @@ class _ServedAdapter:
         finally:
             self._lock.release()
 
-    def _take(self, save: Save) -> None:
+    def _load_save(self, save: Save) -> None:
         try:
             adapter = self._snapshot(save, SnapshotFile())
             self._check_finished(save, adapter)
             time.sleep(QUIET_SECONDS)
             save.check_unchanged()
         except BaseException:
-            self._refused, self._refused_at = save, time.monotonic()
+            self._refused = save
+            self._refused_at = time.monotonic()
             raise
         self._config_may_follow = save.config == self._save.config
-        self._save, self.adapter = save, adapter
+        self._save = save
+        self.adapter = adapter
         self._last_warning = ""
         log.info("the adapter %s has new weights", self._name)
 

@@ -1,4 +1,4 @@
-"""The ways in which models write a call as JSON: the markers of each, and the grammar that forces it."""
+"""Describes the formats in which models write tool calls as JSON: the markers of each, and its grammar."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -6,8 +6,8 @@ from typing import Protocol
 import attrs
 
 from tokenplane_engine.decoding.grammar import json_rule
-from tokenplane_engine.frontends.openai.lark import Lark, quote
-from tokenplane_engine.frontends.openai.parameters import Parameters
+from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar, quote
+from tokenplane_engine.frontends.openai.tool_parameters import Parameters
 
 PYTHON_TAG = "<|python_tag|>"
 """Llama 3 may write it before a call."""
@@ -17,37 +17,44 @@ Functions = Mapping[str, Parameters]
 
 
 class ToolFormat(Protocol):
+    """Describes one way of writing tool calls."""
+
     @property
     def opener(self) -> str:
-        """What a call starts with, if the format has such a marker."""
+        """The marker that starts a call, or "" if the format has none."""
 
     @property
     def closer(self) -> str:
-        """What a call ends with, if the format has such a marker."""
+        """The marker that ends a call, or "" if the format has none."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """All that may be special tokens."""
+        """All the format's markers that may be special tokens."""
 
-    def grammar(self, lark: Lark, functions: Functions, *, several: bool) -> str:
-        """All that follows the first opener."""
+    def grammar(self, lark: LarkGrammar, functions: Functions, *, several: bool) -> str:
+        """Return the expression for all that follows the first opener. `several` allows more than one call."""
 
 
 @attrs.frozen(kw_only=True)
 class JsonCalls:
-    """Objects with a name and arguments: each between markers of its own, or all in one list."""
+    """Writes each call as an object with a name and arguments."""
 
     opener: str = ""
     closer: str = ""
     padding: str = ""
+    """The white space between the markers and the object."""
     listed: bool = False
+    """Whether all the calls are in one list. If not, each is between markers of its own."""
     key: str = "arguments"
+    """The object's key for the arguments."""
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """All the format's markers that may be special tokens."""
         return (self.opener, self.closer) if self.opener else (PYTHON_TAG,)
 
-    def grammar(self, lark: Lark, functions: Functions, *, several: bool) -> str:
+    def grammar(self, lark: LarkGrammar, functions: Functions, *, several: bool) -> str:
+        """Return the expression for all that follows the first opener."""
         call = lark.rule(" | ".join(self._call(name, parameters) for name, parameters in functions.items()))
         if not self.opener:
             return f"{lark.optional_token(PYTHON_TAG)} {call}"
@@ -65,13 +72,14 @@ class JsonCalls:
 
 
 class NamedCalls:
-    """Mistral's later format: the name as text, and then the arguments as JSON."""
+    """Writes each call as `[TOOL_CALLS]NAME[ARGS]{...}`, which is Mistral's later format."""
 
     opener = "[TOOL_CALLS]"
     closer = ""
     markers = (opener, "[CALL_ID]", "[ARGS]")
 
-    def grammar(self, lark: Lark, functions: Functions, *, several: bool) -> str:
+    def grammar(self, lark: LarkGrammar, functions: Functions, *, several: bool) -> str:
+        """Return the expression for all that follows the first opener."""
         middle = lark.marker("[ARGS]")
         calls = [f"{quote(name)} {middle} {json_rule(parameters.schema)}" for name, parameters in functions.items()]
         call = lark.rule(" | ".join(calls))

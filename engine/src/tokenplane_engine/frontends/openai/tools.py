@@ -1,16 +1,16 @@
-"""The tools of one request: which the model is shown, which it may call, and whether it must."""
+"""Reads the tools of one request: which the model is shown, which it may call, and whether it must."""
 
 from typing import Any
 
 import attrs
 
 from tokenplane_engine.decoding.schemas import best_effort
-from tokenplane_engine.frontends.openai.dialect import Dialect
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.lark import Lark
-from tokenplane_engine.frontends.openai.parameters import Parameters
+from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar
+from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
 from tokenplane_engine.frontends.openai.schema import ChatBody, CustomTool, Function, Tool, ToolChoice, check_schema
 from tokenplane_engine.frontends.openai.tool_formats import Functions, ToolFormat
+from tokenplane_engine.frontends.openai.tool_parameters import Parameters
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 CUSTOM_INPUT = "input"
@@ -19,24 +19,28 @@ CUSTOM_INPUT = "input"
 
 @attrs.frozen(kw_only=True)
 class Tools:
+    """Holds a request's tools, and the rules for calling them."""
+
     format: ToolFormat
     definitions: list[dict[str, Any]]
-    """For the template."""
+    """Every tool, as the chat template takes it."""
     functions: Functions
-    """Those that may be called."""
+    """The functions that may be called."""
     custom: frozenset[str]
-    """The names of those that take text, and not JSON."""
+    """The names of the tools that take text, and not JSON."""
     required: bool
+    """Whether the reply must be a call."""
     is_enforced: bool
     """Whether a grammar holds the calls to their schemas."""
     several: bool
+    """Whether one reply may make more than one call."""
 
-    def calls_grammar(self, lark: Lark) -> str:
-        """The rule for the calls, after their first opener."""
+    def calls_grammar(self, lark: LarkGrammar) -> str:
+        """Return the rule for the calls, after their first opener."""
         return lark.rule(self.format.grammar(lark, self.functions, several=self.several))
 
-    def reply_grammar(self, lark: Lark, calls: str, answer: str | None) -> str:
-        """The replies that are allowed. `answer` is the rule for one that makes no call, or None for any text."""
+    def reply_grammar(self, lark: LarkGrammar, calls: str, answer: str | None) -> str:
+        """Return the expression for a reply. `answer` matches a reply with no call, and None allows any text."""
         opener = self.format.opener
         if self.required:
             return f"{lark.marker(opener)} {calls}"
@@ -47,7 +51,8 @@ class Tools:
         return f"{lark.through(opener)} {calls} | {lark.before(opener)}"
 
 
-def offered_tools(body: ChatBody, dialect: Dialect) -> Tools | None:
+def offered_tools(body: ChatBody, reply_format: ReplyFormat) -> Tools | None:
+    """Return the request's tools, or None if the model may call none."""
     if body.tools and body.functions:
         raise ApiError(400, "tools and functions cannot both be set: use tools", "functions")
     param = "functions" if body.functions else "tools"
@@ -58,12 +63,12 @@ def offered_tools(body: ChatBody, dialect: Dialect) -> Tools | None:
     mode, names = _read_choice(body, list(functions))
     if mode == "none" or not names:
         return None
-    if dialect.calls is None:
+    if reply_format.calls is None:
         raise ApiError(400, "this model's chat template has no tool calls in a known format", param)
     check_schema([function.parameters for function in given], param)
     is_limited = len(set(names)) < len(functions) or any(function.strict for function in given)
     return Tools(
-        format=dialect.calls,
+        format=reply_format.calls,
         definitions=[_definition(function) for function in given],
         functions={name: Parameters(_schema(functions[name])) for name in names},
         custom=frozenset(tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom),
@@ -79,22 +84,25 @@ def _read_choice(body: ChatBody, offered: list[str]) -> tuple[str, list[str]]:
     choice = body.tool_choice
     if body.function_call is not None:
         param = "function_call"
-        older = body.function_call
-        choice = older if isinstance(older, str) else ToolChoice(type="function", function=older)
+        legacy = body.function_call
+        choice = legacy if isinstance(legacy, str) else ToolChoice(type="function", function=legacy)
 
     if isinstance(choice, str):
         if choice not in ("none", "auto", "required"):
             raise ApiError(400, f"{param} must be none, auto, required or an object, not {choice!r:.40}", param)
-        mode, names = choice, offered
+        mode = choice
+        names = offered
     elif choice.type != "allowed_tools":
-        mode, names = "named", [_function(choice, param).name]
+        mode = "named"
+        names = [_function(choice, param).name]
     elif choice.allowed_tools:
         mode = choice.allowed_tools.mode
         names = [_function(tool, "tool_choice.allowed_tools.tools").name for tool in choice.allowed_tools.tools]
     else:
         raise ApiError(400, "tool_choice.allowed_tools is required", param, "missing_required_parameter")
 
-    if missing := [name for name in names if name not in offered]:
+    missing = [name for name in names if name not in offered]
+    if missing:
         raise ApiError(400, f"{param} names {missing[0]}, which is not in tools", param)
     if mode == "required" and not names:
         raise ApiError(400, f"{param} requires a call, but there is no tool to call", param)

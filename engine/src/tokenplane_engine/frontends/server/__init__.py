@@ -1,4 +1,4 @@
-"""The API over HTTP. It needs the extra `serve`."""
+"""Serves the API over HTTP. It needs the extra `serve`."""
 
 import importlib.util
 

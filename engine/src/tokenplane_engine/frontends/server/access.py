@@ -1,4 +1,4 @@
-"""Who may use the server: API keys, and the origins and hosts that keep web pages out."""
+"""Decides who may use the server: it checks API keys, and the origins and hosts that keep web pages out."""
 
 import hashlib
 import hmac
@@ -17,7 +17,7 @@ _CALLER = "tokenplane.caller"
 _PORT = re.compile(r":[0-9]*$")
 
 
-class Access:
+class AccessMiddleware:
     """Guards every path, known or not, before any body is read. Only `/health` needs no key."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig, metrics: Metrics, is_private: bool) -> None:
@@ -40,11 +40,13 @@ class Access:
             await self._app(scope, receive, send)
 
     def _check(self, scope: Scope) -> None:
-        config, headers = self._config, Headers(scope=scope)
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        config = self._config
+        headers = Headers(scope=scope)
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
         # A page can point a name of its own at this address, and its requests then count as same-origin.
         checks_host = config.allowed_hosts or (self._is_private and not config.api_keys)
-        if host and checks_host and not ("*" in config.allowed_hosts or self._is_own(host)):
+        if host and checks_host and not ("*" in config.allowed_hosts or self._is_own_host(host)):
             message = f"the host {host!r:.80} is not this server's: start the server with --allowed-hosts"
             raise ApiError(403, message, code="host_not_allowed")
         if not config.api_keys:
@@ -54,7 +56,7 @@ class Access:
         elif scope["path"] != "/health":
             scope[_CALLER] = self._identify(headers.get("authorization", ""))
 
-    def _is_own(self, host: str) -> bool:
+    def _is_own_host(self, host: str) -> bool:
         name = _PORT.sub("", host).strip("[]").removesuffix(".")
         try:
             return name in self._own_names or ipaddress.ip_address(name).is_loopback or not self._is_private
@@ -62,12 +64,12 @@ class Access:
             return False
 
     def _allows_origin(self, origin: str, host: str) -> bool:
-        is_same = origin in (f"http://{host}", f"https://{host}") and self._is_own(host)
+        is_same = origin in (f"http://{host}", f"https://{host}") and self._is_own_host(host)
         return is_same or origin in self._config.allowed_origins or "*" in self._config.allowed_origins
 
     def _identify(self, authorization: str) -> str:
         scheme, _, key = authorization.partition(" ")
-        # Digests have one length, so the time taken tells nothing of the key's either.
+        # Digests all have one length, so the time taken does not reveal the key's length either.
         digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
         if not (any(matches) and scheme.lower() == "bearer"):
@@ -77,5 +79,5 @@ class Access:
 
 
 def caller_of(scope: Scope) -> str:
-    """Return what names the request's key, or an empty string if the server has none."""
+    """Return the digest of the request's API key, or an empty string if the server has no keys."""
     return str(scope.get(_CALLER, ""))

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the FastAPI application, with its routes, middleware and error handlers."""
 
 import importlib.metadata
 from collections.abc import Callable
@@ -12,14 +12,14 @@ from starlette.middleware.cors import CORSMiddleware
 from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.service import BODIES, Service
-from tokenplane_engine.frontends.server.access import Access
+from tokenplane_engine.frontends.server.access import AccessMiddleware
+from tokenplane_engine.frontends.server.body_reader import BodyReader
+from tokenplane_engine.frontends.server.completion_handler import CompletionHandler, HandlerContext
 from tokenplane_engine.frontends.server.config import ServerConfig
-from tokenplane_engine.frontends.server.exchange import Exchange, Shared
-from tokenplane_engine.frontends.server.flights import Flights
+from tokenplane_engine.frontends.server.in_flight import InFlightRequests
 from tokenplane_engine.frontends.server.metrics import Metrics
 from tokenplane_engine.frontends.server.responses import error_response, json_response
-from tokenplane_engine.frontends.server.threads import Threads
-from tokenplane_engine.frontends.server.uploads import Uploads
+from tokenplane_engine.frontends.server.thread_pools import ThreadPools
 
 _SCHEMAS = "#/components/schemas/"
 
@@ -27,18 +27,24 @@ _SCHEMAS = "#/components/schemas/"
 def create_app(
     service: Service, config: ServerConfig, on_failure: Callable[[TokenplaneError], object] | None = None
 ) -> FastAPI:
-    """`on_failure` is as in `LLM.supervise`. The app needs no lifespan events."""
+    """Return the application that serves `service`. It needs no lifespan events.
+
+    `on_failure` is called if the engine stops, as in `LLM.supervise`.
+    """
     app = _App(
         title="Tokenplane", version=importlib.metadata.version("tokenplane-engine"), docs_url=None, redoc_url=None
     )
     app.router.redirect_slashes = False
     metrics = Metrics(service.llm.stats)
-    app.state.flights = flights = Flights(service.llm.max_num_seqs + config.max_queue)
+    in_flight = InFlightRequests(service.llm.max_num_seqs + config.max_queue)
+    app.state.in_flight = in_flight
     app.state.health = service
-    metrics.in_flight.set_function(flights.__len__)
+    metrics.in_flight.set_function(in_flight.__len__)
     service.llm.supervise(on_failure or (lambda _: None), step_timeout=config.step_timeout)
-    shared = Shared(service=service, flights=flights, metrics=metrics, uploads=Uploads(config), threads=Threads())
-    app.add_middleware(Access, config=config, metrics=metrics, is_private=config.is_private())
+    context = HandlerContext(
+        service=service, in_flight=in_flight, metrics=metrics, body_reader=BodyReader(config), threads=ThreadPools()
+    )
+    app.add_middleware(AccessMiddleware, config=config, metrics=metrics, is_private=config.is_private())
     if config.allowed_origins:  # It is added last, so it runs first: a browser sends no key with its preflight.
         app.add_middleware(
             CORSMiddleware,
@@ -54,7 +60,7 @@ def create_app(
 
         @app.post(route, openapi_extra={"requestBody": {"required": True, "content": content}})
         async def complete() -> Response:
-            return Exchange(route, shared)
+            return CompletionHandler(route, context)
 
     for route, body in BODIES.items():
         add_completions(route, body)
@@ -89,7 +95,7 @@ def create_app(
         return response
 
     @app.exception_handler(Exception)
-    async def apologise(_: Request, error: Exception) -> Response:
+    async def report_crash(_: Request, error: Exception) -> Response:
         return error_response(ApiError(500, f"the server failed with {type(error).__name__}: its log has the details"))
 
     return app
@@ -97,7 +103,7 @@ def create_app(
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """The bodies are checked by the API layer, so FastAPI does not know their schemas."""
+        """Add the bodies' schemas to the document. The API layer validates them, so FastAPI does not know them."""
         document = super().openapi()
         bodies = [(body, "validation") for body in BODIES.values()]
         schemas = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")[1]["$defs"]  # type: ignore[arg-type]

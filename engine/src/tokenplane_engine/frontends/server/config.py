@@ -1,4 +1,4 @@
-"""Where a server listens, whom it lets in, and its limits."""
+"""Defines the server's settings: where it listens, whom it lets in, and its limits."""
 
 import ipaddress
 import re
@@ -15,13 +15,13 @@ _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _HOST = re.compile(r"(?P<name>\*|[a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 
 
-def _each(given: Iterable[str]) -> list[str]:
+def _split_commas(given: Iterable[str]) -> list[str]:
     return [item.strip().lower() for items in given for item in items.split(",")]
 
 
 def _as_origins(given: Iterable[str]) -> tuple[str, ...]:
     """Spell origins as browsers send them."""
-    origins = [origin.removesuffix("/") for origin in _each(given)]
+    origins = [origin.removesuffix("/") for origin in _split_commas(given)]
     for origin in origins:
         checks.require(_ORIGIN.fullmatch(origin), f"an allowed origin is * or like https://example.com, not {origin!r}")
     return tuple(_DEFAULT_PORT.sub(r"\1\2", origin) for origin in origins)
@@ -30,8 +30,9 @@ def _as_origins(given: Iterable[str]) -> tuple[str, ...]:
 def _as_hosts(given: Iterable[str]) -> tuple[str, ...]:
     """Keep only the names, since a proxy or a tunnel may change the port."""
     names = []
-    for host in _each(given):
-        if not (match := _HOST.fullmatch(host)):
+    for host in _split_commas(given):
+        match = _HOST.fullmatch(host)
+        if not match:
             raise InvalidInputError(f"an allowed host is * or like example.com, not {host!r}")
         names.append(match["name"].strip("[]").removesuffix("."))
     return tuple(names)
@@ -39,15 +40,17 @@ def _as_hosts(given: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class ServerConfig:
+    """Holds the settings of the HTTP server, apart from those of the model that it serves."""
+
     host: str = "127.0.0.1"
     port: int = attrs.field(default=8000, validator=checks.integer(0, 65535))
-    """0 takes a free one."""
+    """0 picks a free port."""
     api_keys: tuple[str, ...] = attrs.field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = attrs.field(default=(), converter=_as_origins)
     allowed_hosts: tuple[str, ...] = attrs.field(default=(), converter=_as_hosts)
     max_body_bytes: int = attrs.field(default=4 << 20, validator=checks.integer())
     max_queue: int = attrs.field(default=256, validator=checks.integer(0))
-    """The requests that are taken on beyond the engine's `max_num_seqs`."""
+    """How many requests are accepted beyond the engine's `max_num_seqs`."""
     client_timeout: float = attrs.field(default=60.0, validator=checks.number(0, 1e6, above=True))
     """How long a client may take over a request's headers, over its body, or to read more of a response."""
     step_timeout: float = attrs.field(default=300.0, validator=checks.number(0, 1e6, above=True))
@@ -66,5 +69,5 @@ class ServerConfig:
         return family, address
 
     def is_private(self) -> bool:
-        """Whether only this machine can reach the server."""
+        """Return whether only this machine can reach the server."""
         return ipaddress.ip_address(self.address()[1][0]).is_loopback

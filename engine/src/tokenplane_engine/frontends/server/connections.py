@@ -6,7 +6,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tokenplane_engine.frontends.server.exchange import HELD_BYTES
+from tokenplane_engine.frontends.server.completion_handler import HELD_BYTES
 
 SWEEP_SECONDS = 0.5
 MAX_BACKLOG_BYTES = 256 << 20
@@ -17,13 +17,17 @@ log = logging.getLogger("tokenplane.server")
 
 
 class Connection(H11Protocol):
-    """HTTP by h11. uvicorn's other parser, httptools, drops the body of a request that offers an upgrade."""
+    """Speaks HTTP through h11, and measures how long its client has stalled.
+
+    uvicorn's other parser, httptools, drops the body of a request that offers an upgrade.
+    """
 
     stalled_seconds = 0.0
     _resumes = 0
     _last_seen: Any = None
 
     def resume_writing(self) -> None:
+        """Count a sign that the client is reading. asyncio calls it when the write buffer has drained."""
         self._resumes += 1
         super().resume_writing()
 
@@ -41,6 +45,7 @@ class Connection(H11Protocol):
         self._last_seen = seen
 
     def held_bytes(self) -> int:
+        """Estimate the memory that the unsent response holds."""
         estimate = self.scope["state"].get(HELD_BYTES) if self.scope else None
         return self.transport.get_write_buffer_size() + (estimate() if estimate else 0)
 
@@ -50,7 +55,10 @@ class Connection(H11Protocol):
 
 
 def sweep(connections: Iterable[Connection], timeout: float) -> None:
-    """Drop those that have stalled for `timeout` seconds, and the largest of the stalled while they hold too much."""
+    """Drop the connections that have stalled for `timeout` seconds.
+
+    If the other stalled ones hold too much memory between them, drop the largest of those too.
+    """
     stalled: dict[Connection, int] = {}
     for connection in list(connections):
         connection.note_progress()

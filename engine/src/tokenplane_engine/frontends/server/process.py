@@ -1,4 +1,4 @@
-"""A server's life: it listens, drains on a signal, and ends with its engine."""
+"""Runs the server's process: it listens, drains on a signal, and exits if its engine fails."""
 
 import asyncio
 import faulthandler
@@ -19,15 +19,18 @@ from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.connections import SWEEP_SECONDS, Connection, sweep
 
-_RED_SECONDS = 2
+_UNHEALTHY_SECONDS = 2
 """How long `/health` reports a failure before the server stops listening."""
-_LAST_WORDS_SECONDS = 10
+_GRACE_SECONDS = 10
 """How long the step under way has to end, and clients to read that their requests were cancelled."""
 _FROZEN_SECONDS = 10
+"""How long past its deadline a frozen process lives before it is ended."""
+_TICKS_PER_SECOND = 10
+"""How often uvicorn calls `on_tick`."""
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep a connection, so that it never closes just as they send on it."""
 _SWITCH_SECONDS = 0.0005
-"""How long a busy thread keeps Python's lock from one that wants it. The engine takes it back several times a step."""
+"""How long a busy thread keeps the GIL from one that wants it. The engine takes it back several times a step."""
 
 log = logging.getLogger("tokenplane.server")
 
@@ -67,9 +70,9 @@ class _Server(uvicorn.Server):
             )
         )
         self._service = service
-        self._own = config
-        self._flights = app.state.flights
-        self._red_ticks = 0
+        self._server_config = config
+        self._in_flight = app.state.in_flight
+        self._unhealthy_ticks = 0
         self._connections = cast(set[Connection], self.server_state.connections)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -77,46 +80,52 @@ class _Server(uvicorn.Server):
         self._sweep()
         assert sockets
         host, port = sockets[0].getsockname()[:2]
-        if not (self._own.api_keys or self._own.is_private()):
+        if not (self._server_config.api_keys or self._server_config.is_private()):
             log.warning("anyone who can reach this address can use the model: set --api-key")
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        if ":" in host:
+            host = f"[{host}]"
+        url = f"http://{host}:{port}/v1"
         print(f"Serving {self._service.name} on {self._service.llm.backend} at {url}", file=sys.stderr, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
-        """uvicorn calls it ten times a second, and stops if it is true."""
-        if counter % 10 == 0:
-            self._end_if_frozen(self._own.step_timeout)
-        self._red_ticks += self._service.failure is not None
-        return await super().on_tick(counter) or self._red_ticks > 10 * _RED_SECONDS
+        """Return whether the server should stop, and renew the timer that ends a frozen process."""
+        if counter % _TICKS_PER_SECOND == 0:
+            self._exit_if_frozen(self._server_config.step_timeout)
+        if self._service.failure is not None:
+            self._unhealthy_ticks += 1
+        return await super().on_tick(counter) or self._unhealthy_ticks > _TICKS_PER_SECOND * _UNHEALTHY_SECONDS
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = 0 if self._service.failure else self._own.drain_timeout
-        self._end_if_frozen(seconds + self._own.step_timeout + _LAST_WORDS_SECONDS)
-        log.info("draining: %d requests in flight have %g seconds", len(self._flights), seconds)
+        seconds = 0 if self._service.failure else self._server_config.drain_timeout
+        self._exit_if_frozen(seconds + self._server_config.step_timeout + _GRACE_SECONDS)
+        log.info("draining: %d requests in flight have %g seconds", len(self._in_flight), seconds)
         loop = asyncio.get_running_loop()
         loop.call_later(seconds, self._end_drain)
-        loop.call_later(seconds + _LAST_WORDS_SECONDS, self._drop_all)
+        loop.call_later(seconds + _GRACE_SECONDS, self._drop_all)
         await super().shutdown(sockets)
         # A second Ctrl-C leaves requests behind. Each ends quietly once its connection is gone.
         self._drop_all()
         if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait(self.server_state.tasks, timeout=_GRACE_SECONDS)
 
     def _sweep(self) -> None:
         asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
-        sweep(self._connections, self._own.client_timeout)
+        sweep(self._connections, self._server_config.client_timeout)
 
     def _end_drain(self) -> None:
-        count = len(self._flights)
-        self._flights.close()
+        count = len(self._in_flight)
+        self._in_flight.close()
         log.info("cancelling %d requests", count)
 
     def _drop_all(self) -> None:
         for connection in list(self._connections):
             connection.drop()
 
-    def _end_if_frozen(self, seconds: float) -> None:
-        """A native call that hangs while it holds the GIL stops the watchdog too. This timer needs no GIL."""
+    def _exit_if_frozen(self, seconds: float) -> None:
+        """End the process unless this is called again within `seconds`, and a margin.
+
+        A native call that hangs while it holds the GIL stops the watchdog too. This timer needs no GIL.
+        """
         faulthandler.dump_traceback_later(seconds + _FROZEN_SECONDS, exit=True)
 
 
@@ -124,7 +133,8 @@ def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     for logger, level in ((log, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(level)
     # A client's offer of another protocol is simply not taken up, and uvicorn's advice on it does not apply.
     advice = ("Unsupported upgrade request", "No supported WebSocket library")

@@ -1,4 +1,4 @@
-"""JSON on the wire. It is all ASCII, so no character of a user's can end a line or an event."""
+"""Encodes responses as JSON. It is all ASCII, so no character of a user's can end a line or an event."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from fastapi import Response
 
 from tokenplane_engine.frontends.openai.errors import ApiError
 
-GONE = 499
+CLIENT_GONE = 499
 """The status that stands for a client that left, as in nginx's logs."""
 LAST_EVENT = b"data: [DONE]\n\n"
 
@@ -16,31 +16,37 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _SLICE_BYTES = 128 << 10
 _ITEMS_AT_ONCE = 64
-"""The encoder holds Python's lock until it returns, so it gets a long list a few items at a time."""
+"""The encoder holds the GIL until it returns, so it gets a long list a few items at a time."""
 
 
 class Slice(NamedTuple):
+    """Holds as much of a response as one write sends."""
+
     data: bytes
     is_last: bool
 
 
 def json_response(body: Any, status: int = 200) -> Response:
+    """Return a whole response, with the headers that its status calls for."""
     return Response(_encode(body), status, _HEADERS.get(status), "application/json")
 
 
 def error_response(error: ApiError) -> Response:
+    """Return the response that reports `error`."""
     return json_response(error.body, error.status)
 
 
 def client_gone() -> ApiError:
-    return ApiError(GONE, "the client has gone")
+    """Return the error that ends a request whose client has disconnected."""
+    return ApiError(CLIENT_GONE, "the client has gone")
 
 
 def json_text(value: Any) -> Iterator[str]:
     """Yield a value as JSON, in short parts. An iterator is written as a list, as its items come."""
     if isinstance(value, dict) and value:
         for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{_encode(key)}:"
+            separator = "," if index else "{"
+            yield f"{separator}{_encode(key)}:"
             yield from json_text(item)
         yield "}"
     elif isinstance(value, Iterator) or (isinstance(value, list) and len(value) == 1):  # A chunk has one choice.
@@ -68,7 +74,8 @@ def events(chunks: Iterable[Any]) -> Iterator[str]:
 
 def next_slice(text: Iterator[str]) -> Slice:
     """Take as much of a text as one write should send."""
-    parts, size = [], 0
+    parts = []
+    size = 0
     for part in text:
         parts.append(part)
         size += len(part)

@@ -1,4 +1,4 @@
-"""The lines of an input file as people save it: any Unicode encoding, a BOM, any line ends, blank lines."""
+"""Reads the lines of an input file as people save it: in any Unicode encoding, with a BOM, with any line ends."""
 
 import hashlib
 import io
@@ -17,13 +17,14 @@ MAX_LINE_BYTES = 16 << 20
 
 @attrs.frozen(kw_only=True)
 class InputFile:
-    """A file as it was when it was found. Reading it fails once it has changed."""
+    """Identifies a file as it was when it was found. Reading it fails once it has changed."""
 
     path: Path
     stamp: tuple[int, ...]
 
     @classmethod
     def find(cls, path: Path) -> "InputFile":
+        """Return the file at `path`, which must be a regular file."""
         try:
             status = path.stat()
         except OSError as error:
@@ -33,7 +34,7 @@ class InputFile:
         return cls(path=path.absolute(), stamp=_stamp(status))
 
     def lines(self) -> Generator[tuple[int, bytes | None], None, None]:
-        """The number of each line that is not blank, and its text in UTF-8; None for one past the limit."""
+        """Yield the number of each line that is not blank, and its text in UTF-8, or None if it is too long."""
         try:
             with self.path.open("rb") as file:
                 encoding = json.detect_encoding(file.read(4))
@@ -51,7 +52,9 @@ class InputFile:
                         number += 1
                         if line is None:
                             yield number, None
-                        elif data := line.lstrip("\ufeff").strip().encode("utf-8", errors):  # `cat` keeps BOMs.
+                            continue
+                        data = line.lstrip("\ufeff").strip().encode("utf-8", errors)  # `cat` keeps BOMs.
+                        if data:
                             yield number, data if len(data) <= MAX_LINE_BYTES else None
         except OSError as error:
             raise InvalidInputError(f"cannot read {self.path}: {error.strerror}") from error
@@ -59,8 +62,9 @@ class InputFile:
             raise InvalidInputError(f"{self.path} is not Unicode text ({error}): save it as UTF-8") from error
 
     def survey(self) -> tuple[int, str]:
-        """How many lines there are, and a digest of them that the encoding and the line ends do not affect."""
-        count, digest = 0, hashlib.sha256()
+        """Return the number of lines, and a digest of them that the encoding and the line ends do not affect."""
+        count = 0
+        digest = hashlib.sha256()
         for number, data in self.lines():
             count += 1
             digest.update(b"%d %b\n" % (number, data or b""))
@@ -68,7 +72,7 @@ class InputFile:
 
 
 def _read_line(text: io.TextIOBase) -> str | None:
-    """A line that is too long is passed over in pieces."""
+    """Return the next line, or "" at the end. Skip a line that is too long, piece by piece, and return None."""
     line = text.readline(MAX_LINE_BYTES + 1)
     if len(line) <= MAX_LINE_BYTES or line.endswith("\n"):
         return line

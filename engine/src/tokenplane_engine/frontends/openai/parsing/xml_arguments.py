@@ -3,10 +3,9 @@
 Nothing is escaped in a value, so it may hold these same tags. A tag ends the value only if what follows fits.
 """
 
-from tokenplane_engine.frontends.openai.parameters import Parameters
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor, Reading, Unreadable, Write
-from tokenplane_engine.frontends.openai.reading.literals import escape
-from tokenplane_engine.frontends.openai.reading.xml_tags import (
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, Write
+from tokenplane_engine.frontends.openai.parsing.literals import escape
+from tokenplane_engine.frontends.openai.parsing.xml_tags import (
     FUNCTION_CLOSER,
     FUNCTION_TAGS,
     PARAMETER_CLOSER,
@@ -17,23 +16,25 @@ from tokenplane_engine.frontends.openai.reading.xml_tags import (
     read_tag_name,
     skip_remark,
 )
-from tokenplane_engine.frontends.openai.reading.xml_values import ValueWriter
+from tokenplane_engine.frontends.openai.parsing.xml_values import ValueWriter
 from tokenplane_engine.frontends.openai.tool_formats import ToolFormat
+from tokenplane_engine.frontends.openai.tool_parameters import Parameters
 from tokenplane_engine.frontends.openai.xml_calls import VALUE_END
 
 
-class XmlArguments:
+class XmlArgumentReader:
     """Reads the arguments of one call, and writes them as a JSON object."""
 
-    def __init__(self, cursor: Cursor, form: ToolFormat, parameters: Parameters, *, is_enforced: bool) -> None:
+    def __init__(self, cursor: Cursor, tool_format: ToolFormat, parameters: Parameters, *, is_enforced: bool) -> None:
         self._cursor = cursor
-        self._format = form
+        self._format = tool_format
         self._parameters = parameters
         self._is_enforced = is_enforced
         self._keys: set[str] = set()
-        self._start_value("", is_block=False)
+        self._start_value("", starts_on_new_line=False)
 
-    def copy(self, write: Write) -> Reading[None]:
+    def copy(self, write: Write) -> Parsing[None]:
+        """Read the arguments to the end of the call, and pass their JSON to `write` as they are read."""
         cursor = self._cursor
         write("{")
         while True:
@@ -42,33 +43,33 @@ class XmlArguments:
             if key is None:
                 break
             if not key:
-                raise Unreadable
-            lead = ", " if self._keys else ""
+                raise ParseError
+            separator = ", " if self._keys else ""
             self._keys.add(key)
-            write(f'{lead}"{escape(key)}": ')
+            write(f'{separator}"{escape(key)}": ')
             value = ValueWriter(self._parameters.describe(key), write, is_enforced=self._is_enforced)
             yield from self._read_value(key, value.add)
             value.close()
         if not ((yield from cursor.skip(FUNCTION_CLOSER)) or (yield from self._at_end_of_call(may_have_text=True))):
-            raise Unreadable
+            raise ParseError
         write("}")
 
-    def _read_key(self) -> Reading[str | None]:
+    def _read_key(self) -> Parsing[str | None]:
         return (yield from read_parameter_tag(self._cursor, self._parameters.properties))
 
-    def _start_value(self, key: str, *, is_block: bool) -> None:
+    def _start_value(self, key: str, *, starts_on_new_line: bool) -> None:
         self._key = key
-        self._is_block = is_block  # Whether the value starts on a line of its own.
+        self._starts_on_new_line = starts_on_new_line
         self._quoted_calls = 0  # How many calls that the value quotes are open.
-        self._has_tag = False
-        self._has_closer = False
+        self._has_tag = False  # Whether the value contains a parameter's opening tag.
+        self._has_closer = False  # Whether it contains a parameter's or a call's closing tag.
         self._may_have_ended = False  # Whether the value has a closer of its own in just the place of the format's.
         self._open_elements: set[str] = set()  # The names of the value's own tags, such as those of HTML.
 
-    def _read_value(self, key: str, add: Write) -> Reading[None]:
+    def _read_value(self, key: str, add: Write) -> Parsing[None]:
         cursor = self._cursor
         line_break = yield from cursor.skip("\n", "\r\n")
-        self._start_value(key, is_block=bool(line_break))
+        self._start_value(key, starts_on_new_line=bool(line_break))
         first = cursor.position
         while True:
             start = cursor.position
@@ -76,26 +77,26 @@ class XmlArguments:
                 if (yield from self._skip_end_of_value(line_break or "\n", is_empty=start == first)):
                     return
                 if cursor.ran_out and cursor.is_cut:
-                    raise Unreadable
+                    raise ParseError
                 cursor.position = start
                 yield from self._note_markup()
                 cursor.position = start
             add((yield from cursor.take()))
 
-    def _skip_end_of_value(self, line_break: str, *, is_empty: bool) -> Reading[bool]:
-        """Whether the value ends here. If so, move past its closer. If not, the cursor may be anywhere."""
+    def _skip_end_of_value(self, line_break: str, *, is_empty: bool) -> Parsing[bool]:
+        """Return whether the value ends here. If so, move past its closer. If not, the cursor may be anywhere."""
         cursor = self._cursor
         if self._is_enforced:
             return bool((yield from cursor.skip(VALUE_END)))
         if self._quoted_calls:
             return False
-        starts_line = bool((yield from cursor.skip(line_break, "\n"))) or (is_empty and self._is_block)
+        starts_line = bool((yield from cursor.skip(line_break, "\n"))) or (is_empty and self._starts_on_new_line)
         start = cursor.position
         if (yield from self._skip_closer()):
             is_exact = cursor.since(start) == PARAMETER_CLOSER
             if is_exact and starts_line:
                 yield from cursor.skip("\n" + PARAMETER_CLOSER)  # It was written twice.
-            is_expected = starts_line or not self._is_block
+            is_expected = starts_line or not self._starts_on_new_line
             if is_exact and is_expected and not self._has_tag:
                 return (yield from self._follows_exact_closer())
             start = cursor.position
@@ -106,16 +107,17 @@ class XmlArguments:
         cursor.position = start
         return has_ended
 
-    def _skip_closer(self) -> Reading[bool]:
+    def _skip_closer(self) -> Parsing[bool]:
         """Skip `</parameter>`, a slip of it such as `</parameter1>`, or a closing tag that is named for the key."""
         name = yield from read_closing_tag(self._cursor)
         if name == "parameter":
             return True
         return (name == self._key or name.startswith("parameter")) and name not in self._open_elements
 
-    def _follows_exact_closer(self) -> Reading[bool]:
-        """The closer is where the format puts it, so the value ends here even if a remark comes before the next."""
-        cursor, start = self._cursor, self._cursor.position
+    def _follows_exact_closer(self) -> Parsing[bool]:
+        """Return whether the value ends at a closer in just the right place. A remark may precede the next tag."""
+        cursor = self._cursor
+        start = cursor.position
         has_ended = yield from self._follows_closer(is_expected=True)
         cursor.position = start
         if not has_ended and (yield from skip_remark(cursor)):
@@ -125,8 +127,11 @@ class XmlArguments:
         self._may_have_ended |= not has_ended
         return has_ended
 
-    def _follows_closer(self, *, is_expected: bool) -> Reading[bool]:
-        """`is_expected` says that the closer is spelt rightly, and stands where the format puts it."""
+    def _follows_closer(self, *, is_expected: bool) -> Parsing[bool]:
+        """Return whether what follows a closer shows that the value has ended.
+
+        `is_expected` says that the closer is spelt rightly, and stands where the format puts it.
+        """
         gap = yield from self._cursor.skip_gap()
         key = yield from self._read_key()
         if key is None:
@@ -135,8 +140,9 @@ class XmlArguments:
             return True
         return not self._has_tag and (is_expected or "\n" in gap)
 
-    def _follows_missing_closer(self, *, starts_line: bool) -> Reading[bool]:
-        if self._is_block and not starts_line:
+    def _follows_missing_closer(self, *, starts_line: bool) -> Parsing[bool]:
+        """Return whether what follows shows that the value has ended, although it has no closer."""
+        if self._starts_on_new_line and not starts_line:
             return False
         if self._has_closer and not self._may_have_ended:
             return False
@@ -148,12 +154,13 @@ class XmlArguments:
         else:
             has_ended = starts_line and (yield from self._cursor.at_end())
         if has_ended and self._may_have_ended:
-            raise Unreadable  # The value may have taken in text that follows its end, and that has been sent.
+            raise ParseError  # The value may have taken in text that follows its end, and that has been sent.
         return has_ended
 
-    def _at_end_of_call(self, *, may_have_text: bool) -> Reading[bool]:
-        """Whether closers come next, and then the end or another call. With `may_have_text`, anything may follow."""
-        cursor, start = self._cursor, self._cursor.position
+    def _at_end_of_call(self, *, may_have_text: bool) -> Parsing[bool]:
+        """Return whether closers come next, and then the end or another call, or any text if `may_have_text`."""
+        cursor = self._cursor
+        start = cursor.position
         has_function_closer = yield from cursor.skip(FUNCTION_CLOSER)
         yield from cursor.skip_gap()
         has_call_closer = yield from cursor.skip(self._format.closer)
@@ -167,7 +174,7 @@ class XmlArguments:
         cursor.position = start
         return is_end
 
-    def _note_markup(self) -> Reading[None]:
+    def _note_markup(self) -> Parsing[None]:
         """Keep track of the tags that are part of the value."""
         cursor = self._cursor
         if (yield from cursor.at(*PARAMETER_TAGS)):
@@ -184,4 +191,5 @@ class XmlArguments:
             self._open_elements.add((yield from read_tag_name(cursor)))
 
     def _is_awaited(self, key: str | None) -> bool:
+        """Return whether `key` is a declared parameter that the call has not given yet."""
         return key in self._parameters.properties and key not in self._keys

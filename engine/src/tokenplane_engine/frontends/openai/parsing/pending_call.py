@@ -1,14 +1,14 @@
-"""A tool call while it is being read."""
+"""Holds a tool call while it is being read, and streams it once it is certain enough."""
 
-from tokenplane_engine.frontends.openai.parameters import Parameters
-from tokenplane_engine.frontends.openai.reading.cursor import Unreadable, Write
+from tokenplane_engine.frontends.openai.parsing.cursor import ParseError, Write
 from tokenplane_engine.frontends.openai.tool_formats import Functions
+from tokenplane_engine.frontends.openai.tool_parameters import Parameters
 
 _NO_PARAMETERS = Parameters({})
 
 
 class PendingCall:
-    """A call as it is read. It is announced once it has a name and its arguments have begun."""
+    """Collects one call's name and arguments. It is announced once it has a name and its arguments have begun."""
 
     def __init__(self, functions: Functions, announce: Write, send_arguments: Write) -> None:
         self._functions = functions
@@ -21,22 +21,27 @@ class PendingCall:
         self.is_marked = False
         """Whether a marker shows that it is meant as a call."""
         self.closers: set[str] = set()
-        """Those of the wrappers around it."""
+        """The closing tags or fences of the wrappers around it."""
 
     @property
     def parameters(self) -> Parameters:
+        """The parameters of the function that is called, or none if it is unknown."""
         return self._functions.get(self.name, _NO_PARAMETERS)
 
     def set_name(self, name: str) -> None:
-        """A marked call of an unknown function is passed on, so that the client can tell the model its mistake."""
+        """Set the function's name, or raise `ParseError` if it is not plausible.
+
+        A marked call of an unknown function is passed on, so that the client can tell the model its mistake.
+        """
         if name not in self._functions:
             name = name.strip().removeprefix("functions.").removesuffix(".call")
         is_plausible = self.is_marked and any(character.isalnum() for character in name)
         if not (name in self._functions or is_plausible):
-            raise Unreadable
+            raise ParseError
         self.name = name
 
     def write(self, text: str) -> None:
+        """Add to the arguments' JSON. A closing brace at the end is held back."""
         text = self._last_brace + text
         self._last_brace = "}" if text.endswith("}") else ""
         self._send(text.removesuffix("}"))
@@ -48,6 +53,7 @@ class PendingCall:
             self._send(", ")
 
     def close(self, rest: str = "") -> None:
+        """End the arguments with the brace that was held back, followed by `rest`."""
         self._send(self._last_brace + rest)
 
     def _send(self, text: str) -> None:

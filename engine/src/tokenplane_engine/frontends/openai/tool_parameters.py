@@ -1,4 +1,4 @@
-"""What a function's JSON schema says about each of its parameters, through references and unions."""
+"""Reads what a function's JSON schema says about each of its parameters, through references and unions."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,24 +9,40 @@ from tokenplane_engine.decoding.schemas import Schema, as_list, as_mapping, reso
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _TEXT_KEYWORDS = {"type", "minLength", "maxLength"}
-_TYPE_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
-_TYPE_NAMES |= {"list": "array", "dict": "object"}
-_IMPLIED_TYPES = {"pattern": "string", "format": "string", "minLength": "string", "maxLength": "string"}
-_IMPLIED_TYPES |= {"properties": "object", "items": "array"}
+_PYTHON_TYPE_NAMES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+_IMPLIED_TYPES = {
+    "pattern": "string",
+    "format": "string",
+    "minLength": "string",
+    "maxLength": "string",
+    "properties": "object",
+    "items": "array",
+}
 _VALUE_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 ALL_TYPES = frozenset({*_VALUE_TYPES.values(), "object"})
 
 
 class Parameter(NamedTuple):
+    """Describes the values that one parameter may have."""
+
     types: frozenset[str]
     """The JSON types that its value may have."""
-    words: frozenset[str]
+    enum_strings: frozenset[str]
     """The strings that its enumerations list."""
     text_forms: list[Schema] | None
     """Its alternatives, if a grammar can enforce all of them on text without quotes."""
 
 
 class Parameters:
+    """Answers questions about one function's parameters, from its JSON schema."""
+
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self._described: dict[str | None, Parameter] = {}
@@ -36,22 +52,26 @@ class Parameters:
         """The schema of each declared parameter."""
         found: dict[str, list[Any]] = {}
         for part in self._parts(self.schema):
-            for key, own in as_mapping(part.get("properties")).items():
-                found.setdefault(key, []).append(own)
-        return {key: owns[0] if len(owns) == 1 else {"anyOf": owns} for key, owns in found.items()}
+            for key, schema in as_mapping(part.get("properties")).items():
+                found.setdefault(key, []).append(schema)
+        return {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in found.items()}
 
     @property
     def required(self) -> set[str]:
+        """The names of the parameters that every call must have."""
         lists = [as_list(part.get("required")) for part in self._parts(self.schema, ["allOf"])]
         return {key for keys in lists for key in keys if isinstance(key, str)}
 
     def describe(self, key: str) -> Parameter:
+        """Describe the parameter `key`. All the undeclared ones share one description."""
         declared = key if key in self.properties else None
         if declared not in self._described:
             parts = list(self._parts(self._undeclared() if declared is None else self.properties[declared]))
             types = frozenset(name for part in parts for name in _types(part))
-            words = frozenset(value for part in parts for value in listed_values(part) if isinstance(value, str))
-            self._described[declared] = Parameter(types if types - {"null"} else ALL_TYPES, words, _text_forms(parts))
+            if not types - {"null"}:  # The schema does not say, so any type will do.
+                types = ALL_TYPES
+            strings = frozenset(value for part in parts for value in listed_values(part) if isinstance(value, str))
+            self._described[declared] = Parameter(types, strings, _text_forms(parts))
         return self._described[declared]
 
     def _undeclared(self) -> Schema:
@@ -59,8 +79,9 @@ class Parameters:
         return {"anyOf": [*patterned, self.schema.get("additionalProperties")]}
 
     def _parts(self, schema: Any, unions: Sequence[str] = _UNIONS) -> Iterator[Schema]:
-        """`schema`, and each schema that it refers to or unites, once."""
-        pending, seen = [schema], set()
+        """Yield `schema`, and each schema that it reaches through references and `unions`, once each."""
+        pending = [schema]
+        seen = set()
         while pending:
             part = pending.pop()
             if isinstance(part, Mapping) and id(part) not in seen:
@@ -71,24 +92,27 @@ class Parameters:
 
 
 def listed_values(part: Schema) -> list[Any]:
-    """The values of `const` or `enum`."""
+    """Return the values that a schema lists under `const` or `enum`."""
     return [part["const"]] if "const" in part else as_list(part.get("enum"))
 
 
 def named_types(part: Schema) -> list[Any]:
+    """Return a schema's `type`, as a list."""
     named = part.get("type", [])
     return named if isinstance(named, list) else [named]
 
 
 def _types(part: Schema) -> set[str]:
+    """Return the JSON types that a schema names, or else those of its listed values, or those its keywords imply."""
     names = {str(name).lower() for name in named_types(part)}
-    types = {_TYPE_NAMES.get(name, name) for name in names} & ALL_TYPES
+    types = {_PYTHON_TYPE_NAMES.get(name, name) for name in names} & ALL_TYPES
     types = types or {_VALUE_TYPES.get(type(value), "object") for value in listed_values(part)}
     types = types or {_IMPLIED_TYPES[keyword] for keyword in _IMPLIED_TYPES if keyword in part}
     return types | {"null"} if part.get("nullable") is True else types
 
 
 def _text_forms(parts: list[Schema]) -> list[Schema] | None:
+    """Return the alternatives among `parts`, or None unless each can be enforced on text without quotes."""
     forms = []
     for part in parts:
         keywords = part.keys() - _ANNOTATIONS
@@ -101,7 +125,7 @@ def _text_forms(parts: list[Schema]) -> list[Schema] | None:
 
 
 def _is_text_form(part: Schema, keywords: set[str]) -> bool:
-    """Whether it allows only listed strings, or strings of some length, or null."""
+    """Return whether a schema allows only listed strings, or strings of some length, or null."""
     if not all(name in ("string", "null") for name in named_types(part)):
         return False
     values = listed_values(part)

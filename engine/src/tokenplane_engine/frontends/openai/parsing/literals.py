@@ -1,7 +1,7 @@
 """Rewrites a value as strict JSON while a model writes it as JSON or as a Python literal.
 
 It forgives single quotes, keys without quotes, trailing commas, True, False and None, raw line breaks in strings, and
-backslashes that start no escape. It never guesses at a value: what has two readings is `Unreadable`.
+backslashes that start no escape. It never guesses at a value: what has two readings raises `ParseError`.
 """
 
 import json
@@ -9,7 +9,7 @@ import re
 import string
 import sys
 
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor, Feeder, Reading, Unreadable, Write
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, PushParser, Write
 
 QUOTES = ('"', "'")
 LONGEST_NAME = 256
@@ -28,7 +28,7 @@ def escape(text: str) -> str:
 
 
 def is_name_character(character: str) -> bool:
-    """Whether it may be part of a function's name."""
+    """Return whether `character` may be part of a function's name."""
     return _is_word_character(character) or character == ":"
 
 
@@ -40,30 +40,33 @@ def as_json(text: str) -> str | None:
     """Return the one value that `text` holds as strict JSON, or None if it holds none."""
     written: list[str] = []
     try:
-        Feeder(lambda cursor: Literals(cursor).copy_all(written.append)).push(text, final=True)
-    except Unreadable:
+        PushParser(lambda cursor: LiteralReader(cursor).copy_all(written.append)).push(text, final=True)
+    except ParseError:
         return None
     return "".join(written)
 
 
-class Literals:
+class LiteralReader:
+    """Reads values at a cursor. The `copy_` methods pass them to `write` as strict JSON, as they are read."""
+
     def __init__(self, cursor: Cursor, closer: str = "") -> None:
         """`closer` is the marker that ends a call. It also closes the brackets that are still open."""
         self._cursor = cursor
         self._closer = closer
 
-    def copy_all(self, write: Write) -> Reading[None]:
+    def copy_all(self, write: Write) -> Parsing[None]:
         """Copy a value that is the whole text."""
         yield from self.copy_value(write)
         yield from self._cursor.skip_spaces()
         if not (yield from self._cursor.at_end()):
-            raise Unreadable
+            raise ParseError
 
-    def copy_value(self, write: Write, depth: int = 0) -> Reading[None]:
+    def copy_value(self, write: Write, depth: int = 0) -> Parsing[None]:
+        """Copy a value of any type."""
         yield from self._cursor.skip_spaces()
         first = yield from self._cursor.peek()
         if depth > _DEEPEST:
-            raise Unreadable
+            raise ParseError
         if first == "{":
             yield from self.copy_object(write, depth)
         elif first in ("[", "("):
@@ -75,20 +78,20 @@ class Literals:
         else:
             write((yield from self._scalar()))
 
-    def copy_object(self, write: Write, depth: int = 0) -> Reading[None]:
+    def copy_object(self, write: Write, depth: int = 0) -> Parsing[None]:
         """Copy `{key: value}` or `(key=value)`. Nothing is written until the first key has been read."""
         end = "}" if (yield from self._cursor.take()) == "{" else ")"
-        lead = "{"
+        separator = "{"
         while not (yield from self._skip_end(end)):
             key = yield from self.read_key()
-            write(f'{lead}"{escape(key)}": ')
-            lead = ", "
+            write(f'{separator}"{escape(key)}": ')
+            separator = ", "
             yield from self.copy_value(write, depth + 1)
             if (yield from self._ends_after_item(end)):
                 break
-        write("{}" if lead == "{" else "}")
+        write("{}" if separator == "{" else "}")
 
-    def read_key(self) -> Reading[str]:
+    def read_key(self) -> Parsing[str]:
         """Read a key, with the colon and the white space that follow it."""
         if (yield from self._cursor.at(*QUOTES)):
             characters: list[str] = []
@@ -97,20 +100,24 @@ class Literals:
         else:
             key = yield from self._cursor.take_while(_is_word_character, LONGEST_NAME)
             if not key:
-                raise Unreadable
+                raise ParseError
         yield from self._cursor.skip_spaces()
         yield from self._cursor.expect(":", "=")
         yield from self._cursor.skip_spaces()
         return key
 
-    def read_string(self, write: Write) -> Reading[None]:
+    def read_string(self, write: Write) -> Parsing[None]:
         r"""Write the characters of a string.
 
         In "\d+" the backslash is text. In "C:\data\new" that leaves open whether \n is a line break, so it is refused.
         """
         quote = yield from self._cursor.take()
-        has_bare_backslash = has_control_escape = False
-        while (character := (yield from self._cursor.take())) != quote:
+        has_bare_backslash = False
+        has_control_escape = False
+        while True:
+            character = yield from self._cursor.take()
+            if character == quote:
+                return
             if character != "\\":
                 write(character)
                 continue
@@ -118,10 +125,10 @@ class Literals:
             has_bare_backslash |= text is None
             has_control_escape |= text in _CONTROL_ESCAPES.values()
             if has_bare_backslash and has_control_escape:
-                raise Unreadable
+                raise ParseError
             write(text or "\\")
 
-    def _escaped(self, quote: str) -> Reading[str | None]:
+    def _escaped(self, quote: str) -> Parsing[str | None]:
         """Read what follows a backslash. Return None, and read nothing, if it is no escape."""
         letter = yield from self._cursor.skip(*QUOTES, "\\", "/", *_CONTROL_ESCAPES)
         if letter:
@@ -137,46 +144,46 @@ class Literals:
             self._cursor.position = start
         return chr(code)
 
-    def _code_point(self, quote: str) -> Reading[int | None]:
+    def _code_point(self, quote: str) -> Parsing[int | None]:
         start = self._cursor.position
         length = _HEX_DIGITS[quote].get((yield from self._cursor.take()), 0)
         digits = yield from self._cursor.take_while(string.hexdigits.__contains__, length)
         if digits and len(digits) == length and int(digits, 16) <= sys.maxunicode:
             return int(digits, 16)
         if not (yield from self._cursor.peek()):
-            raise Unreadable
+            raise ParseError
         self._cursor.position = start
         return None
 
-    def _copy_array(self, write: Write, depth: int) -> Reading[None]:
+    def _copy_array(self, write: Write, depth: int) -> Parsing[None]:
         end = "]" if (yield from self._cursor.take()) == "[" else ")"
         write("[")
-        lead = ""
+        separator = ""
         while not (yield from self._skip_end(end)):
-            write(lead)
+            write(separator)
             yield from self.copy_value(write, depth + 1)
             if (yield from self._ends_after_item(end)):
-                if end == ")" and not lead:
-                    raise Unreadable  # In Python, (1) is a number and no tuple.
+                if end == ")" and not separator:
+                    raise ParseError  # In Python, (1) is a number and no tuple.
                 break
-            lead = ", "
+            separator = ", "
         write("]")
 
-    def _skip_end(self, end: str) -> Reading[bool]:
+    def _skip_end(self, end: str) -> Parsing[bool]:
         yield from self._cursor.skip_spaces()
         return bool((yield from self._cursor.skip(end)))
 
-    def _ends_after_item(self, end: str) -> Reading[bool]:
+    def _ends_after_item(self, end: str) -> Parsing[bool]:
         """Read the bracket or the comma that must follow an item."""
         if (yield from self._skip_end(end)) or (yield from self._cursor.at(self._closer)):
             return True
         yield from self._cursor.expect(",")
         return False
 
-    def _scalar(self) -> Reading[str]:
+    def _scalar(self) -> Parsing[str]:
         start = self._cursor.position
         word = yield from self._cursor.take_while(_is_word_character)
         if word in _CONSTANTS or _NUMBER.fullmatch(word):
             return _CONSTANTS.get(word, word)
         self._cursor.position = start
-        raise Unreadable
+        raise ParseError

@@ -3,21 +3,22 @@
 from collections import deque
 from collections.abc import Sequence
 
-from tokenplane_engine.frontends.openai.reading.reader import ReplyReader
+from tokenplane_engine.frontends.openai.parsing.reply import ReplyReader
 from tokenplane_engine.text.stop_strings import StopStrings
 
 
 class ContentStops:
-    """A `StopFilter` that passes a reply on as it was written, up to the first stop in its content."""
+    """Passes a reply on as it was written, up to the first stop string in its content. It is a `StopFilter`."""
 
     def __init__(self, reader: ReplyReader, stops: Sequence[str]) -> None:
         self._reader = reader
         self._stops = StopStrings(stops)
-        self._unread: deque[str] = deque()  # The characters that the reader has not placed yet.
+        self._unread: deque[str] = deque()  # The characters that the reader has not classified yet.
         self._position = 0
         self.found = False
 
     def push(self, text: str, *, finish_reason: str | None, may_stop: bool) -> str:
+        """Return the text that is sure to come before any stop."""
         self._unread.extend(text)
         passed = []
         for part in self._reader.push(text, finish_reason):

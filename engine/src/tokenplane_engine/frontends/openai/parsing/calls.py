@@ -2,12 +2,12 @@
 
 import json
 
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor, Reading, Unreadable, Write
-from tokenplane_engine.frontends.openai.reading.json_call import OBJECT_STARTS, JsonCallReader
-from tokenplane_engine.frontends.openai.reading.literals import LONGEST_NAME, Literals, is_name_character
-from tokenplane_engine.frontends.openai.reading.pending_call import PendingCall
-from tokenplane_engine.frontends.openai.reading.xml_arguments import XmlArguments
-from tokenplane_engine.frontends.openai.reading.xml_tags import (
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, Write
+from tokenplane_engine.frontends.openai.parsing.json_call import OBJECT_STARTS, JsonCallReader
+from tokenplane_engine.frontends.openai.parsing.literals import LONGEST_NAME, LiteralReader, is_name_character
+from tokenplane_engine.frontends.openai.parsing.pending_call import PendingCall
+from tokenplane_engine.frontends.openai.parsing.xml_arguments import XmlArgumentReader
+from tokenplane_engine.frontends.openai.parsing.xml_tags import (
     FUNCTION_CLOSER,
     FUNCTION_TAGS,
     PARAMETER_TAGS,
@@ -23,54 +23,62 @@ _WRAPPERS = {FENCE: FENCE} | {f"<{tag}>": f"</{tag}>" for tag in ("tool_call", "
 
 
 class CallReader:
+    """Reads the tool calls of one reply, and passes each to the reader for its form."""
+
     def __init__(self, cursor: Cursor, tools: Tools) -> None:
         self._cursor = cursor
         self._tools = tools
         self._format = tools.format
-        self._literals = Literals(cursor, tools.format.closer)
+        self._literals = LiteralReader(cursor, tools.format.closer)
         self._json = JsonCallReader(cursor, tools)
         self._closers: set[str] = set()
         self.is_in_section = False
         """Whether the last call's marker has not been closed, so that it holds for the next call too."""
         self.markers = (tools.format.opener,) if tools.is_enforced else (tools.format.opener, *FUNCTION_TAGS)
+        """The strings that mark the start of a call."""
 
-    def begin(self, announce: Write, send_arguments: Write) -> Reading[PendingCall]:
+    def begin(self, announce: Write, send_arguments: Write) -> Parsing[PendingCall]:
         """Return the call that may start here, with nothing read yet."""
         call = PendingCall(self._tools.functions, announce, send_arguments)
         call.is_marked = self.is_in_section and bool((yield from self._cursor.at(*OBJECT_STARTS)))
         return call
 
-    def read(self, call: PendingCall) -> Reading[None]:
-        """Read a call with the markers before it, or raise `Unreadable`."""
-        is_listed = yield from self._skip_lead(call)
+    def read(self, call: PendingCall) -> Parsing[None]:
+        """Read a call with the markers before it, or raise `ParseError`."""
+        is_listed = yield from self._skip_prefix(call)
+        object_starts = OBJECT_STARTS if call.is_marked else ("{",)
         if (yield from self._cursor.at(*FUNCTION_TAGS)):
             yield from self._read_tagged(call)
-        elif (yield from self._cursor.at(*(OBJECT_STARTS if call.is_marked else ["{"]))):
+        elif (yield from self._cursor.at(*object_starts)):
             yield from self._json.read(call)
         else:
             yield from self._read_named(call, is_listed=is_listed)
         call.close()
 
-    def read_broken(self, call: PendingCall) -> Reading[None]:
+    def read_broken(self, call: PendingCall) -> Parsing[None]:
         """Pass on the rest of a call whose arguments went wrong after they had begun to stream."""
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = cursor.position
         while (yield from cursor.peek()) and not (yield from cursor.at(self._format.opener, self._format.closer)):
             cursor.position += 1
         rest = cursor.since(start)
         # The rest must not complete the arguments, which would give them a value that the model did not mean.
         sent = "".join(call.arguments)
-        if not ((cursor.is_cut and cursor.ran_out) or _is_json(sent + rest) or _is_json(sent + "}" + rest)):
+        would_complete = _is_json(sent + rest) or _is_json(sent + "}" + rest)
+        was_cut_short = cursor.is_cut and cursor.ran_out
+        if not (was_cut_short or would_complete):
             call.close(rest)
 
-    def expect_closer(self, call: PendingCall) -> Reading[None]:
-        """Raise `Unreadable` unless a closing tag follows the call."""
+    def expect_closer(self, call: PendingCall) -> Parsing[None]:
+        """Raise `ParseError` unless a closing tag follows the call."""
         yield from self._cursor.take_while(lambda character: character.isspace() or character in "}]", LONGEST_NAME)
         if not (yield from self._cursor.at(self._format.closer, *(call.closers - {FENCE}))):
-            raise Unreadable
+            raise ParseError
 
-    def skip_stray_closer(self) -> Reading[bool]:
+    def skip_stray_closer(self) -> Parsing[bool]:
         """Skip a closer, or an opener that stands in its place at the end of the reply."""
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = cursor.position
         if (yield from cursor.skip(self._format.closer, FUNCTION_CLOSER)):
             return True
         if (yield from cursor.skip(self._format.opener)):
@@ -80,7 +88,7 @@ class CallReader:
         cursor.position = start
         return False
 
-    def skip_tail(self, call: PendingCall) -> Reading[None]:
+    def skip_tail(self, call: PendingCall) -> Parsing[None]:
         """Skip the brackets, separators and closers that follow a call."""
         cursor = self._cursor
         self.is_in_section = call.is_marked
@@ -90,15 +98,17 @@ class CallReader:
             yield from cursor.skip_gap()
             closer = yield from cursor.skip(self._format.closer, FUNCTION_CLOSER, *self._closers)
             if closer:
-                self.is_in_section &= closer != self._format.closer
+                if closer == self._format.closer:
+                    self.is_in_section = False
                 self._closers.discard(closer)
             elif not (yield from cursor.skip(*"}],;")):
                 cursor.position = start
                 return
 
-    def _skip_lead(self, call: PendingCall) -> Reading[bool]:
+    def _skip_prefix(self, call: PendingCall) -> Parsing[bool]:
         """Skip markers, code fences and the start of a list. Return whether there is a list."""
-        cursor, is_listed = self._cursor, False
+        cursor = self._cursor
+        is_listed = False
         while True:
             if (yield from cursor.skip(self._format.opener, PYTHON_TAG)):
                 call.is_marked = True
@@ -112,12 +122,13 @@ class CallReader:
                 return is_listed
             yield from cursor.skip_gap()
 
-    def _read_tagged(self, call: PendingCall) -> Reading[None]:
+    def _read_tagged(self, call: PendingCall) -> Parsing[None]:
         """Read `<function=NAME>`, and then tags or JSON."""
         cursor = self._cursor
         name = yield from read_function_tag(cursor)
         call.set_name(name or "")
-        has_opener, call.is_marked = call.is_marked, True
+        has_opener = call.is_marked
+        call.is_marked = True
         yield from cursor.skip_gap()
         if has_opener and not (yield from cursor.at("{")):
             yield from skip_remark(cursor)
@@ -126,18 +137,18 @@ class CallReader:
         elif has_opener and ((yield from cursor.at(*self.markers)) or (yield from cursor.at_end())):
             call.write("{}")
         elif (yield from cursor.at(*PARAMETER_TAGS, FUNCTION_CLOSER, self._format.closer)):
-            reader = XmlArguments(cursor, self._format, call.parameters, is_enforced=self._tools.is_enforced)
+            reader = XmlArgumentReader(cursor, self._format, call.parameters, is_enforced=self._tools.is_enforced)
             yield from reader.copy(call.write)
         else:
-            raise Unreadable
+            raise ParseError
 
-    def _read_named(self, call: PendingCall, *, is_listed: bool) -> Reading[None]:
+    def _read_named(self, call: PendingCall, *, is_listed: bool) -> Parsing[None]:
         """Read `NAME[ARGS]{...}`, `NAME{...}` or `NAME(key=value)`."""
         cursor = self._cursor
         if not call.is_marked:
             ending = "(" if is_listed or self.is_in_section else "[ARGS]"
             if not (yield from cursor.at(*(name + ending for name in self._tools.functions))):
-                raise Unreadable
+                raise ParseError
         name = yield from cursor.take_while(is_name_character, LONGEST_NAME)
         call.set_name(name)
         call.is_marked = True
@@ -146,7 +157,7 @@ class CallReader:
             return
         gap = yield from cursor.skip_gap()
         if (gap or name.endswith(":")) and call.name not in self._tools.functions:
-            raise Unreadable  # It is a word, and no name.
+            raise ParseError  # It is a word, and no name.
         if (yield from cursor.skip("[CALL_ID]")):
             yield from cursor.take_while(is_name_character, LONGEST_NAME)
         has_marker = yield from cursor.skip("[ARGS]")
@@ -156,7 +167,7 @@ class CallReader:
         elif has_marker or (yield from cursor.at("{")):
             yield from self._json.copy_arguments(call.write)
         else:
-            raise Unreadable
+            raise ParseError
 
 
 def _is_json(text: str) -> bool:

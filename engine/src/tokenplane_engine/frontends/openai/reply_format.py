@@ -1,4 +1,4 @@
-"""How a model marks its reasoning and its tool calls. Its chat template shows both."""
+"""Finds out from a model's chat template how the model marks its reasoning and its tool calls."""
 
 import attrs
 
@@ -6,7 +6,7 @@ from tokenplane_engine.frontends.openai.tool_formats import JsonCalls, NamedCall
 from tokenplane_engine.frontends.openai.xml_calls import XmlCalls
 
 _THINKING = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
-# The first whose signs are all in the template is taken.
+# Each format follows the strings that identify it. The first whose strings are all in the template is used.
 _FORMATS: list[tuple[tuple[str, ...], ToolFormat | None]] = [
     # These have Hermes's markers around arguments in formats that we cannot read.
     (("<arg_key",), None),
@@ -22,13 +22,17 @@ _FORMATS: list[tuple[tuple[str, ...], ToolFormat | None]] = [
 
 
 @attrs.frozen(kw_only=True)
-class Dialect:
+class ReplyFormat:
+    """Describes the markup in a model's replies."""
+
     thinking: tuple[str, str] | None
-    """The markers around reasoning."""
+    """The markers around reasoning, or None if the model does not reason."""
     calls: ToolFormat | None
+    """The format of tool calls, or None if the template has none that we can parse."""
 
     @classmethod
-    def of(cls, template: str) -> "Dialect":
+    def of(cls, template: str) -> "ReplyFormat":
+        """Detect the markup from the source of a chat template."""
         return cls(
             thinking=next((pair for pair in _THINKING if pair[0] in template or pair[1] in template), None),
             calls=next((form for signs, form in _FORMATS if all(sign in template for sign in signs)), None),
@@ -36,5 +40,5 @@ class Dialect:
 
     @property
     def short_ids(self) -> bool:
-        """Mistral's templates refuse a call's id unless it is nine letters and digits."""
+        """Whether a call's id must be nine letters and digits, as the templates with `[TOOL_CALLS]` demand."""
         return self.calls is not None and self.calls.opener == "[TOOL_CALLS]"

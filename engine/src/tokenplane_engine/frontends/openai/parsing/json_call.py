@@ -1,13 +1,13 @@
-"""Reads a call that is one object: `{"name": NAME, "arguments": {...}}`, or a slip of that."""
+"""Reads a call that is one object, `{"name": NAME, "arguments": {...}}`, or a near miss of that."""
 
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor, Feeder, Reading, Unreadable, Write
-from tokenplane_engine.frontends.openai.reading.literals import LONGEST_NAME, QUOTES, Literals, escape
-from tokenplane_engine.frontends.openai.reading.pending_call import PendingCall
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, PushParser, Write
+from tokenplane_engine.frontends.openai.parsing.literals import LONGEST_NAME, QUOTES, LiteralReader, escape
+from tokenplane_engine.frontends.openai.parsing.pending_call import PendingCall
 from tokenplane_engine.frontends.openai.tools import Tools
 
 _NAME_KEYS = ("name", "function", "tool", "tool_name", "function_name")
@@ -24,13 +24,15 @@ OBJECT_STARTS = ("{", '"name"')
 
 
 class JsonCallReader:
+    """Reads calls that are written as JSON objects."""
+
     def __init__(self, cursor: Cursor, tools: Tools) -> None:
         self._cursor = cursor
         self._tools = tools
         self._format = tools.format
-        self._literals = Literals(cursor, tools.format.closer)
+        self._literals = LiteralReader(cursor, tools.format.closer)
 
-    def read(self, call: PendingCall) -> Reading[None]:
+    def read(self, call: PendingCall) -> Parsing[None]:
         """Read an object that holds a name and arguments, in either order."""
         cursor = self._cursor
         others: dict[str, str] = {}
@@ -43,10 +45,11 @@ class JsonCallReader:
                 yield from self._read_member(call, others)
         yield from self._read_late_members(call)
 
-    def _read_member(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
+    def _read_member(self, call: PendingCall, others: dict[str, str]) -> Parsing[None]:
+        """Read one key and its value. A member that is neither the name nor the arguments goes into `others`."""
         cursor = self._cursor
         if not call.is_marked and not (yield from cursor.at(*_quoted(_ALL_KEYS))):
-            raise Unreadable  # This is an answer in JSON, which should not be held back.
+            raise ParseError  # This is an answer in JSON, which should not be held back.
         key = yield from self._literals.read_key()
         is_first = not (call.name or call.arguments)
         if key in _NAME_KEYS and not call.name and (yield from cursor.at(*QUOTES)):
@@ -64,14 +67,14 @@ class JsonCallReader:
         else:
             others[key] = yield from self._read_value()
 
-    def _read_value(self) -> Reading[str]:
+    def _read_value(self) -> Parsing[str]:
         written: list[str] = []
         yield from self._literals.copy_value(written.append)
         return "".join(written)
 
-    def _read_name(self, call: PendingCall) -> Reading[None]:
+    def _read_name(self, call: PendingCall) -> Parsing[None]:
         if not call.is_marked and not (yield from self._cursor.at(*_quoted(self._tools.functions))):
-            raise Unreadable
+            raise ParseError
         characters: list[str] = []
         yield from self._literals.read_string(characters.append)
         call.set_name(escape("".join(characters)))
@@ -82,12 +85,14 @@ class JsonCallReader:
         is_rare = key in _RARE_ARGUMENT_KEYS and key not in call.parameters.properties
         return not call.arguments and (key in _ARGUMENT_KEYS or is_rare)
 
-    def _skip_placeholder(self, call: PendingCall) -> Reading[bool]:
+    def _skip_placeholder(self, call: PendingCall) -> Parsing[bool]:
         """Skip an empty value, or a copy of the function's schema, if the real arguments follow it."""
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = cursor.position
         takes_a_schema = bool(call.parameters.properties.keys() & {"type", "properties"})
-        if (yield from cursor.at(*_EMPTY_VALUES, *(() if takes_a_schema else _SCHEMA_STARTS))):
-            with suppress(Unreadable):
+        placeholders = _EMPTY_VALUES if takes_a_schema else (*_EMPTY_VALUES, *_SCHEMA_STARTS)
+        if (yield from cursor.at(*placeholders)):
+            with suppress(ParseError):
                 yield from self._read_value()
                 end = cursor.position
                 key = yield from self._next_key()
@@ -97,11 +102,12 @@ class JsonCallReader:
         cursor.position = start
         return False
 
-    def _read_early_end(self, call: PendingCall, others: dict[str, str]) -> Reading[None]:
-        """The object ends with no key for the arguments, so they follow it or stand beside the name."""
-        cursor, declared = self._cursor, call.parameters.properties
+    def _read_early_end(self, call: PendingCall, others: dict[str, str]) -> Parsing[None]:
+        """Finish an object that has no key for the arguments. They follow it, or stand beside the name."""
+        cursor = self._cursor
+        declared = call.parameters.properties
         if not (call.is_marked and call.name):  # Only a marker tells this from an answer in JSON.
-            raise Unreadable
+            raise ParseError
         end = cursor.position
         if (yield from cursor.skip("}")):
             yield from cursor.skip_gap()
@@ -109,14 +115,15 @@ class JsonCallReader:
             yield from cursor.skip_gap()
             if (yield from cursor.at(*_quoted(_ARGUMENT_KEYS))):
                 return
-            if (yield from cursor.at(*("{" + key for key in _quoted(declared.keys() - {"name"})))):
+            argument_starts = ["{" + key for key in _quoted(declared.keys() - {"name"})]
+            if (yield from cursor.at(*argument_starts)):
                 yield from self._literals.copy_object(call.write)
                 return
         cursor.position = end
         keys = [key for key in others if key in declared or key not in _IGNORED_KEYS]
         call.write("{" + ", ".join(f'"{escape(key)}": {others[key]}' for key in keys) + "}")
 
-    def _read_late_members(self, call: PendingCall) -> Reading[None]:
+    def _read_late_members(self, call: PendingCall) -> Parsing[None]:
         """Read what follows the name and the arguments: an id, say, or an argument that was left outside."""
         cursor = self._cursor
         key = yield from self._late_key()
@@ -129,18 +136,20 @@ class JsonCallReader:
                 yield from self._literals.copy_value(call.write)
                 call.write("}")
             elif key == "arguments":
-                if _parse((yield from self._read_value())) not in (arguments, {}, None):
-                    raise Unreadable  # There are two sets of arguments, and the first has been sent.
+                second = _parse((yield from self._read_value()))
+                if second not in (arguments, {}, None):
+                    raise ParseError  # There are two sets of arguments, and the first has been sent.
             else:
-                with suppress(Unreadable):
+                with suppress(ParseError):
                     yield from self._read_value()
             key = yield from self._late_key()
         if cursor.is_cut and cursor.ran_out:
             yield from cursor.take_while(bool)
 
-    def _late_key(self) -> Reading[str | None]:
+    def _late_key(self) -> Parsing[str | None]:
         """Read this call's next key. A name with arguments of its own is not one: it starts another call."""
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = cursor.position
         key = yield from self._next_key()
         end = cursor.position
         names_a_function = key == "name" and (yield from cursor.skip(*_quoted(self._tools.functions)))
@@ -150,26 +159,28 @@ class JsonCallReader:
         cursor.position = end
         return key
 
-    def _is_late_argument(self, call: PendingCall, key: str) -> Reading[bool]:
-        """A parameter may have the name of one of the call's own keys, such as "name" or "id"."""
+    def _is_late_argument(self, call: PendingCall, key: str) -> Parsing[bool]:
+        """Return whether `key` is an argument. A parameter may share its name with a key of the call, such as "id"."""
         if key not in call.parameters.properties:
             return False
         if key in ("id", "index"):
             return key in call.parameters.required
         return key not in _ALL_KEYS or not (yield from self._cursor.at(*_quoted([call.name, "function"])))
 
-    def _next_key(self) -> Reading[str | None]:
-        cursor, start = self._cursor, self._cursor.position
+    def _next_key(self) -> Parsing[str | None]:
+        """Read a comma and the quoted key after it. If there is none, read nothing and return None."""
+        cursor = self._cursor
+        start = cursor.position
         yield from cursor.take_while(lambda character: character.isspace() or character == "}", LONGEST_NAME)
         if (yield from cursor.skip(",")):
             yield from cursor.skip_gap()
             if (yield from cursor.at(*QUOTES)):
-                with suppress(Unreadable):
+                with suppress(ParseError):
                     return (yield from self._literals.read_key())
         cursor.position = start
         return None
 
-    def copy_arguments(self, write: Write) -> Reading[None]:
+    def copy_arguments(self, write: Write) -> Parsing[None]:
         """Copy an object, which may be null or stand inside a string."""
         cursor = self._cursor
         if (yield from cursor.at("{{")):  # Nemotron Nano 2's prompt shows doubled braces.
@@ -183,15 +194,15 @@ class JsonCallReader:
             yield from self._literals.copy_object(write)
             yield from cursor.skip('"')
         elif (yield from cursor.at(*QUOTES)):
-            inner = Feeder(_object_copier(write))
+            inner = PushParser(_object_copier(write))
             yield from self._literals.read_string(inner.push)
             inner.push("", final=True)
         else:
-            raise Unreadable
+            raise ParseError
 
 
 def _parse(text: str) -> Any:
-    """Integers stay text, since Python refuses very long ones."""
+    """Parse JSON, leaving integers as text, since Python refuses very long ones."""
     return json.loads(text, parse_int=str)
 
 
@@ -199,11 +210,11 @@ def _quoted(names: Iterable[str]) -> list[str]:
     return [f"{quote}{name}{quote}" for name in names for quote in QUOTES]
 
 
-def _object_copier(write: Write) -> Callable[[Cursor], Reading[None]]:
-    def copy(cursor: Cursor) -> Reading[None]:
+def _object_copier(write: Write) -> Callable[[Cursor], Parsing[None]]:
+    def copy(cursor: Cursor) -> Parsing[None]:
         yield from cursor.skip_spaces()
         if not (yield from cursor.at("{")):
-            raise Unreadable
-        yield from Literals(cursor).copy_object(write)
+            raise ParseError
+        yield from LiteralReader(cursor).copy_object(write)
 
     return copy

@@ -7,19 +7,22 @@ from starlette.types import Receive, Scope
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.responses import client_gone
-from tokenplane_engine.frontends.server.threads import LARGE_BODY_BYTES
+from tokenplane_engine.frontends.server.thread_pools import LARGE_BODY_BYTES
 
-_MOST_FULL_BODIES = 64
-"""The bodies that are arriving may together be as large as so many of the largest size. Small ones are always read."""
+_MAX_FULL_BODIES = 64
+"""The bodies that are arriving may total this many times the limit for one. Small bodies are always read."""
 
 
-class Uploads:
+class BodyReader:
+    """Reads the bodies of all the requests, and counts the bytes of those that are still arriving."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._limit = config.max_body_bytes
         self._seconds = config.client_timeout
-        self._arrived = 0
+        self._arriving_bytes = 0
 
     async def read(self, scope: Scope, receive: Receive) -> bytes:
+        """Return a request's body, or raise `ApiError` if it is too large or too slow."""
         announced = dict(scope["headers"]).get(b"content-length", b"")
         if announced.isdigit() and (len(announced) > 20 or int(announced) > self._limit):
             raise self._too_large()
@@ -31,19 +34,21 @@ class Uploads:
     async def _read(self, receive: Receive) -> bytes:
         data = bytearray()
         try:
-            while (message := await receive())["type"] == "http.request":
+            while True:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise client_gone()
                 part = message.get("body", b"")
                 data.extend(part)
-                self._arrived += len(part)
+                self._arriving_bytes += len(part)
                 if len(data) > self._limit:
                     raise self._too_large()
-                if len(data) > LARGE_BODY_BYTES and self._arrived > _MOST_FULL_BODIES * self._limit:
+                if len(data) > LARGE_BODY_BYTES and self._arriving_bytes > _MAX_FULL_BODIES * self._limit:
                     raise ApiError(429, "too many large bodies are arriving: try again", code="rate_limit_exceeded")
                 if not message.get("more_body"):
                     return bytes(data)
-            raise client_gone()
         finally:
-            self._arrived -= len(data)
+            self._arriving_bytes -= len(data)
 
     def _too_large(self) -> ApiError:
         return ApiError(413, f"the request's body is over the limit of {self._limit:,} bytes", code="request_too_large")

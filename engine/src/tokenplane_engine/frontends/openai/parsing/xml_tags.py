@@ -3,8 +3,8 @@
 import re
 from collections.abc import Container
 
-from tokenplane_engine.frontends.openai.reading.cursor import Cursor, Reading
-from tokenplane_engine.frontends.openai.reading.literals import LONGEST_NAME
+from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, Parsing
+from tokenplane_engine.frontends.openai.parsing.literals import LONGEST_NAME
 
 FUNCTION_TAGS = ("<function=", "<function name=")
 PARAMETER_TAGS = ("<parameter=", "<parameter name=", "<parameter =", "< parameter=", "< parameter =")
@@ -15,7 +15,7 @@ _LONGEST_REMARK = 256
 _KEY_BEFORE_VALUE = re.compile(r"([\w.-]+)(?:=|: ?)")
 
 
-def read_function_tag(cursor: Cursor) -> Reading[str | None]:
+def read_function_tag(cursor: Cursor) -> Parsing[str | None]:
     """Return the name in the tag that comes next, or None if there is no such tag."""
     inside = yield from _read_inside(cursor, FUNCTION_TAGS)
     if inside is None:
@@ -24,7 +24,7 @@ def read_function_tag(cursor: Cursor) -> Reading[str | None]:
     return _unquote(inside.removesuffix("/"))
 
 
-def read_parameter_tag(cursor: Cursor, declared: Container[str]) -> Reading[str | None]:
+def read_parameter_tag(cursor: Cursor, declared: Container[str]) -> Parsing[str | None]:
     """Return the key in the tag that comes next: None if there is no such tag, and "" if its key cannot be told."""
     inside = yield from _read_inside(cursor, PARAMETER_TAGS)
     if inside is None:
@@ -42,7 +42,7 @@ def read_parameter_tag(cursor: Cursor, declared: Container[str]) -> Reading[str 
     return key if is_closed or key.isidentifier() else ""
 
 
-def read_closing_tag(cursor: Cursor) -> Reading[str]:
+def read_closing_tag(cursor: Cursor) -> Parsing[str]:
     """Return the name in the closing tag that comes next, or "". The tag may have spaces, or lack its ">"."""
     if not (yield from cursor.skip("</ ", "</", "< /")):
         return ""
@@ -51,11 +51,12 @@ def read_closing_tag(cursor: Cursor) -> Reading[str]:
     return name
 
 
-def read_tag_name(cursor: Cursor) -> Reading[str]:
+def read_tag_name(cursor: Cursor) -> Parsing[str]:
+    """Read the characters that can be a tag's name."""
     return (yield from cursor.take_while(lambda character: character.isalnum() or character in "_-.", LONGEST_NAME))
 
 
-def skip_remark(cursor: Cursor) -> Reading[bool]:
+def skip_remark(cursor: Cursor) -> Parsing[bool]:
     """Skip a few words that stand before a parameter's tag. If no such tag follows, skip nothing."""
     start = cursor.position
     yield from cursor.take_while(lambda character: character != "<", _LONGEST_REMARK)
@@ -65,7 +66,7 @@ def skip_remark(cursor: Cursor) -> Reading[bool]:
     return False
 
 
-def _read_inside(cursor: Cursor, tags: tuple[str, ...]) -> Reading[str | None]:
+def _read_inside(cursor: Cursor, tags: tuple[str, ...]) -> Parsing[str | None]:
     if not (yield from cursor.skip(*tags)):
         return None
     inside = yield from cursor.take_while(lambda character: character not in "<>\n", LONGEST_NAME)

@@ -1,0 +1,81 @@
+"""Builds a grammar in llguidance's Lark syntax, rule by rule."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from tokenplane_engine.text.tokenizer import Tokenizer
+
+
+def quote(text: str) -> str:
+    """Return `text` as a string literal of the grammar."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _containing(text: str) -> str:
+    """Return a regular expression for any text that contains `text`."""
+    escaped = re.sub(r"\W", lambda match: f"\\x{ord(match[0]):02x}", text)
+    return f"/(?s:.*){escaped}(?s:.*)/"
+
+
+class LarkGrammar:
+    """Collects the rules of one grammar. Its methods return expressions, and add the rules that those need.
+
+    A marker is a string such as `<tool_call>`, which may or may not be one token of the model.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._rules = ["ANY: /(?s:.*)/"]
+
+    def text(self, start: str) -> str:
+        """Return the whole grammar, with the expression `start` as its start rule."""
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def rule(self, expression: str, options: str = "", *, prefix: str = "rule") -> str:
+        """Add a rule, and return its name. A `prefix` in capitals makes it a terminal."""
+        name = f"{prefix}_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {expression}")
+        return name
+
+    def marker(self, marker: str) -> str:
+        """Match a marker: as a token if it is one, and otherwise as text."""
+        token = self._marker_token(marker)
+        if token is not None:
+            return f"<[{token}]>"
+        return quote(marker) if marker else ""
+
+    def optional_token(self, marker: str) -> str:
+        """Match the marker or nothing. If the marker is not a token of this model, match only nothing."""
+        return "" if self._marker_token(marker) is None else f"{self.marker(marker)}?"
+
+    def through(self, marker: str, *others: str) -> str:
+        """Match any text, up to and including the first `marker`. `others` are the markers of rival alternatives."""
+        if self._marker_token(marker) is None:
+            return self.rule(f"{self._without(others)} {quote(marker)}", "[lazy]")
+        return f"{self._without([marker, *others])}? {self.marker(marker)}"
+
+    def before(self, marker: str) -> str:
+        """Match any text that does not contain `marker`."""
+        return f"{self._without([marker])}?"
+
+    def text_through(self, end: str, shortest: int, longest: int | None) -> str:
+        """Match text of a limited length that does not contain `end`, followed by `end`."""
+        upper = "" if longest is None else longest
+        length = f"/(?s:.{{{shortest},{upper}}})/"
+        text = self.rule(f"{length} & ~{_containing(end.rstrip())}", prefix="TEXT")
+        return self.rule(f"{text} {quote(end)}", "[lazy]")
+
+    def _without(self, markers: Sequence[str]) -> str:
+        """Match text that spells none of the markers that are tokens. For the others, their lazy `through` wins."""
+        spelt = [f"~{_containing(marker)}" for marker in markers if self._marker_token(marker) is not None]
+        return self.rule(" & ".join(["ANY", *spelt]), prefix="TEXT") if spelt else "ANY"
+
+    def _marker_token(self, marker: str) -> int | None:
+        """Return a marker's token if the grammar must name it by id, and None if it can be matched as text.
+
+        llguidance matches no text against a special token, nor against an added one in angle brackets.
+        """
+        token = self._tokenizer.added_ids.get(marker)
+        is_bracketed = marker.startswith("<") and marker.endswith(">")
+        return token if token in self._tokenizer.special_ids or is_bracketed else None

@@ -1,0 +1,162 @@
+"""Handles one completion request, from its first byte to its last. It takes no thread while it waits."""
+
+import asyncio
+import functools
+import logging
+from contextlib import suppress
+
+import attrs
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenplane_engine.frontends.openai.call import Call
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.frontends.server.access import caller_of
+from tokenplane_engine.frontends.server.body_reader import BodyReader
+from tokenplane_engine.frontends.server.in_flight import InFlightRequest, InFlightRequests
+from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.frontends.server.responses import (
+    CLIENT_GONE,
+    LAST_EVENT,
+    error_response,
+    events,
+    json_text,
+    next_slice,
+)
+from tokenplane_engine.frontends.server.thread_pools import ThreadPools
+
+HELD_BYTES = "tokenplane.held_bytes"
+"""The key, in an ASGI scope's state, of a function that estimates the memory that the response holds."""
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+log = logging.getLogger("tokenplane.server")
+
+
+@attrs.frozen(kw_only=True)
+class HandlerContext:
+    """Holds what all the handlers of one application share."""
+
+    service: Service
+    in_flight: InFlightRequests
+    metrics: Metrics
+    body_reader: BodyReader
+    threads: ThreadPools
+
+
+class CompletionHandler(Response):
+    """Reads a request's body, runs it, and sends the response.
+
+    It is a `Response` that reads its own request, so that one place sees everything that can end either.
+    """
+
+    def __init__(self, route: str, context: HandlerContext) -> None:
+        super().__init__()
+        self._route = route
+        self._context = context
+        self._status = CLIENT_GONE
+        self._is_streaming = False
+        self._log_detail = ""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._serve(scope, receive, send)
+        except ApiError as error:
+            self._status = error.status
+            self._log_detail = f" {error.message!a}" if error.status >= 500 else ""
+            with suppress(OSError):
+                if self._is_streaming:
+                    await _send_body(send, "".join(events([error.body])).encode(), is_last=True)
+                elif error.status != CLIENT_GONE:
+                    await error_response(error)(scope, receive, send)
+        except OSError:  # This is how some ASGI servers report that the client has gone.
+            pass
+        except Exception:
+            self._status = 500
+            raise
+        finally:
+            scope.get("state", {}).pop(HELD_BYTES, None)
+            self._context.metrics.count(self._route, self._status)
+            log.info("%s %d%s", self._route, self._status, self._log_detail)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context = self._context
+        context.in_flight.check_room()
+        data = await context.body_reader.read(scope, receive)
+        request = context.in_flight.admit()
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        disconnect.add_done_callback(lambda _: request.note_disconnect())
+        try:
+            submit = functools.partial(request.submit, context.service, self._route, data, caller_of(scope))
+            call = await context.threads.run_intake(data, submit)
+            del data, submit  # A large body should not stay in memory while the response is made.
+            scope.get("state", {})[HELD_BYTES] = lambda: call.held_bytes(request.pieces)
+            if call.streamed:
+                await self._send_stream(call, request, send)
+            else:
+                await self._send_whole(call, request, send)
+        finally:
+            disconnect.cancel()
+            request.cancel()
+            context.in_flight.release(request)
+
+    async def _send_whole(self, call: Call, request: InFlightRequest, send: Send) -> None:
+        """Send the whole response. A large one is made as it is read, and so has no stated length."""
+        while not call.done():
+            await request.wait()
+        threads = self._context.threads
+        text = json_text(call.response())
+        data, is_last = await threads.run_response(lambda: next_slice(text))
+        headers = [(b"content-type", b"application/json"), (b"x-request-id", call.id.encode())]
+        if is_last:
+            headers.append((b"content-length", b"%d" % len(data)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while not is_last:
+            await _send_body(send, data, is_last=False)
+            request.check_client()
+            data, is_last = await threads.run_response(lambda: next_slice(text))
+        self._record_success(call, request)
+        await _send_body(send, data, is_last=True)
+
+    async def _send_stream(self, call: Call, request: InFlightRequest, send: Send) -> None:
+        """Send events as tokens come. A slow reader blocks only this task's `send`, and its pieces wait."""
+        headers = [*_STREAM_HEADERS, (b"x-request-id", call.id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._is_streaming = True
+        while not call.ended:
+            if not call.done():
+                await request.wait()
+            take_slice = functools.partial(next_slice, events(call.chunks()))
+            is_last = False
+            while not is_last:
+                request.check_client()
+                data, is_last = await self._context.threads.run_response(take_slice)
+                if data:
+                    await _send_body(send, data, is_last=False)
+        self._record_success(call, request)
+        await _send_body(send, LAST_EVENT, is_last=True)
+
+    def _record_success(self, call: Call, request: InFlightRequest) -> None:
+        usage = call.usage()
+        prompt_tokens = usage["prompt_tokens"]
+        output_tokens = usage["completion_tokens"]
+        seconds = request.seconds_to_last_token
+        self._context.metrics.observe(
+            request.seconds_to_first_token, seconds, prompt_tokens, output_tokens / call.choices
+        )
+        self._status = 200
+        self._log_detail = f" {call.id}: {prompt_tokens} + {output_tokens} tokens in {seconds:.2f} s"
+
+
+async def _send_body(send: Send, data: bytes, *, is_last: bool) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
