@@ -1,1 +1,1 @@
-"""Text to tokens and back."""
+"""Turns prompts and chats into tokens, and tokens back into text."""

@@ -1,4 +1,4 @@
-"""The special and added tokens that a model folder declares beside its vocabulary, with transformers' precedence."""
+"""Reads the special and added tokens that a model folder declares, with transformers' order of precedence."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +15,8 @@ _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @attrs.define(kw_only=True)
 class DeclaredTokens:
+    """Holds the tokens that a folder declares beside its vocabulary."""
+
     by_id: dict[int, AddedToken]
     """The added tokens. As in transformers, the ids only order them: a new token takes the next free id."""
     named: dict[str, AddedToken | None]
@@ -23,11 +25,12 @@ class DeclaredTokens:
     """Special tokens with no name, if the folder lists any."""
 
     def set_defaults(self, defaults: Mapping[str, str]) -> None:
+        """Add these named tokens, except where the folder has set the name or turned it off."""
         for name, content in defaults.items():
             self.named.setdefault(name, _token(content))
 
     def special_tokens(self) -> dict[str, str]:
-        """The text of each named token."""
+        """Return the text of each named token."""
         return {name: token.content for name, token in self.named.items() if token is not None}
 
     def add_to(self, backend: Any, *, reset_special: bool) -> None:
@@ -57,8 +60,12 @@ class DeclaredTokens:
 def read_declared_tokens(
     folder: Path, settings: Mapping[str, Any], in_tokenizer_json: Mapping[int, AddedToken]
 ) -> DeclaredTokens:
-    """`settings` is `tokenizer_config.json`. If it has an `added_tokens_decoder`, no other file counts."""
-    named, extra = _named_tokens(settings), _listed_tokens(settings, "extra_special_tokens")
+    """Read a folder's declared tokens.
+
+    `settings` is `tokenizer_config.json`. If it has an `added_tokens_decoder`, no other file counts.
+    """
+    named = _named_tokens(settings)
+    extra = _listed_tokens(settings, "extra_special_tokens")
     if not extra and "additional_special_tokens" in settings:
         extra = _listed_tokens(settings, "additional_special_tokens") or []
     if settings.get("added_tokens_decoder") is not None:

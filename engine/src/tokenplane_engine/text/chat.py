@@ -35,7 +35,7 @@ _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatTemplate:
-    """A folder's templates. They are read at once, and compiled for the first chat."""
+    """Renders conversations with a folder's templates, which are read at once and compiled for the first chat."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -43,6 +43,7 @@ class ChatTemplate:
         self._compiled: dict[str, tuple[SandboxedTemplate, frozenset[str]]] = {}
 
     def source(self, *, with_tools: bool) -> str:
+        """Return the Jinja source of the template for a chat with tools, or without."""
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise InvalidInputError("this model has no chat template: give it a plain prompt instead")
@@ -51,34 +52,35 @@ class ChatTemplate:
     def prompt(
         self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None, variables: Mapping[str, Any]
     ) -> Prompt:
-        """The text that transformers renders, in which only the template's own markers become control tokens."""
+        """Render a conversation as transformers does. Only the template's own markers can become control tokens."""
         source = self.source(with_tools=tools is not None)
         template, markers = self._compile(source)
         try:
             conversation = [history.read_message(message) for message in history.as_data(list(messages))]
-            names = self._names(history.as_data(tools), history.as_data(variables))
+            all_variables = self._template_variables(history.as_data(tools), history.as_data(variables))
         except RecursionError:
             raise InvalidInputError("the messages, tools or chat_template_kwargs are nested too deeply") from None
         if tools and "tools" not in source:
             raise UnsupportedError("this model's chat template has no place for tools")
-        continued = names.pop("continue_final_message", False)
+        continued = all_variables.pop("continue_final_message", False)
         budget = Budget()
 
         def render(variant: list[Message]) -> str:
             with_roles = [{**message, "role": _ROLES.get(message["role"], message["role"])} for message in variant]
-            return template.render({**names, "messages": with_roles}, budget)
+            return template.render({**all_variables, "messages": with_roles}, budget)
 
         conversation = _join_unread_parts(conversation, render)
         if continued:
             field = continued if isinstance(continued, str) else "content"
-            text = _cut_at_end_tag(_render_any_variant(_with_end_tag(conversation, field), render))
+            tagged = _with_end_tag(conversation, field)
+            text = _cut_at_end_tag(_render_any_variant(tagged, render))
         else:
             text = _render_any_variant(conversation, render)
         chat = RenderedChat(text=plain(text), origin=origin(text), markers=markers)
         return Prompt(text=chat.text, add_special_tokens=False, _chat=chat, _starts_reply=not continued)
 
     def _compile(self, source: str) -> tuple[SandboxedTemplate, frozenset[str]]:
-        """The template, and the control tokens that it adds to the special ones."""
+        """Return the compiled template, and the control tokens that it adds to the special ones."""
         from tokenplane_engine.text.sandbox import SandboxedTemplate  # Jinja is only imported for a chat.
 
         if source not in self._compiled:
@@ -91,8 +93,8 @@ class ChatTemplate:
             self._compiled[source] = template, markers.union(map(str, declared))
         return self._compiled[source]
 
-    def _names(self, tools: Any, variables: Any) -> dict[str, Any]:
-        """All that the template can read, but for the messages."""
+    def _template_variables(self, tools: Any, variables: Any) -> dict[str, Any]:
+        """Check the request's variables, and return everything that the template can read except the messages."""
         checks.require(isinstance(variables, dict), f"chat_template_kwargs must be a dict, not {variables!r:.60}")
         for name, value in (("tools", tools), ("documents", variables.get("documents"))):
             is_dicts = isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
@@ -116,7 +118,7 @@ class ChatTemplate:
 
 
 def _read_sources(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Templates by name. Files of their own win over the ones inside JSON."""
+    """Return a folder's templates by name. A template in a file of its own wins over one inside JSON."""
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     from_files = {name: read_text(path) for name, path in files.items() if path.exists()}
     if "default" in from_files:
@@ -135,7 +137,7 @@ def _render_any_variant(conversation: list[Message], render: Render) -> str:
     # Many templates pass over a role that they do not know, and the model would never see these.
     instructions = [_first_line(message) for message in conversation if message["role"] == "developer"]
     refusals: list[str] = []
-    incomplete: list[str] = []
+    first_incomplete = None
     for variant in history.variants(conversation):
         try:
             text = render(variant)
@@ -146,9 +148,10 @@ def _render_any_variant(conversation: list[Message], render: Render) -> str:
             continue
         if all(line in text for line in instructions):
             return text
-        incomplete = incomplete or [text]
-    if incomplete:
-        return incomplete[0]
+        if first_incomplete is None:
+            first_incomplete = text
+    if first_incomplete is not None:
+        return first_incomplete
     raise InvalidInputError(f"the chat template refused these messages: {refusals[0]}")
 
 
@@ -159,9 +162,11 @@ def _first_line(message: Message) -> str:
 def _join_unread_parts(conversation: list[Message], render: Render) -> list[Message]:
     """Turn lists of text parts into strings, except where the template reads them.
 
-    Others would drop a list, or print it with its brackets. A trial with labels for texts shows which kind this is.
+    Some templates would drop a list, or print it with its brackets. A trial rendering, with a label in place of each
+    text, shows which parts this template reads.
     """
-    trial, labels = list(conversation), {}
+    trial = list(conversation)
+    labels = {}
     for index, message in enumerate(conversation):
         if history.has_parts(message):
             labels[index] = [f"read-{index}-{place}." for place in range(len(message["content"]))]
@@ -189,14 +194,18 @@ def _join_unread_parts(conversation: list[Message], render: Render) -> list[Mess
 
 
 def _with_end_tag(conversation: list[Message], field: str) -> list[Message]:
+    """Return the conversation with `_END_TAG` after the text in this field of its last message."""
     *earlier, last = conversation
     value = last.get(field)
     if field == "content" and history.has_parts(last) and value:
-        return [*earlier, {**last, field: [*value[:-1], {**value[-1], "text": value[-1]["text"] + _END_TAG}]}]
+        *earlier_parts, last_part = value
+        tagged_part = {**last_part, "text": last_part["text"] + _END_TAG}
+        return [*earlier, {**last, field: [*earlier_parts, tagged_part]}]
     if not isinstance(value, str):
         raise InvalidInputError(f"continue_final_message is set, but the last message has no text in {field!r:.40}")
     fields = history.REASONING_FIELDS if field in history.REASONING_FIELDS else [field]
-    return [*earlier, {**last, **{name: value + _END_TAG for name in fields if last.get(name) == value}}]
+    tagged = {name: value + _END_TAG for name in fields if last.get(name) == value}
+    return [*earlier, {**last, **tagged}]
 
 
 def _cut_at_end_tag(text: str) -> str:

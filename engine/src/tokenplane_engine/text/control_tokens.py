@@ -11,21 +11,22 @@ import attrs
 import tokenizers
 from tokenizers import AddedToken
 
-_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-"""Such as `<|fim_prefix|>`. DeepSeek's bars are of full width."""
+_BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+"""Tokens such as `<|fim_prefix|>`. Some vocabularies use bars of full width."""
 _ORDINARY = re.compile(r"[\w\s]*|(.)\1*")
 """Words, spaces, and runs of one character such as `**`."""
 _BRACKETS = "<>[]/|\uff5c"
 
 
 def find_markers(added_tokens: Iterable[str], literals: Collection[str]) -> frozenset[str]:
-    """The added tokens that give a chat its structure, whether or not they are flagged as special.
+    """Return the added tokens that give a chat its structure, whether or not they are flagged as special.
 
-    `literals` is the strings in the template. Words and runs of one character are ordinary text, even if it has them.
+    `literals` is the strings in the template. Words and runs of one character are ordinary text, even if the template
+    has them.
     """
     template = "\0".join(literals)
     candidates = [token for token in added_tokens if not _ORDINARY.fullmatch(token)]
-    markers = {token for token in candidates if _BARRED.fullmatch(token) or token in template}
+    markers = {token for token in candidates if _BETWEEN_BARS.fullmatch(token) or token in template}
     # A template may put a tag together from its name, or write only the opening one of a pair.
     names = {token.strip(_BRACKETS) for token in markers}.union(literals) - {""}
     return frozenset(markers.union(token for token in candidates if token.strip(_BRACKETS) in names))
@@ -33,7 +34,7 @@ def find_markers(added_tokens: Iterable[str], literals: Collection[str]) -> froz
 
 @attrs.frozen(kw_only=True)
 class RenderedChat:
-    """A template's output, with what is needed to encode it."""
+    """Holds a template's output, with what is needed to encode it."""
 
     text: str
     origin: bytes
@@ -42,18 +43,19 @@ class RenderedChat:
     """The control tokens beside the tokenizer's special ones."""
 
     def origin_of(self, text: str) -> bytes:
-        """The same as `origin`, for a text that a caller has since edited. The edited part counts as a raw prompt."""
+        """Return the `origin` of a text that a caller may have edited. An edited part is trusted, like a raw prompt."""
         if text == self.text:
             return self.origin
         start = text.find(self.text)
         if start >= 0:
             return (b"\1" * start + self.origin).ljust(len(text), b"\1")
-        head = _common_length(text, self.text)
-        tail = _common_length(reversed(text[head:]), reversed(self.text[head:]))
-        return self.origin[:head].ljust(len(text) - tail, b"\1") + self.origin[len(self.origin) - tail :]
+        head = _common_prefix_length(text, self.text)
+        tail = _common_prefix_length(reversed(text[head:]), reversed(self.text[head:]))
+        edited = len(text) - head - tail
+        return self.origin[:head] + b"\1" * edited + self.origin[len(self.origin) - tail :]
 
 
-def _common_length(first: Iterable[str], second: Iterable[str]) -> int:
+def _common_prefix_length(first: Iterable[str], second: Iterable[str]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
@@ -92,10 +94,11 @@ class ChatEncoder:
         self._placeholder_ids = {self._plain.token_to_id(token.content) for token in self._placeholders.values()}
 
     def encode(self, text: str, origin: bytes) -> list[int]:
-        """The ids of `text`, with no BOS added. `origin` is as in `RenderedChat`."""
+        """Return the ids of `text`, with no BOS added. `origin` is as in `RenderedChat`."""
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
         ids: list[int] = encoding.ids
-        genuine, is_forged = [], False
+        genuine = []
+        is_forged = False
         for index, id in enumerate(ids):
             if id in self._control:
                 start, end = self._span(text, id, *encoding.token_to_chars(index))
@@ -106,8 +109,9 @@ class ChatEncoder:
         return self._encode_with_only(genuine, text) if is_forged else ids
 
     def _span(self, text: str, id: int, start: int, end: int) -> tuple[int, int]:
-        """Where a token's own text is, without the spaces that it swallowed."""
-        matched, content = text[start:end], self._control[id].content
+        """Return where a token's own text is, without the spaces that it swallowed."""
+        matched = text[start:end]
+        content = self._control[id].content
         if content not in matched:  # The normalizer made it.
             content = matched.strip()
         start += matched.index(content)
@@ -137,7 +141,8 @@ class ChatEncoder:
         return ids
 
     def _with_placeholders(self, genuine: list[tuple[int, int, int]], text: str, *, may_normalize: bool) -> str:
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for id, start, end in genuine:
             token = self._control[id]
             placeholder = self._placeholders[token.lstrip, token.rstrip, token.normalized and may_normalize]
@@ -146,14 +151,15 @@ class ChatEncoder:
         return "".join([*pieces, text[done:]])
 
     def _spell_out(self, id: int, matched: str) -> list[int]:
-        """A control token that is also a piece of the vocabulary, as one token for each character."""
-        content, normalizer = self._control[id].content, self._backend.normalizer
+        """Encode a control token that is also a piece of the vocabulary as one token for each character."""
+        content = self._control[id].content
+        normalizer = self._backend.normalizer
         is_unknown_character = content not in (normalizer.normalize_str(matched) if normalizer else matched)
         if is_unknown_character and id == self._unknown_id():
             return [id]
         return [token.id for character in content for token in self._backend.model.tokenize(character)]
 
     def _unknown_id(self) -> int | None:
-        """The id that the vocabulary gives to a character that it lacks."""
+        """Return the id that the vocabulary gives to a character that it lacks."""
         tokens = self._backend.model.tokenize("\U0010fffd")
         return int(tokens[0].id) if len(tokens) == 1 else None

@@ -18,6 +18,7 @@ class Detokenizer:
         """The first bytes of a character whose last byte has not come."""
 
     def is_hidden(self, token: int) -> bool:
+        """Return whether `token` is left out of the text."""
         return token in self._tokenizer.special_ids and token not in self._shown
 
     def spell(self, token: int) -> bytes:

@@ -17,7 +17,7 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def as_data(value: Any) -> Any:
-    """A copy made of JSON's types, so that a template can call no method of a caller's object."""
+    """Return a copy made of JSON's types, so that a template can call no method of a caller's object."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
@@ -40,23 +40,13 @@ def as_data(value: Any) -> Any:
 
 
 def read_message(given: Any) -> Message:
-    """A checked message as transformers passes it on: with no key that is None, and reasoning under both names."""
+    """Check a message, and return it as transformers passes it on: with no None, and reasoning under both names."""
     checks.require(
         isinstance(given, dict) and isinstance(given.get("role"), str),
         f'a message is a dict with a "role" and a "content", not {given!r:.60}',
     )
     message = {key: value for key, value in given.items() if value is not None}
-    role, content = message["role"], message.get("content")
-    is_parts = isinstance(content, list | tuple) and all(map(_is_text_part, content))
-    if not (isinstance(content, str) or is_parts):
-        has_media = isinstance(content, list | tuple) and any(map(_is_media_part, content))
-        if has_media or (isinstance(content, list | tuple) and role != "tool"):
-            raise UnsupportedError("only text is supported in a message's content")
-        may_be_empty = role == "assistant" or bool(message.get("tool_calls"))
-        checks.require(
-            may_be_empty if content is None else role == "tool",  # A tool's result may be any JSON value.
-            f"a message's content must be text, not {content!r:.60}",
-        )
+    _check_content(message)
     calls = message.get("tool_calls", [])
     checks.require(
         isinstance(calls, list | tuple) and all(isinstance(call, dict) for call in calls),
@@ -68,13 +58,27 @@ def read_message(given: Any) -> Message:
     return message
 
 
+def _check_content(message: Message) -> None:
+    role = message["role"]
+    content = message.get("content")
+    if isinstance(content, str) or has_parts(message):
+        return
+    if isinstance(content, list | tuple) and (role != "tool" or any(map(_is_media_part, content))):
+        raise UnsupportedError("only text is supported in a message's content")
+    may_be_empty = role == "assistant" or bool(message.get("tool_calls"))
+    may_be_json = role == "tool"  # A tool's result may be any JSON value.
+    is_allowed = may_be_empty if content is None else may_be_json
+    checks.require(is_allowed, f"a message's content must be text, not {content!r:.60}")
+
+
 def has_parts(message: Message) -> bool:
+    """Return whether a message's content is a list of text parts."""
     content = message.get("content")
     return isinstance(content, list | tuple) and all(map(_is_text_part, content))
 
 
 def text_of(message: Message) -> str:
-    """A message's content as one string."""
+    """Return a message's content as one string."""
     content = message.get("content", "")
     if has_parts(message):
         return "\n".join(part["text"] for part in content)
@@ -82,7 +86,7 @@ def text_of(message: Message) -> str:
 
 
 def variants(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation as it is, and then ever more repaired, for as long as a template refuses it."""
+    """Yield the conversation as it is, and then with each combination of repairs, the smallest first."""
     yield messages
     useful = [repair for repair in _REPAIRS if repair(messages) != messages]
     for count in range(1, len(useful) + 1):
@@ -178,7 +182,8 @@ def _short_call_ids(messages: list[Message]) -> list[Message]:
 
 def _one_call_a_message(messages: list[Message]) -> list[Message]:
     """Give each call a turn of its own, followed by its result."""
-    repaired, index = [], 0
+    repaired = []
+    index = 0
     while index < len(messages):
         message = messages[index]
         index += 1

@@ -1,4 +1,4 @@
-"""The forms that a prompt may take, and the checks that it passes before any work."""
+"""Defines the forms that a prompt may take, and checks and encodes it before any work is done."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -7,19 +7,20 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, checks
-from tokenplane_engine.runtime.settings import rebuild_with
 from tokenplane_engine.text.control_tokens import RenderedChat
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 
-def _array(name: str, dtype: type, kinds: str) -> dict[str, Any]:
-    """The options of a field that keeps a copy of whatever NumPy can read as an array."""
+def _array_field(name: str, dtype: type, kinds: str) -> dict[str, Any]:
+    """Return the options of a field that keeps a read-only copy of whatever NumPy can read as an array."""
 
     def convert(given: Any) -> Array | None:
         if given is None:
             return None
         try:
-            array = np.asarray([np.asarray(part) for part in given] if isinstance(given, list | tuple) else given)
+            if isinstance(given, list | tuple):
+                given = [np.asarray(part) for part in given]
+            array = np.asarray(given)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidInputError(f"{name} is not an array that NumPy can read: {error}") from None
         is_number = array.dtype.kind in kinds or (dtype is np.float32 and array.dtype.name == "bfloat16")
@@ -35,7 +36,7 @@ def _array(name: str, dtype: type, kinds: str) -> dict[str, Any]:
 
 @attrs.frozen(kw_only=True)
 class Prompt:
-    """A text, token ids or embeddings, with options."""
+    """Holds a prompt as a text, token ids or embeddings, with its options."""
 
     text: str | None = attrs.field(
         default=None, validator=checks.rule(lambda text: isinstance(text, str), "a string", optional=True)
@@ -44,14 +45,14 @@ class Prompt:
     add_special_tokens: bool = attrs.field(default=True, validator=checks.flag)
     """Whether the tokenizer may add its BOS to a text."""
     cache_salt: str = attrs.field(default="", validator=checks.rule(lambda salt: isinstance(salt, str), "a string"))
-    """Prompts share cached pages only if their salts are equal."""
-    embeddings: Any = attrs.field(default=None, **_array("embeddings", np.float32, "fiu"))
+    """Prompts share cached blocks only if their salts are equal."""
+    embeddings: Any = attrs.field(default=None, **_array_field("embeddings", np.float32, "fiu"))
     """[rows, hidden size]: the whole prompt, or what stands in place of some of its tokens."""
-    embedding_mask: Any = attrs.field(default=None, **_array("embedding_mask", np.bool_, "b"))
-    """One entry a token: true where the next row of `embeddings` takes its place. None: everywhere."""
-    deepstack: Any = attrs.field(default=None, **_array("deepstack", np.float32, "fiu"))
+    embedding_mask: Any = attrs.field(default=None, **_array_field("embedding_mask", np.bool_, "b"))
+    """One entry for each token: true where the next row of `embeddings` takes its place. None means everywhere."""
+    deepstack: Any = attrs.field(default=None, **_array_field("deepstack", np.float32, "fiu"))
     """[features, rows, hidden size]: feature i is added to those same rows after layer i."""
-    positions: Any = attrs.field(default=None, **_array("positions", np.int64, "iu"))
+    positions: Any = attrs.field(default=None, **_array_field("positions", np.int64, "iu"))
     """[3, prompt length]: each token's time, height and width. The output goes on from the largest."""
     _chat: RenderedChat | None = attrs.field(default=None, alias="_chat", repr=False)
     """For a text from a chat template: which parts of it a request wrote, and so are never control tokens."""
@@ -71,15 +72,17 @@ PromptLike: TypeAlias = str | Sequence[int] | Prompt
 
 
 def has_tokens(prompt: Prompt) -> bool:
+    """Return whether a prompt has a text or token ids, and is not only embeddings."""
     return prompt.text is not None or prompt.token_ids is not None
 
 
 def starts_reply(prompt: Prompt) -> bool:
-    """Whether the output is a new message of a chat, and does not continue a text."""
+    """Return whether the output is a new message of a chat, and does not continue a text."""
     return prompt._starts_reply
 
 
 def as_prompt(prompt: Any) -> Prompt:
+    """Return a text, a list of token ids or a `Prompt` as a `Prompt`."""
     if isinstance(prompt, Prompt):
         return prompt
     if isinstance(prompt, str):
@@ -89,24 +92,27 @@ def as_prompt(prompt: Any) -> Prompt:
 
 
 def as_batch(prompts: Any) -> list[Any]:
-    """One prompt or several, as a list of prompts."""
+    """Return one prompt, or several, as a list of prompts."""
     is_one = not _is_list(prompts) or (len(prompts) > 0 and checks.is_integer(prompts[0]))
     return [prompts] if is_one else list(prompts)
 
 
 @attrs.frozen(kw_only=True)
 class PromptEncoder:
+    """Turns prompts into token ids, and refuses those that the model or the KV cache cannot take."""
+
     tokenizer: Tokenizer
     vocab_size: int
     max_model_len: int
     pool_tokens: int
+    """How many tokens the KV cache holds."""
     pool_remedy: str = "raise num_blocks or kv_cache_memory_bytes"
     """What to do about a prompt of more than `pool_tokens`."""
     max_input_len: int | None = None
-    """Of a built engine."""
+    """The longest prompt that an engine folder was built for. None for any other model."""
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """A prompt that is only embeddings has a 0 for each row."""
+        """Return a prompt's checked token ids. A prompt that is only embeddings has a 0 for each row."""
         ids: Any = prompt.token_ids if has_tokens(prompt) else [0] * len(prompt.embeddings)
         if prompt.text is not None:
             ids = self._encode_text(prompt.text, prompt)
@@ -115,7 +121,7 @@ class PromptEncoder:
         if self.max_input_len and len(ids) > self.max_input_len:
             raise InvalidInputError(
                 f"the prompt is too long: {len(ids):,} tokens, and this engine's max_input_len is "
-                f"{self.max_input_len:,}: {rebuild_with('max_input_len', len(ids))}"
+                f"{self.max_input_len:,}: build it again with --max-input-len {len(ids)}"
             )
         if len(ids) >= self.max_model_len:
             remedy = ": raise it, or the engine's --max-kv-cache-capacity" if self.max_input_len else ""

@@ -50,6 +50,8 @@ _FILTERS_OF_STRUCTURE = {"pprint", "urlencode", "xmlattr"}
 
 
 class SandboxedTemplate:
+    """Compiles a chat template, and renders it within a `Budget`."""
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE_CHARACTERS:
             raise InvalidInputError(
@@ -66,7 +68,7 @@ class SandboxedTemplate:
         """Each string that the template spells out."""
 
     def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
-        """The result is `TemplateText`. A template is a program, and may raise anything."""
+        """Render the template as `TemplateText`. A template is a program, so this may raise anything."""
         token = _budget.set(budget)
         try:
             return self._template.render(variables)
@@ -75,6 +77,8 @@ class SandboxedTemplate:
 
 
 class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Extends Jinja's sandbox so that operators, calls and filters are counted, and track the origin of text."""
+
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self) -> None:
@@ -82,15 +86,16 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         del self.globals["lipsum"]
-        self.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
+        self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         self.filters["tojson"] = _to_json
         self.filters = {name: _limit_filter(name, function) for name, function in self.filters.items()}
         self.filters |= {hook.__name__: hook for hook in (_each, _printed, _joined, _sliced, _measured)}
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
-        """Jinja joins the output of a template, a macro or a block with this."""
-        listed, length = [], 0
+        """Join the output of a template, a macro or a block. Jinja calls it."""
+        listed = []
+        length = 0
         for piece in pieces:
             length += len(piece)
             require_characters(length)
@@ -98,7 +103,8 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return _keep_text(concatenate(listed))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        budget, operation = _budget.get(), self.binop_table[operator]
+        budget = _budget.get()
+        operation = self.binop_table[operator]
         if operator != "+":
             budget.check_operator(operator, left, right)
         if operator == "%" and isinstance(left, TemplateText):
@@ -109,7 +115,8 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return budget.keep(operation(left, right))
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        budget, call = _budget.get(), super().call
+        budget = _budget.get()
+        call = super().call
         budget.step()
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps `format`.
         subject = getattr(method, "__self__", None)
@@ -132,7 +139,11 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 def _limit_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same filter, counted and tracked. Taking the context keeps Jinja from running it as it compiles."""
+    """Wrap a filter so that it is counted and tracked.
+
+    Taking the context keeps Jinja from running it as it compiles.
+    """
+    # A filter may ask Jinja for one extra first argument.
     wanted = getattr(getattr(function, "jinja_pass_arg", None), "name", None)
 
     @jinja2.pass_context
@@ -166,7 +177,7 @@ def _limit_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _join(context: Any, items: Any, d: Any = "", attribute: Any = None) -> str:
-    """Jinja's filter `join`, whose separator is called `d`."""
+    """Stand in for Jinja's filter `join`, whose separator is called `d`."""
     if attribute is not None:
         items = map(jinja2.filters.make_attrgetter(context.environment, attribute), items)
     pieces = [_printed(context, item) for item in _each(context, items)]
@@ -177,6 +188,7 @@ def _join(context: Any, items: Any, d: Any = "", attribute: Any = None) -> str:
 
 @jinja2.pass_context
 def _each(context: Any, items: Any) -> Iterator[Any]:
+    """Yield the items of a loop, counting each against the budget."""
     budget = _budget.get()
     for count, item in enumerate(items):
         budget.step()
@@ -186,6 +198,7 @@ def _each(context: Any, items: Any) -> Iterator[Any]:
 
 @jinja2.pass_context
 def _printed(context: Any, value: Any) -> str:
+    """Return a value as text, which counts as the template's own if all of the value does."""
     if isinstance(value, str):
         return value
     text = str(_measured(context, value))
@@ -194,16 +207,19 @@ def _printed(context: Any, value: Any) -> str:
 
 @jinja2.pass_context
 def _joined(context: Any, first: Any, *others: Any) -> str:
+    """Stand in for Jinja's operator `~`."""
     return _Environment.concat(_printed(context, value) for value in (first, *others))
 
 
 @jinja2.pass_context
 def _sliced(context: Any, value: Any) -> Any:
+    """Count the result of a slice against the budget."""
     return _keep_text(value) if isinstance(value, str) else value
 
 
 @jinja2.pass_context
 def _measured(context: Any, value: Any) -> Any:
+    """Return a value, unless it would be too long as text."""
     _budget.get().measure(value)
     return value
 
@@ -231,27 +247,27 @@ class _Rewriter(NodeTransformer):
         self.generic_visit(node)
         for index, child in enumerate(node.nodes):
             if not isinstance(child, nodes.EnvironmentAttribute):
-                node.nodes[index] = _through(_printed, child)
+                node.nodes[index] = _filter_node(_printed, child)
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _through(_each, node.iter)
+        node.iter = _filter_node(_each, node.iter)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        return _through(_joined, *node.nodes)
+        return _filter_node(_joined, *node.nodes)
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        return _through(_sliced, node) if isinstance(node.arg, nodes.Slice) else node
+        return _filter_node(_sliced, node) if isinstance(node.arg, nodes.Slice) else node
 
     def visit_List(self, node: nodes.List | nodes.Dict | nodes.Tuple) -> nodes.Node:
-        """`[x, x]` doubles the work of printing or comparing `x`, at no cost in memory."""
+        """Measure a container that holds variables: `[x, x]` doubles the work of printing `x`, at no cost in memory."""
         self.generic_visit(node)
         is_target = isinstance(node, nodes.Tuple) and node.ctx != "load"
-        return node if is_target or not node.find(nodes.Name) else _through(_measured, node)
+        return node if is_target or not node.find(nodes.Name) else _filter_node(_measured, node)
 
     visit_Dict = visit_Tuple = visit_List
 
@@ -261,12 +277,12 @@ class _Rewriter(NodeTransformer):
         return nodes.EnvironmentAttribute(name, lineno=node.lineno)
 
 
-def _through(hook: Callable[..., Any], value: nodes.Node, *args: nodes.Expr) -> nodes.Filter:
+def _filter_node(hook: Callable[..., Any], value: nodes.Node, *args: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(value, hook.__name__, list(args), [], None, None, lineno=value.lineno)
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it is only a scope."""
+    """Accepts `{% generation %}`, which marks the assistant's words for training. Here it is only a scope."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -278,7 +294,10 @@ class _GenerationTag(jinja2.ext.Extension):
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Write JSON as transformers does.
+
+    Jinja's own filter escapes HTML and sorts keys, which no model was trained on.
+    """
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -287,5 +306,5 @@ def _strftime_now(format: str) -> str:
     return _keep_text(datetime.now().strftime(plain(format)))
 
 
-def _refuse(message: Any) -> NoReturn:
+def _raise_exception(message: Any) -> NoReturn:
     raise jinja2.TemplateError(_printed(None, message))

@@ -12,11 +12,16 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 from tokenplane import InvalidInputError
 from tokenplane_engine.text.tokenizer_classes import SPACE, sentencepiece_decoder
 
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
+# The kinds of piece, and one kind of model, as SentencePiece's protobuf numbers them.
+_NORMAL = 1
+_CONTROL = 3
+_USER_DEFINED = 4
 _UNIGRAM = 1
 
 
 class SentencePieceModel:
+    """Reads a `tokenizer.model`, and builds its equivalent with the `tokenizers` library."""
+
     def __init__(self, path: Path) -> None:
         self._proto: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         try:
@@ -33,23 +38,25 @@ class SentencePieceModel:
         """Whether a space is put before a text."""
 
     def default_tokens(self) -> dict[str, str]:
+        """Return the text of the BOS, EOS and unknown tokens that the file has, by their names in transformers."""
         spec = self._proto.trainer_spec
         names = [name for name in ("bos", "eos", "unk") if getattr(spec, f"{name}_id") >= 0]
         return {f"{name}_token": getattr(spec, f"{name}_piece") for name in names}
 
     def added_tokens(self, *, with_user_defined: bool) -> list[AddedToken]:
+        """Return the file's control pieces as added tokens, and its user-defined ones if asked."""
         kinds = (_CONTROL, _USER_DEFINED) if with_user_defined else (_CONTROL,)
         pieces = [piece for piece in self._pieces if piece.type in kinds]
         return [AddedToken(piece.piece, normalized=False, special=piece.type == _CONTROL) for piece in pieces]
 
     def bare_model(self) -> Any:
-        """The vocabulary for a tokenizer class, which ranks merges by the id of their result."""
+        """Return only the vocabulary and merges, for a tokenizer class. Merges are ranked by the id of their result."""
         ids = {piece.piece: id for id, piece in enumerate(self._pieces)}
         merges = [pair for piece in ids for pair in _halves(piece, ids)]
         return models.BPE(ids, merges)
 
     def tokenizer(self, renamed: Mapping[int, str], *, legacy: bool) -> Any:
-        """A tokenizer that follows the file's own settings. `renamed` gives placeholder pieces their real text."""
+        """Return a tokenizer that follows the file's settings. `renamed` gives placeholder pieces their real text."""
         texts = [piece.piece for piece in self._pieces]
         if not self.is_unigram:
             kept = {text for id, text in enumerate(texts) if id not in renamed}
@@ -103,7 +110,7 @@ class SentencePieceModel:
 
 
 def _halves(piece: str, vocabulary: Container[str]) -> Iterator[tuple[str, str]]:
-    """Each pair of pieces that merges into `piece`."""
+    """Yield each pair of pieces that merges into `piece`."""
     for cut in range(1, len(piece)):
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary:
             yield piece[:cut], piece[cut:]

@@ -12,7 +12,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._searches = [(stop, _fallbacks(stop)) for stop in stops]
-        self._matched = [0] * len(stops)
+        self._matched = [0] * len(stops)  # For each stop, how many of its characters the text ends with.
         self._held = ""
         self.found = False
 
@@ -36,7 +36,9 @@ class StopStrings:
             return unsent[:start]
         self._matched = matched
         self._held = unsent
-        return self.release() if finish_reason else self._send(len(unsent) - max(matched, default=0))
+        if finish_reason:
+            return self.release()
+        return self._send(len(unsent) - max(matched, default=0))
 
     def release(self) -> str:
         """Return all the text that is held. No stop can then span this point."""
@@ -49,7 +51,7 @@ class StopStrings:
 
 
 def _extend(stop: str, fallbacks: list[int], count: int, character: str) -> int:
-    """How much of `stop` is matched after `character`, if `count` characters were matched before it."""
+    """Return how much of `stop` is matched after `character`, if `count` characters were matched before it."""
     while count and stop[count] != character:
         count = fallbacks[count]
     return count + 1 if stop[count] == character else 0
@@ -57,7 +59,7 @@ def _extend(stop: str, fallbacks: list[int], count: int, character: str) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _fallbacks(stop: str) -> list[int]:
-    """For each length of a match, the longest shorter match that ends at the same place."""
+    """Return, for each length of a match, the longest shorter match that ends at the same place."""
     fallbacks = [0, 0]
     for character in stop[1:]:
         fallbacks.append(_extend(stop, fallbacks, fallbacks[-1], character))

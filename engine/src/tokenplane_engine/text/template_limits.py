@@ -1,4 +1,4 @@
-"""The time and memory that rendering a chat template may take.
+"""Limits the time and memory that rendering a chat template may take.
 
 Python cannot interrupt a thread, nor one operation on a string. So the sandbox reports each step to a `Budget`, and
 asks before an operation whose result can be far larger than its operands.
@@ -15,13 +15,13 @@ from tokenplane import InvalidInputError
 from tokenplane_engine.text.template_text import TemplateText
 
 MAX_SECONDS = 3
-"""Of processor time, for one conversation."""
+"""The processor time for one conversation."""
 MAX_CHARACTERS = 1 << 24
-"""In one string, the result included."""
+"""The length of any one string, including the result."""
 MAX_ITEMS = 1 << 20
-"""In one list."""
+"""The length of any one list."""
 MAX_BYTES = 128 << 20
-"""In all the strings and lists that the template makes."""
+"""The total size of all the strings and lists that the template makes."""
 MAX_INTEGER_BITS = 4096
 
 _SMALL_BYTES = 256
@@ -34,12 +34,14 @@ _WIDTH_FROM_ARGUMENT = re.compile(r"%[^%a-z]{0,8}\*|:[^{}]{0,8}\{")
 
 
 class TemplateLimitError(InvalidInputError):
+    """Reports that a template went past one of its limits."""
+
     def __init__(self, limit: str) -> None:
         super().__init__(f"the chat template went past its limit of {limit}: shorten the request, or fix the template")
 
 
 class Budget:
-    """What one conversation has spent. It belongs to the thread that made it."""
+    """Counts the time and memory that one conversation has spent. It belongs to the thread that made it."""
 
     def __init__(self) -> None:
         self._deadline = time.thread_time() + MAX_SECONDS
@@ -76,8 +78,9 @@ class Budget:
         return value
 
     def measure(self, value: Any, indent: int = 0) -> int:
-        """About how long `value` is as text, which must be within the limit. A part counts each time it occurs."""
-        total, pending = 0, [(value, 0)]
+        """Estimate the length of `value` as text, and refuse it if too long. A part counts each time it occurs."""
+        total = 0
+        pending = [(value, 0)]
         while pending:
             item, depth = pending.pop()
             if type(item).__name__ == "Namespace":  # Jinja's, which prints as the dict that it hides.
@@ -119,7 +122,8 @@ class Budget:
         elif name == "tojson":
             self.measure(subject, indent=max(count, self.measure(operands)))
         elif name == "join":
-            parts, separator = (args[0], subject) if args else ((), "")
+            parts = args[0] if args else ()
+            separator = subject if args else ""
             require_characters(self.measure(parts) + len(parts) * self.measure(separator))
         elif isinstance(subject, str | bytes):
             text = subject if isinstance(subject, str) else subject.decode("latin-1")
@@ -149,10 +153,10 @@ class Budget:
         self._bytes -= size
 
 
-def _largest_width(form: str, operands: list[Any]) -> int:
-    """The most that a field of a format string can be padded to."""
-    widths = _WIDTH.findall(form)
-    if _WIDTH_FROM_ARGUMENT.search(form):
+def _largest_width(format_string: str, operands: list[Any]) -> int:
+    """Return the most that a field of a format string can be padded to."""
+    widths = _WIDTH.findall(format_string)
+    if _WIDTH_FROM_ARGUMENT.search(format_string):
         for operand in operands:
             values = operand.values() if isinstance(operand, dict) else [operand]
             widths += [str(value).lstrip("-") for value in values if isinstance(value, int | str)]
@@ -160,11 +164,13 @@ def _largest_width(form: str, operands: list[Any]) -> int:
 
 
 def require_characters(count: int) -> None:
+    """Refuse a string of `count` characters if that is past the limit."""
     if count > MAX_CHARACTERS:
         raise TemplateLimitError(f"{MAX_CHARACTERS:,} characters")
 
 
 def require_items(count: int) -> None:
+    """Refuse a list of `count` items if that is past the limit."""
     if count > MAX_ITEMS:
         raise TemplateLimitError(f"{MAX_ITEMS:,} items")
 

@@ -1,4 +1,4 @@
-"""Strings that know which of their characters a chat template wrote.
+"""Provides strings that know which of their characters a chat template wrote.
 
 A template mixes its own text with a request's, and only its own may become control tokens. So its string literals are
 `TemplateText`, and the operations on them keep track of each character. Any plain `str` counts as a request's, so an
@@ -20,7 +20,7 @@ _BLANK = "?"
 
 
 class TemplateText(str):
-    """A `str` in every respect that a template can see."""
+    """Records which of its characters the template wrote. To a template, it is a `str` in every respect."""
 
     _origin = b""
     """A byte for each character: 1 if the template wrote it, and 0 if not. Empty stands for zeros."""
@@ -43,6 +43,8 @@ class TemplateText(str):
     def __getitem__(self, key: SupportsIndex | slice) -> str:
         text = super().__getitem__(key)
         return _tracked(text, origin(self)[key] if isinstance(key, slice) else bytes([origin(self)[key]]))
+
+    # Each method below does what that of `str` does, and keeps the origin of every character.
 
     def lstrip(self, chars: str | None = None, /) -> str:
         return self[len(self) - len(super().lstrip(chars)) :]
@@ -83,8 +85,10 @@ class TemplateText(str):
         return concatenate(pieces, self)
 
     def _locate(self, pieces: Iterable[str], separator: str | None = None) -> list[str]:
-        """The same pieces, which are in order, each with its origin."""
-        located, start, whole_origin = [], 0, origin(self)
+        """Return the pieces of this text, which are in order, each with its origin attached."""
+        located = []
+        start = 0
+        whole_origin = origin(self)
         for piece in pieces:
             start = self.index(piece, start)
             its_origin = whole_origin[start : start + len(piece)]
@@ -94,7 +98,7 @@ class TemplateText(str):
 
 
 class _TrackedMarkup(Markup):
-    """What the filter `safe` makes. It escapes as HTML any other string that is added to it, in transformers too."""
+    """Tracks the result of the filter `safe`. As in transformers, a string that is added to it is escaped as HTML."""
 
     _origin = b""
 
@@ -103,35 +107,39 @@ class _TrackedMarkup(Markup):
 
 
 def from_template(text: str) -> TemplateText:
-    """`text`, counted as the template's own."""
+    """Return `text`, marked as the template's own."""
     return _tracked(text, b"\1" * len(text))
 
 
 def origin(text: str) -> bytes:
-    """A byte for each character: 1 if the template wrote it, and 0 if a request did."""
+    """Return a byte for each character: 1 if the template wrote it, and 0 if a request did."""
     return getattr(text, "_origin", b"") or bytes(len(text))
 
 
 def has_only_template_text(value: Any) -> bool:
-    """Whether `value` is a number, a text that the template wrote, or a list or dict of these."""
+    """Return whether `value` is a number, a text that the template wrote, or a list or dict of these."""
     if isinstance(value, dict):
         return all(map(has_only_template_text, value.items()))
     if isinstance(value, list | tuple):
         return all(map(has_only_template_text, value))
-    return 0 not in origin(value) if isinstance(value, str) else isinstance(value, int)
+    if isinstance(value, str):
+        return 0 not in origin(value)
+    return isinstance(value, int)
 
 
 def plain(text: str) -> str:
+    """Return `text` as an ordinary `str`, which tracks nothing."""
     return str.__str__(text)
 
 
 def concatenate(pieces: Iterable[str], separator: str = "") -> TemplateText:
+    """Join strings, keeping the origin of each character."""
     listed = list(pieces)
     return _tracked(str.join(separator, listed), origin(separator).join(map(origin, listed)))
 
 
 def add_markup(left: str, right: str) -> str:
-    """`left + right`, where one of them is `Markup`."""
+    """Return `left + right` with its origin, where one of them is `Markup`."""
     result = _TrackedMarkup(left + right)
     result._origin = _origin_once_escaped(left) + _origin_once_escaped(right)
     return result
@@ -165,12 +173,13 @@ def track(operation: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _where_equal(first: str, second: str) -> bytes:
-    """A byte for each character. Other threads can run between two chunks."""
+    """Return a byte for each character: 1 where the texts agree. It works in chunks, so other threads can run."""
     chunks = [slice(start, start + _CHUNK) for start in range(0, len(first), _CHUNK)]
     return b"".join(bytes(map(operator.eq, first[chunk], second[chunk])) for chunk in chunks)
 
 
 def _blank(value: Any) -> Any:
+    """Return `value` with each character that a request wrote replaced by `_BLANK`, except for white space."""
     if isinstance(value, dict):
         # A key that is a name stays, so that `'%(role)s' % message` finds it. Printed, it is between quotes.
         return {key if str(key).isidentifier() else _blank(key): _blank(item) for key, item in value.items()}
@@ -180,7 +189,9 @@ def _blank(value: Any) -> Any:
         if not isinstance(value, int | float | None):
             raise TypeError("this value may hold a request's text")
         return value
-    text, pieces, done = plain(value), [], 0
+    text = plain(value)
+    pieces = []
+    done = 0
     for run in _REQUEST_RUN.finditer(origin(value)):
         blanked = _WORD.sub(lambda word: _BLANK * len(word.group()), text[run.start() : run.end()])
         pieces += [text[done : run.start()], blanked]

@@ -1,4 +1,4 @@
-"""A model's tokenizer: text to ids, and ids to text."""
+"""Wraps a model's tokenizer, which turns text into ids and ids into text."""
 
 import re
 from functools import cached_property
@@ -13,22 +13,25 @@ MAX_CHARACTERS_PER_TOKEN = 128
 """A text with more than this for each token of the context is too long, unless the vocabulary has longer tokens."""
 _LONG_TEXT = 16384
 _CHUNK_CHARACTERS = 32768
-_TOKENS_A_CUT = 128
-"""More tokens than a cut between two chunks adds by splitting a word. Splitting an added token may add its bytes."""
+_TOKENS_PER_CUT = 128
+"""A bound on the tokens that a cut between two chunks adds by splitting a word. A split added token may add more."""
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)}
 """A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on."""
 
 
 class Tokenizer:
-    """A folder with no vocabulary still runs prompts that are token ids; its outputs have no text."""
+    """Encodes and decodes text with a model folder's tokenizer.
+
+    A folder with no vocabulary still runs prompts that are token ids, and its outputs have no text.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         self._backend, self.special_tokens = load_tokenizer(folder, self.settings)
-        self.bos_id, self.eos_id = self._special_id("bos_token"), self._special_id("eos_token")
+        self.bos_id = self._special_id("bos_token")
+        self.eos_id = self._special_id("eos_token")
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
@@ -38,8 +41,8 @@ class Tokenizer:
         self._chat_encoders: dict[frozenset[str], ChatEncoder] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A text that starts with the BOS token is not given a second."""
-        self._check(text)
+        """Return the ids of `text`. A text that starts with the BOS token is not given a second."""
+        self._check_encodable(text)
         if len(text) < _LONG_TEXT:
             encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:  # Only a batch lets other threads run meanwhile, the engine's among them.
@@ -50,24 +53,28 @@ class Tokenizer:
 
     def encode_chat(self, text: str, chat: RenderedChat, *, add_special_tokens: bool) -> list[int]:
         """Encode the text of a chat, in which nothing that a request wrote becomes a control token."""
-        self._check(text)
+        self._check_encodable(text)
         ids = self._chat_encoder(chat).encode(text, chat.origin_of(text))
         if not add_special_tokens:
             return ids
-        added = self.encode("")
+        added = self.encode("")  # What the tokenizer puts around any text.
         before = added[:1] if added[:1] == [self.bos_id] else []
         after = added[len(before) :]
-        return ids + after if ids[:1] == before else before + ids + after
+        if ids[:1] == before:  # The template has written the BOS token already.
+            return ids + after
+        return before + ids + after
 
     def is_longer_than(self, text: str, limit: int, chat: RenderedChat | None) -> bool:
-        """Whether `text` is certainly too long for `limit` tokens. It is counted in chunks, and only that far."""
+        """Return whether `text` certainly has over `limit` tokens. It is encoded in chunks, and only that far."""
         if len(text) <= max(limit, _CHUNK_CHARACTERS):
             return False
         if len(text) > limit * MAX_CHARACTERS_PER_TOKEN and len(text) > limit * self._longest_token:
             return True
-        self._check(text)
+        self._check_encodable(text)
         origin = chat.origin_of(text) if chat else b""
-        count, excess = 0, _TOKENS_A_CUT + max((len(token.encode()) for token in self.added_ids), default=0)
+        longest_added = max((len(token.encode()) for token in self.added_ids), default=0)
+        excess = _TOKENS_PER_CUT + longest_added
+        count = 0
         for start in range(0, len(text), _CHUNK_CHARACTERS):
             chunk = text[start : start + _CHUNK_CHARACTERS]
             if self._swallows_spaces:  # A token in another chunk may take these.
@@ -83,11 +90,11 @@ class Tokenizer:
         return False
 
     def decode(self, ids: list[int]) -> str:
-        """The text of `ids`, with any special tokens."""
+        """Return the text of `ids`, with any special tokens."""
         return "" if self._backend is None else str(self._backend.decode(ids, skip_special_tokens=False))
 
     def token_bytes(self, id: int) -> bytes:
-        """What a token adds to a text, which may be a part of a character."""
+        """Return the bytes that a token adds to a text, which may be a part of a character."""
         if id not in self._token_bytes:
             self._token_bytes[id] = self._find_bytes(id)
         return self._token_bytes[id]
@@ -107,12 +114,15 @@ class Tokenizer:
 
     @cached_property
     def size(self) -> int:
+        """The number of tokens, including the added ones."""
         return 0 if self._backend is None else int(self._backend.get_vocab_size())
 
     def to_json(self) -> str:
+        """Return the tokenizer in the format of `tokenizer.json`."""
         return str(self._backend and self._backend.to_str())
 
     def vocabulary(self) -> dict[int, str]:
+        """Return each token's spelling in the vocabulary, by id."""
         return {} if self._backend is None else {id: token for token, id in self._backend.get_vocab().items()}
 
     @cached_property
@@ -129,7 +139,7 @@ class Tokenizer:
             self._chat_encoders[chat.markers] = ChatEncoder(self._backend, chat.markers)
         return self._chat_encoders[chat.markers]
 
-    def _check(self, text: str) -> None:
+    def _check_encodable(self, text: str) -> None:
         if self._backend is None:
             raise InvalidInputError(
                 f"this model has none of {', '.join(VOCABULARY_FILES)}, so prompts must be token ids: "

@@ -1,4 +1,4 @@
-"""The tokenizer classes of transformers that a model folder may name.
+"""Reproduces the tokenizer classes of transformers that a model folder may name.
 
 A class keeps a folder's vocabulary and merges, but sets its own rules for splitting text, whatever `tokenizer.json`
 says. Only the generic class, which is None here, takes that file as it is.
@@ -21,6 +21,8 @@ Settings = Mapping[str, Any]
 
 @attrs.frozen(kw_only=True)
 class TokenizerClass:
+    """Describes what one of transformers' classes does on top of a folder's vocabulary."""
+
     set_rules: Callable[[Any, Settings], None]
     """Gives a `tokenizers.Tokenizer` the class's normalizer, pre-tokenizer and decoder."""
     default_tokens: Mapping[str, str]
@@ -33,13 +35,17 @@ class TokenizerClass:
 
 def _set_model_options(backend: Any, *, byte_fallback: bool, unk_token: str | None = None) -> None:
     model = backend.model
-    model.byte_fallback = model.fuse_unk = byte_fallback
+    model.byte_fallback = byte_fallback
+    model.fuse_unk = byte_fallback
     model.unk_token = unk_token
-    model.dropout = model.continuing_subword_prefix = model.end_of_word_suffix = None
+    model.dropout = None
+    model.continuing_subword_prefix = None
+    model.end_of_word_suffix = None
     model.ignore_merges = False
 
 
 def sentencepiece_decoder(*, strips_prefix: bool) -> Any:
+    """Return the decoder of a SentencePiece vocabulary. `strips_prefix` drops the space before the first word."""
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if strips_prefix:
         steps.append(decoders.Strip(content=" ", left=1))
@@ -138,22 +144,40 @@ _UNSUPPORTED = """
     Whisper XGLM XLM XLMRoberta XLNet
 """
 """transformers' other classes, less the word Tokenizer. A name that it does not know stands for the generic class."""
-_IMPOSED_BY_FAMILY = {
-    "mistral": "TokenizersBackend",
-    "ministral": "TokenizersBackend",
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3_5": "Qwen3_5Tokenizer",
+
+
+@attrs.frozen(kw_only=True)
+class _AutoRule:
+    """Says how `AutoTokenizer` treats the folders of one `model_type`."""
+
+    imposed_class: str | None = None
+    """The class that overrules the one that the folder names."""
+    default_class: str = "TokenizersBackend"
+    """The class for a folder that names none."""
+    honours_fix_mistral_regex: bool = False
+
+
+# This copies the part of transformers' own registry that changes the ids. Any other `model_type` gets the defaults.
+_AUTO_RULES = {
+    "mistral": _AutoRule(imposed_class="TokenizersBackend", honours_fix_mistral_regex=True),
+    "ministral": _AutoRule(imposed_class="TokenizersBackend", honours_fix_mistral_regex=True),
+    "qwen2": _AutoRule(imposed_class="Qwen2Tokenizer"),
+    "qwen3": _AutoRule(default_class="Qwen2Tokenizer"),
+    "qwen3_vl": _AutoRule(default_class="Qwen2Tokenizer"),
+    "qwen3_5": _AutoRule(imposed_class="Qwen3_5Tokenizer"),
+    "qwen3_5_text": _AutoRule(default_class="Qwen3_5Tokenizer"),
 }
-"""For these values of `model_type`, transformers overrules the class that the folder names."""
-_DEFAULT_OF_FAMILY = {"qwen3": "Qwen2Tokenizer", "qwen3_vl": "Qwen2Tokenizer", "qwen3_5_text": "Qwen3_5Tokenizer"}
+
+
+def _auto_rule(config: Settings) -> _AutoRule:
+    return _AUTO_RULES.get(str(config.get("model_type")), _AutoRule())
 
 
 def choose_class(settings: Settings, config: Settings, *, is_byte_level: bool) -> TokenizerClass | None:
-    """The class that `AutoTokenizer` picks, given `tokenizer_config.json` and `config.json`."""
-    family = str(config.get("model_type"))
+    """Return the class that `AutoTokenizer` picks, given `tokenizer_config.json` and `config.json`."""
+    rule = _auto_rule(config)
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    name = _IMPOSED_BY_FAMILY.get(family) or declared or _DEFAULT_OF_FAMILY.get(family, "TokenizersBackend")
-    name = str(name).removesuffix("Fast")
+    name = str(rule.imposed_class or declared or rule.default_class).removesuffix("Fast")
     if name == "LlamaTokenizer" and is_byte_level:  # Llama 3 and DeepSeek folders name Llama 2's class by mistake.
         return None
     if name.removesuffix("Tokenizer") in _UNSUPPORTED.split():
@@ -167,12 +191,13 @@ def choose_class(settings: Settings, config: Settings, *, is_byte_level: bool) -
 def fix_mistral_regex(backend: Any, config: Settings) -> None:
     """Replace the rule for words that Mistral's large vocabularies were published with before transformers 5."""
     is_old = str(config.get("transformers_version") or "4").startswith("4")
-    is_mistral = config.get("model_type") in ("mistral", "ministral")
-    if not (is_old and is_mistral and backend.get_vocab_size() > 100_000):
+    if not (is_old and _auto_rule(config).honours_fix_mistral_regex and backend.get_vocab_size() > 100_000):
         return
     if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
         raise UnsupportedError("fix_mistral_regex is not supported for this tokenizer.json: remove the setting")
-    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     kinds_of_word = [
         f"{lead}{upper}*{lower}+",
         f"{lead}{upper}+{lower}*",

@@ -20,7 +20,7 @@ log = logging.getLogger("tokenplane")
 
 
 def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
-    """The tokenizer, or None if the folder has no vocabulary, and the text of each named special token.
+    """Return the tokenizer, or None if the folder has no vocabulary, and the text of each named special token.
 
     `settings` is `tokenizer_config.json`.
     """
@@ -52,27 +52,27 @@ def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any]) -> tup
 def _load(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
     config = read_json(folder / "config.json", optional=True)
     saved, is_byte_level = _read_tokenizer_json(folder / "tokenizer.json")
-    kind = choose_class(settings, config, is_byte_level=is_byte_level)
+    tokenizer_class = choose_class(settings, config, is_byte_level=is_byte_level)
     declared = read_declared_tokens(folder, settings, saved.get_added_tokens_decoder() if saved else {})
 
-    if saved and kind and isinstance(saved.model, models.BPE):
-        backend = _with_class(saved.model, kind, settings, declared)
+    if saved and tokenizer_class and isinstance(saved.model, models.BPE):
+        backend = _with_class(saved.model, tokenizer_class, settings, declared)
         backend.post_processor = saved.post_processor
     elif saved:
         backend = saved
     elif (folder / "tokenizer.model").exists():
-        backend = _from_sentencepiece(folder / "tokenizer.model", kind, settings, declared)
-    elif kind:
-        backend = _with_class(_read_vocab_and_merges(folder), kind, settings, declared)
+        backend = _from_sentencepiece(folder / "tokenizer.model", tokenizer_class, settings, declared)
+    elif tokenizer_class:
+        backend = _with_class(_read_vocab_and_merges(folder), tokenizer_class, settings, declared)
     else:
         raise UnsupportedError(
             f"{folder / 'vocab.json'} does not say how text is split: "
             'set tokenizer_class in tokenizer_config.json, for example to "GPT2Tokenizer"'
         )
-    declared.add_to(backend, reset_special=bool(kind and kind.resets_special_tokens))
+    declared.add_to(backend, reset_special=bool(tokenizer_class and tokenizer_class.resets_special_tokens))
     special_tokens = declared.special_tokens()
 
-    adds_bos = kind.adds_bos if kind else None
+    adds_bos = tokenizer_class.adds_bos if tokenizer_class else None
     if not saved:  # Beside a tokenizer.json, transformers reads neither setting.
         bos = special_tokens.get("bos_token") if settings.get("add_bos_token", adds_bos) else None
         eos = special_tokens.get("eos_token") if settings.get("add_eos_token") else None
@@ -86,7 +86,7 @@ def _load(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str
 
 
 def _read_tokenizer_json(path: Path) -> tuple[Any, bool]:
-    """The tokenizer in the file, if there is one, and whether its vocabulary is of bytes."""
+    """Return the tokenizer in the file, or None if there is no file, and whether it is byte-level."""
     if not path.exists():
         return None, False
     text = read_text(path)
@@ -94,7 +94,7 @@ def _read_tokenizer_json(path: Path) -> tuple[Any, bool]:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise InvalidInputError(f"{path} is truncated or damaged ({error}): download it again") from error
-    # A file saved during training may ask for either, and would change a prompt without a word.
+    # A file saved during training may ask for either, and would change a prompt silently.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer, '"ByteLevel"' in text
@@ -116,23 +116,25 @@ def _read_vocab_and_merges(folder: Path) -> Any:
         ) from error
 
 
-def _with_class(model: Any, kind: TokenizerClass, settings: Mapping[str, Any], declared: DeclaredTokens) -> Any:
+def _with_class(
+    model: Any, tokenizer_class: TokenizerClass, settings: Mapping[str, Any], declared: DeclaredTokens
+) -> Any:
     backend = tokenizers.Tokenizer(model)
-    kind.set_rules(backend, settings)
-    declared.set_defaults(kind.default_tokens)
+    tokenizer_class.set_rules(backend, settings)
+    declared.set_defaults(tokenizer_class.default_tokens)
     return backend
 
 
 def _from_sentencepiece(
-    path: Path, kind: TokenizerClass | None, settings: Mapping[str, Any], declared: DeclaredTokens
+    path: Path, tokenizer_class: TokenizerClass | None, settings: Mapping[str, Any], declared: DeclaredTokens
 ) -> Any:
     from tokenplane_engine.text.sentencepiece_model import SentencePieceModel  # Few folders need protobuf.
 
     model = SentencePieceModel(path)
     if declared.extra is None:
-        declared.extra = model.added_tokens(with_user_defined=kind is not None)
-    if kind:
-        return _with_class(model.bare_model(), kind, settings, declared)
+        declared.extra = model.added_tokens(with_user_defined=tokenizer_class is not None)
+    if tokenizer_class:
+        return _with_class(model.bare_model(), tokenizer_class, settings, declared)
     declared.set_defaults(model.default_tokens())
     if model.has_prefix:  # Otherwise a token would only match after a space.
         for id, token in declared.by_id.items():
