@@ -3,6 +3,6 @@
 
 test-full: test-install
 
-test-install: $(VENV)/.test $(VENV)/.build
+test-install: $(VENV)/.test $(VENV)/.build ## Build the packages, and install them as users do
 	$(MAKE) --no-print-directory dist DIST=build/dist
 	PYTHONS="$(PYTHONS)" $(PYTEST) tests/install -m slow

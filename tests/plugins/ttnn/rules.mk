@@ -19,22 +19,22 @@ ttnn-or-skip = $(if $(TTNN_PYTHON),$(MAKE) --no-print-directory $1,\
 
 .PHONY: conform-ttnn test-ttnn test-ttnn-slow ttnn-quick-tests ttnn-slow-tests
 
-conform-ttnn: $(TTNN_VENV)/.installed
+conform-ttnn: $(TTNN_VENV)/.installed ## Run the conformance suite on ttnn, with a mock of TTNN_CHIP if there is no card
 	$(call ttnn-conform,$(TTNN_CHIP),ttnn) --require dense
 
-test-ttnn: $(VENV)/.test
+test-ttnn: $(VENV)/.test ## Run ttnn-quick-tests, if there is a Python for ttnn
 	+@$(call ttnn-or-skip,ttnn-quick-tests)
 
-test-ttnn-slow: $(VENV)/.test
+test-ttnn-slow: $(VENV)/.test ## Run ttnn-slow-tests, if there is a Python for ttnn
 	+@$(call ttnn-or-skip,ttnn-slow-tests)
 
-ttnn-quick-tests: $(TTNN_VENV)/.installed
+ttnn-quick-tests: $(TTNN_VENV)/.installed ## Test the ttnn plugin on the mock device, in an environment of its own
 	TTNN_VENV=$(TTNN_VENV) $(BIN)/pytest -p no:cacheprovider tests/plugins/ttnn/test_goldens.py
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn tests/core
 	$(call ttnn-conform,wormhole,ttnn-wormhole) --envelope small --require dense -m "not recurrent or (essential and not models)"
 	$(call ttnn-conform,blackhole,ttnn-blackhole) -m "dense and not envelope and (essential or not models)"
 
-ttnn-slow-tests: $(TTNN_VENV)/.installed
+ttnn-slow-tests: $(TTNN_VENV)/.installed ## Run its slow tests on both chips, and the whole envelope
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn -m slow
 	TTNN_CHIP=blackhole $(TTNN_PYTEST) tests/plugins/ttnn -m "slow or not slow"
 	$(call ttnn-conform,blackhole,ttnn-blackhole) --envelope small --require dense,recurrent=fallback

@@ -9,11 +9,11 @@ PACKAGES_OF := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 test-slow test-onnx: export OPTIMUM_PYTHON := $(abspath $(OPTIMUM_VENV))/bin/python
 test-full test-slow: $(EXPORTERS)
 
-test-onnx: $(EXPORTERS)
+test-onnx: $(EXPORTERS) ## Install the real exporters, and run all tests of the ONNX import
 	$(PYTEST) tests/engine/building/onnx -m "slow or not slow"
 
 clean: clean-onnx
-clean-onnx:
+clean-onnx: ## Remove Optimum's environment
 	rm -rf $(OPTIMUM_VENV)
 
 $(VENV)/.exporters: requirements/exporters.txt | $(VENV)/.test

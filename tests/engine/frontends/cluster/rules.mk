@@ -3,7 +3,7 @@
 
 test-full: test-ray
 
-test-ray: $(VENV)/.ray
+test-ray: $(VENV)/.ray ## Install Ray, and run the tests of replicas on it
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest tests/engine/frontends/cluster -m slow
 
 $(VENV)/.ray: requirements/ray.txt | $(VENV)/.test
