@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 from tests.engine.building.test_folder import save_map
 from tests.support import tiny_drafters as toy
+from tests.support.mock_hub import NAME, hub_in_use
 from tests.support.stand_ins import Recorder, Rigid
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_models import EOS, edit_json, greedy, oracle, random_tokens, save_model
@@ -166,6 +167,17 @@ def pair(tmp_path_factory):
     torch.manual_seed(0)
     draft = toy.Eagle3(oracle(speaker).model.embed_tokens)
     return speaker, toy.save(draft, tmp_path_factory.mktemp("draft"), draft.config)
+
+
+def test_a_draft_is_built_from_a_revision_on_the_hub(built, pair, tmp_path, monkeypatch):
+    speaker, draft = pair
+    engine, expected = built(speaker, eagle_base=True), built(speaker, "expected", eagle_base=True)
+    built(draft, "expected", eagle_draft=True)
+    with hub_in_use(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(draft, "v1")
+        hub.publish(speaker)
+        build(NAME, engine, BuilderConfig(eagle_draft=True), revision="v1")
+    assert (engine / "draft/config.json").read_text() == (expected / "draft/config.json").read_text()
 
 
 def test_a_base_speculates_with_the_draft_that_was_built_into_it(built, open_llm, pair, caplog):

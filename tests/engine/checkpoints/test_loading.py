@@ -145,3 +145,16 @@ def test_an_adapter_beside_a_whole_model_is_refused_since_transformers_would_app
     (editable / "adapter_config.json").write_text("{}")
     with pytest.raises(UnsupportedError, match=r"adapter_config\.json beside a whole model"):
         open_llm(editable)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("shape", [-1]), ("shape", [True]), ("shape", [2**63]), ("data_offsets", [0]), ("dtype", 4)]
+)
+def test_a_malformed_header_entry_is_named_with_its_file_key_and_value(tmp_path, key, value):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | {key: value}}).encode()
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(InvalidInputError) as refusal:
+        read_tensors(path)
+    for part in (str(path), "the entry of w", f"{key!r}: {value!r}", f"$.{key}"):
+        assert part in str(refusal.value)

@@ -12,7 +12,9 @@ from onnx import TensorProto
 from tests.engine.building.onnx.damage import fuzz
 from tests.engine.building.onnx.graphs import edited, fused, insert_after, move_data_out, nodes
 from tests.engine.building.onnx.models import assert_same_weights
+from tests.support.mock_hub import NAME, hub_in_use
 from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane_engine import build
 from tokenplane_engine.building.onnx import conversion
 
 
@@ -142,3 +144,13 @@ def test_damaged_graphs_give_only_clear_errors(count, probed, is_fused, source, 
     if not probed:
         monkeypatch.setattr(conversion, "probe", lambda *_: None)
     assert len(fuzz(folder, count, tmp_path / "staging")) > 5
+
+
+def test_an_export_is_built_from_a_revision_on_the_hub(folder, source, tmp_path, monkeypatch):
+    build(folder, tmp_path / "local")
+    with hub_in_use(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(folder, "onnx")
+        hub.publish(source("plain"))
+        build(NAME, tmp_path / "engine", revision="onnx")
+    assert "model.onnx" in hub.downloaded
+    assert (tmp_path / "engine/config.json").read_text() == (tmp_path / "local/config.json").read_text()

@@ -66,7 +66,7 @@ def test_an_endless_answer_ends_with_no_traceback(ending):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
-        assert process.stderr.read().strip() == b""
+        assert re.fullmatch(f"{SMOLLM} is at commit [0-9a-f]{{40}}", process.stderr.read().decode().strip())
         assert process.wait() == (130 if ending == "interrupt" else 1)
 
 

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engine.frontends.cluster.conftest import HERE, PATIENCE
 from tests.support.batch_files import answers, config, request, write_lines
+from tests.support.mock_hub import NAME, hub_in_use
 from tests.support.tiny_chat_model import save_adapter
 from tokenplane import host_threads
 from tokenplane_engine.frontends.batch.job import run_job
@@ -126,6 +127,27 @@ class Server:
         except urllib.error.HTTPError:
             return {}
         return {s.labels["replica"]: s.value for family in families for s in family.samples if s.name == name}
+
+
+@pytest.fixture
+def hub(monkeypatch, model, tmp_path):
+    """`model` is at the branch `release`. A test asks for it before `scene`, which copies the environment."""
+    with hub_in_use(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(model, "release")
+        hub.publish(model)
+        yield hub
+
+
+def test_a_new_replica_serves_the_same_commit_after_the_branch_has_moved(hub, scene, tmp_path):
+    commit = hub.refs["release"]
+    server = Server(scene, NAME, "--backend", "cpu", "--revision", "release")
+    assert f"{NAME} is at commit {commit}" in server.process.said()
+    hub.refs["release"] = hub.head
+    (tmp_path / "cache/models--org--tiny/refs/release").write_text(hub.head)
+    for pid in scene.pids("opened"):
+        os.kill(pid, signal.SIGKILL)
+    scene.wait(server.process, lambda: len(scene.pids("opened")) == 4 and len(server.metric(RUNNING)) == 2)
+    assert {server.client.models.list().data[0].commit for _ in range(8)} == {commit}
 
 
 def test_a_server_outlives_a_killed_replica_and_a_lost_device_and_then_drains(scene, model, expected):
