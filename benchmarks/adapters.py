@@ -12,8 +12,7 @@ import transformers
 
 from tokenplane_engine import LLM
 from tokenplane_engine.frontends import measure
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.families import projections
+from tokenplane_engine.models.description import read_description
 
 RANK = 16
 _WORKLOAD = measure.WORKLOADS["batch"]
@@ -21,7 +20,7 @@ _WORKLOAD = measure.WORKLOADS["batch"]
 
 def measure_adapters(folder: Path, cache: Path, threads: int, rounds: int) -> dict[str, dict[str, list[float]]]:
     """Tokens a second in each round, by engine, "base" and "adapted". The adapters are in the cache already."""
-    rng, vocabulary = np.random.default_rng(), read_config(folder).vocab_size
+    rng, vocabulary = np.random.default_rng(), read_description(folder).vocab_size
     adapters = [_adapter(folder, cache / f"adapter{index}", index) for index in range(_WORKLOAD.requests)]
     ours: dict[str, list[float]] = {"base": [], "adapted": []}
     with (
@@ -42,10 +41,11 @@ def measure_adapters(folder: Path, cache: Path, threads: int, rounds: int) -> di
 def _adapter(model: Path, folder: Path, seed: int) -> Path:
     """Random weights on all seven projections. It is made once."""
     if not (folder / "adapter_config.json").exists():
-        rng, modules = np.random.default_rng(seed), projections(read_config(model))
+        rng = np.random.default_rng(seed)
+        modules = {module: weight.shape for module, weight in read_description(model).projections}
         tensors = {
             f"base_model.model.{name}.lora_{half}.weight": rng.standard_normal(shape, np.float32) * 0.02
-            for name, (inputs, outputs) in modules.items()
+            for name, (outputs, inputs) in modules.items()
             for half, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
         }
         folder.mkdir(exist_ok=True)

@@ -12,7 +12,7 @@ import numpy as np
 from tokenplane import Array
 from tokenplane_engine.checkpoints.safetensors_reader import read_checkpoint
 from tokenplane_engine.frontends.measure import Workload, counted_tokens
-from tokenplane_engine.models.config import read_config
+from tokenplane_engine.models.description import read_description
 
 FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -107,17 +107,17 @@ class LlamaCpp:
 
 def _convert(folder: Path, path: Path) -> None:
     """Writes a SmolLM2 checkpoint as F16. The quality check shows that the result is the same model."""
-    config, writer = read_config(folder), gguf.GGUFWriter(path, "llama")
+    config, writer = read_description(folder).network.config, gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_block_count(config.layers)
+    writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_length)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_rope_dimension_count(config.head_size)
+    writer.add_head_count(config.heads.queries)
+    writer.add_head_count_kv(config.heads.kv)
+    writer.add_rope_dimension_count(config.heads.size)
     writer.add_rope_freq_base(config.rope.theta)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
@@ -132,13 +132,13 @@ def _convert(folder: Path, path: Path) -> None:
     writer.add_bos_token_id(vocabulary["<|im_start|>"])
     writer.add_eos_token_id(vocabulary["<|im_end|>"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, stored in read_checkpoint(folder).items():
         data = stored.load().astype(np.float16 if len(stored.shape) == 2 else np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring columns, where the checkpoint pairs a head's two halves.
-            pairs = np.arange(config.head_size).reshape(2, -1).T.ravel()
-            data = data.reshape(-1, config.head_size, config.hidden_size)[:, pairs].reshape(stored.shape)
+            pairs = np.arange(config.heads.size).reshape(2, -1).T.ravel()
+            data = data.reshape(-1, config.heads.size, config.hidden_size)[:, pairs].reshape(stored.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -34,7 +34,8 @@ from tokenplane_engine.llm import Internals
 llm = LLM({model!r}, backend="cpu", threads={threads}, quantization={quantization!r})
 llm.generate([[1000 + request] * 128 for request in range(16)], SamplingParams(max_tokens=64, ignore_eos=True))
 peak = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(peak, measure.weight_bytes(llm), 16 * 192 // llm.kv_cache.block_size * Internals.of(llm).engine.cache.block_bytes)
+cache = Internals.of(llm).engine.cache
+print(peak, measure.weight_bytes(llm), cache.sizing.nbytes(16 * 192 // cache.block_size))
 """
 
 

@@ -23,7 +23,7 @@ from benchmarks import llama_cpp_peer
 from tokenplane_engine import LLM
 from tokenplane_engine.frontends import measure
 from tokenplane_engine.frontends.measure import WORKLOADS, Workload
-from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.models.loading import open_tokenizer
 
 BATCH = WORKLOADS["batch"]
 SHORT = Workload(title="16 requests of 8 in, 128 out", requests=16, prompt_tokens=8, output_tokens=128)
@@ -83,7 +83,7 @@ def measure_serving(folder: Path, cache: Path, precision: str, threads: int, rou
 
 def _prompt_maker(folder: Path) -> Callable[[Workload], list[list[int]]]:
     """Random words of a text. After any random tokens the model may write bad UTF-8, which llama-server fails on."""
-    words = Tokenizer(folder).encode((Path(__file__).parents[1] / "tests/data/passage.txt").read_text())
+    words = open_tokenizer(folder).encode((Path(__file__).parents[1] / "tests/data/passage.txt").read_text())
     rng = np.random.default_rng()
     return lambda workload: rng.choice(words, (workload.requests, workload.prompt_tokens)).tolist()
 

@@ -15,7 +15,7 @@ from tokenplane import Peaks
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.frontends import measure
 from tokenplane_engine.frontends.measure import WORKLOADS, Workload
-from tokenplane_engine.models.config import read_config
+from tokenplane_engine.models.description import read_description
 
 # The peers' settings that came this close to their engine's best in a trial round are the ones that are timed.
 _CONTENDER = 0.93
@@ -34,7 +34,7 @@ class SpeedTest:
 
     def run(self, llm: LLM, folder: Path, cache: Path, precision: str, work: str) -> dict[str, Any]:
         """By engine: tokens a second in each round, at the setting that gave it the best median."""
-        workload, rng, vocabulary = WORKLOADS[work], np.random.default_rng(), read_config(folder).vocab_size
+        workload, rng, vocabulary = WORKLOADS[work], np.random.default_rng(), read_description(folder).vocab_size
         prompts = measure.random_prompts(workload, vocabulary, rng)
         with ExitStack() as stack:
             timers: dict[Key, Callable[[list[list[int]]], float]] = {}

@@ -11,8 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tokenplane import DTYPES
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import Llama
+from tokenplane_engine.models.description import read_description
 
 LLAMA_1B: dict[str, Any] = {
     "model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
@@ -60,7 +59,7 @@ def save_random_model(folder: Path, config: dict[str, Any]) -> None:
     rng = np.random.default_rng(0)
     pool = rng.standard_normal(_POOL_SIZE, np.float32)
     tensors = {}
-    for name, shape in Llama.tensor_shapes(read_config(folder)).items():
+    for name, shape in read_description(folder).tensor_shapes.items():
         if len(shape) == 1:
             tensors[name] = np.ones(shape, DTYPES["bfloat16"])
         elif name != "lm_head.weight" or not config["tie_word_embeddings"]:

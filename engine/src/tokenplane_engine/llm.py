@@ -28,8 +28,8 @@ from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
 from tokenplane_engine.checkpoints.source import find_engine, find_model, log_commit
-from tokenplane_engine.models.config import ModelConfig, read_config
-from tokenplane_engine.models.loading import read_model
+from tokenplane_engine.models.description import ModelDescription, read_description
+from tokenplane_engine.models.loading import open_tokenizer, read_model
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.runtime.assembly import assemble
@@ -40,7 +40,7 @@ from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
 from tokenplane_engine.runtime.request import Request, RequestHandle, Stream
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.runtime.worker import Worker
-from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.scheduling.sequence import RequestGroup
 from tokenplane_engine.text.chat import ChatTemplate
 from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_batch
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -97,23 +97,24 @@ class LLM:
             self.device = guard.enter_context(
                 open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
             )
-            folder = find_model(model, revision=revision, check_config=read_config)
+            folder = find_model(model, revision=revision, check_config=read_description)
             self.commit = commit_of(folder)
             """The hub's commit that the files come from. None for a local folder or a built engine."""
             log_commit(model, self.commit)
             files = read_model(folder)
-            config, tokenizer = files.config, Tokenizer(files.folder)
+            description = files.description
+            tokenizer = open_tokenizer(files.folder)
             generation = read_generation_config(files.folder, tokenizer.eos_id)
             self._engine = assemble(self.device, files, tokenizer, settings)
             adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
-            self._internals = Internals(files.folder, config, tokenizer, self._engine, adapters)
+            self._internals = Internals(files.folder, description, tokenizer, self._engine, adapters)
             self._worker = Worker(self._engine)
             self._close = weakref.finalize(self, self._worker.close)
             guard.pop_all()
         cache = self._engine.cache
         self.backend = self.device.name
         """The backend in use, which is how to learn what "auto" chose."""
-        self.max_model_len = settings.context_length(config.max_length)
+        self.max_model_len = settings.context_length(description.max_length)
         self.max_num_seqs = self._engine.runner.limits.max_sequences
         self.kv_cache = cache.config
         """The cache's configuration, resolved."""
@@ -123,7 +124,7 @@ class LLM:
         """The host and the device tier of the adapter cache, resolved."""
         encoder = PromptEncoder(
             tokenizer=tokenizer,
-            vocab_size=config.vocab_size,
+            vocab_size=description.vocab_size,
             max_model_len=self.max_model_len,
             pool_tokens=cache.capacity,
             pool_remedy=cache.growth_remedy,
@@ -131,10 +132,10 @@ class LLM:
         )
         self._intake = Intake(
             encoder=encoder,
-            config=config,
+            model=description,
             generation=generation,
             heads=self._engine.heads,
-            paths=self._engine.runner.paths,
+            modes=self._engine.runner.modes,
             adapters=adapters,
         )
 
@@ -288,9 +289,9 @@ class Internals:
     """The parts of an `LLM` that the server and the benchmarks use. They are not public API."""
 
     def __init__(
-        self, folder: Path, config: ModelConfig, tokenizer: Tokenizer, engine: Engine, adapters: AdapterReader
+        self, folder: Path, model: ModelDescription, tokenizer: Tokenizer, engine: Engine, adapters: AdapterReader
     ) -> None:
-        self.config = config
+        self.model = model
         self.tokenizer = tokenizer
         self.engine = engine
         self.adapters = adapters

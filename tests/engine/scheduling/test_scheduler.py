@@ -8,10 +8,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tokenplane_engine.caches.block_pool import BlockPool, page_key, root_key
 from tokenplane_engine.scheduling.adapters import Adapters
-from tokenplane_engine.scheduling.groups import RequestGroup
 from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.scheduler import Scheduler
-from tokenplane_engine.scheduling.sequence import TokenSequence
+from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
 
 class SchedulerMachine(RuleBasedStateMachine):

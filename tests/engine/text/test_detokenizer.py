@@ -11,9 +11,9 @@ from tests.support.stand_ins import Script
 from tests.support.tiny_models import EOS, byte_tokenizer, greedy
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.decoding.output_text import OutputText
+from tokenplane_engine.models.loading import open_tokenizer
 from tokenplane_engine.text import stop_strings
 from tokenplane_engine.text.stop_strings import StopStrings
-from tokenplane_engine.text.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -80,28 +80,30 @@ def folder(tmp_path_factory):
 
 def test_a_sentencepiece_tokenizer_keeps_spaces_and_joins_bytes(folder):
     tokens = [259, 260, 256, 259, 0xC3, 0xA9, 0xC3, 259]
-    assert texts_of(Tokenizer(folder), tokens, [256, 260]) == [" a", "a", "", " a", "", "é", "", "\ufffd a"]
+    assert texts_of(open_tokenizer(folder), tokens, [256, 260]) == [" a", "a", "", " a", "", "é", "", "\ufffd a"]
 
 
 @given(st.lists(st.sampled_from([[256], [258], [259], [260], [0x0A], [0xC3, 0xA9]]), max_size=6))
 def test_a_reply_is_what_the_tokenizer_decodes(folder, characters):
     tokens = [token for character in characters for token in character]
-    assert "".join(texts_of(Tokenizer(folder), tokens)) == tiny_chat_model.make_sentencepiece_tokenizer().decode(tokens)
+    assert "".join(texts_of(open_tokenizer(folder), tokens)) == tiny_chat_model.make_sentencepiece_tokenizer().decode(
+        tokens
+    )
 
 
 @pytest.mark.parametrize(("stop", "text"), [("<s>", "a"), ("<s> a", "aa"), ("aa", ""), ("s", "aa a"), ("<s>b", "aa a")])
 def test_a_stop_string_sees_a_special_token_only_if_it_names_it(folder, stop, text):
-    assert "".join(texts_of(Tokenizer(folder), [260, 256, 260, 256, 259], stop=stop)) == text
+    assert "".join(texts_of(open_tokenizer(folder), [260, 256, 260, 256, 259], stop=stop)) == text
 
 
 @pytest.mark.parametrize(("least", "text"), [(2, "a"), (3, "aEN b")])
 def test_a_stop_string_counts_if_it_ends_after_min_tokens(folder, least, text):
-    assert "".join(texts_of(Tokenizer(folder), b"aEN bEN", stop="EN", min_tokens=least)) == text
+    assert "".join(texts_of(open_tokenizer(folder), b"aEN bEN", stop="EN", min_tokens=least)) == text
 
 
 @pytest.mark.parametrize("tokens", [[0x80], [0xE2], [*"\ufffd".encode()], [256], [258]], ids=str)
 def test_a_long_run_of_odd_tokens_is_streamed_with_fixed_work_for_each(folder, monkeypatch, tokens):
-    tokenizer, decoded = Tokenizer(folder), []
+    tokenizer, decoded = open_tokenizer(folder), []
     monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.extend(ids) or Tokenizer.decode(tokenizer, ids))
     texts = texts_of(tokenizer, tokens * 4000, [260])
     assert max(map(len, texts)) <= 1

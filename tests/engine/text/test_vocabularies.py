@@ -10,7 +10,7 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 from tests.engine.text.vocabularies import PASSAGE, Pair, byte_level, llama_2, save, sentencepiece_file
 from tests.support.tiny_models import edit_json, greedy
 from tokenplane import InvalidInputError, UnsupportedError
-from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.models.loading import open_tokenizer
 from tokenplane_engine.text.tokenizer_classes import choose_class
 
 TEXTS = [
@@ -136,10 +136,10 @@ def test_vocab_json_and_merges_txt(tmp_path, family, settings):
     expected = assert_same(tmp_path).encode(PASSAGE)
     merges = tmp_path / "merges.txt"
     merges.write_bytes(merges.read_text(encoding="utf-8").replace("\n", "\r\n").encode("utf-8-sig"))
-    assert Tokenizer(tmp_path).encode(PASSAGE) == expected
+    assert open_tokenizer(tmp_path).encode(PASSAGE) == expected
     merges.write_bytes(b"")
     with pytest.raises(InvalidInputError, match=r"merges\.txt is empty"):
-        Tokenizer(tmp_path)
+        open_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -185,7 +185,7 @@ def test_mistrals_corrected_rule_for_words(tmp_path):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, files, error, named):
     with pytest.raises(error, match=named):
-        Tokenizer(save(tmp_path, byte_level(), files=files))
+        open_tokenizer(save(tmp_path, byte_level(), files=files))
 
 
 def test_each_class_of_transformers_has_rules_here_or_is_refused():
@@ -198,4 +198,4 @@ def test_each_class_of_transformers_has_rules_here_or_is_refused():
 @pytest.mark.parametrize("data", [b"", b"IQ== 0\nIg== 1\n", sentencepiece_file()[:1001]], ids=["empty", "other", "cut"])
 def test_a_damaged_tokenizer_model_is_named(tmp_path, data):
     with pytest.raises(InvalidInputError, match=r"tokenizer\.model"):
-        Tokenizer(save(tmp_path, data))
+        open_tokenizer(save(tmp_path, data))

@@ -10,9 +10,9 @@ import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.support.paths import ROOT
+from tokenplane_engine.models.loading import open_tokenizer
 from tokenplane_engine.text.chat import ChatTemplate
 from tokenplane_engine.text.prompts import PromptEncoder
-from tokenplane_engine.text.tokenizer import Tokenizer
 
 PASSAGE = (ROOT / "tests/data/passage.txt").read_text(encoding="utf-8")
 
@@ -86,7 +86,7 @@ class Pair:
 
     def __init__(self, folder):
         self.judge = transformers.AutoTokenizer.from_pretrained(folder)
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = open_tokenizer(folder)
         self.template = ChatTemplate(folder, self.tokenizer)
         self.encoder = PromptEncoder(tokenizer=self.tokenizer, vocab_size=2**30, max_model_len=2**20, pool_tokens=2**20)
 

@@ -15,8 +15,7 @@ from tokenplane import kernels
 from tokenplane_cuda import peaks
 from tokenplane_cuda.planning import PLANNERS
 from tokenplane_cuda.session import Session
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import Llama
+from tokenplane_engine.models.description import read_description
 
 KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 64 * 2  # Of the toy: layers, K and V, heads, their size, bfloat16.
 
@@ -39,7 +38,7 @@ def test_the_peer_computes_what_transformers_does(tmp_path):
 @pytest.mark.parametrize(("config", "published"), [(LLAMA_1B, 1_235_814_400), (LLAMA_8B, 8_030_261_248)])
 def test_the_models_have_the_published_sizes_of_llama_3(tmp_path, config, published):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    shapes = dict(Llama.tensor_shapes(read_config(tmp_path)))
+    shapes = dict(read_description(tmp_path).tensor_shapes)
     if config["tie_word_embeddings"]:
         shapes.pop("lm_head.weight", None)
     assert sum(np.prod(shape) for shape in shapes.values()) == published

@@ -111,7 +111,7 @@ def test_a_shape_outside_the_warm_up_costs_one_more_capture(ttnn, open_llm, tiny
 def test_a_request_that_is_not_finite_spoils_no_other(open_llm):
     with open_llm(num_blocks=4) as llm:
         (expected,) = llm.generate([[8, 9]], greedy(5))
-        table = llm._engine.runner.model.weights["model.embed_tokens.weight"]
+        table = llm._engine.runner.weights["model.embed_tokens.weight"]
         llm.device.write(table, np.full((1, table.shape[1]), np.nan))
         bad, good = llm.generate([[0] * 40, [8, 9]], greedy(5), return_errors=True)
         assert "non-finite" in str(bad)

@@ -10,8 +10,7 @@ from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
 from tokenplane_engine.models import loading as model_files
-from tokenplane_engine.models.config import read_config
-from tokenplane_engine.models.llama import Llama
+from tokenplane_engine.models.description import read_description
 
 KEYS = (
     "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
@@ -56,7 +55,7 @@ def open_model(ttnn, tmp_path, monkeypatch):
         (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
         checkpoint = {
             name: Unwritten(name=name, path=tmp_path, code="BF16", shape=shape, offset=0)
-            for name, shape in Llama.tensor_shapes(read_config(tmp_path)).items()
+            for name, shape in read_description(tmp_path).tensor_shapes.items()
         }
         monkeypatch.setattr(model_files, "read_checkpoint", lambda folder: checkpoint)
         return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn)], **settings)

@@ -22,10 +22,9 @@ from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.safetensors_writer import Pending, write_tensors
 from tokenplane_engine.checkpoints.source import find_files, find_model, find_onnx, log_commit
 from tokenplane_engine.files import read_json, read_text
-from tokenplane_engine.models.config import ModelConfig, read_config
-from tokenplane_engine.models.loading import VOCAB_MAP_FILE, read_model
+from tokenplane_engine.models.description import ModelDescription, read_description
+from tokenplane_engine.models.loading import VOCAB_MAP_FILE, open_tokenizer, read_model
 from tokenplane_engine.runtime.profiles import make_profiles
-from tokenplane_engine.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 
@@ -86,13 +85,13 @@ def _as_path(name: str, value: Location) -> Path:
 
 def _find_checkpoint(source: Location, revision: str | None, work: Path) -> Path:
     """Return the checkpoint to build from. An ONNX export is first converted to one, inside `work`."""
-    if export := find_onnx(source, revision=revision, check_config=read_config):
+    if export := find_onnx(source, revision=revision, check_config=read_description):
         log_commit(source, commit_of(export))
         folder = work / "imported"
         folder.mkdir()
         import_onnx(export, folder)
         return folder
-    folder = find_model(source, revision=revision, check_config=read_config)
+    folder = find_model(source, revision=revision, check_config=read_description)
     log_commit(source, commit_of(folder))
     checks.require(read_engine(folder) is None, f"{folder} is an engine already: build from its checkpoint")
     return folder
@@ -112,22 +111,24 @@ def _write_engine(
     """Write an engine's weights and `config.json` into `folder`, and return the limits that it has."""
     model = read_model(source, vocab_map)
     raw = read_json(source / "config.json")
-    builder = _fit_to_model(builder, model.config)
-    ends = read_generation_config(source, Tokenizer(source).eos_id).eos_token_ids
+    builder = _fit_to_model(builder, model.description)
+    ends = read_generation_config(source, open_tokenizer(source).eos_id).eos_token_ids
     if model.vocab_map is not None:
-        _require_kept(model.vocab_map, [end for end in ends if 0 <= end < model.config.vocab_size], "the end token")
+        _require_kept(
+            model.vocab_map, [end for end in ends if 0 <= end < model.description.vocab_size], "the end token"
+        )
         _write_ids(folder / VOCAB_MAP_FILE, "vocab_map", model.vocab_map)
         raw["reduced_vocab_size"] = len(model.vocab_map)
     elif (source / VOCAB_MAP_FILE).exists():
         log.warning("%s is not used: config.json has no reduced_vocab_size", source / VOCAB_MAP_FILE)
     write_engine_weights(folder, model.tensors, quantization)
-    _seal(folder, raw, builder, make_profiles(builder, model.config).to_dict(), quantization=quantization)
+    _seal(folder, raw, builder, make_profiles(builder, model.description).to_dict(), quantization=quantization)
     return builder
 
 
-def _fit_to_model(builder: BuilderConfig, model: ModelConfig) -> BuilderConfig:
+def _fit_to_model(builder: BuilderConfig, model: ModelDescription) -> BuilderConfig:
     """Lower the default lengths to the model's limit, and refuse what the model cannot do."""
-    if builder.eagle_base and model.recurrent:
+    if builder.eagle_base and model.states:
         raise UnsupportedError("eagle_base is not supported for a model with recurrent layers: it cannot verify drafts")
     lengths = {name: getattr(builder, name) for name in ("max_kv_cache_capacity", "max_input_len")}
     for name, value in lengths.items():
@@ -162,13 +163,13 @@ def _write_draft(
     target = read_model(base.path)
     draft_folder = find_files(source, "eagle3 drafter", ("config.json", "*.safetensors"), revision=revision)
     log_commit(source, commit_of(draft_folder))
-    draft = eagle3.read_draft(draft_folder, target.config)
+    draft = eagle3.read_draft(draft_folder, target.description)
     if target.vocab_map is not None:
         _require_kept(target.vocab_map, draft.target_ids, "the draft's token")
     stored = draft.files.tensors.items()
     write_tensors(folder / SINGLE, {name: Pending(one.shape, one.dtype, one.load) for name, one in stored})
     _write_ids(folder / "d2t.safetensors", "d2t", draft.target_ids - np.arange(len(draft.target_ids)))
-    profiles = make_profiles(builder, draft.config, len(draft.taps) * target.config.hidden_size).to_dict()
+    profiles = make_profiles(builder, draft.decoder, draft.target_features).to_dict()
     _seal(folder, draft.files.config, builder, profiles, base_fingerprint=base.fingerprint)
     return builder
 

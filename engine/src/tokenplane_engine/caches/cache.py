@@ -26,7 +26,7 @@ class Cache:
     def __init__(self, sizing: PoolSizing, states: Sequence[StateSpec], saved_states: int, reserved_bytes: int) -> None:
         """`reserved_bytes` of the free memory are left alone."""
         self._device = device = sizing.device
-        self._sizing = sizing
+        self.sizing = sizing
         self.block_size = sizing.block_size
 
         self.state_group = StateGroup(sizing.max_sequences, saved_states) if states else None
@@ -68,7 +68,7 @@ class Cache:
             raise
 
     def _make_groups(self, blocks: int) -> list[BlockGroup]:
-        sizing, capabilities = self._sizing, self._device.capabilities
+        sizing, capabilities = self.sizing, self._device.capabilities
         groups = []
         for layers, shape in zip(sizing.groups, sizing.pools(blocks), strict=True):
             # Where untouched blocks cost nothing, a pool that no one sized keeps only so many idle ones.
@@ -95,14 +95,14 @@ class Cache:
                     raise
                 blocks //= 2
         if blocks < wanted:
-            self._sizing.warn_of_short_context(blocks, f"{self._device.name} has no room for a larger one")
+            self.sizing.warn_of_short_context(blocks, f"{self._device.name} has no room for a larger one")
         return blocks
 
     def _allocate(self, blocks: int) -> None:
         """Allocate every layer's keys and values, or none."""
         self.block_storage: list[BlockStorage] = []
         with ExitStack() as guard:
-            for group, shape in zip(self._sizing.groups, self._sizing.pools(blocks), strict=True):
+            for group, shape in zip(self.sizing.groups, self.sizing.pools(blocks), strict=True):
                 first_layer = sum(len(storage.layers) for storage in self.block_storage)
                 self.block_storage.append(BlockStorage(self._device, group, shape, first_layer, guard))
             guard.pop_all()

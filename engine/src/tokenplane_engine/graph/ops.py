@@ -64,7 +64,12 @@ def attention(queries: Value, keys: Value, values: Value, cache: KVCacheSpec, sc
     recorder = queries.recorder
     blocks = {"key_cache": CacheOperand(cache, CacheRole.KEYS), "value_cache": CacheOperand(cache, CacheRole.VALUES)}
     recorder.emit_write(
-        kernels.KVWrite, "kv_write", keys=keys, values=values, batch=CacheOperand(cache, CacheRole.WRITE_BATCH), **blocks
+        kernels.KVWrite,
+        "kv_write",
+        keys=keys,
+        values=values,
+        batch=CacheOperand(cache, CacheRole.WRITE_BATCH),
+        **blocks,
     )
     return recorder.emit(
         kernels.PagedAttention,

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import Value, layer_input
+
+AnyModule = TypeVar("AnyModule", bound="Module")
 
 
 class Module:
@@ -31,6 +34,10 @@ class Module:
             yield prefix + name, member
             if isinstance(member, Module):
                 yield from member.walk(f"{prefix}{name}.")
+
+    def find(self, kind: type[AnyModule]) -> dict[str, AnyModule]:
+        """Return the modules of one kind at every depth, by their dotted names."""
+        return {name: member for name, member in self.walk() if isinstance(member, kind)}
 
     def name_parameters(self, prefix: str = "") -> dict[str, tuple[int, ...]]:
         """Give each parameter its dotted name, and return the shapes of the tensors that a checkpoint must hold."""

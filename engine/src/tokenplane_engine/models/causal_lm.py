@@ -11,6 +11,7 @@ from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.layers.linear import Linear
 from tokenplane_engine.layers.module import Module
 from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 DECODER_PREFIX = "model."
 """What the name of every tensor starts with, but for the LM head's."""
@@ -51,6 +52,10 @@ class CausalLM(Module):
     """The values of `model_type` in `config.json` that this family runs."""
     config_class: ClassVar[type[ModelConfig]]
     tensor_names: ClassVar[TensorNames] = TensorNames()
+    tokenizer_rule: ClassVar[AutoRule] = AutoRule()
+    """Which tokenizer class transformers picks for its folders."""
+    text_only_tokenizer_rule: ClassVar[AutoRule] = AutoRule()
+    """The same for a language model that was saved without its vision tower."""
     has_vision_tower: ClassVar[bool] = False
     """Whether its checkpoints may hold one. The language model's keys are then in `text_config`."""
     onnx_operators: ClassVar[tuple[str, ...] | None] = None

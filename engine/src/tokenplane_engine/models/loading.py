@@ -13,7 +13,11 @@ from tokenplane_engine.checkpoints.engine_folder import read_engine
 from tokenplane_engine.checkpoints.engine_weights import EMBEDDING_FILE, read_engine_weights
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_checkpoint, read_tensors
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
+from tokenplane_engine.files import read_json
 from tokenplane_engine.models.description import ModelDescription, read_description
+from tokenplane_engine.models.registry import find_family
+from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 VOCAB_MAP_FILE = "vocab_map.safetensors"
 
@@ -58,6 +62,16 @@ def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
     _check_shapes(folder, found, model.tensor_shapes)
     tensors = {name: found[name] for name in model.tensor_shapes}
     return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=kept)
+
+
+def open_tokenizer(folder: Path) -> Tokenizer:
+    """Load a folder's tokenizer, by the rule of its model's family."""
+    model_type = read_json(folder / "config.json", optional=True).get("model_type")
+    family = find_family(model_type)
+    if family is None:
+        return Tokenizer(folder, AutoRule())
+    is_whole = model_type in family.model_types
+    return Tokenizer(folder, family.tokenizer_rule if is_whole else family.text_only_tokenizer_rule)
 
 
 def _kept_tokens(folder: Path, model: ModelDescription, vocab_map: Path | None) -> Array | None:

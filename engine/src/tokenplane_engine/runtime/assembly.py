@@ -59,7 +59,9 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     heads = LMHeads(device, weights[HEAD], settings.max_lm_heads, model.vocab_size, files.vocab_map)
     adapters, adapted = _make_adapter_cache(device, model, settings, limits)
     taps = drafter.taps if drafter else ()
-    compiler = Compiler(model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels)
+    compiler = Compiler(
+        model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels
+    )
     saved_states = _saved_states(device, model, settings, limits)
     cache = Cache(sizing, model.states, saved_states, _reserved_bytes(device, compiler, drafter, limits))
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from tokenplane import Device, DeviceLostError, TokenplaneError
+from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.decoding.batch import assemble
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import Stats
-from tokenplane_engine.caches.cache import Cache
-from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.lm_heads import LMHeads
+from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.runtime.request import Request

@@ -18,7 +18,7 @@ from tokenplane_engine.decoding.output_text import OutputText
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.params import SamplingParams, beam_widths, check_vocabulary, lm_heads
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.shapes import SamplingMode
@@ -33,10 +33,10 @@ Lora = str | os.PathLike[str] | Adapter | None
 @attrs.frozen(kw_only=True)
 class Intake:
     encoder: PromptEncoder
-    config: ModelConfig
+    model: ModelDescription
     generation: GenerationConfig
     heads: LMHeads
-    paths: Set[SamplingMode]
+    modes: Set[SamplingMode]
     adapters: AdapterReader
     grammars: Grammars = attrs.field(init=False)
 
@@ -61,7 +61,7 @@ class Intake:
         self.heads.check_bound(lm_heads(params))
         checks.require(has_tokens(prompt) or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
         tokens = self.encoder.encode(prompt)
-        embedded = read_embedded(prompt, len(tokens), self.config)
+        embedded = read_embedded(prompt, len(tokens), self.model)
         sequence = TokenSequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
         pieces = Outbox(notify)
         strategy = self._strategy(prompt, sequence, params, pieces.put if streamed else None)
@@ -83,7 +83,7 @@ class Intake:
             seed=seed,
             prompt_length=length,
             stops=stops,
-            modes=self.paths,
+            modes=self.modes,
             constraint=constraint,
             placeholders=placeholders,
         )

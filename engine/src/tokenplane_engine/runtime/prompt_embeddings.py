@@ -26,7 +26,9 @@ def read_embedded(prompt: Prompt, length: int, model: ModelDescription) -> Embed
     positions, shift = prompt.positions, 0
     if positions is not None:
         if not model.has_position_axes:
-            raise UnsupportedError(f"positions is not supported for {model.model_type}, which has one axis: leave it out")
+            raise UnsupportedError(
+                f"positions is not supported for {model.model_type}, which has one axis: leave it out"
+            )
         _require_shape("positions", positions, 3, length)
         checks.require(0 <= positions.min() <= positions.max() < length, f"positions must be from 0 to {length - 1}")
         shift = int(positions.max()) + 1 - length

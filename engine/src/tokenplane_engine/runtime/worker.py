@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from tokenplane import DeviceLostError, TokenplaneError
 from tokenplane_engine.runtime.engine import Engine, as_tokenplane_error
 from tokenplane_engine.runtime.request import Request
-from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.scheduling.sequence import RequestGroup
 
 _TICK_SECONDS = 0.25
 _CLOSING_SECONDS = 10

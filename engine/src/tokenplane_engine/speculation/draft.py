@@ -8,7 +8,7 @@ from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.models.description import read_description
-from tokenplane_engine.models.loading import ModelFiles, read_model
+from tokenplane_engine.models.loading import ModelFiles, open_tokenizer, read_model
 from tokenplane_engine.running.results import NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
@@ -16,7 +16,6 @@ from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
 from tokenplane_engine.speculation.drafter import DraftBudget, Drafter, DrafterContext, DrafterPlan, Target
 from tokenplane_engine.speculation.interface import AcceptedNodes
-from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.weights.upload import load_weights
 
 _LEAST_CATCH_UP_ROWS = 64
@@ -167,7 +166,7 @@ def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
 
 
 def _has_same_tokens(files: ModelFiles, target: Target) -> bool:
-    ours, theirs = Tokenizer(files.folder).vocabulary(), target.tokenizer.vocabulary()
+    ours, theirs = open_tokenizer(files.folder).vocabulary(), target.tokenizer.vocabulary()
     if not (ours and theirs):
         return files.description.vocab_size == target.description.vocab_size
     return all(theirs.get(token_id, token) == token for token_id, token in ours.items())

@@ -1,7 +1,7 @@
 """A trained drafter's folder, read strictly: every tensor that is needed must be there, and no other."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenplane import Array, InvalidInputError, TokenplaneError
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_tensors
@@ -11,14 +11,12 @@ from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import Graph
 from tokenplane_engine.layers.embedding import Embedding
-from tokenplane_engine.layers.module import Module
+from tokenplane_engine.layers.module import AnyModule
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.models.validation import Keys, validate
 from tokenplane_engine.speculation.drafter import DrafterContext
 from tokenplane_engine.weights.split_matrix import Matrix
 from tokenplane_engine.weights.upload import load_weights
-
-AnyModule = TypeVar("AnyModule", bound=Module)
 
 
 class DrafterFiles:

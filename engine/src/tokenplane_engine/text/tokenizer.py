@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenplane import InvalidInputError
 from tokenplane_engine.files import read_json
 from tokenplane_engine.text.control_tokens import ChatEncoder, RenderedChat
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 from tokenplane_engine.text.tokenizer_files import VOCABULARY_FILES, load_tokenizer
 
 MAX_CHARACTERS_PER_TOKEN = 128
@@ -27,9 +28,9 @@ class Tokenizer:
     A folder with no vocabulary still runs prompts that are token ids, and its outputs have no text.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rule: AutoRule) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
-        self._backend, self.special_tokens = load_tokenizer(folder, self.settings)
+        self._backend, self.special_tokens = load_tokenizer(folder, self.settings, rule)
         self.bos_id = self._special_id("bos_token")
         self.eos_id = self._special_id("eos_token")
         added = self._backend.get_added_tokens_decoder() if self._backend else {}

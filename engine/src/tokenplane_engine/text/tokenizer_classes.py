@@ -147,8 +147,8 @@ _UNSUPPORTED = """
 
 
 @attrs.frozen(kw_only=True)
-class _AutoRule:
-    """Says how `AutoTokenizer` treats the folders of one `model_type`."""
+class AutoRule:
+    """Says how `AutoTokenizer` treats the folders of one `model_type`. Each family states its own."""
 
     imposed_class: str | None = None
     """The class that overrules the one that the folder names."""
@@ -157,25 +157,8 @@ class _AutoRule:
     honours_fix_mistral_regex: bool = False
 
 
-# This copies the part of transformers' own registry that changes the ids. Any other `model_type` gets the defaults.
-_AUTO_RULES = {
-    "mistral": _AutoRule(imposed_class="TokenizersBackend", honours_fix_mistral_regex=True),
-    "ministral": _AutoRule(imposed_class="TokenizersBackend", honours_fix_mistral_regex=True),
-    "qwen2": _AutoRule(imposed_class="Qwen2Tokenizer"),
-    "qwen3": _AutoRule(default_class="Qwen2Tokenizer"),
-    "qwen3_vl": _AutoRule(default_class="Qwen2Tokenizer"),
-    "qwen3_5": _AutoRule(imposed_class="Qwen3_5Tokenizer"),
-    "qwen3_5_text": _AutoRule(default_class="Qwen3_5Tokenizer"),
-}
-
-
-def _auto_rule(config: Settings) -> _AutoRule:
-    return _AUTO_RULES.get(str(config.get("model_type")), _AutoRule())
-
-
-def choose_class(settings: Settings, config: Settings, *, is_byte_level: bool) -> TokenizerClass | None:
+def choose_class(settings: Settings, config: Settings, rule: AutoRule, *, is_byte_level: bool) -> TokenizerClass | None:
     """Return the class that `AutoTokenizer` picks, given `tokenizer_config.json` and `config.json`."""
-    rule = _auto_rule(config)
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
     name = str(rule.imposed_class or declared or rule.default_class).removesuffix("Fast")
     if name == "LlamaTokenizer" and is_byte_level:  # Llama 3 and DeepSeek folders name Llama 2's class by mistake.
@@ -188,10 +171,10 @@ def choose_class(settings: Settings, config: Settings, *, is_byte_level: bool) -
     return _CLASSES.get(name)
 
 
-def fix_mistral_regex(backend: Any, config: Settings) -> None:
+def fix_mistral_regex(backend: Any, config: Settings, rule: AutoRule) -> None:
     """Replace the rule for words that Mistral's large vocabularies were published with before transformers 5."""
     is_old = str(config.get("transformers_version") or "4").startswith("4")
-    if not (is_old and _auto_rule(config).honours_fix_mistral_regex and backend.get_vocab_size() > 100_000):
+    if not (is_old and rule.honours_fix_mistral_regex and backend.get_vocab_size() > 100_000):
         return
     if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
         raise UnsupportedError("fix_mistral_regex is not supported for this tokenizer.json: remove the setting")

@@ -12,20 +12,20 @@ from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, che
 from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json, read_text
 from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
-from tokenplane_engine.text.tokenizer_classes import TokenizerClass, choose_class, fix_mistral_regex
+from tokenplane_engine.text.tokenizer_classes import AutoRule, TokenizerClass, choose_class, fix_mistral_regex
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 log = logging.getLogger("tokenplane")
 
 
-def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+def load_tokenizer(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
     """Return the tokenizer, or None if the folder has no vocabulary, and the text of each named special token.
 
     `settings` is `tokenizer_config.json`.
     """
     try:
-        return _load_as_transformers_does(folder, settings)
+        return _load_as_transformers_does(folder, settings, rule)
     except TokenplaneError as error:
         if not is_format_1(read_json(folder / "config.json", optional=True)):
             raise
@@ -35,11 +35,11 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict
     return backend, {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
 
 
-def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
     try:
         if not any((folder / name).exists() for name in VOCABULARY_FILES):
             return None, read_declared_tokens(folder, settings, {}).special_tokens()
-        return _load(folder, settings)
+        return _load(folder, settings, rule)
     except TokenplaneError:
         raise
     except Exception as error:  # The library raises nothing narrower.
@@ -49,10 +49,10 @@ def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any]) -> tup
         ) from error
 
 
-def _load(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+def _load(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
     config = read_json(folder / "config.json", optional=True)
     saved, is_byte_level = _read_tokenizer_json(folder / "tokenizer.json")
-    tokenizer_class = choose_class(settings, config, is_byte_level=is_byte_level)
+    tokenizer_class = choose_class(settings, config, rule, is_byte_level=is_byte_level)
     declared = read_declared_tokens(folder, settings, saved.get_added_tokens_decoder() if saved else {})
 
     if saved and tokenizer_class and isinstance(saved.model, models.BPE):
@@ -80,7 +80,7 @@ def _load(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str
     elif adds_bos is not None:
         _surround_texts(backend, special_tokens.get("bos_token") if adds_bos else None, None)
     if settings.get("fix_mistral_regex"):
-        fix_mistral_regex(backend, config)
+        fix_mistral_regex(backend, config, rule)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
     return backend, special_tokens
 

@@ -15,7 +15,7 @@ from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.logprobs import TokenEntry, chat_logprobs, completion_logprobs
 from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
 from tokenplane_engine.llm import Internals
-from tokenplane_engine.text.tokenizer import Tokenizer
+from tokenplane_engine.models.loading import open_tokenizer
 
 G = '{"name": "g", "arguments": {}}'
 
@@ -184,7 +184,7 @@ def test_a_model_that_cannot_do_what_is_asked_says_so(tmp_path):
 
 
 def test_an_impossible_token_has_a_log_probability_that_json_can_carry(tmp_path):
-    tokenizer, entry = Tokenizer(save_model(tmp_path)), {65: float("-inf"), 66: -1.0}
+    tokenizer, entry = open_tokenizer(save_model(tmp_path)), {65: float("-inf"), 66: -1.0}
     entries = [TokenEntry(65, entry, b"b", 0)]
     chat, text = chat_logprobs(tokenizer, entries, 2), completion_logprobs(tokenizer, entries)
     assert chat["content"][0]["logprob"] == text["token_logprobs"][0] == -9999

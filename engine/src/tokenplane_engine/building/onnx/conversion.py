@@ -23,11 +23,12 @@ from tokenplane_engine.checkpoints.safetensors_reader import SINGLE, read_tensor
 from tokenplane_engine.checkpoints.safetensors_writer import write_tensors
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD
 from tokenplane_engine.files import read_json
-from tokenplane_engine.models.config import ModelConfig, parse_config
-from tokenplane_engine.models.families import decoder_class
+from tokenplane_engine.layers.norms import ZeroCenteredRMSNorm
+from tokenplane_engine.models.causal_lm import CausalLM
+from tokenplane_engine.models.description import ModelDescription, describe_model
 from tokenplane_engine.models.loading import read_model
+from tokenplane_engine.models.registry import all_families, find_family
 
-FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl", "qwen3_5")
 _CARRIED = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "d2t.safetensors",
@@ -45,28 +46,24 @@ def convert(source: Path, staging: Path) -> None:
         raise InvalidInputError(f"{source} has no config.json: copy it from the model that was exported")
     raw = read_json(own) if own else genai.read_stated(stated)
     with _about(stated):
-        _check_family(raw)
+        family = _importable_family(raw)
     # A damaged graph's constants may overflow or be NaN. They then fail a comparison, which says more.
     with _about(folder.graph), np.errstate(all="ignore"):
         graph = Graph(folder)
-        if raw["model_type"].startswith("qwen3_5") and not any(p.op_type == "LinearAttention" for p in graph.protos):
-            raise UnsupportedError(
-                "qwen3_5 is only read with its recurrence as LinearAttention nodes: "
-                "export it with ONNX Runtime GenAI's builder, or build it from its checkpoint"
-            )
+        _check_operators(graph, family)
         decoder = read_decoder(graph)
         raw = raw if own else raw | genai.read_shown(graph, decoder)
     with _about(stated):
-        config = parse_config(raw)
-        if config.reduced_vocab_size and not folder.find("vocab_map.safetensors"):
+        model = describe_model(raw)
+        if model.reduced_vocab_size and not folder.find("vocab_map.safetensors"):
             raise InvalidInputError("reduced_vocab_size needs vocab_map.safetensors, which is missing")
     with _about(folder.graph), np.errstate(all="ignore"):
-        check_structure(graph, decoder, config, fixed_sizes(graph, decoder)[1])
-        tensors = _tensors(folder, decoder, config)
+        check_structure(graph, decoder, model, fixed_sizes(graph, decoder)[1])
+        tensors = _tensors(folder, decoder, model)
         is_cut = tensors[HEAD].shape != tensors[EMBEDDING].shape
-        if is_tied := (config.tied_embeddings or not own) and not is_cut and _same(tensors[EMBEDDING], tensors[HEAD]):
+        if is_tied := (model.tied_embeddings or not own) and not is_cut and _same(tensors[EMBEDDING], tensors[HEAD]):
             del tensors[HEAD]
-        elif config.tied_embeddings and not is_cut:
+        elif model.tied_embeddings and not is_cut:
             raise disagreement("the LM head", "a matrix of its own", "the embedding (tie_word_embeddings)")
 
     written = {} if own else {"config.json": raw | {"tie_word_embeddings": is_tied}}
@@ -87,25 +84,38 @@ def _about(path: Path) -> Iterator[None]:
         raise TokenplaneError(f"{path}: {error}") from error
 
 
-def _check_family(raw: dict[str, Any]) -> None:
+def _importable_family(raw: dict[str, Any]) -> type[CausalLM]:
     if "draft_vocab_size" in raw or "eagle" in str(raw.get("architectures")).lower():
         raise UnsupportedError("an EAGLE draft is not read from ONNX: build it from its checkpoint")
-    if str(raw.get("model_type")).removesuffix("_text") not in FAMILIES:
+    family = find_family(raw.get("model_type"))
+    if family is None or family.onnx_operators is None:
+        imported = [name for one in all_families() if one.onnx_operators is not None for name in one.model_types]
         raise UnsupportedError(
-            f"model_type {raw.get('model_type')!r:.40} is not read from ONNX, as {', '.join(FAMILIES)} are: "
+            f"model_type {raw.get('model_type')!r:.40} is not read from ONNX, as {', '.join(imported)} are: "
             "build it from its checkpoint"
         )
+    return family
 
 
-def _tensors(folder: ExportFolder, decoder: Decoder, config: ModelConfig) -> dict[str, Constant]:
+def _check_operators(graph: Graph, family: type[CausalLM]) -> None:
+    """Refuse an export that spells out, step by step, what is only recognised as one fused operator."""
+    for operator in family.onnx_operators or ():
+        if not any(node.op_type == operator for node in graph.protos):
+            raise UnsupportedError(
+                f"{family.model_types[0]} is only read with {operator} nodes: "
+                "export it with ONNX Runtime GenAI's builder, or build it from its checkpoint"
+            )
+
+
+def _tensors(folder: ExportFolder, decoder: Decoder, model: ModelDescription) -> dict[str, Constant]:
     """As a checkpoint holds them."""
     found = decoder.tensors() | {EMBEDDING: _embedding(folder, decoder)}
-    shapes = decoder_class(config).tensor_shapes(config)
+    shapes = dict(model.tensor_shapes)
     if found[HEAD].shape == shapes[EMBEDDING]:  # With a reduced vocabulary, a whole head is cut as it is loaded.
         shapes[HEAD] = shapes[EMBEDDING]
-    if config.family == "qwen3_5":  # Its checkpoints hold these as their offset from 1.
-        for name in (f"{module}.weight" for module in decoder.norms() if "linear_attn" not in module):
-            found[name] = found[name].mapped(lambda data: data - 1)
+    for norm in model.network.find(ZeroCenteredRMSNorm).values():  # A checkpoint holds their offsets from 1.
+        if norm.weight.name in found:
+            found[norm.weight.name] = found[norm.weight.name].mapped(lambda data: data - 1)
     return check_tensors(found, shapes)
 
 

@@ -1,4 +1,4 @@
-"""Recognises Qwen3.5's Gated DeltaNet in ONNX Runtime's fused operators, as GenAI's builder writes it."""
+"""Recognises a Gated DeltaNet in ONNX Runtime's fused operators, as GenAI's builder writes it."""
 
 import math
 

@@ -15,7 +15,7 @@ from tokenplane_engine.building.onnx.decoder import Decoder
 from tokenplane_engine.building.onnx.graph import Graph
 from tokenplane_engine.building.onnx.rotary import read_rotary
 from tokenplane_engine.files import read_json
-from tokenplane_engine.models.rope import read_rope
+from tokenplane_engine.models.rope_config import read_rope
 
 _SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
 _SAMPLING = (
@@ -76,7 +76,7 @@ def _rope_parameters(graph: Graph, q: Operand) -> dict[str, Any]:
         axes = {"mrope_section": list(q.rotation.sections)} if q.rotation.sections else {}
         part = {"partial_rotary_factor": size / q.head_size} if axes or size != q.head_size else {}
         for parameters in _candidates(rotary.frequencies):
-            if not rotary.difference(read_rope({"rope_parameters": parameters}, 1), size):
+            if not rotary.difference(read_rope({"rope_parameters": parameters}, size)):
                 return parameters | axes | part
     raise InvalidInputError(
         "its rotary scaling cannot be told from its tables: copy the model's config.json into the folder"

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TypeProto
 
 from tokenplane import Array, InvalidInputError, OutOfMemoryError, checks, list_backends, open_device
+from tokenplane_engine.building.onnx.agreement import transformer_config
 from tokenplane_engine.building.onnx.constants import ELEMENTS, FLOATS
 from tokenplane_engine.building.onnx.decoder import Decoder
 from tokenplane_engine.building.onnx.graph import Graph
@@ -16,7 +17,7 @@ from tokenplane_engine.building.onnx.rotary import unrounded
 from tokenplane_engine.building.onnx.runtime import CannotRunError, run_graph
 from tokenplane_engine.checkpoints.tensors import EMBEDDING
 from tokenplane_engine.llm import LLM
-from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.config import TransformerConfig
 from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.prompts import Prompt
@@ -42,7 +43,7 @@ def fixed_sizes(graph: Graph, decoder: Decoder) -> tuple[int | None, int | None]
 
 def probe(graph: Graph, decoder: Decoder, model: ModelFiles) -> None:
     """It raises `CannotRunError` if either side cannot run here."""
-    config, (batch, length) = model.config, fixed_sizes(graph, decoder)
+    config, (batch, length) = transformer_config(model.description), fixed_sizes(graph, decoder)
     batch, length = batch or 1, length or min(LENGTH, config.max_length - 1)
     if batch * length > MAX_FIXED_TOKENS or not 0 < length < config.max_length:
         raise CannotRunError(f"it takes only {batch} x {length} tokens, which is more than a probe can have")
@@ -50,9 +51,9 @@ def probe(graph: Graph, decoder: Decoder, model: ModelFiles) -> None:
     tokens, positions = rng.integers(config.vocab_size, size=length), rng.integers(length, size=(3, length))
     embeddings = model.tensors[EMBEDDING].load()[tokens].astype(np.float32)
     feeds = _feeds(graph, decoder, config, batch, tokens if decoder.embedding else embeddings, positions)
-    widest = max(config.hidden_size, config.intermediate_size, config.heads * max(length, config.head_size))
-    activation_bytes = 4 * batch * length * (4 * config.vocab_size + (64 + config.layers) * widest)
-    exact = unrounded(graph, decoder.rotations()[0], config.rope, config.head_size, length)
+    widest = max(config.hidden_size, config.intermediate_size, config.heads.queries * max(length, config.heads.size))
+    activation_bytes = 4 * batch * length * (4 * config.vocab_size + (64 + config.num_hidden_layers) * widest)
+    exact = unrounded(graph, decoder.rotations()[0], config.rope, length)
     logits, rows = run_graph(graph, feeds, exact, activation_bytes), decoder.head.weight.shape[0]
     if logits.size not in (batch * length * rows, batch * rows) or logits.shape[-1:] != (rows,):
         raise InvalidInputError(f"it gives logits of shape {list(logits.shape)} for {batch} x {length} tokens")
@@ -107,7 +108,7 @@ def _exact_backends() -> Iterator[str]:
 
 
 def _feeds(
-    graph: Graph, decoder: Decoder, config: ModelConfig, batch: int, prompt: Array, axes: Array
+    graph: Graph, decoder: Decoder, config: TransformerConfig, batch: int, prompt: Array, axes: Array
 ) -> dict[str, Array]:
     """An input is told by its rank and by what it feeds. `axes` are the positions for a graph that takes three."""
     length, feeds = len(prompt), {}
@@ -129,7 +130,7 @@ def _feeds(
         elif name in states:
             data = np.zeros((batch, *states[name]))
         elif is_float and len(sizes) == 4 and name not in masks and sizes[2] is None:
-            data = np.zeros((batch, config.kv_heads, 0, config.head_size))  # An empty cache.
+            data = np.zeros((batch, config.heads.kv, 0, config.heads.size))  # An empty cache.
         elif is_position and len(sizes) in (1, 2):
             data = np.broadcast_to(np.arange(length), (batch, length)[-len(sizes) :])
         elif is_position and len(sizes) == 3 and config.rope.sections:

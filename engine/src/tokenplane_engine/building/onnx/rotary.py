@@ -7,7 +7,7 @@ from tokenplane import Array
 from tokenplane_engine.building.onnx.attention import Rotation
 from tokenplane_engine.building.onnx.constants import Constant, rounding
 from tokenplane_engine.building.onnx.graph import Graph
-from tokenplane_engine.models.rope import RopeConfig
+from tokenplane_engine.layers.rope import Rope
 
 _TINY = 2.0**-24
 """The step of float16 near zero."""
@@ -22,9 +22,9 @@ class Rotary:
     gain: float
     gain_error: float
 
-    def difference(self, rope: RopeConfig, head_size: int) -> tuple[str, float, float] | None:
+    def difference(self, rope: Rope) -> tuple[str, float, float] | None:
         """What differs by more than rounding, its value here and its value in `rope`."""
-        cos, sin = (table.astype(np.float64) for table in rope.tables(2, head_size))
+        cos, sin = (table.astype(np.float64) for table in rope.tables(2))
         wanted = np.arctan2(sin[1], cos[1])
         if len(wanted) != len(self.frequencies):
             return "size", 2 * len(self.frequencies), 2 * len(wanted)
@@ -57,13 +57,13 @@ def read_rotary(graph: Graph, rotation: Rotation, head_size: int) -> Rotary | No
     return _from_tables(*(table.load().reshape(-1, *table.shape[-2:])[0, :, :pairs] for table in tables if table))
 
 
-def unrounded(graph: Graph, rotation: Rotation, rope: RopeConfig, head_size: int, length: int) -> dict[str, Constant]:
+def unrounded(graph: Graph, rotation: Rotation, rope: Rope, length: int) -> dict[str, Constant]:
     """The graph's half-precision frequencies or tables in float32, exact wherever only rounding set them apart.
 
     A model with large keys feels that rounding more than many a fault, so the probe runs without it.
     """
     names = [_sole_array(graph, value) for value in (rotation.cos, rotation.sin)]
-    exact = list(rope.tables(max(length, 2), head_size))
+    exact = list(rope.tables(max(length, 2)))
     if names[0] == names[1]:
         names, exact = names[:1], [np.arctan2(exact[1][1:2], exact[0][1:2])]
     restored = {}

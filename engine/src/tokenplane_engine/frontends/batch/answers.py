@@ -17,7 +17,7 @@ from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.service import Service
 from tokenplane_engine.llm import Internals
 from tokenplane_engine.running.results import NotFiniteError
-from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.scheduling.sequence import RequestGroup
 
 MAX_HELD_BYTES = 32 << 20
 """The limit on records that wait for an earlier, longer request. Past it, no new request starts."""

@@ -16,7 +16,7 @@ from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
 from tokenplane_engine.frontends.openai.service import ServiceConfig
-from tokenplane_engine.models.config import read_config
+from tokenplane_engine.models.description import read_description
 
 _MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", *TEXT_FILES)
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -58,7 +58,7 @@ def changed(name: str) -> InvalidInputError:
 
 def _find_files(config: ServiceConfig) -> dict[str, Path]:
     """Return the files of the model and its adapters, under the names that the job file gives them."""
-    folder = find_model(config.model, revision=config.settings.get("revision"), check_config=read_config)
+    folder = find_model(config.model, revision=config.settings.get("revision"), check_config=read_description)
     paths = {str(path.relative_to(folder)): path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
     for name, source in config.adapters.items():
         adapter = find_adapter(source)

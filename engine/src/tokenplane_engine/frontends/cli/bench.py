@@ -35,7 +35,7 @@ def bench(
 def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
     """Time each workload, with a measurement of the device's peaks in each round, and return the report."""
     rng = np.random.default_rng(0)
-    vocabulary = Internals.of(llm).config.vocab_size
+    vocabulary = Internals.of(llm).model.vocab_size
     rates: dict[str, list[float]] = {name: [] for name in names}
     skipped: dict[str, str] = {}
     peaks: list[Peaks] = []

@@ -20,7 +20,7 @@ from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error
 from tokenplane_engine.frontends.openai.schema import Body, ChatBody, CompletionBody, read_body
 from tokenplane_engine.frontends.openai.served_adapters import ServedAdapters
 from tokenplane_engine.llm import LLM, Internals, submit_together
-from tokenplane_engine.scheduling.groups import RequestGroup
+from tokenplane_engine.scheduling.sequence import RequestGroup
 
 BODIES: dict[str, type[ChatBody | CompletionBody]] = {
     "/v1/chat/completions": ChatBody,

@@ -3,6 +3,7 @@
 from tokenplane_engine.layers.attention import Attention
 from tokenplane_engine.models.families.llama import Llama, LlamaConfig, LlamaLayer
 from tokenplane_engine.models.validation import Positions, Size
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 
 class MistralConfig(LlamaConfig, frozen=True):
@@ -15,6 +16,7 @@ class MistralConfig(LlamaConfig, frozen=True):
 class Mistral(Llama):
     model_types = ("mistral", "ministral")
     config_class = MistralConfig
+    tokenizer_rule = AutoRule(imposed_class="TokenizersBackend", honours_fix_mistral_regex=True)
 
     def make_layer(self, index: int) -> LlamaLayer:
         config = self.config

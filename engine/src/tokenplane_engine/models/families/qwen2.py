@@ -3,6 +3,7 @@
 from tokenplane_engine.layers.attention import Attention
 from tokenplane_engine.models.families.llama import Llama, LlamaConfig, LlamaLayer
 from tokenplane_engine.models.validation import Flag, Positions, Size
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 
 class Qwen2Config(LlamaConfig, frozen=True):
@@ -23,6 +24,7 @@ class Qwen2Config(LlamaConfig, frozen=True):
 class Qwen2(Llama):
     model_types = ("qwen2",)
     config_class = Qwen2Config
+    tokenizer_rule = AutoRule(imposed_class="Qwen2Tokenizer")
     config: Qwen2Config
 
     def make_layer(self, index: int) -> LlamaLayer:

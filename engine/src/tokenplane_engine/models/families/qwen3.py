@@ -5,6 +5,7 @@ from tokenplane_engine.layers.norms import RMSNorm
 from tokenplane_engine.models.families.llama import Llama, LlamaLayer
 from tokenplane_engine.models.families.qwen2 import Qwen2Config
 from tokenplane_engine.models.validation import Size
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 
 class Qwen3Config(Qwen2Config, frozen=True):
@@ -14,6 +15,7 @@ class Qwen3Config(Qwen2Config, frozen=True):
 class Qwen3(Llama):
     model_types = ("qwen3",)
     config_class = Qwen3Config
+    tokenizer_rule = AutoRule(default_class="Qwen2Tokenizer")
     config: Qwen3Config
 
     def make_layer(self, index: int) -> LlamaLayer:

@@ -20,6 +20,7 @@ from tokenplane_engine.models.config import (
     require_silu,
 )
 from tokenplane_engine.models.validation import Flag, Positions, Size
+from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 
 class Qwen35Config(TransformerConfig, frozen=True):
@@ -89,6 +90,8 @@ class Qwen35Layer(Module):
 class Qwen35(CausalLM):
     model_types = ("qwen3_5",)
     config_class = Qwen35Config
+    tokenizer_rule = AutoRule(imposed_class="Qwen3_5Tokenizer")
+    text_only_tokenizer_rule = AutoRule(default_class="Qwen3_5Tokenizer")
     has_vision_tower = True
     onnx_operators = ("LinearAttention",)
 
