@@ -1,6 +1,7 @@
 """Each family and each spelling of a config, against transformers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.comparison import assert_matches
 from tests.support.tiny_models import edit_json, save_model
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
-from tokenplane_engine.models.config import parse_config
+from tokenplane_engine.models.description import describe_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
@@ -109,13 +110,19 @@ def test_other_scalings_leave_the_context_as_it_is_stated(open_llm, editable, sc
     assert open_llm(editable).max_model_len == 700
 
 
+def equations(model):
+    """All that a description holds, in a form that can be compared."""
+    nodes = [(node.kernel, re.sub(r" at 0x\w+", "", repr(node.operands))) for node in model.graph.nodes]
+    return nodes, model.tensor_shapes, model.max_length, model.tied_embeddings
+
+
 @pytest.mark.parametrize(
     "family", ["llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text", "nemotron_h"]
 )
 def test_each_absent_key_has_transformers_default(family):
     bare = {"model_type": family} | ({"hybrid_override_pattern": "M*-"} if family == "nemotron_h" else {})
     complete = transformers.AutoConfig.for_model(**bare).to_json_string(use_diff=False)
-    assert parse_config(bare) == parse_config(json.loads(complete))
+    assert equations(describe_model(bare)) == equations(describe_model(json.loads(complete)))
 
 
 def test_a_bare_decoder_with_tied_embeddings_loads(open_llm, tmp_path):

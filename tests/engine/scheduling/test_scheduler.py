@@ -1,24 +1,32 @@
-"""The scheduler and the pool against a model of the cache's contents, under any order of events."""
+"""The scheduler and the cache groups against a model of the cache's contents, under any order of events."""
 
+import math
 from collections import Counter
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tokenplane_engine.caches.block_pool import BlockPool, page_key, root_key
+from tokenplane_engine.caches.block_group import BlockGroup
+from tokenplane_engine.caches.block_pool import BlockPool
+from tokenplane_engine.caches.state_group import StateGroup
 from tokenplane_engine.scheduling.adapters import Adapters
+from tokenplane_engine.scheduling.allocator import CacheAllocator
 from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
+LONGEST = 48
+
 
 class SchedulerMachine(RuleBasedStateMachine):
-    """Each slot records the whole prefix that was written there, so a page given to two owners shows."""
+    """Each cache slot and each state records the whole prefix that was written there, so any mix-up shows."""
 
     @initialize(
-        pages=st.integers(3, 12),
+        blocks=st.integers(3, 24),
         block_size=st.integers(1, 4),
+        windows=st.sampled_from([(None,), (None, 3), (1,), (5,), (None, 7, 2), (6, 2)]),
+        saved_states=st.sampled_from([None, None, 1, 6]),
         sequences=st.integers(1, 4),
         rows=st.integers(4, 12),
         alignment=st.sampled_from([1, 1, 2, 4]),
@@ -26,7 +34,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         caching=st.booleans(),
         mixed=st.booleans(),
     )
-    def start(self, pages, block_size, sequences, rows, alignment, max_idle, caching, mixed):
+    def start(self, blocks, block_size, windows, saved_states, sequences, rows, alignment, max_idle, caching, mixed):
         self.limits = StepLimits(
             max_sequences=sequences,
             max_rows=rows,
@@ -36,23 +44,37 @@ class SchedulerMachine(RuleBasedStateMachine):
             prefill_fits=None if mixed else lambda count, longest: count * longest <= rows,
         )
         self.size = block_size
-        self.scheduler = Scheduler(
-            BlockPool(pages, max_idle), block_size, self.limits, prefix_caching=caching, adapters=Adapters()
+        self.capacity = LONGEST
+        self.caches = []
+        for window in windows:
+            span = min(self.blocks_for(window, rows), blocks)
+            self.caches.append(BlockGroup(BlockPool(blocks, max_idle), block_size, window=window, span=span))
+            if blocks < self.blocks_for(window, alignment):
+                self.capacity = min(self.capacity, blocks * block_size)
+        self.state_group = None if saved_states is None else StateGroup(sequences, saved_states)
+        self.allocator = CacheAllocator(
+            self.caches, self.state_group, block_size, alignment=alignment, prefix_caching=caching
         )
-        self.capacity = pages * block_size
+        self.scheduler = Scheduler(self.allocator, self.limits, Adapters())
         self.slots = {}
+        self.states = {}
         self.groups = [RequestGroup(width) for width in (1, 2, 8)]
         self.live = {}  # Each sequence's namespace and final length.
+        self.history = [[]]
 
     @rule(
-        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14),
+        earlier=st.integers(0, 20),
+        more=st.lists(st.integers(0, 1), min_size=1, max_size=20),
         extra=st.integers(1, 20),
-        namespace=st.sampled_from(["", "salted"]),
-        every_logit=st.booleans(),
+        namespace=st.sampled_from(["", "", "salted"]),
+        every_logit=st.sampled_from([False, False, True]),
         group=st.sampled_from([None, 0, 1, 2]),
     )
-    def add(self, prompt, extra, namespace, every_logit, group):
+    def add(self, earlier, more, extra, namespace, every_logit, group):
+        """A prompt goes on from an earlier sequence, as a chat does."""
+        prompt = self.history[-1 - earlier % len(self.history)] + more
         sequence = TokenSequence(prompt[: self.capacity], namespace)
+        self.history.append(sequence.tokens)
         if group is not None:
             sequence.group = self.groups[group]
         if every_logit:
@@ -68,34 +90,32 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.remove(sequence, spoiled=spoiled)
 
     @precondition(lambda self: self.live)
-    @rule(times=st.integers(1, 6), children=st.integers(0, 3), guesses=st.integers(0, 5))
-    def steps(self, times, children, guesses):
+    @rule(times=st.integers(1, 12), children=st.sampled_from([0, 0, 1, 2, 3]), drafts=st.integers(0, 5))
+    def steps(self, times, children, drafts):
         for _ in range(times):
             if self.live:
-                self.step(children, guesses)
+                self.step(children, drafts)
 
-    def step(self, children=0, guesses=0):
+    def step(self, children=0, drafts=0):
         chunks, limits = self.scheduler.schedule(), self.limits
-        while self.scheduler.copies:
-            source, target = self.scheduler.copies.pop(0)
-            self.slots.update({(target, at): self.slots.get((source, at)) for at in range(self.size)})
+        self.make_copies()
         assert 0 < len(chunks) <= limits.max_sequences
         assert sum(chunk.rows for chunk in chunks) <= limits.max_rows
         assert sum(chunk.outputs for chunk in chunks) <= limits.max_outputs
-        holders = self.holders()
+        self.each_sequence_reads_its_own_past()
         for sequence, start, rows, outputs, _ in chunks:
             assert rows == 1 or start % limits.alignment == 0
             assert outputs == max(0, start + rows - sequence.logits_from) <= rows
-            for position in range(start, start + rows):
-                assert holders[sequence.pages[position // self.size]] == 1, "a shared page was written"
-                self.slots[self.slot(sequence, position)] = self.prefix(sequence, position)
-        for chunk in chunks:  # Guesses are written past the tokens, and then rejected.
-            length = min(len(chunk.sequence.tokens) + guesses, self.capacity)
-            if guesses and self.scheduler.reserve(chunk.sequence, length):
-                for position in range(len(chunk.sequence.tokens), length):
-                    assert self.holders()[chunk.sequence.pages[position // self.size]] == 1
-                    self.slots[self.slot(chunk.sequence, position)] = "guess"
+            self.write(sequence, range(start, start + rows))
+            self.states[sequence.state_slot] = self.prefix(sequence, start + rows - 1)
+        for sequence, start, rows, _, _ in chunks:  # Draft tokens are written past the tokens, and then rejected.
+            length = min(len(sequence.tokens) + drafts, self.capacity)
+            if drafts and start + rows == len(sequence.tokens) and self.allocator.reserve(sequence, length):
+                self.write(sequence, range(len(sequence.tokens), length))
         self.scheduler.commit(chunks)
+        self.decode(chunks, children)
+
+    def decode(self, chunks, children):
         forks, ended = [], []
         for sequence, start, rows, outputs, _ in chunks:
             sequence.logits_from += outputs
@@ -112,11 +132,45 @@ class SchedulerMachine(RuleBasedStateMachine):
         for sequence in ended:
             del self.live[sequence]
 
+    def make_copies(self):
+        for group, cache in enumerate(self.caches):
+            while cache.copies:
+                source, target = cache.copies.pop(0)
+                self.slots.update({(group, target, at): self.slots.get((group, source, at)) for at in range(self.size)})
+        while self.state_group and self.state_group.copies:
+            source, target = self.state_group.copies.pop(0)
+            self.states[target] = self.states.get(source)
+
+    def write(self, sequence, positions):
+        for group in range(len(self.caches)):
+            holders = self.holders(group)
+            for position in positions:
+                slot = self.slot(sequence, group, position)
+                assert holders[slot[1]] == 1, "a shared block was written"
+                self.slots[slot] = self.prefix(sequence, position) if position < len(sequence.tokens) else "draft"
+
+    def each_sequence_reads_its_own_past(self):
+        for sequence in self.scheduler.running:
+            for group, cache in enumerate(self.caches):
+                oldest = max(0, sequence.computed - cache.window + 1) if cache.window else 0
+                for position in range(oldest, sequence.computed):
+                    assert self.slots[self.slot(sequence, group, position)] == self.prefix(sequence, position)
+            if self.state_group and sequence.computed:
+                assert self.states[sequence.state_slot] == self.prefix(sequence, sequence.computed - 1)
+
     @invariant()
-    def no_page_is_leaked(self):
-        assert self.scheduler.pool.available == self.scheduler.pool.size - len(self.holders())
+    def no_block_is_leaked(self):
+        for group, cache in enumerate(self.caches):
+            assert cache.pool.available == cache.pool.size - len(self.holders(group))
         assert set(self.live) == {*self.scheduler.running, *self.scheduler.waiting}
-        assert not any(sequence.pages for sequence in self.scheduler.waiting)
+        assert not any(sequence.tables for sequence in self.scheduler.waiting)
+
+    @invariant()
+    def nothing_is_held_behind_a_window(self):
+        for sequence in self.scheduler.running:
+            for cache, table in zip(self.caches, sequence.tables, strict=True):
+                assert len(set(table.blocks)) == len(table.blocks)
+                assert not cache.window or (table.first + 1) * self.size > sequence.computed - cache.window
 
     @invariant()
     def the_counts_are_true(self):
@@ -126,13 +180,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert {group: group.running for group in self.scheduler.waiting.front()} == {
             sequence.group: running[sequence.group] for sequence in self.live
         }
-
-    @invariant()
-    def each_sequence_reads_its_own_past(self):
-        for sequence in self.scheduler.running:
-            assert len(set(sequence.pages)) == len(sequence.pages)
-            for position in range(sequence.computed):
-                assert self.slots[self.slot(sequence, position)] == self.prefix(sequence, position)
+        if self.state_group:
+            assert len({sequence.state_slot for sequence in self.scheduler.running}) == running.total()
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -141,35 +190,24 @@ class SchedulerMachine(RuleBasedStateMachine):
             if self.live:
                 self.step()
         assert not self.live, "a sequence never finished"
-        pool = self.scheduler.pool
-        assert sorted(pool.claim([], pool.size)) == list(range(pool.size))
+        for cache in self.caches:
+            assert sorted(cache.pool.claim([], cache.pool.size)) == list(range(cache.pool.size))
 
-    def holders(self):
-        return Counter(page for sequence in self.live for page in sequence.pages)
+    def blocks_for(self, window, chunk):
+        """A window and a chunk take one block more where they do not start at an edge."""
+        return 1 + math.ceil(((window or LONGEST) + chunk) / self.size)
 
-    def slot(self, sequence, position):
-        return sequence.pages[position // self.size], position % self.size
+    def holders(self, group):
+        return Counter(block for sequence in self.scheduler.running for block in sequence.tables[group].blocks)
+
+    def slot(self, sequence, group, position):
+        table = sequence.tables[group]
+        assert position // self.size >= table.first, "a block inside the window was released"
+        return group, table.block(position // self.size), position % self.size
 
     def prefix(self, sequence, position):
         return self.live[sequence][0], sequence.tokens[: position + 1]
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=200, stateful_step_count=30)
-
-
-def test_keys_tell_apart_what_a_weak_hash_would_not():
-    root = root_key("")
-    pages = [[1, 2], [2, 1], [0, 3], [1, 2 + 2**32], [1, 2 + 2**61 - 1], [12], [1, 2, 0]]
-    keys = {page_key(parent, page) for page in pages for parent in (root, root_key("a"), page_key(root, [1, 2]))}
-    assert len(keys) == 3 * len(pages)
-
-
-def test_idle_pages_past_the_limit_are_reused_before_untouched_memory():
-    pool, seen = BlockPool(100, max_idle=3), set()
-    for index in range(50):
-        (page,) = pool.claim([], 1)
-        pool.publish(page, bytes([index]))
-        pool.release([page])
-        seen.add(page)
-    assert seen == {0, 1, 2, 3}
+TestScheduler.settings = settings(max_examples=250, stateful_step_count=30)

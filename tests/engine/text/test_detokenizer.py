@@ -104,7 +104,7 @@ def test_a_stop_string_counts_if_it_ends_after_min_tokens(folder, least, text):
 @pytest.mark.parametrize("tokens", [[0x80], [0xE2], [*"\ufffd".encode()], [256], [258]], ids=str)
 def test_a_long_run_of_odd_tokens_is_streamed_with_fixed_work_for_each(folder, monkeypatch, tokens):
     tokenizer, decoded = open_tokenizer(folder), []
-    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.extend(ids) or Tokenizer.decode(tokenizer, ids))
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.extend(ids) or type(tokenizer).decode(tokenizer, ids))
     texts = texts_of(tokenizer, tokens * 4000, [260])
     assert max(map(len, texts)) <= 1
     assert len("".join(texts)) >= (0 if tokens == [256] else 3999)

@@ -99,8 +99,8 @@ def _add_norm(nodes: Sequence[Node]) -> Launch | None:
     if not _starts_with(nodes, kernels.Add, kernels.RmsNorm):
         return None
     add, norm = nodes[:2]
-    x = norm.operands["x"]
-    if x is not add.out or norm.operands["weight"].shape != (x.width,):
+    is_whole_row = norm.operands["weight"].shape == (norm.operands["x"].width,)
+    if norm.operands["x"] is not add.out or not is_whole_row:
         return None
     return Launch((add, norm), kernels.AddRmsNorm)
 

@@ -15,4 +15,4 @@ class StepLimits:
     ridge_rows: int = 8
     """The rows whose arithmetic takes as long as reading the weights once. A much smaller chunk wastes the device."""
     prefill_fits: Callable[[int, int], bool] | None = None
-    """None if a step may mix prefill and decode. Otherwise it tells whether so many chunks, padded to a length, fit one."""
+    """Tells whether so many chunks, padded to a length, fit a step. None if a step may mix prefill and decode."""

@@ -70,7 +70,7 @@ def unrounded(graph: Graph, rotation: Rotation, rope: Rope, length: int) -> dict
     for name, values in zip(names, exact, strict=True):
         if (stored := graph.stored.get(name)) and stored.dtype.itemsize == 2 and stored.size % values.shape[1] == 0:
             wide = stored.widened().reshape(-1, values.shape[1])
-            values = np.repeat(values, 2 if stored.shape[-1] == head_size else 1, axis=0)[: len(wide)]
+            values = np.repeat(values, 2 if stored.shape[-1] == rope.head_size else 1, axis=0)[: len(wide)]
             rows = wide[: len(values)]
             np.copyto(rows, values, where=abs(rows - values) <= 1.01 * rounding(stored.dtype) * abs(values) + 1e-5)
             restored[name] = Constant.of(wide.reshape(stored.shape))

@@ -1,5 +1,7 @@
 """Llama: layers of rotary attention and a gated MLP, each after an RMS norm."""
 
+from typing import ClassVar
+
 from tokenplane import UnsupportedError
 from tokenplane_engine.graph.recording import Value
 from tokenplane_engine.layers.attention import Attention
@@ -32,7 +34,7 @@ class LlamaLayer(Module):
 
 
 class Llama(CausalLM):
-    model_types = ("llama",)
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
     config_class = LlamaConfig
     onnx_operators = ()
     config: LlamaConfig
