@@ -98,6 +98,15 @@ class Fault:
         self._strike("copy")
 
 
+class Poison:
+    """Fills each recurrent state with NaN as it is made."""
+
+    @hookimpl
+    def buffer_allocated(self, buffer):
+        if buffer.spec.purpose in (tp.Purpose.CONV_STATE, tp.Purpose.RECURRENT_STATE):
+            buffer.device.write(buffer, np.full(buffer.shape, np.nan))
+
+
 class Script:
     """Makes a greedy request say the given tokens."""
 

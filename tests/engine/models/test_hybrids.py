@@ -9,7 +9,7 @@ import torch
 
 from tests.support.beams import STOPS, beams, transformers_beams
 from tests.support.comparison import assert_matches
-from tests.support.stand_ins import Fault, Recorder, Rigid
+from tests.support.stand_ins import Fault, Poison, Recorder, Rigid
 from tests.support.tiny_adapters import adapted, save_adapter
 from tests.support.tiny_models import (
     HYBRIDS,
@@ -22,7 +22,7 @@ from tests.support.tiny_models import (
     save_model,
     tokens_of,
 )
-from tokenplane import OutOfMemoryError, Purpose, TokenplaneError, UnsupportedError, hookimpl
+from tokenplane import OutOfMemoryError, Purpose, TokenplaneError, UnsupportedError
 
 QWEN, NEMOTRON = HYBRIDS
 
@@ -35,15 +35,6 @@ def folders(tmp_path_factory):
 @pytest.fixture(params=HYBRIDS)
 def hybrid(request, folders):
     return folders[request.param]
-
-
-class Poison:
-    """Fills each state with NaN as it is made."""
-
-    @hookimpl
-    def buffer_allocated(self, buffer):
-        if buffer.spec.purpose in (Purpose.CONV_STATE, Purpose.RECURRENT_STATE):
-            buffer.device.write(buffer, np.full(buffer.shape, np.nan))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", Rigid])
@@ -140,8 +131,8 @@ def test_a_failed_step_or_copy_leaves_no_slot_held_or_dirty(open_llm, hybrid):
     assert llm.generate(["a", "b"], beams(2)) == open_llm(hybrid).generate(["a", "b"], beams(2))
 
 
-def test_only_attention_layers_have_pages_and_states_go_through_the_hooks(open_llm, folders):
-    open_llm(folders[NEMOTRON], max_num_seqs=5, extensions=[recorder := Recorder()])
+def test_only_attention_layers_have_blocks_and_states_go_through_the_hooks(open_llm, folders):
+    open_llm(folders[NEMOTRON], max_num_seqs=5, enable_prefix_caching=False, extensions=[recorder := Recorder()])
     shapes = {purpose: [s.shape for s in recorder.of("allocate") if s.purpose is purpose] for purpose in Purpose}
     assert len(shapes[Purpose.PAGED_KV]) == 2
     assert shapes[Purpose.RECURRENT_STATE] == [(5, 4, 24, 16)] * 2
@@ -150,12 +141,11 @@ def test_only_attention_layers_have_pages_and_states_go_through_the_hooks(open_l
         open_llm(folders[NEMOTRON], backend="cpu", backend_options={"memory_bytes": 8 << 20}, max_num_seqs=512)
 
 
-def test_prefix_caching_and_speculation_are_turned_off_with_a_message(open_llm, hybrid, tiny, caplog):
-    llm, prompt = open_llm(hybrid, speculative={"method": "ngram"}), [1, 2, 3] * 20
-    assert "prefix caching is off" in caplog.text
+def test_speculation_is_turned_off_with_a_message(open_llm, hybrid, tiny, caplog):
+    llm = open_llm(hybrid, speculative={"method": "ngram"})
     assert "speculation is off" in caplog.text
-    assert llm.generate([prompt], greedy(9)) == llm.generate([prompt], greedy(9))
-    assert llm.stats().prefix_hit_tokens == llm.stats().drafted_tokens == 0
+    llm.generate([[1, 2, 3] * 20], greedy(9))
+    assert llm.stats().drafted_tokens == 0
     with pytest.raises(UnsupportedError, match="recurrent layers"):
         open_llm(tiny, speculative={"method": "draft", "model": hybrid})
 

@@ -31,8 +31,8 @@ def test_nothing_is_refused_on_the_assumed_total(open_llm, monkeypatch, tmp_path
 
 
 def test_a_declared_total_sizes_the_cache_and_refuses_larger_weights(open_llm):
-    llm = open_llm(backend=limited(None, memory_bytes=3_000_000, lazy_memory=False), **SMALL_STEPS)
-    assert 500_000 < llm.kv_cache.num_blocks * BLOCK_BYTES < 3_000_000 - 760_000  # The weights take 0.77 MB.
+    llm = open_llm(backend=limited(None, memory_bytes=2_200_000, lazy_memory=False), **SMALL_STEPS)
+    assert 500_000 < llm.kv_cache.num_blocks * BLOCK_BYTES < 2_200_000 - 760_000  # The weights take 0.77 MB.
     assert llm.kv_cache.num_blocks < 4 * 44  # With more memory, four whole contexts.
     with pytest.raises(OutOfMemoryError, match=r"the weights need 0\.8 MB .* has 0\.5 MB free"):
         open_llm(backend=limited(None, memory_bytes=500_000))
@@ -40,7 +40,7 @@ def test_a_declared_total_sizes_the_cache_and_refuses_larger_weights(open_llm):
 
 @pytest.mark.parametrize("largest_buffer", [None, 100_000])
 def test_a_default_pool_with_no_room_is_halved_and_leaves_room_for_the_steps(open_llm, caplog, largest_buffer):
-    options = {"backend_options": {"memory_bytes": 1_900_000}, **SMALL_STEPS}
+    options = {"backend_options": {"memory_bytes": 1_400_000}, **SMALL_STEPS}
     with caplog.at_level(logging.WARNING, "tokenplane"):
         llm = open_llm(backend=limited(largest_buffer), fallback=False, **options)
     assert f"context to {llm.kv_cache.num_blocks * 16} of 700 tokens: Limited has no room" in caplog.text

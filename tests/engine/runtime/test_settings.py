@@ -61,7 +61,7 @@ def test_a_trace_is_keyed_by_padded_shape_not_by_live_rows(watch):
     [
         ({}, {"best"}),
         ({"temperature": 1, "top_k": 9}, {"candidates", "probabilities"}),
-        ({"logit_bias": {1: 2}}, {"logits"}),
+        ({"logit_bias": {1: 2}}, {"lm_head"}),
     ],
 )
 def test_logits_leave_the_device_only_when_they_must(watch, params, read):
@@ -81,9 +81,9 @@ def test_logits_leave_the_device_only_when_they_must(watch, params, read):
 )
 def test_a_warm_up_captures_the_shapes_that_it_names(watch, config, prefills):
     llm, recorder = watch(warmup=config, trace="all", max_num_seqs=2)
-    paths = ["logits", "argmax"] + ["top_k"] * config.include_decode_top_k
+    paths = ["lm_head", "argmax"] + ["top_k"] * config.include_decode_top_k
     expected = {("decode", size, size, path) for size in (1, 2) for path in paths}
-    expected |= {("prefill", *shape, path) for shape in prefills for path in ("logits", "top_k")}
+    expected |= {("prefill", *shape, path) for shape in prefills for path in ("lm_head", "top_k")}
     assert sorted(recorder.of("capture_trace")) == sorted(expected)
     llm.generate([random_tokens(9)], greedy(3))
     assert len(recorder.of("capture_trace")) == len(expected)
@@ -158,8 +158,8 @@ def test_the_limits_set_the_page_tables_widths(watch, length, blocks, chunk, wid
     raw, prefill, decode = widths
     layout = PageTableLayout(block_size=32, raw_capacity_width=raw, prefill_width=prefill, decode_width=decode)
     assert {request.layout for request in recorder.of("fill_page_table")} == {layout} == {llm.page_layout}
-    tables = {spec.name: spec.shape[1] for spec in recorder.of("allocate") if spec.name.endswith("_table")}
-    assert tables == {"prefill_write_table": prefill, "prefill_read_table": prefill, "decode_table": decode}
+    tables = {spec.name: spec.shape[1] for spec in recorder.of("allocate") if "_table" in spec.name}
+    assert tables == {"prefill_write_table.0": prefill, "prefill_read_table.0": prefill, "decode_table.0": decode}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """All of an engine's cache groups: the bookkeeping of each on the host, and its storage on the device."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -19,25 +20,33 @@ _PLACEHOLDER_WIDTH, _PLACEHOLDER_ROWS = 1024, 4096
 _FEWEST_SAVED_STATES, _MOST_SAVED_ON_HOST = 8, 16
 _SHARE_FOR_SAVED_STATES = 0.1
 
+log = logging.getLogger("tokenplane")
+
 
 class Cache:
     """The scheduler works on `block_groups` and `state_group`. Kernels read `block_storage` and `state_storage`."""
 
-    def __init__(self, sizing: PoolSizing, states: Sequence[StateSpec], saved_states: int, reserved_bytes: int) -> None:
+    def __init__(
+        self, sizing: PoolSizing, states: Sequence[StateSpec], reserved_bytes: int, *, prefix_caching: bool
+    ) -> None:
         """`reserved_bytes` of the free memory are left alone."""
-        self._device = device = sizing.device
+        self._device = sizing.device
         self.sizing = sizing
         self.block_size = sizing.block_size
 
-        self.state_group = StateGroup(sizing.max_sequences, saved_states) if states else None
-        self.state_storage = StateStorage(device, states, sizing.max_sequences + saved_states) if states else None
+        saved_states = self._count_saved_states(states, reserved_bytes) if states and prefix_caching else 0
+        try:
+            blocks = self._allocate(states, saved_states, reserved_bytes)
+        except OutOfMemoryError:
+            if not saved_states:
+                raise
+            saved_states = 0  # They only save time, so they are never why a model does not fit.
+            blocks = self._allocate(states, saved_states, reserved_bytes)
+        self.prefix_caching = prefix_caching and (saved_states > 0 or not states)
+        if prefix_caching and not self.prefix_caching:
+            log.warning("prefix caching is off: %s has no room to save a recurrent state", self._device.name)
 
-        blocks = sizing.choose_blocks(reserved_bytes)
-        if sizing.is_default and not device.reports_memory:
-            with _held_back(device, reserved_bytes + 2 * sizing.rotary_table(sizing.capacity(blocks)).nbytes):
-                blocks = self._allocate_at_most(blocks)
-        else:
-            self._allocate(blocks)
+        self.state_group = StateGroup(sizing.max_sequences, saved_states) if states else None
         self.block_groups = self._make_groups(blocks)
         self.group_of = {layer: index for index, group in enumerate(sizing.groups) for layer in group.layers}
         """The index of each attention layer's group."""
@@ -83,12 +92,38 @@ class Cache:
             groups.append(group)
         return groups
 
+    def _count_saved_states(self, states: Sequence[StateSpec], reserved_bytes: int) -> int:
+        """Choose how many recurrent states to keep for prefix hits: a prompt's and a reply's for each sequence."""
+        device, running = self._device, self.sizing.max_sequences
+        wanted = max(2 * running, _FEWEST_SAVED_STATES)
+        if device.capabilities.lazy_memory:
+            wanted = min(wanted, _MOST_SAVED_ON_HOST)
+        state_bytes = sum(state.nbytes for state in states)
+        spare = max(0, free_memory(device).size - reserved_bytes - running * state_bytes)
+        wanted = min(wanted, int(spare * _SHARE_FOR_SAVED_STATES) // state_bytes)
+        return most_that_fit(device, max(state.nbytes for state in states), running + wanted) - running
+
+    def _allocate(self, states: Sequence[StateSpec], saved_states: int, reserved_bytes: int) -> int:
+        """Allocate every group's storage, or none. Returns the blocks of the first group."""
+        device, sizing = self._device, self.sizing
+        with ExitStack() as guard:
+            slots = sizing.max_sequences + saved_states
+            self.state_storage = StateStorage(device, states, slots, guard) if states else None
+            blocks = sizing.choose_blocks(reserved_bytes)
+            if sizing.is_default and not device.reports_memory:
+                with _held_back(device, reserved_bytes + 2 * sizing.rotary_table(sizing.capacity(blocks)).nbytes):
+                    blocks = self._allocate_at_most(blocks)
+            else:
+                self._allocate_blocks(blocks)
+            guard.pop_all()
+        return blocks
+
     def _allocate_at_most(self, wanted: int) -> int:
         """Halve the pools until the device has room for them, and return the first one's blocks."""
         blocks = wanted
         while True:
             try:
-                self._allocate(blocks)
+                self._allocate_blocks(blocks)
                 break
             except OutOfMemoryError:
                 if blocks == 1:
@@ -98,7 +133,7 @@ class Cache:
             self.sizing.warn_of_short_context(blocks, f"{self._device.name} has no room for a larger one")
         return blocks
 
-    def _allocate(self, blocks: int) -> None:
+    def _allocate_blocks(self, blocks: int) -> None:
         """Allocate every layer's keys and values, or none."""
         self.block_storage: list[BlockStorage] = []
         with ExitStack() as guard:
@@ -106,16 +141,6 @@ class Cache:
                 first_layer = sum(len(storage.layers) for storage in self.block_storage)
                 self.block_storage.append(BlockStorage(self._device, group, shape, first_layer, guard))
             guard.pop_all()
-
-
-def count_saved_states(device: Device, states: Sequence[StateSpec], max_sequences: int) -> int:
-    """Choose how many recurrent states to keep for prefix hits: a prompt's and a reply's for each sequence."""
-    wanted = max(2 * max_sequences, _FEWEST_SAVED_STATES)
-    if device.capabilities.lazy_memory:
-        wanted = min(wanted, _MOST_SAVED_ON_HOST)
-    affordable = int(free_memory(device).size * _SHARE_FOR_SAVED_STATES) // sum(state.nbytes for state in states)
-    slots = most_that_fit(device, max(state.nbytes for state in states), max_sequences + min(wanted, affordable))
-    return slots - max_sequences
 
 
 @contextmanager

@@ -43,7 +43,8 @@ class BlockStorage:
 class StateStorage:
     """The states of a hybrid's recurrent layers. A slot has the same number in all of them."""
 
-    def __init__(self, device: Device, states: Sequence[StateSpec], slots: int) -> None:
+    def __init__(self, device: Device, states: Sequence[StateSpec], slots: int, guard: ExitStack) -> None:
+        """The buffers are freed if `guard` exits."""
         needed, free = slots * sum(state.nbytes for state in states), free_memory(device)
         if free.lacks(needed):
             raise OutOfMemoryError(
@@ -56,7 +57,7 @@ class StateStorage:
         for number, state in enumerate(states):
             name = f"{state.purpose.value}.{number}"
             spec = BufferSpec(shape=(slots, *state.shape), purpose=state.purpose, name=name)
-            self.buffers[state] = device.allocate(spec)
+            self.buffers[state] = guard.enter_context(device.allocate(spec))
 
     def copy(self, source: int, target: int) -> None:
         for buffer in self.buffers.values():

@@ -1,5 +1,6 @@
 """The types of a `config.json`'s values, and the one call that checks a file against a class of them."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -37,4 +38,4 @@ def validate(raw: Mapping[str, Any], keys: type[Keys]) -> Keys:
         key = re.split(r"\W", place)[0]
         if key not in raw:
             raise InvalidInputError(rule) from None
-        raise InvalidInputError(f"{key} cannot be {raw[key]!r:.60}: {rule[0].lower()}{rule[1:]}") from None
+        raise InvalidInputError(f"{key} cannot be {json.dumps(raw[key]):.60}: {rule[0].lower()}{rule[1:]}") from None

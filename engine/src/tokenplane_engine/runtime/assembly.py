@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from tokenplane import DTYPES, Device, LoraCacheConfig, UnsupportedError, checks
-from tokenplane_engine.caches.cache import Cache, count_saved_states
+from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.graph.passes import Adapted
@@ -62,8 +62,8 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     compiler = Compiler(
         model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels
     )
-    saved_states = _saved_states(device, model, settings, limits)
-    cache = Cache(sizing, model.states, saved_states, _reserved_bytes(device, compiler, drafter, limits))
+    reserved_bytes = _reserved_bytes(device, compiler, drafter, limits)
+    cache = Cache(sizing, model.states, reserved_bytes, prefix_caching=settings.enable_prefix_caching)
 
     # Connect the parts that run.
     runner = Runner(device, model, compiler, cache, shapes, settings.trace, files.vocab_map)
@@ -74,7 +74,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         cache.state_group,
         cache.block_size,
         alignment=limits.alignment,
-        prefix_caching=settings.enable_prefix_caching and (saved_states > 0 or not model.states),
+        prefix_caching=cache.prefix_caching,
         recomputed_tokens=drafter.lookahead if drafter else 0,
     )
     speculation = Speculation()
@@ -134,15 +134,6 @@ def _make_adapter_cache(
     sizes = {weight.module: (weight.shape[1], weight.shape[0]) for weight in weights}
     cache = AdapterCache(device, sizes, settings.max_lora_rank, settings.lora_cache, limits.max_sequences)
     return cache, Adapted(cache.pages, {weight.name: number for number, weight in enumerate(weights)})
-
-
-def _saved_states(device: Device, model: ModelDescription, settings: Settings, limits: StepLimits) -> int:
-    if not (model.states and settings.enable_prefix_caching):
-        return 0
-    count = count_saved_states(device, model.states, limits.max_sequences)
-    if not count:
-        log.warning("prefix caching is off: %s has no room to save a recurrent state", device.name)
-    return count
 
 
 def _reserved_bytes(device: Device, compiler: Compiler, drafter: DrafterPlan | None, limits: StepLimits) -> int:

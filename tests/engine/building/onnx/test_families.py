@@ -155,7 +155,7 @@ def test_torchs_nemotron_h_is_refused_by_name(tmp_path, imported):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen3_5_text"}, "qwen3_5 is only read with its recurrence as LinearAttention nodes"),
+        ({"model_type": "qwen3_5_text"}, "qwen3_5 is only read with LinearAttention nodes"),
         ({"draft_vocab_size": 100}, "an EAGLE draft is not read from ONNX"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "an EAGLE draft is not read from ONNX"),
     ],
