@@ -13,12 +13,13 @@ from benchmarks.serving import find_llama_server, measure_serving
 from benchmarks.sharing import measure_sharing
 from benchmarks.speculation import measure_speculation
 from benchmarks.speed import SpeedTest, best_peaks
+from benchmarks.windows import measure_windows
 from tokenplane import host_threads
 from tokenplane_engine import LLM
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.frontends.measure import WORKLOADS
 
-PARTS = ["speed", "quality", "overheads", "adapters", "serving", "sharing", "speculation"]
+PARTS = ["speed", "quality", "overheads", "adapters", "serving", "sharing", "windows", "speculation"]
 WHOLE = ("speed", "quality")
 """The parts that run at every size. Speculation has sizes of its own, and the others run at the first."""
 
@@ -83,6 +84,8 @@ def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: Spe
         }
     if "sharing" in parts:
         result["sharing"] = measure_sharing(folder, threads, arguments.rounds)
+    if "windows" in parts:
+        result["windows"] = measure_windows(folder, cache, threads)
     if "overheads" in parts:
         gguf = llama_cpp_peer.gguf_file(folder, "16-bit", cache)
         found = result["overheads"] = {"python": {}, "memory": {}, "engines": {}}

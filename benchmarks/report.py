@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.sharing import TARGET_STEPS
+from benchmarks.windows import WINDOW
 from tokenplane_engine.frontends.measure import WORKLOADS
 
 TARGETS = {
@@ -108,6 +109,12 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
                 yield _table(["Weights", "Work, in tokens/s", "Served", title, "Ratio", "Target"], cells)
     if sharing := result.get("sharing"):
         yield from _sharing(sharing)
+    if windows := result.get("windows"):
+        rows = (
+            [f"{length:,}", f"{size / 1e6:.0f}", f"{full / 1e6:.0f}", f"{size / full:.2f}"]
+            for (length, size), full in zip(windows["windowed"].items(), windows["full"].values(), strict=True)
+        )
+        yield _table(["Tokens", f"MB with a window of {WINDOW}", "MB with full attention", "Ratio"], rows)
     if cases := result.get("speculation"):
         rows = (
             [
@@ -118,7 +125,7 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             ]
             for case in cases
         )
-        yield _table(["Work, in output tokens/s", "Plain", "Speculative", "Guesses accepted", "Ratio", "Target"], rows)
+        yield _table(["Work, in output tokens/s", "Plain", "Speculative", "Drafts accepted", "Ratio", "Target"], rows)
 
 
 def _sharing(found: dict[str, Any]) -> Iterator[str]:

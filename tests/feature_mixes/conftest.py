@@ -1,3 +1,4 @@
+import shutil
 import types
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from tests.support import tiny_drafters as toy
 from tests.support.tiny_adapters import save_adapter
-from tests.support.tiny_models import HYBRIDS, oracle, save_model
+from tests.support.tiny_models import HYBRIDS, edit_json, oracle, save_model
 
 _HYBRID_TARGETS = {"qwen3_5_text": ["in_proj_qkv", "v_proj", "down_proj"], "nemotron_h": ["in_proj", "v_proj"]}
 
@@ -33,7 +34,9 @@ def models(tmp_path_factory):
         speculative = {name: {"method": name, **own} for name, own in methods.items()}
         return types.SimpleNamespace(folder=folder, adapters=adapters, speculative=speculative)
 
-    return {"llama": entry(folder, methods)} | {
+    windowed = shutil.copytree(folder, new("windowed"), dirs_exist_ok=True)
+    edit_json(windowed / "config.json", "architectures", model_type="mistral", sliding_window=11)
+    return {"llama": entry(folder, methods), "mistral": entry(windowed, methods)} | {
         family: entry(save_model(new(family), family), {"ngram": {}}, target_modules=_HYBRID_TARGETS[family])
         for family in HYBRIDS
     }

@@ -13,6 +13,7 @@ from tokenplane import InvalidInputError, hookimpl
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 
 CASES = [("llama", method) for method in ("none", "ngram", "draft", "medusa", "eagle3", "redrafter")]
+CASES += [("mistral", method) for method in ("draft", "medusa", "eagle3")]
 CASES += [("qwen3_5_text", "ngram"), ("nemotron_h", "ngram")]
 REFUSED_PAIRS = [
     ("temperature", "beam_width"), ("top_p", "beam_width"), ("n", "beam_width"),

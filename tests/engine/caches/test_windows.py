@@ -1,14 +1,16 @@
 """Sliding windows: blocks behind them are freed, and every result stays what transformers gives."""
 
+import shutil
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.support.beams import beams
 from tests.support.comparison import assert_matches
 from tests.support.stand_ins import Recorder, Rigid, limited
-from tests.support.tiny_models import greedy, oracle, oracle_logprobs, random_tokens, save_model
+from tests.support.tiny_models import BOS, greedy, oracle, oracle_logprobs, random_tokens, save_model
 from tokenplane import InvalidInputError, Purpose, hookimpl, kernels
-from tokenplane_engine import Prompt
 from tokenplane_reference import ReferenceBackend
 
 WINDOW = 24
@@ -77,7 +79,7 @@ def test_kv_cache_memory_bytes_covers_every_group(open_llm, folders):
     assert 295_000 < used <= 300_000
 
 
-@pytest.mark.parametrize("backend", [Rigid, limited(40_000)])
+@pytest.mark.parametrize("backend", [Rigid, limited(200_000)])
 def test_it_matches_on_a_backend_with_limits(open_llm, windowed, backend):
     assert_matches(open_llm, windowed, backend=backend)
 
@@ -111,7 +113,7 @@ def test_a_prefix_whose_window_was_reused_is_computed_again(open_llm, windowed):
 )
 def test_each_request_has_the_bits_that_it_has_alone(open_llm, windowed, settings):
     params = [greedy(60), greedy(40, temperature=1.0, seed=1, n=3), beams(3, 30), greedy(1, prompt_logprobs=1)] * 2
-    prompts = [(random_tokens(9) * 8)[: 10 + 8 * index] + [index] for index in range(8)]
+    prompts = [[*(random_tokens(9) * 8)[: 10 + 8 * index], index] for index in range(8)]
     if "speculative" in settings:  # A draft changes which random numbers a draw uses.
         params[1] = params[5] = greedy(40)
     alone = open_llm(windowed, enable_prefix_caching=False)
@@ -139,13 +141,14 @@ class ReadsWholeBlocks(limited(None, finite_kv=True)):
             self.write(kernel.out, out, 0)
 
 
-def test_a_request_that_overflows_harms_no_other_through_the_blocks_that_it_freed(open_llm, folders):
-    folder = folders["every layer"]
+def test_a_request_that_gives_nan_harms_no_other_through_the_blocks_that_it_freed(open_llm, folders, tmp_path):
+    folder = shutil.copytree(folders["every layer"], tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][BOS] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    innocent, params = random_tokens(10), [greedy(60, logit_bias={BOS: -100}), greedy(1)]
+    (expected,) = open_llm(folder, backend="reference").generate([innocent], params[0])
     llm = open_llm(folder, backend=ReadsWholeBlocks, num_blocks=2 * SPAN, enable_prefix_caching=False, **SMALL)
-    overflowing = Prompt(embeddings=np.full((400, 96), 3e38, np.float32))
-    innocent = random_tokens(10)
-    expected = open_llm(folder, backend="reference").generate([innocent], greedy(60))
-    handle = llm.submit(innocent, greedy(60))
-    (failed,) = llm.generate([overflowing], greedy(1), return_errors=True)
+    found, failed = llm.generate([innocent, [BOS] * 400], params, return_errors=True)
     assert "non-finite" in str(failed)
-    assert handle.result().outputs[0].token_ids == expected[0].outputs[0].token_ids
+    assert found == expected

@@ -107,7 +107,7 @@ def test_what_cannot_go_with_beams_is_refused_by_name(given):
         SamplingParams(**{"beam_width": 2} | given)
 
 
-def test_decoder_steps_list_the_slots_that_need_them_in_request_order():
+def test_decoder_steps_list_the_entries_that_need_them_in_request_order():
     steps = decoder_steps([(5, 3), (2, 1), (7, 2)], 1)
     assert [[slot for slot, _ in step] for step in steps] == [[5, 2, 7], [5, 7], [5]]
     assert decoder_steps([(9, 5), (1, 2)], 2) == [
@@ -129,9 +129,9 @@ def test_the_assembly_gives_each_slot_its_rows_and_the_inputs_of_its_mode():
     )
     drafted.append(9)
     batch = assemble([Chunk(prefilling, 0, 3, 0), Chunk(scored, 0, 3, 3), Chunk(drafted, 1, 4, 4, tree)], 4)
-    assert [slot[1:] for slot in batch.slots] == [
+    assert [entry[1:] for entry in batch.entries] == [
         (0, 0, 0, 0, 0, None, 4),
         (3, 0, 3, 2, 0, None, None),
         (6, 3, 4, 0, 1, tree, None),
     ]
-    assert batch.steps == [[(batch.slots[1], range(3)), (batch.slots[2], range(4))]]
+    assert batch.steps == [[(batch.entries[1], range(3)), (batch.entries[2], range(4))]]

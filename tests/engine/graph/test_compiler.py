@@ -95,5 +95,6 @@ def test_a_gated_block_fuses_in_either_order_and_a_deep_stack_reuses_its_buffers
     graph, tensors, _ = record((gate_first + up_first) * 20, [], [])
     step = compile_step(device, graph, tensors, trimmed=False)
     names = [type(kernel).__name__ for kernel in step.kernels]
-    assert names == ["RmsNorm", *["MultiLinear", "GatedActivation", "AddRmsNorm"] * 40][:-1] + ["Add"]
+    block = ["MultiLinear", "GatedActivation", "AddRmsNorm"]
+    assert names == ["RmsNorm", *block * 39, *block[:2], "Add"]
     assert len({buffer for kernel in step.kernels for buffer in kernel.buffers if buffer.spec.scratch}) == 4

@@ -30,17 +30,8 @@ def test_no_code_outside_the_families_holds_a_model_type():
     assert found == []
 
 
-@pytest.mark.parametrize(
-    ("family", "layers"),
-    [
-        ("llama", {"MultiLinear": 4, "RopeKVWrite": 2, "PagedAttention": 2, "Linear": 4, "GatedActivation": 2}),
-        (
-            "qwen3",
-            {"MultiLinear": 4, "RopeKVWrite": 2, "PagedAttention": 2, "Linear": 4, "GatedActivation": 2, "RmsNorm": 4},
-        ),
-    ],
-)
-def test_a_decode_step_is_fused_and_a_prefill_adds_only_two_gathers(open_llm, tmp_path, family, layers):
+@pytest.mark.parametrize(("family", "head_norms"), [("llama", 0), ("qwen3", 4)])
+def test_a_decode_step_is_fused_and_a_prefill_adds_only_two_gathers(open_llm, tmp_path, family, head_norms):
     steps = []
 
     class Steps:
@@ -49,7 +40,8 @@ def test_a_decode_step_is_fused_and_a_prefill_adds_only_two_gathers(open_llm, tm
             steps.append(Counter(type(kernel).__name__ for kernel in step.kernels))
 
     open_llm(save_model(tmp_path, family), trace="all", extensions=[Steps()]).generate([[1, 2, 3]], greedy(2))
-    body = Counter(layers) + Counter(Embedding=1, RmsNorm=1, AddRmsNorm=4, Linear=1)
+    layer = Counter(MultiLinear=2, RopeKVWrite=1, PagedAttention=1, Linear=2, GatedActivation=1, AddRmsNorm=2)
+    body = layer + layer + Counter(Embedding=1, RmsNorm=1 + head_norms, Linear=1)
     assert steps == [body + Counter(Gather=2, TopK=1), body + Counter(Argmax=1)]
 
 
@@ -60,8 +52,5 @@ def test_the_measured_memory_covers_every_shape_and_is_not_far_above(open_llm, t
     for length in (1, 2, 4, 8, 16, 32, 64, 128):
         llm.generate([random_tokens(length, length)], greedy(2, prompt_logprobs=1))
         llm.generate([random_tokens(length, seed) for seed in range(4)], greedy(2))
-    activations = [
-        spec for spec in recorder.of("allocate") if spec.purpose is Purpose.ACTIVATION and spec.shape[1:] > (64,)
-    ]
-    used = sum(spec.nbytes for spec in activations)
+    used = sum(spec.nbytes for spec in recorder.of("allocate") if spec.purpose is Purpose.ACTIVATION)
     assert used <= Compiler(read_description(folder).graph, {}).activation_bytes(128, 64, 4) < 2 * used

@@ -61,7 +61,7 @@ def test_a_trace_is_keyed_by_padded_shape_not_by_live_rows(watch):
     [
         ({}, {"best"}),
         ({"temperature": 1, "top_k": 9}, {"candidates", "probabilities"}),
-        ({"logit_bias": {1: 2}}, {"lm_head"}),
+        ({"logit_bias": {1: 2}}, {"logits"}),
     ],
 )
 def test_logits_leave_the_device_only_when_they_must(watch, params, read):

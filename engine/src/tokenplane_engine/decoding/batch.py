@@ -31,7 +31,7 @@ class BatchEntry(NamedTuple):
 class DecoderBatch(NamedTuple):
     """Holds the entries of one forward pass, and the decoder steps in which their logits are used."""
 
-    slots: list[BatchEntry]
+    entries: list[BatchEntry]
     """One entry for each chunk, in the order of the requests."""
     steps: list[list[tuple[BatchEntry, range]]]
     """For each decoder step, the entries that take part, each with a range of its own rows of logits."""

@@ -173,7 +173,7 @@ class Engine:
                     except Exception as error:
                         errors[request] = error
         self._generated_tokens += changes.tokens
-        self._scheduler.commit(self._speculation.keep_accepted(chunks, batch.slots, changes.accepted, results))
+        self._scheduler.commit(self._speculation.keep_accepted(chunks, batch.entries, changes.accepted, results))
         for request, cause in errors.items():
             self._fail([request], cause)
         if changes.forks or changes.ended:
