@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import attrs
@@ -142,14 +142,20 @@ class RowKernel(Kernel):
 
 def named_buffers(value: Any) -> Iterator[tuple[str, Buffer]]:
     """Each buffer in a basic kernel or in one of its values, with the name of its field."""
-    for field in attrs.fields(type(value)):
-        member = getattr(value, field.name)
+    for name in _field_names(type(value)):
+        member = getattr(value, name)
         if isinstance(member, Buffer):
-            yield field.name, member
+            yield name, member
         elif isinstance(member, tuple):
-            yield from ((field.name, buffer) for buffer in member if isinstance(buffer, Buffer))
-        elif attrs.has(type(member)):
+            yield from ((name, buffer) for buffer in member if isinstance(buffer, Buffer))
+        elif _field_names(type(member)):
             yield from named_buffers(member)
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    """The fields of an attrs class. Any other class has none."""
+    return tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else ()
 
 
 def _replaced(value: Any, replace: Callable[[Buffer], Buffer]) -> Any:

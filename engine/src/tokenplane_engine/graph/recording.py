@@ -69,14 +69,16 @@ class Node:
     """The layer that it is in, such as `layers.3`."""
     trimmed: bool = False
     """Whether it runs only on the rows whose outputs are wanted."""
+    inputs: list[Value] = attrs.field(init=False)
+    """The operands that are values."""
 
-    @property
-    def inputs(self) -> list[Value]:
+    @inputs.default
+    def _find_inputs(self) -> list[Value]:
         return [operand for operand in self.operands.values() if isinstance(operand, Value)]
 
     def reading(self, replacements: Mapping[Value, Value]) -> Node:
         """Return the same node, with some of its inputs replaced."""
-        if not any(value in replacements for value in self.inputs):
+        if replacements.keys().isdisjoint(self.inputs):
             return self
         operands = {
             field: replacements.get(operand, operand) if isinstance(operand, Value) else operand

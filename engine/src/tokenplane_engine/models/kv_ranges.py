@@ -5,6 +5,7 @@ usual size of an output channel is the length of its row times those weights, an
 the square root of the number of inputs. The sizes are carried through the graph from there to the cache.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -42,6 +43,7 @@ def kv_fits_float16(graph: Graph, weights: Mapping[str, Weight]) -> bool:
 class _Estimator:
     def __init__(self, graph: Graph, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
+        self._sizes = functools.lru_cache(maxsize=4)(self._estimate)  # A layer's projections share their norm.
         self._producers = {node.out: node for node in graph.nodes}
         self._first_readers = {value: node for node in reversed(graph.nodes) for value in node.inputs}
 
@@ -53,7 +55,7 @@ class _Estimator:
             return False
         return _channels_fit(self._sizes(write.operands["values"]), head_size, lambda: self._output_gains(attention))
 
-    def _sizes(self, value: Value) -> _Sizes:
+    def _estimate(self, value: Value) -> _Sizes:
         node = self._producers[value]
         operands = node.operands
         if node.kernel is kernels.RmsNorm:

@@ -132,9 +132,10 @@ class StepBuffers(BufferStore):
         """Return what a kernel takes in the place of one of the graph's operands."""
         if isinstance(operand, StepInput):
             rows = inputs.trimmed if trimmed else inputs.all_rows
+            if operand is StepInput.LIVE:  # Nearly every kernel asks for it.
+                return rows.live
             return {
                 StepInput.TOKENS: inputs.tokens,
-                StepInput.LIVE: rows.live,
                 StepInput.ROTARY_POSITIONS: inputs.rotary_positions,
                 StepInput.TREE_MASK: inputs.mask,
                 StepInput.STATE_BATCH: inputs.state,

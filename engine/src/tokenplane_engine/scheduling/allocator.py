@@ -41,7 +41,8 @@ class CacheAllocator:
         self._block_size = block_size
         self._prefix_caching = prefix_caching
         self._saves_states = prefix_caching and states is not None
-        self._limits_chunks = self._saves_states or any(group.window for group in groups)
+        self._has_windows = any(group.window for group in groups)
+        self._reserved: set[TokenSequence] = set()  # They may hold blocks past their tokens.
         self._recomputed_blocks = ceil_div(recomputed_tokens, block_size)
         self._edge = math.lcm(block_size, alignment)  # A hit ends at a multiple of it.
 
@@ -102,6 +103,7 @@ class CacheAllocator:
         pairs = zip(self.groups, parent.tables, strict=True)
         child.tables = tuple(group.fork(table, parent.computed) for group, table in pairs)
         child.computed = parent.computed
+        parent.chunk_end = child.chunk_end = 0  # Neither may write to the last block while they share it.
 
     def pass_states(
         self, forks: Sequence[tuple[TokenSequence, TokenSequence]], ended: Collection[TokenSequence]
@@ -124,6 +126,7 @@ class CacheAllocator:
         if spoiled and self._states:
             for index in range(sequence.computed // self._block_size):
                 self._states.discard(keys(index))
+        self._reserved.discard(sequence)
         sequence.tables = ()
         sequence.computed = 0
         sequence.drafted = 0
@@ -136,18 +139,21 @@ class CacheAllocator:
         for group, table in zip(self.groups, sequence.tables, strict=True):
             if not group.grow(table, length):
                 return False
-        if self._limits_chunks:
-            self._limit_chunk(sequence)
+        self._limit_chunk(sequence)
         return True
 
     def reserve(self, sequence: TokenSequence, length: int) -> bool:
         """Give a sequence room for `length` positions until the next commit. Returns False if a pool is short."""
+        self._reserved.add(sequence)
         return all(group.reserve(table, length) for group, table in zip(self.groups, sequence.tables, strict=True))
 
     def commit(self, sequence: TokenSequence, start: int, stop: int) -> None:
         """Record that a step has computed a sequence's positions from `start` to `stop`."""
         sequence.computed = stop
         filled = range(start // self._block_size, stop // self._block_size)
+        if not (filled or self._has_windows or sequence in self._reserved):
+            return
+        self._reserved.discard(sequence)
         for group, table in zip(self.groups, sequence.tables, strict=True):
             if filled and self._prefix_caching:
                 group.publish(table, self._keys(sequence), filled)
@@ -164,8 +170,7 @@ class CacheAllocator:
             self._states.restore(sequence.state_slot, keys(hit.blocks - 1))
         if self._saves_states:
             self._plan_saves(sequence, hit)
-        if self._limits_chunks:
-            self._limit_chunk(sequence)
+        self._limit_chunk(sequence)
 
     def _plan_saves(self, sequence: TokenSequence, hit: PrefixHit) -> None:
         """Choose where a prefill pauses to save its state. Each pause costs a step, so there are at most two."""
@@ -176,7 +181,7 @@ class CacheAllocator:
             sequence.save_points += (shared,)
 
     def _limit_chunk(self, sequence: TokenSequence) -> None:
-        """A chunk ends where the sequence's blocks do, or where its state is to be saved."""
+        """End the next chunk where the sequence's blocks end, or where its state is to be saved."""
         ends = [table.end * self._block_size for table in sequence.tables]
         ends += (point for point in sequence.save_points if point > sequence.computed)
         sequence.chunk_end = min(ends)

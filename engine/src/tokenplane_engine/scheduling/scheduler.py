@@ -97,6 +97,8 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each running sequence blocks for its next tokens, and preempt others if there are none."""
         for sequence in list(self.running):
+            if len(sequence.tokens) <= sequence.chunk_end:
+                continue
             while sequence.is_running and sequence.remaining and not self.allocator.grow(sequence):
                 self._preempt(first_to_preempt(self.running))
 

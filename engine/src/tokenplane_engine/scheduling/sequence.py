@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -63,8 +62,8 @@ class TokenSequence:
         """How many of its tokens are in a draft model's cache."""
         self.tables: tuple[BlockTable, ...] = ()
         """Its blocks in each cache group, while it runs."""
-        self.chunk_end = sys.maxsize
-        """The position that its next chunk may not pass."""
+        self.chunk_end = 0
+        """The position that its next chunk may not pass. Up to there, it has blocks of its own to write to."""
         self.state_slot = -1
         """Where its recurrent state is, while it runs."""
         self.save_points: tuple[int, ...] = ()
