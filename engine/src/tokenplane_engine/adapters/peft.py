@@ -18,33 +18,35 @@ from tokenplane_engine.models.causal_lm import VISION_TOWER
 from tokenplane_engine.models.loading import ModelFiles
 
 _OTHER_LAYERS = ("model.embed_tokens", "lm_head")
-_REMEMBERED = 256
+_CACHED_ADAPTERS = 256
 
 
 class AdapterReader:
-    """Reads the adapters of one model, and remembers the latest. Any thread may use it."""
+    """Reads the adapters of one model, and caches the most recent results. Any thread may use it."""
 
     def __init__(self, model: ModelFiles, max_rank: int, *, built: bool) -> None:
-        """The rank of a `built` engine is raised by building it again."""
+        """Make a reader. `built` says that the model is an engine folder, which changes the remedy in errors."""
         self._model = model
         self._description = model.description
         self._max_rank = max_rank
         self._remedy = "build it again with --max-lora-rank" if built else "give LLM a max_lora_rank"
-        self._remembered = functools.lru_cache(_REMEMBERED)(self._read)
+        self._read_cached = functools.lru_cache(_CACHED_ADAPTERS)(self._read)
 
     def read(self, source: str | os.PathLike[str] | Adapter) -> Adapter | None:
-        """The adapter that a folder or a hub name holds now. None if it adapts only a vision tower."""
+        """Return the adapter that a folder or a hub name holds now, or None if it adapts only a vision tower."""
         if isinstance(source, Adapter):
             return source
         return self.read_save(Save.current(find_adapter(source).resolve()))
 
     def read_save(self, save: Save) -> Adapter | None:
+        """Return the adapter in one saved version of a folder, or None if it adapts only a vision tower."""
         if not self._max_rank:
             raise InvalidInputError(f"this engine takes no adapter: {self._remedy}")
-        return self._remembered(save)
+        return self._read_cached(save)
 
     def _read(self, save: Save) -> Adapter | None:
-        options, stored = read_json(save.folder / CONFIG), read_tensors(save.folder / WEIGHTS)
+        options = read_json(save.folder / CONFIG)
+        stored = read_tensors(save.folder / WEIGHTS)
         try:
             modules = self._match(options, stored)
         except TokenplaneError as error:
@@ -54,7 +56,10 @@ class AdapterReader:
         return Adapter(key=repr(save), name=str(save.folder), save=save, modules=modules)
 
     def _match(self, options: dict[str, Any], stored: dict[str, StoredTensor]) -> tuple[ModuleWeights, ...]:
-        """Each target must have its two tensors, and each other tensor must leave the result as it is."""
+        """Match the adapter's tensors to the model's projections.
+
+        Each target module must have its two LoRA matrices. Any other tensor must leave the model's output unchanged.
+        """
         model = self._description
         names = PeftNames(model.network.tensor_names, options, stored)
         tensors = {names.of_stored(name): tensor for name, tensor in stored.items()}
@@ -90,7 +95,10 @@ class AdapterReader:
     def _take_targets(
         self, targets: dict[str, Target], modules: dict[str, str], tensors: dict[str, StoredTensor], hint: str
     ) -> tuple[ModuleWeights, ...]:
-        """Remove the targets' matrices from `tensors`. `modules` has our name for each of PEFT's."""
+        """Remove the targets' LoRA matrices from `tensors`, and return them for each projection.
+
+        `modules` maps PEFT's module names to the model's.
+        """
 
         def take(name: str, shape: tuple[int, int]) -> StoredTensor:
             tensor = tensors.pop(f"{name}.weight", None)
@@ -115,24 +123,24 @@ class AdapterReader:
         return tuple(found)
 
     def _check_rest(self, tensors: dict[str, StoredTensor], names: PeftNames, hint: str) -> None:
-        """What is left must be unchanged copies of the model's own tensors."""
-        own = {}
+        """Check that the remaining tensors are unchanged copies of the model's own."""
+        model_names = {}
         for name in self._description.tensor_shapes:
             module, _, role = name.rpartition(".")
-            own[f"{names.of_module(module)}.{role}"] = name
+            model_names[f"{names.of_module(module)}.{role}"] = name
         for name, tensor in tensors.items():
-            if name not in own:
+            if name not in model_names:
                 raise InvalidInputError(f"{name} matches no module that it targets: {hint}")
-            check_copy(tensor, self._model, own[name])
+            check_copy(tensor, self._model, model_names[name])
 
 
 def find_adapter(source: str | os.PathLike[str]) -> Path:
-    """The folder of a local adapter, or of a hub adapter in the cache."""
+    """Return the folder of a local adapter, or of a hub adapter in the cache."""
     return find_files(source, "adapter", (CONFIG, WEIGHTS))
 
 
 def largest_rank(source: str | os.PathLike[str]) -> int:
-    """The `max_lora_rank` that an adapter needs, from its tensors."""
+    """Return the `max_lora_rank` that an adapter needs, from the shapes of its tensors."""
     ranks = [1]
     for name, tensor in read_tensors(find_adapter(source) / WEIGHTS).items():
         if ".lora_A." in name and VISION_TOWER not in name and tensor.shape:

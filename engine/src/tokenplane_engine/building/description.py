@@ -1,4 +1,4 @@
-"""What `tokenplane inspect` says of an engine."""
+"""Describes an engine folder for `tokenplane inspect`."""
 
 from collections import Counter
 from pathlib import Path
@@ -14,22 +14,25 @@ from tokenplane_engine.models.loading import read_model
 from tokenplane_engine.runtime.profiles import make_profiles
 from tokenplane_engine.speculation import eagle3
 
-_HALF, _FLOAT = DTYPES["float16"].itemsize, DTYPES["float32"].itemsize
+_HALF_BYTES = DTYPES["float16"].itemsize
+_FLOAT_BYTES = DTYPES["float32"].itemsize
 _USUAL_ROWS = 2048
 
 
 def describe(folder: Path) -> dict[str, Any]:
     """Describe an engine folder.
 
-    Its memory is for a full batch of the longest sequences, with a 16-bit KV cache and float32 activations.
+    The memory estimate is for a full batch of the longest sequences, with a 16-bit KV cache and float32 activations.
     """
     engine = read_engine(folder)
     if engine is None:
         raise InvalidInputError(f"{folder} is not an engine folder: make one with `tokenplane build`")
     if engine.builder.eagle_draft:
         raise InvalidInputError(f"{folder} is a draft: inspect the engine that holds it")
-    files, builder = read_model(folder), engine.builder
-    model, batch = files.description, builder.max_batch_size
+    files = read_model(folder)
+    model = files.description
+    builder = engine.builder
+    batch = builder.max_batch_size
     profiles = make_profiles(builder, model)
     rows = min(_USUAL_ROWS, batch * builder.max_input_len)
     outputs = max(64, batch * profiles.tree_size)
@@ -38,8 +41,8 @@ def describe(folder: Path) -> dict[str, Any]:
         "weights": sum(tensor.nbytes for tensor in set(files.tensors.values())),
         "kv_cache": _kv_bytes(builder, model, rows),
         "state": batch * model.state_bytes,
-        "activations": Compiler(model.graph, {}).activation_bytes(rows, outputs, _FLOAT),
-        "adapters": _HALF * batch * builder.max_lora_rank * adapter_widths,
+        "activations": Compiler(model.graph, {}).activation_bytes(rows, outputs, _FLOAT_BYTES),
+        "adapters": _HALF_BYTES * batch * builder.max_lora_rank * adapter_widths,
         "lm_heads": (builder.max_lm_heads + 1) * files.tensors[HEAD].nbytes if builder.max_lm_heads else 0,
     }
     about = {
@@ -53,12 +56,14 @@ def describe(folder: Path) -> dict[str, Any]:
     }
     if draft := engine.draft():
         draft.verify()
-        own = eagle3.read_draft(draft.path, model)
-        # A drafter's cache is kept whole, whatever its window.
-        memory["draft"] = own.weight_bytes + _kv_bytes(builder, own.decoder, builder.max_kv_cache_capacity)
-        about["draft"] = _limits(draft, make_profiles(draft.builder, own.decoder, own.target_features).to_dict())
+        drafter = eagle3.read_draft(draft.path, model)
+        # A draft model keeps its whole KV cache, whatever its window.
+        memory["draft"] = drafter.weight_bytes + _kv_bytes(builder, drafter.decoder, builder.max_kv_cache_capacity)
+        draft_profiles = make_profiles(draft.builder, drafter.decoder, drafter.target_features)
+        about["draft"] = _limits(draft, draft_profiles.to_dict())
     in_use = {name: size for name, size in memory.items() if size}
-    return about | {"memory_bytes": in_use | {"total": sum(memory.values())}}
+    in_use["total"] = sum(memory.values())
+    return about | {"memory_bytes": in_use}
 
 
 def _limits(engine: EngineFolder, profiles: dict[str, Any]) -> dict[str, Any]:
@@ -66,9 +71,10 @@ def _limits(engine: EngineFolder, profiles: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kv_bytes(builder: BuilderConfig, model: DecoderDescription, step_rows: int) -> int:
-    """A windowed layer holds only its window and the rows of one step."""
-    capacity, elements = builder.max_kv_cache_capacity, 0
+    """Return the size of a full batch's KV cache. A sliding-window layer holds only its window and one step's rows."""
+    capacity = builder.max_kv_cache_capacity
+    elements = 0
     for layer in model.kv_caches:
         positions = min(capacity, layer.window + step_rows) if layer.window else capacity
         elements += 2 * positions * layer.kv_heads * layer.head_size
-    return _HALF * builder.max_batch_size * elements
+    return _HALF_BYTES * builder.max_batch_size * elements

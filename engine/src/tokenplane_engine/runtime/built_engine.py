@@ -1,4 +1,4 @@
-"""Makes a built engine's profiles the defaults and the ceilings of `LLM`'s settings."""
+"""Applies an engine folder's profiles as the defaults and the upper limits of `LLM`'s settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,12 +16,13 @@ from tokenplane_engine.speculation.config import TREE_METHODS
 
 
 class BasicKernelsOnly:
-    """An extension that declines each fused kernel, so that core splits it."""
+    """An extension that declines each fused kernel, so that core decomposes it into basic ones."""
 
     contract_version = 1
 
     @hookimpl(tryfirst=True)
     def supports(self, kernel: kernels.Kernel) -> bool | None:
+        """Decline a kernel that can be decomposed, and leave any other to the backend."""
         return False if kernel.decompose() else None
 
 
@@ -31,8 +32,8 @@ def settings_within(engine: EngineFolder, given: Mapping[str, Any]) -> Settings:
     if builder.eagle_draft:
         raise InvalidInputError(f"{engine.path} is a draft: open the engine that holds it")
     profiles = make_profiles(builder, read_description(engine.path))
-    settings = Settings(**{**given, "speculative": _speculative(engine, profiles, given["speculative"])})
-    most_rows = profiles.batch * max(profiles.input_length, profiles.tree_size)
+    speculative = _speculative(engine, profiles, given["speculative"])
+    settings = Settings(**{**given, "speculative": speculative})
     for name, most, option in (
         ("max_num_seqs", profiles.batch, "max_batch_size"),
         ("max_model_len", profiles.capacity, "max_kv_cache_capacity"),
@@ -40,7 +41,9 @@ def settings_within(engine: EngineFolder, given: Mapping[str, Any]) -> Settings:
         ("max_lm_heads", builder.max_lm_heads, "max_lm_heads"),
     ):
         _require_within(name, getattr(settings, name), most, option)
-    if (rows := settings.max_num_batched_tokens or 0) > most_rows:
+    rows = settings.max_num_batched_tokens
+    most_rows = profiles.batch * max(profiles.input_length, profiles.tree_size)
+    if rows and rows > most_rows:
         remedy = rebuild_with("max_input_len", ceil_div(rows, profiles.batch))
         raise InvalidInputError(f"max_num_batched_tokens {rows} is above this engine's {most_rows}: {remedy}")
     if engine.quantization and settings.quantization not in (None, engine.quantization):
@@ -61,7 +64,7 @@ def settings_within(engine: EngineFolder, given: Mapping[str, Any]) -> Settings:
 
 
 def _speculative(engine: EngineFolder, profiles: Profiles, given: Any) -> Any:
-    """Complete and check the `speculative` setting. Chains fit any engine folder, and trees need an EAGLE base."""
+    """Complete and check the `speculative` setting. Draft trees need an engine folder built as an EAGLE base."""
     draft = engine.draft() if engine.builder.eagle_base else None
     if given is None and draft:
         given = {"method": "eagle3"}
@@ -82,5 +85,6 @@ def _speculative(engine: EngineFolder, profiles: Profiles, given: Any) -> Any:
 
 
 def _require_within(name: str, value: Any, most: int, option: str) -> None:
+    """Refuse a setting above the engine folder's limit, and name the build option that raises the limit."""
     if isinstance(value, int) and value > most:
         raise InvalidInputError(f"{name} {value} is above this engine's {most}: {rebuild_with(option, value)}")

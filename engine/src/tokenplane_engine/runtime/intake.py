@@ -32,6 +32,8 @@ Lora = str | os.PathLike[str] | Adapter | None
 
 @attrs.frozen(kw_only=True)
 class Intake:
+    """Turns the prompts for one model into requests."""
+
     encoder: PromptEncoder
     model: ModelDescription
     generation: GenerationConfig
@@ -53,9 +55,11 @@ class Intake:
         streamed: bool,
         notify: Callable[[], object] | None = None,
     ) -> Request:
+        """Check and tokenize a prompt, complete its parameters with the model's defaults, and return the request."""
         if not isinstance(params, SamplingParams | None):
             raise InvalidInputError(f"params must be a SamplingParams, not {params!r:.40}")
-        prompt, params = as_prompt(given), self.generation.complete(params or SamplingParams())
+        prompt = as_prompt(given)
+        params = self.generation.complete(params or SamplingParams())
         check_vocabulary(params, self.encoder.vocab_size)
         adapter = None if lora is None else self.adapters.read(lora)
         self.heads.check_bound(lm_heads(params))
@@ -63,21 +67,24 @@ class Intake:
         tokens = self.encoder.encode(prompt)
         embedded = read_embedded(prompt, len(tokens), self.model)
         sequence = TokenSequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
-        pieces = Outbox(notify)
-        strategy = self._strategy(prompt, sequence, params, pieces.put if streamed else None)
-        return Request(prompt.text, sequence, strategy, pieces, params.prompt_logprobs)
+        outbox = Outbox(notify)
+        strategy = self._strategy(prompt, sequence, params, outbox.put if streamed else None)
+        return Request(prompt.text, sequence, strategy, outbox, params.prompt_logprobs)
 
     def _strategy(self, prompt: Prompt, sequence: TokenSequence, params: SamplingParams, emit: Any) -> Strategy:
-        encoder, length = self.encoder, sequence.prompt_length
-        placeholders = 0 if has_tokens(prompt) else length
-        ends = () if params.ignore_eos else self.generation.eos_token_ids
-        stops = {*params.stop_token_ids, *(token for token in ends if 0 <= token < encoder.vocab_size)}
+        """Return the request's decoding strategy: a beam search, or `params.n` sampled completions."""
+        encoder = self.encoder
+        length = sequence.prompt_length
+        placeholders = 0 if has_tokens(prompt) else length  # A prompt of embeddings alone has no real token ids.
+        stops = set(params.stop_token_ids)
+        if not params.ignore_eos:
+            stops.update(token for token in self.generation.eos_token_ids if 0 <= token < encoder.vocab_size)
         seed = int.from_bytes(os.urandom(8), "little") if params.seed is None else params.seed
         max_tokens = self.generation.max_tokens(params, length) or 2**31
-        # The last token is never run, so it needs no slot in the cache.
+        # The last token is never run, so it needs no room in the KV cache.
         max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + max_tokens)
         constraint = self.grammars.constraint(params)
-        sampler = functools.partial(
+        make_sampler = functools.partial(
             Sampler,
             params,
             seed=seed,
@@ -91,11 +98,10 @@ class Intake:
         text = OutputText(encoder.tokenizer, params, context, stops)
         shared: dict[str, Any] = {"max_length": max_length, "emit": emit}
         if beam_widths(params):
-            return BeamSearch(sequence, params, sampler=sampler(index=0), stops=stops, text=text, **shared)
+            return BeamSearch(sequence, params, sampler=make_sampler(index=0), stops=stops, text=text, **shared)
         sequences = [sequence, *(sequence.branch() for _ in range(1, params.n))]
-        return Sampling(
-            [
-                Completion(own, params, index=index, sampler=sampler(index=index), text=text.branch(), **shared)
-                for index, own in enumerate(sequences)
-            ]
-        )
+        completions = [
+            Completion(branch, params, index=index, sampler=make_sampler(index=index), text=text.branch(), **shared)
+            for index, branch in enumerate(sequences)
+        ]
+        return Sampling(completions)

@@ -1,4 +1,4 @@
-"""`LLM`'s settings: checked before anything is loaded, and completed for the device and the model."""
+"""Checks `LLM`'s settings before anything is loaded, and fills in their defaults for the device and the model."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ _positive = checks.integer(optional=True)
 
 
 def rebuild_with(key: str, value: object) -> str:
-    """The remedy for what is outside a built engine's profiles."""
+    """Return the remedy, for an error message, when a setting is outside an engine folder's profiles."""
     return f"build it again with --{key.replace('_', '-')} {value}"
 
 
@@ -41,15 +41,20 @@ def _as_trace(value: Any) -> TraceConfig:
 
 
 def _as_tiers(value: Any) -> tuple[LoraCacheConfig, ...]:
-    tiers = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+    if value is None:
+        return ()
+    tiers = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(tier, LoraCacheConfig) for tier in tiers):
         raise InvalidInputError(f"lora_cache must be a LoraCacheConfig, or one for each tier, not {value!r:.40}")
-    checks.require(len({t.memory_type == "device" for t in tiers}) == len(tiers), "lora_cache configures a tier twice")
+    on_device = [tier.memory_type == "device" for tier in tiers]
+    checks.require(len(set(on_device)) == len(tiers), "lora_cache configures a tier twice")
     return tiers
 
 
 @attrs.frozen(kw_only=True)
 class Settings:
+    """The validated keywords of `LLM`."""
+
     quantization: str | None = attrs.field(validator=checks.one_of(("int8", "int4"), optional=True))
     kv_cache_dtype: str | None = attrs.field(validator=checks.one_of(FLOAT_DTYPES, optional=True))
     block_size: int | None = attrs.field(validator=checks.integer(1, 1 << 16, optional=True))
@@ -68,19 +73,19 @@ class Settings:
     speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
     max_lm_heads: int = attrs.field(validator=checks.integer(0, MAX_LM_HEADS))
 
-    # What an engine folder adds.
+    # These are only set for an engine folder.
     profiles: Profiles | None = None
     labels: Labels = Labels.LAYERS
     stored_quantized: bool = False
     speculation_asked: bool = True
-    """If not, `speculative` is the engine's own draft, which is left out where it cannot run."""
+    """Whether the caller gave `speculative`. If not, it is the engine folder's draft, skipped where it cannot run."""
     length_asked: bool = True
-    """If not, `max_model_len` is the engine's own capacity, which a device's limits may cut."""
+    """Whether the caller gave `max_model_len`. If not, it is the engine folder's capacity, which a device may lower."""
 
     def __attrs_post_init__(self) -> None:
         if self.kv_cache_config().num_blocks and self.kv_cache_memory_bytes:
             raise InvalidInputError("num_blocks and kv_cache_memory_bytes both size the KV cache: give one")
-        if self.max_num_seqs and self.max_num_seqs > (self.max_num_batched_tokens or self.max_num_seqs):
+        if self.max_num_seqs and self.max_num_batched_tokens and self.max_num_seqs > self.max_num_batched_tokens:
             raise InvalidInputError(
                 f"max_num_seqs {self.max_num_seqs} is above max_num_batched_tokens {self.max_num_batched_tokens}: "
                 "a step takes a token for each sequence"
@@ -93,10 +98,13 @@ class Settings:
         return max(tree, self.profiles.batch * self.profiles.tree_size) if self.profiles else tree
 
     def default_warmup(self) -> WarmupConfig:
-        return self.warmup or (self.profiles.warmup() if self.profiles else WarmupConfig())
+        """Return the warm-up that the caller gave, or else the engine folder's, or else the default."""
+        if self.warmup:
+            return self.warmup
+        return self.profiles.warmup() if self.profiles else WarmupConfig()
 
     def kv_cache_config(self) -> PagedKVCacheConfig:
-        """`kv_cache`, with the fields that were given as settings of their own."""
+        """Return `kv_cache`, merged with the settings `block_size`, `num_blocks` and `kv_cache_dtype`."""
         config = self.kv_cache or PagedKVCacheConfig()
         given: dict[str, Any] = {
             "block_size": self.block_size,
@@ -111,38 +119,46 @@ class Settings:
         return attrs.evolve(config, **{name: value for name, value in given.items() if value is not None})
 
     def context_length(self, model_limit: int) -> int:
+        """Return the longest sequence allowed: `max_model_len`, or else the model's limit."""
         if self.max_model_len and self.max_model_len > model_limit:
             raise InvalidInputError(f"max_model_len {self.max_model_len} is above the model's limit of {model_limit}")
         return self.max_model_len or model_limit
 
     def check_quantization(self, capabilities: Capabilities, backend: str) -> None:
-        """Refuse a width that would run on the fallback backend, where the device offers something in its place."""
-        declared = {format.feature for format in capabilities.weight_formats}
+        """Refuse a quantization that would run on the fallback backend, if the device offers an alternative."""
+        declared = {weight_format.feature for weight_format in capabilities.weight_formats}
         is_missing = self.quantization and self.quantization not in declared and not self.stored_quantized
-        if is_missing and (remedy := capabilities.quantization_remedy):
+        remedy = capabilities.quantization_remedy
+        if is_missing and remedy:
             raise UnsupportedError(f"quantization {self.quantization} is not supported by {backend}: use {remedy}")
 
     def step_size(self, capabilities: Capabilities, backend: str, parameters: int, affordable: int) -> tuple[int, int]:
-        """Return the most sequences and rows in a step. There is memory for `affordable` recurrent states."""
+        """Return the most sequences and the most rows in a step.
+
+        `parameters` is the model's parameter count, and `affordable` is how many recurrent states fit in memory.
+        """
         most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS
-        most_sequences = min(
-            capabilities.max_sequences or MAX_BATCH_SIZE, max(capabilities.decode_batch_sizes or [most_rows]), most_rows
-        )
+        largest_decode_batch = max(capabilities.decode_batch_sizes or [most_rows])
+        most_sequences = min(capabilities.max_sequences or MAX_BATCH_SIZE, largest_decode_batch, most_rows)
         for name, value, most in (
             ("max_num_seqs", self.max_num_seqs, most_sequences),
             ("max_num_batched_tokens", self.max_num_batched_tokens, most_rows),
         ):
             if value and value > most:
                 raise UnsupportedError(f"{name} {value} is not supported by {backend}: use {most} or less")
-        rows, profiles = self.max_num_batched_tokens, self.profiles
-        sequences = self.max_num_seqs or (profiles.batch if profiles else min(DEFAULT_MAX_NUM_SEQS, affordable))
-        if rows is None:
-            rows = 2048
-            if capabilities.step_work:
-                affordable_rows = max(64, capabilities.step_work // parameters)
-                rows = min(512, 1 << (affordable_rows.bit_length() - 1))  # The power of two below.
-            if profiles:
-                rows = max(min(rows, profiles.batch * profiles.input_length), profiles.batch * profiles.tree_size)
-            shortest = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])
-            rows = min(max(rows, shortest, self.max_num_seqs or 1), most_rows)
+        default_sequences = self.profiles.batch if self.profiles else min(DEFAULT_MAX_NUM_SEQS, affordable)
+        sequences = self.max_num_seqs or default_sequences
+        rows = self.max_num_batched_tokens or min(self._default_rows(capabilities, parameters), most_rows)
         return min(sequences, most_sequences, rows), rows
+
+    def _default_rows(self, capabilities: Capabilities, parameters: int) -> int:
+        """Choose the rows in a step when `max_num_batched_tokens` is not given."""
+        rows = 2048
+        if capabilities.step_work:
+            affordable_rows = max(64, capabilities.step_work // parameters)
+            rows = min(512, 1 << (affordable_rows.bit_length() - 1))  # Round down to a power of two.
+        if self.profiles:
+            rows = min(rows, self.profiles.batch * self.profiles.input_length)
+            rows = max(rows, self.profiles.batch * self.profiles.tree_size)
+        shortest_prefill = min(capabilities.prefill_lengths or [capabilities.chunk_alignment])
+        return max(rows, shortest_prefill, self.max_num_seqs or 1)

@@ -9,32 +9,39 @@ from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
 
 class AdmissionPolicy:
-    """A group that runs many sequences gives way to one that runs fewer. No group ever gives up its last.
+    """Decides which request group starts a sequence next, and which running sequences are preempted for it.
 
-    Groups of one modest width stay first come, first served, since splitting them would only repeat their prefill.
+    A group that runs many sequences gives way to one that runs fewer, but never gives up its last sequence.
+    Small groups of equal width stay first come, first served, since splitting them would only repeat their prefill.
     """
 
     def __init__(self, limits: StepLimits) -> None:
         self._limits = limits
-        self._modest_width = limits.max_sequences // 4
+        self._small_group_width = limits.max_sequences // 4
 
     def turns(
         self, groups: list[RequestGroup], running: list[TokenSequence], *, pool_is_short: bool
     ) -> Iterator[RequestGroup]:
-        """Yield each group that may try to start a sequence. One that then does gets another turn later."""
-        most_held = max(group.running for group in groups)
+        """Yield each group that may try to start a sequence. A group that starts one gets another turn later.
+
+        The caller appends to `running` between turns.
+        """
+        most_running = max(group.running for group in groups)
+        # For each group, the tokens that each of its running sequences has yet to compute.
         remaining: defaultdict[RequestGroup, list[int]] = defaultdict(list)
         for sequence in running:
             remaining[sequence.group].append(sequence.remaining)
 
         def may_try(group: RequestGroup) -> bool:
+            if not group.waiting:
+                return False
             batch_has_room = len(running) < self._limits.max_sequences and not pool_is_short
-            only_beams_wait = group.running > 0 and not any(remaining[group])
-            return bool(group.waiting) and (batch_has_room or only_beams_wait or self._may_take(group, most_held))
+            beams_wait_for_sibling = group.running > 0 and not any(remaining[group])
+            return batch_has_room or beams_wait_for_sibling or self._may_preempt(group, most_running)
 
         def rank(group: RequestGroup) -> tuple[bool, int]:
-            # A new group goes after those that have started, unless it may displace one. Then the smallest go first.
-            goes_last = not (group.has_started or self._may_take(group, most_held))
+            # A new group goes after those that have started, unless it may preempt one. Then the smallest go first.
+            goes_last = not (group.has_started or self._may_preempt(group, most_running))
             return goes_last, group.running
 
         queue = [(rank(group), arrival, group) for arrival, group in enumerate(groups) if may_try(group)]
@@ -44,42 +51,45 @@ class AdmissionPolicy:
             if may_try(group) and self._step_has_room(remaining[group]):
                 first = next(iter(group.waiting))
                 yield group
-                if first not in group.waiting:
+                if first not in group.waiting:  # The caller has started it.
                     remaining[group].append(first.remaining)
                     heapq.heappush(queue, (rank(group), arrival, group))
 
     def crowds_beams(self, group: RequestGroup, running: list[TokenSequence]) -> bool:
-        """Whether a new beam search should wait for narrower or equal ones, which already want the whole batch.
+        """Return whether a new beam search should wait, because it and the running ones would overflow the batch.
 
-        A search that cannot run all its beams computes some of them again at every token.
+        A search that cannot run all its beams recomputes some of them at every token. It never waits for a wider one.
         """
         if group.has_started or not group.has_beams:
             return False
-        widths = [other.width for other in {sequence.group for sequence in running} if other.has_beams]
-        return bool(widths) and max(widths) <= group.width and sum(widths) + group.width > self._limits.max_sequences
+        running_groups = {sequence.group for sequence in running}
+        widths = [other.width for other in running_groups if other.has_beams]
+        if not widths or max(widths) > group.width:
+            return False
+        return sum(widths) + group.width > self._limits.max_sequences
 
     def victims(self, group: RequestGroup, running: list[TokenSequence]) -> Iterator[TokenSequence]:
-        """Yield the sequences that would make room for one more of `group`'s, each once the last was not enough."""
-        others = list(running)
-        held = Counter(sequence.group for sequence in running)
-        while others:
-            victim = max(reversed(others), key=lambda sequence: held[sequence.group])
-            if not self._may_take(group, held[victim.group]):
+        """Yield the sequences that may be preempted for one more of `group`'s. The caller stops once it has room."""
+        candidates = list(running)
+        running_counts = Counter(sequence.group for sequence in running)
+        while candidates:
+            victim = max(reversed(candidates), key=lambda sequence: running_counts[sequence.group])
+            if not self._may_preempt(group, running_counts[victim.group]):
                 break
-            others.remove(victim)
-            held[victim.group] -= 1
+            candidates.remove(victim)
+            running_counts[victim.group] -= 1
             yield victim
-        # Beams that all wait for a queued sibling would wait for ever, so they make room for it themselves.
-        own = [sequence for sequence in running if sequence.group is group]
-        if not any(sequence.remaining for sequence in own):
-            yield from reversed(own)
+        # If every running beam of the group waits for a queued sibling, preempt its own beams to break the deadlock.
+        siblings = [sequence for sequence in running if sequence.group is group]
+        if not any(sequence.remaining for sequence in siblings):
+            yield from reversed(siblings)
 
-    def _may_take(self, group: RequestGroup, held: int) -> bool:
-        """Whether `group` may displace a sequence of a group that runs `held`."""
-        return held > group.running + 1 and held > min(group.width, self._modest_width)
+    def _may_preempt(self, group: RequestGroup, other_running: int) -> bool:
+        """Return whether `group` may preempt a sequence of a group that runs `other_running` sequences."""
+        return other_running > group.running + 1 and other_running > min(group.width, self._small_group_width)
 
     def _step_has_room(self, remaining: list[int]) -> bool:
-        """Whether a step would have rows for one more sequence, beside those with so many tokens to compute."""
+        """Return whether a step has rows for one more sequence, beside those with `remaining` tokens to compute."""
         if self._limits.prefill_fits is None:
             return sum(remaining) < self._limits.max_rows
         prefills = sum(count > 1 for count in remaining)
@@ -87,5 +97,5 @@ class AdmissionPolicy:
 
 
 def first_to_preempt(running: list[TokenSequence]) -> TokenSequence:
-    """Return the youngest sequence of the groups that run the most."""
+    """Return the most recently admitted sequence of the groups that run the most sequences."""
     return max(reversed(running), key=lambda sequence: sequence.group.running)

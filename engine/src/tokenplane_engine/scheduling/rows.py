@@ -6,8 +6,9 @@ from tokenplane_engine.scheduling.sequence import Chunk, RequestGroup, TokenSequ
 
 
 class RowSharing:
-    """Decoding sequences get a row each. Prefill gets the rest, the group with the least to compute first.
+    """Divides each step into chunks, one for each sequence that runs in it.
 
+    Decoding sequences get a row each. Prefills get the rest, starting with the group that has the least to compute.
     A group is interactive if it only decodes, or has a short prefill. While there is one, long prefills are cut
     into small chunks, so that steps stay quick. A group that runs alone always gets whole steps.
     """
@@ -24,10 +25,11 @@ class RowSharing:
     def plan(self, running: list[TokenSequence]) -> list[Chunk]:
         """Return the chunks of the next step. `running` is in the order of admission."""
         decodes: list[TokenSequence] = []
-        backlogs: dict[RequestGroup, int] = {}
+        backlogs: dict[RequestGroup, int] = {}  # The prefill tokens that each group has yet to compute.
         prefills: list[TokenSequence] = []
         for sequence in running:
-            if (remaining := sequence.remaining) == 1:
+            remaining = sequence.remaining
+            if remaining == 1:
                 decodes.append(sequence)
             elif remaining:
                 prefills.append(sequence)
@@ -37,37 +39,43 @@ class RowSharing:
             return self._decode(decodes)
 
         prefills = self._in_order(prefills, backlogs)
-        has_streams = any(sequence.group not in backlogs for sequence in decodes)
+        has_decoding_group = any(sequence.group not in backlogs for sequence in decodes)
         if self._limits.prefill_fits is None:
-            rows = len(decodes) + self._prefill_rows(backlogs, has_streams)
+            rows = len(decodes) + self._prefill_rows(backlogs, has_decoding_group)
             chunks = self._fill(decodes + prefills, min(rows, self._limits.max_rows))
             if len(chunks) > len(decodes):
                 return chunks
-        # Prefill and decode cannot share this step. They take turns, unless the decodes are the prefills' own group's.
-        if has_streams and self._last_step_had_prefill:
+        # Prefill and decode cannot share this step. They take turns if some group only decodes.
+        if has_decoding_group and self._last_step_had_prefill:
             return self._decode(decodes)
         return self._fill(prefills, self._limits.max_rows)
 
     def record(self, chunks: list[Chunk]) -> None:
-        """Note who was served by a step that has run. The oldest prefill gets half the rows of every other step."""
+        """Record a step that has run, so that the oldest prefill is not starved.
+
+        If it got less than half of this step's prefill rows, it goes first in the next step.
+        """
         if self._oldest is None:
-            self._last_step_had_prefill = self._oldest_goes_first = False
+            self._last_step_had_prefill = False
+            self._oldest_goes_first = False
             return
         prefills = [chunk for chunk in chunks if chunk.rows > 1 or chunk.start + 1 < chunk.sequence.prompt_length]
         self._last_step_had_prefill = bool(prefills)
         if prefills:
-            own_rows = sum(chunk.rows for chunk in prefills if chunk.sequence.group is self._oldest)
-            self._oldest_goes_first = 2 * own_rows < sum(chunk.rows for chunk in prefills)
+            oldest_rows = sum(chunk.rows for chunk in prefills if chunk.sequence.group is self._oldest)
+            self._oldest_goes_first = 2 * oldest_rows < sum(chunk.rows for chunk in prefills)
 
     def _in_order(self, prefills: list[TokenSequence], backlogs: dict[RequestGroup, int]) -> list[TokenSequence]:
+        """Sort the prefills by their group's backlog, the smallest first, unless it is the oldest group's turn."""
         order = dict(backlogs)
         if self._oldest and self._oldest_goes_first:
             order[self._oldest] = 0
         return sorted(prefills, key=lambda sequence: order[sequence.group])
 
-    def _prefill_rows(self, backlogs: dict[RequestGroup, int], has_streams: bool) -> int:
+    def _prefill_rows(self, backlogs: dict[RequestGroup, int], has_decoding_group: bool) -> int:
+        """Return the rows for prefill: a whole step, or fewer if some group is interactive."""
         short = [rows for rows in backlogs.values() if rows <= self._short_prefill]
-        if not (short or has_streams):
+        if not (short or has_decoding_group):
             return self._limits.max_rows
         return sum(short) + self._small_chunk * (len(backlogs) - len(short))
 
@@ -78,20 +86,27 @@ class RowSharing:
 
     def _fill(self, sequences: list[TokenSequence], rows: int) -> list[Chunk]:
         """Give each sequence in turn as long a chunk as still fits, and stop at the first that gets none."""
-        limits, fits = self._limits, self._limits.prefill_fits
+        limits = self._limits
+        prefill_fits = limits.prefill_fits
         chunks: list[Chunk] = []
-        outputs, longest = limits.max_outputs, 0
+        outputs_left = limits.max_outputs
+        longest = 0
         for sequence in sequences:
-            start, remaining = sequence.computed, sequence.remaining
-            silent = max(0, sequence.logits_from - start)  # Rows before the first that needs logits.
-            count = min(remaining, rows, silent + outputs, sequence.chunk_end - start)
+            start = sequence.computed
+            remaining = sequence.remaining
+            rows_without_logits = max(0, sequence.logits_from - start)
+            count = min(remaining, rows, rows_without_logits + outputs_left, sequence.chunk_end - start)
             if count < remaining:
                 count = round_down(count, limits.alignment)
-            longest = max(longest, count)
-            if not (count and outputs) or (fits and not fits(len(chunks) + 1, longest)):
+            if not count or not outputs_left:
                 break
-            chunks.append(Chunk(sequence, start, count, max(0, count - silent)))
-            outputs -= chunks[-1].outputs
-            if not fits:
+            if prefill_fits is None:
                 rows -= count
+            else:  # The chunks are padded to the longest, and `rows` limits each of them, not their sum.
+                longest = max(longest, count)
+                if not prefill_fits(len(chunks) + 1, longest):
+                    break
+            outputs = max(0, count - rows_without_logits)
+            chunks.append(Chunk(sequence, start, count, outputs))
+            outputs_left -= outputs
         return chunks

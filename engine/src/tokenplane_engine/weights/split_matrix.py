@@ -17,9 +17,11 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, Buffer, BufferSpec, Device, Purpose, QuantizedArray
+from tokenplane_engine.arithmetic import ceil_div, round_down, round_up
 from tokenplane_engine.device_limits import fits, largest_count, past_the_limit
 
-_ROWS, _COLUMNS = 0, 1
+_ROWS = 0
+_COLUMNS = 1
 _TILE = 32
 """Parts are a multiple of this where they can be, since accelerators work in tiles."""
 
@@ -59,11 +61,13 @@ class MatrixAllocator:
         self._selectors: dict[BufferSpec, Buffer] = {}
 
     def allocate(self, spec: BufferSpec, *, is_embedding: bool) -> Matrix:
+        """Allocate a matrix in one buffer, or in parts if it is larger than the device's largest buffer."""
         if fits(self._device, spec):
             return self._device.allocate(spec)
         rows, columns = spec.shape
         axis = _COLUMNS if is_embedding or columns <= rows else _ROWS
-        length, part_size = spec.shape[axis], _part_size(self._device, spec, axis)
+        length = spec.shape[axis]
+        part_size = _part_size(self._device, spec, axis)
         needs_pick = axis == _COLUMNS and spec.purpose is Purpose.WEIGHT
         needs_place = axis == _ROWS or is_embedding
         parts = []
@@ -76,6 +80,7 @@ class MatrixAllocator:
         return SplitMatrix(spec=spec, axis=axis, parts=tuple(parts))
 
     def _selector(self, role: str, span: range, length: int, dtype: str) -> Buffer:
+        """Return the `pick` or `place` matrix of a span, and upload it on first use."""
         shape = (len(span), length) if role == "pick" else (length, len(span))
         spec = BufferSpec(shape=shape, dtype=dtype, purpose=Purpose.WEIGHT, name=f"{role}[{span.start}:{span.stop}]")
         if spec not in self._selectors:
@@ -114,7 +119,7 @@ def _buffers(matrix: Matrix) -> list[Buffer]:
 
 
 def _part_size(device: Device, spec: BufferSpec, axis: int) -> int:
-    """The columns or rows of each part but the last. Parts are as few, and then as even, as they can be."""
+    """Return the columns or rows in each part but the last. Parts are as few, and then as even, as they can be."""
     length = spec.shape[axis]
     group = spec.quantization.group_size if spec.quantization and axis == _COLUMNS else 1
 
@@ -126,9 +131,10 @@ def _part_size(device: Device, spec: BufferSpec, axis: int) -> int:
     if not largest:
         remedy = "use a smaller model, or this one unquantised" if group > 1 else "use a smaller model"
         raise past_the_limit(device, f"even the narrowest part of {spec}", remedy)
-    multiple = math.lcm(group, _TILE) if largest >= math.lcm(group, _TILE) else group
-    count = math.ceil(length / (largest - largest % multiple))
-    return math.ceil(length / count / multiple) * multiple
+    tiled_group = math.lcm(group, _TILE)
+    multiple = tiled_group if largest >= tiled_group else group
+    part_count = ceil_div(length, round_down(largest, multiple))
+    return round_up(ceil_div(length, part_count), multiple)
 
 
 def _part_spec(spec: BufferSpec, axis: int, span: range) -> BufferSpec:
@@ -139,6 +145,8 @@ def _part_spec(spec: BufferSpec, axis: int, span: range) -> BufferSpec:
 
 
 def _cut(data: Array | QuantizedArray, axis: int, span: range) -> Array | QuantizedArray:
+    """Return the rows or columns in `span`, with their scales and zero points if they are quantised."""
+
     def take(array: Array, group: int = 1) -> Array:
         if axis == _ROWS:
             return array[span.start : span.stop]

@@ -19,39 +19,45 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
 
     The free memory is checked before any tensor is read.
     """
-    shared = HEAD in tensors and tensors[HEAD] is tensors.get(EMBEDDING) and device.capabilities.tied_embeddings
+    is_tied = HEAD in tensors and tensors[HEAD] is tensors.get(EMBEDDING)
+    shares_head = is_tied and device.capabilities.tied_embeddings
     specs = {
-        name: _spec(device, name, tensor, shared, quantization)
+        name: _spec(device, name, tensor, shares_head, quantization)
         for name, tensor in tensors.items()
-        if not (shared and name == HEAD)
+        if not (shares_head and name == HEAD)
     }
     _check_memory(device, specs)
-    floats = [name for name, spec in specs.items() if tensors[name].is_matrix and not spec.quantization]
-    if wide := [name for name in _wide_matrices(device, tensors, quantization) if name in specs]:
-        floats = [name for name in floats if name not in wide]
-        specs |= {name: _spec(device, name, tensors[name], shared, None) for name in wide}
+
+    unquantised = [name for name, spec in specs.items() if tensors[name].is_matrix and not spec.quantization]
+    out_of_range = [name for name in _out_of_range_matrices(device, tensors, quantization) if name in specs]
+    if out_of_range:
+        unquantised = [name for name in unquantised if name not in out_of_range]  # Those have their own warning.
+        specs |= {name: _spec(device, name, tensors[name], shares_head, None) for name in out_of_range}
         _check_memory(device, specs)
-    if any(tensors[name].format for name in floats):
+    if any(tensors[name].format for name in unquantised):
         log.warning("%s cannot hold this engine's quantised weights, so they are widened as they load", device.name)
-    elif quantization and floats:
+    elif quantization and unquantised:
         log.warning(
-            "%d matrices, such as %s, are not quantised: no group size divides their rows", len(floats), floats[0]
+            "%d matrices, such as %s, are not quantised: no group size divides their rows",
+            len(unquantised),
+            unquantised[0],
         )
+
     weights: dict[str, Matrix] = {}
     allocator = MatrixAllocator(device)
-    # The largest goes first: while a tensor loads it is in memory twice.
+    # The embedding and the LM head are the largest, so they go first: while a tensor loads, it is in memory twice.
     for name in sorted(specs, key=lambda name: name not in (EMBEDDING, HEAD)):
         if tensors[name].is_matrix:
             weights[name] = _store_matrix(device, allocator, specs[name], tensors[name])
         else:
             weights[name] = _store(device, specs[name], tensors[name])
-    if shared:
+    if shares_head:
         weights[HEAD] = weights[EMBEDDING]
     return weights
 
 
-def _wide_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
-    """Name the matrices that must not be quantised, since float16 cannot hold their scales.
+def _out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
+    """Return the names of the matrices that must not be quantised, since float16 cannot hold their scales.
 
     They are refused on a device that would convert them to float16.
     """
@@ -62,15 +68,17 @@ def _wide_matrices(device: Device, tensors: Mapping[str, Weight], quantization: 
     ]
     if not quantization and not narrowed:
         return []
-    wide = sorted(outside_float16(tensors))
-    if refused := [name for name in narrowed if name in wide]:
+    names = sorted(outside_float16(tensors))
+    if refused := [name for name in narrowed if name in names]:
         raise UnsupportedError(
             f"the layer of {refused[0]} has weights outside the range of float16, in which {device.name} would hold "
             "them: run it in bfloat16 or float32"
         )
-    if wide and quantization:
-        log.warning("%d matrices, such as %s, are not quantised: float16 cannot hold their scales", len(wide), wide[0])
-    return wide
+    if names and quantization:
+        log.warning(
+            "%d matrices, such as %s, are not quantised: float16 cannot hold their scales", len(names), names[0]
+        )
+    return names
 
 
 def upload_constant(device: Device, name: str, data: Array) -> Buffer:
@@ -80,12 +88,13 @@ def upload_constant(device: Device, name: str, data: Array) -> Buffer:
 
 
 def parameter_count(tensors: Mapping[str, Weight | Matrix]) -> int:
-    """Count the weights that each token is multiplied by, but for the LM head's."""
+    """Count the weights that each token is multiplied by, without the LM head's."""
     return sum(math.prod(tensor.shape) for name, tensor in tensors.items() if name not in (EMBEDDING, HEAD))
 
 
 def _check_memory(device: Device, specs: Mapping[str, BufferSpec]) -> None:
-    needed, free = sum(map(device.capabilities.stored_bytes, specs.values())), free_memory(device)
+    needed = sum(device.capabilities.stored_bytes(spec) for spec in specs.values())
+    free = free_memory(device)
     if free.lacks(needed):
         remedy = device.capabilities.quantization_remedy or "quantization"
         raise OutOfMemoryError(
@@ -115,20 +124,26 @@ def _is_embedding(name: str) -> bool:
     return EMBEDDING in (name, f"model.{name}")
 
 
-def _spec(device: Device, name: str, tensor: Weight, shared: bool, quantization: str | None) -> BufferSpec:
+def _spec(device: Device, name: str, tensor: Weight, shares_head: bool, quantization: str | None) -> BufferSpec:
+    """Return how the device stores a tensor. With `shares_head`, the embedding's buffer is also the LM head."""
     capabilities = device.capabilities
     if not tensor.is_matrix:
         dtype = "float32" if tensor.keep_float32 else capabilities.activation_dtype
         return BufferSpec(shape=tensor.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=name)
-    format, declared = None, capabilities.weight_formats
-    if own := tensor.format:
-        format = next((f for f in declared if f.bits == own.bits and own.group_size % f.group_size == 0), None)
+    weight_format = None
+    if tensor.format:  # It is stored quantised, so the device needs a format that holds it without loss.
+        compatible = [
+            candidate
+            for candidate in capabilities.weight_formats
+            if candidate.bits == tensor.format.bits and tensor.format.group_size % candidate.group_size == 0
+        ]
+        weight_format = compatible[0] if compatible else None
     elif quantization:
-        format = stored_format(name, tensor, quantization, declared)
+        weight_format = stored_format(name, tensor, quantization, capabilities.weight_formats)
     return BufferSpec(
         shape=tensor.shape,
         dtype=_matrix_dtype(device, tensor),
-        purpose=Purpose.EMBEDDING if _is_embedding(name) and not shared else Purpose.WEIGHT,
-        quantization=format,
+        purpose=Purpose.EMBEDDING if _is_embedding(name) and not shares_head else Purpose.WEIGHT,
+        quantization=weight_format,
         name=name,
     )

@@ -18,7 +18,7 @@ from tokenplane import OutOfMemoryError, TokenplaneError, inspect_backend
 from tokenplane_engine import LLM
 from tokenplane_engine.building.onnx import conversion, import_onnx, probe
 from tokenplane_engine.building.onnx.folder import ExportFolder
-from tokenplane_engine.building.onnx.graph import Graph
+from tokenplane_engine.building.onnx.graph import OnnxGraph
 from tokenplane_engine.building.onnx.portable import portable_graph
 
 
@@ -154,7 +154,7 @@ def test_the_probe_transposes_each_weight_only_as_it_is_needed(source, tmp_path,
             tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).T, tensor.name))
             model.graph.node.insert(0, onnx.helper.make_node("Transpose", [tensor.name], [name]))
     assert_same_weights(imported(folder), source("plain"), np.float16)
-    steps = [node.op_type for node in portable_graph(Graph(ExportFolder(folder)), {}, {})[0].graph.node]
+    steps = [node.op_type for node in portable_graph(OnnxGraph(ExportFolder(folder)), {}, {})[0].graph.node]
     assert {tuple(steps[at - 2 : at]) for at, op in enumerate(steps) if op == "MatMul"} == {("Cast", "Transpose")}
 
 

@@ -1,4 +1,4 @@
-"""Tells an MLP's activation by its values, since exporters spell each one in many ways."""
+"""Identifies an MLP's activation by evaluating it, since exporters write each one in many ways."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenplane import Array
-from tokenplane_engine.building.onnx.blocks import Linear, read_linear
-from tokenplane_engine.building.onnx.constants import rounding
-from tokenplane_engine.building.onnx.graph import Graph, Node
+from tokenplane_engine.building.onnx.constants import rounding_error
+from tokenplane_engine.building.onnx.graph import OnnxGraph, OnnxNode
+from tokenplane_engine.building.onnx.patterns import FoundLinear, read_linear
 
 _POINTS = np.concatenate([np.linspace(-8, 8, 65), [-300, -30, 30, 300]])
 _MAX_NODES = 32
@@ -34,42 +34,55 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
 _BINARY = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power}
 
 
-def read_activation(graph: Graph, value: str) -> tuple[Linear, tuple[str, ...]]:
-    """The projection of which `value` is a function, and the activations that fit that function, best first."""
-    gates: dict[str, Linear] = {}
-    known: dict[str, Array] = {}
+def read_activation(graph: OnnxGraph, value: str) -> tuple[FoundLinear, tuple[str, ...]]:
+    """Return the gate projection that `value` is computed from, and the activations that match, the closest first."""
+    gates: list[FoundLinear] = []
+    evaluated: dict[str, Array] = {}
     visited: list[str] = []
 
     def evaluate(name: str) -> Array:
+        """Return a value of the graph, given that the gate projection outputs `_POINTS`."""
         name = graph.source(name)
-        if name not in known:
+        if name not in evaluated:
             visited.append(name)
-            if (number := graph.scalar(name)) is not None:
-                known[name] = np.full_like(_POINTS, number)
-            elif not gates and (linear := read_linear(graph, name)):
-                gates[name], known[name] = linear, _POINTS
-            elif (node := graph.maker(name)) and len(visited) <= _MAX_NODES and (function := _function(node)):
-                known[name] = function(*map(evaluate, filter(None, node.inputs)))
-            else:
-                raise graph.unexpected(name, "the MLP's activation")
-        return known[name]
+            evaluated[name] = compute(name)
+        return evaluated[name]
 
-    values = evaluate(value)
+    def compute(name: str) -> Array:
+        number = graph.scalar(name)
+        if number is not None:
+            return np.full_like(_POINTS, number)
+        if not gates and (linear := read_linear(graph, name)):
+            gates.append(linear)
+            return _POINTS
+        node = graph.producer(name)
+        if node and len(visited) <= _MAX_NODES:
+            function = _numpy_function(node)
+            if function:
+                return function(*(evaluate(operand) for operand in node.inputs if operand))
+        raise graph.unexpected(name, "the MLP's activation")
+
+    outputs = evaluate(value)
     if not gates:
         raise graph.unexpected(value, "the MLP's activation")
-    (gate,) = gates.values()
     errors = {
-        name: np.max(abs(values - function(_POINTS)) / (1 + abs(values))) for name, function in ACTIVATIONS.items()
+        name: np.max(abs(outputs - function(_POINTS)) / (1 + abs(outputs))) for name, function in ACTIVATIONS.items()
     }
-    fitting = [name for name, error in errors.items() if error <= max(1e-6, rounding(graph.precision) / 2)]
-    return gate, tuple(sorted(fitting, key=errors.__getitem__))
+    tolerance = max(1e-6, rounding_error(graph.precision) / 2)
+    matching = [name for name, error in errors.items() if error <= tolerance]
+    return gates[0], tuple(sorted(matching, key=lambda name: errors[name]))
 
 
-def _function(node: Node) -> Callable[..., Array] | None:
-    count = sum(map(bool, node.inputs))
-    if count != 1:
-        return _BINARY.get(node.op) if count == 2 else None
+def _numpy_function(node: OnnxNode) -> Callable[..., Array] | None:
+    """Return the NumPy equivalent of an elementwise node, or None if there is none."""
+    input_count = sum(1 for name in node.inputs if name)
+    if input_count == 2:
+        return _BINARY.get(node.op)
+    if input_count != 1:
+        return None
     if node.op in ("QuickGelu", "Swish"):
         alpha = node.get("alpha", 1.702 if node.op == "QuickGelu" else 1.0)
         return lambda x: x * _sigmoid(alpha * x)
-    return _UNARY.get("FastGelu" if node.op == "Gelu" and node.get("approximate", b"") == b"tanh" else node.op)
+    if node.op == "Gelu" and node.get("approximate", b"") == b"tanh":
+        return ACTIVATIONS["gelu_tanh"]
+    return _UNARY.get(node.op)

@@ -1,4 +1,4 @@
-"""The steps of an import: read the graph, check it against its configuration, write the checkpoint, probe it."""
+"""Runs the steps of an import: read the graph, check it against its configuration, write a checkpoint, probe it."""
 
 import contextlib
 import json
@@ -13,10 +13,10 @@ import numpy as np
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.building.onnx import genai
 from tokenplane_engine.building.onnx.agreement import check_structure, check_tensors, disagreement
-from tokenplane_engine.building.onnx.constants import Constant, rounding
-from tokenplane_engine.building.onnx.decoder import Decoder, read_decoder
+from tokenplane_engine.building.onnx.constants import Constant, rounding_error
+from tokenplane_engine.building.onnx.decoder import FoundDecoder, read_decoder
 from tokenplane_engine.building.onnx.folder import ExportFolder
-from tokenplane_engine.building.onnx.graph import Graph
+from tokenplane_engine.building.onnx.graph import OnnxGraph
 from tokenplane_engine.building.onnx.probe import fixed_sizes, probe
 from tokenplane_engine.building.onnx.runtime import CannotRunError
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE, read_tensors
@@ -29,7 +29,7 @@ from tokenplane_engine.models.description import ModelDescription, describe_mode
 from tokenplane_engine.models.loading import read_model
 from tokenplane_engine.models.registry import all_families, find_family
 
-_CARRIED = (
+_COPIED_FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "d2t.safetensors",
     "vocab_map.safetensors", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json",
@@ -40,42 +40,49 @@ log = logging.getLogger("tokenplane")
 
 
 def convert(source: Path, staging: Path) -> None:
+    """Write the ONNX export in `source` to `staging` as a checkpoint, and check that both compute the same."""
     folder = ExportFolder(source)
-    own, by_genai = folder.find("config.json"), folder.find("genai_config.json")
-    if not (stated := own or by_genai):
+    config_file = folder.find("config.json")
+    genai_file = folder.find("genai_config.json")
+    config_source = config_file or genai_file
+    if not config_source:
         raise InvalidInputError(f"{source} has no config.json: copy it from the model that was exported")
-    raw = read_json(own) if own else genai.read_stated(stated)
-    with _about(stated):
+    raw = read_json(config_file) if config_file else genai.read_config(config_source)
+    with _errors_name(config_source):
         family = _importable_family(raw)
-    # A damaged graph's constants may overflow or be NaN. They then fail a comparison, which says more.
-    with _about(folder.graph), np.errstate(all="ignore"):
-        graph = Graph(folder)
+
+    # A damaged graph's constants may overflow or be NaN. They then fail a check, whose error says more than a warning.
+    with _errors_name(folder.graph), np.errstate(all="ignore"):
+        graph = OnnxGraph(folder)
         _check_operators(graph, family)
         decoder = read_decoder(graph)
-        raw = raw if own else raw | genai.read_shown(graph, decoder)
-    with _about(stated):
+        if not config_file:
+            raw = raw | genai.infer_config(graph, decoder)
+    with _errors_name(config_source):
         model = describe_model(raw)
         if model.reduced_vocab_size and not folder.find("vocab_map.safetensors"):
             raise InvalidInputError("reduced_vocab_size needs vocab_map.safetensors, which is missing")
-    with _about(folder.graph), np.errstate(all="ignore"):
-        check_structure(graph, decoder, model, fixed_sizes(graph, decoder)[1])
-        tensors = _tensors(folder, decoder, model)
-        is_cut = tensors[HEAD].shape != tensors[EMBEDDING].shape
-        if is_tied := (model.tied_embeddings or not own) and not is_cut and _same(tensors[EMBEDDING], tensors[HEAD]):
+    with _errors_name(folder.graph), np.errstate(all="ignore"):
+        _, fixed_length = fixed_sizes(graph, decoder)
+        check_structure(graph, decoder, model, fixed_length)
+        tensors = _checkpoint_tensors(folder, decoder, model)
+        is_tied = _head_is_tied(tensors, model, has_config=config_file is not None)
+        if is_tied:
             del tensors[HEAD]
-        elif model.tied_embeddings and not is_cut:
-            raise disagreement("the LM head", "a matrix of its own", "the embedding (tie_word_embeddings)")
 
-    written = {} if own else {"config.json": raw | {"tie_word_embeddings": is_tied}}
-    if by_genai:
-        written["generation_config.json"] = genai.read_sampling(by_genai)
-    with _about(folder.graph), np.errstate(all="ignore"):
-        _write(folder, staging, tensors, written)
+    json_files: dict[str, Any] = {}
+    if not config_file:
+        json_files["config.json"] = raw | {"tie_word_embeddings": is_tied}
+    if genai_file:
+        json_files["generation_config.json"] = genai.read_sampling(genai_file)
+    with _errors_name(folder.graph), np.errstate(all="ignore"):
+        _write(folder, staging, tensors, json_files)
         _probe(folder, graph, decoder, staging)
 
 
 @contextlib.contextmanager
-def _about(path: Path) -> Iterator[None]:
+def _errors_name(path: Path) -> Iterator[None]:
+    """Put `path` before the message of any error that is raised inside."""
     try:
         yield
     except TokenplaneError as error:
@@ -89,7 +96,8 @@ def _importable_family(raw: dict[str, Any]) -> type[CausalLM]:
         raise UnsupportedError("an EAGLE draft is not read from ONNX: build it from its checkpoint")
     family = find_family(raw.get("model_type"))
     if family is None or family.onnx_operators is None:
-        imported = [name for one in all_families() if one.onnx_operators is not None for name in one.model_types]
+        imported_families = [each for each in all_families() if each.onnx_operators is not None]
+        imported = [name for each in imported_families for name in each.model_types]
         raise UnsupportedError(
             f"model_type {raw.get('model_type')!r:.40} is not read from ONNX, as {', '.join(imported)} are: "
             "build it from its checkpoint"
@@ -97,8 +105,8 @@ def _importable_family(raw: dict[str, Any]) -> type[CausalLM]:
     return family
 
 
-def _check_operators(graph: Graph, family: type[CausalLM]) -> None:
-    """Refuse an export that spells out, step by step, what is only recognised as one fused operator."""
+def _check_operators(graph: OnnxGraph, family: type[CausalLM]) -> None:
+    """Refuse an export that lacks a fused operator which the family needs. Its unfused form is not recognised."""
     for operator in family.onnx_operators or ():
         if not any(node.op_type == operator for node in graph.protos):
             raise UnsupportedError(
@@ -107,22 +115,23 @@ def _check_operators(graph: Graph, family: type[CausalLM]) -> None:
             )
 
 
-def _tensors(folder: ExportFolder, decoder: Decoder, model: ModelDescription) -> dict[str, Constant]:
-    """As a checkpoint holds them."""
+def _checkpoint_tensors(folder: ExportFolder, decoder: FoundDecoder, model: ModelDescription) -> dict[str, Constant]:
+    """Return the graph's weights with the names and in the form that a checkpoint has."""
     found = decoder.tensors() | {EMBEDDING: _embedding(folder, decoder)}
     shapes = dict(model.tensor_shapes)
     if found[HEAD].shape == shapes[EMBEDDING]:  # With a reduced vocabulary, a whole head is cut as it is loaded.
         shapes[HEAD] = shapes[EMBEDDING]
-    for norm in model.network.find(ZeroCenteredRMSNorm).values():  # A checkpoint holds their offsets from 1.
+    for norm in model.network.find(ZeroCenteredRMSNorm).values():  # A checkpoint stores these as `weight - 1`.
         if norm.weight.name in found:
             found[norm.weight.name] = found[norm.weight.name].mapped(lambda data: data - 1)
     return check_tensors(found, shapes)
 
 
-def _embedding(folder: ExportFolder, decoder: Decoder) -> Constant:
+def _embedding(folder: ExportFolder, decoder: FoundDecoder) -> Constant:
     if decoder.embedding:
         return decoder.embedding
-    if not (path := folder.find("embedding.safetensors")):
+    path = folder.find("embedding.safetensors")
+    if not path:
         raise InvalidInputError(
             f"it takes embeddings ({decoder.input!r}), so the table must be beside it, in embedding.safetensors"
         )
@@ -132,26 +141,44 @@ def _embedding(folder: ExportFolder, decoder: Decoder) -> Constant:
     return Constant(shape=table.shape, dtype=table.dtype, load=table.load)
 
 
-def _same(first: Constant, second: Constant) -> bool:
-    """Whether they are equal, but for rounding where their types differ."""
-    slack = 2 * max(rounding(first.dtype), rounding(second.dtype))
-    a, b = first.load(), second.load()
-    parts = (slice(at, at + _COMPARED_ROWS) for at in range(0, len(a), _COMPARED_ROWS))
+def _head_is_tied(tensors: dict[str, Constant], model: ModelDescription, *, has_config: bool) -> bool:
+    """Return whether the LM head is the embedding. Without a config.json, the two matrices alone decide."""
+    if tensors[HEAD].shape != tensors[EMBEDDING].shape:  # The head has a reduced vocabulary.
+        return False
+    if has_config and not model.tied_embeddings:
+        return False
+    if _are_equal(tensors[EMBEDDING], tensors[HEAD]):
+        return True
+    if model.tied_embeddings:
+        raise disagreement("the LM head", "a matrix of its own", "the embedding (tie_word_embeddings)")
+    return False
+
+
+def _are_equal(first: Constant, second: Constant) -> bool:
+    """Return whether two matrices are equal. Rounding is allowed for if their dtypes differ."""
+    tolerance = 2 * max(rounding_error(first.dtype), rounding_error(second.dtype))
+    a = first.load()
+    b = second.load()
+    parts = (slice(start, start + _COMPARED_ROWS) for start in range(0, len(a), _COMPARED_ROWS))
     if first.dtype == second.dtype:
         return all(np.array_equal(a[part], b[part]) for part in parts)
-    return all(np.allclose(a[part].astype(float), b[part].astype(float), slack, slack * 1e-4) for part in parts)
+    return all(
+        np.allclose(a[part].astype(float), b[part].astype(float), rtol=tolerance, atol=tolerance * 1e-4)
+        for part in parts
+    )
 
 
-def _write(folder: ExportFolder, staging: Path, tensors: dict[str, Constant], written: dict[str, Any]) -> None:
-    """A file of the export's own takes the place of one in `written`."""
+def _write(folder: ExportFolder, staging: Path, tensors: dict[str, Constant], json_files: dict[str, Any]) -> None:
+    """Write the checkpoint. A file that the export has replaces the one of the same name in `json_files`."""
     # Layers may share one stored tensor, so a small graph can stand for a model of any size.
-    needed, free = sum(each.size * each.dtype.itemsize for each in tensors.values()), shutil.disk_usage(staging).free
+    needed = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors.values())
+    free = shutil.disk_usage(staging).free
     if needed > free:
         raise TokenplaneError(f"its weights need {needed / 1e6:,.0f} MB, and {staging} has {free / 1e6:,.0f} MB free")
     try:
-        for name, content in written.items():
+        for name, content in json_files.items():
             (staging / name).write_text(json.dumps(content, indent=2))
-        for name in _CARRIED:
+        for name in _COPIED_FILES:
             if path := folder.find(name):
                 (staging / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, staging / name)
@@ -160,7 +187,7 @@ def _write(folder: ExportFolder, staging: Path, tensors: dict[str, Constant], wr
         raise TokenplaneError(f"cannot write the imported model to {staging}: {error}") from error
 
 
-def _probe(folder: ExportFolder, graph: Graph, decoder: Decoder, staging: Path) -> None:
+def _probe(folder: ExportFolder, graph: OnnxGraph, decoder: FoundDecoder, staging: Path) -> None:
     try:
         probe(graph, decoder, read_model(staging))
     except CannotRunError as reason:

@@ -6,28 +6,30 @@ import attrs
 import numpy as np
 
 from tokenplane import checks
-from tokenplane_engine.building.onnx.attention import head_size_of, unscaled
-from tokenplane_engine.building.onnx.blocks import Linear, Norm, as_weight, check_settings, expect_linear
-from tokenplane_engine.building.onnx.constants import Constant, rounding
-from tokenplane_engine.building.onnx.graph import Graph, Node
+from tokenplane_engine.building.onnx.attention import head_size_of, strip_scale
+from tokenplane_engine.building.onnx.constants import Constant, rounding_error
+from tokenplane_engine.building.onnx.graph import OnnxGraph, OnnxNode
+from tokenplane_engine.building.onnx.patterns import FoundLinear, FoundNorm, as_weight, check_settings, expect_linear
 
 _SILU = (b"silu", b"swish")
 
 
 @attrs.frozen(kw_only=True)
-class DeltaNet:
-    projections: dict[str, Linear]
-    """Of the layer's normed input, by transformers' names, as are the next two."""
-    norms: dict[str, Norm]
+class FoundDeltaNet:
+    """One layer's Gated DeltaNet in the graph. Its modules and tensors have their names in transformers."""
+
+    projections: dict[str, FoundLinear]
+    """The projections of the layer's normalised input."""
+    norms: dict[str, FoundNorm]
     constants: dict[str, Constant]
     sizes: dict[str, int]
-    """By the keys of config.json."""
+    """Its head counts and sizes, by their keys in config.json."""
     states: dict[str, tuple[int, ...]]
-    """The graph's inputs that hold a sequence's past, each with its shape."""
+    """The graph inputs that hold a sequence's recurrent state, each with its shape."""
 
 
-def read_delta_net(graph: Graph, norm: Node) -> DeltaNet:
-    """From its last node, the gated norm."""
+def read_delta_net(graph: OnnxGraph, norm: OnnxNode) -> FoundDeltaNet:
+    """Read a Gated DeltaNet backwards from its last node, the gated norm."""
     check_settings(norm, activation=_SILU)
     rule = _expect(graph, norm.input(0), 0, "LinearAttention", "the gated delta rule")
     check_settings(rule, update_rule=(b"gated_delta",), state_window=(0,))
@@ -41,12 +43,17 @@ def read_delta_net(graph: Graph, norm: Node) -> DeltaNet:
     bias = _weight(graph, conv.input(2)) if conv.input(2) else None
     checks.require(not bias or not bias.load().any(), f"{conv} has a bias, which Gated DeltaNet has not")
 
-    taps, scale, decay = _weight(graph, conv.input(1)), _weight(graph, norm.input(1)), _weight(graph, gates.input(2))
-    checks.require(len(taps.shape) == 3, f"{conv} has a weight of shape {list(taps.shape)}")
-    key_heads, heads = rule.get("q_num_heads", 0), rule.get("kv_num_heads", 0)
+    conv_weight = _weight(graph, conv.input(1))
+    norm_weight = _weight(graph, norm.input(1))
+    decay = _weight(graph, gates.input(2))
+    checks.require(len(conv_weight.shape) == 3, f"{conv} has a weight of shape {list(conv_weight.shape)}")
+    channels, _, kernel_size = conv_weight.shape
+    key_heads = rule.get("q_num_heads", 0)
+    value_heads = rule.get("kv_num_heads", 0)
     key_size = _key_size(graph, rule, split)
+    value_size = norm_weight.size
     checks.require(
-        graph.integers(split.input(1)) == [key_heads * key_size] * 2 + [heads * scale.size],
+        graph.integers(split.input(1)) == [key_heads * key_size, key_heads * key_size, value_heads * value_size],
         f"{split} does not divide the convolution's outputs as the heads of {rule} need",
     )
     inputs = {
@@ -55,31 +62,32 @@ def read_delta_net(graph: Graph, norm: Node) -> DeltaNet:
         "a": gates.input(0),
         "b": gates.input(3),
     }
-    return DeltaNet(
+    return FoundDeltaNet(
         projections={
             f"linear_attn.in_proj_{name}": expect_linear(graph, value, f"Gated DeltaNet's projection {name}")
             for name, value in inputs.items()
         },
-        norms={"linear_attn.norm": Norm(input=norm.input(0), weight=scale, eps=norm.get("epsilon", 1e-5))},
+        norms={"linear_attn.norm": FoundNorm(input=norm.input(0), weight=norm_weight, eps=norm.get("epsilon", 1e-5))},
         constants={
-            "linear_attn.conv1d.weight": taps,
+            "linear_attn.conv1d.weight": conv_weight,
             "linear_attn.dt_bias": _weight(graph, gates.input(1)),
             "linear_attn.A_log": decay.mapped(lambda data: np.log(-data)),
         },
         sizes={
             "linear_num_key_heads": key_heads,
-            "linear_num_value_heads": heads,
+            "linear_num_value_heads": value_heads,
             "linear_key_head_dim": key_size,
-            "linear_value_head_dim": scale.size,
-            "linear_conv_kernel_dim": taps.shape[2],
+            "linear_value_head_dim": value_size,
+            "linear_conv_kernel_dim": kernel_size,
         },
-        states={conv.input(3): (taps.shape[0], taps.shape[2] - 1), rule.input(3): (heads, key_size, scale.size)},
+        states={conv.input(3): (channels, kernel_size - 1), rule.input(3): (value_heads, key_size, value_size)},
     )
 
 
-def _key_size(graph: Graph, rule: Node, split: Node) -> int:
-    """Each head of the queries and of the keys has length 1, and their product is scaled as in attention."""
-    (queries, factor), sizes = unscaled(graph, rule.input(0)), set[int | None]()
+def _key_size(graph: OnnxGraph, rule: OnnxNode, split: OnnxNode) -> int:
+    """Return the size of a key head. Check that queries and keys are L2-normalised, and scaled as in attention."""
+    queries, factor = strip_scale(graph, rule.input(0))
+    sizes: set[int | None] = set()
     for index, (value, what) in enumerate(((queries, "unit queries"), (rule.input(1), "unit keys"))):
         unit = _expect(graph, graph.source(value, "Reshape"), 0, "LpNormalization", what)
         check_settings(unit, axis=(-1,), p=(2,))
@@ -90,21 +98,23 @@ def _key_size(graph: Graph, rule: Node, split: Node) -> int:
     size = sizes.pop()
     if sizes or not size:
         raise graph.unexpected(rule.input(1), "keys of the queries' size")
-    total = (factor or math.nan) * (rule.get("scale", 0.0) or size**-0.5)
-    is_usual = math.isclose(total, size**-0.5, rel_tol=rounding(graph.precision) + 1e-6)
-    checks.require(is_usual, f"{rule} scales its queries by {total:.6g}, not by {size**-0.5:.6g}")
+    usual_scale = size**-0.5
+    scale = (factor or math.nan) * (rule.get("scale", 0.0) or usual_scale)
+    is_usual = math.isclose(scale, usual_scale, rel_tol=rounding_error(graph.precision) + 1e-6)
+    checks.require(is_usual, f"{rule} scales its queries by {scale:.6g}, not by {usual_scale:.6g}")
     return size
 
 
-def _expect(graph: Graph, value: str, output: int, op: str, what: str) -> Node:
-    """The node of `op` of which `value` is that output."""
-    node = graph.maker(value := graph.source(value), op)
+def _expect(graph: OnnxGraph, value: str, output: int, op: str, what: str) -> OnnxNode:
+    """Return the `op` node whose output number `output` is `value`, or refuse the graph."""
+    value = graph.source(value)
+    node = graph.producer(value, op)
     if not node or node.outputs.index(value) != output:
         raise graph.unexpected(value, what)
     return node
 
 
-def _weight(graph: Graph, value: str) -> Constant:
+def _weight(graph: OnnxGraph, value: str) -> Constant:
     if constant := graph.constant(value):
         return as_weight(constant)
     raise graph.unexpected(value, "a weight of Gated DeltaNet")

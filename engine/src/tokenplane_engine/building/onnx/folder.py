@@ -1,4 +1,4 @@
-"""An export's folder. No file is read from outside it, whatever a path in the graph or a link says."""
+"""Finds an export's files. None is read from outside its folder, whatever a path in the graph or a link says."""
 
 import os
 from pathlib import Path
@@ -8,9 +8,12 @@ from tokenplane_engine.checkpoints.layout import GRAPHS
 
 
 class ExportFolder:
+    """The folder of an ONNX export. `graph` is the path of its graph."""
+
     def __init__(self, folder: Path) -> None:
         self.root = Path(os.path.realpath(folder))
-        self._allowed, self._external = [self.root], dict[str, Path]()
+        self._allowed = [self.root]
+        self._external: dict[str, Path] = {}
         # The files of a snapshot in the hub's cache are links to the blobs of its repository, or of the whole cache.
         for parent in self.root.parents:
             if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
@@ -21,12 +24,14 @@ class ExportFolder:
         self.graph = self._checked(found[0])
 
     def find(self, name: str) -> Path | None:
-        """A file that goes with the graph: the one beside it, or else the one at the top."""
-        paths = (self.graph.parent / name, self.root / name)
-        return next((self._checked(path) for path in paths if os.path.lexists(path)), None)
+        """Return the file of this name beside the graph, or else at the top of the folder, or else None."""
+        for path in (self.graph.parent / name, self.root / name):
+            if os.path.lexists(path):
+                return self._checked(path)
+        return None
 
     def external(self, location: str) -> Path:
-        """The file that the graph names for a tensor's data."""
+        """Return the file that the graph names for a tensor's data."""
         if location not in self._external:
             path = Path(os.path.normpath(self.graph.parent / location))
             if "\0" in location or os.path.isabs(location) or not path.is_relative_to(self.root):
@@ -35,6 +40,7 @@ class ExportFolder:
         return self._external[location]
 
     def _checked(self, path: Path) -> Path:
+        """Return `path`, after checking that it leads to a file inside the export."""
         target = Path(os.path.realpath(path))
         if not any(target.is_relative_to(allowed) for allowed in self._allowed):
             raise InvalidInputError(f"{path} is a link that leads outside {self.root}: put the file itself there")

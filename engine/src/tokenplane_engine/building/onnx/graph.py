@@ -1,4 +1,4 @@
-"""An ONNX graph as plain values: checked, in order, and indexed by what makes each value."""
+"""Reads an ONNX graph: checks it, sorts its nodes, and indexes each value by the node that produces it."""
 
 import functools
 import graphlib
@@ -13,7 +13,7 @@ from google.protobuf.message import Message  # type: ignore[import-untyped]
 from onnx import AttributeProto
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
-from tokenplane_engine.building.onnx.constants import FLOATS, Constant, read_constant, rounding
+from tokenplane_engine.building.onnx.constants import FLOATS, Constant, read_constant, rounding_error
 from tokenplane_engine.building.onnx.folder import ExportFolder
 from tokenplane_engine.building.onnx.wire import read_structure
 
@@ -21,37 +21,40 @@ T = TypeVar("T")
 
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 _QUANTISED = re.compile("Quant|QLinear|QGemm|QAttention|QOrdered|Integer|NBits|Bnb4|Fp4|FpQ4|Fp8|Float8")
-_SIZES = ("Shape", "Size")
+_SHAPE_OPS = ("Shape", "Size")
 _PLAIN_ATTRIBUTES = (
     AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS, AttributeProto.STRING,
 )  # fmt: skip
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Node:
+class OnnxNode:
+    """One operator of an ONNX graph, with the names of the values that it reads and produces."""
+
     op: str
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = attrs.field(factory=dict)
     is_contrib: bool = False
-    """It is one of ONNX Runtime's own operators."""
+    """Whether it is one of ONNX Runtime's own operators, and not a standard one."""
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name or self.outputs[0]!r}"
 
     def input(self, index: int) -> str:
-        """Empty, as in ONNX, if it is not given."""
+        """Return the name of an input. As in ONNX, it is empty if the input is not given."""
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def get(self, name: str, default: T) -> T:
+        """Return an attribute, which must have the type of `default`."""
         value = self.attributes.get(name, default)
         checks.require(isinstance(value, type(default)), f"{self} has {name} {value!r:.40}, which is of a wrong type")
         return value  # type: ignore[no-any-return]
 
 
-class Graph:
-    """It holds only the nodes that the logits depend on."""
+class OnnxGraph:
+    """The nodes of an ONNX graph that the logits depend on, with the queries that pattern matching needs."""
 
     def __init__(self, folder: ExportFolder) -> None:
         self.model = read_structure(folder.graph)
@@ -64,16 +67,17 @@ class Graph:
         self.inputs = {value.name: value.type.tensor_type for value in graph.input if value.name not in self.stored}
         outputs = [value.name for value in graph.output]
         self.logits = "logits" if "logits" in outputs else outputs[0]
-        self.protos = self._in_order()
+        self.protos = self._sorted_nodes()
         self._constants = dict(self.stored)
-        self._makers: dict[str, Node] = {}
+        self._producers: dict[str, OnnxNode] = {}
         self._projected: set[str] = set()
         for proto in self.protos:
             if proto.op_type == "Constant":
                 name = proto.output[0]
-                self._constants[name] = self.stored[name] = _constant_of(proto, folder)
+                self.stored[name] = _constant_of(proto, folder)
+                self._constants[name] = self.stored[name]
             else:
-                _inline_fillers(proto, folder)
+                _inline_fill_value(proto, folder)
                 for node in _unfused(node_of(proto)):
                     self._add(node)
 
@@ -81,97 +85,129 @@ class Graph:
     def precision(self) -> np.dtype[Any]:
         """The coarsest float type among its constants."""
         dtypes = {constant.dtype for constant in self.stored.values() if constant.dtype in FLOATS.values()}
-        return max(dtypes, key=rounding, default=np.dtype(np.float32))
+        return max(dtypes, key=rounding_error, default=np.dtype(np.float32))
 
-    def maker(self, value: str, *ops: str) -> Node | None:
-        """The node that makes `value`, if it is of one of `ops`, or of any if none is given."""
-        node = self._makers.get(value)
+    def producer(self, value: str, *ops: str) -> OnnxNode | None:
+        """Return the node that produces `value`. If `ops` are given, return None for a node of another operator."""
+        node = self._producers.get(value)
         return node if node and (not ops or node.op in ops) else None
 
     def constant(self, value: str) -> Constant | None:
+        """Return `value` if it is a constant, or is folded from one."""
         return self._constants.get(value)
 
     def scalar(self, value: str) -> float | None:
+        """Return the number in `value`, if it is a constant with one element."""
         constant = self.constant(self.source(value, "Unsqueeze", "Squeeze", "Reshape"))
         return float(constant.load().reshape(())) if constant and constant.size == 1 else None
 
     def integers(self, value: str) -> list[int] | None:
+        """Return the numbers in `value`, if it is a short constant of integers such as a shape."""
         constant = self.constant(self.source(value, "Unsqueeze", "Squeeze", "Reshape"))
-        is_short = constant and constant.dtype.kind == "i" and constant.size <= 64
-        return constant.load().reshape(-1).tolist() if constant and is_short else None
+        if not constant or constant.dtype.kind != "i" or constant.size > 64:
+            return None
+        return list(constant.load().reshape(-1).tolist())
 
     def is_projected(self, value: str) -> bool:
-        """Whether its elements, and not only its shape, depend on a product with a weight."""
+        """Return whether the elements of `value`, and not only its shape, depend on a product with a weight."""
         return value in self._projected
 
     def source(self, value: str, *layout: str) -> str:
-        """What `value` is a copy of: in another float type, or rearranged by any of the operators in `layout`."""
-        while (node := self.maker(value)) and (node.op in layout or _copies(node)):
+        """Walk back from `value` through copies, float casts and the operators in `layout`. Return where that ends."""
+        node = self.producer(value)
+        while node and (node.op in layout or _is_copy(node)):
             value = node.input(0)
+            node = self.producer(value)
         return value
 
     def ancestry(self, value: str, stop: Collection[str] = ()) -> Iterator[str]:
-        """`value` and all whose elements it depends on, but through the operators in `stop`."""
-        seen, pending = {"", value}, [value]
+        """Yield `value` and each value whose elements it depends on. The walk ends at the operators in `stop`."""
+        seen = {"", value}
+        pending = [value]
         while pending:
-            yield (value := pending.pop())
-            if (node := self.maker(value)) and node.op not in (*_SIZES, *stop):
-                pending += (fresh := [name for name in dict.fromkeys(node.inputs) if name not in seen])
-                seen.update(fresh)
+            value = pending.pop()
+            yield value
+            node = self.producer(value)
+            if not node or node.op in _SHAPE_OPS or node.op in stop:
+                continue
+            for name in node.inputs:
+                if name not in seen:
+                    seen.add(name)
+                    pending.append(name)
 
     def unexpected(self, value: str, wanted: str) -> UnsupportedError:
-        found = self.maker(self.source(value)) or f"the value {value!r}"
+        """Return the error for a graph in which something other than `wanted` produces `value`."""
+        found = self.producer(self.source(value)) or f"the value {value!r}"
         return UnsupportedError(f"it is not a decoder that we run: {found} stands where {wanted} should")
 
-    def _in_order(self) -> list[onnx.NodeProto]:
-        protos, makers = self.model.graph.node, dict[str, int]()
+    def _sorted_nodes(self) -> list[onnx.NodeProto]:
+        """Return the nodes that the logits depend on, in topological order."""
+        protos = self.model.graph.node
+        producers: dict[str, int] = {}
         for index, proto in enumerate(protos):
             checks.require(proto.output and proto.output[0], f"{proto.op_type} node {proto.name!r} has no output")
             for name in filter(None, proto.output):
-                is_new = name not in makers and name not in self.stored and name not in self.inputs
+                is_new = name not in producers and name not in self.stored and name not in self.inputs
                 checks.require(is_new, f"the value {name!r} is defined twice")
-                makers[name] = index
+                producers[name] = index
+
         needs: dict[int, list[int]] = {}
         pending = [self.logits]
         while pending:
-            if (name := pending.pop()) not in makers:
+            name = pending.pop()
+            if name not in producers:
                 checks.require(name in self.stored or name in self.inputs, f"nothing defines the value {name!r}")
-            elif makers[name] not in needs:
-                pending += (inputs := list(filter(None, protos[makers[name]].input)))
-                needs[makers[name]] = [makers[name] for name in inputs if name in makers]
+            elif producers[name] not in needs:
+                index = producers[name]
+                inputs = [value for value in protos[index].input if value]
+                needs[index] = [producers[value] for value in inputs if value in producers]
+                pending += inputs
         try:
             return [protos[index] for index in graphlib.TopologicalSorter(needs).static_order()]
         except graphlib.CycleError as error:
             raise InvalidInputError(f"node {protos[error.args[1][0]].name!r} depends on itself") from None
 
-    def _add(self, node: Node) -> None:
-        if node.op == "Slice" and self._takes_all(node):
+    def _add(self, node: OnnxNode) -> None:
+        """Index a node whose inputs are indexed already."""
+        if node.op == "Slice" and self._is_whole_slice(node):
             node = attrs.evolve(node, op="Identity", inputs=node.inputs[:1])
-        self._makers.update(dict.fromkeys(filter(None, node.outputs), node))
-        if (constant := self.constant(node.input(0))) and (folded := _fold(node, constant)):
+        outputs = [name for name in node.outputs if name]
+        self._producers.update(dict.fromkeys(outputs, node))
+        constant = self.constant(node.input(0))
+        folded = _fold(node, constant) if constant else None
+        if folded:
             self._constants[node.outputs[0]] = folded
-        weighs = node.op in ("MatMul", "FusedMatMul", "Gemm") and (weight := self.constant(node.input(1)))
-        if (weighs and weight and len(weight.shape) == 2) or (
-            node.op not in _SIZES and any(map(self.is_projected, _by_value(node)))
-        ):
-            self._projected.update(filter(None, node.outputs))
+        if self._is_projection(node) or any(self.is_projected(name) for name in _data_inputs(node)):
+            self._projected.update(outputs)
 
-    def _takes_all(self, cut: Node) -> bool:
-        start, end, step = (self.scalar(cut.input(index)) for index in (1, 2, 4))
-        return start == 0 and (end or 0) > 2**62 and (step == 1 or not cut.input(4))
+    def _is_projection(self, node: OnnxNode) -> bool:
+        if node.op not in ("MatMul", "FusedMatMul", "Gemm"):
+            return False
+        weight = self.constant(node.input(1))
+        return weight is not None and len(weight.shape) == 2
+
+    def _is_whole_slice(self, node: OnnxNode) -> bool:
+        start, end, step = (self.scalar(node.input(index)) for index in (1, 2, 4))
+        return start == 0 and (end or 0) > 2**62 and (step == 1 or not node.input(4))
 
 
-def _by_value(node: Node) -> tuple[str, ...]:
+def _data_inputs(node: OnnxNode) -> tuple[str, ...]:
+    """Return the inputs whose elements the node reads, and not only their shape or type."""
+    if node.op in _SHAPE_OPS:
+        return ()
     return node.inputs[:1] if node.op == "CastLike" else node.inputs
 
 
-def _copies(node: Node) -> bool:
+def _is_copy(node: OnnxNode) -> bool:
     return node.op in ("Identity", "CastLike") or (node.op == "Cast" and node.get("to", 0) in FLOATS)
 
 
-def _fold(node: Node, constant: Constant) -> Constant | None:
-    """A cast is left out, so that a weight keeps the type in which it is stored."""
-    if _copies(node) or (node.op == "Cast" and constant.dtype.kind == "i" and constant.size == 1):
+def _fold(node: OnnxNode, constant: Constant) -> Constant | None:
+    """Return the node's result on a constant, or None if it is not folded.
+
+    A cast is skipped, so that a weight keeps the type in which it is stored.
+    """
+    if _is_copy(node) or (node.op == "Cast" and constant.dtype.kind == "i" and constant.size == 1):
         return constant
     if node.op == "Transpose" and len(constant.shape) == 2 and node.get("perm", [1, 0]) == [1, 0]:
         return constant.transposed()
@@ -180,19 +216,21 @@ def _fold(node: Node, constant: Constant) -> Constant | None:
     return None
 
 
-def _unfused(node: Node) -> list[Node]:
-    """A norm that is fused with the residual sum before it is read as the two."""
+def _unfused(node: OnnxNode) -> list[OnnxNode]:
+    """Split a fused residual sum and norm into an Add and a norm. Any other node is returned as it is."""
     if node.op != "SkipSimplifiedLayerNormalization" or node.input(3):
         return [node]
-    total = node.outputs[3] if node.outputs[3:] and node.outputs[3] else f"{node.outputs[0]}\0sum"
-    add = Node(op="Add", name=node.name, inputs=(node.input(0), node.input(1)), outputs=(total,))
+    has_sum_output = len(node.outputs) > 3 and node.outputs[3]
+    total = node.outputs[3] if has_sum_output else f"{node.outputs[0]}\0sum"
+    add = OnnxNode(op="Add", name=node.name, inputs=(node.input(0), node.input(1)), outputs=(total,))
     norm = attrs.evolve(node, op="RMSNormalization", inputs=(total, node.input(2)), outputs=node.outputs[:1])
     return [add, attrs.evolve(norm, attributes={"epsilon": node.get("epsilon", 1e-12)})]
 
 
-def node_of(proto: onnx.NodeProto) -> Node:
+def node_of(proto: onnx.NodeProto) -> OnnxNode:
+    """Convert a protobuf node. Only the attributes that are numbers, lists of numbers or strings are kept."""
     plain = [entry for entry in proto.attribute if entry.type in _PLAIN_ATTRIBUTES and not entry.ref_attr_name]
-    return Node(
+    return OnnxNode(
         op=proto.op_type,
         name=proto.name,
         inputs=tuple(proto.input),
@@ -212,20 +250,26 @@ def _constant_of(proto: onnx.NodeProto, folder: ExportFolder) -> Constant:
     raise InvalidInputError(f"Constant node {proto.name!r} holds no numbers")
 
 
-def _inline_fillers(proto: onnx.NodeProto, folder: ExportFolder) -> None:
-    """Puts the number of a ConstantOfShape into its node, a half widened, so that no node names a file."""
-    for entry in (entry for entry in proto.attribute if entry.HasField("t")):
+def _inline_fill_value(proto: onnx.NodeProto, folder: ExportFolder) -> None:
+    """Store the fill value of a ConstantOfShape in the node itself, widened to float32 if it has 16 bits.
+
+    Afterwards no node names a file.
+    """
+    for entry in proto.attribute:
+        if not entry.HasField("t"):
+            continue
         constant = read_constant(proto.output[0], entry.t, folder)
         checks.require(constant.size == 1, f"{proto.op_type} node {proto.name!r} holds more than one number")
         entry.t.CopyFrom(onnx.numpy_helper.from_array(constant.widened()))
 
 
 def _check_text(message: Message) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Refuse a message with a string that is not UTF-8. Protobuf returns such a string as bytes."""
     for field, value in message.ListFields():
         if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
             continue
-        for item in [value] if isinstance(value, str | bytes | Message) else value:
+        items = [value] if isinstance(value, str | bytes | Message) else value
+        for item in items:
             if isinstance(item, Message):
                 _check_text(item)
             elif isinstance(item, bytes):
@@ -233,7 +277,7 @@ def _check_text(message: Message) -> None:
 
 
 def _check_operators(model: onnx.ModelProto) -> None:
-    """The graph is data: whatever would need code from elsewhere, or could run without end, is refused."""
+    """Refuse a graph that is quantised, needs code from elsewhere, or could run without end."""
     if model.functions:
         raise UnsupportedError("it defines functions of its own: inline them with onnx.inliner")
     if model.graph.sparse_initializer:

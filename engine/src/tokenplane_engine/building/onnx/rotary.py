@@ -4,96 +4,136 @@ import attrs
 import numpy as np
 
 from tokenplane import Array
-from tokenplane_engine.building.onnx.attention import Rotation
-from tokenplane_engine.building.onnx.constants import Constant, rounding
-from tokenplane_engine.building.onnx.graph import Graph
+from tokenplane_engine.building.onnx.attention import FoundRotation
+from tokenplane_engine.building.onnx.constants import Constant, rounding_error
+from tokenplane_engine.building.onnx.graph import OnnxGraph
 from tokenplane_engine.layers.rope import Rope
 
-_TINY = 2.0**-24
-"""The step of float16 near zero."""
+_FLOAT16_STEP = 2.0**-24
+"""The distance between neighbouring float16 numbers near zero."""
+_FLOAT32_ERROR = 2e-6
+"""The relative error allowed for the exporter's own float32 arithmetic."""
 
 
 @attrs.frozen(kw_only=True)
-class Rotary:
+class FoundFrequencies:
+    """The rotary frequencies that a graph holds, and how precisely it holds them."""
+
     frequencies: Array
-    """Radians a position, for each pair of a head."""
+    """The radians per position of each pair of a head."""
     errors: Array
-    """How far rounding may have moved each."""
+    """How far rounding may have moved each frequency."""
     gain: float
+    """The factor on cos and sin, which scalings such as YaRN have."""
     gain_error: float
 
     def difference(self, rope: Rope) -> tuple[str, float, float] | None:
-        """What differs by more than rounding, its value here and its value in `rope`."""
+        """Return the first thing that differs from `rope` by more than rounding: its name, this value and `rope`'s."""
         cos, sin = (table.astype(np.float64) for table in rope.tables(2))
         wanted = np.arctan2(sin[1], cos[1])
         if len(wanted) != len(self.frequencies):
             return "size", 2 * len(self.frequencies), 2 * len(wanted)
-        for pair in np.flatnonzero(~(abs(wanted - self.frequencies) <= self.errors)):
+        agrees = abs(wanted - self.frequencies) <= self.errors
+        if not agrees.all():
+            pair = np.flatnonzero(~agrees)[0]
             return f"frequency {pair}", self.frequencies[pair], wanted[pair]
-        return None if abs(cos[0, 0] - self.gain) <= self.gain_error else ("gain", self.gain, cos[0, 0])
-
-
-def read_rotary(graph: Graph, rotation: Rotation, head_size: int) -> Rotary | None:
-    """None if the graph holds them in some other way."""
-    cos, sin = rotation.cos, rotation.sin
-    tables = [graph.stored.get(_sole_array(graph, value)) for value in (cos, sin)]
-    if not tables[0] or not tables[1]:
-        return None
-    if tables[0] is tables[1]:
-        if tables[0].size > head_size // 2:
+        if abs(cos[0, 0] - self.gain) <= self.gain_error:
             return None
-        frequencies = tables[0].load().astype(np.float64).reshape(-1)
-        errors = (rounding(tables[0].dtype) + 2e-6) * abs(frequencies) + _TINY * (tables[0].dtype == np.float16)
-        gain = 1.0
-        product = graph.maker(graph.source(cos, "Unsqueeze"), "Mul")
-        for number in map(graph.scalar, product.inputs if product else ()):
-            gain *= 1.0 if number is None else number
-        return Rotary(frequencies=frequencies, errors=errors, gain=gain, gain_error=2e-6 * gain)
-    width = tables[0].shape[-1]
-    if tables[0].shape != tables[1].shape or width > head_size or tables[0].size < 2 * width:
+        return "gain", self.gain, cos[0, 0]
+
+
+def read_rotary(graph: OnnxGraph, rotation: FoundRotation, head_size: int) -> FoundFrequencies | None:
+    """Return the frequencies of a rotation, or None if the graph holds them in a form that is not recognised."""
+    cos = graph.stored.get(_sole_array(graph, rotation.cos))
+    sin = graph.stored.get(_sole_array(graph, rotation.sin))
+    if not cos or not sin:
+        return None
+    if cos is sin:  # Both are computed from one array, which holds the frequencies.
+        return _from_frequencies(graph, rotation, cos) if cos.size <= head_size // 2 else None
+    width = cos.shape[-1]
+    if cos.shape != sin.shape or width > head_size or cos.size < 2 * width:
         return None
     pairs = width // 2 if width == head_size else width  # A table as wide as the head holds each pair twice.
-    # The batch may come first, so only the rows of the last two axes are positions.
-    return _from_tables(*(table.load().reshape(-1, *table.shape[-2:])[0, :, :pairs] for table in tables if table))
+
+    def by_position(table: Constant) -> Array:
+        # A batch axis may come first. The last two axes are positions and pairs.
+        return np.asarray(table.load().reshape(-1, *table.shape[-2:])[0, :, :pairs])
+
+    return _from_tables(by_position(cos), by_position(sin))
 
 
-def unrounded(graph: Graph, rotation: Rotation, rope: Rope, length: int) -> dict[str, Constant]:
-    """The graph's half-precision frequencies or tables in float32, exact wherever only rounding set them apart.
+def unrounded_tables(graph: OnnxGraph, rotation: FoundRotation, rope: Rope, length: int) -> dict[str, Constant]:
+    """Return float32 replacements for the graph's 16-bit rotary frequencies or tables.
 
-    A model with large keys feels that rounding more than many a fault, so the probe runs without it.
+    An entry gets its exact value if it differs from that only by rounding. In a model with large keys, such rounding
+    moves the logits more than many real faults do, so the probe runs without it.
     """
-    names = [_sole_array(graph, value) for value in (rotation.cos, rotation.sin)]
-    exact = list(rope.tables(max(length, 2)))
-    if names[0] == names[1]:
-        names, exact = names[:1], [np.arctan2(exact[1][1:2], exact[0][1:2])]
-    restored = {}
-    for name, values in zip(names, exact, strict=True):
-        if (stored := graph.stored.get(name)) and stored.dtype.itemsize == 2 and stored.size % values.shape[1] == 0:
-            wide = stored.widened().reshape(-1, values.shape[1])
-            values = np.repeat(values, 2 if stored.shape[-1] == rope.head_size else 1, axis=0)[: len(wide)]
-            rows = wide[: len(values)]
-            np.copyto(rows, values, where=abs(rows - values) <= 1.01 * rounding(stored.dtype) * abs(values) + 1e-5)
-            restored[name] = Constant.of(wide.reshape(stored.shape))
-    return restored
+    cos_name = _sole_array(graph, rotation.cos)
+    sin_name = _sole_array(graph, rotation.sin)
+    cos, sin = rope.tables(max(length, 2))
+    exact_arrays = {cos_name: cos, sin_name: sin}
+    if cos_name == sin_name:  # The graph holds the frequencies, which are the angles at position 1.
+        exact_arrays = {cos_name: np.arctan2(sin[1:2], cos[1:2])}
+
+    replacements = {}
+    for name, exact in exact_arrays.items():
+        stored = graph.stored.get(name)
+        pairs = exact.shape[1]
+        if not stored or stored.dtype.itemsize != 2 or stored.size % pairs:
+            continue
+        widened = stored.widened().reshape(-1, pairs)
+        copies = 2 if stored.shape[-1] == rope.head_size else 1  # A table as wide as the head holds each pair twice.
+        exact = np.repeat(exact, copies, axis=0)[: len(widened)]
+        rows = widened[: len(exact)]
+        is_rounding = abs(rows - exact) <= 1.01 * rounding_error(stored.dtype) * abs(exact) + 1e-5
+        np.copyto(rows, exact, where=is_rounding)
+        replacements[name] = Constant.of(widened.reshape(stored.shape))
+    return replacements
 
 
-def _sole_array(graph: Graph, value: str) -> str:
-    """The name of the one array of floats that `value` is made from, or nothing."""
+def _sole_array(graph: OnnxGraph, value: str) -> str:
+    """Return the name of the one float array that `value` is computed from. It is empty unless there is just one."""
     stored = {name: graph.stored.get(name) for name in graph.ancestry(value)}
     names = [name for name, constant in stored.items() if constant and constant.is_float and constant.size > 1]
     return names[0] if len(names) == 1 else ""
 
 
-def _from_tables(cos: Array, sin: Array) -> Rotary | None:
-    """Each doubling of the position halves the error that rounding leaves in a frequency."""
+def _from_frequencies(graph: OnnxGraph, rotation: FoundRotation, stored: Constant) -> FoundFrequencies:
+    """Read the frequencies of a graph that computes cos and sin as it runs."""
+    frequencies = stored.load().astype(np.float64).reshape(-1)
+    errors = (rounding_error(stored.dtype) + _FLOAT32_ERROR) * abs(frequencies)
+    if stored.dtype == np.float16:
+        errors += _FLOAT16_STEP
+    gain = 1.0
+    if product := graph.producer(graph.source(rotation.cos, "Unsqueeze"), "Mul"):
+        for name in product.inputs:
+            number = graph.scalar(name)
+            if number is not None:
+                gain *= number
+    return FoundFrequencies(frequencies=frequencies, errors=errors, gain=gain, gain_error=_FLOAT32_ERROR * gain)
+
+
+def _from_tables(cos: Array, sin: Array) -> FoundFrequencies | None:
+    """Recover the frequencies from tables of shape [positions, pairs].
+
+    It reads positions 1, 2, 4 and so on. Each doubling halves the error that rounding leaves in a frequency, and the
+    estimate so far tells how many whole turns the next angle has made.
+    """
     if len(cos) < 2:
         return None
-    step, frequencies, position = 2 * rounding(cos.dtype), np.zeros(cos.shape[1]), 1
+    relative_error = 2 * rounding_error(cos.dtype)
+    absolute_error = _FLOAT16_STEP if cos.dtype == np.float16 else 0.0
+    frequencies = np.zeros(cos.shape[1])
+    position = 1
     while position < len(cos):
         angles = np.arctan2(sin[position].astype(np.float64), cos[position].astype(np.float64))
         turns = np.round((frequencies * position - angles) / (2 * np.pi))
         frequencies = (angles + 2 * np.pi * turns) / position
-        errors = (step * np.minimum(abs(frequencies * position), 1) + _TINY * (cos.dtype == np.float16)) / position
+        errors = (relative_error * np.minimum(abs(frequencies * position), 1) + absolute_error) / position
         position *= 2
-    gain = float(cos[0, 0])
-    return Rotary(frequencies=frequencies, errors=errors + 2e-6 * abs(frequencies), gain=gain, gain_error=step + 2e-6)
+    return FoundFrequencies(
+        frequencies=frequencies,
+        errors=errors + _FLOAT32_ERROR * abs(frequencies),
+        gain=float(cos[0, 0]),
+        gain_error=relative_error + _FLOAT32_ERROR,
+    )

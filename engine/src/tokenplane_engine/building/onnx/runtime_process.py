@@ -1,6 +1,6 @@
-"""Runs one graph in ONNX Runtime. It is a program, given a folder, so that a crash or a huge size ends only it.
+"""Runs one graph in ONNX Runtime. It is a separate program, so that a crash or a huge allocation ends only it.
 
-The folder holds graph.onnx, and job.json, which says where each input lies. The logits are left in logits.npy.
+Its argument is a folder with graph.onnx, and job.json, which says where each input is. It writes logits.npy there.
 """
 
 import contextlib
@@ -12,10 +12,12 @@ from typing import Any
 CANNOT_RUN = 3
 """The exit status where the graph may be sound, but this release of ONNX Runtime lacks something for it."""
 
-_LACKS = ("NOT_IMPLEMENTED", "official support for domain")
+_UNSUPPORTED_SIGNS = ("NOT_IMPLEMENTED", "official support for domain")
+"""Words in an error of ONNX Runtime that mean `CANNOT_RUN`."""
 
 
 def main(folder: Path) -> int:
+    """Run the job in `folder`, and return the exit status."""
     import numpy as np
     import onnxruntime  # type: ignore[import-untyped]
 
@@ -40,18 +42,22 @@ def main(folder: Path) -> int:
         (logits,) = session.run_with_ort_values(None, feeds)
     except Exception as error:  # The library raises nothing narrower.
         (folder / "error.txt").write_text(" ".join(str(error).split()) or type(error).__name__, "utf-8")
-        return CANNOT_RUN if any(sign in str(error) for sign in _LACKS) else 1
+        return CANNOT_RUN if any(sign in str(error) for sign in _UNSUPPORTED_SIGNS) else 1
     np.save(folder / "logits.npy", logits.numpy())
     return 0
 
 
 def _limit_memory(more: int) -> None:
-    """Only Linux says how much is in use, and counts every allocation against the limit."""
+    """Let this process allocate at most `more` further bytes.
+
+    This only works on Linux, which says how much is in use and counts every allocation against the limit.
+    """
     with contextlib.suppress(ImportError, OSError, ValueError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        limit = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize() + more
+        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+        limit = data_pages * resource.getpagesize() + more
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
