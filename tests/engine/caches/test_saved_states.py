@@ -83,14 +83,22 @@ def test_the_least_recently_used_state_is_replaced_and_a_long_reply_keeps_one(op
     llm, kept, lost = open_llm(hybrid, max_num_seqs=1), random_tokens(40, 1), random_tokens(40, 2)
     llm.generate([lost, kept], greedy(1))
     llm.generate([[5]], greedy(200))
-    llm.generate([random_tokens(40, seed) for seed in range(3, 9)], greedy(1))
+    llm.generate([random_tokens(40, seed) for seed in range(3, 17)], greedy(1))
     assert [hit_of(llm, uncached, prompt, greedy(1))[0] for prompt in (kept, lost)] == [32, 0]
 
 
-def test_a_state_whose_copy_failed_is_never_used(open_llm, hybrid, uncached):
+def test_as_many_chats_as_can_run_at_once_all_keep_their_states(open_llm, hybrid):
+    llm, chats = open_llm(hybrid, num_blocks=2000), [[] for _ in range(32)]
+    for turn in range(3):
+        for index, history in enumerate(chats):
+            history += random_tokens(45, 100 * turn + index)
+            history += tokens_of(llm.generate([history], greedy(20)))[0]
+    assert llm.stats().prefix_hit_tokens == 32 * (64 + 128)
+
+
+def test_a_state_whose_copy_failed_is_never_used_and_fails_no_request(open_llm, hybrid, uncached):
     llm, prompt = open_llm(hybrid, extensions=[Poison(), Fault("copy", RuntimeError("glitch"))]), random_tokens(60)
-    assert "glitch" in str(llm.generate([prompt], SCORED, return_errors=True)[0])
-    assert [hit_of(llm, uncached, prompt)[0] for _ in range(2)] == [0, 48]
+    assert [hit_of(llm, uncached, prompt)[0] for _ in range(3)] == [0, 0, 48]
 
 
 def test_saved_states_are_never_why_a_model_does_not_fit(open_llm, hybrid, caplog):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support.beams import beams
 from tests.support.comparison import assert_matches
 from tests.support.stand_ins import Recorder, Rigid, limited
-from tests.support.tiny_models import BOS, greedy, oracle, oracle_logprobs, random_tokens, save_model
+from tests.support.tiny_models import BOS, greedy, oracle, oracle_logprobs, random_tokens, save_model, tokens_of
 from tokenplane import InvalidInputError, Purpose, hookimpl, kernels
 from tokenplane_reference import ReferenceBackend
 
@@ -47,11 +47,11 @@ def assert_right(folder, result):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_context_runs_in_a_pool_that_is_far_smaller(open_llm, folders, backend):
-    llm = open_llm(folders["every layer"], backend=backend, num_blocks=SPAN, kv_cache_dtype="float32", **SMALL)
+    llm = open_llm(folders["every layer"], backend=backend, num_blocks=2 * SPAN, kv_cache_dtype="float32", **SMALL)
     (result,) = llm.generate([random_tokens(500)], greedy(150, logprobs=0))
     assert len(result.outputs[0].token_ids) == 150
     assert_right(folders["every layer"], result)
-    assert llm.stats().free_blocks == llm.stats().total_blocks == SPAN
+    assert llm.stats().free_blocks == llm.stats().total_blocks == 2 * SPAN
     assert llm.stats().preemptions == 0
 
 
@@ -70,7 +70,7 @@ def test_windowed_layers_get_a_pool_that_does_not_grow_with_the_context(open_llm
     (short_full, *short_windowed), (long_full, *long_windowed) = sizes
     assert (short_full, long_full) == (4 * 44, 4 * 88)
     assert short_windowed == long_windowed
-    assert max(long_windowed) < 2 * 4 * SPAN
+    assert max(long_windowed) == 4 * (SPAN + 4 * WINDOW // 8)
 
 
 def test_kv_cache_memory_bytes_covers_every_group(open_llm, folders):
@@ -93,13 +93,38 @@ def test_the_next_turn_hits_the_end_of_the_last(open_llm, windowed):
     assert_right(windowed, result)
 
 
-def test_a_prefix_whose_window_was_reused_is_computed_again(open_llm, windowed):
+def test_a_prefix_whose_window_was_not_kept_goes_on_from_the_start_that_was(open_llm, windowed):
     llm = open_llm(windowed, kv_cache_dtype="float32", **SMALL)
     long = random_tokens(600)
     llm.generate([long], greedy(1))
-    (early,) = llm.generate([long[:100]], greedy(10, logprobs=0))
-    assert llm.stats().prefix_hit_tokens == 0
+    (early,) = llm.generate([long[:300]], greedy(10, logprobs=0))
+    assert llm.stats().prefix_hit_tokens == 4 * WINDOW
     assert_right(windowed, early)
+
+
+def test_questions_about_one_long_document_hit_all_of_it(open_llm, windowed):
+    llm, document = open_llm(windowed, **SMALL), random_tokens(400)
+    for seed in range(1, 5):
+        llm.generate([document + random_tokens(20, seed)], greedy(100))
+    assert llm.stats().prefix_hit_tokens == 3 * 400
+
+
+@pytest.mark.parametrize("size", [{"num_blocks": 1000}, {"kv_cache_memory_bytes": 10**7}])
+def test_a_large_pool_keeps_the_history_of_many_more_chats_than_run_at_once(open_llm, windowed, size):
+    llm, chats = open_llm(windowed, **SMALL, **size), [[] for _ in range(20)]
+    for turn in range(3):
+        for index, history in enumerate(chats):
+            history += random_tokens(75, 100 * turn + index)
+            history += tokens_of(llm.generate([history], greedy(6)))[0]
+    assert llm.stats().prefix_hit_tokens == 20 * (80 + 160)
+
+
+def test_rotary_tables_for_a_vast_context_do_not_overfill_a_small_device(open_llm, tmp_path):
+    folder = save_model(tmp_path, "mistral", sliding_window=WINDOW, max_position_embeddings=131072)
+    small = {"backend": limited(None, memory_bytes=6_000_000, lazy_memory=False), **SMALL}
+    for size in ({}, {"num_blocks": 8}):
+        llm = open_llm(folder, backend_options={"memory_bytes": 6_000_000}, **small, **size)
+        assert len(tokens_of(llm.generate([random_tokens(50)], greedy(5)))[0]) == 5
 
 
 @pytest.mark.parametrize(
@@ -141,14 +166,17 @@ class ReadsWholeBlocks(limited(None, finite_kv=True)):
             self.write(kernel.out, out, 0)
 
 
-def test_a_request_that_gives_nan_harms_no_other_through_the_blocks_that_it_freed(open_llm, folders, tmp_path):
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_request_that_gives_nan_harms_no_other_through_its_freed_blocks(open_llm, folders, tmp_path, caching):
     folder = shutil.copytree(folders["every layer"], tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][BOS] = np.nan
     save_file(tensors, folder / "model.safetensors")
     innocent, params = random_tokens(10), [greedy(60, logit_bias={BOS: -100}), greedy(1)]
     (expected,) = open_llm(folder, backend="reference").generate([innocent], params[0])
-    llm = open_llm(folder, backend=ReadsWholeBlocks, num_blocks=2 * SPAN, enable_prefix_caching=False, **SMALL)
+    llm = open_llm(folder, backend=ReadsWholeBlocks, num_blocks=2 * SPAN, enable_prefix_caching=caching, **SMALL)
     found, failed = llm.generate([innocent, [BOS] * 400], params, return_errors=True)
     assert "non-finite" in str(failed)
     assert found == expected
+    for _ in range(3):
+        assert llm.generate([innocent], params[0]) == [expected]

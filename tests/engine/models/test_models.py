@@ -150,6 +150,7 @@ def test_a_bare_decoder_with_tied_embeddings_loads(open_llm, tmp_path):
         ({"sliding_window": 5}, UnsupportedError, "sliding_window"),
         ({"layer_types": ["linear_attention"] * 2}, UnsupportedError, "linear_attention"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, InvalidInputError, "low_freq_factor"),
+        ({"model_type": "qwen2", **SLIDING, "max_window_layers": None}, InvalidInputError, "max_window_layers"),
         ({"hidden_size": "96"}, InvalidInputError, "hidden_size"),
         ({"vocab_size": None}, InvalidInputError, "vocab_size cannot be null"),
         ({"num_key_value_heads": 4}, InvalidInputError, "must divide"),
@@ -164,3 +165,11 @@ def test_a_config_that_we_cannot_run_is_refused_by_name(open_llm, editable, chan
     with pytest.raises(TokenplaneError, match=named) as caught:
         open_llm(editable)
     assert type(caught.value) is kind
+
+
+def test_an_engine_folder_of_format_1_opens_with_an_unused_key_of_the_wrong_type():
+    config = {"model_type": "mistral", "mlp_bias": "unused", "reduced_vocab_size": False}
+    with pytest.raises(InvalidInputError, match="reduced_vocab_size cannot be false"):
+        describe_model(config)
+    stored = describe_model(config | {"tokenplane_engine": {"format_version": 1}})
+    assert equations(stored) == equations(describe_model({"model_type": "mistral"}))

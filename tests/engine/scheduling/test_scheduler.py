@@ -47,8 +47,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.capacity = LONGEST
         self.caches = []
         for window in windows:
+            pool = BlockPool(blocks, max_idle)
             span = min(self.blocks_for(window, rows), blocks)
-            self.caches.append(BlockGroup(BlockPool(blocks, max_idle), block_size, window=window, span=span))
+            self.caches.append(BlockGroup(pool, block_size, window=window, span=span, frugal=max_idle is not None))
             if blocks < self.blocks_for(window, alignment):
                 self.capacity = min(self.capacity, blocks * block_size)
         self.state_group = None if saved_states is None else StateGroup(sequences, saved_states)
@@ -113,6 +114,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             if drafts and start + rows == len(sequence.tokens) and self.allocator.reserve(sequence, length):
                 self.write(sequence, range(len(sequence.tokens), length))
         self.scheduler.commit(chunks)
+        while self.state_group and self.state_group.saves:
+            source, target = self.state_group.saves.pop(0)
+            self.states[target] = self.states[source]
         self.decode(chunks, children)
 
     def decode(self, chunks, children):

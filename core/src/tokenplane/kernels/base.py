@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import attrs
@@ -12,6 +12,8 @@ from tokenplane.buffers import CACHES, FLOAT_DTYPES, READ_ONLY, Buffer, Purpose
 from tokenplane.errors import InvalidInputError
 
 Value = TypeVar("Value")
+
+_FIELD_NAMES: dict[type, tuple[str, ...]] = {}
 
 
 @attrs.frozen(kw_only=True)
@@ -152,10 +154,11 @@ def named_buffers(value: Any) -> Iterator[tuple[str, Buffer]]:
             yield from named_buffers(member)
 
 
-@cache
 def _field_names(kind: Any) -> tuple[str, ...]:
     """The fields of an attrs class. Any other class has none."""
-    return tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else ()
+    if kind not in _FIELD_NAMES:
+        _FIELD_NAMES[kind] = tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else ()
+    return _FIELD_NAMES[kind]
 
 
 def _replaced(value: Any, replace: Callable[[Buffer], Buffer]) -> Any:

@@ -11,17 +11,22 @@ from tokenplane_engine.caches.block_pool import BlockPool
 BlockKeys = Callable[[int], bytes]
 """Returns the prefix key of a sequence's n-th block."""
 
+KEPT_FIRST_WINDOWS = 4
+"""Of a long sequence, a windowed group keeps this many windows from its start for later prefixes."""
+
 
 class BlockTable:
     """One sequence's blocks in one group."""
 
-    __slots__ = ("blocks", "first")
+    __slots__ = ("blocks", "first", "likely_hits")
 
     def __init__(self, first: int, blocks: list[int]) -> None:
         self.first = first
         """How many of the sequence's blocks lie behind the window, and are not held."""
         self.blocks = blocks
         """The blocks that follow those, in order."""
+        self.likely_hits: Sequence[int] = ()
+        """The positions at which later prompts are likely to part from this sequence."""
 
     @property
     def end(self) -> int:
@@ -36,11 +41,19 @@ class BlockGroup:
     """Gives sequences their blocks, and takes back those that a sliding window has left behind."""
 
     def __init__(
-        self, pool: BlockPool, block_size: int, *, window: int | None = None, span: int = 0, finite: bool = False
+        self,
+        pool: BlockPool,
+        block_size: int,
+        *,
+        window: int | None = None,
+        span: int = 0,
+        finite: bool = False,
+        frugal: bool = False,
     ) -> None:
         """A sequence holds at most `span` blocks of a group that has a `window`.
 
         `finite` says that the device needs a block's unused positions to hold no NaN.
+        `frugal` says that an idle block costs memory, so one that is unlikely to be hit is not kept at all.
         """
         self.pool = pool
         self.window = window
@@ -51,7 +64,8 @@ class BlockGroup:
         self._block_size = block_size
         self._span = span if window else pool.size
         self._finite = finite
-        self._unchecked: dict[int, BlockTable] = {}  # Released before any logits showed them to be finite, by whom.
+        self._frugal = frugal
+        self._unchecked: dict[int, BlockTable] = {}  # Released blocks that may hold NaN, and whose they were.
 
     # Admission
 
@@ -85,7 +99,9 @@ class BlockGroup:
     def fork(self, table: BlockTable, computed: int) -> BlockTable:
         """Make a table that shares the blocks of the first `computed` tokens."""
         count = ceil_div(computed, self._block_size) - table.first
-        return BlockTable(table.first, self.pool.claim(table.blocks[:count], 0) or [])
+        forked = BlockTable(table.first, self.pool.claim(table.blocks[:count], 0) or [])
+        forked.likely_hits = table.likely_hits
+        return forked
 
     # Each step
 
@@ -111,17 +127,21 @@ class BlockGroup:
         for index in filled:
             self.pool.publish(table.block(index), keys(index))
 
-    def commit(self, table: BlockTable, computed: int, length: int) -> None:
+    def commit(self, table: BlockTable, computed: int, length: int, prompt_length: int) -> None:
         """Release the blocks that were reserved and not used, and those that are now behind the window."""
         while (table.end - 1) * self._block_size >= length:
             self.pool.release([table.blocks.pop()])
         if self.window is None:
             return
         while table.first < self._first_needed(computed):
+            start = table.first * self._block_size
             block = table.blocks.pop(0)
             table.first += 1
-            self.pool.release([block])
-            if self._finite and computed + 1 < length:
+            if self._is_likely_hit(table, start):
+                self.pool.release([block])
+            else:
+                self.pool.release_unwanted(block, keep=not self._frugal)
+            if self._finite and start < prompt_length:  # Only a generated token's logits are sure to show its NaN.
                 self._unchecked[block] = table
 
     def close(self, table: BlockTable, keys: BlockKeys, *, spoiled: bool = False) -> None:
@@ -140,6 +160,16 @@ class BlockGroup:
         if self.window is None:
             return 0
         return max(0, position - self.window) // self._block_size
+
+    def _is_likely_hit(self, table: BlockTable, start: int) -> bool:
+        """Whether a later prefix is likely to need the block that begins at position `start`.
+
+        That is so near the sequence's start, where system prompts are, and in the two windows before a likely hit.
+        """
+        assert self.window is not None
+        if start < KEPT_FIRST_WINDOWS * self.window:
+            return True
+        return any(hit - 2 * self.window - self._block_size <= start < hit for hit in table.likely_hits)
 
     def _wanted(self, first: int, length: int) -> int:
         return min(ceil_div(length, self._block_size) - first, self._span)

@@ -102,6 +102,15 @@ class BlockPool:
                     self._free.append(block)
         return unheld
 
+    def release_unwanted(self, block: int, *, keep: bool) -> None:
+        """Let go of a block that is unlikely to be hit. If it is kept at all, it is the first to be reused."""
+        if not self.release([block]) or block not in self._idle:
+            return
+        if keep:
+            self._idle.move_to_end(block, last=False)
+        else:
+            self.discard(self._key_of[block])
+
     def _take(self) -> int:
         if self._free:
             block = self._free.pop()

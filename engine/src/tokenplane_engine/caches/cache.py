@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import attrs
 
-from tokenplane import DTYPES, BufferSpec, Device, OutOfMemoryError
+from tokenplane import DTYPES, BufferSpec, Device, DeviceLostError, OutOfMemoryError
 from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.caches.block_group import BlockGroup
 from tokenplane_engine.caches.block_pool import BlockPool
@@ -17,7 +17,7 @@ from tokenplane_engine.caches.storage import BlockStorage, StateStorage
 from tokenplane_engine.device_limits import free_memory, most_that_fit
 
 _PLACEHOLDER_WIDTH, _PLACEHOLDER_ROWS = 1024, 4096
-_FEWEST_SAVED_STATES, _MOST_SAVED_ON_HOST = 8, 16
+_SAVED_STATES_PER_SEQUENCE, _FEWEST_SAVED_STATES = 4, 16
 _SHARE_FOR_SAVED_STATES = 0.1
 
 log = logging.getLogger("tokenplane")
@@ -69,35 +69,47 @@ class Cache:
             while self.state_group and self.state_storage and self.state_group.copies:
                 self.state_storage.copy(*self.state_group.copies.pop(0))
         except BaseException:
-            # The engine fails every running sequence. What is left is the saved states, and one may be half written.
+            # The engine now fails every running sequence, and the copies were for those.
             for group in self.block_groups:
                 group.copies.clear()
             if self.state_group:
-                self.state_group.discard_all()
+                self.state_group.copies.clear()
             raise
+
+    def save_states(self) -> None:
+        """Copy the states that a step has left at block edges. They only save time, so a failure fails no request."""
+        try:
+            while self.state_group and self.state_storage and self.state_group.saves:
+                self.state_storage.copy(*self.state_group.saves.pop(0))
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            log.warning("the saved recurrent states were dropped, because a copy failed: %s", error)
+            assert self.state_group is not None
+            self.state_group.discard_all()
 
     def _make_groups(self, blocks: int) -> list[BlockGroup]:
         sizing, capabilities = self.sizing, self._device.capabilities
+        # Where untouched blocks cost nothing, a pool that no one sized keeps only one context of idle ones.
+        frugal = capabilities.lazy_memory and sizing.is_default
+        max_idle = ceil_div(sizing.max_length, self.block_size) if frugal else None
         groups = []
         for layers, shape in zip(sizing.groups, sizing.pools(blocks), strict=True):
-            # Where untouched blocks cost nothing, a pool that no one sized keeps only so many idle ones.
-            max_idle = sizing.idle_blocks(layers) if capabilities.lazy_memory and sizing.is_default else None
             group = BlockGroup(
                 BlockPool(shape.blocks, max_idle),
                 self.block_size,
                 window=layers.window,
                 span=min(sizing.span(layers), shape.blocks),
                 finite=capabilities.finite_kv,
+                frugal=frugal,
             )
             groups.append(group)
         return groups
 
     def _count_saved_states(self, states: Sequence[StateSpec], reserved_bytes: int) -> int:
-        """Choose how many recurrent states to keep for prefix hits: a prompt's and a reply's for each sequence."""
+        """Choose how many recurrent states to keep for prefix hits. One turn of a chat uses three."""
         device, running = self._device, self.sizing.max_sequences
-        wanted = max(2 * running, _FEWEST_SAVED_STATES)
-        if device.capabilities.lazy_memory:
-            wanted = min(wanted, _MOST_SAVED_ON_HOST)
+        wanted = max(_SAVED_STATES_PER_SEQUENCE * running, _FEWEST_SAVED_STATES)
         state_bytes = sum(state.nbytes for state in states)
         spare = max(0, free_memory(device).size - reserved_bytes - running * state_bytes)
         wanted = min(wanted, int(spare * _SHARE_FOR_SAVED_STATES) // state_bytes)
@@ -111,7 +123,7 @@ class Cache:
             self.state_storage = StateStorage(device, states, slots, guard) if states else None
             blocks = sizing.choose_blocks(reserved_bytes)
             if sizing.is_default and not device.reports_memory:
-                with _held_back(device, reserved_bytes + 2 * sizing.rotary_table(sizing.capacity(blocks)).nbytes):
+                with _held_back(device, reserved_bytes + sizing.rotary_bytes(blocks)):
                     blocks = self._allocate_at_most(blocks)
             else:
                 self._allocate_blocks(blocks)

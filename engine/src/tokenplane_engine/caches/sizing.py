@@ -1,7 +1,7 @@
 """Chooses the size of each group's pool: what the settings ask for, within the device's memory and largest buffer.
 
 One number sizes them all: the blocks of the first group, which is the one that looks furthest back.
-Each other group has as many, or fewer if its window cannot use that many.
+Each other group has as many, unless memory is short and its window cannot use that many.
 """
 
 import logging
@@ -24,13 +24,12 @@ from tokenplane import (
     Purpose,
 )
 from tokenplane_engine.arithmetic import ceil_div
+from tokenplane_engine.caches.block_group import KEPT_FIRST_WINDOWS
 from tokenplane_engine.caches.specs import KVCacheSpec
 from tokenplane_engine.device_limits import describe_limit, fits, free_memory, largest_count, past_the_limit
 
 # The share of free memory that a pool of no given size may take. Memory that is lazy is the host's, and shared.
 _SHARE, _SHARE_OF_HOST = 0.9, 0.5
-_IDLE_WINDOWS = 4
-"""How many windows of released blocks a windowed group keeps for prefix hits, unless the user sizes its pool."""
 
 log = logging.getLogger("tokenplane")
 
@@ -129,10 +128,9 @@ class PoolSizing:
         """Return the most positions that one sequence can reach."""
         return min(self.max_length, *(pool.capacity for pool in self.pools(blocks)))
 
-    def rotary_table(self, positions: int) -> BufferSpec:
-        """Describe the cos table, or the sin table, of so many positions."""
-        shape = (min(positions, self.max_length), max(1, self.rotary_size // 2))
-        return BufferSpec(shape=shape, dtype=self.device.capabilities.activation_dtype)
+    def rotary_bytes(self, blocks: int) -> int:
+        """Return the size of the cos and sin tables that go with the pools."""
+        return 2 * self._rotary_table(self.capacity(blocks)).nbytes
 
     def span(self, group: LayerGroup, chunk: int | None = None) -> int:
         """Return the blocks that one sequence needs of a group, to run chunks of so many tokens."""
@@ -140,12 +138,6 @@ class PoolSizing:
             return self._context_blocks
         unaligned = ceil_div(group.window + (chunk or self.max_chunk), self.block_size) + 1
         return min(unaligned, self._context_blocks)
-
-    def idle_blocks(self, group: LayerGroup) -> int:
-        """Return how many released blocks are worth keeping where they cost memory: a context, or a few windows."""
-        if group.window is None:
-            return self._context_blocks
-        return min(_IDLE_WINDOWS * (ceil_div(group.window, self.block_size) + 1), self._context_blocks)
 
     # Choosing that number
 
@@ -171,7 +163,8 @@ class PoolSizing:
             blocks = self._asked_blocks()
         elif free.is_known:
             share = _SHARE_OF_HOST if self.device.capabilities.lazy_memory else _SHARE
-            blocks = self._default_blocks(self._affordable(int((free.size - reserved_bytes) * share)))
+            budget = int((free.size - reserved_bytes) * share)
+            blocks = self._default_blocks(self._affordable_with_rotary(budget))
         else:
             affordable = self._affordable(free.size)
             blocks = self._default_blocks(max(affordable, self._one_sequence if self.length_asked else 1))
@@ -214,14 +207,17 @@ class PoolSizing:
         """The blocks with which one sequence can reach the end of the context."""
         return max(map(self._blocks_for_one, self.groups))
 
+    @property
+    def _whole_contexts(self) -> int:
+        return self.max_sequences * self._context_blocks
+
     @cached_property
-    def _useful(self) -> list[int]:
-        """For each group, the most blocks that `max_sequences` can use."""
+    def _enough(self) -> list[int]:
+        """For each group but the first, the blocks for `max_sequences` and for what they keep for later prefixes."""
         counts = []
-        for group in self.groups:
-            count = self.max_sequences * self.span(group) + self.idle_blocks(group)
-            count = max(count, self._blocks_for_one(group))
-            counts.append(min(count, self.max_sequences * self._context_blocks))
+        for group in self.groups[1:]:
+            kept = ceil_div(KEPT_FIRST_WINDOWS * (group.window or 0), self.block_size)
+            counts.append(max(self.max_sequences * (self.span(group) + kept), self._blocks_for_one(group)))
         return counts
 
     def _blocks_for_one(self, group: LayerGroup) -> int:
@@ -229,7 +225,11 @@ class PoolSizing:
         return span if self._pool(group, span).capacity >= self.max_length else self._context_blocks
 
     def _counts(self, blocks: int) -> list[int]:
-        return [blocks, *(min(blocks, useful) for useful in self._useful[1:])]
+        """Memory goes to the first group until it holds `max_sequences` contexts. All groups share the rest."""
+        if self.config.num_blocks:
+            return [blocks] * len(self.groups)
+        surplus = max(0, blocks - self._whole_contexts)
+        return [blocks, *(min(blocks, enough + surplus) for enough in self._enough)]
 
     def _pool(self, group: LayerGroup, blocks: int) -> PoolShape:
         """A windowed sequence reuses its blocks, so its table may have more columns than the pool has blocks."""
@@ -238,7 +238,10 @@ class PoolSizing:
             return plain
         wide = self._resolve(blocks, table_blocks=self._context_blocks)
         is_free = wide.allocated <= plain.allocated  # Some backends need a block for each column.
-        return wide if is_free and self._tables_fit(wide) else plain
+        # The first group sets the context's length, and so the size of the rotary tables.
+        rotary_bytes = 2 * self._rotary_table(self.max_length).nbytes
+        has_modest_tables = group is not self.groups[0] or rotary_bytes <= blocks * self._block_bytes[0]
+        return wide if is_free and has_modest_tables and self._tables_fit(wide) else plain
 
     def _resolve(self, blocks: int, table_blocks: int) -> PoolShape:
         geometry = PageGeometry(
@@ -253,6 +256,12 @@ class PoolSizing:
     def _affordable(self, budget: int) -> int:
         return largest_count(lambda blocks: self.nbytes(blocks) <= budget, budget // self._block_bytes[0])
 
+    def _affordable_with_rotary(self, budget: int) -> int:
+        def count_fits(blocks: int) -> bool:
+            return self.nbytes(blocks) + self.rotary_bytes(blocks) <= budget
+
+        return largest_count(count_fits, min(self._affordable(budget), self._whole_contexts))
+
     def _asked_blocks(self) -> int:
         if self.config.num_blocks:
             return self.config.num_blocks
@@ -264,7 +273,7 @@ class PoolSizing:
         return min(blocks, self.config.max_num_blocks or blocks)
 
     def _default_blocks(self, affordable: int) -> int:
-        useful = max(self._useful)
+        useful = self._whole_contexts
         wanted = max(1, min(affordable, useful, self.config.max_num_blocks or useful))
         blocks = self._within_limit(wanted)
         if blocks < wanted:
@@ -285,7 +294,12 @@ class PoolSizing:
 
     def _tables_fit(self, pool: PoolShape) -> bool:
         tables = [BufferSpec(shape=(self.table_rows, pool.layout.width(use)), dtype="int32") for use in PageTableUse]
-        return all(fits(self.device, spec) for spec in (*tables, self.rotary_table(pool.capacity)))
+        return all(fits(self.device, spec) for spec in (*tables, self._rotary_table(pool.capacity)))
+
+    def _rotary_table(self, positions: int) -> BufferSpec:
+        """Describe the cos table, or the sin table, of so many positions."""
+        shape = (min(positions, self.max_length), max(1, self.rotary_size // 2))
+        return BufferSpec(shape=shape, dtype=self.device.capabilities.activation_dtype)
 
     def _narrower_dtype_hint(self) -> str:
         own_bytes = DTYPES[self.config.dtype or self.device.capabilities.kv_dtypes[0]].itemsize

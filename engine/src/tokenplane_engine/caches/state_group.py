@@ -16,6 +16,8 @@ class StateGroup:
     def __init__(self, running: int, saved: int = 0) -> None:
         self.copies: list[tuple[int, int]] = []
         """Slots to copy before the next step, as (source, target), in order. The engine empties it."""
+        self.saves: list[tuple[int, int]] = []
+        """The same for the states to save, which the engine copies straight after the step."""
         self._free = dict.fromkeys(reversed(range(running)))
         self._first_saved = running
         self._saved = BlockPool(saved)  # Nothing holds its slots, so the least recently used is the one replaced.
@@ -53,7 +55,7 @@ class StateGroup:
         claimed = self._saved.claim([], 1)
         if not claimed:
             return False
-        self.copies.append((slot, self._first_saved + claimed[0]))
+        self.saves.append((slot, self._first_saved + claimed[0]))
         self._saved.publish(claimed[0], key)
         self._saved.release(claimed)
         return True
@@ -65,8 +67,8 @@ class StateGroup:
         self._saved.discard(key)
 
     def discard_all(self) -> None:
-        """Forget every saved state, and the copies that were still to be made."""
-        self.copies.clear()
+        """Forget every saved state, and those that were still to be saved."""
+        self.saves.clear()
         self._saved = BlockPool(self._saved.size)
 
     def _touch(self, key: bytes) -> int:

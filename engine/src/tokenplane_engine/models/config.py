@@ -9,7 +9,15 @@ from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.layers.attention import Heads
 from tokenplane_engine.layers.rope import Rope
 from tokenplane_engine.models.rope_config import read_rope
-from tokenplane_engine.models.validation import MAX_POSITIONS, Epsilon, Flag, LayerCount, Positions, Section, Size
+from tokenplane_engine.models.validation import (
+    MAX_POSITIONS,
+    Count,
+    Epsilon,
+    Flag,
+    LayerCount,
+    Positions,
+    Size,
+)
 
 FULL_ATTENTION = ("full_attention", "attention")
 SLIDING_ATTENTION = ("sliding_attention",)
@@ -26,7 +34,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     """The keys that every family has. A subclass adds its own, and overrides the defaults."""
 
     vocab_size: Size = 32000
-    reduced_vocab_size: Size | None = None
+    reduced_vocab_size: Count | None = None
     """If it is set, the LM head has only so many rows."""
     hidden_size: Size = 4096
     max_position_embeddings: Positions = 2048
@@ -73,7 +81,7 @@ class TransformerConfig(AttentionConfig, frozen=True):
     layer_types: list[str] | None = None
 
     # `read_rope` checks these, since each may stand in the other's place.
-    rope_parameters: Section = None
+    rope_parameters: Any = None
     rope_scaling: Any = None
     rope_theta: Any = 10_000
     partial_rotary_factor: Any = 1

@@ -10,6 +10,7 @@ import attrs
 from tokenplane import TokenplaneError, kernels
 from tokenplane_engine.caches.specs import KVCacheSpec, StateSpec
 from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.ops import CacheOperand
 from tokenplane_engine.graph.parameters import Parameter
@@ -120,7 +121,7 @@ class ModelDescription(DecoderDescription):
 def describe_model(raw: Mapping[str, Any]) -> ModelDescription:
     """Check the content of a `config.json`, build its family's network, and record that network's graph."""
     family, keys = select_family(raw)
-    config = validate(keys, family.config_class)
+    config = validate(keys, family.config_class, skip_invalid=is_format_1(raw))
     network = family(config)
     tensor_shapes = network.name_parameters()
 
@@ -135,7 +136,7 @@ def describe_model(raw: Mapping[str, Any]) -> ModelDescription:
         network=network,
         tensor_shapes=tensor_shapes,
         max_length=config.max_length,
-        reduced_vocab_size=config.reduced_vocab_size,
+        reduced_vocab_size=config.reduced_vocab_size or None,
         tied_embeddings=bool(config.tie_word_embeddings),
     )
 

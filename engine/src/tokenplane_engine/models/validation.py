@@ -26,16 +26,21 @@ Section = dict[str, Any] | None
 Keys = TypeVar("Keys", bound=msgspec.Struct)
 
 
-def validate(raw: Mapping[str, Any], keys: type[Keys]) -> Keys:
-    """Read the keys that a class declares, and ignore the others. An error names the key, its value and the rule."""
+def validate(raw: Mapping[str, Any], keys: type[Keys], *, skip_invalid: bool = False) -> Keys:
+    """Read the keys that a class declares, and ignore the others. An error names the key, its value and the rule.
+
+    `skip_invalid` is for an engine folder of format 1. Its builder let a value of the wrong type pass only if that
+    value had no effect, and the folder must still open.
+    """
     declared = {key: whole_numbers(raw[key]) for key in keys.__struct_fields__ if key in raw}
-    try:
-        return msgspec.convert(declared, keys)
-    except msgspec.ValidationError as error:
-        if isinstance(error.__cause__, InvalidInputError):
-            raise error.__cause__ from None
-        rule, _, place = str(error).partition(" - at `$.")
+    while True:
+        try:
+            return msgspec.convert(declared, keys)
+        except msgspec.ValidationError as error:
+            rule, _, place = str(error).partition(" - at `$.")
         key = re.split(r"\W", place)[0]
-        if key not in raw:
-            raise InvalidInputError(rule) from None
-        raise InvalidInputError(f"{key} cannot be {json.dumps(raw[key]):.60}: {rule[0].lower()}{rule[1:]}") from None
+        if key not in declared:  # A required key is absent, and the rule names it.
+            raise InvalidInputError(rule)
+        if not skip_invalid:
+            raise InvalidInputError(f"{key} cannot be {json.dumps(raw[key]):.60}: {rule[0].lower()}{rule[1:]}")
+        del declared[key]

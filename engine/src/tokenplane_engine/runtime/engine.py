@@ -174,6 +174,7 @@ class Engine:
                         errors[request] = error
         self._generated_tokens += changes.tokens
         self._scheduler.commit(self._speculation.keep_accepted(chunks, batch.entries, changes.accepted, results))
+        self.cache.save_states()
         for request, cause in errors.items():
             self._fail([request], cause)
         if changes.forks or changes.ended:

@@ -157,13 +157,15 @@ class CacheAllocator:
         for group, table in zip(self.groups, sequence.tables, strict=True):
             if filled and self._prefix_caching:
                 group.publish(table, self._keys(sequence), filled)
-            group.commit(table, stop, len(sequence.tokens))
+            group.commit(table, stop, len(sequence.tokens), sequence.prompt_length)
         if self._saves_states and stop % self._edge == 0:
             self._save_state(sequence)
 
     def _open(self, sequence: TokenSequence, hit: PrefixHit) -> None:
         keys, skipped = self._keys(sequence), hit.blocks * self._block_size
         sequence.tables = tuple(group.open(keys, hit.blocks, len(sequence.tokens)) for group in self.groups)
+        for table in sequence.tables:
+            table.likely_hits = (skipped, hit.matched * self._block_size, sequence.prompt_length)
         self.prefix_hit_tokens += skipped - sequence.computed
         sequence.computed = skipped
         if self._states and hit.blocks:

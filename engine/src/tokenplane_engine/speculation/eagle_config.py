@@ -7,6 +7,7 @@ import attrs
 import msgspec
 
 from tokenplane import UnsupportedError, checks
+from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.models.config import SLIDING_ATTENTION, TransformerConfig
 from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.models.registry import find_family, refuse_unsupported
@@ -49,7 +50,7 @@ class EagleLayerConfig(TransformerConfig, frozen=True):
     attention_bias: Flag = False
     mlp_bias: Flag = False
     use_sliding_window: Flag = False
-    sliding_window: Count | None = None
+    sliding_window: int | None = None
 
     @property
     def layer_window(self) -> int | None:
@@ -57,8 +58,10 @@ class EagleLayerConfig(TransformerConfig, frozen=True):
             slides = self.layer_types[0] in SLIDING_ATTENTION
         else:
             slides = bool(self.use_sliding_window) or _slides_unasked(self.model_type)
-        checks.require(not slides or self.sliding_window != 0, "sliding_window must be a positive integer, not 0")
-        return self.sliding_window if slides else None
+        if not slides or self.sliding_window is None:
+            return None
+        checks.require(self.sliding_window > 0, f"sliding_window must be a positive integer, not {self.sliding_window}")
+        return self.sliding_window
 
 
 @attrs.frozen(kw_only=True)
@@ -74,13 +77,14 @@ class EagleConfig:
 
 def parse_eagle_config(raw: Mapping[str, Any], target: ModelDescription, *, qk_norm: bool) -> EagleConfig:
     """Check `raw` against the `target`. Only the tensors say whether the layer norms its queries and keys."""
-    layout = validate(raw, _Layout)
+    is_old = is_format_1(raw)
+    layout = validate(raw, _Layout, skip_invalid=is_old)
     layer_keys = layout.transformer_layer_config or raw
     option_keys = {**layer_keys, **raw, **(layout.eagle_config or {})}
     for key, value in _FIXED.items():
         if option_keys.get(key) not in (None, value):
             raise UnsupportedError(f"{key} {option_keys[key]!r:.40} is not supported: use a plain EAGLE-3 drafter")
-    options = validate(option_keys, EagleOptions)
+    options = validate(option_keys, EagleOptions, skip_invalid=is_old)
     _check_target(options, target)
     if options.norm_before_fc and options.fc_norm:
         raise UnsupportedError("norm_before_fc and fc_norm cannot both be set")
@@ -88,7 +92,7 @@ def parse_eagle_config(raw: Mapping[str, Any], target: ModelDescription, *, qk_n
     refuse_unsupported(layer_keys)
     defaults = {"vocab_size": target.vocab_size, "head_dim": 128 if qk_norm else None}
     return EagleConfig(
-        layer=validate({**defaults, **layer_keys, "num_hidden_layers": 1}, EagleLayerConfig),
+        layer=validate({**defaults, **layer_keys, "num_hidden_layers": 1}, EagleLayerConfig, skip_invalid=is_old),
         options=options,
         qk_norm=qk_norm,
         vocab_size=options.draft_vocab_size or target.vocab_size,

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+
 from tokenplane import UnsupportedError, checks
 from tokenplane_engine.graph.recording import Value
 from tokenplane_engine.layers.attention import Attention
@@ -24,6 +26,10 @@ from tokenplane_engine.models.config import (
 from tokenplane_engine.models.validation import MAX_LAYERS, Epsilon, Flag, Positions, Size
 
 _PATTERN = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+
+
+def _either(older: Any, newer: Any) -> Any:
+    return newer if older is UNSET else older
 
 
 class NemotronHConfig(AttentionConfig, frozen=True):
@@ -48,13 +54,13 @@ class NemotronHConfig(AttentionConfig, frozen=True):
     use_bias: Flag = False
     # Each of these has an older name, which wins.
     n_groups: Size | None = None
-    mamba_n_groups: Size | None = None
+    mamba_n_groups: Size | UnsetType | None = UNSET
     conv_kernel: Size | None = None
-    mamba_d_conv: Size | None = None
+    mamba_d_conv: Size | UnsetType | None = UNSET
     use_conv_bias: Flag = True
-    mamba_conv_bias: Flag = None
+    mamba_conv_bias: Flag | UnsetType = UNSET
     time_step_limit: Any = None
-    mamba_dt_limit: Any = None
+    mamba_dt_limit: Any = UNSET
 
     # A dense model has these too. Its layers say whether it uses them.
     n_routed_experts: Any = None
@@ -82,8 +88,8 @@ class NemotronHConfig(AttentionConfig, frozen=True):
             heads=self.mamba_num_heads or 128,
             head_size=self.mamba_head_dim or 64,
             state_size=self.ssm_state_size or 128,
-            groups=self.mamba_n_groups or self.n_groups or 8,
-            conv_taps=self.mamba_d_conv or self.conv_kernel or 4,
+            groups=_either(self.mamba_n_groups, self.n_groups) or 8,
+            conv_taps=_either(self.mamba_d_conv, self.conv_kernel) or 4,
         )
         checks.require(
             sizes.heads % sizes.groups == 0, f"n_groups {sizes.groups} must divide mamba_num_heads {sizes.heads}"
@@ -92,11 +98,11 @@ class NemotronHConfig(AttentionConfig, frozen=True):
 
     @property
     def conv_bias(self) -> bool:
-        return bool(self.use_conv_bias if self.mamba_conv_bias is None else self.mamba_conv_bias)
+        return bool(_either(self.mamba_conv_bias, self.use_conv_bias))
 
     @property
     def step_limits(self) -> tuple[float, float | None]:
-        given = self.mamba_dt_limit or self.time_step_limit or [0.0, math.inf]
+        given = _either(self.mamba_dt_limit, self.time_step_limit) or [0.0, math.inf]
         low, high = given if isinstance(given, list) and len(given) == 2 else (None, None)
         unbounded = high in (math.inf, {"__float__": "Infinity"})  # The second is how transformers writes it.
         checks.require(

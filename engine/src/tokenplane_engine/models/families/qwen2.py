@@ -1,5 +1,6 @@
 """Qwen2: Llama with biases on the queries, keys and values, whose later layers may have sliding windows."""
 
+from tokenplane import checks
 from tokenplane_engine.layers.attention import Attention
 from tokenplane_engine.models.families.llama import Llama, LlamaConfig, LlamaLayer
 from tokenplane_engine.models.validation import Flag, Positions, Size
@@ -18,6 +19,8 @@ class Qwen2Config(LlamaConfig, frozen=True):
 
     def layer_window(self, layer: int) -> int | None:
         size = self.sliding_window if self.use_sliding_window else None
+        if size is not None and self.layer_types is None:
+            checks.require(self.max_window_layers is not None, "max_window_layers must be an integer, not null")
         return self.window(layer, size, first_sliding=self.max_window_layers or 0)
 
 
