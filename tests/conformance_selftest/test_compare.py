@@ -112,7 +112,8 @@ def test_the_parts_of_a_split_embedding_count_as_one_step(tiny_folder, capsys):
 def test_the_command_exits_with_1_at_a_divergence(command, tiny_folder):
     done = command("compare", tiny_folder, "--backend", f"{__name__}:WrongInOnePlace", "--prompt", "w1 w2 w3")
     assert done.status == 1
-    assert "worst element: v_proj (float32[4, 128]) at [2, 5]" in done.output
+    assert re.search(r"kernel Linear \(layers\.\d\.v_proj", done.output)
+    assert re.search(r"worst element: \S+ \(float32\[4, 128\]\) at \[2, 5\]", done.output)
 
 
 @pytest.mark.slow

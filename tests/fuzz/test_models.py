@@ -85,7 +85,7 @@ def test_a_drafter(method, name, count, tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("config.json", {"max_position_embeddings": 2**31 - 1}, "above the limit"),
+        ("config.json", {"max_position_embeddings": 2**31 - 1}, "max_position_embeddings cannot be .* <= 16777216"),
         ("config.json", {"rope_parameters": YARN | {"beta_fast": 1e308}}, "beta_fast"),
         ("config.json", {"rope_parameters": {"rope_theta": "x" * 10**6}}, r"^(?!.{1000}).*rope_theta"),
         ("tokenizer_config.json", {"eos_token": "\ud800"}, "surrogates"),

@@ -40,7 +40,7 @@ def test_a_declared_total_sizes_the_cache_and_refuses_larger_weights(open_llm):
 
 @pytest.mark.parametrize("largest_buffer", [None, 100_000])
 def test_a_default_pool_with_no_room_is_halved_and_leaves_room_for_the_steps(open_llm, caplog, largest_buffer):
-    options = {"backend_options": {"memory_bytes": 1_400_000}, **SMALL_STEPS}
+    options = {"backend_options": {"memory_bytes": 1_550_000}, **SMALL_STEPS}
     with caplog.at_level(logging.WARNING, "tokenplane"):
         llm = open_llm(backend=limited(largest_buffer), fallback=False, **options)
     assert f"context to {llm.kv_cache.num_blocks * 16} of 700 tokens: Limited has no room" in caplog.text

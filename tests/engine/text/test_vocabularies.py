@@ -11,7 +11,7 @@ from tests.engine.text.vocabularies import PASSAGE, Pair, byte_level, llama_2, s
 from tests.support.tiny_models import edit_json, greedy
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine.models.loading import open_tokenizer
-from tokenplane_engine.text.tokenizer_classes import choose_class
+from tokenplane_engine.text.tokenizer_classes import AutoRule, choose_class
 
 TEXTS = [
     PASSAGE[:600],
@@ -192,7 +192,7 @@ def test_each_class_of_transformers_has_rules_here_or_is_refused():
     names = {name for name in TOKENIZER_MAPPING_NAMES.values() if name and name.endswith("Tokenizer")}
     for name in names:
         with contextlib.suppress(UnsupportedError):
-            assert choose_class({"tokenizer_class": name}, {}, is_byte_level=False), name
+            assert choose_class({"tokenizer_class": name}, {}, AutoRule(), is_byte_level=False), name
 
 
 @pytest.mark.parametrize("data", [b"", b"IQ== 0\nIg== 1\n", sentencepiece_file()[:1001]], ids=["empty", "other", "cut"])

@@ -14,7 +14,7 @@ INSTALLED = (
     "attrs", "cuda-bindings", "filelock", "huggingface-hub", "hypothesis", "jinja2", "ml-dtypes", "numpy",
     "nvidia-cuda-nvrtc", "pytest", "pytest-timeout", "rich", "safetensors", "tokenizers", "torch", "typer", "xxhash",
 )  # fmt: skip
-CARRIED = ("importlib-metadata",)
+CARRIED = ("importlib-metadata", "msgspec")
 
 
 def make_python(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.paths import ROOT
 from tokenplane import hookimpl
 from tokenplane_engine import SamplingParams
 
@@ -31,7 +32,7 @@ class Dictation:
 
 def test_its_top_token_is_the_cpu_backends(ttnn, open_llm):
     here = Path(__file__).parent
-    command = [os.environ["CPU_PYTHON"], here / "cpu_choices.py", SMOLLM, here.parent / "data/passage.txt"]
+    command = [os.environ["CPU_PYTHON"], here / "cpu_choices.py", SMOLLM, ROOT / "tests/data/passage.txt"]
     ids, expected = json.loads(subprocess.check_output(command))
     dictation = Dictation(ids[PROMPT:])
     small = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "block_size": None}

@@ -23,7 +23,9 @@ def crowd(rig, model, **overrides):
     """Waves of requests that share prefixes and outgrow a small pool, until both have had their effect."""
     settings, unit = small_engine(rig)
     prefix, results = model.tokens(2 * unit), []
-    is_hybrid = model.config["model_type"] in HYBRIDS  # Pages alone do not hold its prefixes.
+    is_hybrid = model.config["model_type"] in HYBRIDS  # Its hits need saved states, for which there may be no room.
+    # A windowed sequence frees more blocks than it takes, so it may never outgrow the pool.
+    must_preempt = settings["max_num_seqs"] > 1 and not model.config.get("sliding_window")
     with model.engine(**settings, **overrides) as llm:
         results += llm.generate([prefix + model.tokens(unit + 3)], greedy(2, whole_prompt=True))
         for wave in range(MOST_WAVES):
@@ -35,7 +37,7 @@ def crowd(rig, model, **overrides):
             results += llm.generate(prompts, params)
             stats = llm.stats()
             shared_enough = is_hybrid or (wave and stats.prefix_hit_tokens)
-            if shared_enough and (stats.preemptions or settings["max_num_seqs"] == 1):
+            if shared_enough and (stats.preemptions or not must_preempt):
                 break
         else:
             expect(False, "the schedule has prefix hits and preemptions", stats)
