@@ -24,6 +24,8 @@ CONTRACT_VERSION = 1
 UNLISTED = sys.maxsize
 """The version of whatever the catalogue lacks. No plugin is written for it."""
 
+_PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
+
 
 class Need(NamedTuple):
     """The oldest contract version that knows a value, and the part of the value that decides it."""
@@ -96,7 +98,8 @@ def _newer_parts(value: Any) -> Iterator[Need]:
         if version > since:
             quoted = f" {member!r}" if isinstance(member, str) else ""
             yield Need(version, f"{kind.__name__}.{name}{quoted}")
-        if allowed is not catalogue.opaque and (need := need_of(member)).version > 1:
+        has_parts = allowed is not catalogue.opaque and type(member) not in _PLAIN_TYPES
+        if has_parts and (need := need_of(member)).version > 1:
             yield need
 
 

@@ -73,7 +73,9 @@ class Compiler:
 
     def compile(self, kind: StepKind, rows: int, outputs: int, store: Activations, bind: Binder) -> CompiledStep:
         """Make the kernels of a step of `rows`, of which `outputs` give outputs."""
-        graph, launches = self._plan(kind)
+        if kind not in self._plans:
+            self._plans[kind] = self._run_passes(kind)
+        graph, launches = self._plans[kind]
         assigned = assign_buffers(launches, graph.host_values, rows, outputs)
         allocated = {
             one: store.activation(one.name, one.rows, one.width, persistent=one.persistent)
@@ -89,7 +91,7 @@ class Compiler:
 
     def activation_buffers(self, rows: int, outputs: int) -> set[ActivationBuffer]:
         """Return the buffers that a prefill needs, with a prompt's embeddings. None is allocated."""
-        graph, launches = self._plan(StepKind(trimmed=True, has_prompt_inputs=True))
+        graph, launches = self._run_passes(StepKind(trimmed=True, has_prompt_inputs=True))
         return set(assign_buffers(launches, graph.host_values, rows, outputs).values())
 
     def activation_bytes(self, rows: int, outputs: int, element_bytes: int) -> int:
@@ -99,20 +101,18 @@ class Compiler:
         """
         return 2 * element_bytes * sum(one.rows * one.width for one in self.activation_buffers(rows, outputs))
 
-    def _plan(self, kind: StepKind) -> tuple[Graph, list[Launch]]:
-        if kind not in self._plans:
-            graph = self._graph
-            if not kind.has_prompt_inputs:
-                graph = passes.drop_prompt_inputs(graph)
-            graph = passes.add_taps(graph, self._taps)
-            if self.adapted:
-                graph = passes.add_adapters(graph, self.adapted)
-            graph = expand_split_matrices(graph, self.weights)
-            graph = bring_together(graph)
-            if kind.trimmed:
-                graph = passes.trim_rows(graph)
-            self._plans[kind] = graph, fuse(graph, rotary_is_cache_position=kind.rotary_is_cache_position)
-        return self._plans[kind]
+    def _run_passes(self, kind: StepKind) -> tuple[Graph, list[Launch]]:
+        graph = self._graph
+        if not kind.has_prompt_inputs:
+            graph = passes.drop_prompt_inputs(graph)
+        graph = passes.add_taps(graph, self._taps)
+        if self.adapted:
+            graph = passes.add_adapters(graph, self.adapted)
+        graph = expand_split_matrices(graph, self.weights)
+        graph = bring_together(graph)
+        if kind.trimmed:
+            graph = passes.trim_rows(graph)
+        return graph, fuse(graph, rotary_is_cache_position=kind.rotary_is_cache_position)
 
     def _launch(self, launch: Launch, buffers: Mapping[Value, Buffer], bind: Binder) -> kernels.Kernel:
         parts = [self._kernel(node, buffers, bind) for node in launch.nodes]
