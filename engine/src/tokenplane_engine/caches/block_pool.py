@@ -26,7 +26,7 @@ class BlockPool:
         """Past `max_idle` idle blocks, the oldest is reused before an untouched one, which would cost memory."""
         self.size = size
         self._max_idle = size if max_idle is None else max_idle
-        self._touched = 0  # Pages from this one on have never been handed out.
+        self._touched = 0  # Blocks from this one on have never been handed out.
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._holders: dict[int, int] = {}
