@@ -56,6 +56,10 @@ def buffers(*names: str) -> dict[str, Allowed]:
     return dict.fromkeys(names, instance(Buffer))
 
 
+def _above_zero(value: Any) -> bool:
+    return numbers(0, 1e30)(value) and value > 0
+
+
 _positive = integers(1)
 _flag = one_of(False, True)
 _array = instance(np.ndarray)
@@ -189,5 +193,30 @@ _VERSION_1: Entries = {
     },
 }  # fmt: skip
 
-ADDED_IN: dict[int, Entries] = {1: _VERSION_1}
+_VERSION_2: Entries = {
+    kernels.PagedAttention: {"softcap": optional(_above_zero), "sinks": _buffer_or_none},
+    kernels.HeadLinear: _ROW_KERNEL | buffers("x", "weight"),
+    kernels.Routing: buffers("logits") | {
+        "top_k": _positive,
+        "scoring": one_of("softmax", "sigmoid"),
+        "normalize": _flag,
+        "choice_bias": _buffer_or_none,
+        "groups": _positive,
+        "top_groups": _positive,
+        "scales": _buffer_or_none,
+    },
+    kernels.ClampedGate: {"limit": _above_zero, "alpha": _above_zero},
+    kernels.Experts: _ROW_KERNEL | buffers("x", "up", "down") | {
+        "routing": instance(kernels.Routing),
+        "gate": _buffer_or_none,
+        "function": one_of("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"),
+        "clamp": optional(instance(kernels.ClampedGate)),
+        "up_bias": _buffer_or_none,
+        "down_bias": _buffer_or_none,
+        "gate_bias": _buffer_or_none,
+        "first_expert": integers(0),
+    },
+}  # fmt: skip
+
+ADDED_IN: dict[int, Entries] = {1: _VERSION_1, 2: _VERSION_2}
 """For each version: its new classes with all their fields, and the new fields and values of older classes."""

@@ -18,7 +18,7 @@ from tokenplane.buffers import Buffer
 from tokenplane.errors import PluginError
 from tokenplane.paging import PageTableLayout
 
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
 """The version of the contract that this release has. It runs plugins of this version and of every earlier one."""
 
 UNLISTED = sys.maxsize

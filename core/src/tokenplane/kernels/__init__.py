@@ -6,7 +6,18 @@ shapes and dtypes when it is made, so a backend need not.
 
 from tokenplane.kernels.attention import KVMove, KVWrite, PagedAttention, PagedBatch, PagedKernel, Rope
 from tokenplane.kernels.base import Kernel, RowKernel
-from tokenplane.kernels.dense import ACTIVATIONS, Activation, Add, Embedding, Gather, Linear, Multiply, RmsNorm
+from tokenplane.kernels.dense import (
+    ACTIVATIONS,
+    Activation,
+    Add,
+    Embedding,
+    Gather,
+    HeadLinear,
+    Linear,
+    Multiply,
+    RmsNorm,
+)
+from tokenplane.kernels.experts import ClampedGate, Experts, Routing
 from tokenplane.kernels.fused import AddRmsNorm, GatedActivation, MultiLinear, RopeKVWrite
 from tokenplane.kernels.lora import MAX_LORA_RANK, Lora, LoraPages
 from tokenplane.kernels.recurrent import CausalConv, GatedDelta, SelectiveScan, StateBatch, StateKernel
@@ -14,7 +25,7 @@ from tokenplane.kernels.selection import Argmax, TopK
 
 BASIC: tuple[type[Kernel], ...] = (
     Embedding, RmsNorm, Linear, Rope, KVWrite, PagedAttention, Activation, Add, Multiply, Gather, Argmax, TopK,
-    KVMove, Lora, CausalConv, GatedDelta, SelectiveScan,
+    KVMove, Lora, CausalConv, GatedDelta, SelectiveScan, Experts, HeadLinear,
 )  # fmt: skip
 """The kernels that are not made of others."""
 FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, RopeKVWrite)
@@ -22,7 +33,7 @@ FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, Rop
 
 __all__ = [
     "ACTIVATIONS", "BASIC", "FUSED", "MAX_LORA_RANK", "Activation", "Add", "AddRmsNorm", "Argmax", "CausalConv",
-    "Embedding", "GatedActivation", "GatedDelta", "Gather", "KVMove", "KVWrite", "Kernel", "Linear", "Lora",
-    "LoraPages", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch", "PagedKernel", "RmsNorm", "Rope",
-    "RopeKVWrite", "RowKernel", "SelectiveScan", "StateBatch", "StateKernel", "TopK",
+    "ClampedGate", "Embedding", "Experts", "GatedActivation", "GatedDelta", "Gather", "HeadLinear", "KVMove", "KVWrite",
+    "Kernel", "Linear", "Lora", "LoraPages", "MultiLinear", "Multiply", "PagedAttention", "PagedBatch", "PagedKernel",
+    "RmsNorm", "Rope", "RopeKVWrite", "Routing", "RowKernel", "SelectiveScan", "StateBatch", "StateKernel", "TopK",
 ]  # fmt: skip

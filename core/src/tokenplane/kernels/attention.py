@@ -157,9 +157,18 @@ class PagedAttention(PagedKernel):
     """int32 [rows, m], of the `tree` feature set: a row does not see the j-th row of its own sequence in
     this step where `mask[row, j]` is 0. It always sees itself, and columns from m on hide nothing.
     The window counts only what the row sees, so a node of a tree attends as if its ancestors were a chain."""
+    softcap: float | None = attrs.field(default=None, validator=checks.number(0, 1e30, above=True, optional=True))
+    """Of the `softcap` feature set: each scaled score s becomes `softcap * tanh(s / softcap)`."""
+    sinks: Buffer | None = None
+    """[heads], of the `sinks` feature set: one more score in each head's softmax, whose value is zero.
+    It is neither scaled nor capped."""
 
     @property
     def feature(self) -> str:
+        if self.sinks is not None:
+            return "sinks"
+        if self.softcap is not None:
+            return "softcap"
         return "dense" if self.mask is None else "tree"
 
     def columns(self, first: int, count: int) -> slice:
@@ -175,6 +184,8 @@ class PagedAttention(PagedKernel):
         self._expect("out", self.out, rows, width)
         if self.mask is not None:
             self._expect("mask", self.mask, rows, None, dtypes=("int32",))
+        if self.sinks is not None:
+            self._expect("sinks", self.sinks, width // head_size, purposes=(Purpose.CONSTANT,))
 
 
 @attrs.frozen(kw_only=True)

@@ -84,6 +84,37 @@ class Linear(RowKernel):
 
 
 @attrs.frozen(kw_only=True)
+class HeadLinear(RowKernel):
+    """Multiplies each head of `x` by a matrix of its own: `out[:, h] = x[:, h] @ weight[h].T`.
+
+    Latent attention uses it to take queries into the space of its cache, and results out of that space.
+    """
+
+    x: Buffer
+    """[rows, heads * inputs]."""
+    weight: Buffer
+    """[heads * outputs, inputs]: the heads' matrices, one below the other. It is not quantised."""
+
+    @property
+    def feature(self) -> str:
+        return "head_linear"
+
+    @property
+    def heads(self) -> int:
+        """The heads in a row."""
+        return self.x.shape[1] // self.weight.shape[1]
+
+    def _check(self) -> None:
+        rows, width = self._expect("x", self.x, None, None)
+        outputs, inputs = self._expect("weight", self.weight, None, None, purposes=(Purpose.WEIGHT,))
+        if self.weight.spec.quantization is not None:
+            self._refuse(f"needs a weight that is not quantised, not {self.weight}")
+        if width % inputs or outputs % self.heads:
+            self._refuse(f"needs {self.weight} to hold one matrix for each head of {self.x}")
+        self._expect_rows(rows, outputs)
+
+
+@attrs.frozen(kw_only=True)
 class Activation(RowKernel):
     """`out = function(x)`. "gelu" is the exact form and "relu2" is ReLU squared. `out` may be `x`."""
 

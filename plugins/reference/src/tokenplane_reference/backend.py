@@ -26,7 +26,7 @@ class ReferenceOptions:
 
 
 class ReferenceBackend(tp.Backend):
-    contract_version = 1
+    contract_version = 2
     priority = 1
     runs_fallbacks = True
     Options = ReferenceOptions

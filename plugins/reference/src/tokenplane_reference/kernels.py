@@ -30,7 +30,7 @@ TABLE_USES = {PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUs
 
 def is_implemented(k: kernels.Kernel) -> bool:
     """Whether this file has the kernel, with its activation function, its kind of page table and its dtypes."""
-    if isinstance(k, kernels.Activation) and k.function not in ACTIVATIONS:
+    if isinstance(k, kernels.Activation | kernels.Experts) and k.function not in ACTIVATIONS:
         return False
     if isinstance(k, kernels.PagedKernel) and k.batch.use not in TABLE_USES:
         return False
@@ -55,6 +55,24 @@ def rms_norm(k: kernels.RmsNorm) -> None:
 def linear(k: kernels.Linear) -> None:
     product = _load(k.x, k.live) @ k.weight.handle.weight().T
     _store(k.out, product if k.bias is None else product + _load(k.bias))
+
+
+def head_linear(k: kernels.HeadLinear) -> None:
+    x, inputs = _load(k.x, k.live), k.weight.shape[1]
+    heads = x.reshape(len(x), k.heads, inputs).swapaxes(0, 1)
+    matrices = k.weight.handle.weight().reshape(k.heads, -1, inputs)
+    _store(k.out, (heads @ matrices.swapaxes(1, 2)).swapaxes(0, 1).reshape(len(x), k.out.shape[1]))
+
+
+def experts(k: kernels.Experts) -> None:
+    x = _load(k.x, k.live)
+    chosen, weights = _route(k.routing, k.live)
+    out = np.zeros_like(x)
+    for index, expert in enumerate(k.held):
+        rows, places = np.nonzero(chosen == expert)
+        if len(rows):
+            out[rows] += weights[rows, places, None] * _expert(k, index, x[rows])
+    _store(k.out, out)
 
 
 def activation(k: kernels.Activation) -> None:
@@ -105,7 +123,7 @@ def paged_attention(k: kernels.PagedAttention) -> None:
             queries = _array(k.queries)[part].astype(np.float32)
             queries = queries.reshape(stop - start, kv_heads, -1, head_size).transpose(1, 2, 0, 3)
             scores = queries @ keys[:, :, :length].swapaxes(-1, -2) * np.float32(k.scale)
-            weights = _softmax(np.where(_visible(k, part, first, seen[:length]), scores, np.float32(-np.inf)))
+            weights = _attention_weights(k, scores, _visible(k, part, first, seen[:length]))
             _array(k.out)[part] = (weights @ values[:, :, :length]).transpose(2, 0, 1, 3).reshape(stop - start, -1)
 
 
@@ -192,7 +210,61 @@ IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Any], None]] = {
     kernels.CausalConv: causal_conv,
     kernels.GatedDelta: gated_delta,
     kernels.SelectiveScan: selective_scan,
+    kernels.Experts: experts,
+    kernels.HeadLinear: head_linear,
 }
+
+
+def _route(routing: kernels.Routing, live: Buffer | None) -> tuple[Array, Array]:
+    """Each row's chosen experts and their weights, both [rows, top_k]."""
+    logits = _load(routing.logits, live)
+    scores = _softmax(logits) if routing.scoring == "softmax" else _sigmoid(logits)
+    merits = scores if routing.choice_bias is None else scores + _load(routing.choice_bias)
+    if routing.top_groups < routing.groups:
+        grouped = merits.reshape(len(merits), routing.groups, merits.shape[1] // routing.groups).copy()
+        ranks = np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
+        dropped = np.argsort(-ranks, axis=-1, kind="stable")[:, routing.top_groups :]
+        np.put_along_axis(grouped, dropped[..., None], -np.inf, axis=1)
+        merits = grouped.reshape(merits.shape)
+    elif routing.choice_bias is None:
+        merits = logits  # They are in the scores' order, and stay apart where scores round to 0 or 1.
+    chosen = np.argsort(-merits, axis=-1, kind="stable")[:, : routing.top_k]
+    weights = np.take_along_axis(scores, chosen, axis=-1)
+    if routing.normalize:
+        weights /= weights.sum(axis=-1, keepdims=True) + np.float32(1e-20)
+    return chosen, weights if routing.scales is None else weights * _load(routing.scales)[chosen]
+
+
+def _expert(k: kernels.Experts, index: int, x: Array) -> Array:
+    """Run some rows through the MLP that is at `index` in the matrices."""
+
+    def project(inputs: Array, matrix: Buffer, bias: Buffer | None) -> Array:
+        outputs = matrix.shape[0] // len(k.held)
+        own = slice(index * outputs, (index + 1) * outputs)
+        product: Array = inputs @ matrix.handle.weight()[own].T
+        return product if bias is None else product + _load(bias)[own]
+
+    up = project(x, k.up, k.up_bias)
+    if k.gate is None:
+        hidden = ACTIVATIONS[k.function](up)
+    elif k.clamp is None:
+        hidden = ACTIVATIONS[k.function](project(x, k.gate, k.gate_bias)) * up
+    else:
+        limit, alpha = np.float32(k.clamp.limit), np.float32(k.clamp.alpha)
+        gate = np.minimum(project(x, k.gate, k.gate_bias), limit)
+        hidden = gate * _sigmoid(alpha * gate) * (up.clip(-limit, limit) + 1)
+    return project(hidden, k.down, k.down_bias)
+
+
+def _attention_weights(k: kernels.PagedAttention, scores: Array, visible: Array) -> Array:
+    """The softmax of scores of [KV heads, heads of each, rows, seen], with the cap and the sinks."""
+    if k.softcap is not None:
+        scores = np.tanh(scores / np.float32(k.softcap)) * np.float32(k.softcap)
+    scores = np.where(visible, scores, np.float32(-np.inf))
+    if k.sinks is None:
+        return _softmax(scores)
+    sinks = np.broadcast_to(_load(k.sinks).reshape(*scores.shape[:2], 1, 1), (*scores.shape[:3], 1))
+    return _softmax(np.concatenate([scores, sinks], axis=-1))[..., :-1]
 
 
 def _visible(k: kernels.PagedAttention, rows: slice, first: int, seen: Array) -> Array:
