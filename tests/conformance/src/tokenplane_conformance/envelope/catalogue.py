@@ -10,6 +10,7 @@ from tokenplane import kernels
 from tokenplane_conformance.envelope import (
     adapters,
     buffers,
+    experts,
     models,
     paged_kernels,
     projections,
@@ -22,7 +23,7 @@ from tokenplane_conformance.envelope.subject import Subject
 
 _KERNEL_SUBJECTS = [
     subject
-    for module in (row_kernels, projections, paged_kernels, adapters, state_kernels)
+    for module in (row_kernels, projections, paged_kernels, adapters, state_kernels, experts)
     for subject in module.SUBJECTS
 ]
 

@@ -13,12 +13,12 @@ from tokenplane_conformance.envelope.subject import Declined, Dimension, Shape, 
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.harness.rig import Rig
 
-_PREFILL_ROWS = 17  # Past the few rows that a backend's matrix-vector product takes.
+PREFILL_ROWS = 17  # Past the few rows that a backend's matrix-vector product takes.
 _LAYER = {"rows": 544, "inputs": 1152, "outputs": 1152}
 _LOGITS = {"rows": 288, "inputs": 32, "outputs": 65_536}
 
 
-def _format(rig: Rig, shape: Shape, bits: int) -> QuantFormat:
+def declared_format(rig: Rig, shape: Shape, bits: int) -> QuantFormat:
     declared = [format for format in rig.capabilities.weight_formats if format.bits == bits]
     if not declared:
         raise Declined("storage")
@@ -28,7 +28,7 @@ def _format(rig: Rig, shape: Shape, bits: int) -> QuantFormat:
 def _weights(rig: Rig, shape: Shape, bits: int | None, outputs: list[int]) -> list[Buffer]:
     """A weight for each of `outputs`. Its inputs are rounded up to whole groups."""
     if bits:
-        format = _format(rig, shape, bits)
+        format = declared_format(rig, shape, bits)
         groups = math.ceil(shape["inputs"] / format.group_size)
         return [rig.weight(random_weight(rig, format, size, groups)) for size in outputs]
     dtype = shape.choose("dtype", rig.capabilities.weight_dtypes[::-1])
@@ -71,8 +71,20 @@ def multi_linear(bits: int | None, rig: Rig, shape: Shape) -> Staged:
     return Staged(kernels.MultiLinear(linears=_linears(rig, shape, weights)))
 
 
+def head_linear(rig: Rig, shape: Shape) -> Staged:
+    rows, heads, inputs, outputs = (shape[name] for name in ("rows", "heads", "inputs", "outputs"))
+    dtype = shape.choose("dtype", rig.capabilities.weight_dtypes[::-1])
+    kernel = kernels.HeadLinear(
+        x=rig.buffer(summed_rows(rig, rows * heads, inputs).reshape(rows, -1), name="x"),
+        weight=rig.weight(noise(rig, heads * outputs, inputs, dtype=dtype), dtype),
+        out=rig.output(rows, heads * outputs),
+        live=live_rows(rig, shape),
+    )
+    return Staged(kernel)
+
+
 def quantized_embedding(bits: int, rig: Rig, shape: Shape) -> Staged:
-    format, rows, size = _format(rig, shape, bits), shape["rows"], shape["vocabulary"]
+    format, rows, size = declared_format(rig, shape, bits), shape["rows"], shape["vocabulary"]
     groups = math.ceil(shape["width"] / format.group_size)
     table = rig.buffer(random_weight(rig, format, size, groups), Purpose.EMBEDDING, name="table")
     out = rig.output(rows, table.shape[1])
@@ -85,7 +97,7 @@ def _subjects(bits: int | None) -> list[Subject]:
     inputs = Dimension(ranges.WIDTH, 32)
     product = {"rows": Dimension(ranges.ROWS, 1), "inputs": inputs, "outputs": Dimension(ranges.VOCABULARY, 32)}
     fused = {**product, "outputs": Dimension(ranges.WIDTH, 32), "projections": Dimension(ranges.PROJECTIONS, 2)}
-    prefill = {**product, "rows": Dimension(ranges.ROWS, _PREFILL_ROWS)}
+    prefill = {**product, "rows": Dimension(ranges.ROWS, PREFILL_ROWS)}
     if bits:
         prefill["outputs"] = fused["outputs"]  # The oracle would take seconds over a whole vocabulary.
     else:  # A quantised weight is written whole, so it cannot be huge and mostly untouched.
@@ -113,4 +125,18 @@ def _subjects(bits: int | None) -> list[Subject]:
     return subjects
 
 
-SUBJECTS = [subject for bits in (None, 8, 4) for subject in _subjects(bits)]
+def _head_subjects() -> list[Subject]:
+    side = Dimension(ranges.HEAD_MATRIX, 32)
+    sizes = {"heads": Dimension(ranges.HEADS, 2), "inputs": side, "outputs": side}
+    real_steps = [
+        {"rows": 1, "heads": 128, "inputs": 192, "outputs": 576},
+        {"rows": 40, "heads": 128, "inputs": 576, "outputs": 128},
+    ]
+    make = partial(row_subject, stage=head_linear, feature="head_linear")
+    return [
+        make("HeadLinear", dimensions={"rows": Dimension(ranges.ROWS, 1), **sizes}, real_steps=real_steps),
+        make("HeadLinear_prefill", dimensions={"rows": Dimension(ranges.ROWS, PREFILL_ROWS), **sizes}, swept=[*sizes]),
+    ]
+
+
+SUBJECTS = [*(subject for bits in (None, 8, 4) for subject in _subjects(bits)), *_head_subjects()]

@@ -146,6 +146,13 @@ HEAD_SIZE = Range(
 PROJECTIONS = Range(largest=2**4 + 1, small=5)
 STATE_SIZE = Range(largest=2**8 + 64, small=160, first=16)
 TAPS = Range(largest=2**4 + 1, small=9)
+HEAD_MATRIX = Range(largest=2**10 + 64, small=160, first=16)
+"""Each side of a head's matrix in a `HeadLinear`."""
+EXPERTS = Range(largest=2**10 + 2, small=2**6 + 2, first=8, edges=past_each_edge)
+EXPERT_WIDTH = _count(2**14 + 256, 2**8 + 64, first=32)
+"""Each side of an expert's matrices."""
+CHOSEN_EXPERTS = Range(largest=2**5 + 1, small=9)
+EXPERT_GROUPS = Range(largest=2**5 + 1, small=9)
 
 # Caches and adapters
 

@@ -206,8 +206,7 @@ class Batch(RowLayout):
         out: Buffer | None = None,
         *,
         scale: float | None = None,
-        window: int | None = None,
-        mask: Buffer | None = None,
+        **fields: Any,
     ) -> kernels.PagedAttention:
         pool = self._pool
         return kernels.PagedAttention(
@@ -217,8 +216,7 @@ class Batch(RowLayout):
             value_cache=pool.values,
             batch=self.read,
             scale=scale or pool.head_size**-0.5,
-            window=window,
-            mask=mask,
+            **fields,
         )
 
     def _batch(self, use: PageTableUse) -> kernels.PagedBatch:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tokenplane_conformance.harness.pages import IDLE, Batch, Pool, Span, blocks_for, fitted
 from tokenplane_conformance.harness.rig import Rig
 
@@ -45,3 +47,10 @@ def before_write(pool: Pool, first: int, rows: int) -> Span:
 
 def after_write(pool: Pool, first: int, rows: int) -> Span:
     return pool.filled(first, rows, first + rows)
+
+
+def one_column_for_each_position(pool: Pool, first: int, rows: int) -> Span:
+    """Under even weights, a position that is wrongly seen or missed then changes its column by all of its size."""
+    length = first + rows
+    values = np.eye(pool.head_size)[np.arange(length) % pool.head_size, None].repeat(pool.kv_heads, axis=1)
+    return pool.span(first, rows, pool.random(length), values)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenplane import Array, kernels
-from tokenplane_conformance.oracle.estimate import Estimate, Results, State, computed
+from tokenplane_conformance.oracle.estimate import Estimate, Results, State, Values, computed
 from tokenplane_conformance.oracle.pages import live_sequences
 from tokenplane_conformance.oracle.precision import Precision
 
 _PIECE_ELEMENTS = 1 << 16  # Of keys or values.
 _MOST_SCORES = 1 << 20  # That are held at one time, unless one row has more.
+_LARGEST_REAL_CAP = 64
 
 
 class _Piece(NamedTuple):
@@ -36,7 +37,11 @@ def paged_attention(k: kernels.PagedAttention, state: State, precision: Precisio
             visible = _visible(k, state, part, positions[start : start + step], first, context)
             # Queries are [KV heads, rows, heads of each, head size].
             q, q_slack = (a.reshape(len(part), kv_heads, -1, head_size).swapaxes(0, 1) for a in state[k.queries][part])
-            weights, moved = _weights(q, q_slack, _pieces(state[k.key_cache], blocks), visible, k.scale, precision)
+            scores = _scores(q, q_slack, _pieces(state[k.key_cache], blocks), len(context), k.scale, precision)
+            if k.softcap is not None:
+                scores = _capped(scores, k.softcap, precision)
+            sinks = None if k.sinks is None else state[k.sinks][:][0].reshape(kv_heads, 1, -1, 1)
+            weights, moved = _weights(scores, visible, sinks, precision)
             results = _weighted(weights, moved, _pieces(state[k.value_cache], blocks), visible, precision)
             out[part], slack[part] = (array.swapaxes(0, 1).reshape(len(part), -1) for array in results)
     return {k.out: computed(k.out, out, slack)}
@@ -76,11 +81,10 @@ def _times(a: Array, b: Array) -> Array:
     return product.reshape(*a.shape[:-1], -1)
 
 
-def _weights(
-    q: Array, q_slack: Array, keys: Iterator[_Piece], visible: Array, scale: float, precision: Precision
-) -> tuple[Array, Array]:
-    """The softmax over the visible positions, and the square of how far the errors of the scores may move it."""
-    scores, drift = np.empty((2, *q.shape[:-1], visible.shape[-1]))
+def _scores(
+    q: Array, q_slack: Array, keys: Iterator[_Piece], length: int, scale: float, precision: Precision
+) -> Values:
+    scores, drift = np.empty((2, *q.shape[:-1], length))
     for positions, value, slack in keys:
         transposed = value.swapaxes(1, 2)
         squares = transposed * transposed
@@ -92,10 +96,30 @@ def _weights(
             carried += _times(q**2, slack.swapaxes(1, 2) ** 2)
         own = (precision.summed(q.shape[-1]) / 2 + 2 * precision.stored) * size
         drift[..., positions] = own + 2 * scale * np.sqrt(carried)
-    scores = np.where(visible, scores, -np.inf)
+    return scores, drift
+
+
+def _capped(values: Values, cap: float, precision: Precision) -> Values:
+    scores, drift = values
+    capped, steepest = cap * np.tanh(scores / cap), 1 - np.tanh(np.maximum(np.abs(scores) - drift, 0) / cap) ** 2
+    # A tanh that is made from an exponential is only known to a few roundings of 1.
+    own = 4 * precision.computed * min(cap, _LARGEST_REAL_CAP) + 2 * precision.stored * np.abs(capped)
+    return capped, steepest * drift + own
+
+
+def _weights(values: Values, visible: Array, sinks: Array | None, precision: Precision) -> tuple[Array, Array]:
+    """The softmax over the visible positions, and the square of how far the errors of the scores may move it.
+
+    A sink is one more column, after the last position.
+    """
+    scores, drift = np.where(visible, values[0], -np.inf), np.where(visible, values[1], 0)
+    if sinks is not None:
+        column = np.broadcast_to(sinks, (*scores.shape[:-1], 1))
+        scores = np.concatenate([scores, column], axis=-1)
+        drift = np.concatenate([drift, (4 * precision.computed + 2 * precision.stored) * np.abs(column)], axis=-1)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     weights /= weights.sum(axis=-1, keepdims=True)
-    return weights, np.where(visible, weights * drift, 0) ** 2
+    return weights, (weights * drift) ** 2
 
 
 def _weighted(

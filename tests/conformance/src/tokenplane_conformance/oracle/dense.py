@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenplane import Array, kernels
-from tokenplane_conformance.oracle.estimate import Results, State, computed, conversion_slack, placed
+from tokenplane import Array, BufferSpec, kernels
+from tokenplane_conformance.oracle.estimate import Estimate, Results, State, Values, computed, conversion_slack, placed
 from tokenplane_conformance.oracle.precision import UNDERFLOW, Precision
 
 _CHUNK_ELEMENTS = 1 << 17  # How much of a weight, and of its product, is worked on at one time.
@@ -52,13 +52,33 @@ def rms_norm(k: kernels.RmsNorm, state: State, precision: Precision) -> Results:
 
 
 def linear(k: kernels.Linear, state: State, precision: Precision) -> Results:
-    (x, x_slack), weight, (outputs, inputs) = state[k.x][live_rows(k, state)], state[k.weight], k.weight.shape
-    format, bits = k.weight.spec.quantization, precision.quantized_activation_bits
+    x = state[k.x][live_rows(k, state)]
+    y = product(x, state[k.weight], k.weight.spec, k.weight.shape[0], precision)
+    if k.bias is not None:
+        y = with_bias(y, state[k.bias][:][0], x[0], precision)
+    return {k.out: computed(k.out, *y)}
+
+
+def head_linear(k: kernels.HeadLinear, state: State, precision: Precision) -> Results:
+    (x, x_slack), inputs, outputs = state[k.x][live_rows(k, state)], k.weight.shape[1], k.out.shape[1] // k.heads
+    y, slack = np.empty((2, len(x), k.out.shape[1]))
+    for head in range(k.heads):
+        read, written = (slice(head * size, (head + 1) * size) for size in (inputs, outputs))
+        own, weight = (x[:, read], x_slack[:, read]), state[k.weight].part(written)
+        y[:, written], slack[:, written] = product(own, weight, k.weight.spec, outputs, precision)
+    y[~np.isfinite(x + x_slack).all(axis=1)] = np.nan  # A head that is not finite may spoil the rest of its row.
+    return {k.out: computed(k.out, y, slack)}
+
+
+def product(values: Values, weight: Estimate, spec: BufferSpec, outputs: int, precision: Precision) -> Values:
+    """`values @ weight.T`. The weight has `outputs` rows, which are all or some of a buffer of that `spec`."""
+    (x, x_slack), inputs = values, spec.shape[1]
+    format, bits = spec.quantization, precision.quantized_activation_bits
     if format and bits:
         peaks = np.abs(x).reshape(len(x), inputs // format.group_size, format.group_size).max(axis=2)
         x_slack = x_slack + 3 * peaks.repeat(format.group_size, axis=1) / (2 ** (bits - 1) - 1)
     # A weight may be converted to the activation dtype first, which is only lossy if it does not fit.
-    converted = bool(format) or k.weight.dtype != precision.activation_dtype != "float32"
+    converted = bool(format) or spec.dtype != precision.activation_dtype != "float32"
     y, slack = np.full((2, len(x), outputs), np.nan)
     summed = precision.summed_rows(x)
     x_squares, slack_squares = x * x, x_slack**2 if x_slack.any() else None
@@ -67,27 +87,33 @@ def linear(k: kernels.Linear, state: State, precision: Precision) -> Results:
         part = slice(start, start + step)
         w = weight.value[part].astype(np.float64)
         squares = (w * w).T
-        product, terms = x @ w.T, np.sqrt(x_squares @ squares)
+        sums, terms = x @ w.T, np.sqrt(x_squares @ squares)
         partial = terms if weight.reach is None else np.sqrt(x_squares @ weight.reach[part].astype(np.float64).T ** 2)
-        error = summed * (np.abs(product) + 2 * partial) + 4 * precision.stored * converted * terms
+        error = summed * (np.abs(sums) + 2 * partial) + 4 * precision.stored * converted * terms
         if slack_squares is not None:
             error += np.sqrt(slack_squares @ squares) * (1 if format and bits else 2)
         columns = part if weight.rows is None else weight.rows[part]
-        y[:, columns], slack[:, columns] = product, error
-    if k.bias is not None:
-        bias, _ = state[k.bias][:]
-        slack += 2 * precision.stored * np.abs(y) + summed * np.abs(bias)
-        y += bias
-    return {k.out: computed(k.out, y, slack)}
+        y[:, columns], slack[:, columns] = sums, error
+    return y, slack
+
+
+def with_bias(sums: Values, bias: Array, x: Array, precision: Precision) -> Values:
+    """Add a bias to the product of `x`. It may start each sum, or follow a rounding of it."""
+    y, slack = sums
+    return y + bias, slack + (2 * precision.stored * np.abs(y) + precision.summed_rows(x) * np.abs(bias))
 
 
 def activation(k: kernels.Activation, state: State, precision: Precision) -> Results:
-    (x, x_slack), function = state[k.x][live_rows(k, state)], FUNCTIONS[k.function]
+    return {k.out: computed(k.out, *activated(k.function, state[k.x][live_rows(k, state)], precision))}
+
+
+def activated(name: str, values: Values, precision: Precision) -> Values:
+    (x, x_slack), function = values, FUNCTIONS[name]
     y = function(x)
     carried = np.maximum(np.abs(function(x + x_slack) - y), np.abs(function(x - x_slack) - y))
     # The smooth functions are a gate from 0 to 1, which is only known to a few roundings of 1.
-    gated = {"relu": np.zeros_like(x), "relu2": np.abs(y) / 8, "sigmoid": np.ones_like(x)}.get(k.function, np.abs(x))
-    return {k.out: computed(k.out, y, carried + 8 * precision.computed * gated)}
+    gated = {"relu": np.zeros_like(x), "relu2": np.abs(y) / 8, "sigmoid": np.ones_like(x)}.get(name, np.abs(x))
+    return y, carried + 8 * precision.computed * gated
 
 
 def add(k: kernels.Add, state: State, precision: Precision) -> Results:
@@ -96,9 +122,14 @@ def add(k: kernels.Add, state: State, precision: Precision) -> Results:
 
 
 def multiply(k: kernels.Multiply, state: State, precision: Precision) -> Results:
-    (x, x_slack), (y, y_slack) = (state[buffer][live_rows(k, state)] for buffer in (k.x, k.y))
+    x, y = (state[buffer][live_rows(k, state)] for buffer in (k.x, k.y))
+    return {k.out: computed(k.out, *multiplied(x, y, precision))}
+
+
+def multiplied(left: Values, right: Values, precision: Precision) -> Values:
+    (x, x_slack), (y, y_slack) = left, right
     carried = x_slack * (np.abs(y) + y_slack) + y_slack * np.abs(x)
-    return {k.out: computed(k.out, x * y, carried + precision.computed * np.abs(x * y))}
+    return x * y, carried + precision.computed * np.abs(x * y)
 
 
 def argmax(k: kernels.Argmax, state: State, precision: Precision) -> Results:

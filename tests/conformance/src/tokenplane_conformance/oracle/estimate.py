@@ -65,6 +65,12 @@ class Estimate:
         assert np.array_equal(self.rows[places], rows), "the test uses a row that it did not write"
         return places
 
+    def part(self, rows: slice) -> Estimate:
+        """A run of the buffer's rows, which are all described, with no copy."""
+        start = self.locate(rows.start)
+        places = slice(start, self.locate(rows.stop - 1) + 1)
+        return Estimate(self.value[places], self.slack[places], None if self.reach is None else self.reach[places])
+
     def check(self, actual: Array, rule: str, what: object, margin: float = 1.0) -> None:
         """Raise `RuleBroken`, with the worst element, unless `actual` is within `margin` times the slack."""
         expect(actual.shape == self.value.shape, rule, f"{what} has shape {actual.shape}, not {self.value.shape}")
@@ -106,6 +112,8 @@ class Estimate:
 
 State: TypeAlias = Mapping[Buffer, Estimate]
 Results: TypeAlias = dict[Buffer, Estimate]
+Values: TypeAlias = tuple[Array, Array]
+"""Float64 values and their slack, as indexing an `Estimate` gives them."""
 
 
 def computed(buffer: Buffer, value: Array, slack: Array | float, rows: Array | None = None) -> Estimate:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tokenplane import Array, Buffer, Purpose, kernels
-from tokenplane_conformance.oracle import attention, dense, lora, pages, recurrent
+from tokenplane_conformance.oracle import attention, dense, experts, lora, pages, recurrent
 from tokenplane_conformance.oracle.estimate import Estimate, Results, State
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.rules import RuleBroken
@@ -34,6 +34,8 @@ DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], 
         recurrent.selective_scan,
         "Mamba-2's update, once for each live row, from its slot's state",
     ),
+    kernels.Experts: (experts.experts, "the sum of each chosen expert's MLP, times its routing weight"),
+    kernels.HeadLinear: (dense.head_linear, "out[:, h] = x[:, h] @ weight[h].T"),
 }
 
 
@@ -100,6 +102,11 @@ def _describe_batch(kernel: kernels.Kernel, state: State) -> str:
         longest = state[kernel.batch.positions].value.max() + 1
         sequences[_SEQUENCES_SHOWN:] = [f"the longest of all {len(sequences)} sequences has {longest}"]
     settings = f"{kernel.batch.use.value} table, blocks of {kernel.key_cache.shape[2]}"
-    if isinstance(kernel, kernels.PagedAttention) and kernel.window:
-        settings += f", window of {kernel.window}"
+    if isinstance(kernel, kernels.PagedAttention):
+        if kernel.window:
+            settings += f", window of {kernel.window}"
+        if kernel.softcap:
+            settings += f", softcap of {kernel.softcap:g}"
+        if kernel.sinks:
+            settings += ", with sinks"
     return f"\ncontext length: {'; '.join(sequences)} ({settings})"

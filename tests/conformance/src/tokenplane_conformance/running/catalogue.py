@@ -14,7 +14,7 @@ FAMILIES = {
     "envelope": "Real sizes",
 }
 """The folders of the suite."""
-FEATURES = ("dense", "int8", "int4", "lora", "tree", "recurrent")
+FEATURES = ("dense", "int8", "int4", "lora", "tree", "recurrent", "experts", "head_linear", "softcap", "sinks")
 """A test belongs to the feature set that it is marked with, and else to the first."""
 STATUSES = ("passed", "failed", "unsupported", "fell_back", "partial", "not_run")
 ENVELOPES = ("whole", "small")

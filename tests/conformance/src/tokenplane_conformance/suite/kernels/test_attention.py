@@ -3,7 +3,7 @@ import pytest
 
 import tokenplane as tp
 from tokenplane_conformance.harness.pages import Batch, Pool, Span, fitted
-from tokenplane_conformance.harness.scenes import SCENES, after_write, stage
+from tokenplane_conformance.harness.scenes import SCENES, after_write, one_column_for_each_position, stage
 
 PHASES = ["decode_page_edges", "prefill_continued"]
 ESSENTIAL = ("decode_one", "prefill_whole_pages")
@@ -13,13 +13,6 @@ def attend(rig, scene, group=2, query_scale=1.0, scale=None, window=None, fill=a
     pool, batch, _ = stage(rig, scene, fill, **pool_options)
     queries = rig.normal(len(batch.live_rows()), group * pool.kv_heads * pool.head_size, scale=query_scale)
     rig.run(batch.attention(batch.activations(queries, "queries"), scale=scale, window=window))
-
-
-def one_column_for_each_position(pool, first, rows):
-    """Under even weights, a position that is wrongly seen or missed then changes its column by all of its size."""
-    length = first + rows
-    values = np.eye(pool.head_size)[np.arange(length) % pool.head_size, None].repeat(pool.kv_heads, axis=1)
-    return pool.span(first, rows, pool.random(length), values)
 
 
 @pytest.mark.parametrize("scene", [pytest.param(s, marks=[pytest.mark.essential] * (s in ESSENTIAL)) for s in SCENES])
@@ -59,6 +52,12 @@ def test_block_sizes(rig, scene, block_size):
 @pytest.mark.parametrize("scene", PHASES)
 def test_head_shapes(rig, scene, kv_heads, group, head_size):
     attend(rig, scene, group, kv_heads=kv_heads, head_size=head_size)
+
+
+@pytest.mark.parametrize(("group", "head_size"), [(8, 512), (16, 576)])
+@pytest.mark.parametrize("scene", ["decode_idle_rows", "prefill_ragged"])
+def test_wide_heads_that_share_one_kv_head(rig, scene, group, head_size):
+    attend(rig, scene, group, kv_heads=1, head_size=head_size)
 
 
 @pytest.mark.parametrize("scale", [0.01, 0.3])

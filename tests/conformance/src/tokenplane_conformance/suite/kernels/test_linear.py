@@ -28,6 +28,14 @@ def test_awkward_shapes(rig, rows, inputs, outputs, dtype):
     rig.run(linear(rig, rig.normal(rig.rows(rows), inputs), rig.normal(outputs, inputs), dtype))
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 200), (200, 1)])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_one_input_or_one_output(rig, rows, inputs, outputs):
+    """The engine takes a row's mean, and spreads one column over a row, with such products."""
+    for dtype in rig.capabilities.weight_dtypes:
+        rig.run(linear(rig, rig.normal(rig.rows(rows), inputs), rig.normal(outputs, inputs), dtype))
+
+
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 96), (5, 33, 17), (33, 1100, 130)])
 def test_a_bias_is_added_once_to_each_row(rig, rows, inputs, outputs):
     x, weight = rig.normal(rig.rows(rows), inputs), rig.normal(outputs, inputs, scale=inputs**-0.5)

@@ -1,0 +1,136 @@
+"""Mixtures of experts, at any shape. Only the experts that some row chooses are written, so the others may be huge."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from tokenplane import Array, Buffer, Purpose, kernels
+from tokenplane_conformance.envelope import ranges
+from tokenplane_conformance.envelope.contents import (
+    edge_rows,
+    narrowest_first,
+    noise,
+    rows_to_reach,
+    sparse_noise,
+    summed_rows,
+)
+from tokenplane_conformance.envelope.kernel_run import Staged
+from tokenplane_conformance.envelope.projections import PREFILL_ROWS, declared_format
+from tokenplane_conformance.envelope.row_kernels import OFFSET, live_rows
+from tokenplane_conformance.envelope.sampling import row_subject
+from tokenplane_conformance.envelope.subject import Dimension, Shape, Subject
+from tokenplane_conformance.harness.experts import clear_logits, random_matrices, random_routing
+from tokenplane_conformance.harness.rig import Rig
+
+_FORMS = ("biases", "plain", "clamped", "no_gate")
+_FAR_BELOW = -12.0  # The logit of an expert that no row is to choose.
+_MOST_EXPERTS_FOR_AN_OFFSET = 1 << 13
+
+
+def _routing(rig: Rig, shape: Shape, experts: int) -> tuple[kernels.Routing, Array]:
+    """The routing, and the experts that any row may choose. Every row chooses the last expert."""
+    top_k, groups = shape["top_k"], shape["groups"]
+    routing = random_routing(
+        rig,
+        shape["rows"],
+        experts,
+        top_k=top_k,
+        groups=groups,
+        top_groups=max(1, groups - 1),
+        scoring=shape.choose("scoring", ["sigmoid", "softmax"]),
+        choice_bias=shape.choose("choice_bias", [True, False]),
+        scales=shape.choose("scales", [True, False]),
+    )
+    used = edge_rows(experts, top_k + 1)
+    if routing.choice_bias is not None:  # It decides among the experts that are used, and brings in no other.
+        bias = -np.abs(rig.contents(routing.choice_bias).astype(np.float64))
+        bias[used] = rig.rng.uniform(0, 0.1 / top_k, len(used))
+        rig.write(routing.choice_bias, bias)
+
+    def draw(rows: int) -> Array:
+        logits = np.full((rows, experts), _FAR_BELOW)
+        logits[:, used] = rig.rng.uniform(-1, 0, (rows, len(used)))
+        logits[:, -1] = 1.5
+        return logits
+
+    rig.write(routing.logits, clear_logits(rig, routing, draw))
+    return routing, used
+
+
+def experts(bits: int | None, rig: Rig, shape: Shape) -> Staged:
+    format = declared_format(rig, shape, bits) if bits else None
+    multiple = format.group_size if format else 1
+    width, inner = (math.ceil(shape[name] / multiple) * multiple for name in ("width", "inner"))
+    offset, first, groups = shape.sizes.get("offset", 0), shape["first_expert"], shape["groups"]
+    inner = max(inner, offset // (_MOST_EXPERTS_FOR_AN_OFFSET * width))
+    least = max(shape["experts"], rows_to_reach(offset, width, inner), 2 * shape["top_k"])
+    total = max(2, math.ceil((first + least) / groups)) * groups
+    held = total - first
+    routing, used = _routing(rig, shape, total)
+    form = shape.choose("form", _FORMS)
+
+    def matrices(name: str, outputs: int, inputs: int) -> Buffer:
+        if format:
+            return random_matrices(rig, held * outputs, inputs, format)
+        dtype = shape.choose("dtype", narrowest_first(rig.capabilities.weight_dtypes))
+        written = ((used[used >= first, None] - first) * outputs + np.arange(outputs)).ravel()
+        size, scale = (held * outputs, inputs), min(inputs, 64) ** -0.5
+        return sparse_noise(rig, size, written, Purpose.WEIGHT, dtype, name=name, scale=scale)
+
+    def bias(outputs: int) -> Buffer | None:
+        has_biases = form in ("biases", "clamped") and not offset
+        return rig.constant(noise(rig, held * outputs)) if has_biases else None
+
+    kernel = kernels.Experts(
+        x=rig.buffer(summed_rows(rig, shape["rows"], width), name="x"),
+        routing=routing,
+        gate=None if form == "no_gate" else matrices("gate", inner, width),
+        up=matrices("up", inner, width),
+        down=matrices("down", width, inner),
+        function="relu2" if form == "no_gate" else "silu",
+        clamp=kernels.ClampedGate(limit=2.0, alpha=1.702) if form == "clamped" else None,
+        gate_bias=bias(inner),
+        up_bias=bias(inner),
+        down_bias=bias(width),
+        first_expert=first,
+        out=rig.output(shape["rows"], width),
+        live=live_rows(rig, shape),
+    )
+    return Staged(kernel)
+
+
+_DIMENSIONS = {
+    "rows": Dimension(ranges.ROWS, 1),
+    "width": Dimension(ranges.EXPERT_WIDTH, 32),
+    "inner": Dimension(ranges.EXPERT_WIDTH, 32),
+    "experts": Dimension(ranges.EXPERTS, 4),
+    "top_k": Dimension(ranges.CHOSEN_EXPERTS, 2),
+    "groups": Dimension(ranges.EXPERT_GROUPS, 1),
+    "first_expert": Dimension(ranges.EXPERTS, 0),
+}
+_REAL_STEPS = [
+    {"rows": 72, "experts": 32, "top_k": 8, "width": 1024, "inner": 512},  # Granite
+    {"rows": 40, "experts": 256, "top_k": 8, "groups": 8, "width": 7168, "inner": 32},  # DeepSeek-V3, but narrow
+    {"rows": 40, "experts": 512, "top_k": 22, "width": 32, "inner": 2688},  # Nemotron-3, but narrow
+]
+
+
+def _subjects(bits: int | None) -> list[Subject]:
+    """A quantised weight is written whole, so it cannot be huge and mostly untouched."""
+    name, stage = f"Experts_int{bits}" if bits else "Experts", partial(experts, bits)
+    decode = _DIMENSIONS if bits else {**_DIMENSIONS, "offset": OFFSET}
+    prefill = {**decode, "rows": Dimension(ranges.ROWS, PREFILL_ROWS)}
+    sizes = ["width", "inner", "experts"]
+    if bits:
+        return [
+            row_subject(name, stage, decode, feature="experts", swept=sizes[:2]),
+            row_subject(f"{name}_prefill", stage, prefill, feature="experts", swept=sizes),
+        ]
+    return [
+        row_subject(name, stage, decode, feature="experts", real_steps=_REAL_STEPS),
+        row_subject(f"{name}_prefill", stage, prefill, feature="experts", swept=[*sizes, "top_k", "offset"]),
+    ]
+
+
+SUBJECTS = [subject for bits in (None, 8, 4) for subject in _subjects(bits)]
