@@ -32,6 +32,7 @@ class Cache:
         """`reserved_bytes` of the free memory are left alone."""
         self._device = sizing.device
         self.sizing = sizing
+        self.reserved_bytes = reserved_bytes
         self.block_size = sizing.block_size
 
         saved_states = self._count_saved_states(states, reserved_bytes) if states and prefix_caching else 0

@@ -115,6 +115,16 @@ class PoolSizing:
         """Whether the engine, and not the user, sizes the pools."""
         return self.config.num_blocks is None and self.memory_bytes is None
 
+    @property
+    def token_bytes(self) -> int:
+        """One token's keys and values, in all layers."""
+        return sum(self._block_bytes) // self.block_size
+
+    @property
+    def context_bytes(self) -> int:
+        """What one sequence of `max_length` holds. A layer with a window holds only that, and one step's rows."""
+        return sum(self.span(group) * size for group, size in zip(self.groups, self._block_bytes, strict=True))
+
     # What follows from a number of blocks
 
     def pools(self, blocks: int) -> list[PoolShape]:

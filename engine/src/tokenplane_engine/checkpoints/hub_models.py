@@ -23,11 +23,13 @@ _OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
 log = logging.getLogger("tokenplane")
 
 
-def fetch_checkpoint(name: str, revision: str | None, check_config: ConfigCheck | None) -> Path:
+def fetch_checkpoint(
+    name: str, revision: str | None, check_config: ConfigCheck | None, *, with_weights: bool = True
+) -> Path:
     """Return the folder of a checkpoint in the cache, after downloading whatever it lacks."""
     snapshot = _cached_checkpoint(name, revision)
     if snapshot is None:
-        return _download_checkpoint(name, revision, check_config)
+        return _download_checkpoint(name, revision, check_config, with_weights)
     if _unknown_text_files(snapshot):
         _complete_text_files(name, revision, snapshot)
     return snapshot
@@ -60,7 +62,7 @@ def _cached_checkpoint(name: str, revision: str | None) -> Path | None:
     return snapshot if is_complete else None
 
 
-def _download_checkpoint(name: str, revision: str | None, check_config: ConfigCheck | None) -> Path:
+def _download_checkpoint(name: str, revision: str | None, check_config: ConfigCheck | None, with_weights: bool) -> Path:
     repository = Repository(name, revision)
     check_weight_format(name, repository.files)
     if "config.json" not in repository.files:
@@ -68,7 +70,8 @@ def _download_checkpoint(name: str, revision: str | None, check_config: ConfigCh
     repository.download(_SMALL_FILES)
     if check_config:
         check_config(repository.folder)
-    repository.download([path.name for path in weight_files(repository.folder)])
+    if with_weights:
+        repository.download([path.name for path in weight_files(repository.folder)])
     return repository.folder
 
 

@@ -27,12 +27,16 @@ commit_log = logging.getLogger("tokenplane.commit")
 
 
 def find_model(
-    model: str | os.PathLike[str], *, revision: str | None = None, check_config: ConfigCheck | None = None
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    check_config: ConfigCheck | None = None,
+    with_weights: bool = True,
 ) -> Path:
     """Return the folder of a local model, or of a hub model, which is downloaded if need be.
 
     `revision` is a branch, tag or commit on the hub. `check_config` is called with the folder before any weights
-    download, so that a model that cannot run is refused early.
+    download, so that a model that cannot run is refused early. Unless `with_weights`, only the small files download.
     """
     path = _as_path(model)
     if path is None:
@@ -46,7 +50,7 @@ def find_model(
         raise InvalidInputError(f"{path} is a file: give the folder that holds config.json and the weights")
     if not _is_hub_name(model):
         raise InvalidInputError(f"there is no model folder {path}")
-    return fetch_checkpoint(model, revision, check_config)
+    return fetch_checkpoint(model, revision, check_config, with_weights=with_weights)
 
 
 def find_engine(model: object) -> EngineFolder | None:

@@ -125,6 +125,8 @@ class Recorder:
     def __init__(self) -> None:
         self.scope = ""
         self.marks: dict[str, Value] = {}
+        self.module_outputs: dict[object, Value] = {}
+        """What each module returned, in the order of their calls. `tokenplane compare` reads these."""
         self._nodes: list[Node] = []
         self._inputs: dict[str, Value] = {}
         self._prompt_inputs: dict[str, Value] = {}

@@ -20,7 +20,9 @@ class Module:
     forward: Callable[..., Value]
 
     def __call__(self, *inputs: Value) -> Value:
-        return self.forward(*inputs)
+        out = self.forward(*inputs)
+        out.recorder.module_outputs[self] = out
+        return out
 
     def members(self) -> Iterator[tuple[str, Module | Parameter]]:
         """Yield the modules and parameters that it holds directly, with their names."""

@@ -55,7 +55,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         settings = _with_wide_adapters(device, settings)
 
     # Fill the device. The cache comes last, because by default it takes the memory that is left.
-    weights = load_weights(device, tensors, settings.quantization)
+    weights = load_weights(device, tensors, settings.quantization, read=settings.reads_weights)
     heads = LMHeads(device, weights[HEAD], settings.max_lm_heads, model.vocab_size, files.vocab_map)
     adapters, adapted = _make_adapter_cache(device, model, settings, limits)
     taps = drafter.taps if drafter else ()

@@ -48,6 +48,11 @@ class Engine:
         self._generated_tokens = 0
 
     @property
+    def scheduler(self) -> Scheduler:
+        """For a tool that runs the steps itself, in place of `step`."""
+        return self._scheduler
+
+    @property
     def busy(self) -> bool:
         return bool(self._owners)
 

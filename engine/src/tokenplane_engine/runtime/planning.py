@@ -67,7 +67,7 @@ def plan_cache(
 ) -> PoolSizing:
     """Choose the cache's groups and dtype, and refuse settings that the device's buffers are too small for."""
     asked = settings.kv_cache_config()
-    config, layers = _plan_layers(device, model, weights, asked)
+    config, layers = _plan_layers(device, model, weights if settings.reads_weights else None, asked)
     draft_layers: dict[KVCacheSpec, BufferSpec] = {}
     if drafter and drafter.decoder:
         # A drafter's cache has a dtype of its own, so that it changes no bit of the model's.
@@ -93,7 +93,7 @@ def _decoders(model: DecoderDescription, drafter: DrafterPlan | None) -> list[De
 
 
 def _plan_layers(
-    device: Device, decoder: DecoderDescription, weights: Mapping[str, Weight], asked: PagedKVCacheConfig
+    device: Device, decoder: DecoderDescription, weights: Mapping[str, Weight] | None, asked: PagedKVCacheConfig
 ) -> tuple[PagedKVCacheConfig, dict[KVCacheSpec, BufferSpec]]:
     """Return the configuration with its dtype set, and one block of each layer's keys."""
     block_spec(device, decoder.kv_caches[0], asked)  # It refuses a bad setting before any weight is read.
@@ -101,11 +101,17 @@ def _plan_layers(
     return config, {layer: block_spec(device, layer, config) for layer in decoder.kv_caches}
 
 
-def _choose_dtype(device: Device, decoder: DecoderDescription, weights: Mapping[str, Weight], asked: str | None) -> str:
-    """Return the dtype that was `asked` for, or else the backend's default, unless that is too narrow a float16."""
+def _choose_dtype(
+    device: Device, decoder: DecoderDescription, weights: Mapping[str, Weight] | None, asked: str | None
+) -> str:
+    """Return the dtype that was `asked` for, or else the backend's default, unless that is too narrow a float16.
+
+    Without `weights`, float16 is taken to be wide enough.
+    """
     capabilities = device.capabilities
     dtype = asked or capabilities.kv_dtypes[0]
-    if "float16" not in (dtype, capabilities.activation_dtype) or kv_fits_float16(decoder.graph, weights):
+    uses_float16 = "float16" in (dtype, capabilities.activation_dtype)
+    if not uses_float16 or weights is None or kv_fits_float16(decoder.graph, weights):
         return dtype
     problem = "the model's keys or values are outside the range of float16"
     wider = [name for name in ("float32", "bfloat16") if name in capabilities.kv_dtypes]

@@ -73,6 +73,9 @@ class Settings:
     speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
     max_lm_heads: int = attrs.field(validator=checks.integer(0, MAX_LM_HEADS))
 
+    reads_weights: bool = True
+    """False in the dry run of `tokenplane inspect`, which only allocates the weights' buffers."""
+
     # These are only set for an engine folder.
     profiles: Profiles | None = None
     labels: Labels = Labels.LAYERS

@@ -14,10 +14,12 @@ from tokenplane_engine.weights.split_matrix import Matrix, MatrixAllocator, writ
 log = logging.getLogger("tokenplane")
 
 
-def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> dict[str, Matrix]:
+def load_weights(
+    device: Device, tensors: Mapping[str, Weight], quantization: str | None, *, read: bool = True
+) -> dict[str, Matrix]:
     """Upload each tensor to a buffer, or to several if a matrix is too large for one.
 
-    The free memory is checked before any tensor is read.
+    The free memory is checked before any tensor is read. Without `read` none is, and the buffers stay unwritten.
     """
     is_tied = HEAD in tensors and tensors[HEAD] is tensors.get(EMBEDDING)
     shares_head = is_tied and device.capabilities.tied_embeddings
@@ -29,7 +31,8 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
     _check_memory(device, specs)
 
     unquantised = [name for name, spec in specs.items() if tensors[name].is_matrix and not spec.quantization]
-    out_of_range = [name for name in _out_of_range_matrices(device, tensors, quantization) if name in specs]
+    out_of_range = _out_of_range_matrices(device, tensors, quantization) if read else []
+    out_of_range = [name for name in out_of_range if name in specs]
     if out_of_range:
         unquantised = [name for name in unquantised if name not in out_of_range]  # Those have their own warning.
         specs |= {name: _spec(device, name, tensors[name], shares_head, None) for name in out_of_range}
@@ -48,9 +51,11 @@ def load_weights(device: Device, tensors: Mapping[str, Weight], quantization: st
     # The embedding and the LM head are the largest, so they go first: while a tensor loads, it is in memory twice.
     for name in sorted(specs, key=lambda name: name not in (EMBEDDING, HEAD)):
         if tensors[name].is_matrix:
-            weights[name] = _store_matrix(device, allocator, specs[name], tensors[name])
+            weights[name] = allocator.allocate(specs[name], is_embedding=_is_embedding(name))
         else:
-            weights[name] = _store(device, specs[name], tensors[name])
+            weights[name] = device.allocate(specs[name])
+        if read:
+            write_matrix(device, weights[name], convert(tensors[name].load(), specs[name].quantization))
     if shares_head:
         weights[HEAD] = weights[EMBEDDING]
     return weights
@@ -112,12 +117,6 @@ def _store(device: Device, spec: BufferSpec, tensor: Weight) -> Buffer:
     buffer = device.allocate(spec)
     device.write(buffer, convert(tensor.load(), spec.quantization))
     return buffer
-
-
-def _store_matrix(device: Device, allocator: MatrixAllocator, spec: BufferSpec, tensor: Weight) -> Matrix:
-    matrix = allocator.allocate(spec, is_embedding=_is_embedding(spec.name))
-    write_matrix(device, matrix, convert(tensor.load(), spec.quantization))
-    return matrix
 
 
 def _is_embedding(name: str) -> bool:
