@@ -17,13 +17,13 @@ if(TOKENPLANE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-# Only linear.cpp differs with VNNI, so the rest is compiled apart, and once for both kinds of AVX-512.
-list(FILTER SOURCES EXCLUDE REGEX "/linear[.]cpp$")
+# Only products.cpp differs with VNNI, so the rest is compiled apart, and once for both kinds of AVX-512.
+list(FILTER SOURCES EXCLUDE REGEX "/products[.]cpp$")
 
 # Each instruction set gets a whole library, so the linker can never pick an inline function that was
 # compiled for a wider one. It takes on the flags and the objects of its family.
 function(add_kernels isa family)
-  add_library(${isa} MODULE native/linear.cpp)
+  add_library(${isa} MODULE native/products.cpp)
   set_target_properties(${isa} PROPERTIES PREFIX "kernels_" SUFFIX ".so")
   target_link_libraries(${isa} PRIVATE ${family}_objects)
   target_compile_options(${isa} PRIVATE ${ARGN})

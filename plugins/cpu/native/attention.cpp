@@ -17,6 +17,8 @@ struct Attention {
   int heads;
   int window;
   float scale;
+  float softcap;  // 0 for none.
+  const float* sinks;
   const int32_t* mask;
   int mask_width;
 
@@ -62,6 +64,11 @@ Query query_of(const Attention& a, const Task& task, int index) {
   return {a.queries + offset(a, task, index), std::max(0, end - a.window), end};
 }
 
+void finish(const Attention& a, const Task& task, int index, Partial& partial) {
+  const int head = task.head * a.group() + (task.first_query + index) % a.group();
+  partial.finish(a.out + offset(a, task, index), a.cache.head_size, a.sinks ? a.sinks + head : nullptr);
+}
+
 // Finishes the tasks that were split by segment.
 class MergePhase final : public Phase {
  public:
@@ -80,7 +87,7 @@ class MergePhase final : public Phase {
         for (int64_t later = 1; later <= task.last_segment() - task.first_segment(); ++later) {
           merged->merge(*Partial::at(partials, task.partials + later * task.queries + q, size), size);
         }
-        merged->finish(a_.out + offset(a_, task, q), size);
+        finish(a_, task, q, *merged);
       }
     }
   }
@@ -132,7 +139,7 @@ class AttentionPhase final : public Phase {
       attend(task, segment, queries, spare, latest);
       for (int q = 0; q < task.queries; ++q) Partial::at(merged, q, size)->merge(*Partial::at(latest, q, size), size);
     }
-    for (int q = 0; q < task.queries; ++q) Partial::at(merged, q, size)->finish(a_.out + offset(a_, task, q), size);
+    for (int q = 0; q < task.queries; ++q) finish(a_, task, q, *Partial::at(merged, q, size));
   }
 
  private:
@@ -198,7 +205,7 @@ class AttentionPhase final : public Phase {
       const int first = total * tile / tiles, count = total * (tile + 1) / tiles - first;
       with_constant<kTileQueries>(count, [&](auto constant) {
         char* partials = out + first * Partial::bytes(a_.cache.head_size);
-        segment.template attend<decltype(constant)::value>(queries + first, a_.scale, partials);
+        segment.template attend<decltype(constant)::value>(queries + first, a_.scale, a_.softcap, partials);
       });
     }
   }
@@ -211,8 +218,9 @@ class AttentionPhase final : public Phase {
 }  // namespace
 
 TP_EXPORT int tp_add_attention(Program* program, const Cache* cache, const Batch* batch, int heads, int window,
-                               float scale, const float* queries, float* out, const int32_t* mask, int mask_width) {
-  const Attention attention{*cache, *batch, queries, out, heads, window, scale, mask, mask_width};
+                               float scale, float softcap, const float* sinks, const float* queries, float* out,
+                               const int32_t* mask, int mask_width) {
+  const Attention attention{*cache, *batch, queries, out, heads, window, scale, softcap, sinks, mask, mask_width};
   return guarded([&] {
     with_float_type(cache->dtype, [&](auto type) {
       auto& phase = program->add<AttentionPhase<decltype(type)>>(program->pool, attention);

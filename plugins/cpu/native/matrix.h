@@ -22,6 +22,7 @@ struct Matrix {
   int32_t group_size;  // 32 or 64, if it is quantised.
 
   bool quantized() const { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
+  bool has_format_of(const Matrix& other) const { return dtype == other.dtype && group_size == other.group_size; }
   int panels() const { return ceil_div(outputs, kPanel); }
   int groups() const { return inputs / group_size; }
   size_t group_bytes() const { return kScaleBytes + kPanel * group_size / (dtype == Dtype::kInt4 ? 2 : 1); }

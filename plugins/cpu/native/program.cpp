@@ -38,6 +38,6 @@ TP_EXPORT int tp_program_free(Program* program) {
 
 TP_EXPORT int tp_program_run(Program* program) {
   return guarded([&] {
-    for (auto& phase : program->phases) program->pool.run(*phase);
+    for (auto& operation : program->operations) operation->execute(program->pool);
   });
 }

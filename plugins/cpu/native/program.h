@@ -1,4 +1,4 @@
-// A list of phases that runs as one call, and what the exported functions that add to it have in common.
+// A list of operations that runs as one call, and what the exported functions that add to it have in common.
 #pragma once
 
 #include <algorithm>
@@ -17,12 +17,12 @@ namespace tp {
 
 struct Program {
   Pool& pool;
-  std::vector<std::unique_ptr<Phase>> phases;
+  std::vector<std::unique_ptr<Operation>> operations;
 
   template <class Kind, class... Arguments>
   Kind& add(Arguments&&... arguments) {
-    phases.push_back(std::make_unique<Kind>(std::forward<Arguments>(arguments)...));
-    return static_cast<Kind&>(*phases.back());
+    operations.push_back(std::make_unique<Kind>(std::forward<Arguments>(arguments)...));
+    return static_cast<Kind&>(*operations.back());
   }
 };
 

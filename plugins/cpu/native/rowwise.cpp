@@ -1,34 +1,8 @@
 // Norms, activations and the other kernels that take each row by itself.
-#include <cmath>
-
-#include "program.h"
+#include "elementwise.h"
 
 namespace tp {
 namespace {
-
-// Numbered as `_FUNCTION_CODES` in lowering.py.
-enum class Function : int32_t { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid };
-
-template <Function kFunction>
-TP_INLINE Floats activate(Floats x) {
-  if constexpr (kFunction == Function::kSilu) return x / (1.0f + exp(-x));
-  if constexpr (kFunction == Function::kSigmoid) return 1.0f / (1.0f + exp(-x));
-  if constexpr (kFunction == Function::kGeluTanh) return x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-  if constexpr (kFunction == Function::kGelu) {
-    for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * std::erfc(-0.707106781f * x[lane]);
-    return x;
-  }
-  const Floats positive = x < 0.0f ? Floats{} : x;
-  return kFunction == Function::kRelu ? positive : positive * positive;
-}
-
-// out = combine(x, y). A row's last, partial vector takes the same operations as the others.
-template <class Combine>
-TP_INLINE void map(const float* x, const float* y, float* out, int width, Combine combine) {
-  int i = 0;
-  for (; i + kLanes <= width; i += kLanes) store(out + i, combine(load(x + i), load(y + i)));
-  if (i < width) store_first(out + i, combine(load_first(x + i, width - i), load_first(y + i, width - i)), width - i);
-}
 
 template <class Combine>
 int add_map(Program* program, Rows rows, int width, const float* x, const float* y, float* out, Combine combine) {
@@ -62,13 +36,8 @@ TP_EXPORT int tp_add_product(Program* program, Rows rows, int width, const float
 TP_EXPORT int tp_add_activation(Program* program, Rows rows, int width, int function, const float* x, const float* up,
                                 float* out) {
   int status = 0;
-  with_constant<int(Function::kSigmoid) + 1>(function + 1, [&](auto constant) {
-    constexpr auto kFunction = Function(decltype(constant)::value - 1);
-    // Two loops: GCC 12 turns a choice between vectors by a bool into an AVX-512 mask of one lane.
-    const auto gated = [](Floats gate, Floats factor) { return activate<kFunction>(gate) * factor; };
-    const auto plain = [](Floats gate, Floats) { return activate<kFunction>(gate); };
-    status = up ? add_map(program, rows, width, x, up, out, gated) : add_map(program, rows, width, x, x, out, plain);
-  });
+  with_activation(Function(function), up != nullptr,
+                  [&](auto combine) { status = add_map(program, rows, width, x, up ? up : x, out, combine); });
   return status;
 }
 

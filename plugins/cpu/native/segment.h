@@ -40,8 +40,10 @@ struct Partial {
     peak = joint;
   }
 
-  void finish(float* out, int head_size) {
-    for (int i = 0; i < head_size; i += kLanes) store_first(out + i, sums()[i / kLanes] / total, head_size - i);
+  // A sink is one more score, whose value is zero. If it dwarfs the others, the divisor is infinite and the output 0.
+  void finish(float* out, int head_size, const float* sink) {
+    const float divisor = sink ? total + exp(splat(*sink - peak))[0] : total;
+    for (int i = 0; i < head_size; i += kLanes) store_first(out + i, sums()[i / kLanes] / divisor, head_size - i);
   }
 };
 
@@ -90,9 +92,9 @@ class Segment {
     for (int64_t d = 0; d < head_size_; ++d) tile[d * kKeyTile + i % kKeyTile] = key[d * cache.tile_width()];
   }
 
-  // Fills one `Partial` of `out` for each query.
+  // Fills one `Partial` of `out` for each query. A softcap of 0 is none.
   template <int kQueries>
-  void attend(const Query* queries, float scale, char* out) const {
+  void attend(const Query* queries, float scale, float softcap, char* out) const {
     int from = kSegment, stop = 0;
     Partial* partials[kQueries];
     for (int q = 0; q < kQueries; ++q) {
@@ -108,7 +110,10 @@ class Segment {
     int at = from / kLanes * kLanes;
     for (; at + (kWide - 1) * kLanes < stop; at += kWide * kLanes) score<kQueries, kWide>(queries, scale, at, weights);
     for (; at < stop; at += kLanes) score<kQueries, 1>(queries, scale, at, weights);
-    for (int q = 0; q < kQueries; ++q) soften(queries[q], from, stop, weights[q], *partials[q]);
+    for (int q = 0; q < kQueries; ++q) {
+      if (softcap > 0) cap(softcap, from, stop, weights[q]);
+      soften(queries[q], from, stop, weights[q], *partials[q]);
+    }
     const int vectors = ceil_div(head_size_, kLanes);
     int vector = 0;
     for (; vector + kWide <= vectors; vector += kWide) weigh<kQueries, kWide>(weights, from, stop, vector, partials);
@@ -136,6 +141,11 @@ class Segment {
     TP_UNROLL for (int q = 0; q < kQueries; ++q) {
       TP_UNROLL for (int v = 0; v < kVectors; ++v) store(scores[q] + at + v * kLanes, sums[q][v] * scale);
     }
+  }
+
+  static void cap(float softcap, int from, int stop, float* scores) {
+    for (int i = from / kLanes * kLanes; i < stop; i += kLanes)
+      store(scores + i, softcap * tanh(load(scores + i) / softcap));
   }
 
   // Turns scores into weights. What the query does not see, which may be NaN, gets exactly 0.

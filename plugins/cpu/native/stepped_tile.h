@@ -28,12 +28,11 @@ struct IntegerTile {
     return ceil_div<size_t>(inputs / kChunk * sizeof(Chunk) + groups * sizeof(Group), kLine) * kLine;
   }
 
-  void pack(const float* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, char* packed) const {
     Chunk* chunks = reinterpret_cast<Chunk*>(packed);
     Group* group = reinterpret_cast<Group*>(chunks + inputs / kChunk * rows);
     for (int64_t start = 0; start < inputs; start += group_size) {
-      for (int64_t r = 0; r < rows; ++r)
-        *group++ = round_group(x + r * inputs + start, rows, chunks + start / kChunk * rows + r);
+      for (int64_t r = 0; r < rows; ++r) *group++ = round_group(x[r] + start, rows, chunks + start / kChunk * rows + r);
     }
   }
 

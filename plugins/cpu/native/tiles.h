@@ -70,12 +70,12 @@ struct FloatTile {
 
   size_t row_bytes() const { return ceil_div(inputs, kChunk) * kChunk * sizeof(float); }
 
-  void pack(const float* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, char* packed) const {
     float* to = reinterpret_cast<float*>(packed);
     for (int k = 0; k < inputs; k += kChunk) {
       for (int64_t r = 0; r < rows; ++r, to += kChunk) {
         TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-          if (k + i < inputs) store(to + i, load_first(x + r * inputs + k + i, inputs - k - i));
+          if (k + i < inputs) store(to + i, load_first(x[r] + k + i, inputs - k - i));
         }
       }
     }

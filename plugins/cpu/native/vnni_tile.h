@@ -20,11 +20,11 @@ struct IntegerTile {
 
   size_t row_bytes() const { return ceil_div<size_t>(inputs + groups * sizeof(Group), kLine) * kLine; }
 
-  void pack(const float* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, char* packed) const {
     Group* group = reinterpret_cast<Group*>(packed + int64_t{inputs} * rows);
     for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t at = r; at < int64_t{groups} * rows; at += rows, x += kGroup)
-        group[at] = round_group(x, packed + at * kGroup);
+      for (int64_t k = 0, at = r; k < inputs; k += kGroup, at += rows)
+        group[at] = round_group(x[r] + k, packed + at * kGroup);
     }
   }
 

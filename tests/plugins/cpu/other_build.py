@@ -12,7 +12,7 @@ tokenplane_cpu.__path__ = [str(Path(os.environ["KERNELS"]))]
 
 
 class OtherBuild(tokenplane_cpu.CpuBackend):
-    contract_version = 1
+    contract_version = 2
 
     @hookimpl
     def capabilities(self):

@@ -184,4 +184,13 @@ TP_INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : x > 88.0f ? splat(__builtin_inff()) : value;
 }
 
+// Near zero the form in e^x cancels, so the Taylor series takes over there. NaN stays NaN.
+TP_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  Floats series = splat(-1382.0f / 155925);
+  TP_UNROLL for (float term : {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series =
+      fma(series, square, splat(term));
+  return square < 0.16f ? x * series : 1.0f - 2.0f / (exp(x + x) + 1.0f);
+}
+
 }  // namespace tp

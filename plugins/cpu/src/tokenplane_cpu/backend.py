@@ -29,7 +29,7 @@ class CpuOptions:
 
 
 class CpuBackend(tp.Backend):
-    contract_version = 1
+    contract_version = 2
     priority = 10
     Options = CpuOptions
 

@@ -8,13 +8,27 @@ from typing import Any
 
 from tokenplane import Buffer, PageTableUse, Purpose
 from tokenplane import kernels as k
-from tokenplane_cpu.native import DTYPE_CODES, AdapterPages, Batch, Cache, Pool, Program, Projection, Rows, StateBatch
+from tokenplane_cpu.native import (
+    DTYPE_CODES,
+    AdapterPages,
+    Batch,
+    Cache,
+    Mixture,
+    Pool,
+    Program,
+    Projection,
+    Routing,
+    Rows,
+    StateBatch,
+)
 
 _STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV, Purpose.LORA_PAGES)
 _STORED_WIDE = (Purpose.CONSTANT, Purpose.ACTIVATION, Purpose.INPUT, Purpose.RECURRENT_STATE, Purpose.CONV_STATE)
-_FUNCTION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "relu2": 4, "sigmoid": 5}  # As in rowwise.cpp.
+# As in elementwise.h.
+_FUNCTION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "relu2": 4, "sigmoid": 5}
 _TABLE_USES = (PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUse.DECODE)
 _MAX_AXIS = 2**30  # The kernels count along an axis in 32 bits.
+_SMALLEST_FLOAT = 2.0**-126  # A smaller softcap or limit would round to 0, which stands for none.
 
 
 def supports(kernel: k.Kernel) -> bool:
@@ -35,9 +49,11 @@ def supports(kernel: k.Kernel) -> bool:
 
 
 def _knows_choices(kernel: k.Kernel) -> bool:
-    """Whether the native code has this basic kernel's activation function, or its kind of page table."""
+    """Whether the native code has this basic kernel's activation function, its scoring, or its kind of page table."""
     if isinstance(kernel, k.Activation):
         return kernel.function in _FUNCTION_CODES
+    if isinstance(kernel, k.Experts):
+        return kernel.function in _FUNCTION_CODES and kernel.routing.scoring in ("softmax", "sigmoid")
     if isinstance(kernel, k.PagedKernel):
         return kernel.batch.use in _TABLE_USES
     return True
@@ -86,11 +102,39 @@ def _norm(program: Program, norm: k.RmsNorm, add: k.Add | None = None) -> None:
     program.add("norm", _rows(norm), *sizes, norm.eps, *sources, *_at(norm.weight, norm.out))
 
 
+def _projection(weight: Buffer | None, bias: Buffer | None = None, out: Buffer | None = None) -> Projection:
+    return Projection() if weight is None else Projection(weight.handle.matrix, *_at(bias, out))
+
+
 def _linears(program: Program, *linears: k.Linear) -> None:
     projections = (Projection * len(linears))(
-        *(Projection(linear.weight.handle.matrix, *_at(linear.bias, linear.out)) for linear in linears)
+        *(_projection(linear.weight, linear.bias, linear.out) for linear in linears)
     )
     program.add("linear", _rows(linears[0]), *_at(linears[0].x), projections, len(linears))
+
+
+def _head_linear(program: Program, kernel: k.HeadLinear) -> None:
+    program.add("head_linear", _rows(kernel), *_at(kernel.x), _projection(kernel.weight, out=kernel.out), kernel.heads)
+
+
+def _routing(routing: k.Routing) -> Routing:
+    buffers = _at(routing.logits, routing.choice_bias, routing.scales)
+    counts = routing.logits.shape[1], routing.top_k, routing.groups, routing.top_groups
+    return Routing(*buffers, *counts, routing.scoring == "sigmoid", routing.normalize)
+
+
+def _experts(program: Program, kernel: k.Experts) -> None:
+    mixture = Mixture(
+        routing=_routing(kernel.routing),
+        gate=_projection(kernel.gate, kernel.gate_bias),
+        up=_projection(kernel.up, kernel.up_bias),
+        down=_projection(kernel.down, kernel.down_bias),
+        function=_FUNCTION_CODES[kernel.function],
+        first_expert=kernel.first_expert,
+    )
+    if kernel.clamp is not None:
+        mixture.limit, mixture.alpha = max(kernel.clamp.limit, _SMALLEST_FLOAT), kernel.clamp.alpha
+    program.add("experts", _rows(kernel), mixture, *_at(kernel.x, kernel.out))
 
 
 def _activation(program: Program, kernel: k.Activation, up: Buffer | None = None) -> None:
@@ -126,8 +170,10 @@ def _kv_write(program: Program, kernel: k.KVWrite) -> None:
 
 def _attention(program: Program, kernel: k.PagedAttention) -> None:
     heads, window = kernel.queries.shape[1] // kernel.key_cache.shape[3], kernel.window or 2**31 - 1
-    buffers, mask_width = _at(kernel.queries, kernel.out, kernel.mask), kernel.mask.shape[1] if kernel.mask else 0
-    program.add("attention", *_pages(kernel), heads, window, kernel.scale, *buffers, mask_width)
+    softcap = 0 if kernel.softcap is None else max(kernel.softcap, _SMALLEST_FLOAT)
+    buffers = _at(kernel.sinks, kernel.queries, kernel.out, kernel.mask)
+    mask_width = kernel.mask.shape[1] if kernel.mask else 0
+    program.add("attention", *_pages(kernel), heads, window, kernel.scale, softcap, *buffers, mask_width)
 
 
 def _kv_move(program: Program, kernel: k.KVMove) -> None:
@@ -199,6 +245,8 @@ _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.CausalConv: _causal_conv,
     k.GatedDelta: _gated_delta,
     k.SelectiveScan: _selective_scan,
+    k.Experts: _experts,
+    k.HeadLinear: _head_linear,
     k.AddRmsNorm: lambda program, kernel: _norm(program, kernel.norm, kernel.add),
     k.MultiLinear: lambda program, kernel: _linears(program, *kernel.linears),
     k.GatedActivation: lambda program, kernel: _activation(program, kernel.activation, kernel.multiply.y),

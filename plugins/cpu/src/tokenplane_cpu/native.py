@@ -31,6 +31,19 @@ class Projection(ctypes.Structure):
     _fields_ = [("weight", Matrix), *_fields("bias out", "")]
 
 
+class Routing(ctypes.Structure):
+    _fields_ = _fields("logits choice_bias scales", "experts top_k groups top_groups sigmoid normalize")
+
+
+class Mixture(ctypes.Structure):
+    _fields_ = [
+        ("routing", Routing),
+        *((name, Projection) for name in ("gate", "up", "down")),
+        *_fields("", "function first_expert"),
+        *((name, c_float) for name in ("limit", "alpha")),
+    ]
+
+
 class Cache(ctypes.Structure):
     _fields_ = _fields("keys values", "dtype blocks kv_heads block_size head_size")
 
@@ -49,7 +62,7 @@ class AdapterPages(ctypes.Structure):
 
 _TYPES: dict[str, Any] = {
     "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages), "S": POINTER(StateBatch),
-    "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch),
+    "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch), "X": POINTER(Mixture),
 }  # fmt: skip
 # Each function's arguments, a letter each.
 _SIGNATURES = {
@@ -57,9 +70,10 @@ _SIGNATURES = {
     "matrix_bytes": "Mp", "add_pack": "pMiipp", "add_unpack": "pMiipp", "add_embedding": "pRMpp",
     "add_linear": "pRpJi", "add_sum": "pRippp", "add_product": "pRippp", "add_activation": "pRiippp",
     "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiiippppp", "add_argmax": "pRipp",
-    "add_top_k": "pRiipppp", "add_kv_write": "pCBipp", "add_attention": "pCBiifpppi",
+    "add_top_k": "pRiipppp", "add_kv_write": "pCBipp", "add_attention": "pCBiiffppppi",
     "add_kv_move": "pRCpp", "add_lora": "pRApiiipppp", "add_causal_conv": "pSiippppp",
     "add_gated_delta": "pSiiiippppppp", "add_selective_scan": "pSiiiiffppppppp",
+    "add_head_linear": "pRpJi", "add_experts": "pRXpp",
     "add_read_probe": "piiiipp", "add_arithmetic_probe": "piipp",
 }  # fmt: skip
 

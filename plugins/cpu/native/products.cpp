@@ -1,0 +1,200 @@
+// Shares matrix products out as tasks. This is the only file that differs with VNNI.
+#include "products.h"
+
+#if defined(TOKENPLANE_AVX512_VNNI)
+#include "vnni_tile.h"
+#else
+#include "stepped_tile.h"
+#endif
+
+namespace tp {
+namespace {
+
+// The activations of a block of tiles stay in the second-level cache while the panels pass by.
+constexpr int kBlockBytes = 256 << 10;
+constexpr int kMinBlockTiles = 8;
+// So few rows leave a product waiting for memory, which is fastest when a core reads several streams from it.
+constexpr int kStreamedRows = 3;
+
+// The group that holds a task or a tile, given the field that counts them.
+const RowGroup& find_group(const RowGroup* groups, int count, int RowGroup::* first, int index) {
+  const auto before = [first](int value, const RowGroup& group) { return value < group.*first; };
+  return std::upper_bound(groups + 1, groups + count, index, before)[-1];
+}
+
+// A task is one panel for one block of tiles; or, for a few rows, one panel from each stream.
+template <class Tile>
+class TiledProducts final : public Products {
+ public:
+  TiledProducts(Pool& pool, Tile tile, const std::vector<Projection>& projections, int parts, int most_rows,
+                Placement placement)
+      : pool_(pool),
+        tile_(tile),
+        placement_(placement),
+        panel_bytes_(projections[0].weight.panel_bytes()),
+        block_tiles_(std::max<int>(kMinBlockTiles, kBlockBytes / Tile::kMostRows / tile.row_bytes())) {
+    for (const Projection& projection : projections) stacks_.push_back({projection, projection.weight.outputs / parts});
+    pool.shared().reserve(most_rows * tile.row_bytes());
+  }
+
+  void set_out(int projection, float* out) override { stacks_[projection].out = out; }
+
+  void run(RowGroup* groups, int count, const Inputs& inputs) override {
+    int packed_rows = 0, tiles = 0, tasks = 0;
+    for (RowGroup* group = groups; group < groups + count; ++group) {
+      group->first_packed_row = group->repeats ? group[-1].first_packed_row : packed_rows;
+      group->first_tile = tiles;
+      group->first_task = tasks;
+      tasks += count_tasks(*group);
+      if (group->repeats) continue;
+      packed_rows += group->rows;
+      tiles += tiles_of(*group).runs();
+    }
+    pool_.for_each(tiles, [&inputs, this, groups, count](int tile) {
+      const RowGroup& group = find_group(groups, count, &RowGroup::first_tile, tile);
+      pack(group, tile - group.first_tile, inputs);
+    });
+    pool_.for_each(tasks, [this, groups, count](int task) {
+      const RowGroup& group = find_group(groups, count, &RowGroup::first_task, task);
+      if (group.rows > kStreamedRows) return multiply_block(group, task - group.first_task);
+      with_constant<kStreamedRows>(group.rows,
+                                   [&](auto rows) { stream<decltype(rows)::value>(group, task - group.first_task); });
+    });
+  }
+
+ private:
+  struct Stack : Projection {
+    int part_outputs;
+
+    // A part need not begin or end with a panel. It then shares that panel with its neighbour.
+    int first_panel(int part) const { return part * part_outputs / kPanel; }
+    int panels(int part) const { return ceil_div((part + 1) * part_outputs, kPanel) - first_panel(part); }
+  };
+
+  // One panel, and where its results go.
+  struct Place {
+    const char* weights;
+    const float* bias;  // The part's, as `out` is.
+    float* out;
+    int64_t out_stride;
+    int outputs;
+    int column;  // Of the panel's first output, within the part. It is negative if the panel begins before the part.
+  };
+
+  static EvenSplit tiles_of(const RowGroup& group) { return EvenSplit(group.rows, Tile::kMostRows); }
+  EvenSplit blocks_of(const RowGroup& group) const { return EvenSplit(tiles_of(group).runs(), block_tiles_); }
+
+  int count_panels(const RowGroup& group) const {
+    int panels = 0;
+    for (const Stack& stack : stacks_) panels += stack.panels(group.part);
+    return panels;
+  }
+
+  int count_tasks(const RowGroup& group) const {
+    if (group.rows == 0 || group.rows > kStreamedRows) return blocks_of(group).runs() * count_panels(group);
+    return ceil_div(count_panels(group), Tile::streams(group.rows));
+  }
+
+  char* packed(const RowGroup& group, int row) const {
+    return pool_.shared().as<char>() + (group.first_packed_row + row) * tile_.row_bytes();
+  }
+
+  void pack(const RowGroup& group, int tile, const Inputs& inputs) const {
+    const EvenSplit tiles = tiles_of(group);
+    const float* rows[Tile::kMostRows];
+    for (int r = 0; r < tiles.length(tile); ++r) rows[r] = inputs(group, tiles.start(tile) + r);
+    tile_.pack(rows, tiles.length(tile), packed(group, tiles.start(tile)));
+  }
+
+  // A group's panels are numbered through all the projections.
+  Place find_panel(const RowGroup& group, int panel) const {
+    const Stack* stack = stacks_.data();
+    for (; panel >= stack->panels(group.part); ++stack) panel -= stack->panels(group.part);
+    panel += stack->first_panel(group.part);
+    const int outputs = stack->part_outputs, first_output = group.part * outputs;
+    const bool stacked = placement_ == Placement::kStacked;
+    return {stack->weight.data + panel * panel_bytes_,
+            stack->bias ? stack->bias + first_output : nullptr,
+            stack->out + (stacked ? int64_t{group.first_row} * outputs : first_output),
+            stacked ? outputs : stack->weight.outputs,
+            outputs,
+            panel * kPanel - first_output};
+  }
+
+  void multiply_block(const RowGroup& group, int task) const {
+    const EvenSplit tiles = tiles_of(group), blocks = blocks_of(group);
+    const int panels = count_panels(group), block = task / panels, length = blocks.length(block);
+    const Place place = find_panel(group, task % panels);
+    // Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
+    Panels<1> panel{
+        {place.weights}, reinterpret_cast<uintptr_t>(place.weights) + panel_bytes_, size_t(ceil_div(kLine, length))};
+    const size_t share = panel_bytes_ / length;
+    for (int tile = blocks.start(block); tile < blocks.start(block + 1); ++tile, panel.ahead += share) {
+      with_constant<Tile::kMostRows>(tiles.length(tile), [&](auto rows) {
+        multiply<decltype(rows)::value>(group, tiles.start(tile), panel, &place);
+      });
+    }
+  }
+
+  template <int kRows>
+  void stream(const RowGroup& group, int task) const {
+    constexpr int kStreams = Tile::streams(kRows);
+    const int count = count_panels(group);
+    Place places[kStreams];
+    Panels<kStreams> panels;
+    for (int s = 0; s < kStreams; ++s) {
+      // A stream that has run out repeats the task's first panel.
+      const int panel = task + s * ceil_div(count, kStreams);
+      places[s] = find_panel(group, panel < count ? panel : task);
+      panels.at[s] = places[s].weights;
+    }
+    multiply<kRows>(group, 0, panels, places);
+  }
+
+  template <int kRows, int kPanels>
+  TP_INLINE void multiply(const RowGroup& group, int row, Panels<kPanels> panels, const Place* places) const {
+    if constexpr (kPanels == 1) {  // The outputs' lines arrive while the sums are made.
+      TP_UNROLL for (int r = 0; r < kRows; ++r) {
+        const float* out = places->out + (row + r) * places->out_stride + std::max(0, places->column);
+        TP_UNROLL for (size_t line = 0; line < kPanel * sizeof(float); line += kLine) prefetch_near(out, line);
+      }
+    }
+    Floats sums[kPanels][kRows][2];
+    tile_.template multiply<kRows>(packed(group, row), panels, sums);
+    for (int p = 0; p < kPanels; ++p) store_sums(places[p], row, kRows, sums[p]);
+  }
+
+  static void store_sums(const Place& place, int row, int rows, const Floats (*sums)[2]) {
+    const int end = std::min(place.column + kPanel, place.outputs);
+    for (int column = std::max(0, place.column); column < end; column += kLanes) {
+      const Floats bias = place.bias ? load_first(place.bias + column, end - column) : Floats{};
+      float* out = place.out + row * place.out_stride + column;
+      for (int r = 0; r < rows; ++r, out += place.out_stride) {
+        const float* sum = reinterpret_cast<const float*>(sums[r]) + (column - place.column);
+        store_first(out, load_first(sum, end - column) + bias, end - column);
+      }
+    }
+  }
+
+  Pool& pool_;
+  Tile tile_;
+  Placement placement_;
+  size_t panel_bytes_;
+  int block_tiles_;
+  std::vector<Stack> stacks_;
+};
+
+}  // namespace
+
+std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> projections, int parts, int most_rows,
+                                         Placement placement) {
+  const auto with_tile = [&](auto tile) -> std::unique_ptr<Products> {
+    return std::make_unique<TiledProducts<decltype(tile)>>(pool, tile, projections, parts, most_rows, placement);
+  };
+  const Matrix& weight = projections[0].weight;
+  if (weight.dtype == Dtype::kInt8) return with_tile(IntegerTile<8>{weight.inputs, weight.group_size});
+  if (weight.dtype == Dtype::kInt4) return with_tile(IntegerTile<4>{weight.inputs, weight.group_size});
+  return with_float_type(weight.dtype, [&](auto type) { return with_tile(FloatTile<decltype(type)>{weight.inputs}); });
+}
+
+}  // namespace tp

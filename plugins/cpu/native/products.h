@@ -1,0 +1,49 @@
+// Rows of activations times one or more matrices of the same format: a phase that packs, and one that multiplies.
+//
+// A matrix may be a stack of equal parts, such as experts or heads. Each part then has rows of its own.
+#pragma once
+
+#include <functional>
+
+#include "matrix.h"
+
+namespace tp {
+
+struct Projection {
+  Matrix weight;
+  const float* bias;
+  float* out;
+};
+
+// Where the results of the parts go in `Projection::out`.
+enum class Placement {
+  kStacked,     // [the rows of all the groups][a part's outputs]
+  kSideBySide,  // [a group's rows][part][a part's outputs]
+};
+
+// The rows that one part multiplies.
+struct RowGroup {
+  int part;
+  int first_row;  // The rows of the groups before it.
+  int rows;
+  bool repeats = false;  // Whether its inputs are those of the group before it.
+
+  // `Products::run` fills these in.
+  int first_packed_row = 0, first_tile = 0, first_task = 0;
+};
+
+class Products {
+ public:
+  // Gives a group's row of inputs. It is called at most once for each row, on any thread.
+  using Inputs = std::function<const float*(const RowGroup& group, int row)>;
+
+  // A run takes at most `most_rows` rows, in all its groups together.
+  static std::unique_ptr<Products> make(Pool& pool, std::vector<Projection> projections, int parts, int most_rows,
+                                        Placement placement = Placement::kStacked);
+
+  virtual ~Products() = default;
+  virtual void set_out(int projection, float* out) = 0;
+  virtual void run(RowGroup* groups, int count, const Inputs& inputs) = 0;
+};
+
+}  // namespace tp
