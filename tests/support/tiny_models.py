@@ -1,6 +1,7 @@
 """Tiny random models made by transformers, which is also their oracle."""
 
 import json
+import re
 
 import numpy as np
 import tokenizers
@@ -55,7 +56,8 @@ def save_random(model, folder, dtype=torch.float32, shard="1GB"):
     torch.manual_seed(0)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
-            tensor.normal_(1.0 if "norm" in name else 0.0, 0.3 if tensor.ndim == 1 else 1.5 * tensor.shape[1] ** -0.5)
+            is_gain = "norm" in name or re.search(r"ln_\w\.weight|scale$", name)
+            tensor.normal_(1.0 if is_gain else 0.0, 0.3 if tensor.ndim == 1 else 1.5 * tensor.shape[1] ** -0.5)
             if name.endswith("dt_bias"):
                 tensor -= 3  # So that a state remembers dozens of tokens.
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

@@ -134,12 +134,12 @@ def test_a_bare_decoder_with_tied_embeddings_loads(open_llm, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "kind", "named"),
     [
-        ({"model_type": "mixtral", "num_local_experts": 8}, UnsupportedError, "mixture of experts"),
-        ({"model_type": "gpt2"}, UnsupportedError, "gpt2"),
+        ({"num_local_experts": 8}, UnsupportedError, "num_local_experts .* not a mixture of experts"),
+        ({"model_type": "bloom"}, UnsupportedError, "bloom"),
         ({"model_type": ["llama"]}, UnsupportedError, "model_type"),
         ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, r"pre-quantised \(awq\)"),
         ({"architectures": ["LlamaForSequenceClassification"]}, UnsupportedError, "SequenceClassification"),
-        ({"rope_scaling": {"type": "longrope"}}, UnsupportedError, "longrope"),
+        ({"rope_scaling": {"type": "axial"}}, UnsupportedError, "axial"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, UnsupportedError, "each type of layer"),
         ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, UnsupportedError, "mish"),

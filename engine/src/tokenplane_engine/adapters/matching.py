@@ -1,18 +1,20 @@
 """Matches a PEFT adapter's tensors to a model's projections, and refuses an adapter that does not fit."""
 
+import re
 from typing import Any
 
-from tokenplane import InvalidInputError
+from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine.adapters.adapter import ModuleWeights
 from tokenplane_engine.adapters.copies import check_copy, check_saved
 from tokenplane_engine.adapters.names import PeftNames
 from tokenplane_engine.adapters.options import Target, listed, read_targets
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
 from tokenplane_engine.graph.parameters import Parameter
-from tokenplane_engine.models.causal_lm import VISION_TOWER
+from tokenplane_engine.models.causal_lm import TOWER
 from tokenplane_engine.models.loading import ModelFiles
 
 _OTHER_LAYERS = ("model.embed_tokens", "lm_head")
+_UNADAPTABLE = re.compile(r"\.(experts|gate|router|kv_b_proj)\.(\d+\.\w+\.|base_layer\.|layer\.)*lora_")
 
 
 class ModuleMatcher:
@@ -32,11 +34,12 @@ class ModuleMatcher:
         names = PeftNames(model.network.tensor_names, options, stored)
         tensors = {names.of_stored(name): tensor for name, tensor in stored.items()}
         modules = {names.of_module(module): module for module, _ in model.projections}
+        _refuse_unadaptable(tensors)
         targets = read_targets(options, list(modules), [names.of_module(module) for module in _OTHER_LAYERS])
         check_saved(listed(options, "modules_to_save"), tensors)
 
         # The engine runs no vision tower, so that part of an adapter is for the program that does.
-        in_tower = [name for name in tensors if name.startswith(VISION_TOWER)]
+        in_tower = [name for name in tensors if TOWER.search(name)]
         if in_tower and model.network.has_vision_tower:
             for name in in_tower:
                 del tensors[name]
@@ -100,3 +103,12 @@ class ModuleMatcher:
             if name not in model_names:
                 raise InvalidInputError(f"{name} matches no module that it targets: {hint}")
             check_copy(tensor, self._model, model_names[name])
+
+
+def _refuse_unadaptable(tensors: dict[str, StoredTensor]) -> None:
+    for name in tensors:
+        if _UNADAPTABLE.search(name):
+            raise UnsupportedError(
+                f"{name} is not supported: an adapter cannot change routed experts, routers or kv_b_proj, "
+                "so merge it into the model"
+            )

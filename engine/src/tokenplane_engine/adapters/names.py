@@ -5,9 +5,10 @@ from typing import Any
 
 from tokenplane_engine.adapters.patterns import PATTERN_KEYS
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
-from tokenplane_engine.models.causal_lm import BESIDE_A_TOWER, DECODER_PREFIX, VISION_TOWER, TensorNames
+from tokenplane_engine.models.causal_lm import BESIDE_A_TOWER, DECODER_PREFIX, TOWER, TensorNames
 
 _WRAPPER = "base_model.model."
+_BESIDE_A_TOWER_IN_CHECKPOINTS = "language_model.model."
 
 
 class PeftNames:
@@ -17,11 +18,14 @@ class PeftNames:
         """`published` says how the checkpoints of the model's family name its tensors."""
         self._published = published
         names = [name.removeprefix(_WRAPPER) for name in tensors]
-        uses_own_prefix = any(name.startswith(published.prefix) for name in names)
-        if any(name.startswith((BESIDE_A_TOWER, VISION_TOWER)) for name in names):
+        self._stored_prefix = DECODER_PREFIX
+        for prefix in (published.prefix, BESIDE_A_TOWER, _BESIDE_A_TOWER_IN_CHECKPOINTS):
+            if prefix != DECODER_PREFIX and any(name.startswith(prefix) for name in names):
+                self._stored_prefix = prefix
+        if self._stored_prefix != DECODER_PREFIX and _patterns_mention(options, self._stored_prefix.removesuffix(".")):
+            self._prefix = self._stored_prefix
+        elif any("language_model." in name or TOWER.search(name) for name in names):
             self._prefix = BESIDE_A_TOWER
-        elif uses_own_prefix and _patterns_mention(options, published.prefix.removesuffix(".")):
-            self._prefix = published.prefix
         else:
             self._prefix = DECODER_PREFIX
 
@@ -29,15 +33,15 @@ class PeftNames:
         """Return PEFT's name for a module that has one of our names."""
         if not module.startswith(DECODER_PREFIX):
             return module
-        bare = module.removeprefix(DECODER_PREFIX)
-        return self._prefix + self._published.modules.get(bare, bare)
+        first, dot, rest = module.removeprefix(DECODER_PREFIX).partition(".")
+        return self._prefix + self._published.modules.get(first, first) + dot + rest
 
     def of_stored(self, name: str) -> str:
         """Return PEFT's name for a tensor in the adapter's file."""
-        own_prefix = _WRAPPER + self._published.prefix
-        if self._published.prefix != DECODER_PREFIX and name.startswith(own_prefix):
-            return self._prefix + name.removeprefix(own_prefix)
-        return name.removeprefix(_WRAPPER)
+        name = name.removeprefix(_WRAPPER)
+        if self._stored_prefix != DECODER_PREFIX and name.startswith(self._stored_prefix):
+            return self._prefix + name.removeprefix(self._stored_prefix)
+        return name
 
 
 def _patterns_mention(options: dict[str, Any], word: str) -> bool:

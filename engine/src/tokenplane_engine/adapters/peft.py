@@ -9,7 +9,7 @@ from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS, Adapter, Save
 from tokenplane_engine.checkpoints.safetensors_reader import read_tensors
 from tokenplane_engine.checkpoints.source import find_files
 from tokenplane_engine.files import read_json
-from tokenplane_engine.models.causal_lm import VISION_TOWER
+from tokenplane_engine.models.causal_lm import TOWER
 from tokenplane_engine.models.loading import ModelFiles
 
 _CACHED_ADAPTERS = 256
@@ -60,6 +60,6 @@ def largest_rank(source: str | os.PathLike[str]) -> int:
     """Return the `max_lora_rank` that an adapter needs, from the shapes of its tensors."""
     ranks = [1]
     for name, tensor in read_tensors(find_adapter(source) / WEIGHTS).items():
-        if ".lora_A." in name and VISION_TOWER not in name and tensor.shape:
+        if ".lora_A." in name and not TOWER.search(name) and tensor.shape:
             ranks.append(tensor.shape[0])
     return max(ranks)

@@ -34,7 +34,7 @@ def write_engine_weights(folder: Path, tensors: Mapping[str, Weight], quantizati
         if name == HEAD and tensor is tensors[EMBEDDING]:  # A tied head is stored once.
             continue
         file, key = (EMBEDDING_FILE, "embedding") if name == EMBEDDING else (SINGLE, name)
-        if quantization and tensor.is_matrix and name not in wide:
+        if quantization and tensor.is_matrix and tensor.quantize and name not in wide:
             if format := stored_format(name, tensor, quantization, _FORMATS):
                 files[file] |= _quantized_entries(key, tensor, format)
                 continue

@@ -38,7 +38,7 @@ def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
 def stored_format(name: str, tensor: Weight, quantization: str, declared: Sequence[QuantFormat]) -> QuantFormat | None:
     """Return the first of `declared` that suits a matrix, or None if no group size divides its rows."""
     # The vocabulary's matrices lose most from rounding, so they keep 8 bits.
-    is_vocabulary_matrix = name in (EMBEDDING, EMBEDDING.removeprefix("model."), HEAD)
+    is_vocabulary_matrix = tensor.is_table or name in (EMBEDDING, EMBEDDING.removeprefix("model."), HEAD)
     bits = 8 if is_vocabulary_matrix else int(quantization.removeprefix("int"))
     choices = [format for format in declared if format.bits == bits] or [QuantFormat(bits=bits, group_size=32)]
     return next((format for format in choices if tensor.shape[1] % format.group_size == 0), None)

@@ -56,8 +56,12 @@ class StoredTensor:
     """The file's stamp when its header was read. The tensor is not read from a file that has changed since."""
 
     @property
+    def is_float(self) -> bool:
+        return self.code in _DTYPES
+
+    @property
     def dtype(self) -> np.dtype[Any]:
-        if self.code not in _DTYPES:
+        if not self.is_float:
             raise UnsupportedError(
                 f"{self.name} in {self.path} is {self.code}: pre-quantised weights are not supported; "
                 "use the float checkpoint, with the quantization option"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from tokenplane import Array, QuantFormat, QuantizedArray
+from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -39,6 +40,10 @@ class Weight:
     """A projection or an embedding, and not a constant."""
     keep_float32: bool = False
     """Whether a constant stays float32 on a device whose activations are narrower."""
+    quantize: bool = True
+    """Whether the `quantization` option applies to a matrix."""
+    is_table: bool = False
+    """Whether it is an embedding other than the tokens' own, such as one of positions."""
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +57,19 @@ class Weight:
     def mapped(self, function: Callable[[Any], Any], shape: tuple[int, ...]) -> Weight:
         return attrs.evolve(self, shape=shape, load=lambda: function(self.load()))
 
+    def split(self, indices: Sequence[Any], shape: tuple[int, ...]) -> list[Weight]:
+        """Return `data[index]` in `shape`, for each of `indices`. Loading all of them in turn reads the data once."""
+        unread: dict[int, Array] = {}
+
+        def load(part: int) -> Array:
+            if part not in unread:
+                unread.clear()
+                whole = self.load()
+                unread.update((number, whole[index]) for number, index in enumerate(indices))
+            return np.ascontiguousarray(unread.pop(part)).reshape(shape)
+
+        return [Weight(shape=shape, dtype=self.dtype, load=partial(load, part)) for part in range(len(indices))]
+
     def rows(self, rows: Rows) -> Weight:
         def select(data: Array | QuantizedArray) -> Array | QuantizedArray:
             if isinstance(data, QuantizedArray):
@@ -60,3 +78,14 @@ class Weight:
 
         count = len(range(self.shape[0])[rows]) if isinstance(rows, slice) else len(rows)
         return self.mapped(select, (count, *self.shape[1:]))
+
+
+def take_tensor(tensors: dict[str, Weight], name: str, shape: tuple[int, ...]) -> Weight:
+    """Remove a tensor from a checkpoint's `tensors`, and return it. It must be there, and have that shape."""
+    if name not in tensors:
+        raise InvalidInputError(f"it has no tensor {name}, which config.json calls for")
+    if tensors[name].shape != shape:
+        raise InvalidInputError(
+            f"{name} has shape {list(tensors[name].shape)}, but config.json calls for {list(shape)}"
+        )
+    return tensors.pop(name)

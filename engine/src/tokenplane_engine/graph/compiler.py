@@ -15,6 +15,8 @@ from tokenplane_engine.graph.recording import Graph, Node, StepInput, Value
 from tokenplane_engine.graph.splitting import expand_split_matrices
 from tokenplane_engine.weights.split_matrix import Matrix
 
+_ROUTING_FIELDS = tuple(attrs.fields_dict(kernels.Routing))
+
 
 class Labels(enum.Enum):
     """What a kernel's label says beside its name."""
@@ -137,6 +139,8 @@ class Compiler:
             fields["out"] = buffers[node.out]
         if issubclass(node.kernel, kernels.RowKernel):
             fields["live"] = bind(StepInput.LIVE, node.trimmed)
+        if node.kernel is kernels.Experts:
+            fields["routing"] = kernels.Routing(**{name: fields.pop(name) for name in _ROUTING_FIELDS})
         sized = fields["weight"] if node.kernel is kernels.Linear else buffers[node.out or node.inputs[0]]
         return node.kernel(**fields, label=self._label(node, node.name, sized))
 

@@ -26,13 +26,19 @@ class CacheOperand:
     role: CacheRole
 
 
-def embedding(tokens: Value, table: Parameter) -> Value:
-    return tokens.recorder.emit(kernels.Embedding, "embedding", table.shape[1], table=table, ids=StepInput.TOKENS)
+def embedding(tokens: Value, table: Parameter, ids: StepInput = StepInput.TOKENS) -> Value:
+    """Look up a row of `table` for each token."""
+    return tokens.recorder.emit(kernels.Embedding, "embedding", table.shape[1], table=table, ids=ids)
 
 
 def linear(x: Value, weight: Parameter, bias: Parameter | None = None) -> Value:
     """Return `x @ weight.T + bias`."""
     return x.recorder.emit(kernels.Linear, _name_of(weight), weight.shape[0], x=x, weight=weight, bias=bias)
+
+
+def head_linear(x: Value, weight: Parameter) -> Value:
+    """Multiply each head of `x` by its own matrix. `weight` holds those, one below the other."""
+    return x.recorder.emit(kernels.HeadLinear, _name_of(weight), weight.shape[0], x=x, weight=weight)
 
 
 def rms_norm(x: Value, weight: Parameter, eps: float) -> Value:
@@ -53,25 +59,32 @@ def sigmoid(x: Value) -> Value:
     return activation("sigmoid", x)
 
 
-def scale(x: Value, weight: Parameter) -> Value:
-    """Multiply each row by the vector `weight`."""
-    row = weight.reshaped(1, x.width)
-    return x * x.recorder.emit(kernels.Gather, _name_of(weight), x.width, x=row, indices=StepInput.ZEROS)
+def softcap(x: Value, cap: float | None) -> Value:
+    """Return `cap * tanh(x / cap)`, or `x` if there is no cap. No kernel has tanh, so it is written with a sigmoid."""
+    return x if cap is None else sigmoid(x * (2 / cap)) * (2 * cap) + -cap
 
 
-def attention(queries: Value, keys: Value, values: Value, cache: KVCacheSpec, scale: float) -> Value:
-    """Store the keys and values in the layer's cache, and attend over it."""
-    recorder = queries.recorder
-    blocks = {"key_cache": CacheOperand(cache, CacheRole.KEYS), "value_cache": CacheOperand(cache, CacheRole.VALUES)}
-    recorder.emit_write(
-        kernels.KVWrite,
-        "kv_write",
-        keys=keys,
-        values=values,
-        batch=CacheOperand(cache, CacheRole.WRITE_BATCH),
-        **blocks,
-    )
-    return recorder.emit(
+def row_mean(x: Value) -> Value:
+    """Return the mean of each row, as one column."""
+    return linear(x, Parameter.full((1, x.width), 1 / x.width))
+
+
+def broadcast(column: Value, width: int, factor: float = 1.0) -> Value:
+    """Repeat a value of one column `width` times, multiplied by `factor`."""
+    return linear(column, Parameter.full((width, 1), factor))
+
+
+def write_cache(keys: Value, values: Value, cache: KVCacheSpec) -> None:
+    """Store the step's keys and values in a layer's cache."""
+    batch = CacheOperand(cache, CacheRole.WRITE_BATCH)
+    keys.recorder.emit_write(kernels.KVWrite, "kv_write", keys=keys, values=values, batch=batch, **_blocks(cache))
+
+
+def attention(
+    queries: Value, cache: KVCacheSpec, scale: float, softcap: float | None = None, sinks: Parameter | None = None
+) -> Value:
+    """Attend over a cache, which already holds the step's keys and values."""
+    return queries.recorder.emit(
         kernels.PagedAttention,
         "attention",
         queries.width,
@@ -80,7 +93,9 @@ def attention(queries: Value, keys: Value, values: Value, cache: KVCacheSpec, sc
         scale=scale,
         window=cache.window,
         mask=StepInput.TREE_MASK,
-        **blocks,
+        softcap=softcap,
+        sinks=sinks,
+        **_blocks(cache),
     )
 
 
@@ -89,6 +104,10 @@ def recurrence(
 ) -> Value:
     """Run one of the kernels that carry a state along each sequence. Its result has `width` columns."""
     return x.recorder.emit(kernel, name, width, x=x, state=state, batch=StepInput.STATE_BATCH, **operands)
+
+
+def _blocks(cache: KVCacheSpec) -> dict[str, CacheOperand]:
+    return {"key_cache": CacheOperand(cache, CacheRole.KEYS), "value_cache": CacheOperand(cache, CacheRole.VALUES)}
 
 
 def _name_of(weight: Parameter) -> str:

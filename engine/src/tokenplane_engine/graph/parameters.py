@@ -6,32 +6,36 @@ from collections.abc import Callable, Mapping
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tokenplane import Array
 from tokenplane_engine.checkpoints.tensors import Rows, Weight
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class RowPart:
-    """One of the outputs that a fused projection packs into its rows.
+    """Some rows of a matrix, in some order, such as one of the outputs that a fused projection packs."""
 
-    The rows are `groups` equal runs, such as one for each head. The part has `size` rows of each, from `offset` on.
-    """
+    count: int
+    rows: Callable[[], Rows]
+    """It makes the indices only when they are needed, because no checkpoint has confirmed a config's sizes yet."""
 
-    offset: int
-    size: int
-    group_size: int
-    groups: int = 1
+    @staticmethod
+    def run(start: int, count: int) -> RowPart:
+        return RowPart(count, lambda: slice(start, start + count))
 
-    @property
-    def count(self) -> int:
-        return self.groups * self.size
+    @staticmethod
+    def strided(offset: int, size: int, group_size: int, groups: int) -> RowPart:
+        """Take `size` rows, from `offset` on, of each of `groups` equal runs, such as one for each head."""
+        if groups == 1:
+            return RowPart.run(offset, size)
+        return RowPart(
+            groups * size, lambda: np.add.outer(offset + group_size * np.arange(groups), range(size)).ravel()
+        )
 
-    def rows(self) -> Rows:
-        if self.groups == 1:
-            return slice(self.offset, self.offset + self.size)
-        starts = self.offset + self.group_size * np.arange(self.groups)
-        return (starts[:, None] + np.arange(self.size)).ravel()
+    @staticmethod
+    def joined(*parts: RowPart) -> RowPart:
+        return RowPart(sum(part.count for part in parts), lambda: np.r_[tuple(part.rows() for part in parts)])
 
 
 @attrs.define(eq=False)
@@ -43,6 +47,10 @@ class Parameter:
     """The path of attributes that leads to it, such as `model.norm.weight`. `Module.name_parameters` sets it."""
     keep_float32: bool = attrs.field(default=False, kw_only=True)
     """Whether it stays float32 on a device whose activations are narrower."""
+    quantize: bool = attrs.field(default=True, kw_only=True)
+    """Whether the `quantization` option applies to it, if it is a matrix."""
+    is_table: bool = attrs.field(default=False, kw_only=True)
+    """Whether it is an embedding other than the tokens' own."""
     source: Parameter | None = attrs.field(default=None, kw_only=True)
     """The parameter that it is derived from."""
     part: RowPart | None = attrs.field(default=None, kw_only=True)
@@ -58,9 +66,10 @@ class Parameter:
         """Return its weight, still unread, from the checkpoint's `tensors`."""
         if self._derive:
             return self._derive(tensors)
-        if self.keep_float32:
-            return attrs.evolve(tensors[self.name], keep_float32=True)
-        return tensors[self.name]
+        weight = tensors[self.name]
+        if self.keep_float32 or self.is_table or not self.quantize:
+            return attrs.evolve(weight, keep_float32=self.keep_float32, quantize=self.quantize, is_table=self.is_table)
+        return weight
 
     def mapped(self, function: Callable[[Array], Array]) -> Parameter:
         """Apply `function` to the tensor once, as it loads. The shape stays the same."""
@@ -68,6 +77,14 @@ class Parameter:
 
     def reshaped(self, *shape: int) -> Parameter:
         return self._derived(self.name, shape, lambda weight: weight.mapped(lambda data: data.reshape(shape), shape))
+
+    def rearranged(self, name: str, shape: tuple[int, ...], function: Callable[[Array], Array]) -> Parameter:
+        """Make a tensor of another shape from this one, as it loads. A matrix must have `quantize=False`."""
+
+        def rearrange(weight: Weight) -> Weight:
+            return weight.mapped(lambda data: function(data).reshape(shape), shape)
+
+        return self._derived(self._part_name(name), shape, rearrange)
 
     def rows(self, name: str, part: RowPart) -> Parameter:
         """Take some rows, as a tensor of their own."""
@@ -84,9 +101,26 @@ class Parameter:
         return self._derived(self._part_name(name), shape, select)
 
     @staticmethod
-    def ones(size: int) -> Parameter:
-        """A vector of ones, which no checkpoint holds."""
-        return Parameter((size,), f"ones_{size}.weight", derive=lambda _: Weight.of(np.ones(size, np.float32)))
+    def constant(
+        name: str, shape: tuple[int, ...], dtype: DTypeLike, make: Callable[[], Array], *, keep_float32: bool = False
+    ) -> Parameter:
+        """Declare a tensor that no checkpoint holds. Those of one name share a buffer, and none is quantised."""
+        weight = Weight(
+            shape=shape,
+            dtype=np.dtype(dtype),
+            load=lambda: make().astype(dtype),
+            keep_float32=keep_float32,
+            quantize=False,
+        )
+        return Parameter(shape, f"{name}.weight", derive=lambda _: weight)
+
+    @staticmethod
+    def full(
+        shape: tuple[int, ...], value: float, dtype: DTypeLike = np.float32, *, keep_float32: bool = False
+    ) -> Parameter:
+        """Declare a constant that holds one value throughout."""
+        name = f"{'x'.join(map(str, shape))}_of_{value}{'_float32' if keep_float32 else ''}".replace(".", "_")
+        return Parameter.constant(name, shape, dtype, lambda: np.full(shape, value), keep_float32=keep_float32)
 
     def _derived(
         self, name: str, shape: tuple[int, ...], change: Callable[[Weight], Weight], part: RowPart | None = None

@@ -90,7 +90,8 @@ def _best_cut(graph: Graph) -> int:
     nodes, tapped = graph.nodes, set(graph.taps.values())
     earliest = 0
     for index, node in enumerate(nodes):
-        if not issubclass(node.kernel, kernels.RowKernel) or node.out in tapped:
+        reads_step_ids = node.kernel in (kernels.Embedding, kernels.Rope)  # Tokens and positions have every row.
+        if not issubclass(node.kernel, kernels.RowKernel) or reads_step_ids or node.out in tapped:
             earliest = index + 1
     products = (index for index in range(earliest, len(nodes)) if nodes[index].kernel is kernels.Linear)
     latest = next(products, len(nodes))

@@ -31,6 +31,7 @@ class StepInput(enum.Enum):
     TOKENS = enum.auto()
     LIVE = enum.auto()
     ROTARY_POSITIONS = enum.auto()
+    POSITION_IDS = enum.auto()
     TREE_MASK = enum.auto()
     STATE_BATCH = enum.auto()
     ADAPTERS = enum.auto()
@@ -45,11 +46,22 @@ class Value:
     recorder: Recorder = attrs.field(repr=False)
     width: int
 
-    def __add__(self, other: Value) -> Value:
-        return self.recorder.emit(kernels.Add, "add", self.width, x=self, y=other)
+    def __add__(self, other: Value | Parameter | float) -> Value:
+        """Add another value, or the same vector or number to every row."""
+        return self.recorder.emit(kernels.Add, "add", self.width, x=self, y=self._in_every_row(other))
 
-    def __mul__(self, other: Value) -> Value:
-        return self.recorder.emit(kernels.Multiply, "multiply", self.width, x=self, y=other)
+    def __mul__(self, other: Value | Parameter | float) -> Value:
+        """Multiply by another value, or every row by the same vector or number."""
+        if other == 1:
+            return self
+        return self.recorder.emit(kernels.Multiply, "multiply", self.width, x=self, y=self._in_every_row(other))
+
+    def _in_every_row(self, operand: Value | Parameter | float) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        vector = operand if isinstance(operand, Parameter) else Parameter.full((self.width,), float(operand))
+        row = vector.rearranged("row", (1, self.width), lambda data: data)
+        return self.recorder.emit(kernels.Gather, "broadcast", self.width, x=row, indices=StepInput.ZEROS)
 
     def like(self, width: int | None = None) -> Value:
         """Make a new value for a pass that adds nodes."""

@@ -1,18 +1,57 @@
-"""Rewrites the kernels that read a matrix which the device holds in several buffers.
+"""Rewrites the kernels that read a matrix which is too large for one of the device's buffers.
 
 `weights/split_matrix.py` gives the equations.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from tokenplane import Buffer, kernels
+from tokenplane import Buffer, UnsupportedError, kernels
+from tokenplane_engine.graph.parameters import Parameter, RowPart
 from tokenplane_engine.graph.recording import Graph, Node, Value
 from tokenplane_engine.weights.split_matrix import Matrix, Part, SplitMatrix
 
 _MATRIX_FIELDS: dict[type[kernels.Kernel], str] = {kernels.Linear: "weight", kernels.Embedding: "table"}
+_STACKED_FIELDS = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
+_WIDEST_ELEMENT_BYTES = 4
+
+
+def split_experts(graph: Graph, max_buffer_bytes: int) -> Graph:
+    """Replace each mixture whose matrices may be too large with a sum of kernels that each hold some of its experts."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        nodes += _sum_of_expert_runs(node, max_buffer_bytes) if node.kernel is kernels.Experts else [node]
+    return attrs.evolve(graph, nodes=tuple(nodes))
+
+
+def _sum_of_expert_runs(node: Node, max_buffer_bytes: int) -> list[Node]:
+    assert node.out is not None
+    count = node.operands["logits"].width
+    expert_bytes = math.prod(node.operands["up"].shape) // count * _WIDEST_ELEMENT_BYTES
+    run = max(1, max_buffer_bytes // expert_bytes)
+    if run >= count:
+        return [node]
+    nodes: list[Node] = []
+    for first in range(0, count, run):
+        operands = {**node.operands, "first_expert": first}
+        for field in _STACKED_FIELDS:
+            if stacked := operands[field]:
+                operands[field] = _experts_rows(stacked, count, range(first, min(first + run, count)))
+        total = nodes[-1].out if nodes else None
+        nodes.append(attrs.evolve(node, operands=operands, out=node.out.like()))
+        if total:
+            added = {"x": total, "y": nodes[-1].out}
+            nodes.append(attrs.evolve(node, kernel=kernels.Add, operands=added, out=node.out.like()))
+    nodes[-1] = attrs.evolve(nodes[-1], out=node.out)
+    return nodes
+
+
+def _experts_rows(stacked: Parameter, count: int, experts: range) -> Parameter:
+    each = stacked.shape[0] // count
+    return stacked.rows(f"from_{experts.start}", RowPart.run(experts.start * each, len(experts) * each))
 
 
 def expand_split_matrices(graph: Graph, weights: Mapping[str, Matrix]) -> Graph:
@@ -24,8 +63,16 @@ def expand_split_matrices(graph: Graph, weights: Mapping[str, Matrix]) -> Graph:
         if isinstance(matrix, SplitMatrix):
             nodes += _sum_of_parts(node, matrix)
         else:
+            _refuse_split(node, weights)
             nodes.append(node)
     return attrs.evolve(graph, nodes=tuple(nodes))
+
+
+def _refuse_split(node: Node, weights: Mapping[str, Matrix]) -> None:
+    if node.kernel in (kernels.Experts, kernels.HeadLinear):
+        for operand in node.operands.values():
+            if isinstance(operand, Parameter) and isinstance(weights.get(operand.name), SplitMatrix):
+                raise UnsupportedError(f"{operand.name} is past the device's max_buffer_bytes: use a smaller model")
 
 
 def _sum_of_parts(node: Node, matrix: SplitMatrix) -> list[Node]:

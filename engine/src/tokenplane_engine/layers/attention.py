@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenplane_engine.caches.specs import KVCacheSpec
 from tokenplane_engine.graph import ops
+from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import Value
 from tokenplane_engine.layers.linear import Linear, PackedLinear
 from tokenplane_engine.layers.module import Module
@@ -19,7 +20,40 @@ class Heads(NamedTuple):
     size: int
 
 
-class Attention(Module):
+class AttentionCore(Module):
+    """All that comes between an attention layer's projections. A subclass adds those, and a `forward`."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        rope: Rope | None,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+    ) -> None:
+        """`scale` multiplies the scores. By default it is one over the square root of the head size."""
+        self.heads = heads
+        self.rope = rope
+        self.query_rope = rope
+        self.cache = KVCacheSpec(kv_heads=heads.kv, head_size=heads.size, window=window)
+        self.scale = scale or heads.size**-0.5
+        self.softcap = softcap
+        self.sinks: Parameter | None = None
+        self.q_norm: Module | None = None
+        self.k_norm: Module | None = None
+
+    def attend(self, queries: Value, keys: Value, values: Value) -> Value:
+        """Normalise and rotate the queries and keys, store the keys and values, and attend over the cache."""
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        if self.rope and self.query_rope:
+            queries, keys = self.query_rope.rotate(queries), self.rope.rotate(keys)
+        ops.write_cache(keys, values, self.cache)
+        return ops.attention(queries, self.cache, self.scale, self.softcap, self.sinks)
+
+
+class Attention(AttentionCore):
     """Grouped-query attention."""
 
     def __init__(
@@ -29,33 +63,25 @@ class Attention(Module):
         rope: Rope | None,
         *,
         window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm: Callable[[int], Module] | None = None,
         input_width: int | None = None,
     ) -> None:
         """`head_norm` makes the norm of each query and key head from its size, if there is one."""
-        self.heads = heads
-        self.rope = rope
-        self.cache = KVCacheSpec(kv_heads=heads.kv, head_size=heads.size, window=window)
+        super().__init__(heads, rope, window=window, scale=scale, softcap=softcap)
         inputs = input_width or width
         self.q_proj = Linear(inputs, heads.queries * heads.size, bias=qkv_bias)
         self.k_proj = Linear(inputs, heads.kv * heads.size, bias=qkv_bias)
         self.v_proj = Linear(inputs, heads.kv * heads.size, bias=qkv_bias)
         self.o_proj = Linear(heads.queries * heads.size, width, bias=output_bias)
-        self.q_norm = head_norm(heads.size) if head_norm else None
-        self.k_norm = head_norm(heads.size) if head_norm else None
+        if head_norm:
+            self.q_norm, self.k_norm = head_norm(heads.size), head_norm(heads.size)
 
     def forward(self, x: Value) -> Value:
         return self.o_proj(self.attend(self.q_proj(x), self.k_proj(x), self.v_proj(x)))
-
-    def attend(self, queries: Value, keys: Value, values: Value) -> Value:
-        """Do all that comes between the projections."""
-        if self.q_norm and self.k_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        if self.rope:
-            queries, keys = self.rope.rotate(queries), self.rope.rotate(keys)
-        return ops.attention(queries, keys, values, self.cache, scale=self.heads.size**-0.5)
 
 
 class GatedAttention(Attention):

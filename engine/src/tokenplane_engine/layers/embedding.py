@@ -2,7 +2,7 @@
 
 from tokenplane_engine.graph import ops
 from tokenplane_engine.graph.parameters import Parameter
-from tokenplane_engine.graph.recording import Value
+from tokenplane_engine.graph.recording import StepInput, Value
 from tokenplane_engine.layers.module import Module
 
 KEEP_TOKEN = "keep_token"
@@ -28,11 +28,30 @@ class Embedding(Module):
 class InputEmbedding(Embedding):
     """A model's first layer. Where a prompt gives embeddings, they take the place of its tokens'."""
 
+    def __init__(self, vocab_size: int, width: int, *, scale: float = 1.0) -> None:
+        """`scale` multiplies the tokens' rows, and not those that a prompt gives."""
+        super().__init__(vocab_size, width)
+        self.scale = scale
+
     def forward(self, tokens: Value) -> Value:
-        x = super().forward(tokens)
+        x = super().forward(tokens) * self.scale
         keep = tokens.recorder.prompt_input(KEEP_TOKEN, x.width)
         given = tokens.recorder.prompt_input(PROMPT_EMBEDDINGS, x.width)
         return x * keep + given
+
+
+class ExtraEmbedding(Embedding):
+    """A table beside the model's first."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.weight = Parameter((rows, width), is_table=True)
+
+
+class PositionEmbedding(ExtraEmbedding):
+    """Looks up a learnt row for each token's position."""
+
+    def forward(self, tokens: Value) -> Value:
+        return ops.embedding(tokens, self.weight, StepInput.POSITION_IDS)
 
 
 def deepstack_features(index: int, like: Value) -> Value:

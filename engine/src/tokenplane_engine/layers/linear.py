@@ -11,12 +11,18 @@ from tokenplane_engine.layers.module import Module
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
-    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
-        self.weight = Parameter((outputs, inputs))
+    takes_adapters = True
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False, quantize: bool = True) -> None:
+        self.weight = Parameter((outputs, inputs), quantize=quantize)
         self.bias = Parameter((outputs,)) if bias else None
 
     def forward(self, x: Value) -> Value:
         return ops.linear(x, self.weight, self.bias)
+
+    def part(self, x: Value, name: str, part: RowPart) -> Value:
+        """Compute some of the outputs, as a projection of its own with that `name`."""
+        return ops.linear(x, self.weight.rows(name, part), self.bias.rows(name, part) if self.bias else None)
 
     def of_joined(self, *inputs: Value) -> Value:
         """Project `inputs` as if they were joined side by side, which is the sum of a product with each."""
@@ -40,13 +46,9 @@ class PackedLinear(Linear):
         self.parts: dict[str, RowPart] = {}
         offset = 0
         for name, size in sizes.items():
-            self.parts[name] = RowPart(offset=offset, size=size, group_size=group_size, groups=groups)
+            self.parts[name] = RowPart.strided(offset, size, group_size, groups)
             offset += size
 
     def split(self, x: Value) -> list[Value]:
         """Return the result of each projection."""
-        results = []
-        for name, part in self.parts.items():
-            bias = self.bias.rows(name, part) if self.bias else None
-            results.append(ops.linear(x, self.weight.rows(name, part), bias))
-        return results
+        return [self.part(x, name, part) for name, part in self.parts.items()]

@@ -2,7 +2,7 @@
 
 from tokenplane_engine.graph import ops
 from tokenplane_engine.graph.recording import Value
-from tokenplane_engine.layers.linear import Linear
+from tokenplane_engine.layers.linear import Linear, PackedLinear
 from tokenplane_engine.layers.module import Module
 
 
@@ -25,6 +25,19 @@ class GatedMLP(Module):
 
     def forward(self, x: Value) -> Value:
         return self.down_proj(ops.activation(self.activation, self.gate_proj(x)) * self.up_proj(x))
+
+
+class PackedGatedMLP(Module):
+    """A gated MLP whose checkpoint stores the gate above the up projection, in one matrix."""
+
+    def __init__(self, width: int, inner: int, activation: str) -> None:
+        self.activation = activation
+        self.gate_up_proj = PackedLinear(width, {"gate": inner, "up": inner})
+        self.down_proj = Linear(inner, width)
+
+    def forward(self, x: Value) -> Value:
+        gate, up = self.gate_up_proj.split(x)
+        return self.down_proj(ops.activation(self.activation, gate) * up)
 
 
 class ResidualBlock(Module):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
+from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import Value, layer_input
 
@@ -19,10 +20,16 @@ class Module:
 
     forward: Callable[..., Value]
 
-    def __call__(self, *inputs: Value) -> Value:
+    def __call__(self, *inputs: Any) -> Value:
         out = self.forward(*inputs)
         out.recorder.module_outputs[self] = out
         return out
+
+    def from_checkpoint(self, tensors: dict[str, Weight], prefix: str) -> None:
+        """Turn a checkpoint's `tensors` into those that this module declares, where they are stored in another form.
+
+        `prefix` starts the names of the module's own. Nothing is read yet. An engine folder holds the result.
+        """
 
     def members(self) -> Iterator[tuple[str, Module | Parameter]]:
         """Yield the modules and parameters that it holds directly, with their names."""
@@ -70,12 +77,13 @@ class ModuleList(Module):
 class DecoderLayers(ModuleList):
     """A decoder's layers. It marks the hidden state between them, which drafters read."""
 
-    def forward(self, x: Value) -> Value:
+    def forward(self, x: Value, *further_inputs: Sequence[Any]) -> Value:
+        """Each of `further_inputs` has an entry for each layer, which that layer takes after `x`."""
         recorder = x.recorder
         for index, layer in enumerate(self.modules):
             recorder.scope = f"layers.{index}"
             recorder.marks[layer_input(index)] = x
-            x = layer(x)
+            x = layer(x, *(inputs[index] for inputs in further_inputs))
         recorder.scope = ""
         recorder.marks[layer_input(len(self.modules))] = x
         return x

@@ -35,4 +35,16 @@ class GroupRMSNorm(RMSNorm):
 
     def forward(self, x: Value) -> Value:
         # The kernel gives all groups the same weights, so the real ones are applied after it.
-        return ops.scale(ops.rms_norm(x, Parameter.ones(self.group_size), self.eps), self.weight)
+        return ops.rms_norm(x, Parameter.full((self.group_size,), 1.0), self.eps) * self.weight
+
+
+class LayerNorm(RMSNorm):
+    """`(x - mean(x)) / std(x) * weight + bias`, over the whole row. That is an RMS norm of the centred row."""
+
+    def __init__(self, size: int, eps: float, *, bias: bool = True) -> None:
+        super().__init__(size, eps)
+        self.bias = Parameter((size,)) if bias else None
+
+    def forward(self, x: Value) -> Value:
+        normed = super().forward(x + ops.broadcast(ops.row_mean(x), x.width, factor=-1.0))
+        return normed + self.bias if self.bias else normed

@@ -47,26 +47,34 @@ class GatedDeltaNet(Module):
         channels = 2 * sizes.key_heads * sizes.key_size + values
         self.sizes = sizes
         self.state = StateSpec(shape=(heads, sizes.key_size, sizes.value_size), purpose=Purpose.RECURRENT_STATE)
-        self.in_proj_qkv = Linear(width, channels)
-        self.in_proj_z = Linear(width, values)
-        self.in_proj_a = Linear(width, heads)
-        self.in_proj_b = Linear(width, heads)
+        self.declare_inputs(width, channels)
         self.conv1d = CausalConv(channels, sizes.conv_taps)
         self.A_log = _per_head(heads)
         self.dt_bias = _per_head(heads)
         self.norm = RMSNorm(sizes.value_size, eps)
         self.out_proj = Linear(values, width)
 
+    def declare_inputs(self, width: int, channels: int) -> None:
+        """Declare the projections that `project` uses."""
+        self.in_proj_qkv = Linear(width, channels)
+        self.in_proj_z = Linear(width, self.sizes.value_heads * self.sizes.value_size)
+        self.in_proj_a = Linear(width, self.sizes.value_heads)
+        self.in_proj_b = Linear(width, self.sizes.value_heads)
+
+    def project(self, x: Value) -> tuple[Value, Value, Value, Value]:
+        """Return the convolution's input, the output's gate, and the kernel's `a` and `b`."""
+        return self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)
+
     def forward(self, x: Value) -> Value:
-        qkv, z = self.in_proj_qkv(x), self.in_proj_z(x)
+        qkv, z, a, b = self.project(x)
         y = ops.recurrence(
             kernels.GatedDelta,
             "delta",
             self.conv1d(qkv),
             self.state,
             z.width,
-            a=self.in_proj_a(x),
-            b=self.in_proj_b(x),
+            a=a,
+            b=b,
             a_log=self.A_log,
             dt_bias=self.dt_bias,
             key_heads=self.sizes.key_heads,

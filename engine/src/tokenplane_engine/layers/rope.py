@@ -76,6 +76,55 @@ class YarnScaling(LinearScaling):
 
 
 @attrs.frozen(kw_only=True)
+class ProportionalScaling(LinearScaling):
+    """Stops all pairs but the fastest `fraction` of them. Those keep the frequencies that the whole head gives them."""
+
+    fraction: float
+
+    def context_length(self, stated: int) -> int:
+        return stated
+
+    def apply(self, frequencies: Array, theta: float) -> Array:
+        turning = int(self.fraction * len(frequencies))
+        return np.where(np.arange(len(frequencies)) < turning, frequencies / self.factor, 0)
+
+
+@attrs.frozen(kw_only=True)
+class LongScaling(LinearScaling):
+    """Slows each pair by a factor of its own. Its `rope_type` is "longrope".
+
+    A sequence that is longer than `original_length` takes `long_factors` at all its positions, the early ones too.
+    """
+
+    factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    attention_factor: float
+
+    def context_length(self, stated: int) -> int:
+        return stated
+
+    @property
+    def gain(self) -> float:
+        return self.attention_factor
+
+    def apply(self, frequencies: Array, theta: float) -> Array:
+        return frequencies / np.array(self.factors)
+
+
+@attrs.frozen
+class PositionGain:
+    """Scales a row by `1 + beta * log(1 + position // period)`, which sharpens attention in a long context."""
+
+    beta: float
+    period: int
+
+
+def pairs_to_halves(head_size: int, rotated: int) -> Array:
+    """Return the order of a head's columns in which `Rope` pairs 0 with 1, 2 with 3, and so on."""
+    return np.concatenate([np.arange(0, rotated, 2), np.arange(1, rotated, 2), np.arange(rotated, head_size)])
+
+
+@attrs.frozen(kw_only=True)
 class Rope:
     """Rotates the first `size` columns of each head by its row's position. Equal ones share their tables."""
 
@@ -85,6 +134,14 @@ class Rope:
     scaling: LinearScaling | None = None
     sections: tuple[int, ...] = ()
     """For positions of three axes, how many pairs time, height and width have. Empty for one axis."""
+    position_gain: PositionGain | None = None
+
+    @property
+    def long(self) -> Rope | None:
+        """The rotation of a long sequence, if that is another one."""
+        if not isinstance(self.scaling, LongScaling):
+            return None
+        return attrs.evolve(self, scaling=attrs.evolve(self.scaling, factors=self.scaling.long_factors))
 
     @property
     def gain(self) -> float:
@@ -124,6 +181,12 @@ class RotaryTable:
         """Compute the rows of the first `length` positions."""
         return self._rows(np.arange(length)[:, None])
 
+    def short_then_long(self, length: int) -> Array:
+        """Compute those rows for a short sequence, and then for a long one."""
+        return np.concatenate(
+            [self.first(length), RotaryTable(self.rope.long or self.rope, self.function).first(length)]
+        )
+
     def at(self, positions: Array) -> Array:
         """Compute the rows for positions of [3, rows]. The axes take turns at the pairs, and time has what is left."""
         axes = np.zeros(self.rope.size // 2, np.intp)
@@ -136,4 +199,6 @@ class RotaryTable:
         values: Array = np.ascontiguousarray(positions, np.float32) * self.rope.frequencies().astype(np.float32)
         self.function(values, out=values)
         values *= np.float32(self.rope.gain)
+        if gain := self.rope.position_gain:
+            values *= (1 + gain.beta * np.log1p(positions // gain.period)).astype(np.float32)
         return values

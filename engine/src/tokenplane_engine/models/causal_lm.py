@@ -1,8 +1,10 @@
 """The base of every model family."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import attrs
 
@@ -15,11 +17,13 @@ from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 DECODER_PREFIX = "model."
 """What the name of every tensor starts with, but for the LM head's."""
-VISION_TOWER = "model.visual."
+TOWER = re.compile(r"(^|model\.)(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+"""It is found in the names of the tensors that take in pictures or sound."""
 BESIDE_A_TOWER = "model.language_model."
 """What stands in the place of `DECODER_PREFIX` in a checkpoint that has a vision tower."""
 
-_NEVER_USED = re.compile(r"inv_freq|^model\.(visual|mtp)\.")
+_ANY_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)?)?")
+_NEVER_USED = re.compile(r"inv_freq|^model\.mtp\.")
 
 
 @attrs.frozen(kw_only=True)
@@ -30,16 +34,23 @@ class TensorNames:
     """What they may have in the place of `DECODER_PREFIX`."""
     modules: Mapping[str, str] = attrs.Factory(dict)
     """Their names for the modules at the decoder's top level, by ours."""
+    renames: Mapping[str, str] = attrs.Factory(dict)
+    """Pieces of their names at any depth, each with our piece. They are replaced in order."""
+    unused: str | None = None
+    """A pattern, in our names, for tensors that they may hold and the model does not need."""
 
     def ours(self, stored: str) -> str | None:
         """Return our name for a checkpoint's tensor, or None if a language model never uses it."""
-        bare = stored.removeprefix(DECODER_PREFIX).removeprefix("language_model.").removeprefix(self.prefix)
+        bare = _ANY_PREFIX.sub("", stored).removeprefix(self.prefix)
         if bare == HEAD:
             return HEAD
         first, dot, rest = bare.partition(".")
         first = next((ours for ours, theirs in self.modules.items() if theirs == first), first)
         name = DECODER_PREFIX + first + dot + rest
-        return None if _NEVER_USED.search(name) else name
+        for theirs, ours in self.renames.items():
+            name = name.replace(theirs, ours)
+        is_unused = _NEVER_USED.search(name) or TOWER.search(name) or (self.unused and re.search(self.unused, name))
+        return None if is_unused else name
 
 
 class CausalLM(Module):
@@ -65,6 +76,11 @@ class CausalLM(Module):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
+
+    @classmethod
+    def for_text_config(cls, text_config: Mapping[str, Any]) -> type[CausalLM]:
+        """Return the family that runs a `text_config`, for a model type that may hold several."""
+        return cls
 
     def members(self) -> Iterator[tuple[str, Module | Parameter]]:
         for name, member in super().members():

@@ -1,5 +1,6 @@
 """What the engine knows of a model. All of it comes from the graph that the model's `forward` recorded."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +10,14 @@ import attrs
 
 from tokenplane import TokenplaneError, kernels
 from tokenplane_engine.caches.specs import KVCacheSpec, StateSpec
-from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD
 from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.ops import CacheOperand
 from tokenplane_engine.graph.parameters import Parameter
-from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder
+from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder, StepInput
 from tokenplane_engine.layers.embedding import deepstack_input
+from tokenplane_engine.layers.linear import Linear
 from tokenplane_engine.layers.rope import Rope, RotaryTable
 from tokenplane_engine.models.causal_lm import CausalLM
 from tokenplane_engine.models.registry import select_family
@@ -67,6 +69,24 @@ class DecoderDescription:
         return max((rope.size for rope in self.ropes), default=0)
 
     @property
+    def rotary_columns(self) -> int:
+        """The columns of all its cos and sin tables together, for one position."""
+        return sum(rope.size for rope in self.ropes) * (2 if self.short_context else 1)
+
+    @cached_property
+    def short_context(self) -> int | None:
+        """The length past which a sequence takes other rotations at all its positions, if there is one."""
+        return min(
+            (int(rope.scaling.original_length) for rope in self.ropes if rope.scaling and rope.long), default=None
+        )
+
+    @cached_property
+    def learnt_positions(self) -> int | None:
+        """The rows of its table of positions, if it has one."""
+        tables = [node.operands for node in self.graph.nodes if node.operands.get("ids") is StepInput.POSITION_IDS]
+        return min((operands["table"].shape[0] for operands in tables), default=None)
+
+    @property
     def has_position_axes(self) -> bool:
         """Whether a prompt may give positions in time, height and width."""
         return any(rope.sections for rope in self.ropes)
@@ -112,10 +132,31 @@ class ModelDescription(DecoderDescription):
     @cached_property
     def projections(self) -> list[Projection]:
         """The matrix products of the layers, in the order of the checkpoint's tensors."""
-        order = {name: index for index, name in enumerate(self.tensor_shapes)}
+        linears = [linear for linear in self.network.find(Linear).values() if linear.takes_adapters]
+        order = {linear.weight.name: index for index, linear in enumerate(linears)}
         weights = [node.operands["weight"] for node in self.graph.nodes if node.kernel is kernels.Linear]
+        weights = [weight for weight in weights if (weight.source or weight).name in order]
         weights.sort(key=lambda weight: order[(weight.source or weight).name])
         return [Projection((weight.source or weight).module, weight) for weight in weights if weight.name != HEAD]
+
+    @cached_property
+    def layer_parameters(self) -> int:
+        """The weights that each token is multiplied by, without the LM head's. Of experts, only the chosen count."""
+        sizes = {name: math.prod(shape) for name, shape in self.tensor_shapes.items() if name not in (EMBEDDING, HEAD)}
+        for node in self.graph.nodes:
+            if node.kernel is kernels.Embedding:
+                sizes.pop(node.operands["table"].name, None)
+            elif node.kernel is kernels.Experts:
+                for matrix in filter(None, (node.operands[field] for field in ("gate", "up", "down"))):
+                    whole = matrix.source or matrix
+                    sizes[whole.name] = math.prod(whole.shape) * node.operands["top_k"] // node.operands["logits"].width
+        return sum(sizes.values())
+
+    @property
+    def active_parameters(self) -> int:
+        """The weights that one token uses, as model cards count them: with the embedding and the LM head."""
+        head = 0 if self.tied_embeddings else math.prod(self.tensor_shapes[HEAD])
+        return self.layer_parameters + math.prod(self.tensor_shapes[EMBEDDING]) + head
 
 
 def describe_model(raw: Mapping[str, Any]) -> ModelDescription:

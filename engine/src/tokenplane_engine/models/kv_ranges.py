@@ -3,6 +3,7 @@
 A norm comes before each projection, and gives it inputs whose root mean square is 1, times the norm's weights. So the
 usual size of an output channel is the length of its row times those weights, and it never passes that by more than
 the square root of the number of inputs. The sizes are carried through the graph from there to the cache.
+Where the norms come after the projections, the sizes are those of the embedding and of each norm's output, summed.
 """
 
 import functools
@@ -16,6 +17,7 @@ from tokenplane import Array, kernels
 from tokenplane_engine.checkpoints.quantize import convert
 from tokenplane_engine.checkpoints.tensors import Weight, row_chunks
 from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.passes import drop_prompt_inputs
 from tokenplane_engine.graph.recording import Graph, Node, Value
 
 _LARGEST = 2.0**15
@@ -33,17 +35,18 @@ class _Sizes(NamedTuple):
 
 def kv_fits_float16(graph: Graph, weights: Mapping[str, Weight]) -> bool:
     """Whether every layer's keys and values fit. For most models only their projections' weights are read."""
+    graph = drop_prompt_inputs(graph)
     estimator = _Estimator(graph, weights)
-    writes = [node for node in graph.nodes if node.kernel is kernels.KVWrite]
+    writes = {node.operands["key_cache"]: node for node in graph.nodes if node.kernel is kernels.KVWrite}
     attentions = [node for node in graph.nodes if node.kernel is kernels.PagedAttention]
     with np.errstate(all="ignore"):  # A size that overflows float32 fails the comparisons, as it should.
-        return all(estimator.layer_fits(write, attention) for write, attention in zip(writes, attentions, strict=True))
+        return all(estimator.layer_fits(writes[node.operands["key_cache"]], node) for node in attentions)
 
 
 class _Estimator:
     def __init__(self, graph: Graph, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
-        self._sizes = functools.lru_cache(maxsize=4)(self._estimate)  # A layer's projections share their norm.
+        self._sizes = functools.cache(self._estimate)
         self._producers = {node.out: node for node in graph.nodes}
         self._first_readers = {value: node for node in reversed(graph.nodes) for value in node.inputs}
 
@@ -72,15 +75,29 @@ class _Estimator:
         if node.kernel is kernels.Add:
             x, y = self._sizes(operands["x"]), self._sizes(operands["y"])
             return _Sizes(np.hypot(x.usual, y.usual), x.largest + y.largest)
+        if node.kernel is kernels.Multiply:
+            x, y = self._sizes(operands["x"]), self._sizes(operands["y"])
+            return _Sizes(x.usual * y.usual, x.largest * y.largest)
+        if node.kernel is kernels.HeadLinear:
+            inputs = self._sizes(operands["x"]).usual.astype(np.float32).reshape(-1, operands["weight"].shape[1])
+            matrices = np.split(self._load(operands["weight"]), len(inputs))
+            usual = np.concatenate([_row_lengths(*head) for head in zip(matrices, inputs, strict=True)])
+            return _Sizes(usual, usual * math.sqrt(inputs.shape[1]))
+        if isinstance(table := operands.get("table", operands.get("x")), Parameter):  # An embedding, or a broadcast.
+            rows = self._load(table)
+            largest = np.max([np.abs(rows[some].astype(np.float32)).max(axis=0) for some in row_chunks(rows.shape)], 0)
+            return _Sizes(largest, largest)
         unbounded = np.full(value.width, np.inf)  # Nothing is known of it, so float16 is not risked.
         return _Sizes(unbounded, unbounded)
 
     def _output_gains(self, node: Node) -> Array:
         """Return what the output projection multiplies each channel of an attention's result by."""
-        while node.kernel is not kernels.Linear:
+        while node.kernel not in (kernels.Linear, kernels.HeadLinear):
             assert node.out is not None
             node = self._first_readers[node.out]
-        return _row_lengths(self._load(node.operands["weight"]).T, np.float32(1))
+        weight = self._load(node.operands["weight"])
+        matrices = np.split(weight, node.operands["x"].width // weight.shape[1])  # One, or one for each head.
+        return np.concatenate([_row_lengths(matrix.T, np.float32(1)) for matrix in matrices])
 
     def _magnitudes(self, parameter: Parameter) -> Array:
         return np.abs(self._load(parameter).astype(np.float64))

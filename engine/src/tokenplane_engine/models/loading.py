@@ -14,6 +14,10 @@ from tokenplane_engine.checkpoints.engine_weights import EMBEDDING_FILE, read_en
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_checkpoint, read_tensors
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
+from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.splitting import split_experts
+from tokenplane_engine.layers.module import Module
+from tokenplane_engine.models.causal_lm import DECODER_PREFIX
 from tokenplane_engine.models.description import ModelDescription, read_description
 from tokenplane_engine.models.registry import find_family
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -41,6 +45,13 @@ class ModelFiles:
         """Return the tensors under the names, and in the forms, in which the kernels take them."""
         return self.description.graph.weights(self.tensors)
 
+    def within(self, max_buffer_bytes: int | None) -> "ModelFiles":
+        """Return the same model, with its experts divided so that none of their matrices is past a device's limit."""
+        if max_buffer_bytes is None:
+            return self
+        graph = split_experts(self.description.graph, max_buffer_bytes)
+        return attrs.evolve(self, description=attrs.evolve(self.description, graph=graph))
+
 
 def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
     """Check a model's folder. `vocab_map` is a file that reduces the vocabulary, in place of the folder's own."""
@@ -60,7 +71,7 @@ def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
         found[HEAD] = found[HEAD].rows(kept)
 
     _check_shapes(folder, found, model.tensor_shapes)
-    tensors = {name: found[name] for name in model.tensor_shapes}
+    tensors = {name: member.find(found) for name, member in model.network.walk() if isinstance(member, Parameter)}
     return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=kept)
 
 
@@ -115,8 +126,16 @@ def _checkpoint_weights(folder: Path, model: ModelDescription) -> dict[str, Weig
 
     weights = {}
     for name, tensor in stored.items():
-        dtype = tensor.dtype if name in model.tensor_shapes else np.dtype(np.uint8)  # An unused one may be of any type.
-        weights[name] = Weight(shape=tensor.shape, dtype=dtype, load=tensor.load)
+        is_typed = tensor.is_float or name in model.tensor_shapes  # An unused one may be of any type.
+        weights[name] = Weight(
+            shape=tensor.shape, dtype=tensor.dtype if is_typed else np.dtype(np.uint8), load=tensor.load
+        )
+    try:
+        model.network.from_checkpoint(weights, DECODER_PREFIX)
+        for name, module in model.network.find(Module).items():
+            module.from_checkpoint(weights, f"{name}.")
+    except InvalidInputError as error:
+        raise InvalidInputError(f"the checkpoint in {folder}: {error}") from None
     return weights
 
 

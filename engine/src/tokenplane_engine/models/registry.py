@@ -3,11 +3,16 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard, cast
 
-from tokenplane import UnsupportedError, checks
-from tokenplane_engine.models import families
+import importlib_metadata
+
+import tokenplane_engine.models.families as families
+from tokenplane import PluginError, UnsupportedError, checks
 from tokenplane_engine.models.causal_lm import CausalLM
+
+PLUGINS = "tokenplane.models"
+"""The entry-point group of families. An entry point is named after a `model_type`."""
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
@@ -23,21 +28,54 @@ _TEXT_ONLY = "_text"
 
 
 def all_families(first: object = None) -> Iterator[type[CausalLM]]:
-    """Yield every family. Files are imported as they are reached, starting with the one named `first`."""
+    """Yield every built-in family. Files are imported as they are reached, starting with the one named `first`."""
     names = [module.name for module in pkgutil.iter_modules(families.__path__)]
     for name in sorted(names, key=lambda name: name != first):
         module = importlib.import_module(f"{families.__name__}.{name}")
         for member in vars(module).values():
-            if isinstance(member, type) and issubclass(member, CausalLM) and member.__module__ == module.__name__:
+            if _is_family(member) and member.__module__ == module.__name__ and "model_types" in vars(member):
                 yield member
 
 
 def find_family(model_type: object) -> type[CausalLM] | None:
-    for family in all_families(first=model_type):
-        text_only = [name + _TEXT_ONLY for name in family.model_types if family.has_vision_tower]
-        if model_type in (*family.model_types, *text_only):
+    """Return the built-in family of a model type, or else that of an installed plugin."""
+    if not isinstance(model_type, str):
+        return None
+    for family in all_families(first=model_type.removesuffix(_TEXT_ONLY)):
+        if _runs(family, model_type):
             return family
-    return None
+    return _load_plugin(model_type)
+
+
+def _is_family(value: object) -> TypeGuard[type[CausalLM]]:
+    return isinstance(value, type) and issubclass(value, CausalLM)
+
+
+def _runs(family: type[CausalLM], model_type: str) -> bool:
+    text_only = [name + _TEXT_ONLY for name in family.model_types if family.has_vision_tower]
+    return model_type in (*family.model_types, *text_only)
+
+
+def _load_plugin(model_type: str) -> type[CausalLM] | None:
+    """Import the one plugin whose entry point is named after the model type. A model's files name no code."""
+    points = importlib_metadata.entry_points(group=PLUGINS, name=model_type)
+    if not points:
+        return None
+    plugin = f"the plugin for model_type {model_type}"
+    if len(points) > 1:
+        claims = " and ".join(sorted(point.value for point in points))
+        raise PluginError(f"{plugin} is claimed by {claims}: uninstall all but one")
+    (point,) = points
+    try:
+        family = point.load()
+    except Exception as error:
+        raise PluginError(f"{plugin} is broken: importing {point.value} raised {error!r}") from error
+    is_complete = _is_family(family) and hasattr(family, "model_types") and hasattr(family, "config_class")
+    if not (is_complete and _runs(family, model_type)):
+        raise PluginError(
+            f"{plugin} is broken: {point.value} must be a CausalLM with a config_class, and that name in model_types"
+        )
+    return cast(type[CausalLM], family)
 
 
 def select_family(raw: Mapping[str, Any]) -> tuple[type[CausalLM], dict[str, Any]]:
@@ -46,17 +84,26 @@ def select_family(raw: Mapping[str, Any]) -> tuple[type[CausalLM], dict[str, Any
     family, keys = find_family(model_type), dict(raw)
     if family and family.has_vision_tower:
         keys = _language_model_keys(raw)
-    refuse_unsupported(keys, family)
+        family = family.for_text_config(raw.get("text_config") or {})
     if family is None:
-        supported = ", ".join(name for family in all_families() for name in family.model_types)
-        raise UnsupportedError(f"model_type {model_type!r:.60} is not supported: use one of {supported}")
+        names = {name for family in all_families() for name in family.model_types}
+        supported = ", ".join(sorted(names | importlib_metadata.entry_points(group=PLUGINS).names))
+        raise UnsupportedError(
+            f"model_type {model_type!r:.60} is not supported: install a plugin for it, or use one of {supported}"
+        )
+    refuse_unsupported(keys, family)
     _refuse_other_tasks(keys, family)
     return family, keys
 
 
 def refuse_unsupported(keys: Mapping[str, Any], family: type[CausalLM] | None = None) -> None:
     """Refuse the settings that would change the output, and that the engine has no way to honour."""
-    _refuse_experts(keys, family)
+    if family:  # One that declares a key decides for itself what it means.
+        declared = {*family.config_class.__struct_fields__, *family.config_class.other_names}
+        keys = {key: value for key, value in keys.items() if key not in declared}
+    for key in _EXPERT_KEYS:
+        if keys.get(key) not in (None, 0, 1):
+            raise UnsupportedError(f"{key} is not supported: this model_type is not a mixture of experts")
     _refuse_quantized(keys)
     if not keys.get("is_causal", True):
         raise UnsupportedError("is_causal false is not supported: use a causal language model")
@@ -71,15 +118,6 @@ def _language_model_keys(raw: Mapping[str, Any]) -> dict[str, Any]:
     text = raw.get("text_config") or {}
     checks.require(isinstance(text, dict), f"text_config must be an object, not {text!r:.40}")
     return text | {key: raw[key] for key in _OUTER_KEYS if key in raw}
-
-
-def _refuse_experts(keys: Mapping[str, Any], family: type[CausalLM] | None) -> None:
-    """A family that declares one of these keys decides for itself what it means."""
-    declared = family.config_class.__struct_fields__ if family else ()
-    if any(keys.get(key) not in (None, 0, 1) for key in _EXPERT_KEYS if key not in declared):
-        raise UnsupportedError(
-            f"{keys.get('model_type')} is a mixture of experts, which is not supported: use a dense model"
-        )
 
 
 def _refuse_quantized(keys: Mapping[str, Any]) -> None:

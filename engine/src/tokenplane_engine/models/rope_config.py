@@ -4,16 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import attrs
 import msgspec
 
 from tokenplane import InvalidInputError, UnsupportedError, checks
-from tokenplane_engine.layers.rope import BandScaling, LinearScaling, Rope, YarnScaling
-from tokenplane_engine.models.validation import Count, validate
+from tokenplane_engine.layers.rope import (
+    BandScaling,
+    LinearScaling,
+    LongScaling,
+    ProportionalScaling,
+    Rope,
+    YarnScaling,
+)
+from tokenplane_engine.models.validation import Count, Factor, Positions, validate
 
 _ORIGINAL = "original_max_position_embeddings"
-_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
-
-Factor = Annotated[float, msgspec.Meta(ge=1e-12, le=1e12)]
+_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 class _Base(msgspec.Struct):
@@ -53,6 +59,20 @@ class _Yarn(msgspec.Struct):
     truncate: Any = True
 
 
+class _Long(msgspec.Struct):
+    short_factor: tuple[Factor, ...]
+    long_factor: tuple[Factor, ...]
+    original_max_position_embeddings: Positions
+    factor: Factor | None = None
+    attention_factor: Factor | None = None
+    short_mscale: None = None
+    long_mscale: None = None
+
+
+class _Proportional(msgspec.Struct):
+    factor: Factor = 1
+
+
 def read_rope(raw: Mapping[str, Any], head_size: int, *, partial: bool = False, sections: tuple[int, ...] = ()) -> Rope:
     """Return the rotation that a configuration describes.
 
@@ -67,6 +87,10 @@ def read_rope(raw: Mapping[str, Any], head_size: int, *, partial: bool = False, 
     outer = {"rope_theta": raw.get("rope_theta", 10_000), "partial_rotary_factor": raw.get("partial_rotary_factor")}
     base = validate(outer | given, _Base)
     fraction = base.partial_rotary_factor or 1
+    if _kind(given) == "proportional":
+        factor = validate(given, _Proportional).factor
+        proportional = ProportionalScaling(factor=factor, original_length=1, fraction=fraction)
+        return attrs.evolve(read_rope({"rope_theta": base.rope_theta}, head_size), scaling=proportional)
     if fraction != 1 and not partial:
         raise UnsupportedError("partial_rotary_factor is not supported for this model_type")
     size = int(head_size * fraction)
@@ -78,7 +102,7 @@ def read_rope(raw: Mapping[str, Any], head_size: int, *, partial: bool = False, 
     if raw.get(_ORIGINAL, msgspec.UNSET) is not msgspec.UNSET:
         settings[_ORIGINAL] = raw[_ORIGINAL]
     try:
-        scaling = _read_scaling(settings, positions)
+        scaling = _read_scaling(settings, positions, size // 2)
     except InvalidInputError as error:
         raise InvalidInputError(f"{key}: {error}") from None
     return Rope(
@@ -90,8 +114,12 @@ def read_rope(raw: Mapping[str, Any], head_size: int, *, partial: bool = False, 
     )
 
 
-def _read_scaling(settings: dict[str, Any], positions: int) -> LinearScaling | None:
-    kind = settings.get("rope_type", settings.get("type", "default"))
+def _kind(settings: Mapping[str, Any]) -> Any:
+    return settings.get("rope_type", settings.get("type", "default"))
+
+
+def _read_scaling(settings: dict[str, Any], positions: int, pairs: int) -> LinearScaling | None:
+    kind = _kind(settings)
     if kind not in _TYPES:
         raise UnsupportedError(f"rope_type {kind!r:.40} is not supported: use one of {', '.join(_TYPES)}")
     if kind == "dynamic":  # It only acts past max_position_embeddings, where no request may go.
@@ -107,7 +135,27 @@ def _read_scaling(settings: dict[str, Any], positions: int) -> LinearScaling | N
             low_turns=bands.low_freq_factor,
             high_turns=bands.high_freq_factor,
         )
+    if kind == "longrope":
+        return _read_long(settings, positions, pairs)
     return _read_yarn(settings, positions) if kind == "yarn" else None
+
+
+def _read_long(settings: dict[str, Any], positions: int, pairs: int) -> LongScaling:
+    long = validate(settings, _Long)
+    checks.require(
+        len(long.short_factor) == len(long.long_factor) == pairs,
+        f"short_factor and long_factor must have {pairs} numbers",
+    )
+    original = long.original_max_position_embeddings
+    factor = long.factor or positions / original
+    gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    return LongScaling(
+        factor=factor,
+        original_length=original,
+        factors=long.short_factor,
+        long_factors=long.long_factor,
+        attention_factor=long.attention_factor or gain,
+    )
 
 
 def _read_yarn(settings: dict[str, Any], positions: int) -> YarnScaling:

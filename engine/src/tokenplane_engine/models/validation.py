@@ -20,6 +20,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_LAYERS)]
 Positions = Annotated[int, msgspec.Meta(ge=1, le=MAX_POSITIONS)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
+Factor = Annotated[float, msgspec.Meta(ge=1e-12, le=1e12)]
 Flag = bool | Literal[0, 1] | None
 Section = dict[str, Any] | None
 
@@ -32,7 +33,9 @@ def validate(raw: Mapping[str, Any], keys: type[Keys], *, skip_invalid: bool = F
     `skip_invalid` is for an engine folder of format 1. Its builder let a value of the wrong type pass only if that
     value had no effect, and the folder must still open.
     """
-    declared = {key: whole_numbers(raw[key]) for key in keys.__struct_fields__ if key in raw}
+    spelling = {key: other for other, key in getattr(keys, "other_names", {}).items() if other in raw}
+    spelling |= {key: key for key in keys.__struct_fields__ if key in raw}
+    declared = {key: whole_numbers(raw[name]) for key, name in spelling.items()}
     while True:
         try:
             return msgspec.convert(declared, keys)
@@ -42,5 +45,6 @@ def validate(raw: Mapping[str, Any], keys: type[Keys], *, skip_invalid: bool = F
         if key not in declared:  # A required key is absent, and the rule names it.
             raise InvalidInputError(rule)
         if not skip_invalid:
-            raise InvalidInputError(f"{key} cannot be {json.dumps(raw[key]):.60}: {rule[0].lower()}{rule[1:]}")
+            name = spelling[key]
+            raise InvalidInputError(f"{name} cannot be {json.dumps(raw[name]):.60}: {rule[0].lower()}{rule[1:]}")
         del declared[key]

@@ -51,10 +51,11 @@ def adapter_rows(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
     return adapters
 
 
-def rotary_positions(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
+def rotary_positions(chunks: Sequence[Chunk], plan: StepPlan, long_offset: int = 0) -> list[int]:
     """Return each row's rotary position, where that is not its position in the cache.
 
     A draft token follows its ancestors. After a prompt with positions of its own, a token follows the last of those.
+    `long_offset` is added in a sequence that has outgrown the model's short context.
     """
     positions = list(plan.positions)
     for (sequence, start, rows, _, draft), row in zip(chunks, plan.starts, strict=False):
@@ -64,6 +65,8 @@ def rotary_positions(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
         elif sequence.embedded:
             first = start + sequence.embedded.shift
             positions[row : row + rows] = range(first, first + rows)
+        if sequence.is_long:
+            positions[row : row + rows] = [position + long_offset for position in positions[row : row + rows]]
     return positions
 
 

@@ -104,7 +104,8 @@ class Runner:
     def runs_trees(self) -> bool:
         """Whether the device has masked attention of its own."""
         step = self._body(Shape(decode=False, rows=2, sequences=1, outputs=2, drafts=DraftKind.TREES)).compiled
-        return all(self._device.supports(kernel) for kernel in step.kernels if kernel.feature == "tree")
+        masked = [kernel for kernel in step.kernels if isinstance(kernel, kernels.PagedAttention)]
+        return all(map(self._device.supports, masked))
 
     def warm_up(self, config: WarmupConfig) -> None:
         """Run and trace the shapes that `config` names. Every row is padding, so no block or state is written."""

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenplane import DTYPES, Device
+from tokenplane import DTYPES, Device, kernels
 from tokenplane_engine.device_limits import past_the_limit
-from tokenplane_engine.graph.recording import LOGITS
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.runner import TOP_K
 
@@ -48,6 +47,7 @@ def step_ceiling(device: Device, models: Sequence[DecoderDescription], *, specul
 
 
 def _widest_activation(model: DecoderDescription) -> int:
-    """Return the width of the widest value that may have every row of a step. The logits never do."""
-    logits = model.graph.outputs[LOGITS]
-    return max(node.out.width for node in model.graph.nodes if node.out and node.out is not logits)
+    """Return the width of the widest value that may have every row of a step. None does from the LM head on."""
+    nodes = model.graph.nodes
+    head = max(index for index, node in enumerate(nodes) if node.kernel is kernels.Linear)
+    return max(node.out.width for node in nodes[:head] if node.out)

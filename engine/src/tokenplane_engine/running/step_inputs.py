@@ -40,7 +40,9 @@ class StepInputs:
     positions: Buffer
     starts: Buffer
     rotary_positions: Buffer
-    """It is `positions`, unless the step holds trees or a prompt with positions of its own."""
+    """It is `positions`, except with trees, with longrope, and after a prompt that has positions of its own."""
+    position_ids: Buffer | None
+    """The rows of a learnt table of positions. Unlike the others, it has no -1."""
     mask: Buffer | None
     output_rows: Buffer | None
     """The rows whose logits are wanted. None means all of them."""
@@ -76,10 +78,11 @@ class StepBuffers(BufferStore):
         self._needs_zeros = StepInput.ZEROS in model.graph.operands(StepInput)
         groups = dict.fromkeys(cache.group_of[layer] for layer in model.kv_caches)
         self._page_tables = {group: PageTables(device, self, cache.block_storage[group], group) for group in groups}
-        self._rotary = {
-            table: upload_constant(device, table.function.__name__, table.first(cache.capacity))
-            for table in dict.fromkeys(model.graph.operands(RotaryTable))
-        }
+        self._rotary: dict[RotaryTable, Buffer] = {}
+        for table in dict.fromkeys(model.graph.operands(RotaryTable)):
+            rows = table.short_then_long(cache.capacity) if model.short_context else table.first(cache.capacity)
+            self._rotary[table] = upload_constant(device, table.function.__name__, rows)
+        self._long_offset = cache.capacity if model.short_context else 0  # Where a long sequence's rows start.
 
     def inputs(self, shape: Shape) -> StepInputs:
         """Return the buffers of a shape, and allocate those that do not exist yet."""
@@ -99,8 +102,9 @@ class StepBuffers(BufferStore):
         rotary = positions
         if prompt_rotary:
             rotary = self.row_numbers(rows)
-        elif has_trees or shape.feed is Feed.SHIFTED:
-            rotary = self.indices("rotary_positions", range(-1, self._cache.capacity), rows)
+        elif has_trees or shape.feed is Feed.SHIFTED or self._long_offset:
+            rotary = self.indices("rotary_positions", range(-1, self._long_offset + self._cache.capacity), rows)
+        learnt = model.learnt_positions
 
         state = None
         if model.states and self._cache.state_storage:
@@ -117,6 +121,7 @@ class StepBuffers(BufferStore):
             positions=positions,
             starts=starts,
             rotary_positions=rotary,
+            position_ids=self.indices("position_ids", range(learnt), rows) if learnt else None,
             mask=self.indices("mask", range(2), rows, rows) if has_trees else None,
             output_rows=None if shape.decode else self.indices("output_rows", range(rows), shape.outputs),
             all_rows=all_rows,
@@ -137,6 +142,7 @@ class StepBuffers(BufferStore):
             return {
                 StepInput.TOKENS: inputs.tokens,
                 StepInput.ROTARY_POSITIONS: inputs.rotary_positions,
+                StepInput.POSITION_IDS: inputs.position_ids,
                 StepInput.TREE_MASK: inputs.mask,
                 StepInput.STATE_BATCH: inputs.state,
                 StepInput.ADAPTERS: rows.adapters,
@@ -172,7 +178,10 @@ class StepBuffers(BufferStore):
             put(inputs.output_rows, plan.output_rows)
             put(inputs.trimmed.live, [len(plan.output_rows)])
         if inputs.rotary_positions is not inputs.positions and not inputs.prompt_rotary:
-            put(inputs.rotary_positions, rotary_positions(chunks, plan))
+            put(inputs.rotary_positions, rotary_positions(chunks, plan, self._long_offset))
+        if inputs.position_ids is not None and (learnt := self._model.learnt_positions):
+            # Only a draft model can be asked for a position past its table, and its drafts are then merely poor.
+            put(inputs.position_ids, [min(max(position, 0), learnt - 1) for position in rotary_positions(chunks, plan)])
         if inputs.mask is not None:
             self._device.write(inputs.mask, tree_mask(chunks, plan))
         if inputs.state is not None:

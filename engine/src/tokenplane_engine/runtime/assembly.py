@@ -30,7 +30,7 @@ from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.speculation.interface import Speculation
 from tokenplane_engine.text.tokenizer import Tokenizer
-from tokenplane_engine.weights.upload import load_weights, parameter_count
+from tokenplane_engine.weights.upload import load_weights
 
 if TYPE_CHECKING:
     from tokenplane_engine.speculation.drafter import DrafterPlan
@@ -40,13 +40,15 @@ log = logging.getLogger("tokenplane")
 
 def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: Settings) -> Engine:
     """Build an engine. All that can be refused is refused before the weights are loaded."""
-    capabilities, model, tensors = device.capabilities, files.description, files.weights()
+    capabilities = device.capabilities
+    files = files.within(capabilities.max_buffer_bytes)
+    model, tensors = files.description, files.weights()
 
     # Plan.
     settings = _without_impossible_speculation(device, model, settings)
     max_length = settings.context_length(model.max_length)
     drafter = _plan_drafter(tokenizer, model, settings)
-    shapes = plan_shapes(device, model, drafter, parameter_count(tensors), settings)
+    shapes = plan_shapes(device, model, drafter, model.layer_parameters, settings)
     limits = shapes.limits
     settings.check_quantization(capabilities, device.name)
     checks.require(settings.max_lora_rank or not settings.lora_cache, "lora_cache needs a max_lora_rank")
@@ -85,7 +87,8 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         runner.warm_up(settings.default_warmup())
     elif not device.allows_fallback:
         runner.check_kernels()
-    return Engine(device, cache, heads, Scheduler(allocator, limits, adapters), runner, adapters, speculation)
+    scheduler = Scheduler(allocator, limits, adapters, model.short_context)
+    return Engine(device, cache, heads, scheduler, runner, adapters, speculation)
 
 
 def _without_impossible_speculation(device: Device, model: ModelDescription, settings: Settings) -> Settings:

@@ -77,7 +77,7 @@ def plan_cache(
         config=config,
         memory_bytes=settings.kv_cache_memory_bytes,
         groups=group_layers(layers, draft_layers),
-        rotary_size=max(decoder.rotary_size for decoder in _decoders(model, drafter)),
+        rotary_size=max(decoder.rotary_columns for decoder in _decoders(model, drafter)),
         max_length=max_length,
         length_asked=settings.length_asked and settings.max_model_len is not None,
         max_sequences=shapes.limits.max_sequences,

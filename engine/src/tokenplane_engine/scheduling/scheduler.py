@@ -23,7 +23,11 @@ class Scheduler:
     A running sequence whose tokens are all computed is a beam that waits for its siblings.
     """
 
-    def __init__(self, allocator: CacheAllocator, limits: StepLimits, adapters: Adapters) -> None:
+    def __init__(
+        self, allocator: CacheAllocator, limits: StepLimits, adapters: Adapters, short_context: int | None = None
+    ) -> None:
+        """A sequence that grows past `short_context` is computed again from its start, with other rotations."""
+        self._short_context = short_context or math.inf
         self.allocator = allocator
         self.running: list[TokenSequence] = []
         """In the order of admission."""
@@ -86,6 +90,8 @@ class Scheduler:
             self.allocator.commit(sequence, start, start + rows)
 
     def _plan(self) -> list[Chunk]:
+        for sequence in [sequence for sequence in self.running if self._outgrows_short_context(sequence)]:
+            self._preempt(sequence)
         preemptions = self.preemptions
         self._grow()
         for sequence in self._not_yet_run:
@@ -112,6 +118,8 @@ class Scheduler:
                 continue
             if not self._admission.crowds_beams(group, self.running):
                 self.last_tried = sequence
+                if self._outgrows_short_context(sequence):
+                    sequence.become_long()
                 hit = self.allocator.find_hit(sequence)
                 if (victims := self._victims_for(sequence, hit)) is None:
                     # Only a much shorter one may pass. Others would fill the pool, and soon be preempted.
@@ -123,6 +131,9 @@ class Scheduler:
                     adapters_are_full = True
             if not self._may_be_passed(group):
                 break
+
+    def _outgrows_short_context(self, sequence: TokenSequence) -> bool:
+        return len(sequence.tokens) > self._short_context and not sequence.is_long
 
     def _may_be_passed(self, group: RequestGroup) -> bool:
         """Others may pass a group that does not fit, until all that ran when it was first turned away have ended."""

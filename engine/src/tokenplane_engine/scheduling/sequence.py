@@ -70,6 +70,8 @@ class TokenSequence:
         """The positions in its prompt at which its recurrent state is saved."""
         self.reply_state_key: bytes | None = None
         """The key of the latest state that it saved after its prompt."""
+        self.is_long = False
+        """Whether it has outgrown the model's short context, and so takes other rotations."""
         self._keys = [root_key(repr((namespace, adapter and adapter.key)))]
 
     @property
@@ -92,6 +94,11 @@ class TokenSequence:
     def append(self, token: int) -> None:
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
+
+    def become_long(self) -> None:
+        """Take the rotations of a long context. Its blocks then differ from a short sequence's of the same tokens."""
+        self.is_long = True
+        self._keys = [block_key(self._keys[0] + b"long", [])]
 
     def branch(self) -> TokenSequence:
         """Return a sequence with the same tokens so far. It has no blocks until the scheduler shares this one's."""

@@ -47,10 +47,8 @@ class EagleLayerConfig(TransformerConfig, frozen=True):
     """The drafter's decoder layer. It is of one design, whatever `model_type` it names."""
 
     model_type: Any = None
-    attention_bias: Flag = False
     mlp_bias: Flag = False
     use_sliding_window: Flag = False
-    sliding_window: int | None = None
 
     @property
     def layer_window(self) -> int | None:

@@ -32,6 +32,7 @@ class Speculator(Speculation):
         self._drafter = drafter
         self._allocator = allocator
         self._capacity = context.cache.capacity
+        self._short_context = context.target.short_context
         self._shapes = context.shapes
         self._ridge_rows = context.device.capabilities.ridge_rows
         self._max_rows = min(context.shapes.limits.max_rows, context.shapes.limits.max_outputs)
@@ -97,6 +98,8 @@ class Speculator(Speculation):
         config = self._config
         most_nodes = min(self._max_rows // batch, config.max_verify_tree_size) - 1
         deepest = min(self._max_depth, strategy.room(sequence), most_nodes)
+        if self._short_context and not sequence.is_long:  # The next position past it takes other rotations.
+            deepest = min(deepest, self._short_context - len(sequence.tokens))
         width = 1
         if self._compaction:
             width = max(2, self._ridge_rows // (8 * batch)) if config.adaptive else most_nodes

@@ -30,7 +30,8 @@ def load_weights(
     }
     _check_memory(device, specs)
 
-    unquantised = [name for name, spec in specs.items() if tensors[name].is_matrix and not spec.quantization]
+    quantisable = [name for name in specs if tensors[name].is_matrix and tensors[name].quantize]
+    unquantised = [name for name in quantisable if not specs[name].quantization]
     out_of_range = _out_of_range_matrices(device, tensors, quantization) if read else []
     out_of_range = [name for name in out_of_range if name in specs]
     if out_of_range:
@@ -48,10 +49,10 @@ def load_weights(
 
     weights: dict[str, Matrix] = {}
     allocator = MatrixAllocator(device)
-    # The embedding and the LM head are the largest, so they go first: while a tensor loads, it is in memory twice.
-    for name in sorted(specs, key=lambda name: name not in (EMBEDDING, HEAD)):
+    # The embeddings and the LM head are the largest, so they go first: while a tensor loads, it is in memory twice.
+    for name in sorted(specs, key=lambda name: not (name == HEAD or _is_embedding(name, tensors[name]))):
         if tensors[name].is_matrix:
-            weights[name] = allocator.allocate(specs[name], is_embedding=_is_embedding(name))
+            weights[name] = allocator.allocate(specs[name], is_embedding=_is_embedding(name, tensors[name]))
         else:
             weights[name] = device.allocate(specs[name])
         if read:
@@ -119,8 +120,8 @@ def _store(device: Device, spec: BufferSpec, tensor: Weight) -> Buffer:
     return buffer
 
 
-def _is_embedding(name: str) -> bool:
-    return EMBEDDING in (name, f"model.{name}")
+def _is_embedding(name: str, tensor: Weight) -> bool:
+    return tensor.is_table or EMBEDDING in (name, f"model.{name}")
 
 
 def _spec(device: Device, name: str, tensor: Weight, shares_head: bool, quantization: str | None) -> BufferSpec:
@@ -137,12 +138,13 @@ def _spec(device: Device, name: str, tensor: Weight, shares_head: bool, quantiza
             if candidate.bits == tensor.format.bits and tensor.format.group_size % candidate.group_size == 0
         ]
         weight_format = compatible[0] if compatible else None
-    elif quantization:
+    elif quantization and tensor.quantize:
         weight_format = stored_format(name, tensor, quantization, capabilities.weight_formats)
+    is_only_looked_up = tensor.is_table or (_is_embedding(name, tensor) and not shares_head)
     return BufferSpec(
         shape=tensor.shape,
         dtype=_matrix_dtype(device, tensor),
-        purpose=Purpose.EMBEDDING if _is_embedding(name) and not shares_head else Purpose.WEIGHT,
+        purpose=Purpose.EMBEDDING if is_only_looked_up else Purpose.WEIGHT,
         quantization=weight_format,
         name=name,
     )

@@ -1,24 +1,37 @@
 """Mistral and Ministral: Llama with sliding windows, and with no biases."""
 
-from tokenplane_engine.layers.attention import Attention
-from tokenplane_engine.models.families.llama import Llama, LlamaConfig, LlamaLayer
-from tokenplane_engine.models.validation import Positions, Size
-from tokenplane_engine.text.tokenizer_classes import AutoRule
+from typing import ClassVar
+
+from tokenplane_engine.models import (
+    Attention,
+    AutoRule,
+    Module,
+    Positions,
+    PreNormLayer,
+    Size,
+    Transformer,
+    TransformerConfig,
+)
 
 
-class MistralConfig(LlamaConfig, frozen=True):
+class MistralConfig(TransformerConfig, frozen=True):
     intermediate_size: Size = 14336
     max_position_embeddings: Positions = 131072
     num_key_value_heads: Size | None = 8
     sliding_window: int | None = 4096
 
+    has_windows = True
 
-class Mistral(Llama):
-    model_types = ("mistral", "ministral")
+    def make_attention(self, layer: int) -> Attention:
+        return Attention(self.hidden_size, self.heads, self.rope, window=self.window(layer, self.sliding_window))
+
+
+class Mistral(Transformer):
+    model_types: ClassVar[tuple[str, ...]] = ("mistral", "ministral")
     config_class = MistralConfig
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend", honours_fix_mistral_regex=True)
+    onnx_operators: ClassVar[tuple[str, ...] | None] = ()
+    config: MistralConfig
 
-    def make_layer(self, index: int) -> LlamaLayer:
-        config = self.config
-        window = config.window(index, config.sliding_window)
-        return LlamaLayer(config, Attention(config.hidden_size, config.heads, config.rope, window=window))
+    def make_layer(self, index: int) -> Module:
+        return PreNormLayer(self.config, self.config.make_attention(index))

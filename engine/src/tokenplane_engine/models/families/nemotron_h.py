@@ -1,29 +1,42 @@
-"""Nemotron-H: each layer is one of Mamba-2, attention without positions, and an MLP."""
+"""Nemotron-H: each layer is one of Mamba-2, attention without positions, an MLP and a mixture of experts."""
 
-import math
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import UNSET, UnsetType
 
 from tokenplane import UnsupportedError, checks
-from tokenplane_engine.graph.recording import Value
-from tokenplane_engine.layers.attention import Attention
-from tokenplane_engine.layers.embedding import InputEmbedding
-from tokenplane_engine.layers.linear import Linear
-from tokenplane_engine.layers.mlp import MLP
-from tokenplane_engine.layers.module import DecoderLayers, Module
-from tokenplane_engine.layers.norms import RMSNorm
 from tokenplane_engine.layers.recurrent import Mamba2, MambaSizes
-from tokenplane_engine.models.causal_lm import CausalLM, TensorNames
+from tokenplane_engine.models import (
+    MLP,
+    Attention,
+    CausalLM,
+    Count,
+    DecoderLayers,
+    Epsilon,
+    Experts,
+    Factor,
+    Flag,
+    InputEmbedding,
+    Linear,
+    Module,
+    Positions,
+    RMSNorm,
+    Router,
+    RoutingRule,
+    Size,
+    TensorNames,
+    Value,
+)
 from tokenplane_engine.models.config import (
     FULL_ATTENTION,
     RECURRENT,
     AttentionConfig,
     activation_named,
+    read_step_limits,
     require_attention,
     require_silu,
 )
-from tokenplane_engine.models.validation import MAX_LAYERS, Epsilon, Flag, Positions, Size
+from tokenplane_engine.models.validation import MAX_LAYERS
 
 _PATTERN = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
@@ -62,10 +75,17 @@ class NemotronHConfig(AttentionConfig, frozen=True):
     time_step_limit: Any = None
     mamba_dt_limit: Any = UNSET
 
-    # A dense model has these too. Its layers say whether it uses them.
-    n_routed_experts: Any = None
-    num_experts: Any = None
-    num_local_experts: Any = None
+    n_routed_experts: Count | None = 8
+    num_experts_per_tok: Count | None = 2
+    n_group: Count | None = 1
+    topk_group: Count | None = 1
+    norm_topk_prob: Flag = True
+    routed_scaling_factor: Factor = 1.0
+    moe_intermediate_size: Count | None = 7688
+    moe_shared_expert_intermediate_size: Count | None = 7688
+    moe_latent_size: Size | None = None
+
+    other_names: ClassVar = {"num_local_experts": "n_routed_experts", "num_experts": "n_routed_experts"}
 
     def layer_kinds(self) -> list[str]:
         pattern = [_PATTERN.get(letter, letter) for letter in self.hybrid_override_pattern or ""]
@@ -74,10 +94,8 @@ class NemotronHConfig(AttentionConfig, frozen=True):
             0 < len(kinds) <= MAX_LAYERS,
             f"layers_block_type or hybrid_override_pattern must list the layers, {MAX_LAYERS} at most",
         )
-        if "moe" in kinds:
-            raise UnsupportedError("this nemotron_h is a mixture of experts, which is not supported: use a dense model")
         for kind in kinds:
-            if kind not in (*FULL_ATTENTION, *RECURRENT, "mlp"):
+            if kind not in (*FULL_ATTENTION, *RECURRENT, "mlp", "moe"):
                 raise UnsupportedError(f"layers_block_type holds {kind!r:.40}, which is not supported")
         require_attention("layers_block_type", kinds)
         return kinds
@@ -102,14 +120,44 @@ class NemotronHConfig(AttentionConfig, frozen=True):
 
     @property
     def step_limits(self) -> tuple[float, float | None]:
-        given = _either(self.mamba_dt_limit, self.time_step_limit) or [0.0, math.inf]
-        low, high = given if isinstance(given, list) and len(given) == 2 else (None, None)
-        unbounded = high in (math.inf, {"__float__": "Infinity"})  # The second is how transformers writes it.
-        checks.require(
-            checks.is_number(low) and low >= 0 and (unbounded or (checks.is_number(high) and high >= low)),
-            f"time_step_limit must be two rising numbers of 0 or more, not {given!r:.60}",
+        return read_step_limits(_either(self.mamba_dt_limit, self.time_step_limit))
+
+    @property
+    def activation(self) -> str:
+        return activation_named("mlp_hidden_act", self.mlp_hidden_act)
+
+
+class NemotronHMixture(Module):
+    """Experts with no gate, which may work in a narrower space than the shared one."""
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        def size(key: str) -> int:  # A dense model may leave these empty.
+            checks.require(getattr(config, key), f"{key} must be above 0 in a model with experts")
+            return int(getattr(config, key))
+
+        rule = RoutingRule(
+            experts=size("n_routed_experts"),
+            top_k=size("num_experts_per_tok"),
+            scoring="sigmoid",
+            normalize=bool(config.norm_topk_prob),
+            groups=size("n_group"),
+            top_groups=size("topk_group"),
+            scale=config.routed_scaling_factor,
         )
-        return float(low or 0), None if unbounded else high
+        width, latent, bias = config.hidden_size, config.moe_latent_size, bool(config.mlp_bias)
+        self.gate = Router(width, rule)
+        self.experts = Experts(
+            latent or width, size("moe_intermediate_size"), rule.experts, config.activation, gated=False
+        )
+        self.shared_experts = MLP(width, size("moe_shared_expert_intermediate_size"), config.activation, bias=bias)
+        self.fc1_latent_proj = Linear(width, latent, bias=bias) if latent else None
+        self.fc2_latent_proj = Linear(latent, width, bias=bias) if latent else None
+
+    def forward(self, x: Value) -> Value:
+        routes = self.gate.route(x)
+        if self.fc1_latent_proj and self.fc2_latent_proj:
+            return self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), routes)) + self.shared_experts(x)
+        return self.experts(x, routes) + self.shared_experts(x)
 
 
 class NemotronHLayer(Module):
@@ -122,9 +170,10 @@ class NemotronHLayer(Module):
         elif kind in RECURRENT:
             bias, limits = bool(config.use_bias), config.step_limits
             self.mixer = Mamba2(width, config.mamba, eps, bias=bias, conv_bias=config.conv_bias, step_limits=limits)
+        elif kind == "moe":
+            self.mixer = NemotronHMixture(config)
         else:
-            activation = activation_named("mlp_hidden_act", config.mlp_hidden_act)
-            self.mixer = MLP(width, config.intermediate_size, activation, bias=bool(config.mlp_bias))
+            self.mixer = MLP(width, config.intermediate_size, config.activation, bias=bool(config.mlp_bias))
 
     def forward(self, x: Value) -> Value:
         return x + self.mixer(self.norm(x))

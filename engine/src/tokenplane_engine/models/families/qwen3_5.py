@@ -1,26 +1,25 @@
 """Qwen3.5's language model: Gated DeltaNet layers among attention layers whose outputs are gated."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenplane import checks
-from tokenplane_engine.graph.recording import Value
-from tokenplane_engine.layers.attention import GatedAttention
-from tokenplane_engine.layers.embedding import InputEmbedding
-from tokenplane_engine.layers.linear import Linear
-from tokenplane_engine.layers.mlp import GatedMLP
-from tokenplane_engine.layers.module import DecoderLayers, Module
-from tokenplane_engine.layers.norms import ZeroCenteredRMSNorm
 from tokenplane_engine.layers.recurrent import DeltaNetSizes, GatedDeltaNet
-from tokenplane_engine.models.causal_lm import CausalLM
-from tokenplane_engine.models.config import (
-    FULL_ATTENTION,
-    RECURRENT,
+from tokenplane_engine.models import (
+    AutoRule,
+    CausalLM,
+    DecoderLayers,
+    GatedAttention,
+    GatedMLP,
+    InputEmbedding,
+    Linear,
+    Module,
+    Positions,
+    Size,
     TransformerConfig,
-    require_attention,
-    require_silu,
+    Value,
+    ZeroCenteredRMSNorm,
 )
-from tokenplane_engine.models.validation import Flag, Positions, Size
-from tokenplane_engine.text.tokenizer_classes import AutoRule
+from tokenplane_engine.models.config import FULL_ATTENTION, RECURRENT, require_attention, require_silu
 
 
 class Qwen35Config(TransformerConfig, frozen=True):
@@ -30,7 +29,6 @@ class Qwen35Config(TransformerConfig, frozen=True):
     num_attention_heads: Size = 16
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
-    attention_bias: Flag = False
     partial_rotary_factor: Any = 0.25
     full_attention_interval: Size | None = None
     linear_num_key_heads: Size | None = None
@@ -40,7 +38,8 @@ class Qwen35Config(TransformerConfig, frozen=True):
     linear_conv_kernel_dim: Size | None = None
 
     rotates_partly = True
-    mrope_section = (11, 11, 10)
+    mrope_section: ClassVar[tuple[int, ...]] = (11, 11, 10)
+    delta_net_class: ClassVar[type[GatedDeltaNet]] = GatedDeltaNet
 
     def layer_kind(self, layer: int) -> str:
         ends_interval = (layer + 1) % (self.full_attention_interval or 4) == 0
@@ -62,15 +61,18 @@ class Qwen35Config(TransformerConfig, frozen=True):
         )
         return sizes
 
+    def make_mlp(self, layer: int) -> Module:
+        return GatedMLP(self.hidden_size, self.intermediate_size, self.activation)
+
 
 class Qwen35Layer(Module):
-    def __init__(self, config: Qwen35Config, kind: str) -> None:
+    def __init__(self, config: Qwen35Config, index: int) -> None:
         width, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm = ZeroCenteredRMSNorm(width, eps)
         self.post_attention_layernorm = ZeroCenteredRMSNorm(width, eps)
-        self.is_recurrent = kind in RECURRENT
+        self.is_recurrent = config.layer_kind(index) in RECURRENT
         if self.is_recurrent:
-            self.linear_attn = GatedDeltaNet(width, config.delta_net, eps)
+            self.linear_attn = config.delta_net_class(width, config.delta_net, eps)
         else:
             self.self_attn = GatedAttention(
                 width,
@@ -79,7 +81,7 @@ class Qwen35Layer(Module):
                 bias=bool(config.attention_bias),
                 head_norm=lambda size: ZeroCenteredRMSNorm(size, eps),
             )
-        self.mlp = GatedMLP(width, config.intermediate_size, config.activation)
+        self.mlp = config.make_mlp(index)
 
     def forward(self, x: Value) -> Value:
         mixer = self.linear_attn if self.is_recurrent else self.self_attn
@@ -88,12 +90,12 @@ class Qwen35Layer(Module):
 
 
 class Qwen35(CausalLM):
-    model_types = ("qwen3_5",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     config_class = Qwen35Config
     tokenizer_rule = AutoRule(imposed_class="Qwen3_5Tokenizer")
     text_only_tokenizer_rule = AutoRule(default_class="Qwen3_5Tokenizer")
     has_vision_tower = True
-    onnx_operators = ("LinearAttention",)
+    onnx_operators: ClassVar[tuple[str, ...] | None] = ("LinearAttention",)
 
     def __init__(self, config: Qwen35Config) -> None:
         super().__init__(config)
@@ -101,7 +103,7 @@ class Qwen35(CausalLM):
         require_silu("hidden_act", config.hidden_act)
         require_attention("layer_types", kinds)
         self.embed_tokens = InputEmbedding(config.vocab_size, config.hidden_size)
-        self.layers = DecoderLayers(Qwen35Layer(config, kind) for kind in kinds)
+        self.layers = DecoderLayers(Qwen35Layer(config, index) for index in range(len(kinds)))
         self.norm = ZeroCenteredRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.logits_size)
 

@@ -3,12 +3,10 @@
 from typing import Any
 
 from tokenplane import checks
-from tokenplane_engine.graph.recording import Value
-from tokenplane_engine.layers.attention import Attention
 from tokenplane_engine.layers.embedding import deepstack_features
-from tokenplane_engine.models.families.llama import LlamaLayer
-from tokenplane_engine.models.families.qwen3 import Qwen3, Qwen3Config
-from tokenplane_engine.models.validation import Positions, Section
+from tokenplane_engine.models import Attention, Module, Positions, PreNormLayer, Value
+from tokenplane_engine.models.families.qwen3 import Qwen3, Qwen3Config, qwen3_attention
+from tokenplane_engine.models.validation import Section
 
 
 class Qwen3VLConfig(Qwen3Config, frozen=True):
@@ -32,7 +30,7 @@ class Qwen3VLConfig(Qwen3Config, frozen=True):
         return len(levels)
 
 
-class DeepstackLayer(LlamaLayer):
+class DeepstackLayer(PreNormLayer):
     def __init__(self, config: Qwen3VLConfig, attention: Attention, level: int) -> None:
         super().__init__(config, attention)
         self.level = level
@@ -48,8 +46,8 @@ class Qwen3VL(Qwen3):
     has_vision_tower = True
     config: Qwen3VLConfig
 
-    def make_layer(self, index: int) -> LlamaLayer:
-        attention = self.make_attention(window=None)
+    def make_layer(self, index: int) -> Module:
+        attention = qwen3_attention(self.config, window=None)
         if index < self.config.deepstack_levels:
             return DeepstackLayer(self.config, attention, level=index)
-        return LlamaLayer(self.config, attention)
+        return PreNormLayer(self.config, attention)

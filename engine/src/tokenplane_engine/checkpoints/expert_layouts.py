@@ -1,0 +1,48 @@
+"""Turns the layouts in which checkpoints store experts into ours: one matrix for each projection of them all."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tokenplane import Array, InvalidInputError
+from tokenplane_engine.checkpoints.tensors import Weight, take_tensor
+
+
+def stack_experts(tensors: dict[str, Weight], prefix: str, count: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Replace the tensors of `count` experts with stacked matrices. `shapes` has each projection's, by its name.
+
+    A checkpoint has either a matrix for each expert, such as `3.up_proj.weight`, or tensors of three axes, such as
+    `up_proj`. In `gate_up_proj`, each expert's gate comes before its up projection.
+    """
+    if "gate_proj" in shapes and f"{prefix}gate_up_proj" in tensors:
+        rows, columns = shape = shapes["gate_proj"]
+        inner = rows // count
+        both = take_tensor(tensors, f"{prefix}gate_up_proj", (count, 2 * inner, columns))
+        gate, up = both.split([np.s_[:, :inner], np.s_[:, inner:]], shape)
+        tensors[f"{prefix}gate_proj.weight"], tensors[f"{prefix}up_proj.weight"] = gate, up
+    for name, shape in shapes.items():
+        one = (shape[0] // count, shape[1])
+        if prefix + name in tensors:
+            (stacked,) = take_tensor(tensors, prefix + name, (count, *one)).split([np.s_[:]], shape)
+        elif f"{prefix}{name}.weight" not in tensors:
+            stacked = _joined([take_tensor(tensors, f"{prefix}{index}.{name}.weight", one) for index in range(count)])
+        else:
+            continue
+        tensors[f"{prefix}{name}.weight"] = stacked
+    if extra := next((name for name in tensors if name.startswith(f"{prefix}{count}.")), None):
+        raise InvalidInputError(f"it has {extra}, but config.json calls for only {count} experts")
+
+
+def _joined(matrices: Sequence[Weight]) -> Weight:
+    """Put matrices of one shape below each other."""
+    rows, columns = matrices[0].shape
+    dtypes = {matrix.dtype for matrix in matrices}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+    def load() -> Array:
+        whole = np.empty((len(matrices), rows, columns), dtype)
+        for index, matrix in enumerate(matrices):
+            whole[index] = matrix.load()
+        return whole.reshape(-1, columns)
+
+    return Weight(shape=(len(matrices) * rows, columns), dtype=dtype, load=load)
