@@ -21,7 +21,10 @@ from tests.plugins.ttnn.shadow import meanings
 
 pytestmark = pytest.mark.own_target
 
-MODULES = ("binary", "embedding", "matmul", "normalization", "reduction", "ternary", "transformer", "unary")
+MODULES = (
+    "binary", "creation", "data_movement", "embedding", "matmul", "normalization", "reduction", "ternary",
+    "transformer", "unary",
+)  # fmt: skip
 GeluVariant = enum.Enum("GeluVariant", "Accurate FastLut Tanh")
 rng = np.random.default_rng(0)
 
@@ -64,7 +67,8 @@ def golden():
         op = ttnn
         for part in name.split("."):
             op = getattr(op, part)
-        return functions[op](*map(tensor, arguments), **{key: tensor(v) for key, v in options.items()}).numpy()
+        result = functions[op](*map(tensor, arguments), **{key: tensor(v) for key, v in options.items()})
+        return result.numpy() if torch.is_tensor(result) else [part.numpy() for part in result]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "meta_path", [MockNativePart(), *sys.meta_path])
@@ -80,23 +84,38 @@ def normal(*shape):
 
 
 X = normal(1, 2, 5, 64) * 2
+SPARSE = {"sparsity": np.float32([[[[0, 1]]]]), "program_config": types.SimpleNamespace(per_core_M=1)}
 SAME_CALL = {
     "add": ((X, normal(*X.shape)), {}),
     "argmax": ((np.round(X),), {"dim": -1, "keepdim": True}),
+    "clamp": ((X,), {"min": -1.0, "max": 1.0}),
+    "clamp from above": ((X,), {"max": 1.0}),
+    "divide": ((X, normal(1, 2, 5, 1)), {}),
     "embedding": ((rng.integers(0, 50, (1, 9)), normal(50, 32)), {}),
     "gelu": ((X,), {"variant": GeluVariant.Accurate}),
     "gelu tanh": ((X,), {"variant": GeluVariant.Tanh}),
     "isfinite": ((np.array([[1, np.nan, np.inf, -np.inf]], np.float32),), {}),
     "linear": ((X, normal(1, 1, 64, 7)), {}),
     "linear with a bias": ((X, normal(1, 1, 64, 7)), {"bias": normal(1, 1, 1, 7)}),
+    "matmul": ((X, normal(1, 2, 64, 7)), {}),
+    "max": ((X,), {"dim": 2, "keepdim": True}),
     "min": ((X,), {"dim": -1, "keepdim": True}),
     "multiply": ((X, normal(*X.shape)), {}),
+    "nez": ((np.round(X),), {}),
+    "ones_like": ((X,), {}),
+    "permute": ((X, (0, 3, 2, 1)), {}),
     "relu": ((X,), {}),
     "rms_norm": ((X,), {"weight": normal(1, 1, 1, 64), "epsilon": 0.5}),
+    "scatter": ((X, -1, X.argsort()[..., :3], normal(1, 2, 5, 3)), {}),
     "sigmoid": ((X,), {}),
     "silu": ((X,), {}),
+    "softmax": ((X,), {"dim": -1}),
+    "sparse_matmul": ((X, normal(1, 2, 64, 7)), SPARSE | {"is_input_a_sparse": True}),
+    "sparse_matmul of shared rows": ((X[:, :1], normal(1, 2, 64, 7)), SPARSE | {"is_input_a_sparse": False}),
     "square": ((X,), {}),
+    "sum": ((X,), {"dim": 1, "keepdim": True}),
     "where": (((normal(1, 1, 5, 1) > 0).astype(np.float32), X, 0.0), {}),
+    "zeros_like": ((X,), {}),
 }
 
 
@@ -105,6 +124,12 @@ def test_an_op(golden, case):
     name, (arguments, options) = case.split()[0], SAME_CALL[case]
     found = meanings.RETURNING[name](*arguments, **options)
     np.testing.assert_allclose(found, golden(name, *arguments, **options), rtol=1e-5, atol=1e-5)
+
+
+def test_the_largest_values_and_their_columns_among_ties(golden):
+    arguments, options = (np.round(X), 9), {"dim": -1, "stable": True}
+    for meaning, expected in zip(meanings.TOP_K, golden("topk", *arguments, **options), strict=True):
+        np.testing.assert_array_equal(meaning(*arguments, **options), expected)
 
 
 def test_rotation(golden):
@@ -135,20 +160,23 @@ ATTENTION_ERROR = 2.0**-7
 
 @pytest.mark.parametrize("window", [None, 1, 40])
 @pytest.mark.parametrize("block", [32, 64])
-def test_decode_attention(golden, block, window):
+@pytest.mark.parametrize("sinks", [None, normal(6, 1) * 10], ids=["plain", "sinks"])
+def test_decode_attention(golden, sinks, block, window):
     keys, values, table = paged(block, 5)
     arguments = (normal(1, 5, 6, 64), keys, values)
     options = {"page_table_tensor": table, "cur_pos_tensor": np.array([0, 31, 32, 100, 8 * block - 1])}
     options |= {"scale": 0.2, "sliding_window_size": window, "program_config": chunks_of(block)}
+    options["attention_sink"] = sinks
     expected = golden("transformer.paged_scaled_dot_product_attention_decode", *arguments, **options)
     np.testing.assert_allclose(meanings.decode_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])
 @pytest.mark.parametrize(("block", "start"), [(32, 0), (32, 128), (64, 64)])
-def test_chunked_attention(golden, block, start, window):
+@pytest.mark.parametrize("sinks", [None, normal(1, 6, 1, 1) * 10], ids=["plain", "sinks"])
+def test_chunked_attention(golden, sinks, block, start, window):
     arguments = (normal(2, 6, 128, 64), *paged(block, 2))
     options = {"chunk_start_idx_tensor": np.array([start]), "scale": 0.2, "sliding_window_size": window}
-    options["program_config"] = chunks_of(block)
+    options |= {"program_config": chunks_of(block), "attention_sink": sinks}
     expected = golden("transformer.chunked_scaled_dot_product_attention", *arguments, **options)
     np.testing.assert_allclose(meanings.chunked_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)

@@ -170,6 +170,15 @@ def test_attention_that_ttnn_accepts_and_a_chip_gets_wrong(bench, block, table, 
         bench.attend(np.ones((8, 1, block, 64)), table, start)
 
 
+def test_a_head_whose_last_columns_decode_attention_would_leave_out(ttnn, bench):
+    queries, cache = bench.put(np.ones((1, 1, 16, 576))), bench.put(np.ones((8, 1, 32, 576)))
+    with pytest.raises(Violation, match="whole blocks of 8 tiles"):
+        ttnn.transformer.paged_scaled_dot_product_attention_decode(
+            queries, cache, cache, page_table_tensor=bench.put([[0] * 8]), cur_pos_tensor=bench.put([0]), scale=1.0,
+            sliding_window_size=None, program_config=None,
+        )  # fmt: skip
+
+
 def test_a_nan_gets_through_the_mask_of_its_own_chunk_only(bench):
     cache = np.ones((8, 1, 32, 64))
     cache[1, 0, 31] = np.nan

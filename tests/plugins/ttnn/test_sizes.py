@@ -1,5 +1,6 @@
 """Sizes at which ttnn's ops run out of L1 or refuse, and real ones that are large in several dimensions at once."""
 
+import attrs
 import numpy as np
 import pytest
 
@@ -41,6 +42,35 @@ def test_heads_that_are_too_wide_to_merge_at_once_keep_their_order(device, heads
 def test_only_decode_is_declined_past_64_query_heads(device, heads, rows_each, is_supported):
     kernel = attention(device, heads=heads, kv_heads=1, head_size=64, rows_each=rows_each)
     assert device.supports(kernel) == is_supported
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_size", "decodes"), [(32, 512, True), (33, 512, False), (16, 576, False), (128, 576, False)]
+)
+def test_wide_heads_are_native_in_prefill_and_in_some_decodes(ttnn, device, heads, head_size, decodes):
+    ttnn.traces.computes = False
+    prefill, decode = (attention(device, heads=heads, kv_heads=1, head_size=head_size, rows_each=n) for n in (64, 1))
+    assert device.supports(decode) == decodes
+    for kernel in (prefill, decode) if decodes else (prefill,):
+        device.launch(attrs.evolve(kernel, sinks=empty(device, heads, purpose=Purpose.CONSTANT)))
+    assert sum(count for name, count in ttnn.calls.items() if "attention" in name) == 1 + decodes
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_column_is_summed_and_spread_by_products_with_one_output_and_one_input(device, rows):
+    data = np.random.default_rng(0).integers(-3, 4, (rows, 40))
+    total, spread = empty(device, rows, 1), empty(device, rows, 40)
+    device.launch(kernels.Linear(x=put(device, data), weight=put(device, np.ones((1, 40)), Purpose.WEIGHT), out=total))
+    device.launch(kernels.Linear(x=total, weight=put(device, np.ones((40, 1)), Purpose.WEIGHT), out=spread))
+    np.testing.assert_array_equal(device.read(spread), np.tile(data.sum(axis=1, keepdims=True), 40))
+
+
+@pytest.mark.parametrize("width", [1, 40, 50_257, 262_144])
+def test_a_constant_row_is_gathered_into_every_row(device, width):
+    row, out = np.arange(width)[None] % 251, empty(device, 3, width)
+    constant = put(device, row, Purpose.CONSTANT)
+    device.launch(kernels.Gather(x=constant, indices=indices(device, [0] * 3, range(1)), out=out))
+    np.testing.assert_array_equal(device.read(out), np.tile(row, (3, 1)))
 
 
 @pytest.mark.parametrize("kind", ["circular", "dataflow"])

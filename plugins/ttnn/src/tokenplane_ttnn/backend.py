@@ -18,7 +18,7 @@ _PACKED_BITS = {"bfloat16": None, "bfloat8_b": 8.5}
 
 
 class TtnnBackend(tp.Backend):
-    contract_version = 1
+    contract_version = 2
     priority = 100
     cluster_resource = "TTNPU"
     Options = TtnnOptions

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenplane import PageTableUse, kernels
-from tokenplane_ttnn import limits, paged, rowwise
+from tokenplane import Buffer, PageTableUse, kernels
+from tokenplane_ttnn import experts, limits, paged, rowwise
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.sdk import translated
 from tokenplane_ttnn.storage import Matrix, Mirrored, Rows
@@ -14,6 +14,7 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.Gather: rowwise.gather,
     kernels.RmsNorm: rowwise.rms_norm,
     kernels.Linear: rowwise.linear,
+    kernels.HeadLinear: rowwise.head_linear,
     kernels.Activation: rowwise.activation,
     kernels.Add: rowwise.add,
     kernels.Multiply: rowwise.multiply,
@@ -21,22 +22,25 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.Argmax: rowwise.argmax,
     kernels.KVWrite: paged.kv_write,
     kernels.PagedAttention: paged.attention,
+    kernels.Experts: experts.experts,
 }
+_FEATURES = ("dense", "sinks", "head_linear", "experts")
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
+_SCORINGS = ("softmax", "sigmoid")
 _TABLE_USES = (PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUse.DECODE)
 # How a kernel's field must be held, if it has that field.
-_HELD_AS = dict.fromkeys(("x", "y", "queries", "keys", "values", "out"), (Rows,)) | {
+_HELD_AS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("x", "y", "queries", "keys", "values", "out"), (Rows,)),
+    **dict.fromkeys(("cos", "sin"), (Mirrored, Rows)),
     "weight": (Matrix, Mirrored),
     "bias": (Mirrored,),
-    "cos": (Mirrored, Rows),
-    "sin": (Mirrored, Rows),
 }
 
 
 def supports(k: kernels.Kernel) -> bool:
-    if type(k) not in _IMPLEMENTATIONS or k.feature != "dense":
+    if type(k) not in _IMPLEMENTATIONS or k.feature not in _FEATURES:
         return False
-    if any(buffer.dtype not in ("bfloat16", "int32") or buffer.spec.memory == "host" for buffer in k.buffers):
+    if not all(_can_read(k, buffer) for buffer in k.buffers):
         return False
     if isinstance(k, kernels.Gather):  # It also takes its rows from a constant.
         return isinstance(k.out.handle, Rows)
@@ -45,6 +49,10 @@ def supports(k: kernels.Kernel) -> bool:
             return False
     if isinstance(k, kernels.Activation):
         return k.function in _FUNCTIONS
+    if isinstance(k, kernels.Experts):
+        return k.function in _FUNCTIONS and k.routing.scoring in _SCORINGS and isinstance(k.routing.logits.handle, Rows)
+    if isinstance(k, kernels.PagedAttention) and not _can_attend(k):
+        return False
     if isinstance(k, kernels.Embedding):
         return not isinstance(k.table.handle, Matrix)
     if isinstance(k, kernels.RmsNorm):
@@ -56,14 +64,31 @@ def supports(k: kernels.Kernel) -> bool:
     return not isinstance(k, kernels.PagedKernel) or _batch_fits(k)
 
 
+def _can_read(k: kernels.Kernel, buffer: Buffer) -> bool:
+    if buffer.spec.memory == "host" or buffer.spec.quantization is not None:
+        return False
+    if isinstance(k, kernels.Experts) and buffer in (k.routing.choice_bias, k.routing.scales):
+        return buffer.dtype in ("bfloat16", "float16", "float32")  # Routing is computed in float32.
+    return buffer.dtype in ("bfloat16", "int32")
+
+
+def _can_attend(k: kernels.PagedAttention) -> bool:
+    if k.softcap is not None or k.mask is not None:  # `feature` does not show them if there are sinks too.
+        return False
+    if k.batch.use is not PageTableUse.DECODE:
+        return True
+    width, head_size = k.queries.shape[1], k.key_cache.shape[3]
+    if head_size > limits.DECODE_OUTPUT_BLOCK and head_size % limits.DECODE_OUTPUT_BLOCK:
+        return False
+    return width // head_size <= limits.MAX_DECODE_QUERY_HEADS and width <= limits.MAX_DECODE_QUERY_WIDTH
+
+
 def _batch_fits(k: kernels.PagedKernel) -> bool:
     (rows,), (sequences, width) = k.batch.positions.shape, k.batch.table.shape
-    blocks, kv_heads, _, head_size = k.key_cache.shape
+    blocks, kv_heads, _, _ = k.key_cache.shape
     if k.batch.use not in _TABLE_USES or width % limits.TABLE_ALIGNMENT:
         return False
     if k.batch.use is PageTableUse.DECODE:
-        if isinstance(k, kernels.PagedAttention) and k.queries.shape[1] // head_size > limits.MAX_DECODE_QUERY_HEADS:
-            return False
         return rows <= max(limits.DECODE_BATCH_SIZES) and width <= blocks and kv_heads <= limits.TILE
     return rows % (sequences * limits.CHUNK_ALIGNMENT) == 0
 

@@ -12,6 +12,9 @@ from tokenplane_ttnn.storage import VERBATIM, Form
 
 _LIVE_ROWS = Form("bfloat16", True, lambda positions: (positions >= 0).reshape(1, 1, -1, 1))
 _POSITION_OF_ROW = Form("int32", False, lambda positions, row: np.maximum(positions[row : row + 1], 0))
+# ttnn multiplies a sink by the scale, as it does a score, and the contract does not.
+_DECODE_SINKS = Form("bfloat16", True, lambda sinks, scale: sinks.astype(np.float32).reshape(-1, 1) / scale)
+_PREFILL_SINKS = Form("bfloat16", True, lambda sinks, scale: sinks.astype(np.float32).reshape(1, -1, 1, 1) / scale)
 
 
 def kv_write(chip: Chip, k: kernels.KVWrite) -> None:
@@ -113,11 +116,19 @@ def _settings(chip: Chip, k: kernels.PagedAttention) -> dict[str, Any]:
     return {
         "scale": float(np.float32(k.scale)),  # The chunked op refuses a number that float32 does not hold.
         "sliding_window_size": k.window if k.window and k.window < reach else None,
+        "attention_sink": _sinks(chip, k),
         "program_config": ttnn.SDPAProgramConfig(
             compute_with_storage_grid_size=chip.grid, q_chunk_size=chunk, k_chunk_size=chunk, exp_approx_mode=False
         ),
         "memory_config": chip.dram,
     }
+
+
+def _sinks(chip: Chip, k: kernels.PagedAttention) -> Tensor | None:
+    if k.sinks is None:
+        return None
+    form = _DECODE_SINKS if k.batch.use is PageTableUse.DECODE else _PREFILL_SINKS
+    return ttnn.to_memory_config(k.sinks.handle.form(form, k.scale), chip.dram)
 
 
 def _swap_heads_and_rows(chip: Chip, tensor: Tensor) -> Tensor:

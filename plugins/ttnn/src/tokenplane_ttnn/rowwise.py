@@ -39,7 +39,7 @@ def rms_norm(chip: Chip, k: kernels.RmsNorm) -> None:
 def linear(chip: Chip, k: kernels.Linear) -> None:
     product = ttnn.linear(
         k.x.handle.rows(),
-        k.weight.handle.tensor,
+        k.weight.handle.stacked(1),
         bias=None if k.bias is None else k.bias.handle.form(_ROW),
         dtype=ttnn.bfloat16,
         memory_config=_memory(chip, k),
@@ -48,16 +48,28 @@ def linear(chip: Chip, k: kernels.Linear) -> None:
     k.out.handle.store(product)
 
 
+def head_linear(chip: Chip, k: kernels.HeadLinear) -> None:
+    product = ttnn.matmul(
+        k.x.handle.heads(k.weight.shape[1]),
+        k.weight.handle.stacked(k.heads),
+        dtype=ttnn.bfloat16,
+        memory_config=_memory(chip, k),
+        compute_kernel_config=chip.float32_sums,
+    )
+    k.out.handle.store(product)
+
+
 def activation(chip: Chip, k: kernels.Activation) -> None:
-    x, memory = k.x.handle.rows(), _memory(chip, k)
-    if k.function == "relu2":
-        result = ttnn.square(ttnn.relu(x), memory_config=memory)
-    elif k.function in ("gelu", "gelu_tanh"):
-        variant = ttnn.GeluVariant.Accurate if k.function == "gelu" else ttnn.GeluVariant.Tanh
-        result = ttnn.gelu(x, variant=variant, memory_config=memory)
-    else:
-        result = getattr(ttnn, k.function)(x, memory_config=memory)
-    k.out.handle.store(result)
+    k.out.handle.store(activate(k.function, k.x.handle.rows(), _memory(chip, k)))
+
+
+def activate(function: str, x: Tensor, memory: Any) -> Tensor:
+    if function == "relu2":
+        return ttnn.square(ttnn.relu(x), memory_config=memory)
+    if function in ("gelu", "gelu_tanh"):
+        variant = ttnn.GeluVariant.Accurate if function == "gelu" else ttnn.GeluVariant.Tanh
+        return ttnn.gelu(x, variant=variant, memory_config=memory)
+    return getattr(ttnn, function)(x, memory_config=memory)
 
 
 def add(chip: Chip, k: kernels.Add) -> None:

@@ -10,7 +10,7 @@ from tokenplane import Array, BufferSpec, InvalidInputError, Purpose
 from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.limits import MAX_MERGED_WIDTH, TABLE_ALIGNMENT, TILE
 from tokenplane_ttnn.options import TtnnOptions
-from tokenplane_ttnn.sdk import Tensor, ttnn
+from tokenplane_ttnn.sdk import NotWarm, Tensor, ttnn
 
 
 class OnHost:
@@ -52,9 +52,9 @@ class Mirrored(OnHost):
         super().__init__(spec)
         self._chip = chip
         self._memory = spec.memory
-        self._forms: dict[tuple[Form, tuple[int, ...]], tuple[Tensor, Format]] = {}
+        self._forms: dict[tuple[Form, tuple[float, ...]], tuple[Tensor, Format]] = {}
 
-    def form(self, form: Form, *arguments: int) -> Tensor:
+    def form(self, form: Form, *arguments: float) -> Tensor:
         if (form, arguments) not in self._forms:
             data = form.derive(self.array, *arguments)
             format = Format(data.shape, form.dtype, form.tiled)
@@ -128,13 +128,33 @@ class Resident:
 
 
 class Matrix(Resident):
-    """A weight, as [inputs, outputs]."""
+    """A weight, as [1, matrices, inputs, outputs]. It is one matrix, or one for each expert or head."""
+
+    def stacked(self, count: int) -> Tensor:
+        """The weight as `count` matrices. Its spec does not give that number, so its first kernel does."""
+        if self.format.shape[1] != count:
+            self._restack(count)
+        return self.tensor
+
+    def _restack(self, count: int) -> None:
+        """Lay the weight out anew, through the host. It is unchanged if there is no room for the new tensor."""
+        if self._chip.capturing:
+            raise NotWarm(f"{self.spec} is not laid out as {count} matrices yet")
+        outputs, inputs = self.spec.shape
+        format = self.format._replace(shape=(1, count, inputs, outputs // count))
+        tensor = self._chip.allocate(format, self._home_memory)
+        data, was_moved_to_l1 = self._download(), self._home is not None
+        self.format, self.tensor, self.memory, self._home = format, tensor, self._home_memory, None
+        self._upload(data)
+        if was_moved_to_l1:
+            self.enter_l1()
 
     def _upload(self, data: Array) -> None:
-        super()._upload(data.T)
+        _, count, inputs, outputs = self.format.shape
+        super()._upload(data.reshape(count, outputs, inputs).swapaxes(1, 2))
 
     def _download(self) -> Array:
-        return self._chip.download(self.tensor, self.format).reshape(self.format.shape[2:]).T
+        return self._chip.download(self.tensor, self.format).swapaxes(2, 3).reshape(self.spec.shape)
 
 
 class Pages(Resident):
@@ -186,6 +206,9 @@ class Rows(Resident):
         count = self.format.shape[3] // size
         if count == 1:
             return self.rows()
+        if size % TILE:  # The op below moves whole tiles.
+            by_row = ttnn.reshape(self.rows(), (1, self.format.shape[2], count, size), memory_config=self._chip.dram)
+            return ttnn.transpose(by_row, 1, 2)
         return ttnn.experimental.nlp_create_qkv_heads(
             self.rows(), num_heads=count, num_kv_heads=0, transpose_k_heads=False, memory_config=self._chip.dram
         )[0]
@@ -232,6 +255,9 @@ class Rows(Resident):
         _, heads, rows, size = tensor.shape
         if heads == 1:
             return tensor
+        if size % TILE:  # The op below moves whole tiles.
+            by_row = ttnn.transpose(tensor, 1, 2, memory_config=self._chip.dram)
+            return ttnn.reshape(by_row, (1, 1, rows, heads * size))
         if heads * size <= MAX_MERGED_WIDTH:
             return ttnn.experimental.nlp_concat_heads(tensor, memory_config=self._chip.dram)
         # Too wide for one op: merge groups of heads, and put the groups side by side.

@@ -15,6 +15,7 @@ from tests.plugins.ttnn.shadow.tracing import Traces
 
 UNCHANGED = (
     "CoreCoord", "DRAM_MEMORY_CONFIG", "GeluVariant", "L1_MEMORY_CONFIG", "MathFidelity",
+    "MatmulMultiCoreReuseMultiCast1DProgramConfig",
     "ROW_MAJOR_LAYOUT", "SDPAProgramConfig", "Shape", "ShardOrientation", "ShardStrategy", "TILE_LAYOUT", "Tensor",
     "bfloat16", "bfloat8_b", "create_sharded_memory_config", "float32", "get_memory_view",
     "init_device_compute_kernel_config", "int32", "num_cores_to_corerangeset", "to_dtype", "uint32",
@@ -40,7 +41,7 @@ class Shadow(types.ModuleType):
         self.experimental, self.transformer = types.SimpleNamespace(), types.SimpleNamespace()
         for name in UNCHANGED:
             setattr(self, name, getattr(real, name))
-        for name in (*meanings.RETURNING, *meanings.IN_PLACE):
+        for name in (*meanings.RETURNING, *meanings.IN_PLACE, "topk"):
             *path, last = name.split(".")
             op = functools.partial(self._call, name, functools.reduce(getattr, [*path, last], real))
             setattr(functools.reduce(getattr, path, self), last, op)
@@ -106,6 +107,11 @@ class Shadow(types.ModuleType):
             index, meaning = meanings.IN_PLACE[name]
             self._submit(_change, meaning, (arguments, options), arguments[index], tensors)
             return None
+        if name == "topk":  # The only op of which the plugin takes two results.
+            results = [self._new(real) for real in returned]
+            for meaning, result in zip(meanings.TOP_K, results, strict=True):
+                self._submit(_compute, meaning, (arguments, options), result, tensors)
+            return results
         real = returned[0] if isinstance(returned, tuple | list) else returned
         if real.buffer_unique_id() == tensors[0].real.buffer_unique_id():  # A view, or an op with nothing to do.
             result = DeviceTensor(real, tensors[0].memory)

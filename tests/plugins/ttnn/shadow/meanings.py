@@ -45,6 +45,39 @@ def linear(x, weight, *, bias=None):
     return product if bias is None else product + bias
 
 
+def sparse_matmul(a, b, *, sparsity, is_input_a_sparse, program_config):
+    """A matrix of `b` whose entry in `sparsity` is 0 is not read, and its product is zeros."""
+    require(a.shape[:2] == (b.shape[:2] if is_input_a_sparse else (1, 1)), "the shadow multiplies one run of rows")
+    require(sparsity.shape == (1, 1, 1, b.shape[1]), "the sparsity is one row")
+    require(program_config.per_core_M * TILE >= a.shape[2], "each core of a sparse product takes all its rows")
+    out = np.zeros((*b.shape[:2], a.shape[2], b.shape[3]), np.float32)
+    for index in np.flatnonzero(sparsity):
+        out[0, index] = a[0, index if is_input_a_sparse else 0] @ b[0, index]
+    return out if is_input_a_sparse else out[None, None]
+
+
+def top_indices(x, k, *, dim, stable):
+    require(stable and dim == -1, "the shadow has only the stable order of a row")
+    require(not np.isnan(x).any(), "what is sorted holds no NaN")
+    return np.argsort(-x, axis=-1, kind="stable")[..., :k]
+
+
+def top_values(x, k, **options):
+    return np.take_along_axis(x, top_indices(x, k, **options), axis=-1)
+
+
+def scatter(x, dim, indices, source):
+    require(indices.max() < x.shape[dim], "a scatter's indices are within its target")
+    out = x.copy()
+    np.put_along_axis(out, indices.astype(np.int64), source, axis=dim)
+    return out
+
+
+def softmax(x, *, dim):
+    powers = np.exp(x - x.max(axis=dim, keepdims=True))
+    return powers / powers.sum(axis=dim, keepdims=True)
+
+
 def rms_norm(x, *, weight, epsilon):
     return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon) * weight
 
@@ -103,18 +136,39 @@ def update_cache(cache, new, *, update_idxs_tensor, page_table):
 
 
 def decode_attention(
-    queries, keys, values, *, page_table_tensor, cur_pos_tensor, scale, sliding_window_size, program_config
+    queries,
+    keys,
+    values,
+    *,
+    page_table_tensor,
+    cur_pos_tensor,
+    scale,
+    sliding_window_size,
+    program_config,
+    attention_sink=None,
 ):
     """A row at position -1 is skipped, and keeps whatever its memory held."""
+    tiles = queries.shape[3] // TILE
+    require(tiles <= 8 or tiles % 8 == 0, "decode attention computes a wide head in whole blocks of 8 tiles")
+    settings = (scale, sliding_window_size, None if attention_sink is None else attention_sink[:, 0])
     out = np.full(queries.shape, np.nan, np.float32)
     for row in np.flatnonzero(cur_pos_tensor != -1):
         pages = (keys, values, page_table_tensor[row], program_config.k_chunk_size)
-        out[0, row] = _attend(queries[0, row, :, None], cur_pos_tensor[row], *pages, scale, sliding_window_size)[:, 0]
+        out[0, row] = _attend(queries[0, row, :, None], cur_pos_tensor[row], *pages, *settings)[:, 0]
     return out
 
 
 def chunked_attention(
-    queries, keys, values, table, *, chunk_start_idx_tensor, scale, sliding_window_size, program_config
+    queries,
+    keys,
+    values,
+    table,
+    *,
+    chunk_start_idx_tensor,
+    scale,
+    sliding_window_size,
+    program_config,
+    attention_sink=None,
 ):
     (start,), step, chunk = chunk_start_idx_tensor, program_config.q_chunk_size, program_config.k_chunk_size
     require(start >= 0 and start % step == start % chunk == 0, "a chunk starts at a multiple of both chunk sizes")
@@ -122,11 +176,11 @@ def chunked_attention(
     for sequence in range(len(queries)):
         for row in range(0, queries.shape[2], step):
             rows, pages = np.s_[sequence, :, row : row + step], (keys, values, table[sequence], chunk)
-            out[rows] = _attend(queries[rows], start + row, *pages, scale, sliding_window_size)
+            out[rows] = _attend(queries[rows], start + row, *pages, scale, sliding_window_size, attention_sink)
     return out
 
 
-def _attend(queries, first, keys, values, blocks, chunk, scale, window):
+def _attend(queries, first, keys, values, blocks, chunk, scale, window, sinks):
     """Keys and values are read in whole chunks and masked by addition, so a NaN in any of them gets through."""
     (heads, rows, width), size = queries.shape, _block_size(keys)
     oldest = max(0, first + 1 - window) if window else 0
@@ -137,9 +191,13 @@ def _attend(queries, first, keys, values, blocks, chunk, scale, window):
     mask = np.where((age >= 0) & (age < (window or np.inf)), 0, -np.inf).astype(np.float32)
     grouped = queries.reshape(keys.shape[1], -1, rows, width)
     scores = grouped @ keys[slots].transpose(1, 2, 0)[:, None] * np.float32(scale) + mask
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    # A sink is scaled like a score. It adds to the denominator only.
+    sink_scores = np.float32(-np.inf) if sinks is None else sinks.reshape(*scores.shape[:2], 1, 1) * np.float32(scale)
+    largest = np.maximum(scores.max(axis=-1, keepdims=True), sink_scores)
+    weights = np.exp(scores - largest)
+    total = weights.sum(axis=-1, keepdims=True) + np.exp(sink_scores - largest)
     weighted = rounded(weights, "bfloat16") @ values[slots].transpose(1, 0, 2)[:, None]
-    return (weighted / weights.sum(axis=-1, keepdims=True)).reshape(heads, rows, width)
+    return (weighted / total).reshape(heads, rows, width)
 
 
 def _block_size(cache):
@@ -159,7 +217,9 @@ def _unchanged(x, *_):
 RETURNING = {
     "add": np.add,
     "argmax": lambda x, *, dim, keepdim: x.argmax(axis=dim, keepdims=keepdim),
+    "clamp": lambda x, *, min=None, max=None: np.clip(x, min, max),
     "concat": lambda parts, *, dim: np.concatenate(parts, axis=dim),
+    "divide": np.divide,
     "embedding": embedding,
     "experimental.nlp_concat_heads": merge_heads,
     "experimental.nlp_create_qkv_heads": split_heads,
@@ -167,15 +227,24 @@ RETURNING = {
     "gelu": gelu,
     "isfinite": np.isfinite,
     "linear": linear,
+    "matmul": np.matmul,
+    "max": lambda x, *, dim, keepdim: x.max(axis=dim, keepdims=keepdim),
     "min": lambda x, *, dim, keepdim: x.min(axis=dim, keepdims=keepdim),
     "multiply": np.multiply,
+    "nez": lambda x: x != 0,
+    "ones_like": np.ones_like,
+    "permute": np.transpose,
     "relu": lambda x: np.maximum(x, 0),
     "reshape": np.reshape,
     "rms_norm": rms_norm,
+    "scatter": scatter,
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "slice": lambda x, starts, stops: x[tuple(map(slice, starts, stops))],
+    "softmax": softmax,
+    "sparse_matmul": sparse_matmul,
     "square": np.square,
+    "sum": lambda x, *, dim, keepdim: x.sum(axis=dim, keepdims=keepdim),
     "to_layout": _unchanged,
     "to_memory_config": _unchanged,
     "transformer.chunked_scaled_dot_product_attention": chunked_attention,
@@ -183,8 +252,12 @@ RETURNING = {
     "transpose": np.swapaxes,
     "typecast": _unchanged,
     "where": where,
+    "zeros_like": np.zeros_like,
 }
 """The result is then rounded to the dtype that ttnn gives it."""
+
+TOP_K = (top_values, top_indices)
+"""The two results of `topk`."""
 
 IN_PLACE = {
     "copy": (1, lambda source, target: np.copyto(target, source)),
