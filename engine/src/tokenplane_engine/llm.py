@@ -8,7 +8,6 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Literal, overload
 
 import attrs
@@ -25,7 +24,7 @@ from tokenplane import (
     open_device,
 )
 from tokenplane_engine.adapters.peft import AdapterReader
-from tokenplane_engine.checkpoints.generation_config import read_generation_config
+from tokenplane_engine.checkpoints.generation_config import GenerationConfig, read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
 from tokenplane_engine.checkpoints.source import find_engine, find_model, log_commit
 from tokenplane_engine.models.description import ModelDescription, read_description
@@ -43,6 +42,7 @@ from tokenplane_engine.runtime.worker import Worker
 from tokenplane_engine.scheduling.sequence import RequestGroup
 from tokenplane_engine.text.chat import ChatTemplate
 from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_batch
+from tokenplane_engine.text.template_files import read_given_template
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 Prompts = PromptLike | Sequence[PromptLike]
@@ -57,6 +57,7 @@ class LLM:
     """A model on a device. Any thread may use it, and concurrent requests share steps.
 
     `model` is a hub name, a model folder or a built engine. `revision` is a hub model's branch, tag or commit.
+    `chat_template` replaces the model's own: it is the path of a Jinja file, or the template's text.
     A setting left at None is chosen for the backend and the memory.
     """
 
@@ -65,6 +66,7 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         backend: str | type[Backend] = "auto",
         backend_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
@@ -89,6 +91,7 @@ class LLM:
         max_lm_heads: int = 0,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _SETTINGS}
+        given_template = None if chat_template is None else read_given_template(chat_template)
         built = find_engine(model)
         self._settings = settings = settings_within(built, given) if built else Settings(**given)
         if built and built.builder.trt_native_ops:
@@ -105,9 +108,12 @@ class LLM:
             description = files.description
             tokenizer = open_tokenizer(files.folder)
             generation = read_generation_config(files.folder, tokenizer.eos_id)
+            if given_template:
+                generation = _with_end_of_turn(generation, tokenizer, given_template)
+            template = ChatTemplate(files.folder, tokenizer, given_template)
             self._engine = assemble(self.device, files, tokenizer, settings)
             adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
-            self._internals = Internals(files.folder, description, tokenizer, self._engine, adapters)
+            self._internals = Internals(template, description, tokenizer, self._engine, adapters)
             self._worker = Worker(self._engine)
             self._close = weakref.finalize(self, self._worker.close)
             guard.pop_all()
@@ -289,17 +295,28 @@ class Internals:
     """The parts of an `LLM` that the server and the benchmarks use. They are not public API."""
 
     def __init__(
-        self, folder: Path, model: ModelDescription, tokenizer: Tokenizer, engine: Engine, adapters: AdapterReader
+        self,
+        chat_template: ChatTemplate,
+        model: ModelDescription,
+        tokenizer: Tokenizer,
+        engine: Engine,
+        adapters: AdapterReader,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.engine = engine
         self.adapters = adapters
-        self.chat_template = ChatTemplate(folder, tokenizer)
+        self.chat_template = chat_template
 
     @staticmethod
     def of(llm: LLM) -> Internals:
         return llm._internals
+
+
+def settings_with_defaults(**given: Any) -> Settings:
+    """Return the settings that `LLM` makes of some of its keywords, for a tool that assembles an engine itself."""
+    defaults = {name: value for name, value in (LLM.__init__.__kwdefaults__ or {}).items() if name in _SETTINGS}
+    return Settings(**defaults | given)
 
 
 def submit_together(
@@ -318,6 +335,13 @@ def submit_together(
         request.pieces.is_read = keep_pieces
     llm._worker.submit(requests, group or _group_for([params] * len(requests)))
     return [RequestHandle(request, llm._cancel) for request in requests]
+
+
+def _with_end_of_turn(generation: GenerationConfig, tokenizer: Tokenizer, template: str) -> GenerationConfig:
+    """Make the tokenizer's end token end an output if a given template writes it, as for a model's own template."""
+    if tokenizer.eos_id is None or not ("eos_token" in template or tokenizer.special_tokens["eos_token"] in template):
+        return generation
+    return attrs.evolve(generation, eos_token_ids=generation.eos_token_ids | {tokenizer.eos_id})
 
 
 def _group_for(params: Sequence[SamplingParams | None]) -> RequestGroup:

@@ -71,6 +71,11 @@ def test_a_history_that_a_template_refuses_is_reshaped(pair_of, messages, expect
     assert pair_of(STRICT).text(messages) == expected
 
 
+def test_a_template_with_no_system_role_gets_the_instructions_from_the_user(pair_of):
+    pair = pair_of(STRICT.replace("['system', ", "["))
+    assert pair.text([SYSTEM, say("developer", "Rhyme."), AGAIN]) == "[user Be brief.\n\nRhyme.\n\nAnd now?]"
+
+
 def test_a_developer_message_is_not_passed_over(pair_of):
     pair = pair_of("{% for m in messages if m.role == 'user' or m.role == 'system' %}{{ m.content }}{% endfor %}")
     assert pair.text([say("developer", "Rhyme."), AGAIN]) == "Rhyme.And now?"

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenplane import InvalidInputError, UnsupportedError, checks
-from tokenplane_engine.files import read_json, read_text
+from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.text import history
 from tokenplane_engine.text.control_tokens import RenderedChat, find_markers
 from tokenplane_engine.text.history import Message
 from tokenplane_engine.text.prompts import Prompt
+from tokenplane_engine.text.template_files import read_folder_templates
 from tokenplane_engine.text.template_limits import Budget, TemplateLimitError
 from tokenplane_engine.text.template_text import from_template, origin, plain
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -37,16 +38,22 @@ _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 class ChatTemplate:
     """Renders conversations with a folder's templates, which are read at once and compiled for the first chat."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, replacement: str | None = None) -> None:
+        """`replacement` is the source of a template to use in place of all the folder's."""
         self._tokenizer = tokenizer
-        self._sources = _read_sources(folder, tokenizer.settings)
+        self._folder_sources = read_folder_templates(folder, tokenizer.settings)
+        self._sources = self._folder_sources if replacement is None else {"default": replacement}
+        self._trials: dict[str, str | None] = {}
         self._compiled: dict[str, tuple[SandboxedTemplate, frozenset[str]]] = {}
 
     def source(self, *, with_tools: bool) -> str:
         """Return the Jinja source of the template for a chat with tools, or without."""
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
-            raise InvalidInputError("this model has no chat template: give it a plain prompt instead")
+            raise InvalidInputError(
+                "this model has no chat template: give it a plain prompt, or a template with --chat-template FILE "
+                "or LLM(chat_template=...)"
+            )
         return self._sources[name]
 
     def prompt(
@@ -79,14 +86,24 @@ class ChatTemplate:
         chat = RenderedChat(text=plain(text), origin=origin(text), markers=markers)
         return Prompt(text=chat.text, add_special_tokens=False, _chat=chat, _starts_reply=not continued)
 
+    def trial(self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None) -> str | None:
+        """Return the text of a fixed sample conversation, or None if it is refused. Each result is kept."""
+        key = json.dumps([messages, tools])
+        if key not in self._trials:
+            try:
+                self._trials[key] = self.prompt(messages, tools, {}).text
+            except TokenplaneError:
+                self._trials[key] = None
+        return self._trials[key]
+
     def _compile(self, source: str) -> tuple[SandboxedTemplate, frozenset[str]]:
         """Return the compiled template, and the control tokens that it adds to the special ones."""
         from tokenplane_engine.text.sandbox import SandboxedTemplate  # Jinja is only imported for a chat.
 
         if source not in self._compiled:
             template = SandboxedTemplate(source)
-            # A token that only the template for tools uses is structure in the other one, too.
-            strings = {*template.literals, *self._sources.values(), *_ROLES}
+            # A token that any of the model's templates uses is structure in this one, too.
+            strings = {*template.literals, source, *self._folder_sources.values(), *_ROLES}
             markers = find_markers(self._tokenizer.added_ids, strings)
             declared = self._tokenizer.settings.get("chat_control_tokens") or []
             checks.require(isinstance(declared, list), "the model's chat_control_tokens must be a list of strings")
@@ -115,21 +132,6 @@ class ChatTemplate:
         special_tokens = {name: from_template(text) for name, text in self._tokenizer.special_tokens.items()}
         defaults = {"add_generation_prompt": not is_continued, "documents": None}
         return {**special_tokens, **defaults, **variables, "tools": None if tools is None else list(tools)}
-
-
-def _read_sources(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return a folder's templates by name. A template in a file of its own wins over one inside JSON."""
-    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
-    from_files = {name: read_text(path) for name, path in files.items() if path.exists()}
-    if "default" in from_files:
-        return from_files
-    inline = settings.get("chat_template")
-    if not inline:
-        inline = read_json(folder / "chat_template.json", optional=True).get("chat_template")
-    if isinstance(inline, list):
-        inline = {str(entry.get("name")): entry.get("template") for entry in inline if isinstance(entry, dict)}
-    named: dict[str, Any] = inline if isinstance(inline, dict) else {"default": inline}
-    return {name: named[name] for name in files if isinstance(named.get(name), str)} | from_files
 
 
 def _render_any_variant(conversation: list[Message], render: Render) -> str:

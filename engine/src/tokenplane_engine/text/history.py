@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from tokenplane import UnsupportedError, checks
+from tokenplane_engine.text.template_text import TemplateText, concatenate
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_INSTRUCTING_ROLES = ("system", "developer")
 
 
 def as_data(value: Any) -> Any:
     """Return a copy made of JSON's types, so that a template can call no method of a caller's object."""
-    if value is None or type(value) in (str, int, float, bool):
+    if value is None or type(value) in (str, int, float, bool, TemplateText):
         return value
     if isinstance(value, Mapping):
         return {as_data(key): as_data(item) for key, item in value.items()}
@@ -85,8 +87,22 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
+def join_paragraphs(*texts: str) -> str:
+    """Join texts with an empty line between them. A marker that is a control token in one of them stays one."""
+    return concatenate(texts, "\n\n")
+
+
 def variants(messages: list[Message]) -> Iterator[list[Message]]:
-    """Yield the conversation as it is, and then with each combination of repairs, the smallest first."""
+    """Yield the conversation as it is, and then with each combination of repairs, the smallest first.
+
+    Giving up the system role is the last resort.
+    """
+    yield from _repaired(messages)
+    if any(message["role"] in _INSTRUCTING_ROLES for message in messages):
+        yield from _repaired(system_into_user(messages))
+
+
+def _repaired(messages: list[Message]) -> Iterator[list[Message]]:
     yield messages
     useful = [repair for repair in _REPAIRS if repair(messages) != messages]
     for count in range(1, len(useful) + 1):
@@ -125,14 +141,21 @@ def _developer_as_system(messages: list[Message]) -> list[Message]:
     return [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
-def _one_system_message(messages: list[Message]) -> list[Message]:
+def one_system_message(messages: list[Message]) -> list[Message]:
     """Merge all system and developer messages into one, at the start."""
-    roles = ("system", "developer")
-    if not any(message["role"] in roles for message in messages[1:]):
+    if not any(message["role"] in _INSTRUCTING_ROLES for message in messages[1:]):
         return messages
-    instructions = [text_of(message) for message in messages if message["role"] in roles]
-    others = [message for message in messages if message["role"] not in roles]
-    return [{"role": "system", "content": "\n\n".join(instructions)}, *others]
+    instructions = [text_of(message) for message in messages if message["role"] in _INSTRUCTING_ROLES]
+    others = [message for message in messages if message["role"] not in _INSTRUCTING_ROLES]
+    return [{"role": "system", "content": join_paragraphs(*instructions)}, *others]
+
+
+def system_into_user(messages: list[Message]) -> list[Message]:
+    """Move the system and developer messages, of which there is at least one, into the first user message."""
+    first, *others = one_system_message(messages)
+    if not others or others[0]["role"] != "user":
+        return [{"role": "user", "content": text_of(first)}, *others]
+    return [{**others[0], "content": join_paragraphs(text_of(first), text_of(others[0]))}, *others[1:]]
 
 
 def _arguments_as_objects(messages: list[Message]) -> list[Message]:
@@ -180,7 +203,7 @@ def _short_call_ids(messages: list[Message]) -> list[Message]:
     return _convert_calls(results_done, lambda call: shorten(call, "id"))
 
 
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
+def one_call_a_message(messages: list[Message]) -> list[Message]:
     """Give each call a turn of its own, followed by its result."""
     repaired = []
     index = 0
@@ -209,9 +232,9 @@ def _one_call_a_message(messages: list[Message]) -> list[Message]:
 _REPAIRS = (
     _content_as_text,
     _developer_as_system,
-    _one_system_message,
+    one_system_message,
     _arguments_as_objects,
     _arguments_as_text,
     _short_call_ids,
-    _one_call_a_message,
+    one_call_a_message,
 )

@@ -63,7 +63,7 @@ class SandboxedTemplate:
             tree = rewriter.visit(environment.parse(source))
             self._template = environment.from_string(tree.set_environment(environment))
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:  # It is compiled to Python.
-            raise InvalidInputError(f"the model's chat template is not valid Jinja: {error}") from error
+            raise InvalidInputError(f"the chat template is not valid Jinja: {error}") from error
         self.literals = frozenset(rewriter.literals)
         """Each string that the template spells out."""
 

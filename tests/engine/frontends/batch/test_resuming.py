@@ -70,6 +70,17 @@ def test_a_record_that_is_cut_at_any_byte_is_written_again(model, source, target
         assert target.read_bytes() == begun
 
 
+def test_a_given_chat_template_is_known_by_its_contents(model, source, target, tmp_path):
+    template = "{{ messages[0].content }}"
+    (path := tmp_path / "mine.jinja").write_text(template)
+    run_job(config(model, chat_template=str(path)), write_lines(source, LINES), target, echo)
+    run_job(config(model, chat_template=template), source, target, unused)
+    path.write_text(template + "!")
+    for settings in ({"chat_template": str(path)}, {}):
+        with pytest.raises(InvalidInputError, match="chat_template"):
+            run_job(config(model, **settings), source, target, unused)
+
+
 def test_only_what_is_left_is_run(model, source, target, begun, capsys):
     def watched(work):
         assert [entry.line for entry in work.entries()] == [4, 5, 6]

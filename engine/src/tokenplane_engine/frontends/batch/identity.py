@@ -10,6 +10,7 @@ import attrs
 from tokenplane import find_backend
 from tokenplane_engine.frontends.batch.files import DigestedFile
 from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.text.template_files import read_given_template
 
 FREE_SETTINGS = frozenset({
     "threads", "fallback", "block_size", "num_blocks", "kv_cache_memory_bytes", "max_num_seqs",
@@ -65,6 +66,8 @@ def identify(input_digest: str, config: ServiceConfig, files: Mapping[str, Diges
     left_out = FREE_SETTINGS | _COMPARED_BY_FILES
     settings = {name: value for name, value in config.settings.items() if name not in left_out}
     settings["backend"] = settings["backend"].partition(":")[0]
+    if template := settings.get("chat_template"):  # Like the model, it is known by its contents.
+        settings["chat_template"] = "sha256:" + hashlib.sha256(read_given_template(template).encode()).hexdigest()
     settings["served_model_name"] = config.name or config.model
     # What is not set is left out, so that a release with a new setting can resume an older one's job.
     given = json.loads(json.dumps({name: value for name, value in settings.items() if value not in (None, [], {})}))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ import typer
 from tokenplane import InvalidInputError
 from tokenplane_engine.files import read_json
 from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.text.template_files import read_given_template
 
 Model = Annotated[str, typer.Argument(help="A hub name, a model folder or a built engine.", show_default=False)]
 Revision = Annotated[
@@ -20,9 +21,12 @@ Revision = Annotated[
 Command = Callable[..., Any]
 
 
-def option_group(parameter: str, collect: Callable[..., Any]) -> Callable[[Command], Command]:
-    """Give a command the options of `collect`, and pass it what `collect` returns as `parameter`."""
-    shared = inspect.signature(collect).parameters
+def option_group(
+    parameter: str, collect: Callable[..., Any], only: Collection[str] | None = None
+) -> Callable[[Command], Command]:
+    """Give a command the options of `collect`, or `only` some, and pass it what `collect` returns as `parameter`."""
+    offered = inspect.signature(collect).parameters
+    shared = {name: option for name, option in offered.items() if only is None or name in only}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -92,6 +96,9 @@ def _sampling(text: str, *names: str, **more: Any) -> Any:
 
 def _engine_settings(
     revision: Revision = None,
+    chat_template: Annotated[
+        str | None, _engine("A Jinja file to use as the chat template.", metavar="FILE", show_default="the model's")
+    ] = None,
     backend: Annotated[str, _engine("A backend's NAME or NAME:INDEX. See `tokenplane backends`.")] = "auto",
     backend_option: Annotated[list[str] | None, _engine("One of the backend's options.", metavar="NAME=VALUE")] = None,
     threads: Annotated[int | None, _engine("Host threads.", show_default="every core")] = None,
@@ -120,6 +127,8 @@ def _engine_settings(
     ] = None,
 ) -> dict[str, Any]:
     settings = dict(locals())
+    if chat_template is not None:  # Read once, here: replicas on other machines get the text.
+        settings["chat_template"] = read_given_template(chat_template)
     if speculative:
         settings["speculative"] = _parse_speculative(speculative)
     settings["backend_options"] = parse_pairs("--backend-option", settings.pop("backend_option"))
@@ -155,6 +164,17 @@ def _sampling_params(
     given["json_schema"] = None if json_schema is None else _parse_schema(json_schema)
     given["beam_width"] = beam_width or 1
     return SamplingParams(**given)
+
+
+def some_engine_options(names: Collection[str]) -> Callable[[Command], Command]:
+    """Add some of `LLM`'s options to a command. It gets those that differ from the defaults, as the dict `settings`."""
+
+    @functools.wraps(_engine_settings)
+    def changed(**given: Any) -> dict[str, Any]:
+        defaults = _engine_settings()
+        return {name: value for name, value in _engine_settings(**given).items() if value != defaults[name]}
+
+    return option_group("settings", changed, only=names)
 
 
 engine_options = option_group("settings", _engine_settings)

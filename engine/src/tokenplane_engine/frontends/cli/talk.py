@@ -37,7 +37,7 @@ def generate(
     if prompt == "-":
         prompt = _read_input()
     with _open(model, settings, lora) as llm:
-        if chat or system:
+        if chat or system or settings["chat_template"]:
             messages = [*_system(system), {"role": "user", "content": prompt}]
             _answer(llm, llm.chat_prompt(messages), params, lora)
         else:
