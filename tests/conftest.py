@@ -10,7 +10,7 @@ NOT_QUICK = [
     # These use a real model or published vocabularies.
     "*real_model*",
     "*smollm2*",
-    "tests/engine/text/test_published.py::*",
+    "*/test_published.py::*",
     # These wait for a server's timeouts.
     "tests/engine/frontends/server/test_life.py::*",
     "tests/engine/frontends/server/test_neighbours.py::*",

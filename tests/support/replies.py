@@ -1,11 +1,20 @@
 """What the tests of replies share: each family's markers, and a service whose model says what a test gives it."""
 
+import json
+
 from tests.support.openai_shapes import check
 from tests.support.stand_ins import Script
 from tests.support.tiny_chat_model import EOS, make_tokenizer, save_model
 from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def deepseek(words):
+    """One of DeepSeek's markers for tools."""
+    return f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+
+
 SIGNS = {
     "hermes": "<tool_call> </think>",
     "xml": "<tool_call> <function= <parameter= </think>",
@@ -14,9 +23,36 @@ SIGNS = {
     "mistral": "[TOOL_CALLS]",
     "mistral-3": "[TOOL_CALLS] [ARGS] [THINK]",
     "llama": '<|start_header_id|> "parameters"',
+    "granite": "<|start_of_role|> <|tool_call|>",
+    "phi": "<|/tool|>",
+    "olmo": "<function_calls> </think>",
+    "glm": "<tool_call> <arg_key> <arg_value> </think>",
+    "glm-4": "[gMASK] # 可用工具",
+    "gemma": "<|tool_call>call:",
+    "deepseek": f"{deepseek('call begin')} ```json </think>",
+    "deepseek-3.1": f"{deepseek('call begin')} </think>",
 }
 """What each family's templates have in them."""
+MARKERS = {
+    "granite": ["<|tool_call|>"],
+    "phi": ["<|tool_call|>", "<|/tool_call|>"],
+    "olmo": ["<function_calls>", "</function_calls>"],
+    "glm": ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|observation|>"],
+    "glm-4": ["<|assistant|>", "<|observation|>"],
+    "gemma": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"],
+    "deepseek": [deepseek(words) for words in ("calls begin", "calls end", "call begin", "call end", "sep")],
+    "harmony": ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"],
+}
+"""The tokens of the families that the tiny model's usual tokenizer lacks."""
+MARKERS["deepseek-3.1"] = MARKERS["deepseek"]
 _USUAL = {CHAT: {"messages": [{"role": "user", "content": "?"}]}, TEXT: {"prompt": "?", "max_tokens": 500}}
+
+
+def tokenizer_of(family):
+    """A tokenizer of the tiny model that has the family's markers. They are special, and so hidden by default."""
+    if family not in MARKERS:
+        return make_tokenizer()
+    return make_tokenizer(["<s>", "</s>", *MARKERS[family]], ["<think>", "</think>"])
 
 
 def tool(name, parameters, strict=True):
@@ -26,6 +62,55 @@ def tool(name, parameters, strict=True):
 def xml(name, **values):
     inner = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+
+def written_calls(family, *calls):
+    """Calls, each a name and its arguments, as the family's templates write them."""
+    objects = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls]
+    listed = f"[{', '.join(objects)}]"
+
+    def each(write, separator=""):
+        return separator.join(write(name, arguments) for name, arguments in calls)
+
+    def unquoted(arguments):
+        return {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+
+    def keywords(arguments):
+        return ", ".join(f"{key}={json.dumps(value)}" for key, value in arguments.items())
+
+    def key_values(arguments):
+        return "".join(f"<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n" for k, v in unquoted(arguments).items())
+
+    def for_deepseek(write, separator):
+        inside = each(lambda *call: deepseek("call begin") + write(*call) + deepseek("call end"), separator)
+        return deepseek("calls begin") + inside + deepseek("calls end")
+
+    sep = deepseek("sep")
+    return {
+        "hermes": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects),
+        "xml": each(lambda name, arguments: xml(name, **unquoted(arguments)), "\n"),
+        "nemotron-2": f"<TOOLCALL>{listed}</TOOLCALL>",
+        "apriel": f"<tool_calls>{listed}</tool_calls>",
+        "mistral": f"[TOOL_CALLS]{listed}",
+        "mistral-3": each(lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}"),
+        "llama": objects[0].replace('"arguments"', '"parameters"', 1),
+        "granite": f"<|tool_call|>{listed}",
+        "phi": f"<|tool_call|>{listed}<|/tool_call|>",
+        "olmo": "<function_calls>" + each(lambda name, given: f"{name}({keywords(given)})", "\n") + "</function_calls>",
+        "glm": each(lambda name, arguments: f"<tool_call>{name}\n{key_values(arguments)}</tool_call>", "\n"),
+        "glm-4": each(lambda name, arguments: f"{name}\n{json.dumps(arguments)}", "<|assistant|>"),
+        "gemma": each(lambda name, arguments: f"<|tool_call>call:{name}{_for_gemma(arguments, str)}<tool_call|>"),
+        "deepseek": for_deepseek(lambda name, given: f"function{sep}{name}\n```json\n{json.dumps(given)}\n```", "\n"),
+        "deepseek-3.1": for_deepseek(lambda name, arguments: name + sep + json.dumps(arguments), ""),
+    }[family]
+
+
+def _for_gemma(value, spell_key=lambda key: f'<|"|>{key}<|"|>'):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{spell_key(key)}:{_for_gemma(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_for_gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
 
 
 def template_with(signs):

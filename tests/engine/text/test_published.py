@@ -20,9 +20,9 @@ from tests.engine.text.histories import (
     tool,
     with_calls,
 )
-from tests.engine.text.published import published_files
 from tests.engine.text.test_vocabularies import assert_same
 from tests.engine.text.vocabularies import Pair, byte_level, save
+from tests.support.published import published_files
 from tokenplane import InvalidInputError
 
 MARKER = re.compile(r"""<[^<>\s'"{}\\]{2,40}>|\[/?[A-Z_]{3,}\]""")

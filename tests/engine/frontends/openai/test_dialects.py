@@ -3,21 +3,15 @@
 import json
 from typing import Literal
 
-import numpy as np
 import pydantic
 import pytest
 
-from tests.support.replies import SIGNS, choices, open_service, template_with, tool, xml
-from tests.support.tiny_chat_model import EOS, VOCAB, make_tokenizer, save_model
-from tokenplane_engine.decoding.grammar import Grammars
-from tokenplane_engine.frontends.openai.chat import ChatJob
+from tests.engine.frontends.openai.chat_jobs import allowed_by
+from tests.support.replies import SIGNS, choices, open_service, template_with, tokenizer_of, tool, written_calls, xml
+from tests.support.tiny_chat_model import make_tokenizer, save_model
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.logprobs import TokenEntry, chat_logprobs, completion_logprobs
-from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
-from tokenplane_engine.llm import Internals
 from tokenplane_engine.models.loading import open_tokenizer
-
-G = '{"name": "g", "arguments": {}}'
 
 
 class Place(pydantic.BaseModel, extra="forbid", strict=True):
@@ -37,13 +31,15 @@ TOOLS = [tool("order", Order.model_json_schema()), tool("order_again", None)]
 PLAIN = {"special": ["<s>", "</s>"], "added": []}
 
 
-def open_family(folder, signs, markers=None):
-    return open_service(folder, template_with(signs), make_tokenizer(**markers or {}))
+def open_family(folder, signs, markers=None, family=None):
+    return open_service(folder, template_with(signs), make_tokenizer(**markers) if markers else tokenizer_of(family))
 
 
-@pytest.mark.parametrize(("family", "markers"), [*((family, None) for family in SIGNS), ("xml", PLAIN)])
+@pytest.mark.parametrize(("family", "markers"), [*((family, None) for family in SIGNS), ("xml", PLAIN), ("glm", PLAIN)])
 def test_a_required_call_keeps_to_its_schema(tmp_path, family, markers):
-    with open_family(tmp_path, SIGNS[family].replace("</think>", "").replace("[THINK]", ""), markers) as service:
+    with open_family(
+        tmp_path, SIGNS[family].replace("</think>", "").replace("[THINK]", ""), markers, family
+    ) as service:
         made = choices(service, tools=TOOLS[:1], tool_choice="required", n=3, parallel_tool_calls=False)
     for choice in made:
         (call,) = choice["message"]["tool_calls"]
@@ -51,41 +47,12 @@ def test_a_required_call_keeps_to_its_schema(tmp_path, family, markers):
         Order.model_validate_json(call["function"]["arguments"])
 
 
-class Allowed:
-    """The replies that a request's grammar lets through, found with no model."""
-
-    def __init__(self, llm, **body):
-        body = read_body(ChatBody, {"model": "m", "messages": [{"role": "user", "content": "?"}], **body})
-        params = ChatJob(body, Internals.of(llm).tokenizer, Internals.of(llm).chat_template).params
-        self._constraint = Grammars(Internals.of(llm).tokenizer, VOCAB, {EOS}).constraint(params)
-        self._tokenizer = Internals.of(llm).tokenizer
-
-    def __contains__(self, reply):
-        ids = [*self._tokenizer.encode(reply, add_special_tokens=False), EOS]
-        for at, token in enumerate(ids):
-            self._constraint.mask(logits := np.zeros(VOCAB), ids[:at])
-            if logits[token]:
-                return False
-        return True
-
-
-A = '{"name": "f", "arguments": {"text": "a<b"}}'
-CALLS = {
-    "hermes": (f"<tool_call>\n{A}\n</tool_call>", f"<tool_call>\n{A}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>"),
-    "xml": (xml("f", text="a<b\n"), xml("f", text="") + "\n" + xml("g")),
-    "nemotron-2": (f"<TOOLCALL>[{A}]</TOOLCALL>", f"<TOOLCALL>[{A}, {G}]</TOOLCALL>"),
-    "apriel": (f"<tool_calls>[{A}]</tool_calls>", f"<tool_calls>[{A}, {G}]</tool_calls>"),
-    "mistral": (f"[TOOL_CALLS][{A}]", f"[TOOL_CALLS] [{A}, {G}]"),
-    "mistral-3": ('[TOOL_CALLS]f[ARGS]{"text": "a"}', '[TOOL_CALLS]f[ARGS]{"text": "a"}[TOOL_CALLS]g[ARGS]{}'),
-    "llama": (A.replace("arguments", "parameters"), None),
-}
-"""One call and two, as the family's templates write them. Llama 3's take only one."""
-
-
 @pytest.mark.parametrize("markers", [None, PLAIN], ids=["tokens", "text"])
 @pytest.mark.parametrize("family", SIGNS)
 def test_strict_tools_bind_calls_and_leave_text_free(tmp_path, family, markers):
-    (one, two), lead = CALLS[family], "" if family == "llama" else "So <b>: "
+    one = written_calls(family, ("f", {"text": "a<b\n"}))
+    two = None if family == "llama" else written_calls(family, ("f", {"text": ""}), ("g", {}))
+    lead = "" if family in ("llama", "glm-4") else "So <b>: "  # These have no marker to tell a call from text.
     bad = one.replace("text", "txet")
     thought = "<think>a < b</think>\n\n" if "</think>" in SIGNS[family] else ""
     if family == "mistral-3":
@@ -108,9 +75,9 @@ def test_strict_tools_bind_calls_and_leave_text_free(tmp_path, family, markers):
     if thought:  # A call may end the reasoning, and is enforced there too.
         unclosed = thought.split("</think>")[0].split("[/THINK]")[0]
         cases.append(({}, [unclosed + one], [unclosed + bad]))
-    with open_family(tmp_path, SIGNS[family], markers) as service:
+    with open_family(tmp_path, SIGNS[family], markers, family) as service:
         for request, good, wrong in cases:
-            allowed = Allowed(service.llm, tools=tools, **request)
+            allowed = allowed_by(service.llm, tools=tools, **request)
             assert [reply for reply in good + wrong if reply and reply in allowed] == [*filter(None, good)]
 
 
@@ -126,7 +93,7 @@ def test_an_enforced_string_between_tags_needs_no_quotes(tmp_path, schema, good,
     inner = {"properties": {"p": schema}, "required": ["p"]}
     parameters = {"$ref": "#/$defs/Inner", "$defs": {"Inner": inner, "Unit": {"enum": ["C", None]}}}
     with open_family(tmp_path, SIGNS["xml"]) as service:
-        allowed = Allowed(service.llm, tools=[tool("f", parameters)], tool_choice="required")
+        allowed = allowed_by(service.llm, tools=[tool("f", parameters)], tool_choice="required")
         assert [text for text in good + wrong if xml("f", p=text) in allowed] == good
         assert xml("f") not in allowed
 
@@ -172,6 +139,40 @@ def test_mistral_gets_ids_of_nine_characters_in_both_directions(tmp_path):
         (choice,) = choices(service, messages=messages, tools=TOOLS[1:], tool_choice="required")
     id = choice["message"]["tool_calls"][0]["id"]
     assert (len(id), id.isalnum()) == (9, True)
+
+
+@pytest.mark.parametrize("family", ["glm", "gemma", "olmo"])
+def test_optional_arguments_may_be_left_out_in_any_combination(tmp_path, family):
+    properties = {"a": {"enum": ["", "x"]}, "b": {"type": "integer"}, "c": {"type": "string", "maxLength": 2}}
+    good = [
+        {},
+        {"a": ""},
+        {"b": 1},
+        {"c": ""},
+        {"a": "x", "c": "yz"},
+        {"b": -2, "c": "\n"},
+        {"a": "", "b": 1, "c": "y"},
+    ]
+    wrong = [{"a": "y"}, {"b": 1.5}, {"c": "xyz"}, {"d": 1}]
+    with open_family(tmp_path, SIGNS[family], family=family) as service:
+        allowed = allowed_by(service.llm, tools=[tool("f", {"properties": properties})], tool_choice="required")
+        assert [given for given in good + wrong if written_calls(family, ("f", given)) in allowed] == good
+
+
+@pytest.mark.parametrize("signs", ["", "<invoke name=", "</think>"])
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "order"}}])
+def test_a_call_can_be_forced_in_a_template_with_no_known_format(tmp_path, signs, choice):
+    end_of_reasoning = {str(make_tokenizer().token_to_id("</think>")): 5}
+    with open_family(tmp_path, signs) as service:
+        made = choices(service, tools=TOOLS[:1], tool_choice=choice, n=3, logit_bias=end_of_reasoning)
+    for one in made:
+        (call,) = one["message"]["tool_calls"]
+        assert (one["finish_reason"], one["message"]["content"], call["function"]["name"]) == (
+            "tool_calls",
+            None,
+            "order",
+        )
+        Order.model_validate_json(call["function"]["arguments"])
 
 
 def test_a_model_that_cannot_do_what_is_asked_says_so(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.frontends.openai.readers import BROKEN, PROPERTIES, new_reader, read, read_pieces
-from tests.support.replies import SIGNS, xml
+from tests.support.replies import MARKERS, SIGNS, written_calls, xml
 from tokenplane_engine.frontends.openai.parsing.content_stops import ContentStops
 from tokenplane_engine.frontends.openai.parsing.cursor import Cursor
 
@@ -193,25 +193,38 @@ def test_what_is_no_call_stays_content(family, reply):
         ("mistral-3", "a[THINK]b[/THINK]c", ("b", "ac", [])),
         ("llama", f"Here: {F}; {G} Is that all?", ("", "Here: Is that all?", BOTH)),
         ("llama", "<|python_tag|>import this", ("", "import this", [])),
+        ("olmo", "Hm.</think>So<function_calls>g()</function_calls>", ("", "Hm.</think>So", ONLY_G)),
+        ("glm", "\n<think>a</think>\nb\n<tool_call>g\n</tool_call>", ("a", "b", ONLY_G)),
+        ("glm-4", "\nSee g\n{} here.<|assistant|>g\n{}", ("", "\nSee g\n{} here.", ONLY_G)),
+        ("granite", f"<tool_call>[{G}]", ("", "", ONLY_G)),
     ],
-    ids=range(20),
+    ids=range(24),
 )
 def test_reasoning_and_content_come_apart_from_calls(family, reply, expected):
     assert read(family, reply) == expected
 
 
+@pytest.mark.parametrize(
+    ("family", "reply", "arguments"),
+    [
+        ("glm", "<arg_key>text</arg_key><arg_value> 7\n</arg_value></tool_call>", {"text": " 7\n"}),
+        ("glm", "<arg_key>count</arg_key><arg_value>7</arg_value>", {"count": 7}),
+        ("glm", "<arg_key>text</arg_key><arg_value>a</arg_value>b</arg_value></tool_call>", {"text": "a</arg_value>b"}),
+        ("glm", "<arg_key>text</arg_key><arg_value>a", BROKEN),
+        ("gemma", '{text:<|"|>"C:\\new",}<|"|>}<tool_call|>', {"text": '"C:\\new",}'}),
+        ("gemma", '{first name:"a",$top:[None,1.5]}<tool_call|>', {"first name": "a", "$top": [None, 1.5]}),
+        ("gemma", '{text:<|"|>a}<tool_call|>', BROKEN),
+        ("olmo", "(text='a', items=[True, None])</function_calls>", {"text": "a", "items": [True, None]}),
+    ],
+)
+def test_values_are_read_in_the_notation_of_their_family(family, reply, arguments):
+    start = {"glm": "<tool_call>f", "gemma": "<|tool_call>call:f", "olmo": "<function_calls>f"}[family]
+    assert read(family, start + reply) == ("", "", [("f", arguments)])
+
+
 def written(family, arguments):
     """A call of `f`, as the family's template writes it."""
-    call = json.dumps({"name": "f", "arguments": arguments})
-    return {
-        "hermes": hermes(call),
-        "xml": xml("f", **{key: value if key == "text" else json.dumps(value) for key, value in arguments.items()}),
-        "nemotron-2": f"<TOOLCALL>[{call}]</TOOLCALL>",
-        "apriel": f"<tool_calls>[{call}]</tool_calls>",
-        "mistral": f"[TOOL_CALLS][{call}]",
-        "mistral-3": f"[TOOL_CALLS]f[ARGS]{json.dumps(arguments)}",
-        "llama": call.replace('"arguments"', '"parameters"', 1),
-    }[family]
+    return written_calls(family, ("f", arguments))
 
 
 VALUES = st.recursive(
@@ -232,6 +245,8 @@ def test_any_arguments_come_back_as_they_were_written(family, text, items):
 def test_a_call_cut_at_any_place_leaves_no_markup_and_no_wrong_arguments(family):
     arguments = {"text": "one two", "count": 12}
     call = written(family, arguments)
+    if family == "glm-4":  # After text, its call is a new message.
+        call = "<|assistant|>" + call
     for length in range(2, len(call) + 1):
         _, content, calls = read_pieces(family, ["Well " + call[:length]], "length")
         assert content == "Well"
@@ -246,10 +261,10 @@ def test_a_call_cut_at_any_place_leaves_no_markup_and_no_wrong_arguments(family)
 @pytest.mark.parametrize("family", SIGNS)
 def test_arguments_are_passed_on_as_they_come(family, arguments):
     is_thinking = family == "xml"
-    reader, call, sent = new_reader(family, is_thinking=is_thinking), written(family, arguments), 0
+    reader, call, sent = new_reader(family, is_thinking=is_thinking), written(family, arguments), ""
     for at, character in enumerate(call):
-        sent += sum(len(part.text) for part in reader.push(character, None) if part.kind == "arguments")
-        assert sent > at - 100 or (is_thinking and at < 500)
+        sent += "".join(part.text for part in reader.push(character, None) if part.kind == "arguments")
+        assert sent.count("word") > call[:at].count("word") - 8 or (is_thinking and at < 500)
 
 
 def test_text_is_passed_on_as_soon_as_it_can_be_no_marker():
@@ -261,6 +276,8 @@ def test_text_is_passed_on_as_soon_as_it_can_be_no_marker():
 WORDS = [*"<[]{}\"' \nxf(", "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[THINK]", "[/THINK]"]
 WORDS += [G, '{"name": "f", "arguments": {"text": ', "<function=f>", "<parameter=text>", "</parameter>", "</function>"]
 WORDS += ["```", "<|python_tag|>", "[ARGS]", "</text>", "<parameter=count=", ', "name": "g"', ', "arguments": {}']
+WORDS += [marker for family in ("olmo", "glm", "glm-4", "gemma", "deepseek") for marker in MARKERS[family]]
+WORDS += ["call:f{text:", "f(text=", "f\n{", "<tool_call>f<arg_key>text</arg_key><arg_value>"]
 JUMBLES = st.lists(st.sampled_from(WORDS), max_size=10)
 
 
@@ -300,6 +317,9 @@ def test_a_stop_cuts_a_reply_at_one_place_however_it_is_cut(family, words, stop)
         ("xml", "<function=f><parameter=text>\n", "\n</parameter>\nx"),
         ("hermes", "<tool_call>" + G[:-1], ', "name": "g"'),
         ("hermes", '<tool_call>{"name": "f"', ', "parameters": {}'),
+        ("glm", "<tool_call>f<arg_key>text</arg_key><arg_value>", "</arg_value> x"),
+        ("glm", "<think>", "<tool_call>f<arg_key>"),
+        ("gemma", "", '<|tool_call>call:f{<|"|>'),
     ],
 )
 def test_the_work_is_linear_in_the_length_of_a_reply(monkeypatch, family, start, repeated):

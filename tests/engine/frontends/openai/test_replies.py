@@ -5,10 +5,8 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openai.lib.streaming.chat import ChatCompletionStreamState
-from openai.types.chat import ChatCompletionChunk
 
-from tests.support.openai_shapes import check
+from tests.engine.frontends.openai.streams import chat
 from tests.support.replies import SIGNS, TEXT, Speaker, template_with, tool, xml
 from tests.support.tiny_chat_model import EOS, TEMPLATE, make_sentencepiece_tokenizer, make_tokenizer
 from tokenplane_engine import SamplingParams
@@ -37,29 +35,6 @@ def speaker_fixture(template, make=make_tokenizer):
 hermes = speaker_fixture(TEMPLATE)
 qwen3_5 = speaker_fixture(template_with(SIGNS["xml"]) + "<think>\n")
 sentencepiece = speaker_fixture("{% for m in messages %}{{ m.content }}{% endfor %}", make_sentencepiece_tokenizer)
-
-
-def summary(choice):
-    message = choice["message"]
-    functions = [call["function"] for call in message.get("tool_calls") or ()]
-    functions += [message["function_call"]] if message.get("function_call") else []
-    return {
-        "reasoning": message.get("reasoning_content"),
-        "content": message["content"],
-        "calls": [(function["name"], function["arguments"]) for function in functions],
-        "finish_reason": choice["finish_reason"],
-        "tokens": [bytes(entry["bytes"]) for entry in (choice["logprobs"] or {}).get("content") or ()],
-    }
-
-
-def chat(speaker, reply, **body):
-    """Return the reply's summary, after checking that the official client joins its stream to the same."""
-    state = ChatCompletionStreamState()
-    for chunk in speaker.chunks(reply, **body):
-        state.handle_chunk(ChatCompletionChunk.model_validate(check(chunk)))
-    whole = summary(speaker.whole(reply, **body)["choices"][0])
-    assert summary(state.current_completion_snapshot.choices[0].model_dump()) == whole
-    return whole
 
 
 def complete(speaker, reply, **body):

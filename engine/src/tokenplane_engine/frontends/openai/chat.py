@@ -1,21 +1,26 @@
 """Translates a request to `/v1/chat/completions` into a prompt and its sampling settings."""
 
-import functools
+from collections.abc import Iterable
+
+import attrs
 
 from tokenplane_engine.decoding.grammar import json_rule
 from tokenplane_engine.decoding.output_text import FilteredParams
+from tokenplane_engine.frontends.openai import harmony
 from tokenplane_engine.frontends.openai.call import Json, ResponseNames
 from tokenplane_engine.frontends.openai.chat_choice import ChatChoice
 from tokenplane_engine.frontends.openai.conversation import read_messages
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar
+from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar, leading_tag
 from tokenplane_engine.frontends.openai.logprobs import LogprobAligner
 from tokenplane_engine.frontends.openai.parsing.content_stops import ContentStops
-from tokenplane_engine.frontends.openai.parsing.reply import ReplyReader
+from tokenplane_engine.frontends.openai.parsing.harmony import HarmonyReader
+from tokenplane_engine.frontends.openai.parsing.reply import Reader, ReplyReader
 from tokenplane_engine.frontends.openai.reasoning import prompt_for_effort, reasoning_state
 from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
 from tokenplane_engine.frontends.openai.schema import ChatBody
-from tokenplane_engine.frontends.openai.tools import offered_tools
+from tokenplane_engine.frontends.openai.template_gaps import fill_gaps
+from tokenplane_engine.frontends.openai.tools import Tools, offered_tools
 from tokenplane_engine.runtime.request import RequestHandle
 from tokenplane_engine.text.chat import RESERVED_VARIABLES, ChatTemplate
 from tokenplane_engine.text.detokenizer import Detokenizer
@@ -41,31 +46,28 @@ class ChatJob:
         source = template.source(with_tools=bool(tools))
         knows_developer = "developer" in source
         messages = read_messages(body.messages, knows_developer=knows_developer, short_ids=self._reply_format.short_ids)
-        prompt = self._prompt(template, source, messages)
+        messages, definitions = fill_gaps(messages, tools.definitions if tools else None, template, self._reply_format)
+        prompt = self._prompt(template, source, messages, definitions)
         self.prompts = [prompt]
 
         state = reasoning_state(prompt, self._reply_format.thinking, messages[-1])
-        thinking = None if state == "closed" else self._reply_format.thinking
-        self._thinking = thinking
+        self._thinking = None if state == "closed" else self._reply_format.thinking
         self._is_thinking = state == "open"
-        new_reader = functools.partial(ReplyReader, thinking, tools, is_thinking=self._is_thinking)
-        self._new_reader = new_reader
 
-        # The reader needs to see the markers, even those that are special tokens.
-        markers = list(thinking or ())
-        if tools:
-            markers += tools.format.markers
+        has_markup = bool(tools or self._thinking or self._reply_format.is_harmony)
         schema = body.output_schema()
-        grammar = self._grammar(schema) if tools or thinking else None
-        self.params = body.sampling(
+        grammar = self._grammar(schema) if has_markup else None
+        params = body.sampling(
             FilteredParams,
-            stop_filter=(lambda stops: ContentStops(new_reader(), stops)) if tools or thinking else StopStrings,
+            stop_filter=(lambda stops: ContentStops(self._new_reader(), stops)) if has_markup else StopStrings,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             json_schema=None if grammar else schema,
             grammar=grammar,
-            shown_token_ids=[tokenizer.added_ids[marker] for marker in markers if marker in tokenizer.added_ids],
+            shown_token_ids=self._token_ids(self._markers()),  # The reader needs them, even if they are special.
         )
+        ends = [] if body.ignore_eos else self._token_ids(self._end_markers())
+        self.params = attrs.evolve(params, stop_token_ids=[*params.stop_token_ids, *ends]) if ends else params
 
     def choice(self, prompt: int, handle: RequestHandle) -> ChatChoice:
         """Return a formatter for one of the replies."""
@@ -80,7 +82,29 @@ class ChatJob:
             short_ids=self._reply_format.short_ids,
         )
 
-    def _prompt(self, template: ChatTemplate, source: str, messages: list[Json]) -> Prompt:
+    def _new_reader(self) -> Reader:
+        if self._reply_format.is_harmony:
+            return HarmonyReader(reads_calls=self._tools is not None, is_thinking=self._is_thinking)
+        answer_tags = self._reply_format.answer_tags
+        return ReplyReader(self._thinking, self._tools, is_thinking=self._is_thinking, answer_tags=answer_tags)
+
+    def _markers(self) -> list[str]:
+        """Return the markers that the reply may have."""
+        if self._reply_format.is_harmony:
+            return list(harmony.MARKERS)
+        return [*map(leading_tag, self._thinking or ()), *(self._tools.format.markers if self._tools else ())]
+
+    def _end_markers(self) -> list[str]:
+        """Return the tokens that end the reply in this format, which some models' configurations do not list."""
+        if self._reply_format.is_harmony:
+            return list(harmony.REPLY_ENDS)
+        return [self._tools.format.end_marker] if self._tools else []
+
+    def _token_ids(self, markers: Iterable[str]) -> list[int]:
+        added_ids = self._tokenizer.added_ids
+        return [added_ids[marker] for marker in markers if marker in added_ids]
+
+    def _prompt(self, template: ChatTemplate, source: str, messages: list[Json], tools: list[Json] | None) -> Prompt:
         body = self._body
         for name in RESERVED_VARIABLES:
             if name in body.chat_template_kwargs:
@@ -89,10 +113,13 @@ class ChatJob:
         variables |= body.chat_template_kwargs
 
         def render(messages: list[Json], variables: Json) -> Prompt:
-            return template.prompt(messages, self._tools.definitions if self._tools else None, variables)
+            return template.prompt(messages, tools, variables)
 
         if body.reasoning_effort is None:
             return render(messages, variables)
+        if self._reply_format.is_harmony and body.reasoning_effort not in harmony.EFFORTS:
+            message = f"this model has no reasoning_effort {body.reasoning_effort}: use low, medium or high"
+            raise ApiError(400, message, "reasoning_effort", "unsupported_value")
         return prompt_for_effort(
             render,
             messages,
@@ -107,6 +134,8 @@ class ChatJob:
         lark = LarkGrammar(self._tokenizer)
         tools = self._tools if self._tools and self._tools.is_enforced else None
         reply = None if schema is None else json_rule(schema)
+        if self._reply_format.is_harmony:
+            return self._harmony_grammar(lark, tools, reply) if tools or reply else None
         calls = ""
         if tools:
             calls = tools.calls_grammar(lark)
@@ -124,4 +153,18 @@ class ChatJob:
             thought += f" | {lark.through(call_opener, closer)} {calls}"
         if self._is_thinking:
             return lark.text(thought)
-        return lark.text(f"{lark.marker(opener)} ({thought}) | {answer}")
+        reply_start = self._reply_format.calls.reply_start if self._reply_format.calls else ""
+        return lark.text(f"{reply_start} {lark.marker(opener)} ({thought}) | {answer}")
+
+    def _harmony_grammar(self, lark: LarkGrammar, tools: Tools | None, answer: str | None) -> str:
+        """`tools` are those to enforce, and `answer` is the rule for the content, or None for any text."""
+        final = answer or lark.before(harmony.CHANNEL)
+        if not (starts_reply(self.prompts[0]) or self._is_thinking):  # The prompt ends inside the final message.
+            if tools and tools.required:
+                raise ApiError(400, "this model cannot make a call in a message that is continued", "tool_choice")
+            return lark.text(final)
+        calls = tools.calls_grammar(lark) if tools else None
+        may_answer = not (tools and tools.required)
+        return lark.text(
+            harmony.reply_grammar(lark, calls, final if may_answer else None, is_thinking=self._is_thinking)
+        )

@@ -9,7 +9,7 @@ from tokenplane_engine.frontends.openai.call import Json
 from tokenplane_engine.frontends.openai.logprobs import LogprobAligner, chat_logprobs
 from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, PushParser
 from tokenplane_engine.frontends.openai.parsing.literals import LiteralReader
-from tokenplane_engine.frontends.openai.parsing.reply import Part, ReplyReader
+from tokenplane_engine.frontends.openai.parsing.reply import Part, Reader
 from tokenplane_engine.frontends.openai.schema import ChatBody
 from tokenplane_engine.frontends.openai.tools import Tools
 from tokenplane_engine.outputs import Piece
@@ -25,7 +25,7 @@ class ChatChoice:
         self,
         body: ChatBody,
         tokenizer: Tokenizer,
-        reader: ReplyReader,
+        reader: Reader,
         aligner: LogprobAligner,
         tools: Tools | None,
         *,

@@ -12,10 +12,19 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def leading_tag(marker: str) -> str:
+    """Return the part of a marker that may be a token: `<|channel>` of `<|channel>thought`, and all of most."""
+    tag, bracket, _ = marker.partition(">")
+    return tag + bracket
+
+
 def _containing(text: str) -> str:
     """Return a regular expression for any text that contains `text`."""
-    escaped = re.sub(r"\W", lambda match: f"\\x{ord(match[0]):02x}", text)
-    return f"/(?s:.*){escaped}(?s:.*)/"
+    return f"/(?s:.*){_escaped(text)}(?s:.*)/"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"\W", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
 
 
 class LarkGrammar:
@@ -27,22 +36,28 @@ class LarkGrammar:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._rules = ["ANY: /(?s:.*)/"]
+        self._names: dict[tuple[str, str, str], str] = {}
 
     def text(self, start: str) -> str:
         """Return the whole grammar, with the expression `start` as its start rule."""
         return "\n".join([f"start: {start}", *self._rules])
 
     def rule(self, expression: str, options: str = "", *, prefix: str = "rule") -> str:
-        """Add a rule, and return its name. A `prefix` in capitals makes it a terminal."""
-        name = f"{prefix}_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {expression}")
-        return name
+        """Add a rule unless it is there, and return its name. A `prefix` in capitals makes it a terminal."""
+        key = (prefix, options, expression)
+        if key not in self._names:
+            self._names[key] = f"{prefix}_{len(self._rules)}"
+            self._rules.append(f"{self._names[key]}{options}: {expression}")
+        return self._names[key]
 
     def marker(self, marker: str) -> str:
         """Match a marker: as a token if it is one, and otherwise as text."""
         token = self._marker_token(marker)
         if token is not None:
             return f"<[{token}]>"
+        tag = leading_tag(marker)
+        if tag != marker and self._marker_token(tag) is not None:
+            return f"{self.marker(tag)} {quote(marker.removeprefix(tag))}"
         return quote(marker) if marker else ""
 
     def optional_token(self, marker: str) -> str:
@@ -59,12 +74,25 @@ class LarkGrammar:
         """Match any text that does not contain `marker`."""
         return f"{self._without([marker])}?"
 
+    def not_starting_with(self, starts: Sequence[str]) -> str:
+        """Match any text that does not begin with one of `starts`, even after white space."""
+        started = rf"/\s*({'|'.join(map(_escaped, starts))})(?s:.*)/"
+        return self.rule(f"ANY & ~{started}", prefix="TEXT") + "?"
+
+    def literal_through(self, text: str, end: str) -> str:
+        """Match `text`, followed by the marker `end`."""
+        if self._marker_token(end) is None:
+            return quote(text + end)
+        return f"{quote(text) if text else ''} {self.marker(end)}"
+
     def text_through(self, end: str, shortest: int, longest: int | None) -> str:
         """Match text of a limited length that does not contain `end`, followed by `end`."""
         upper = "" if longest is None else longest
         length = f"/(?s:.{{{shortest},{upper}}})/"
         text = self.rule(f"{length} & ~{_containing(end.rstrip())}", prefix="TEXT")
-        return self.rule(f"{text} {quote(end)}", "[lazy]")
+        if self._marker_token(end) is None:
+            return self.rule(f"{text} {quote(end)}", "[lazy]")
+        return f"{text}{'' if shortest else '?'} {self.marker(end)}"
 
     def _without(self, markers: Sequence[str]) -> str:
         """Match text that spells none of the markers that are tokens. For the others, their lazy `through` wins."""

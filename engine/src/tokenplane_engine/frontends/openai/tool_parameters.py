@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tokenplane_engine.decoding.schemas import Schema, as_list, as_mapping, resolve
 
 _UNIONS = ("allOf", "anyOf", "oneOf")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _TEXT_KEYWORDS = {"type", "minLength", "maxLength"}
 _PYTHON_TYPE_NAMES = {
     "str": "string",
@@ -115,7 +115,7 @@ def _text_forms(parts: list[Schema]) -> list[Schema] | None:
     """Return the alternatives among `parts`, or None unless each can be enforced on text without quotes."""
     forms = []
     for part in parts:
-        keywords = part.keys() - _ANNOTATIONS
+        keywords = part.keys() - ANNOTATIONS
         if keywords in ({"$ref"}, {"anyOf"}) or (keywords == {"allOf"} and len(as_list(part["allOf"])) == 1):
             continue
         if not _is_text_form(part, keywords):

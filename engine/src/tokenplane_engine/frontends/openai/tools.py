@@ -9,7 +9,7 @@ from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar
 from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
 from tokenplane_engine.frontends.openai.schema import ChatBody, CustomTool, Function, Tool, ToolChoice, check_schema
-from tokenplane_engine.frontends.openai.tool_formats import Functions, ToolFormat
+from tokenplane_engine.frontends.openai.tool_formats import PLAIN_CALLS, Functions, ToolFormat
 from tokenplane_engine.frontends.openai.tool_parameters import Parameters
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
@@ -42,12 +42,13 @@ class Tools:
     def reply_grammar(self, lark: LarkGrammar, calls: str, answer: str | None) -> str:
         """Return the expression for a reply. `answer` matches a reply with no call, and None allows any text."""
         opener = self.format.opener
+        only_calls = f"{self.format.reply_start} {lark.marker(opener)} {calls}"
         if self.required:
-            return f"{lark.marker(opener)} {calls}"
+            return only_calls
         if answer:
-            return f"{lark.marker(opener)} {calls} | {answer}"
+            return f"{only_calls} | {answer}"
         if not opener:
-            return rf"{calls} | /\s*([^{{\s](?s:.*))?/"
+            return f"{calls} | {lark.not_starting_with(self.format.unmarked_starts(self.functions))}"
         return f"{lark.through(opener)} {calls} | {lark.before(opener)}"
 
 
@@ -63,16 +64,21 @@ def offered_tools(body: ChatBody, reply_format: ReplyFormat) -> Tools | None:
     mode, names = _read_choice(body, list(functions))
     if mode == "none" or not names:
         return None
-    if reply_format.calls is None:
-        raise ApiError(400, "this model's chat template has no tool calls in a known format", param)
+    is_required = mode in ("required", "named")
+    if reply_format.calls is None and not is_required:
+        message = (
+            "this model's chat template has no tool calls in a known format, so the model cannot choose whether to "
+            'call one: set tool_choice to "required", a named function or "none"'
+        )
+        raise ApiError(400, message, param)
     check_schema([function.parameters for function in given], param)
     is_limited = len(set(names)) < len(functions) or any(function.strict for function in given)
     return Tools(
-        format=reply_format.calls,
+        format=reply_format.calls or PLAIN_CALLS,
         definitions=[_definition(function) for function in given],
         functions={name: Parameters(_schema(functions[name])) for name in names},
         custom=frozenset(tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom),
-        required=mode in ("required", "named"),
+        required=is_required,
         is_enforced=mode != "auto" or is_limited or body.response_format.type != "text",
         several=body.parallel_tool_calls and mode != "named" and not body.functions,
     )

@@ -1,10 +1,11 @@
 """Reads one tool call. Models mix up the formats that they have seen, so each form is read after any marker."""
 
-import json
-
+from tokenplane_engine.frontends.openai.keyword_calls import GemmaCalls
 from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing, Write
+from tokenplane_engine.frontends.openai.parsing.gemma_literals import GemmaLiteralReader
 from tokenplane_engine.frontends.openai.parsing.json_call import OBJECT_STARTS, JsonCallReader
-from tokenplane_engine.frontends.openai.parsing.literals import LONGEST_NAME, LiteralReader, is_name_character
+from tokenplane_engine.frontends.openai.parsing.key_value_arguments import copy_key_values
+from tokenplane_engine.frontends.openai.parsing.literals import LONGEST_NAME, LiteralReader, is_json, is_name_character
 from tokenplane_engine.frontends.openai.parsing.pending_call import PendingCall
 from tokenplane_engine.frontends.openai.parsing.xml_arguments import XmlArgumentReader
 from tokenplane_engine.frontends.openai.parsing.xml_tags import (
@@ -14,8 +15,9 @@ from tokenplane_engine.frontends.openai.parsing.xml_tags import (
     read_function_tag,
     skip_remark,
 )
-from tokenplane_engine.frontends.openai.tool_formats import PYTHON_TAG
+from tokenplane_engine.frontends.openai.tool_formats import DeepSeekCalls
 from tokenplane_engine.frontends.openai.tools import Tools
+from tokenplane_engine.frontends.openai.xml_calls import KeyValueCalls
 
 FENCE = "```"
 _WRAPPERS = {FENCE: FENCE} | {f"<{tag}>": f"</{tag}>" for tag in ("tool_call", "tools", "function_call", "response")}
@@ -51,6 +53,10 @@ class CallReader:
             yield from self._read_tagged(call)
         elif (yield from self._cursor.at(*object_starts)):
             yield from self._json.read(call)
+        elif (yield from self._cursor.skip(DeepSeekCalls.call_opener)):
+            yield from self._read_deepseek(call)
+        elif call.is_marked and isinstance(self._format, GemmaCalls) and (yield from self._cursor.skip("call:")):
+            yield from self._read_gemma(call)
         else:
             yield from self._read_named(call, is_listed=is_listed)
         call.close()
@@ -64,7 +70,7 @@ class CallReader:
         rest = cursor.since(start)
         # The rest must not complete the arguments, which would give them a value that the model did not mean.
         sent = "".join(call.arguments)
-        would_complete = _is_json(sent + rest) or _is_json(sent + "}" + rest)
+        would_complete = is_json(sent + rest) or is_json(sent + "}" + rest)
         was_cut_short = cursor.is_cut and cursor.ran_out
         if not (was_cut_short or would_complete):
             call.close(rest)
@@ -79,7 +85,7 @@ class CallReader:
         """Skip a closer, or an opener that stands in its place at the end of the reply."""
         cursor = self._cursor
         start = cursor.position
-        if (yield from cursor.skip(self._format.closer, FUNCTION_CLOSER)):
+        if (yield from cursor.skip(self._format.closer, FUNCTION_CLOSER, DeepSeekCalls.call_closer)):
             return True
         if (yield from cursor.skip(self._format.opener)):
             yield from cursor.skip_gap()
@@ -110,7 +116,7 @@ class CallReader:
         cursor = self._cursor
         is_listed = False
         while True:
-            if (yield from cursor.skip(self._format.opener, PYTHON_TAG)):
+            if (yield from cursor.skip(self._format.opener, self._format.optional_opener)):
                 call.is_marked = True
             elif wrapper := (yield from cursor.skip(*_WRAPPERS)):
                 call.closers.add(_WRAPPERS[wrapper])
@@ -142,12 +148,37 @@ class CallReader:
         else:
             raise ParseError
 
+    def _read_deepseek(self, call: PendingCall) -> Parsing[None]:
+        """Read a name, the separator and JSON, or else "function", the separator, a name and JSON in a code block."""
+        cursor = self._cursor
+        call.is_marked = True
+        call.closers.add(DeepSeekCalls.call_closer)
+        name = yield from cursor.take_while(is_name_character, LONGEST_NAME)
+        yield from cursor.expect(DeepSeekCalls.separator)
+        if name == "function" and not (yield from cursor.at("{")):
+            name = yield from cursor.take_while(is_name_character, LONGEST_NAME)
+        call.set_name(name)
+        yield from cursor.skip_gap()
+        yield from cursor.skip(FENCE + "json", FENCE)
+        yield from cursor.skip_gap()
+        yield from self._json.copy_arguments(call.write)
+        yield from cursor.take_while(lambda character: character in "`\n", LONGEST_NAME)
+
+    def _read_gemma(self, call: PendingCall) -> Parsing[None]:
+        """Read `NAME{key:value}`."""
+        cursor = self._cursor
+        call.set_name((yield from cursor.take_while(is_name_character, LONGEST_NAME)))
+        if not (yield from cursor.at("{", "(")):
+            raise ParseError
+        yield from GemmaLiteralReader(cursor, self._format.closer).copy_object(call.write)
+
     def _read_named(self, call: PendingCall, *, is_listed: bool) -> Parsing[None]:
-        """Read `NAME[ARGS]{...}`, `NAME{...}` or `NAME(key=value)`."""
+        """Read `NAME[ARGS]{...}`, `NAME{...}`, `NAME(key=value)`, or a name with GLM's tags after it."""
         cursor = self._cursor
         if not call.is_marked:
             ending = "(" if is_listed or self.is_in_section else "[ARGS]"
-            if not (yield from cursor.at(*(name + ending for name in self._tools.functions))):
+            starts = [name + ending for name in self._tools.functions]
+            if not (yield from cursor.at(*starts, *self._format.unmarked_starts(self._tools.functions))):
                 raise ParseError
         name = yield from cursor.take_while(is_name_character, LONGEST_NAME)
         call.set_name(name)
@@ -156,6 +187,10 @@ class CallReader:
             yield from self._literals.copy_object(call.write)
             return
         gap = yield from cursor.skip_gap()
+        has_tags = isinstance(self._format, KeyValueCalls)
+        if has_tags and (yield from cursor.at(KeyValueCalls.key_opener, KeyValueCalls.closer)):
+            yield from copy_key_values(cursor, call, is_enforced=self._tools.is_enforced)
+            return
         if (gap or name.endswith(":")) and call.name not in self._tools.functions:
             raise ParseError  # It is a word, and no name.
         if (yield from cursor.skip("[CALL_ID]")):
@@ -168,11 +203,3 @@ class CallReader:
             yield from self._json.copy_arguments(call.write)
         else:
             raise ParseError
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Sequence
 
-from tokenplane_engine.frontends.openai.parsing.reply import ReplyReader
+from tokenplane_engine.frontends.openai.parsing.reply import Reader
 from tokenplane_engine.text.stop_strings import StopStrings
 
 
 class ContentStops:
     """Passes a reply on as it was written, up to the first stop string in its content. It is a `StopFilter`."""
 
-    def __init__(self, reader: ReplyReader, stops: Sequence[str]) -> None:
+    def __init__(self, reader: Reader, stops: Sequence[str]) -> None:
         self._reader = reader
         self._stops = StopStrings(stops)
         self._unread: deque[str] = deque()  # The characters that the reader has not classified yet.

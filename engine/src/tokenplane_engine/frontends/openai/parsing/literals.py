@@ -36,6 +36,15 @@ def _is_word_character(character: str) -> bool:
     return character.isalnum() or character in "_-+."
 
 
+def is_json(text: str) -> bool:
+    """Return whether `text` is strict JSON already."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def as_json(text: str) -> str | None:
     """Return the one value that `text` holds as strict JSON, or None if it holds none."""
     written: list[str] = []
@@ -48,6 +57,8 @@ def as_json(text: str) -> str | None:
 
 class LiteralReader:
     """Reads values at a cursor. The `copy_` methods pass them to `write` as strict JSON, as they are read."""
+
+    string_starts: tuple[str, ...] = QUOTES
 
     def __init__(self, cursor: Cursor, closer: str = "") -> None:
         """`closer` is the marker that ends a call. It also closes the brackets that are still open."""
@@ -71,7 +82,7 @@ class LiteralReader:
             yield from self.copy_object(write, depth)
         elif first in ("[", "("):
             yield from self._copy_array(write, depth)
-        elif first in QUOTES:
+        elif (yield from self._cursor.at(*self.string_starts)):
             write('"')
             yield from self.read_string(lambda text: write(escape(text)))
             write('"')
@@ -93,12 +104,12 @@ class LiteralReader:
 
     def read_key(self) -> Parsing[str]:
         """Read a key, with the colon and the white space that follow it."""
-        if (yield from self._cursor.at(*QUOTES)):
+        if (yield from self._cursor.at(*self.string_starts)):
             characters: list[str] = []
             yield from self.read_string(characters.append)
             key = "".join(characters)
         else:
-            key = yield from self._cursor.take_while(_is_word_character, LONGEST_NAME)
+            key = yield from self._read_bare_key()
             if not key:
                 raise ParseError
         yield from self._cursor.skip_spaces()
@@ -127,6 +138,9 @@ class LiteralReader:
             if has_bare_backslash and has_control_escape:
                 raise ParseError
             write(text or "\\")
+
+    def _read_bare_key(self) -> Parsing[str]:
+        return (yield from self._cursor.take_while(_is_word_character, LONGEST_NAME))
 
     def _escaped(self, quote: str) -> Parsing[str | None]:
         """Read what follows a backslash. Return None, and read nothing, if it is no escape."""

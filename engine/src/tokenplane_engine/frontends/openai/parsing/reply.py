@@ -2,11 +2,10 @@
 
 import math
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from tokenplane_engine.frontends.openai.parsing.calls import FENCE, CallReader
 from tokenplane_engine.frontends.openai.parsing.cursor import Cursor, ParseError, Parsing
-from tokenplane_engine.frontends.openai.tool_formats import PYTHON_TAG
 from tokenplane_engine.frontends.openai.tools import Tools
 
 Kind = Literal["reasoning", "content", "name", "arguments", "complete"]
@@ -31,11 +30,28 @@ class Part(NamedTuple):
     """How far the reply had been read. Content is the text just before this place."""
 
 
+class Reader(Protocol):
+    """Splits one reply into parts."""
+
+    def push(self, text: str, finish_reason: str | None) -> list[Part]:
+        """Take the next piece of the reply, and return the parts that are now certain."""
+
+
 class ReplyReader:
     """Parses one reply. White space next to a marker is dropped, and what cannot be read as a call stays text."""
 
-    def __init__(self, thinking: tuple[str, str] | None, tools: Tools | None, *, is_thinking: bool) -> None:
-        """`thinking` has the markers around reasoning, and `is_thinking` says that the prompt has opened it."""
+    def __init__(
+        self,
+        thinking: tuple[str, str] | None,
+        tools: Tools | None,
+        *,
+        is_thinking: bool,
+        answer_tags: tuple[str, ...] = (),
+    ) -> None:
+        """`thinking` has the markers around reasoning, and `is_thinking` says that the prompt has opened it.
+
+        The `answer_tags` are dropped from an answer that follows reasoning.
+        """
         self._opener, self._closer = thinking or ("", "")
         self._tools = tools
         self._cursor = Cursor()
@@ -47,7 +63,7 @@ class ReplyReader:
         self._has_call = False
         self._has_content = False
         self._is_in_fence = False
-        self._parser = self._read(is_thinking)
+        self._parser = self._read(is_thinking, answer_tags)
 
     def push(self, text: str, finish_reason: str | None) -> list[Part]:
         """Take the next piece of the reply, and return the parts that are now certain."""
@@ -57,7 +73,7 @@ class ReplyReader:
         parts, self._parts = self._parts, []
         return parts
 
-    def _read(self, is_thinking: bool) -> Parsing[None]:
+    def _read(self, is_thinking: bool, answer_tags: tuple[str, ...]) -> Parsing[None]:
         cursor = self._cursor
         if self._opener and not is_thinking:
             yield from cursor.skip_gap()
@@ -65,7 +81,7 @@ class ReplyReader:
             cursor.position = 0
         if is_thinking:
             yield from self._read_reasoning()
-        yield from self._read_answer()
+        yield from self._read_answer(answer_tags if is_thinking else ())
 
     def _read_reasoning(self) -> Parsing[None]:
         """Read each section of reasoning that comes next, with its markers."""
@@ -133,7 +149,7 @@ class ReplyReader:
             self._release()
         return None
 
-    def _read_answer(self) -> Parsing[None]:
+    def _read_answer(self, dropped_tags: tuple[str, ...]) -> Parsing[None]:
         """Read the content and the calls that follow the reasoning, to the end of the reply."""
         cursor = self._cursor
         follows_text = False
@@ -148,7 +164,7 @@ class ReplyReader:
                 return
             if self._has_call and not self._has_content:
                 start = cursor.position
-            if (yield from self._skip_late_reasoning()):
+            if (yield from self._skip_late_reasoning()) or (yield from cursor.skip(*dropped_tags)):
                 continue
             if self._calls and (not follows_text or character in _MARKUP_STARTS):
                 if (yield from self._read_call_in_answer(self._calls, follows_text=follows_text)):
@@ -176,9 +192,9 @@ class ReplyReader:
         cursor = self._cursor
         tool_format = self._tools.format
         start = cursor.position
-        if (yield from cursor.at(PYTHON_TAG)):
+        if (yield from cursor.at(tool_format.optional_opener)):
             if not (yield from self._read_call(calls)):
-                cursor.position = max(cursor.position, start + len(PYTHON_TAG))
+                cursor.position = max(cursor.position, start + len(tool_format.optional_opener))
             return True
         if self._has_call and (yield from calls.skip_stray_closer()):
             return True
@@ -186,7 +202,8 @@ class ReplyReader:
             return (yield from self._read_call(calls))
         if self._tools.is_enforced:
             # The grammar holds only marked calls to their schemas, and those that start a reply with no markers.
-            is_first = not (tool_format.opener or follows_text) and (yield from cursor.at("{"))
+            starts = () if tool_format.opener or follows_text else tool_format.unmarked_starts(self._tools.functions)
+            is_first = yield from cursor.at(*starts)
             if is_first or calls.is_in_section:
                 return (yield from self._read_call(calls))
             return self._give_up(start)
