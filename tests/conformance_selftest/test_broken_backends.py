@@ -8,6 +8,8 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_allocation,
     broken_dense,
     broken_durations,
+    broken_experts,
+    broken_head_linear,
     broken_hidden,
     broken_indices,
     broken_l2,
@@ -18,6 +20,7 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_quantized,
     broken_recurrent,
     broken_sizes,
+    broken_softcap_and_sinks,
     broken_steps,
     broken_traces,
 )
@@ -53,7 +56,12 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
 
 @pytest.mark.parametrize(
     ("backend", "native"),
-    [(sound.Plain, FEATURES), (sound.Queued, FEATURES), (sound.Tiled, ["dense"]), (sound.Idle, [])],
+    [
+        (sound.Plain, FEATURES),
+        (sound.Queued, FEATURES),
+        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks"]),
+        (sound.Idle, []),
+    ],
 )
 def test_a_sound_backend_earns_the_verdicts_of_what_it_runs_itself(backend, native):
     report = run_suite(backend)
@@ -98,6 +106,7 @@ def test_the_lowest_declared_precision_does_not_hide_an_error_of_a_tenth(kind):
 
     file = {"Embedding": "lookups", "Gather": "lookups", "RmsNorm": "norm", "Linear": "linear", "Rope": "rope"}
     file |= {"KVWrite": "kv_write", "PagedAttention": "attention", "KVMove": "tree", "Lora": "lora"}
+    file |= {"Experts": "routing", "HeadLinear": "head_linear"}
     file |= dict.fromkeys(("CausalConv", "GatedDelta", "SelectiveScan"), "recurrent")
     report = run_suite(Inflating, f"kernels/test_{file.get(kind.__name__, 'elementwise')}.py", stop_at_failure=True)
     (message,) = failures(report).values()

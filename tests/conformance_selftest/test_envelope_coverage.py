@@ -82,6 +82,7 @@ def left_out(kind):
     usual, grown = growth(kind, SMALL)
     enlarged = {path for path, _ in grown}
     parameters = {field.name for field in attrs.fields(kind) if "float" in str(field.type)}  # These are no sizes.
+    parameters.add("clamp")  # It holds only floats.
     return sorted(
         f"{path} ({what})"
         for path, what in usual

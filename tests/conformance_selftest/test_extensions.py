@@ -172,6 +172,28 @@ def test_the_first_kernel_that_is_not_finite_is_named_in_a_trace_too(device):
         device.replay(trace)
 
 
+def one_expert(device, x, logits, weight):
+    up, down = (put(device, [[value]], Purpose.WEIGHT) for value in (1.0, weight))
+    routing, out = kernels.Routing(logits=logits, top_k=1), device.allocate(x.spec)
+    return kernels.Experts(x=x, routing=routing, up=up, down=down, function="relu", out=out, label="layers.1.experts")
+
+
+def test_the_check_sees_experts_and_allows_for_logits_that_are_padding(device):
+    x, logits = put(device, [[2.0], [2.0]]), put(device, [[1.0], [np.nan]])
+    with refused(r"Experts layers.1.experts gave nan at \[1, 0\]"):
+        device.launch(one_expert(device, x, logits, 3.0))
+    device.launch(kernels.Add(x=logits, y=logits, out=logits, live=indices(device, [1], range(3))))
+    device.launch(kernel := one_expert(device, x, logits, 3.0))
+    assert device.read(kernel.out)[0] == 6
+
+
+def test_a_profile_counts_the_kernels_of_version_2(capsys):
+    with tp.open_device("reference", extensions=["profile"]) as device:
+        x = put(device, [[1.0]])
+        device.replay(device.capture([one_expert(device, x, x, 1.0)]))
+    assert ["Experts", "experts", "1"] in [line.split()[:3] for line in capsys.readouterr().err.splitlines()]
+
+
 @pytest.mark.parametrize("call", ["read", "allocate", "wait"])
 def test_a_call_that_is_illegal_during_a_capture(call):
     class Peeking(sound.Plain):

@@ -1,7 +1,6 @@
 import pytest
 
 from tokenplane import catalogue, versions
-from tokenplane_reference import ReferenceBackend
 
 
 def forget_needs():
@@ -11,12 +10,10 @@ def forget_needs():
 
 @pytest.fixture
 def added_in_2(monkeypatch):
-    """Simulates a version 2, which the reference knows, by moving a class, a field or some values out of version 1."""
-    first = {kind: dict(fields) for kind, fields in catalogue.ADDED_IN[1].items()}
-    second = {}
-    monkeypatch.setattr(catalogue, "ADDED_IN", {1: first, 2: second})
-    monkeypatch.setattr(versions, "CONTRACT_VERSION", 2)
-    monkeypatch.setattr(ReferenceBackend, "contract_version", 2)
+    """Moves a class, a field or some values from version 1 to version 2, to try additions of every kind."""
+    added = {version: {kind: dict(own) for kind, own in new.items()} for version, new in catalogue.ADDED_IN.items()}
+    first, second = added[1], added[2]
+    monkeypatch.setattr(catalogue, "ADDED_IN", added)
 
     def move(kind, field=None, values=()):
         if field is None:

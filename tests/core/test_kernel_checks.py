@@ -18,6 +18,10 @@ def weight(*shape, **spec):
     return buffer(*shape, purpose=Purpose.WEIGHT, **spec)
 
 
+def constant(*shape):
+    return buffer(*shape, purpose=Purpose.CONSTANT)
+
+
 def cache(*shape, **spec):
     return buffer(*shape, purpose=Purpose.PAGED_KV, **spec)
 
@@ -48,6 +52,15 @@ CONV = kernels.CausalConv(
 )  # fmt: skip
 DELTA = kernels.GatedDelta(x=buffer(2, 16), a=GATES, b=GATES, state=MATRICES, key_heads=1, out=OUT, **HEADS)
 SCAN = kernels.SelectiveScan(x=buffer(2, 16), dt=GATES, d=HEADS["a_log"], state=MATRICES, groups=1, out=OUT, **HEADS)
+INT4 = QuantFormat(bits=4, group_size=4)
+HEAD_LINEAR = kernels.HeadLinear(x=X, weight=weight(8, 4), out=OUT)
+ROUTING = kernels.Routing(logits=buffer(2, 6), top_k=2)
+EXPERTS = kernels.Experts(x=X, routing=ROUTING, gate=weight(15, 8), up=weight(15, 8), down=weight(24, 5), out=OUT)
+CLAMP = kernels.ClampedGate(limit=7, alpha=1.702)
+
+
+def routed(**changes):
+    return {"routing": attrs.evolve(ROUTING, **changes)}
 
 
 @pytest.mark.parametrize(
@@ -90,6 +103,41 @@ SCAN = kernels.SelectiveScan(x=buffer(2, 16), dt=GATES, d=HEADS["a_log"], state=
         (ATTENTION, {"queries": buffer(2, 12)}, "multiple of 2 heads"),
         (ATTENTION, {"window": 0}, "window"),
         (ATTENTION, {"mask": ints(None, 3, 2)}, "mask"),
+        (ATTENTION, {"softcap": 0}, "softcap"),
+        (ATTENTION, {"softcap": float("inf")}, "softcap"),
+        (ATTENTION, {"sinks": constant(3)}, r"sinks to be .* \[2\]"),
+        (ATTENTION, {"sinks": buffer(2)}, "sinks to be for constant"),
+        (HEAD_LINEAR, {"weight": weight(8, 3)}, "one matrix for each head"),
+        (HEAD_LINEAR, {"weight": weight(8, 9)}, "one matrix for each head"),
+        (HEAD_LINEAR, {"weight": weight(7, 4)}, "one matrix for each head"),
+        (HEAD_LINEAR, {"weight": weight(8, 4, quantization=INT4)}, "not quantised"),
+        (HEAD_LINEAR, {"weight": weight(6, 4)}, r"out to be .* \[2, 6\]"),
+        (HEAD_LINEAR, {"out": X}, "while it reads it as x"),
+        (EXPERTS, {"down": weight(25, 5)}, "whole number of experts"),
+        (EXPERTS, {"up": weight(16, 8)}, r"up to be .* \[15, 8\]"),
+        (EXPERTS, {"gate": weight(15, 4)}, r"gate to be .* \[15, 8\]"),
+        (EXPERTS, {"gate": None, "clamp": CLAMP}, "needs a gate"),
+        (EXPERTS, {"gate": None, "gate_bias": constant(15)}, "needs a gate"),
+        (EXPERTS, {"function": "gelu", "clamp": CLAMP}, "function silu for its clamp"),
+        (EXPERTS, {"clamp": 7.0}, "ClampedGate as clamp"),
+        (EXPERTS, {"up_bias": constant(5)}, r"up_bias to be .* \[15\]"),
+        (EXPERTS, {"down_bias": constant(8)}, r"down_bias to be .* \[24\]"),
+        (EXPERTS, {"first_expert": 4}, "holds experts up to 6"),
+        (EXPERTS, {"first_expert": -1}, "first_expert"),
+        (EXPERTS, {"out": X}, "while it reads it as x"),
+        (EXPERTS, {"routing": ROUTING.logits}, "Routing as routing"),
+        (EXPERTS, routed(logits=OUT), "while it reads it as logits"),
+        (EXPERTS, routed(logits=buffer(3, 6)), r"logits to be .* \[2, any\]"),
+        (EXPERTS, routed(choice_bias=constant(3)), r"choice_bias to be .* \[6\]"),
+        (EXPERTS, routed(scales=buffer(6)), "scales to be for constant"),
+        (EXPERTS, routed(top_k=7), "cannot choose 7 experts"),
+        (EXPERTS, routed(groups=4), "to divide the 6 experts"),
+        (EXPERTS, routed(groups=6, top_groups=2), "runs of 2 or more"),
+        (EXPERTS, routed(groups=3, top_k=3), "cannot choose 3 experts from 1 of 3 groups"),
+        (EXPERTS, routed(groups=2, top_groups=3), "from 3 of 2 groups"),
+        (ROUTING, {"top_k": 0}, "top_k"),
+        (ROUTING, {"scoring": "tanh"}, "scoring"),
+        (CLAMP, {"limit": 0}, "limit"),
         (TOP_K, {"out": buffer(2, 9, dtype="int32")}, "cannot take 9"),
         (ADD_NORM, {"norm": attrs.evolve(NORM, x=Y)}, "add's output"),
         (GATE, {"multiply": kernels.Multiply(x=X, y=Y, out=OUT)}, "in place"),
@@ -124,3 +172,16 @@ def test_the_feature_set_follows_from_the_value():
         "int4",
         "tree",
     ]
+
+
+def test_a_kernel_with_a_field_of_version_2_belongs_to_no_older_feature_set():
+    capped = attrs.evolve(ATTENTION, mask=ints(None, 2, 2), softcap=30)
+    quantized = attrs.evolve(EXPERTS, up=weight(15, 8, quantization=INT4))
+    every = (capped, attrs.evolve(capped, sinks=constant(2)), quantized, HEAD_LINEAR)
+    assert [k.feature for k in every] == ["softcap", "sinks", "experts", "head_linear"]
+
+
+def test_experts_read_the_buffers_of_their_routing():
+    kernel = attrs.evolve(EXPERTS, first_expert=2, **routed(scales=constant(6)))
+    assert (kernel.held, kernel.writes) == (range(2, 5), (OUT,))
+    assert {ROUTING.logits, kernel.routing.scales} < set(kernel.reads)

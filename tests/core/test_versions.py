@@ -126,7 +126,7 @@ def test_an_entry_may_name_a_property_that_tells_a_new_case(added_in_2, monkeypa
 # Extensions
 
 
-@pytest.mark.parametrize(("version", "named"), [(2, "written for contract version 2"), ("1", "states no contract")])
+@pytest.mark.parametrize(("version", "named"), [(99, "written for contract version 99"), ("1", "states no contract")])
 def test_an_extension_of_an_unknown_version_is_refused_by_name(version, named):
     extension = type("Early", (), {"contract_version": version})()
     with pytest.raises(tp.PluginError, match=f"extension Early is broken: it .*{named}"):

@@ -6,17 +6,10 @@ import attrs
 import numpy as np
 
 import tokenplane as tp
+from tests.support.low_precision import StagedExperts, as_integers, held, rounded_product
 from tokenplane import Purpose, hookimpl, kernels
 from tokenplane_reference import ReferenceBackend
 from tokenplane_reference.kernels import IMPLEMENTATIONS
-
-
-def held(buffer):
-    return buffer.handle.array
-
-
-def rounded(x, dtype):
-    return np.asarray(x).astype(tp.DTYPES[dtype]).astype(np.float32)
 
 
 def holding(buffer, data):
@@ -35,18 +28,13 @@ def run(kernel, **contents):
 
 def accumulate(k, dtype, stride=8):
     """A `Linear` whose running sums are rounded to `dtype`."""
-    x, weight, total = held(k.x).astype(np.float32), k.weight.handle.weight(), 0
-    for start in range(0, x.shape[1], stride):
-        total = rounded(total + x[:, start : start + stride] @ weight[:, start : start + stride].T, dtype)
+    total = rounded_product(held(k.x).astype(np.float32), k.weight.handle.weight(), dtype, stride)
     held(k.out)[:] = total if k.bias is None else total + held(k.bias).astype(np.float32)
 
 
 def integer_inputs(k, bits, group=None):
     """The input of a quantised `Linear`, rounded to integers with one step for each `group` columns."""
-    x = held(k.x).astype(np.float32)
-    groups = x.reshape(len(x), -1, group or k.weight.spec.quantization.group_size)
-    steps = np.abs(groups).max(axis=2, keepdims=True) / (2 ** (bits - 1) - 1)
-    return np.rint(groups / np.where(steps == 0, 1, steps)), steps
+    return as_integers(held(k.x).astype(np.float32), bits, group or k.weight.spec.quantization.group_size)
 
 
 def fill_last_pages(k, value):
@@ -131,6 +119,8 @@ class Tiled(Plain):
             if kernel.x.shape[0] > 256:
                 raise tp.UnsupportedError("too many rows")
             return accumulate(kernel, "bfloat16", 16)
+        if isinstance(kernel, kernels.Experts):
+            return StagedExperts(kernel).run()
         if isinstance(kernel, kernels.KVWrite):
             fill_last_pages(kernel, 7)
         return run(kernel)
@@ -184,6 +174,8 @@ class Queued(Plain):
         if isinstance(kernel, kernels.Linear) and kernel.weight.spec.quantization:
             integers, steps = integer_inputs(kernel, 8)
             return run(kernel, x=(integers * steps).reshape(kernel.x.shape))
+        if isinstance(kernel, kernels.Experts):
+            return StagedExperts(kernel).run()
         return super().compute(kernel)
 
     @hookimpl

@@ -29,6 +29,9 @@ def wrongly_accepted(device):
     gated = kernels.GatedActivation(activation=activation, multiply=kernels.Multiply(x=out, y=up, out=out))
     if device.backend.supports(gated):
         cases["function of a fused kernel"] = (gated, activation, "function", "tanh")
+    if experts := _accepted_experts(device, x, out):
+        cases["function of experts"] = (experts, experts, "function", "tanh")
+        cases["scoring of a router"] = (experts, experts.routing, "scoring", "softplus")
 
     accepted = []
     for name, (kernel, owner, field, unknown) in cases.items():
@@ -39,3 +42,12 @@ def wrongly_accepted(device):
             accepted.append(name)
         object.__setattr__(owner, field, known)
     return accepted
+
+
+def _accepted_experts(device, x, out):
+    """None if the backend does not run a plain mixture."""
+    dtype = device.capabilities.weight_dtypes[0]
+    gate, up, down = (put(device, np.zeros((128, 64)), Purpose.WEIGHT, dtype) for _ in range(3))
+    routing = kernels.Routing(logits=put(device, np.zeros((1, 2)), dtype=x.dtype), top_k=1)
+    experts = kernels.Experts(x=x, routing=routing, gate=gate, up=up, down=down, out=out)
+    return experts if device.supports(experts) else None

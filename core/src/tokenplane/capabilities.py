@@ -40,8 +40,8 @@ class Capabilities:
     accumulation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
     """The dtype of sums and other arithmetic inside a kernel."""
     quantized_activation_bits: int | None = attrs.field(default=None, validator=checks.integer(2, optional=True))
-    """If set, a `Linear` over quantised weights may round its input to signed integers of this width,
-    scaled by the largest magnitude in each row and weight group."""
+    """If set, a product with quantised weights, in a `Linear` or in `Experts`, may round its input to signed integers
+    of this width, scaled by the largest magnitude in each row and weight group."""
     batch_invariant: bool = False
     """A row's result has the same bits whatever the other rows, the chunking and the block size."""
 

@@ -4,7 +4,8 @@ import attrs
 import numpy as np
 
 from tests.conformance_selftest.backends.registry import caught_by, wrong
-from tests.support.sound_backends import Arena, Plain, Tiled, accumulate, held, rounded, run
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Arena, Plain, Tiled, accumulate, held, run
 from tokenplane import kernels
 
 LINEAR, NORM, ELEMENTWISE, ROPE, SELECTION, FUSED, PADDING, INVARIANCE = (

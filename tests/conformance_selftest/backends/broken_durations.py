@@ -8,7 +8,8 @@ from tests.conformance_selftest.backends.broken_indices import low_bits, sweep_o
 from tests.conformance_selftest.backends.broken_paged import with_batch
 from tests.conformance_selftest.backends.broken_sizes import seeing_at_most
 from tests.conformance_selftest.backends.registry import caught_by
-from tests.support.sound_backends import Plain, Queued, Tiled, held, rounded
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Plain, Queued, Tiled, held
 from tokenplane import Purpose, hookimpl, kernels
 
 

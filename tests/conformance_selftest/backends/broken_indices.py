@@ -7,7 +7,8 @@ import numpy as np
 
 from tests.conformance_selftest.backends.broken_paged import with_batch
 from tests.conformance_selftest.backends.registry import caught_by, wrong
-from tests.support.sound_backends import Plain, Queued, Tiled, held, holding, rounded, run
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Plain, Queued, Tiled, held, holding, run
 from tokenplane import PageTableUse, hookimpl, kernels
 
 

@@ -4,7 +4,8 @@ import attrs
 
 import tokenplane as tp
 from tests.conformance_selftest.backends.registry import caught_by
-from tests.support.sound_backends import Plain, held, rounded
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Plain, held
 from tokenplane import hookimpl
 
 

@@ -4,7 +4,8 @@ import attrs
 import numpy as np
 
 from tests.conformance_selftest.backends.registry import caught_by, wrong
-from tests.support.sound_backends import Plain, held, holding, rounded, run
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Plain, held, holding, run
 from tokenplane import hookimpl, kernels
 
 LORA = "kernels/test_lora.py"

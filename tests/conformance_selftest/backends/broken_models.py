@@ -3,7 +3,8 @@
 import numpy as np
 
 from tests.conformance_selftest.backends.registry import caught_by, wrong
-from tests.support.sound_backends import Plain, Tiled, held, rounded, run
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Plain, Tiled, held, run
 from tokenplane import kernels
 
 
@@ -36,3 +37,8 @@ def keeps_the_residual_in_float16(k):
 def rotates_from_the_start_of_each_chunk_behind_low_precision(k):
     positions = held(k.positions)
     run(k, positions=np.where(positions < 0, -1, positions % 64))
+
+
+@wrong(kernels.Experts, "models/test_schedules.py::test_mixtral")
+def keeps_the_first_layers_experts_packed_for_every_layer(k):
+    run(k, down=vars(k.x.device.backend).setdefault("packed", held(k.down)))

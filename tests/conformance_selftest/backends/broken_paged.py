@@ -4,7 +4,8 @@ import attrs
 import numpy as np
 
 from tests.conformance_selftest.backends.registry import wrong
-from tests.support.sound_backends import Tiled, fill_last_pages, held, holding, rounded, run
+from tests.support.low_precision import rounded
+from tests.support.sound_backends import Tiled, fill_last_pages, held, holding, run
 from tokenplane import PageTableUse, kernels
 
 WRITE, ATTENTION, TREE = "kernels/test_kv_write.py", "kernels/test_attention.py", "kernels/test_tree.py"

@@ -3,8 +3,6 @@
 The rig checks each run against the oracle, so one test ties all three together.
 """
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 import torch
@@ -15,30 +13,16 @@ from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_update, torch_chunk_gated_delta_rule
 
+from tests.plugins.reference.tensors import assert_holds, tensor
 from tokenplane import Purpose, QuantFormat, kernels
-from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.harness.layer import rotary_tables
 from tokenplane_conformance.harness.pages import Batch, Pool
 from tokenplane_conformance.harness.quantized import random_weight
-from tokenplane_conformance.harness.rig import Rig
 from tokenplane_conformance.harness.states import Recurrence
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
+from tokenplane_conformance.harness.tiny_mixture import TinyMixtral
 from tokenplane_conformance.harness.tiny_model import TinyModel
 from tokenplane_conformance.oracle.decoder import Noise
-
-
-@pytest.fixture
-def rig():
-    with closing(Claim("reference", {})) as claim:
-        yield Rig(claim, [0])
-
-
-def tensor(buffer):
-    return torch.from_numpy(buffer.device.read(buffer).astype(np.float64))
-
-
-def assert_holds(buffer, expected):
-    torch.testing.assert_close(tensor(buffer), expected.double(), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -167,9 +151,10 @@ def test_selective_scan_equals_the_chunked_form(rig):
     assert_advanced(k, *mamba2_chunk_scan(u, dt, -a_log.exp(), b, c, 4, d, bias, initial_states=before, **options))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", *HYBRIDS])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", *HYBRIDS])
 def test_the_suites_decoder_equals_transformers(rig, tmp_path, family):
-    model = HYBRIDS.get(family, TinyModel)(rig, family, dtype="float32", window=11 if family == "mistral" else None)
+    kind = (HYBRIDS | {"mixtral": TinyMixtral}).get(family, TinyModel)
+    model = kind(rig, family, dtype="float32", window=11 if family == "mistral" else None)
     model.save(tmp_path)
     tokens = model.tokens(40)
     theirs = AutoModelForCausalLM.from_pretrained(

@@ -17,6 +17,8 @@ class Routing:
         weights = scores[chosen], divided by (their sum + 1e-20) if `normalize`, times scales[chosen]
 
     Of two equal experts, or two equal groups, the one with the lower number is chosen.
+    Scores may be rounded to the activation dtype first, so a near-tie may go either way.
+    The bias is added to them in the accumulation dtype.
     """
 
     logits: Buffer
@@ -100,6 +102,8 @@ class Experts(RowKernel):
             self._refuse(f"needs {self.down} to hold a whole number of experts of {width} rows")
         up_rows = len(self.held) * inner
         self._expect("up", self.up, up_rows, width, purposes=weight)
+        if not isinstance(self.clamp, ClampedGate | None):
+            self._refuse(f"needs a ClampedGate as clamp, not {self.clamp!r}")
         if self.gate is not None:
             self._expect("gate", self.gate, up_rows, width, purposes=weight)
         elif self.gate_bias is not None or self.clamp is not None:
@@ -113,6 +117,8 @@ class Experts(RowKernel):
 
     def _expect_routing(self, rows: int) -> None:
         routing = self.routing
+        if not isinstance(routing, Routing):
+            self._refuse(f"needs a Routing as routing, not {routing!r}")
         _, experts = self._expect("logits", routing.logits, rows, None)
         self._expect_constants(experts, choice_bias=routing.choice_bias, scales=routing.scales)
         if self.held.stop > experts:

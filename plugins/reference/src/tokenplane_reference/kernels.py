@@ -29,8 +29,10 @@ TABLE_USES = {PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUs
 
 
 def is_implemented(k: kernels.Kernel) -> bool:
-    """Whether this file has the kernel, with its activation function, its kind of page table and its dtypes."""
+    """Whether this file has the kernel, with its functions, its kind of page table and its dtypes."""
     if isinstance(k, kernels.Activation | kernels.Experts) and k.function not in ACTIVATIONS:
+        return False
+    if isinstance(k, kernels.Experts) and k.routing.scoring not in ("softmax", "sigmoid"):
         return False
     if isinstance(k, kernels.PagedKernel) and k.batch.use not in TABLE_USES:
         return False

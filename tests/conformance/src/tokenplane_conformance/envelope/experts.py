@@ -20,7 +20,7 @@ from tokenplane_conformance.envelope.projections import PREFILL_ROWS, declared_f
 from tokenplane_conformance.envelope.row_kernels import OFFSET, live_rows
 from tokenplane_conformance.envelope.sampling import row_subject
 from tokenplane_conformance.envelope.subject import Dimension, Shape, Subject
-from tokenplane_conformance.harness.experts import clear_logits, random_matrices, random_routing
+from tokenplane_conformance.harness.experts import choice_for, clear_logits, random_matrices, random_routing
 from tokenplane_conformance.harness.rig import Rig
 
 _FORMS = ("biases", "plain", "clamped", "no_gate")
@@ -29,7 +29,7 @@ _MOST_EXPERTS_FOR_AN_OFFSET = 1 << 13
 
 
 def _routing(rig: Rig, shape: Shape, experts: int) -> tuple[kernels.Routing, Array]:
-    """The routing, and the experts that any row may choose. Every row chooses the last expert."""
+    """The routing, and the experts that some row chooses. The last expert is every row's favourite."""
     top_k, groups = shape["top_k"], shape["groups"]
     routing = random_routing(
         rig,
@@ -42,20 +42,29 @@ def _routing(rig: Rig, shape: Shape, experts: int) -> tuple[kernels.Routing, Arr
         choice_bias=shape.choose("choice_bias", [True, False]),
         scales=shape.choose("scales", [True, False]),
     )
-    used = edge_rows(experts, top_k + 1)
-    if routing.choice_bias is not None:  # It decides among the experts that are used, and brings in no other.
-        bias = -np.abs(rig.contents(routing.choice_bias).astype(np.float64))
-        bias[used] = rig.rng.uniform(0, 0.1 / top_k, len(used))
-        rig.write(routing.choice_bias, bias)
+    candidates = _candidates(experts, top_k, groups)
+    if routing.choice_bias is not None:  # A candidate whose bias is lost falls behind all the others.
+        rig.write(routing.choice_bias, np.where(np.isin(np.arange(experts), candidates), 1.5, 1))
 
     def draw(rows: int) -> Array:
         logits = np.full((rows, experts), _FAR_BELOW)
-        logits[:, used] = rig.rng.uniform(-1, 0, (rows, len(used)))
+        logits[:, candidates] = rig.rng.uniform(1, 1.375, (rows, len(candidates)))
         logits[:, -1] = 1.5
+        if groups > 1:  # It would be chosen, if its group were kept.
+            logits[:, 0] = 1.5
         return logits
 
-    rig.write(routing.logits, clear_logits(rig, routing, draw))
-    return routing, used
+    rig.write(routing.logits, logits := clear_logits(rig, routing, draw))
+    return routing, np.flatnonzero(choice_for(rig, routing, logits).is_chosen.any(axis=0))
+
+
+def _candidates(experts: int, top_k: int, groups: int) -> Array:
+    """The few experts with high logits. Each group has two or more, but for the first, which is to be dropped."""
+    if groups == 1:
+        return edge_rows(experts, top_k + 1)
+    size = experts // groups
+    ends = np.arange(2 * size, experts + 1, size)
+    return np.unique([0, *(size + edge_rows(experts - size, top_k + 1)), *(ends - 1), *(ends - 2)])
 
 
 def experts(bits: int | None, rig: Rig, shape: Shape) -> Staged:
@@ -74,7 +83,8 @@ def experts(bits: int | None, rig: Rig, shape: Shape) -> Staged:
         if format:
             return random_matrices(rig, held * outputs, inputs, format)
         dtype = shape.choose("dtype", narrowest_first(rig.capabilities.weight_dtypes))
-        written = ((used[used >= first, None] - first) * outputs + np.arange(outputs)).ravel()
+        own = np.append(used[used >= first] - first, held - 1)
+        written = (own[:, None] * outputs + np.arange(outputs)).ravel()
         size, scale = (held * outputs, inputs), min(inputs, 64) ** -0.5
         return sparse_noise(rig, size, written, Purpose.WEIGHT, dtype, name=name, scale=scale)
 
@@ -114,6 +124,7 @@ _REAL_STEPS = [
     {"rows": 40, "experts": 256, "top_k": 8, "groups": 8, "width": 7168, "inner": 32},  # DeepSeek-V3, but narrow
     {"rows": 40, "experts": 512, "top_k": 22, "width": 32, "inner": 2688},  # Nemotron-3, but narrow
 ]
+_QUANTIZED_STEP = {"rows": 72, "experts": 4, "top_k": 2, "width": 1024, "inner": 512}
 
 
 def _subjects(bits: int | None) -> list[Subject]:
@@ -124,7 +135,7 @@ def _subjects(bits: int | None) -> list[Subject]:
     sizes = ["width", "inner", "experts"]
     if bits:
         return [
-            row_subject(name, stage, decode, feature="experts", swept=sizes[:2]),
+            row_subject(name, stage, decode, feature="experts", swept=sizes[:2], real_steps=[_QUANTIZED_STEP]),
             row_subject(f"{name}_prefill", stage, prefill, feature="experts", swept=sizes),
         ]
     return [

@@ -28,6 +28,7 @@ _JUDGED_SCORES = 1 << 17  # For the longest sequence, the oracle judges as many 
 _UNMARKED_LENGTH = 32  # Up to this context, random keys give every position enough weight.
 _QUERY_LEAD = 4.0  # The first element of every query, through which the first element of a key sets its score.
 _NEGLIGIBLE = 12  # How far below the others a score is, for its weight to be lost in their rounding.
+_SOFTCAP = 30.0  # A lower cap would give weight back to the positions that are to have none.
 
 
 class SparsePool(PoolShape):
@@ -126,7 +127,7 @@ def rope_kv_write(rig: Rig, shape: Shape, *, decode: bool) -> Staged:
     return Staged(kernels.RopeKVWrite(queries=queries, keys=keys, write=write))
 
 
-def attention(rig: Rig, shape: Shape, *, decode: bool) -> Staged:
+def attention(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -> Staged:
     window, nodes = shape["window"], shape.sizes.get("mask_width", 0)
     shape = reaching_the_ends(rig, both_grouped(shape, "kv_heads").at_least(context=window and window + 20))
     if nodes:  # Two more rows: the mask's last column hides its node from one of them.
@@ -147,7 +148,13 @@ def attention(rig: Rig, shape: Shape, *, decode: bool) -> Staged:
     queries = noise(rig, len(live), pool.kv_heads * shape["group"], pool.head_size)
     queries[..., 0] = _QUERY_LEAD
     mask = _mask(rig, batch.rows, nodes) if nodes else None
-    kernel = batch.attention(batch.activations(queries, "queries"), window=window or None, mask=mask)
+    kernel = batch.attention(
+        batch.activations(queries, "queries"),
+        window=window or None,
+        mask=mask,
+        softcap=_SOFTCAP if feature == "softcap" else None,
+        sinks=rig.constant(rig.rng.uniform(2, 4, queries.shape[1])) if feature == "sinks" else None,
+    )
 
     # The first row tells the oracle where the sequence starts, and the last two are past every edge.
     count = max(0, _JUDGED_SCORES // length - 2)
@@ -214,6 +221,7 @@ def _subjects(phase: str) -> list[Subject]:
     wide = {"sequences": 72, **heads} if decode else {"chunk": 544, **heads}
     grouped_heads = {"sequences": 3, "context": 300, "group": 8, **heads} | ({} if decode else {"chunk": 40})
     crowded = {"sequences": 72, "context": 2**15 + 2}
+    latent = {"sequences": 2, "context": 130, "group": 128, "head_size": 576} | ({} if decode else {"chunk": 5})
     subjects = [
         kernel_subject(f"KVWrite_{phase}", partial(kv_write, decode=decode), write, real_steps=[wide]),
         kernel_subject(f"RopeKVWrite_{phase}", partial(rope_kv_write, decode=decode), grouped, real_steps=[wide]),
@@ -222,9 +230,13 @@ def _subjects(phase: str) -> list[Subject]:
             partial(attention, decode=decode),
             attend,
             swept=[name for name in attend if decode or name != "table_width"],
-            real_steps=[grouped_heads, crowded],
+            real_steps=[grouped_heads, crowded, latent],
         ),
     ]
+    # Only a sink has a buffer, with an element for each head.
+    for feature, own in (("softcap", ["context"]), ("sinks", ["context", "kv_heads", "group"])):
+        stage = partial(attention, decode=decode, feature=feature)
+        subjects.append(kernel_subject(f"PagedAttention_{feature}_{phase}", stage, attend, feature=feature, swept=own))
     if not decode:
         tree = {**attend, "mask_width": Dimension(ranges.TREE_NODES, 2)}
         # A step with a mask never holds a long prefill.

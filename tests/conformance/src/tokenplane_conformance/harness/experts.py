@@ -6,9 +6,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tokenplane import Array, Buffer, QuantFormat, kernels
+from tokenplane import Array, Buffer, Purpose, QuantFormat, kernels
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.oracle.estimate import computed
 from tokenplane_conformance.oracle.routing import Choice, route
 
 _DRAWS = 200
@@ -44,10 +45,14 @@ def random_routing(
 ) -> kernels.Routing:
     """Its logits are still to be written. The bias is about as large as the differences between scores."""
     bias_size = 0.2 if fields.get("scoring") == "sigmoid" else 1 / experts
+
+    def constant(data: Array) -> Buffer:
+        return rig.buffer(data, Purpose.CONSTANT, "float32")  # As the engine stores these, on any device.
+
     return kernels.Routing(
         logits=rig.buffer(np.zeros((rows, experts)), name="logits"),
-        choice_bias=rig.constant(rig.normal(experts, scale=bias_size)) if choice_bias else None,
-        scales=rig.constant(rig.rng.uniform(0.5, 3, experts) * rig.rng.choice([1, 1, -1], experts)) if scales else None,
+        choice_bias=constant(rig.normal(experts, scale=bias_size)) if choice_bias else None,
+        scales=constant(rig.rng.uniform(0.5, 3, experts) * rig.rng.choice([1, 1, -1], experts)) if scales else None,
         **fields,
     )
 
@@ -94,7 +99,7 @@ def mixture(
 def showing_the_routing(rig: Rig, routing: kernels.Routing, held: range | None = None) -> kernels.Experts:
     """A kernel in which expert e gives 1 in column e and 0 elsewhere, so that its output is the routing's weights.
 
-    Each sum has one term, so no declared precision hides a wrong choice. The logits are left as they are.
+    The logits are left as they are.
     """
     (rows, experts), inner = routing.logits.shape, 32
     held, width = held or range(experts), experts + -experts % 32
@@ -111,3 +116,19 @@ def showing_the_routing(rig: Rig, routing: kernels.Routing, held: range | None =
         first_expert=held.start,
         out=rig.output(rows, width),
     )
+
+
+def run_with_exact_experts(rig: Rig, kernel: kernels.Experts) -> None:
+    """Run a kernel whose MLPs need no rounding in any dtype, and allow only the error of the routing's weights.
+
+    With 16-bit sums, the usual bound on two products in a row is as large as their result. Each element of the output
+    must come from one expert.
+    """
+    choice = choice_for(rig, kernel.routing, rig.contents(kernel.routing.logits))
+    assert choice.is_clear.all(), "the test's logits hold a near-tie"
+    shares = choice.slack[choice.is_chosen] / np.abs(choice.weights[choice.is_chosen])
+    relative = shares.reshape(len(choice.slack), -1).max(axis=1, keepdims=True) + 4 * rig.precision.stored
+    expected = rig.expected(kernel)[kernel.out].value
+    rig.run(kernel)
+    rule = f"Experts gives each chosen expert its weight, at the declared precision ({rig.precision})"
+    computed(kernel.out, expected, relative * np.abs(expected)).check(rig.contents(kernel.out), rule, kernel.out)

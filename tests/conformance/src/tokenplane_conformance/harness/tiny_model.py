@@ -111,10 +111,13 @@ class TinyModel:
             self._matrix(f"{layer}.self_attn.o_proj", hidden, queries)
             self._mlp_and_norms(layer, hidden, 1)
 
-    def _mlp_and_norms(self, layer: str, hidden: int, mean: int) -> None:
+    def _mlp(self, layer: str, hidden: int) -> None:
         self._matrix(f"{layer}.mlp.gate_proj", 2 * hidden, hidden)
         self._matrix(f"{layer}.mlp.up_proj", 2 * hidden, hidden)
         self._matrix(f"{layer}.mlp.down_proj", hidden, 2 * hidden)
+
+    def _mlp_and_norms(self, layer: str, hidden: int, mean: int) -> None:
+        self._mlp(layer, hidden)
         self._vector(f"{layer}.input_layernorm.weight", hidden, mean)
         self._vector(f"{layer}.post_attention_layernorm.weight", hidden, mean)
 

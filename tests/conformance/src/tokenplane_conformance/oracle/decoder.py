@@ -1,4 +1,4 @@
-"""A dense decoder in float64, over one whole sequence, with no cache, batch or page."""
+"""A decoder in float64, over one whole sequence, with no cache, batch or page."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -89,9 +89,18 @@ class Pass:
             out[:, start:stop] = shares @ v[:, :stop]
         return noise.result(out, count).transpose(1, 0, 2).reshape(count, -1)
 
-    def gated_mlp(self, x: Array, name: str) -> Array:
-        gate, up = self.project(x, f"{name}.gate_proj"), self.project(x, f"{name}.up_proj")
-        return self.project(self.noise.result(gate / (1 + np.exp(-gate)) * up, 4), f"{name}.down_proj")
+    def gated_mlp(self, x: Array, name: str, parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> Array:
+        gate, up = (self.project(x, f"{name}.{part}") for part in parts[:2])
+        return self.project(self.noise.result(gate / (1 + np.exp(-gate)) * up, 4), f"{name}.{parts[2]}")
+
+    def mixture(self, x: Array, name: str, top_k: int) -> Array:
+        """Mixtral's. The choice takes no noise: a model that is tested has no near-tie."""
+        exact = x @ self.weights[f"{name}.gate.weight"].T
+        is_chosen = exact >= np.sort(exact)[:, -top_k, None]
+        logits = np.where(is_chosen, self.project(x, f"{name}.gate"), -np.inf)
+        shares = self.noise.rounded(np.exp(_log_softmax(logits)), self.noise.stored)
+        outputs = [self.gated_mlp(x, f"{name}.experts.{index}", ("w1", "w3", "w2")) for index in range(exact.shape[1])]
+        return self.noise.result(np.einsum("te,etw->tw", shares, np.array(outputs)), top_k)
 
     def predict(self, x: Array, head: str) -> Array:
         return _log_softmax(self.project(x, head))
@@ -114,7 +123,11 @@ def log_probabilities(
         k, q = (run.rotate(part, config["rope_theta"]) for part in (k, q))
         attended = run.attend(q, k, v, config.get("sliding_window"))
         hidden = noise.result(hidden + run.project(attended, f"{layer}.self_attn.o_proj"))
-        update = run.gated_mlp(run.norm(hidden, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        x = run.norm(hidden, f"{layer}.post_attention_layernorm")
+        if top_k := config.get("num_experts_per_tok"):
+            update = run.mixture(x, f"{layer}.block_sparse_moe", top_k)
+        else:
+            update = run.gated_mlp(x, f"{layer}.mlp")
         hidden = noise.result(hidden + update)
     head = "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head"
     return run.predict(run.norm(hidden, "model.norm"), head)

@@ -26,7 +26,7 @@ def route(routing: kernels.Routing, logits: Array, logits_slack: Array, state: S
     merits, error = scores, scores * own_error + UNDERFLOW[precision.activation_dtype]
     if routing.choice_bias is not None:  # A factor that all scores share matters only beside a bias.
         merits = scores + state[routing.choice_bias][:][0]
-        error = error + scores * shared_error + _rounding(precision) * np.abs(merits)
+        error = error + scores * shared_error + 2 * precision.computed * np.abs(merits)
     # Two experts tie only if a backend computes both from the same bits. NaN equals nothing.
     inputs = np.where(logits_slack == 0, logits, np.nan)
 
@@ -40,16 +40,11 @@ def route(routing: kernels.Routing, logits: Array, logits_slack: Array, state: S
         relative = relative + (weights * own_error).sum(axis=1, keepdims=True) + precision.summed(routing.top_k) / 2
     else:
         relative = relative + shared_error
-    slack = weights * (relative + 2 * _rounding(precision)) + UNDERFLOW[precision.activation_dtype]
+    slack = weights * (relative + 2 * max(precision.computed, precision.stored)) + UNDERFLOW[precision.activation_dtype]
     if routing.scales is not None:
         scales, _ = state[routing.scales][:]
         weights, slack = weights * scales, slack * np.abs(scales)
     return Choice(is_chosen, weights, slack, ~is_unclear.any(axis=1))
-
-
-def _rounding(precision: Precision) -> float:
-    """The relative error of one operation whose result may pass through an activation."""
-    return max(precision.computed, precision.stored)
 
 
 def _scores(
@@ -79,7 +74,7 @@ def _allowed_by_groups(
     ranks, rank_error, rank_inputs = (
         np.take_along_axis(array.reshape(by_group), best_two, axis=2).sum(axis=2) for array in (merits, error, inputs)
     )
-    rank_error += _rounding(precision) * np.abs(ranks)
+    rank_error += precision.computed * np.abs(ranks)
     is_kept, is_contested = _largest(ranks, rank_error, rank_inputs, routing.top_groups)
     return (is_kept | is_contested).repeat(size, axis=1), is_contested.repeat(size, axis=1)
 

@@ -18,7 +18,7 @@ Rows = tuple[Buffer, range]
 class Checker:
     """The backend still captures each trace, but its kernels then run one by one, so that each can be checked."""
 
-    contract_version = 1
+    contract_version = 2
 
     def __init__(self) -> None:
         self._pages = PageLedger()
@@ -199,6 +199,8 @@ class Checker:
             padding[read(kernel.live)[0] :] = True
         if isinstance(kernel, kernels.Gather):
             return np.asarray(padding | self._padding[kernel.x][read(kernel.indices)])
+        if isinstance(kernel, kernels.Experts):
+            padding |= self._padding.get(kernel.routing.logits, False)
         for name in ("x", "y", "base"):
             padding |= self._padding.get(getattr(kernel, name, None), False)  # type: ignore[arg-type]
         return padding

@@ -24,7 +24,7 @@ Wrapper = Generator[None, Any, Any]
 class Profiler:
     """Each kernel is launched by itself and waited for, also within a trace, so the total exceeds a real step's."""
 
-    contract_version = 1
+    contract_version = 2
 
     def __init__(self, path: str | None = None) -> None:
         """With no `path` there is only the table."""

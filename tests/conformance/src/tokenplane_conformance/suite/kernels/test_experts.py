@@ -8,7 +8,13 @@ import pytest
 
 import tokenplane as tp
 from tokenplane import kernels
-from tokenplane_conformance.harness.experts import choice_for, clear_logits, mixture, random_routing
+from tokenplane_conformance.harness.experts import (
+    choice_for,
+    clear_logits,
+    mixture,
+    random_routing,
+    run_with_exact_experts,
+)
 from tokenplane_conformance.harness.invariance import expect_same_bits, run_natively
 from tokenplane_conformance.harness.layer import capture
 from tokenplane_conformance.harness.quantized import formats
@@ -55,17 +61,16 @@ def test_a_clamped_gate_with_biases(rig, rows):
     rig.run(mixture(rig, routed(rig, rows), clamp=CLAMP, biases=BIASES))
 
 
-@pytest.mark.parametrize("form", ["gated", "no_gate", "clamped"])
+@pytest.mark.parametrize("gated", [True, False], ids=["gated", "no_gate"])
 @each_phase
-def test_every_input_reaches_its_output_at_any_precision(rig, rows, form):
-    """Each matrix is a permutation. With one term in each sum, no declared precision can hide a missing one."""
-    clamp = attrs.evolve(CLAMP, limit=2.5, alpha=0.5) if form == "clamped" else None
-    size, routing = 96, routed(rig, rows, 3, 1)
-    kernel = mixture(rig, routing, size, size, gated=form != "no_gate", clamp=clamp)
+def test_every_input_reaches_its_output_at_any_precision(rig, rows, gated):
+    """Each matrix is a permutation, and each input is a power of two."""
+    size = 96
+    kernel = mixture(rig, routed(rig, rows, 3, 1), size, size, gated=gated, function="relu" if gated else "relu2")
     for matrix in filter(None, (kernel.gate, kernel.up, kernel.down)):
         rig.write(matrix, np.concatenate([np.eye(size)[rig.rng.permutation(size)] for _ in kernel.held]))
-    rig.write(kernel.x, rig.rng.choice([-5, -2, 1, 2, 5], kernel.x.shape))
-    rig.run(kernel)
+    rig.write(kernel.x, rig.rng.choice([0.5, 1, 2, 4], kernel.x.shape))
+    run_with_exact_experts(rig, kernel)
 
 
 @pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)

@@ -8,6 +8,7 @@ import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_conformance.harness.invariance import expect_same_bits, run_natively
 from tokenplane_conformance.harness.layer import capture
+from tokenplane_conformance.oracle.estimate import computed
 from tokenplane_conformance.rules import needs
 
 pytestmark = pytest.mark.head_linear
@@ -47,8 +48,12 @@ def test_weight_dtypes(rig, rows, dtype):
 def test_every_input_reaches_its_output_at_any_precision(rig, rows):
     heads, size = 3, 96
     kernel = head_linear(rig, rows, heads, size, size)
+    rig.write(kernel.x, rig.rng.integers(-8, 9, kernel.x.shape))
     rig.write(kernel.weight, np.concatenate([np.eye(size)[rig.rng.permutation(size)] for _ in range(heads)]))
+    expected = computed(kernel.out, rig.expected(kernel)[kernel.out].value, 0.0)
     rig.run(kernel)
+    rule = "HeadLinear gives a product with one term, whose weight is 1, to within one rounding"
+    expected.check(rig.contents(kernel.out), rule, kernel.out)
 
 
 def test_a_trace_is_right_beside_padding_and_a_row_that_is_not_finite(rig):

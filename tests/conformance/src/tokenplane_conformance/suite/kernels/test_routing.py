@@ -1,9 +1,16 @@
 """Which experts a row chooses, and with what weights. The experts here put those weights into the output."""
 
+import attrs
 import numpy as np
 import pytest
 
-from tokenplane_conformance.harness.experts import choice_for, clear_logits, random_routing, showing_the_routing
+from tokenplane_conformance.harness.experts import (
+    clear_logits,
+    random_routing,
+    run_with_exact_experts,
+    showing_the_routing,
+)
+from tokenplane_conformance.rules import needs
 
 pytestmark = pytest.mark.experts
 
@@ -20,7 +27,7 @@ OPTIONS = {
 def run_random(rig, rows, experts, held=None, **options):
     routing = random_routing(rig, rig.rows(rows), experts, **options)
     rig.write(routing.logits, clear_logits(rig, routing))
-    rig.run(showing_the_routing(rig, routing, held))
+    run_with_exact_experts(rig, showing_the_routing(rig, routing, held))
 
 
 def run_given(rig, logits, bias=None, **options):
@@ -29,8 +36,7 @@ def run_given(rig, logits, bias=None, **options):
     rig.write(routing.logits, logits)
     if bias is not None:
         rig.write(routing.choice_bias, bias)
-    assert choice_for(rig, routing, logits).is_clear.all(), "the test's logits hold a near-tie"
-    rig.run(showing_the_routing(rig, routing))
+    run_with_exact_experts(rig, showing_the_routing(rig, routing))
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -79,6 +85,23 @@ def test_a_group_is_ranked_by_its_two_best_experts(rig):
 def test_a_dropped_group_loses_to_experts_whose_merits_are_negative(rig):
     bias = [-2, -2, -2, -2, -1, -1, -1, -1]
     run_given(rig, [[0, 1, 0, 1, -2, 1, 0, -1]], bias, top_k=2, groups=2, top_groups=1, scoring="sigmoid")
+
+
+def test_a_large_choice_bias_keeps_its_small_differences(rig):
+    """Trained biases are alike in their first digits. In 16 bits these would be equal."""
+    needs(rig.precision.accumulation_dtype == "float32", "it does not declare float32 accumulation")
+    bias = 40 + np.arange(6) * 0.002
+    run_given(rig, [[-3, -3, -3, -3, -3, -3], [0, -3, -3, -3, -3, -3]], bias, top_k=2, scoring="sigmoid")
+
+
+def test_constants_in_the_activation_dtype(rig):
+    constants = {
+        "choice_bias": rig.constant(rig.normal(8, scale=0.1)),
+        "scales": rig.constant(rig.rng.uniform(1, 3, 8)),
+    }
+    routing = attrs.evolve(random_routing(rig, rig.rows(4), 8, top_k=2), **constants)
+    rig.write(routing.logits, clear_logits(rig, routing))
+    run_with_exact_experts(rig, showing_the_routing(rig, routing))
 
 
 @pytest.mark.parametrize("offset", [120, -120])

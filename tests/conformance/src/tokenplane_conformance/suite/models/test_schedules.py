@@ -6,6 +6,7 @@ import pytest
 import tokenplane as tp
 from tokenplane_conformance.harness.quantized import each_width
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
+from tokenplane_conformance.harness.tiny_mixture import TinyMixtral
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported, small_engine
 from tokenplane_conformance.oracle.estimate import Estimate
 from tokenplane_conformance.rules import expect, needs
@@ -68,6 +69,12 @@ def test_mistral_with_a_sliding_window(rig):
 @pytest.mark.parametrize(("family", "trace"), [("qwen3_5_text", "decode_only"), ("nemotron_h", "all")])
 def test_hybrids(rig, family, trace):
     crowd(rig, HYBRIDS[family](rig, family), trace=trace)
+
+
+@pytest.mark.essential
+@pytest.mark.experts
+def test_mixtral(rig):
+    crowd(rig, TinyMixtral(rig, "mixtral"), trace="all")
 
 
 @pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
