@@ -14,7 +14,8 @@ PART_SECONDS = 510
 """The time of one part, with the preparation. Stopping the last step leaves it under 9 minutes."""
 _DIMENSION_SECONDS = 30
 """A dimension that needs more is reported as partly proven. The slowest takes the host alone about 10 seconds."""
-_FEATURES = "dense,int8,int4,tree,lora,recurrent"
+_FEATURES = "dense,int8,int4,tree,lora,recurrent,experts,head_linear,softcap,sinks"
+_KERNEL_TESTS = ("tests/plugins/cuda/test_kernels.py", "tests/plugins/cuda/test_grouped_products.py")
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,15 @@ def preparation(commands: Commands) -> list[Step]:
 
 def _kernels(commands: Commands) -> list[Step]:
     return [
-        Step("kernel-tests", commands.pytest("tests/plugins/cuda/test_kernels.py"), 120),
+        Step("kernel-tests", commands.pytest(*_KERNEL_TESTS), 120),
         Step("offset-tests", commands.pytest("tests/plugins/cuda/test_far_offsets.py"), 60),
         Step("box-tests", commands.pytest("tests/plugins/cuda/test_boxes.py"), 60),
         commands.experiment("races", 240, shown_lines=12),
     ]
+
+
+def _experts(commands: Commands) -> list[Step]:
+    return [commands.experiment("races-experts", 300, shown_lines=12)]
 
 
 def _conformance(commands: Commands) -> list[Step]:
@@ -121,7 +126,7 @@ def _decode(commands: Commands) -> list[Step]:
 
 
 def _sanitizer(commands: Commands) -> list[Step]:
-    tests = commands.pytest("tests/plugins/cuda/test_kernels.py", "tests/plugins/cuda/test_boxes.py")
+    tests = commands.pytest(*_KERNEL_TESTS, "tests/plugins/cuda/test_boxes.py")
     return [Step(tool, commands.sanitized(tool, tests), 155) for tool in ("memcheck", "racecheck", "synccheck")]
 
 
@@ -135,6 +140,7 @@ def _sanitizer_suite(commands: Commands) -> list[Step]:
 
 PARTS: dict[str, Callable[[Commands], list[Step]]] = {
     "kernels": _kernels,
+    "experts": _experts,
     "conformance": _conformance,
     "envelope-kernels": _envelope_kernels,
     "envelope-buffers": _envelope_buffers,

@@ -22,6 +22,7 @@ def _experiments(rehearsal: bool) -> dict[str, Callable[[], dict[str, Any]]]:
         "machine": machine.describe,
         "compile": partial(machine.compile_kernels, most=sized(None, 2)),
         "races": partial(races.run, sized(races.FULL_SIZE, races.REHEARSAL)),
+        "races-experts": partial(races.run, sized(races.EXPERTS_FULL_SIZE, races.EXPERTS_REHEARSAL)),
         "questions": questions.ask,
         "speed-1b": partial(speed.run, sized(speed.Plan(config=model.LLAMA_1B), speed.REHEARSAL)),
         "speed-8b": partial(speed.run, sized(speed.Plan(config=model.LLAMA_8B), speed.REHEARSAL)),

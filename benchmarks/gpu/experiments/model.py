@@ -1,4 +1,4 @@
-"""Llamas with random weights, since speed does not depend on their values and nothing need be downloaded."""
+"""Models with random weights, since speed does not depend on their values and nothing need be downloaded."""
 
 import json
 import tempfile
@@ -29,6 +29,16 @@ LLAMA_8B = LLAMA_1B | {
 TOY = LLAMA_1B | {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2,
+}  # fmt: skip
+
+QWEN3_MOE = LLAMA_1B | {
+    "model_type": "qwen3_moe", "vocab_size": 151_936, "num_hidden_layers": 2, "num_key_value_heads": 4, "head_dim": 128,
+    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True,
+}  # fmt: skip
+"""Two layers of the sizes of Qwen3-30B-A3B's."""
+
+TOY_MOE = QWEN3_MOE | TOY | {
+    "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
 }  # fmt: skip
 
 _POOL_SIZE = 1_000_003  # A prime above any count of rows, so that no two rows of a matrix start at one place.
@@ -63,6 +73,6 @@ def save_random_model(folder: Path, config: dict[str, Any]) -> None:
         if len(shape) == 1:
             tensors[name] = np.ones(shape, DTYPES["bfloat16"])
         elif name != "lm_head.weight" or not config["tie_word_embeddings"]:
-            values = np.roll(pool, rng.integers(_POOL_SIZE)) * shape[1] ** -0.5
+            values = np.roll(pool, rng.integers(_POOL_SIZE)) * shape[-1] ** -0.5
             tensors[name] = np.resize(values.astype(DTYPES["bfloat16"]), shape)
     save_file(tensors, folder / "model.safetensors")

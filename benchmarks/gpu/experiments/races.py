@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from benchmarks.gpu.experiments.model import LLAMA_1B, TOY, random_model, random_prompts
+from benchmarks.gpu.experiments.model import LLAMA_1B, QWEN3_MOE, TOY, TOY_MOE, random_model, random_prompts
 from tokenplane_engine import LLM, SamplingParams
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -27,6 +27,8 @@ class Plan:
     batches: tuple[tuple[int, ...], ...]
     """The lengths of the prompts of each batch. The very first prompt is also run on the reference backend."""
     tokens: int
+    judged_share: float = 1.0
+    """Of the tokens, how many must be near the reference's. A router's near-tie may fall either way."""
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -43,6 +45,8 @@ FULL_SIZE = Plan(
     tokens=48,
 )
 REHEARSAL = Plan(config=TOY, batches=((5,), (3, 18)), tokens=2)
+EXPERTS_FULL_SIZE = attrs.evolve(FULL_SIZE, config=QWEN3_MOE, judged_share=0.75)
+EXPERTS_REHEARSAL = attrs.evolve(REHEARSAL, config=TOY_MOE, judged_share=0.75)
 
 
 def run(plan: Plan) -> dict[str, Any]:
@@ -54,8 +58,10 @@ def run(plan: Plan) -> dict[str, Any]:
             pairs = zip(plain, _generate(folder, plan, batches, setting), strict=True)
             differing[setting] = sum(expected.logprobs != found.logprobs for expected, found in pairs)
             print(f"With {setting}, {differing[setting]} of {len(plain)} sequences differ from the plain run")
-        gap = _gap_to_the_reference(folder, batches[0][0], plain[0])
-    print(f"The largest gap to the reference's log-probabilities is {gap:.4f}, and the limit is {LARGEST_GAP}")
+        gap = float(np.quantile(_gaps_to_the_reference(folder, batches[0][0], plain[0]), plan.judged_share))
+    print(
+        f"{plan.judged_share:.0%} of the log-probabilities are within {gap:.4f} of the reference's (limit {LARGEST_GAP})"
+    )
     figures: dict[str, Any] = {"sequences": len(plain), "differing": differing, "gap": gap}
     if any(differing.values()):
         figures["error"] = "overlap or graphs changed the results"
@@ -71,11 +77,10 @@ def _generate(folder: Path, plan: Plan, batches: list[list[list[int]]], setting:
         return [result.outputs[0] for prompts in batches for result in llm.generate(prompts, params)]
 
 
-def _gap_to_the_reference(folder: Path, prompt: list[int], completion: Any) -> float:
+def _gaps_to_the_reference(folder: Path, prompt: list[int], completion: Any) -> list[float]:
     text = prompt + completion.token_ids
     with LLM(folder, backend="reference", max_model_len=len(text) + 1, max_num_seqs=1) as llm:
         (scored,) = llm.generate([text], SamplingParams(max_tokens=1, prompt_logprobs=0))
     reference: Any = scored.prompt_logprobs
     rows = zip(completion.token_ids, completion.logprobs, reference[len(prompt) :], strict=True)
-    gaps = [abs(ours[token] - theirs[token]) for token, ours, theirs in rows]
-    return float(np.max(gaps))
+    return [abs(ours[token] - theirs[token]) for token, ours, theirs in rows]

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import ExitStack
 
+import attrs
 import pytest
 
 import tokenplane as tp
@@ -65,6 +66,25 @@ def open_rig(card):
     with ExitStack() as rigs:
         yield open_rig
     assert not fallbacks
+
+
+def _pretend(monkeypatch, **figures):
+    """The plugin plans for a card with these figures, on a real card too."""
+    from tokenplane_cuda.cards import Card
+
+    describe = Card.describe
+    monkeypatch.setattr(Card, "describe", lambda index: attrs.evolve(describe(index), **figures))
+
+
+@pytest.fixture
+def few_multiprocessors(monkeypatch):
+    """So that small matrices get large tiles."""
+    _pretend(monkeypatch, multiprocessors=4)
+
+
+@pytest.fixture
+def least_shared_memory(monkeypatch):
+    _pretend(monkeypatch, shared_bytes=99 << 10)
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """The kernels that these tests run: trivial ones on a device, and random ones on the conformance suite's rig."""
 
+import attrs
 import numpy as np
 
 import tokenplane as tp
 from tokenplane import kernels
+from tokenplane_conformance.harness.experts import mixture, random_routing
 from tokenplane_conformance.harness.pages import Batch, Pool, blocks_for
 from tokenplane_conformance.harness.quantized import random_weight
+from tokenplane_cuda.planning import PLANNERS
 
 
 def filled(device, value, shape=(2, 64), **spec):
@@ -27,12 +30,28 @@ def assert_usable(device):
     assert (device.read(kernel.out) == 6).all()
 
 
+def plan(rig, kernel):
+    """The kernel's launches, with the workspace that every device has."""
+    with rig.device.backend.context:
+        return PLANNERS[type(kernel)](kernel, rig.device.backend._session.site)
+
+
+def shrink_workspace(rig, part_bytes):
+    own = rig.device.backend._session
+    own.site = attrs.evolve(own.site, part_bytes=part_bytes)
+
+
 def linear(rig, rows, inputs, outputs, bits=16, **fields):
     weight = rig.normal(outputs, inputs)
     if bits < 16:
         weight = random_weight(rig, tp.QuantFormat(bits=bits, group_size=32), outputs, inputs // 32)
     x = rig.buffer(rig.normal(rows, inputs))
     return kernels.Linear(x=x, weight=rig.weight(weight), out=rig.output(rows, outputs), **fields)
+
+
+def experts(rig, rows, count, top_k, width=64, inner=32, bits=16, **fields):
+    storage = tp.QuantFormat(bits=bits, group_size=32) if bits < 16 else None
+    return mixture(rig, random_routing(rig, rows, count, top_k=top_k), width, inner, storage=storage, **fields)
 
 
 def attention(rig, chunks, *, group, window=None, **pool_options):

@@ -12,6 +12,7 @@ from tokenplane import Purpose, kernels
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.oracle.estimate import Estimate
 from tokenplane_cuda.layouts import Quantized
+from tokenplane_cuda.planning import experts
 from tokenplane_cuda.planning.arguments import LONGEST_AXIS
 
 ROWS, VOCABULARY = 2**14 + 1, 2**18 + 256
@@ -32,12 +33,12 @@ def ending_in(rig, last_rows, rows, **spec):
     return buffer, rig.device.read(buffer, start=start).astype(np.float64)
 
 
-def huge_weight(rig, bits, purpose=Purpose.WEIGHT):
-    """A vocabulary of rows, whose last `TAIL` start past 2^32 elements and bytes; and the values of those."""
+def huge_weight(rig, bits, purpose=Purpose.WEIGHT, written=TAIL):
+    """A vocabulary of rows, whose last `written` start past 2^32 elements and bytes; and the values of those."""
     inputs = 2**15 if bits == 4 else 2**14
     if bits == 16:
-        return ending_in(rig, rig.normal(TAIL, inputs), VOCABULARY, purpose=purpose)
-    tail = random_weight(rig, tp.QuantFormat(bits=bits, group_size=32), TAIL, inputs // 32)
+        return ending_in(rig, rig.normal(written, inputs), VOCABULARY, purpose=purpose)
+    tail = random_weight(rig, tp.QuantFormat(bits=bits, group_size=32), written, inputs // 32)
     buffer = empty(rig, VOCABULARY, inputs, purpose=purpose, quantization=tail.format)
     # `write` takes a quantised buffer only whole. So the ends of its integers and of its scales are uploaded by hand.
     backend, whole, own = rig.device.backend, buffer.handle.layout, Quantized(tail.shape, tail.format)
@@ -68,6 +69,32 @@ def test_both_products_read_the_end_of_a_huge_weight(open_rig, capability, bits,
     x, inputs = ending_in(rig, rig.normal(rows, weight.shape[1]), rows)
     kernel = kernels.Linear(x=x, weight=weight, out=empty(rig, rows, VOCABULARY))
     assert_tail_is(last_row_after(rig, kernel, kernel.out), last_weights @ inputs[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("tile", [16, 32])
+def test_both_grouped_products_read_the_last_of_many_experts(open_rig, monkeypatch, bits, tile):
+    """Whole grids run here, since one expert is small. Its `down` copies the hidden values into the output."""
+    monkeypatch.setattr(experts, "_tile_rows", lambda *_: tile)
+    rig, count = open_rig(), 1025
+    inner = VOCABULARY // count
+    up, last_weights = huge_weight(rig, bits, written=inner)
+    width = up.shape[1]
+    down, _ = ending_in(rig, np.eye(inner)[np.arange(width) % inner], count * width, purpose=Purpose.WEIGHT)
+    x, (inputs,) = ending_in(rig, rig.normal(1, width), 1)
+    routing = kernels.Routing(logits=rig.buffer([[0] * (count - 1) + [1]]), top_k=1)
+    kernel = kernels.Experts(x=x, routing=routing, up=up, down=down, function="relu", out=empty(rig, 1, width))
+    assert_tail_is(last_row_after(rig, kernel, kernel.out), np.maximum(last_weights @ inputs, 0))
+
+
+@pytest.mark.parametrize("rows", [1, 17])
+def test_both_grouped_products_read_the_last_of_many_heads(open_rig, rows):
+    rig, heads = open_rig(last_blocks=1), 1025
+    weight, last_weights = huge_weight(rig, 16)
+    x, (inputs,) = ending_in(rig, np.resize(rig.normal(10_007), (1, heads * weight.shape[1])), rows)
+    kernel = kernels.HeadLinear(x=x, weight=weight, out=empty(rig, rows, VOCABULARY))
+    assert_tail_is(last_row_after(rig, kernel, kernel.out), last_weights @ inputs[-weight.shape[1] :])
 
 
 @pytest.mark.parametrize("bits", [8, 4])

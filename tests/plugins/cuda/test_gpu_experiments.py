@@ -66,8 +66,9 @@ def test_speed_profiles_the_kernels_of_a_whole_step(small_card):
     assert decoding["bytes"] == weights + positions * KV_BYTES_PER_TOKEN
 
 
-def test_races_finds_none_in_the_plugin(gpu):
-    figures = races.run(races.REHEARSAL)
+@pytest.mark.parametrize("plan", [races.REHEARSAL, races.EXPERTS_REHEARSAL], ids=["dense", "experts"])
+def test_races_finds_none_in_the_plugin(gpu, plan):
+    figures = races.run(plan)
     assert figures["differing"] == {"overlap": 0, "overlap and graphs": 0}
     assert "error" not in figures
 

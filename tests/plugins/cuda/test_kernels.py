@@ -5,26 +5,12 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.plugins.cuda.steps import attention, linear
+from tests.plugins.cuda.steps import attention, linear, plan
 from tokenplane import Purpose, kernels
 from tokenplane_conformance.harness.states import Recurrence
-from tokenplane_cuda.cards import Card
-from tokenplane_cuda.planning import PLANNERS
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
 each_generation = pytest.mark.parametrize("capability", [80, 90])
-
-
-@pytest.fixture
-def few_multiprocessors(monkeypatch):
-    """So that small matrices get large tiles, on a real card too."""
-    describe = Card.describe
-    monkeypatch.setattr(Card, "describe", lambda index: attrs.evolve(describe(index), multiprocessors=4))
-
-
-def plan(rig, kernel):
-    with rig.device.backend.context:
-        return PLANNERS[type(kernel)](kernel, rig.device.backend._session.site)
 
 
 @each_generation
@@ -139,9 +125,39 @@ def test_the_grids_of_a_1b_model_fill_a_large_card_at_batch_1(open_rig):
 
 
 @pytest.mark.parametrize("chunks", [[(300, 1), (5, 1)], [(130, 9), (0, 3)]], ids=["decode", "prefill"])
-def test_the_largest_head_fits_the_least_shared_memory(open_rig, chunks):
-    rig = open_rig(capability=80, shared_bytes=99 << 10)
-    rig.run(attention(rig, chunks, group=2, head_size=256))
+@pytest.mark.parametrize("head_size", [576, 256, pytest.param(512, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("least_shared_memory")
+def test_the_largest_heads_fit_the_least_shared_memory(open_rig, chunks, head_size):
+    rig = open_rig(shared_bytes=99 << 10)
+    rig.run(attention(rig, chunks, group=2, head_size=head_size))
+
+
+@pytest.mark.parametrize("chunks", [[(290, 1)], [(35, 2), (0, 1)]], ids=["decode", "prefill"])
+def test_latent_attention_with_128_query_heads_for_one_kv_head(open_rig, chunks):
+    rig = open_rig()
+    rig.run(attention(rig, chunks, group=128, kv_heads=1, head_size=576))
+
+
+@pytest.mark.parametrize("chunks", [[(400, 1), (5, 1)], [(300, 9), (0, 3)]], ids=["decode", "prefill"])
+@pytest.mark.parametrize("head_size", [64, 300, 571])
+def test_a_softcap_sinks_a_window_and_a_mask_together(open_rig, chunks, head_size):
+    rig = open_rig()
+    kernel = attention(rig, chunks, group=3, kv_heads=2, head_size=head_size, window=280)
+    mask = rig.buffer(rig.rng.integers(0, 2, (kernel.out.shape[0], 8)), Purpose.INPUT, "int32")
+    kernel = attrs.evolve(kernel, softcap=1.5, sinks=rig.constant(np.linspace(8, 2, 6)), mask=mask)
+    (call,) = plan(rig, kernel)
+    assert call.function == "attend_prefill" or call.grid[2] > 1  # The sink must count once, not in each split.
+    rig.run(kernel)
+
+
+@pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize(("inputs", "outputs"), [(301, 1), (1, 301)])
+def test_a_linear_with_one_output_or_one_input_takes_any_dtype(open_rig, dtype, rows, inputs, outputs):
+    rig = open_rig()
+    kernel = linear(rig, rows, inputs, outputs, bias=rig.constant(rig.normal(outputs)), live=rig.live(rows - 1, rows))
+    x = rig.buffer(rig.normal(rows, inputs), dtype=dtype)
+    rig.run(attrs.evolve(kernel, x=x, out=rig.output(rows, outputs, dtype=dtype)))
 
 
 @pytest.mark.parametrize(("kind", "shape"), [("delta", (2, 256, 40, 1)), ("scan", (2, 40, 256, 1))], ids=str)
@@ -158,5 +174,5 @@ def test_values_past_a_kernels_limits_are_declined(open_rig):
         Recurrence(rig, *each) for each in (("conv", (1, 17)), ("delta", (1, 257, 1, 1)), ("scan", (1, 1, 257, 1)))
     )
     states = [layer.step(layer.turns([(0, 1)], decode=True), decode=True).kernel for layer in layers]
-    for kernel in (wide, many, attention(rig, [(3, 1)], group=1, head_size=264), *states):
+    for kernel in (wide, many, attention(rig, [(3, 1)], group=1, head_size=584), *states):
         assert not rig.device.supports(kernel)

@@ -14,10 +14,12 @@ TARGETS = (80, 90, 100, 120)
 # By default the products are compiled for every card, and one variant of each other kernel for sm_90. The rest is slow.
 EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64"
 ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16.*RAGGED=0|attention.*Bfloat16 HEAD=64|box.*RANK=4 IM2COL=1"
-ON_HOPPER += r"|causal_conv.*TAPS=4|recurrence.*LENGTH=128"
+ON_HOPPER += r"|causal_conv.*TAPS=4|recurrence.*LENGTH=128|attention_decode.*Bfloat16 HEAD=576"
+ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128)"
 
-QUANTIZED = ("matvec", "matmul", "dequantize_rows")
+QUANTIZED = ("matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
+FLOAT_ATOMIC = r"\b(ATOM[GS]?|REDG?)\.\S*(F16|F32|CAS)"
 ASYNC_COPY, MATRIX_LOAD = r"LDGSTS\.E\S*\.128", r"LDSM\.16\.M88\.4"
 
 
@@ -30,6 +32,12 @@ def meant(function, macros, target):
     return {
         "matvec": [r"LDG\.E\.NA\.128", product],
         "matmul": [*feed, MATRIX_LOAD, product],
+        "grouped_matvec": [r"LDG\.E\.NA\.128", product],
+        "grouped_matmul": [ASYNC_COPY, MATRIX_LOAD, product, WIDE_STORE],
+        "route": ["SHFL", r"ATOMS\.(ADD|POPC)"],
+        "combine": [WIDE_LOAD, WIDE_STORE],
+        "multiply_by_thread": [],
+        "multiply_by_warp": ["SHFL"],
         "attend_decode": attention,
         "attend_prefill": attention,
         "load_box": [rf"UTMALDG\.{macros.get('RANK')}D" + r"\.IM2COL" * macros.get("IM2COL", 0), *bounded_wait],
@@ -82,6 +90,7 @@ def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit
     assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * len(functions)
     for function, code in functions.items():
         assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []
+        assert not re.search(FLOAT_ATOMIC, code)  # Its sums would depend on the order of the threads.
         if target >= 90:
             assert_only_weights_come_before_the_wait(function, code)
 

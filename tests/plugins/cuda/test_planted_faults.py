@@ -44,28 +44,32 @@ FAULTS = {
     ),
     "past_shared_memory": ("matvec", 90, "matvec.cu", "of_thread[32 * kMaxWarps]", "of_thread[32]", "shared address"),
     "input_loaded_as_a_weight": (
-        "matvec", 90, "matvec.cu", "*reinterpret_cast<const Chunk*>(row + column)",
+        "matvec", 90, "thin_product.cuh", "*reinterpret_cast<const Chunk*>(row + column)",
         "{__ldg(row + column)}", "read-only load",
     ),
-    "padding_in_a_sum": ("matvec", 90, "matvec.cu", "#if RAGGED", "#if 0", WRONG),
+    "padding_in_a_sum": ("matvec", 90, "thin_product.cuh", "#if RAGGED", "#if 0", WRONG),
     "wrong_fragment": (
-        "matvec", 90, "matvec.cu", "{upper[0], lower[0], upper[1],", "{upper[0], upper[1], lower[0],", WRONG,
+        "matvec", 90, "thin_product.cuh", "{upper[0], lower[0], upper[1],", "{upper[0], upper[1], lower[0],", WRONG,
     ),
     "wrong_swizzle": ("matmul", 90, "async_copy.cuh", "row % 8", "row % 4", WRONG),
     "tile_not_aligned": ("matmul", 90, "async_copy.cuh", "& 1023", "& 15", "MISALIGNED_ADDRESS"),
     "no_proxy_fence": ("matmul", 90, "async_copy.cuh", "fence.proxy.async;", "", "no fence.proxy.async"),
-    "no_fence_before_a_refill": ("matmul", 90, "matmul.cu", "Feed::release();", "", UNFENCED),
+    "no_fence_before_a_refill": ("matmul", 90, "tiled_product.cuh", "feed.release();", "", UNFENCED),
     "fence_in_one_reader_only": (
-        "matmul", 90, "matmul.cu", "Feed::release();", "if (warp_index() == 0) Feed::release();", UNFENCED,
+        "matmul", 90, "tiled_product.cuh", "feed.release();", "if (warp_index() == 0) feed.release();", UNFENCED,
     ),
     "too_many_bytes_expected": (
         "matmul", 90, "matmul.cu", "expect(kStageBytes)", "expect(kStageBytes + 16)", TRAPPED,
     ),
     "too_few_bytes_expected": ("matmul", 90, "matmul.cu", "expect(kStageBytes)", "expect(kInputBytes)", "mbarrier"),
     "stale_phase": ("matmul", 90, "matmul.cu", "await(step / kStages)", "await(0)", TRAPPED),
-    "no_wait_for_the_copy": ("matmul", 90, "matmul.cu", "Feed::await(step);", "", "before the mbarrier"),
-    "stage_refilled_early": ("matmul", 90, "matmul.cu", "__syncthreads();  // Every", "// Every", "race|mbarrier"),
-    "one_group_too_few": ("matmul", 80, "matmul.cu", "<kStages - 2>", "<kStages - 1>", "before cp.async.wait_group"),
+    "no_wait_for_the_copy": ("matmul", 90, "tiled_product.cuh", "feed.await(step);", "", "before the mbarrier"),
+    "stage_refilled_early": (
+        "matmul", 90, "tiled_product.cuh", "__syncthreads();  // Every", "// Every", "race|mbarrier",
+    ),
+    "one_group_too_few": (
+        "matmul", 80, "tiled_product.cuh", "<kStages - 2>", "<kStages - 1>", "before cp.async.wait_group",
+    ),
     "copies_of_other_threads": (
         "decode", 90, "attention.cuh", "await_copies<1>();\n    __syncthreads();",
         "await_copies<1>();", "race|wait_group|before it is written",
@@ -115,7 +119,7 @@ def test_the_envelope_catches_an_offset_of_32_bits(gpu, tmp_path, monkeypatch):
 
 
 def test_the_fence_may_also_come_after_the_barrier_in_the_thread_that_copies(open_rig, plug, tmp_path, monkeypatch):
-    plant(monkeypatch, "matmul.cu", "Feed::release();", "")
+    plant(monkeypatch, "tiled_product.cuh", "feed.release();", "")
     plant(monkeypatch, "matmul.cu", "barrier(step).expect(", "fence_before_tma(); barrier(step).expect(")
     rig = open_rig({"cache_dir": tmp_path})
     rig.run(STEPS["matmul"](rig))

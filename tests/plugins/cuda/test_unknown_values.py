@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.plugins.cuda.steps import attention, doubling, filled, linear
+from tests.plugins.cuda.steps import attention, doubling, experts, filled, linear
 from tokenplane import kernels
 
 NEW_PURPOSE = enum.Enum("Purpose", ["EXPERT_WEIGHTS"]).EXPERT_WEIGHTS
@@ -77,6 +77,15 @@ def test_an_unknown_activation_is_declined_alone_and_in_a_fused_kernel(device):
     assert_declined(device, silu, mish, "activation mish")
     gated = kernels.GatedActivation(activation=silu, multiply=kernels.Multiply(x=out, y=up, out=out))
     assert_declined(device, gated, forged(gated, activation=mish), "activation mish")
+
+
+def test_experts_with_an_unknown_activation_scoring_or_routing_are_declined(open_rig):
+    rig = open_rig()
+    kernel = experts(rig, 1, 2, 1)
+    assert_declined(rig.device, kernel, forged(kernel, function="mish"), "activation mish")
+    by_tanh = forged(kernel.routing, scoring="tanh")
+    assert_declined(rig.device, kernel, forged(kernel, routing=by_tanh), "scoring tanh")
+    assert_declined(rig.device, kernel, forged(kernel, routing=as_subclass(kernel.routing)), "class Newer")
 
 
 def test_an_unknown_use_of_a_page_table_is_declined(open_rig):

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 DIMENSION_SECONDS = 40
 """Most dimensions need a second or two. With this for the others, all the files take about 10 minutes."""
-LIMITS = {"head_size": 256, "k": 1024, "taps": 16, "key_size": 256, "state_size": 256}
+LIMITS = {"head_size": 576, "k": 1024, "taps": 16, "key_size": 256, "state_size": 256}
 """As docs/cuda.md states them. Nothing else may be declined."""
 FILES = sorted(path.name for path in (SUITE / "envelope").glob("test_*.py"))
 
@@ -35,7 +35,7 @@ def test_nothing_fails_and_only_sizes_past_a_stated_limit_are_declined(gpu, file
 def test_each_offset_is_proven_past_32_bits(gpu):
     """But for the products', which read all 8 GiB of a weight. test_far_offsets.py runs their last block."""
     offsets = [case for case in all_cases() if case.parameters.get("dimension") == "offset"]
-    ids = [case.id for case in offsets if not case.parameters["subject"].startswith("Linear")]
+    ids = [case.id for case in offsets if not case.parameters["subject"].startswith(("Linear", "HeadLinear"))]
     report = run_suite("cuda", *ids, envelope=Envelope(seconds=math.inf))
     assert failures(report) == {}
     assert {(entry["status"], entry["proven"]) for entry in dimensions_run(report)} == {("passed", 2**32)}

@@ -15,7 +15,7 @@ from tokenplane_cuda.known_values import MEMORIES, WEIGHT_FORMATS
 from tokenplane_cuda.launches import Launch
 from tokenplane_cuda.memory import Memory, Storage
 from tokenplane_cuda.peaks import measure_peaks
-from tokenplane_cuda.planning import plan
+from tokenplane_cuda.planning import plan, workspace_wanted
 from tokenplane_cuda.session import Session
 from tokenplane_cuda.streams import COPY_STREAMS, Ticket
 from tokenplane_cuda.tensor_maps import Im2colTensorMap, TiledTensorMap
@@ -38,7 +38,7 @@ class CudaOptions:
 
 
 class CudaBackend(tp.Backend):
-    contract_version = 1
+    contract_version = 2
     priority = 100
     cluster_resource = "GPU"
     Options = CudaOptions
@@ -241,7 +241,7 @@ class CudaBackend(tp.Backend):
         if id(kernel) not in self._launches:
             if len(self._launches) == _REMEMBERED_LAUNCHES:
                 self._launches.clear()
-            calls = plan(kernel, self._session.site)
+            calls = plan(kernel, self._session.site_for(workspace_wanted(kernel)))
             for buffer in kernel.writes:
                 self._inputs.note_device_write(buffer.handle.address)
             window = self._policies.window_for(kernel.buffers)

@@ -9,7 +9,7 @@ import tokenplane as tp
 from tokenplane import Purpose
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
-"""In the order of `Function` in elementwise.cu."""
+"""In the order of `Function` in activations.cuh."""
 DTYPES = ("float32", "float16", "bfloat16", "int32")
 MEMORIES = ("device", "pinned", "host")
 """The last two are the same: page-locked host memory, which the card can address."""
@@ -25,6 +25,7 @@ PURPOSES = (
     Purpose.RECURRENT_STATE,
     Purpose.CONV_STATE,
 )
+SCORINGS = ("softmax", "sigmoid")
 WEIGHT_FORMATS = (
     tp.QuantFormat(bits=8, group_size=64, scale_dtype="float16", zero_points=False),
     tp.QuantFormat(bits=8, group_size=32, scale_dtype="float16", zero_points=False),

@@ -10,6 +10,10 @@ import tokenplane as tp
 _STORED_AS_GIVEN = (tp.Purpose.LORA_PAGES, tp.Purpose.RECURRENT_STATE, tp.Purpose.CONV_STATE)
 
 
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+import attrs
+
 import tokenplane as tp
 from tokenplane_cuda.cards import Card
 from tokenplane_cuda.disk_cache import DiskCache
@@ -10,7 +12,7 @@ from tokenplane_cuda.driver import Context, call, releaser
 from tokenplane_cuda.inputs import InputSlab
 from tokenplane_cuda.l2 import Policies
 from tokenplane_cuda.launches import Call, Launch, Library, Window
-from tokenplane_cuda.planning.site import COUNTER_BYTES, PART_BYTES, Site
+from tokenplane_cuda.planning.site import COUNTER_BYTES, LARGE_PART_BYTES, PART_BYTES, Site
 from tokenplane_cuda.streams import Streams
 
 
@@ -34,9 +36,25 @@ class Session:
             workspace = int(call("cuMemAlloc", COUNTER_BYTES + PART_BYTES))
             resources.callback(releaser("cuMemFree", workspace))
             call("cuMemsetD8Async", workspace, 0, COUNTER_BYTES, self.streams.main)
-            self.site = Site(card, workspace)
+            self.site = Site(card, workspace, workspace + COUNTER_BYTES)
+            self._large_site: Site | None = None
             guard.pop_all()
         self.context.__exit__()
+
+    def site_for(self, wanted_bytes: int) -> Site:
+        """The site with the large workspace, if the usual one is too small and the card has room.
+
+        That is allocated when it is first wanted, and kept until the device closes, since graphs hold its address.
+        """
+        if wanted_bytes <= self.site.part_bytes:
+            return self.site
+        # It never takes over half of what is free, which leaves room for graphs and later buffers.
+        if self._large_site is None and call("cuMemGetInfo")[0] >= 2 * LARGE_PART_BYTES:
+            with suppress(tp.OutOfMemoryError):
+                parts = int(call("cuMemAlloc", LARGE_PART_BYTES))
+                self._resources.callback(releaser("cuMemFree", parts))
+                self._large_site = attrs.evolve(self.site, parts_address=parts, part_bytes=LARGE_PART_BYTES)
+        return self._large_site or self.site
 
     def prepare(self, planned: Call, window: Window | None = None) -> Launch:
         return Launch(self._library, planned, self.streams.main, window=window, overlap=self._overlap)

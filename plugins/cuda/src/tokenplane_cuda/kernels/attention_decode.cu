@@ -1,11 +1,12 @@
 // PagedAttention for one row a sequence. The grid is [sequences, KV heads x tiles of 16 query heads, splits].
 //
 // The positions are split among blocks, so that one long sequence fills the card, and each tile of them among the
-// warps. How many splits a sequence uses follows from its length at run time, so one graph serves every length.
+// teams. How many splits a sequence uses follows from its length at run time, so one graph serves every length.
 #include "attention.cuh"
 
-constexpr int kWarps = kKeys / 16, kThreads = 32 * kWarps;
-constexpr int kFewestTiles = 2;  // In a split. With fewer, merging costs more than it saves.
+constexpr int kTeams = kKeys / 16, kThreads = 32 * kTeams * kSlices;
+constexpr int kFewestTiles = FEWEST_TILES;  // In a split. With fewer, merging costs more than it saves.
+static_assert(kSlices == 1 || kTeams == 1, "A team that has no keys would miss the barrier in `add_slices`.");
 
 // One query's result over some of the positions.
 struct Part {
@@ -28,7 +29,7 @@ struct Merged {
   }
 
   DEVICE void store(const Attention& a, Place place, int quad) const {
-    const float inverse = 1 / total;
+    const float inverse = inverse_total(a, place, peak, total);
     store_pair(a, place, 4 * quad, sums[0] * inverse, sums[1] * inverse);
     store_pair(a, place, 4 * quad + 2, sums[2] * inverse, sums[3] * inverse);
   }
@@ -39,16 +40,16 @@ DEVICE Floats<4> load_from_l2(const Floats<4>& from) {
   return {values.x, values.y, values.z, values.w};
 }
 
-DEVICE void publish(const RunningSoftmax& softmax, Part* parts, int heads) {
+DEVICE void publish(const RunningSoftmax<kThreads>& softmax, Part* parts, int heads) {
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     const int head = lane_index() / 4 + 8 * which;
     const float total = reduce_lanes<4>(softmax.totals[which], Sum{});
     if (head >= heads) continue;
-    Floats<2>* pairs = reinterpret_cast<Floats<2>*>(parts[head].sums) + lane_index() % 4;
+    Floats<2>* pairs = reinterpret_cast<Floats<2>*>(parts[head].sums + slice_index() * kColumns / 4) + lane_index() % 4;
 #pragma unroll
-    for (int i = 0; i < kHead / 8; ++i) pairs[4 * i] = {softmax.sums[i][2 * which], softmax.sums[i][2 * which + 1]};
-    if (lane_index() % 4 == 0) parts[head].peak_and_total = {softmax.peaks[which], total};
+    for (int i = 0; i < kColumns / 8; ++i) pairs[4 * i] = {softmax.sums[i][2 * which], softmax.sums[i][2 * which + 1]};
+    if (slice_index() == 0 && lane_index() % 4 == 0) parts[head].peak_and_total = {softmax.peaks[which], total};
   }
 }
 
@@ -70,18 +71,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_decode(Attentio
 
   char* const stages = aligned_shared_memory();
   char* const queries = stages + 2 * kStageBytes;
-  RunningSoftmax softmax;
+  RunningSoftmax<kThreads> softmax;
   walk_tiles<kThreads>(
       stages, pages, a.head_size, span, [&] { load_queries<16, kThreads>(queries, a, locate); },
       [&](const char* stage, int first) {
-        const int first_key = 16 * warp_index(), left = span.end - first;
+        const int first_key = 16 * team_index(), left = span.end - first;
         if (first_key >= left) return;
-        softmax.attend<16>(queries, 0, stage, first_key, a.scale, left < kKeys, {first_keys(left), first_keys(left)});
+        softmax.attend<16>(a, queries, 0, stage, first_key, left < kKeys, {first_keys(left), first_keys(left)});
       });
 
-  static_assert(kWarps * 16 * sizeof(Part) <= 2 * kStageBytes);
-  Part* const of_warps = reinterpret_cast<Part*>(stages);
-  publish(softmax, of_warps + 16 * warp_index(), heads);
+  static_assert(kTeams * 16 * sizeof(Part) <= 2 * kStageBytes);
+  Part* const of_teams = reinterpret_cast<Part*>(stages);
+  publish(softmax, of_teams + 16 * team_index(), heads);
   __syncthreads();
 
   const int job = blockIdx.x * gridDim.y + blockIdx.y;
@@ -90,8 +91,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_decode(Attentio
     const int head = item / (kHead / 4), quad = item % (kHead / 4);
     Merged merged;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      const Part& part = of_warps[16 * warp + head];
+    for (int team = 0; team < kTeams; ++team) {
+      const Part& part = of_teams[16 * team + head];
       merged.add(part.sums[quad], part.peak_and_total, a.scale);
     }
     if (splits == 1) {

@@ -1,9 +1,9 @@
 // PagedAttention for a step of any layout. The grid is [query tiles, KV heads].
 //
-// A sequence's queries for one KV head are numbered by row and then by head. A block takes 64 of them, and a warp 16.
+// A sequence's queries for one KV head are numbered by row and then by head. A block takes QUERIES, and a team 16.
 #include "attention.cuh"
 
-constexpr int kThreads = 128, kQueries = 64;
+constexpr int kQueries = QUERIES, kThreads = 32 * kQueries / 16 * kSlices;
 
 struct Mask {
   const int* data;  // Null if there is none.
@@ -33,7 +33,8 @@ struct Mask {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_prefill(Attention a, Pages pages, Mask mask) {
+extern "C" __global__ void __launch_bounds__(kThreads, 256 / kThreads)
+    attend_prefill(Attention a, Pages pages, Mask mask) {
   await_previous_kernel();
   // Numbered so, each sequence has enough tiles and no table of them is needed. The last, which see most, start first.
   const auto first_tile = [&](int sequence) { return pages.starts[sequence] * a.group / kQueries + sequence; };
@@ -56,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_prefill(Attenti
   const Span span = {sequence, int(blockIdx.y), max(0, (mask.data ? step_start : earliest) - (a.window - 1)),
                      latest + 1};
 
-  const int warp_query = 16 * warp_index(), lane_query = warp_query + lane_index() / 4;
+  const int warp_query = 16 * team_index(), lane_query = warp_query + lane_index() / 4;
   const Place places[2] = {locate(lane_query), locate(lane_query + 8)};
   int positions[2], oldest[2];
 #pragma unroll
@@ -67,11 +68,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_prefill(Attenti
 
   char* const stages = aligned_shared_memory();
   char* const queries = stages + 2 * kStageBytes;
-  RunningSoftmax softmax;
+  RunningSoftmax<kThreads> softmax;
   walk_tiles<kThreads>(
       stages, pages, a.head_size, span, [&] { load_queries<kQueries, kThreads>(queries, a, locate); },
       [&](const char* stage, int first) {
-        if (warp_query >= live) return;
+        if (kSlices == 1 && warp_query >= live) return;  // With slices, an idle team too must reach their barrier.
         const int last = first + kKeys - 1;
         u64 visible[2] = {~u64{0}, ~u64{0}};
         const bool hides_some = last > earliest || latest - first >= a.window || (mask.data && last >= step_start);
@@ -83,18 +84,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attend_prefill(Attenti
               visible[which] &= ~mask.hidden(places[which].row, first - step_start, positions[which] - step_start);
           }
         }
-        softmax.attend<kKeys>(queries, warp_query, stage, 0, a.scale, hides_some, visible);
+        softmax.attend<kKeys>(a, queries, warp_query, stage, 0, hides_some, visible);
       });
 
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    const float inverse = 1 / reduce_lanes<4>(softmax.totals[which], Sum{});
+    const float total = reduce_lanes<4>(softmax.totals[which], Sum{});
     if (places[which].row < 0) continue;
+    const float inverse = inverse_total(a, places[which], softmax.peaks[which], total);
+    const int lane_column = slice_index() * kColumns + lane_index() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < kHead / 8; ++i) {
+    for (int i = 0; i < kColumns / 8; ++i) {
       const Floats<4>& sums = softmax.sums[i];
-      store_pair(a, places[which], 8 * i + lane_index() % 4 * 2, sums[2 * which] * inverse,
-                 sums[2 * which + 1] * inverse);
+      store_pair(a, places[which], lane_column + 8 * i, sums[2 * which] * inverse, sums[2 * which + 1] * inverse);
     }
   }
 }

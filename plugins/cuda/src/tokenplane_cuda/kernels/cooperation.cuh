@@ -53,6 +53,17 @@ DEVICE T reduce_block(T value, T neutral, Combine combine) {
   return reduce_lanes<32>(value, combine);
 }
 
+// This lane's sum over `warps` warps, in their order. `of_thread` is in shared memory, with a value for each thread.
+DEVICE Floats<4> sum_of_warps(const Floats<4>* of_thread, int warps) {
+  Floats<4> sums = of_thread[lane_index()];
+  for (int warp = 1; warp < warps; ++warp) {
+    const Floats<4> other = of_thread[32 * warp + lane_index()];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += other[i];
+  }
+  return sums;
+}
+
 // Where the blocks that split one job leave their parts. Every counter is 0 between kernels.
 struct Workspace {
   void* parts;

@@ -3,9 +3,6 @@
 
 #include "weights.cuh"
 
-using Half = HALF;
-constexpr int kBits = WEIGHT_BITS;
-
 struct Projection {
   Weights weights;
   Matrix bias;

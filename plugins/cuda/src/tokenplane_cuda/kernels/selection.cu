@@ -1,20 +1,17 @@
 // Argmax and TopK. The grid is [rows, parts of a row], and the last block of a row to finish merges the parts.
 #include "cooperation.cuh"
+#include "ranks.cuh"
 
 constexpr int kThreads = 256;
 
-// A rank orders candidates by value and then by lower column. 0 is no candidate.
-using Rank = u64;
-constexpr u32 kNotFinite = 0xffffffff;  // In the high half. It wins, and so marks the row.
+constexpr u32 kNotFinite = 0xffffffff;  // In a rank's high half. It wins, and so marks the row.
 
 DEVICE Rank rank_of(float value, int column) {
-  const u32 bits = value == 0 ? 0 : __float_as_uint(value);  // -0 equals 0.
-  const u32 ordered = (bits & 0x7f800000) == 0x7f800000 ? kNotFinite : bits >> 31 ? ~bits : bits | 0x80000000;
-  return Rank(ordered) << 32 | ~u32(column);
+  const bool is_finite = (__float_as_uint(value) & 0x7f800000) != 0x7f800000;
+  return rank_by_value(value, column) | (is_finite ? 0 : Rank(kNotFinite) << 32);
 }
 
 DEVICE bool is_finite(Rank rank) { return rank >> 32 != kNotFinite; }
-DEVICE int column_of(Rank rank) { return ~u32(rank); }
 
 DEVICE float value_of(Rank rank) {
   const u32 ordered = rank >> 32;

@@ -1,7 +1,7 @@
 // Which rows each sequence has in a step, and where its state is.
 #pragma once
 
-#include "numbers.cuh"
+#include "activations.cuh"
 
 struct Span {
   int slot, start, rows;
@@ -41,4 +41,3 @@ DEVICE void with_dtype(const Matrix& matrix, Use use) {
 }
 
 DEVICE float exponential(float x) { return fast_exp2(x * kLog2E); }
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + exponential(-x)); }

@@ -14,6 +14,11 @@ struct Weights {
   int group_shift;  // A group has 1 << group_shift columns, and at least 32.
   int rows;
 
+  // `count` rows from `first`, as a matrix of their own.
+  DEVICE Weights slice(size_t first, int count) const {
+    return {data + first * row_bytes, scales + first * groups, row_bytes, groups, group_shift, count};
+  }
+
   // 0 outside the matrix.
   DEVICE float scale(int row, int column) const {
     const int group = column >> group_shift;

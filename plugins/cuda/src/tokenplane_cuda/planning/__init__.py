@@ -7,9 +7,9 @@ import attrs
 
 import tokenplane as tp
 from tokenplane import kernels
-from tokenplane_cuda.known_values import ACTIVATIONS, PAGE_TABLE_USES, require_known, require_known_spec
+from tokenplane_cuda.known_values import ACTIVATIONS, PAGE_TABLE_USES, SCORINGS, require_known, require_known_spec
 from tokenplane_cuda.launches import Call
-from tokenplane_cuda.planning import attention, linear, lora, recurrent, rowwise, selection
+from tokenplane_cuda.planning import attention, experts, grouped, linear, lora, recurrent, rowwise, selection
 from tokenplane_cuda.planning.site import Site
 
 PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
@@ -23,6 +23,8 @@ PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
     kernels.GatedActivation: rowwise.gated_activation,
     kernels.Linear: linear.linear,
     kernels.MultiLinear: linear.multi_linear,
+    kernels.HeadLinear: grouped.head_linear,
+    kernels.Experts: experts.experts,
     kernels.Rope: attention.rope,
     kernels.KVWrite: attention.kv_write,
     kernels.RopeKVWrite: attention.rope_kv_write,
@@ -37,13 +39,20 @@ PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
 }
 """Each raises `UnsupportedError` for a value past its kernel's limits."""
 
-_KNOWN_CLASSES = frozenset({*PLANNERS, kernels.PagedBatch, kernels.StateBatch, kernels.LoraPages})
+_KNOWN_CLASSES = frozenset(
+    {*PLANNERS, kernels.PagedBatch, kernels.StateBatch, kernels.LoraPages, kernels.Routing, kernels.ClampedGate}
+)
 
 
 def plan(kernel: kernels.Kernel, site: Site) -> list[Call]:
     """The launches of a kernel. Raises `UnsupportedError` if it is past a limit, or holds anything unknown."""
     _require_known_throughout(kernel)
     return PLANNERS[type(kernel)](kernel, site)
+
+
+def workspace_wanted(kernel: kernels.Kernel) -> int:
+    """The bytes with which a kernel runs best. It also runs with the workspace that every device has."""
+    return experts.bytes_for_one_pass(kernel) if type(kernel) is kernels.Experts else 0
 
 
 def _require_known_throughout(value: Any) -> None:
@@ -57,8 +66,10 @@ def _require_known_throughout(value: Any) -> None:
         # By the exact class, since a subclass may mean something else.
         if type(value) not in _KNOWN_CLASSES:
             raise tp.UnsupportedError(f"the class {type(value).__name__} is not supported by cuda")
-        if isinstance(value, kernels.Activation):
+        if isinstance(value, kernels.Activation | kernels.Experts):
             require_known("activation", value.function, ACTIVATIONS)
+        if isinstance(value, kernels.Routing):
+            require_known("scoring", value.scoring, SCORINGS)
         if isinstance(value, kernels.PagedBatch):
             require_known("use of a page table", value.use, PAGE_TABLE_USES)
         for field in attrs.fields(type(value)):

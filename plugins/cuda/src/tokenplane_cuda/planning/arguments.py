@@ -6,6 +6,7 @@ import numpy as np
 
 import tokenplane as tp
 from tokenplane import kernels
+from tokenplane_cuda.known_values import ACTIVATIONS
 from tokenplane_cuda.layouts import Quantized
 
 HALF_TYPES = {"bfloat16": "Bfloat16", "float16": "Float16"}
@@ -36,12 +37,22 @@ def record(*fields: bytes) -> bytes:
     return packed + bytes(-len(packed) % 8)
 
 
-def matrix(buffer: tp.Buffer | None) -> bytes:
+def activation_code(function: str | None) -> bytes:
+    """A `Function`. None is the identity."""
+    return ints((None, *ACTIVATIONS).index(function))
+
+
+def matrix(buffer: tp.Buffer | None, first_row: int = 0) -> bytes:
     if buffer is None:
         return bytes(16)
     if max(buffer.shape) > LONGEST_AXIS:
         raise tp.UnsupportedError(f"the kernels take up to {LONGEST_AXIS:,} rows or columns, and {buffer} has more")
-    return pointer(buffer) + ints(buffer.handle.layout.pitch, DTYPE_CODES[buffer.dtype])
+    layout = buffer.handle.layout
+    return matrix_at(buffer.handle.address + first_row * layout.row_bytes, layout.pitch, buffer.dtype)
+
+
+def matrix_at(address: int, pitch: int, dtype: str) -> bytes:
+    return pointer(address) + ints(pitch, DTYPE_CODES[dtype])
 
 
 def rows(count: int, live: tp.Buffer | None) -> bytes:

@@ -2,22 +2,76 @@
 
 import math
 
+import attrs
+
 import tokenplane as tp
 from tokenplane import kernels
+from tokenplane_cuda.cards import Card
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
+from tokenplane_cuda.layouts import ceil_div
 from tokenplane_cuda.planning.arguments import HALF_TYPES, ints, matrix, pages, pointer, real, record, rows
 from tokenplane_cuda.planning.site import Site
 
-TILE_KEYS = {64: 64, 128: 64, 256: 32}
-"""For each size that a head is padded to."""
 _LARGEST_COUNT = 2**30  # Of positions, and of a step's queries: the kernels add two such numbers in 32 bits.
 _MOST_SPLITS = 64
 _ROPE_THREADS = 128
 
 
-def attention_unit(phase: str, dtype: str, head: int) -> Unit:
-    return Unit.of(f"attention_{phase}.cu", HALF=HALF_TYPES[dtype], HEAD=head, KEYS=TILE_KEYS[head])
+@attrs.frozen(kw_only=True)
+class Tiling:
+    """How one variant of an attention kernel shares out its work."""
+
+    phase: str
+    head: int
+    """The size that a head is padded to."""
+    keys: int
+    """In a tile."""
+    queries: int
+    """In a thread block."""
+    slices: int = 1
+    """The warps among which a head's columns are shared, so that their sums fit in registers."""
+
+    @property
+    def threads(self) -> int:
+        teams = (self.keys if self.phase == "decode" else self.queries) // 16
+        return 32 * teams * self.slices
+
+    @property
+    def fewest_tiles(self) -> int:
+        """In a split of a decoding sequence. With slices, merging one split reads as much as a tile does."""
+        return 2 if self.slices == 1 else 8
+
+    @property
+    def shared_bytes(self) -> int:
+        """Two stages of keys and values, the queries, and room to align them."""
+        return (4 * self.keys + self.queries) * 2 * self.head + 1024
+
+    def fits(self, card: Card) -> bool:
+        shares_of_scores = 2 * self.keys * self.threads if self.slices > 1 else 0
+        return self.shared_bytes + shares_of_scores <= card.shared_bytes
+
+    def unit(self, dtype: str) -> Unit:
+        own = {"FEWEST_TILES": self.fewest_tiles} if self.phase == "decode" else {"QUERIES": self.queries}
+        sizes = {"HEAD": self.head, "KEYS": self.keys, "SLICES": self.slices}
+        return Unit.of(f"attention_{self.phase}.cu", HALF=HALF_TYPES[dtype], **sizes, **own)
+
+
+TILINGS = (
+    Tiling(phase="decode", head=64, keys=64, queries=16),
+    Tiling(phase="decode", head=128, keys=64, queries=16),
+    Tiling(phase="decode", head=256, keys=32, queries=16),
+    Tiling(phase="decode", head=512, keys=16, queries=16, slices=4),
+    Tiling(phase="decode", head=576, keys=16, queries=16, slices=4),
+    Tiling(phase="prefill", head=64, keys=64, queries=64),
+    Tiling(phase="prefill", head=128, keys=64, queries=64),
+    Tiling(phase="prefill", head=256, keys=32, queries=64),
+    Tiling(phase="prefill", head=512, keys=16, queries=64, slices=2),
+    Tiling(phase="prefill", head=512, keys=16, queries=16, slices=4),
+    Tiling(phase="prefill", head=576, keys=16, queries=64, slices=2),
+    Tiling(phase="prefill", head=576, keys=16, queries=16, slices=4),
+)
+"""The first that fits is used. The last for each head fits the 99 KiB of shared memory that every card has."""
 
 
 def rope(k: kernels.Rope, site: Site) -> list[Call]:
@@ -36,45 +90,59 @@ def kv_move(k: kernels.KVMove, site: Site) -> list[Call]:
     (_, kv_heads, block_size, _), chunks = k.key_cache.shape, k.key_cache.handle.layout.pitch // 8
     caches, moves = map(pointer, (k.key_cache, k.value_cache)), map(pointer, (k.sources, k.targets))
     arguments = (*caches, *map(ints, (kv_heads, block_size, chunks)), *moves, rows(k.sources.shape[0], k.live))
-    grid = (-(-kv_heads * chunks // 32), 2)
+    grid = (ceil_div(kv_heads * chunks, 32), 2)
     return [Call(unit=Unit("kv_move.cu"), function="move_slots", grid=grid, threads=32, arguments=arguments)]
 
 
 def paged_attention(k: kernels.PagedAttention, site: Site) -> list[Call]:
     (count, width), (_, kv_heads, block_size, head_size) = k.queries.shape, k.key_cache.shape
     (sequences, columns), group = k.batch.table.shape, width // (kv_heads * head_size)
-    head = next((size for size in TILE_KEYS if size >= head_size), None)
-    if head is None or max(columns * block_size, count * group) > _LARGEST_COUNT:
-        raise tp.UnsupportedError(f"attention takes heads of up to {max(TILE_KEYS)}, and {_LARGEST_COUNT} positions")
-    keys, window = TILE_KEYS[head], min(k.window or _LARGEST_COUNT, _LARGEST_COUNT)
+    if max(columns * block_size, count * group) > _LARGEST_COUNT:
+        raise tp.UnsupportedError(f"attention takes up to {_LARGEST_COUNT} positions")
+    phase = "decode" if k.batch.use is tp.PageTableUse.DECODE else "prefill"
+    tiling, window = _tiling(phase, head_size, site.card), min(k.window or _LARGEST_COUNT, _LARGEST_COUNT)
     attention = record(
-        matrix(k.queries),
-        matrix(k.out),
+        *map(matrix, (k.queries, k.out, k.sinks)),
         pointer(k.batch.positions),
         ints(group, head_size, window),
-        real(max(k.scale * math.log2(math.e), 1e-37)),
+        *map(real, _score_factors(k)),
     )
     grid: tuple[int, ...]
-    if k.batch.use is tp.PageTableUse.DECODE:  # A mask hides nothing here, since a row always sees itself.
-        phase, queries, threads, last = "decode", 16, 2 * keys, site.workspace
-        head_tiles = kv_heads * -(-group // 16)
-        useful = -(-min(window, columns * block_size) // (2 * keys))
-        splits = site.splits(count * head_tiles, most=min(useful, _MOST_SPLITS), part_bytes=16 * 4 * (head + 4))
-        grid = (count, head_tiles, splits)
+    if phase == "decode":  # A mask hides nothing here, since a row always sees itself.
+        head_tiles = kv_heads * ceil_div(group, tiling.queries)
+        useful = ceil_div(min(window, columns * block_size), tiling.fewest_tiles * tiling.keys)
+        part_bytes = tiling.queries * 4 * (tiling.head + 4)
+        splits = site.splits(count * head_tiles, most=min(useful, _MOST_SPLITS), part_bytes=part_bytes)
+        grid, last = (count, head_tiles, splits), site.workspace
     else:
-        phase, queries, threads = "prefill", 64, 128
+        grid = (count * group // tiling.queries + sequences, kv_heads)
         last = record(pointer(k.mask), ints(k.mask.shape[1] if k.mask else 0))
-        grid = (count * group // queries + sequences, kv_heads)
     return [
         Call(
-            unit=attention_unit(phase, k.key_cache.dtype, head),
+            unit=tiling.unit(k.key_cache.dtype),
             function=f"attend_{phase}",
             grid=grid,
-            threads=threads,
-            shared_bytes=(4 * keys + queries) * 2 * head + 1024,
+            threads=tiling.threads,
+            shared_bytes=tiling.shared_bytes,
             arguments=(attention, pages(k), last),
         )
     ]
+
+
+def _tiling(phase: str, head_size: int, card: Card) -> Tiling:
+    for tiling in TILINGS:
+        if tiling.phase == phase and tiling.head >= head_size and tiling.fits(card):
+            return tiling
+    raise tp.UnsupportedError(f"attention takes heads of up to {TILINGS[-1].head}, not {head_size}")
+
+
+def _score_factors(k: kernels.PagedAttention) -> tuple[float, float]:
+    """`scale` and `cap_slope` of attention.cuh."""
+    scale, cap_slope = k.scale, 0.0
+    # A smaller slope would underflow in float32, and such a cap changes no score under 10^26.
+    if k.softcap is not None and k.scale / k.softcap > 1e-30:
+        scale, cap_slope = k.softcap, k.scale / k.softcap
+    return max(scale * math.log2(math.e), 1e-37), cap_slope
 
 
 def _rotate_and_write(
@@ -90,7 +158,7 @@ def _rotate_and_write(
     return Call(
         unit=Unit("rope.cu"),
         function="rope_and_write",
-        grid=(count, -(-(query_heads + 2 * kv_heads) * (size - half) // _ROPE_THREADS)),
+        grid=(count, ceil_div((query_heads + 2 * kv_heads) * (size - half), _ROPE_THREADS)),
         threads=_ROPE_THREADS,
         arguments=(rotation, pointer(positions), pages(write), ints(is_prefill), rows(count, live)),
     )

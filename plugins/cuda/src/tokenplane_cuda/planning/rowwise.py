@@ -3,14 +3,12 @@
 import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_cuda.compiler import Unit
-from tokenplane_cuda.known_values import ACTIVATIONS
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import round_up
-from tokenplane_cuda.planning.arguments import ints, matrix, pointer, real, rows, weights
+from tokenplane_cuda.planning.arguments import activation_code, ints, matrix, pointer, real, rows, weights
 from tokenplane_cuda.planning.site import Site
 
 _THREADS = 128
-_FUNCTIONS = (None, *ACTIVATIONS)  # As `Function` in elementwise.cu.
 
 
 def embedding(k: kernels.Embedding, site: Site) -> list[Call]:
@@ -71,7 +69,7 @@ def _norm(k: kernels.RmsNorm, x: tp.Buffer, addend: tp.Buffer | None) -> list[Ca
 
 def _elementwise(k: kernels.RowKernel, x: tp.Buffer, function: str | None, y: tp.Buffer | None) -> list[Call]:
     count, width = x.shape
-    code, multiplies = ints(_FUNCTIONS.index(function)), ints(isinstance(k, kernels.Multiply))
+    code, multiplies = activation_code(function), ints(isinstance(k, kernels.Multiply))
     return [
         Call(
             unit=Unit("elementwise.cu"),

@@ -131,14 +131,24 @@ void add_floats(Opcodes& table) {
   table["sub.f32"] = of([](float a, float b) { return a - b; });
   table["mul.f32"] = of([](float a, float b) { return a * b; });
   table["fma.rn.f32"] = of([](float a, float b, float c) { return std::fma(a, b, c); });
+  table["fma.rm.f32"] = of([](float a, float b, float c) {
+    const double product = double{a} * b, sum = product + c;  // The product is exact.
+    const double of_c = sum - product, lost = (product - (sum - of_c)) + (c - of_c);
+    const float nearest = sum;
+    const bool rounded_up = nearest > sum || (nearest == sum && lost < 0);
+    return rounded_up ? std::nextafter(nearest, -std::numeric_limits<float>::infinity()) : nearest;
+  });
   table["div.rn.f32"] = of([](float a, float b) { return a / b; });
   table["div.approx.f32"] = of([](float a, float b) { return a * flushed(1 / b); });
   table["rcp.rn.f32"] = of([](float a) { return 1 / a; });
+  table["rcp.approx.ftz.f32"] = of([](float a) { return flushed(1 / flushed(a)); });
   table["rsqrt.approx.f32"] = of([](float a) { return float(1 / std::sqrt(double{a})); });
   table["ex2.approx.ftz.f32"] = of([](float a) { return flushed(std::exp2(a)); });
   table["neg.f32"] = of([](float a) { return -a; });
   table["abs.f32"] = of([](float a) { return std::fabs(a); });
   table["max.f32"] = of([](float a, float b) { return a > b || b != b ? a : b; });
+  table["min.f32"] = of([](float a, float b) { return a < b || b != b ? a : b; });
+  table["cvt.sat.f32.f32"] = of([](float a) { return a > 0 ? std::min(a, 1.0f) : 0.0f; });
   table["copysign.f32"] = of([](float sign, float size) { return std::copysign(size, sign); });
 }
 

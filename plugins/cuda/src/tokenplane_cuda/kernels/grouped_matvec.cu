@@ -1,0 +1,30 @@
+// The grouped product for tiles of up to 16 pairs. A block takes 8 outputs of one tile.
+// With a gate, the second half of its warps take the gate's matrix.
+#include "grouped.cuh"
+#include "thin_product.cuh"
+
+extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
+    grouped_matvec(const __grid_constant__ Grouped grouped) {
+  await_previous_kernel();  // Only then is it known which weights to load.
+  const Tile tile = grouped.own_tile(16);
+  if (tile.count <= 0) return;
+  const int warps = blockDim.x / (grouped.is_gated() ? 64 : 32), stack = warp_index() >= warps;
+  const int first_output = 8 * grouped.output_part(), group = lane_index() / 4;
+  ThinProduct product(grouped.weights(stack, tile), first_output, warp_index() - stack * warps, warps);
+
+  const auto input = [&](int index) {
+    const int row = grouped.input_row(grouped.pair(tile, index));
+    return InputRow{static_cast<const u16*>(grouped.x.data) + size_t(max(row, 0)) * grouped.x.pitch,
+                    row < 0 ? 0 : grouped.inputs};
+  };
+  __shared__ Floats<4> of_thread[32 * kMaxWarps];
+  of_thread[threadIdx.x] = product.multiply(input(group), input(group + 8));
+  __syncthreads();
+  if (warp_index() > 0) return;
+
+  const Floats<4> sums = sum_of_warps(of_thread, warps);
+  const Floats<4> gates = grouped.is_gated() ? sum_of_warps(of_thread + 32 * warps, warps) : Floats<4>{};
+  const int column = first_output + lane_index() % 4 * 2;
+  grouped.finish<2>(tile, grouped.pair(tile, group), column, {sums[0], sums[1]}, {gates[0], gates[1]});
+  grouped.finish<2>(tile, grouped.pair(tile, group + 8), column, {sums[2], sums[3]}, {gates[2], gates[3]});
+}

@@ -1,0 +1,125 @@
+"""The grouped product, in which each row meets several matrices of a stack. Experts and HeadLinear are made of it."""
+
+import attrs
+
+import tokenplane as tp
+from tokenplane import kernels
+from tokenplane_cuda.cards import Card
+from tokenplane_cuda.launches import Call
+from tokenplane_cuda.layouts import ceil_div
+from tokenplane_cuda.planning import linear
+from tokenplane_cuda.planning.arguments import (
+    LONGEST_AXIS,
+    activation_code,
+    ints,
+    matrix,
+    matrix_at,
+    real,
+    record,
+    rows,
+    weights,
+)
+from tokenplane_cuda.planning.site import Site
+
+_NO_STACK = bytes(48)
+_SMALLEST_LIMIT = 1e-37  # One that rounded to 0 would mean no clamp.
+
+
+@attrs.frozen(kw_only=True)
+class Tiles:
+    """How the pairs of a row and a matrix are shared among thread blocks."""
+
+    rows: int
+    """The most pairs in a tile."""
+    count: int
+    """The most tiles."""
+    source: bytes
+    """The fields `tiles`, `pairs` and `rows` of grouped.cuh."""
+
+
+@attrs.frozen(kw_only=True)
+class GroupedProduct:
+    """A stack of matrices, and what is done to its sums."""
+
+    dtype: str
+    """Of the inputs."""
+    matrices: int
+    weight: tp.Buffer
+    bias: tp.Buffer | None = None
+    gate: tp.Buffer | None = None
+    gate_bias: tp.Buffer | None = None
+    function: str | None = None
+    clamp: kernels.ClampedGate | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0] // self.matrices
+
+    @property
+    def stacks(self) -> int:
+        return 1 if self.gate is None else 2
+
+    def blocks_for_tile(self, tile_rows: int) -> int:
+        outputs_each = 8 if tile_rows == linear.MATVEC_ROWS else tile_rows // self.stacks
+        return ceil_div(self.outputs, outputs_each)
+
+    def call(self, tiles: Tiles, card: Card, *, x: bytes, out: bytes, pairs_per_input: int = 1) -> Call:
+        """`x` and `out` are packed matrices. `out` has a row for each pair."""
+        bits = linear.weight_bits(self.weight, self.dtype)
+        if self.gate is not None and linear.weight_bits(self.gate, self.dtype) != bits:
+            raise tp.UnsupportedError(f"{self.gate} and {self.weight} share a launch, and need the same number of bits")
+        fields = record(
+            weights(self.weight) + matrix(self.bias),
+            _NO_STACK if self.gate is None else weights(self.gate) + matrix(self.gate_bias),
+            x,
+            out,
+            tiles.source,
+            ints(self.matrices, tiles.count, pairs_per_input, self.inputs, self.outputs),
+            activation_code(self.function),
+            real(max(self.clamp.limit, _SMALLEST_LIMIT)) + real(self.clamp.alpha) if self.clamp else bytes(8),
+        )
+        blocks = tiles.count * self.blocks_for_tile(tiles.rows)
+        if tiles.rows == linear.MATVEC_ROWS:
+            function, shared_bytes = "grouped_matvec", 0
+            unit = linear.matvec_unit(self.dtype, bits, ragged=self.inputs % 8 > 0, function=function)
+            warps = min(linear.matvec_warps(self.weight, bits, blocks, card), linear.MATVEC_WARPS // self.stacks)
+            threads = 32 * warps * self.stacks
+        else:
+            function, threads = "grouped_matmul", linear.matmul_threads(tiles.rows)
+            unit = linear.matmul_unit(self.dtype, bits, tiles.rows, function=function)
+            results_bytes = 4 * tiles.rows * (tiles.rows + 8)  # They take the place of the stages.
+            shared_bytes = max(linear.stages_bytes(bits, tiles.rows), results_bytes) + 1024
+        return Call(
+            unit=unit,
+            function=function,
+            grid=(blocks,),
+            threads=threads,
+            shared_bytes=shared_bytes,
+            arguments=(fields,),
+        )
+
+    def largest_tile(self, rows_each: int, card: Card) -> int:
+        """For matrices of `rows_each` pairs: the largest tile that nearly fills the card, and is not half padding."""
+        for tile in linear.STAGES:
+            blocks = self.matrices * ceil_div(rows_each, tile) * self.blocks_for_tile(tile)
+            if linear.suits(tile, rows_each, blocks, card):
+                break
+        return tile
+
+
+def head_linear(k: kernels.HeadLinear, site: Site) -> list[Call]:
+    """With no padding between heads, `x` and `out` are matrices with a row for each head of each row."""
+    count, product = k.x.shape[0], GroupedProduct(dtype=k.x.dtype, matrices=k.heads, weight=k.weight)
+    if product.inputs % 8 or product.outputs % 8 or k.x.dtype != k.weight.dtype:
+        return [linear.plain_product(k, None, heads=k.heads)]
+    if max(count * k.heads, k.x.shape[1]) > LONGEST_AXIS:
+        raise tp.UnsupportedError(f"HeadLinear takes up to {LONGEST_AXIS:,} heads or columns, and {k.x} has more")
+    tile = linear.MATVEC_ROWS if count <= linear.MATVEC_ROWS else product.largest_tile(count, site.card)
+    tiles = Tiles(rows=tile, count=k.heads * ceil_div(count, tile), source=bytes(16) + rows(count, k.live))
+    x = matrix_at(k.x.handle.address, product.inputs, k.x.dtype)
+    out = matrix_at(k.out.handle.address, product.outputs, k.out.dtype)
+    return [product.call(tiles, site.card, x=x, out=out)]
