@@ -10,6 +10,7 @@ import numpy as np
 import tokenplane as tp
 from tests.support import tiny_drafters
 from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_families import save_family
 from tests.support.tiny_models import HYBRIDS, SIZES, save_model
 from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, Prompt, SamplingParams
@@ -98,4 +99,10 @@ def observe_engine():
             with engine(save_model(folder / family, family)) as llm:
                 positions = [[0, 1]] * 3 if family == "qwen3_5_text" else None  # Only it has three rotary axes.
                 llm.generate(["ab", Prompt(embeddings=np.ones((2, SIZES["hidden_size"])), positions=positions)], greedy)
+
+        for family in ("gpt_oss", "deepseek_v3"):  # Between them they use every buffer that version 2 added.
+            model = save_family(folder / family, family)
+            for quantization in (None, "int8"):
+                with engine(model, quantization=quantization) as llm:
+                    llm.generate("ab", greedy)
     return usage

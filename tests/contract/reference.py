@@ -45,8 +45,9 @@ may ask for any of `DTYPES` with any purpose, apart from the [limits](#limits) o
 KERNEL_TABLES = """In each basic kernel's table, "Dtypes" and "Purposes" are all that the kernel's own checks
 accept. "Float" is any of `FLOAT_DTYPES`, and buffers may differ in it. "Bounded" means that the buffer's `bounds`
 prove each index to be in range. A backend may decline any of these in `supports`. "The engine passes" is what it
-must accept for a model to run with no fallback, as seen in runs of dense, hybrid and quantised models with
-adapters, embedded prompts and a draft tree. A name in code there is the capability that chooses the dtype."""
+must accept for a model to run with no fallback, as seen in runs of dense, hybrid and quantised models and of
+mixtures of experts, with adapters, embedded prompts and a draft tree.
+A name in code there is the capability that chooses the dtype."""
 
 
 def page():
@@ -223,6 +224,7 @@ def catalogue(usage):
     classes = [value for name in kernels.__all__ if inspect.isclass(value := getattr(kernels, name))]
     shared = [cls for cls in classes if cls not in (*kernels.BASIC, *kernels.FUSED)]
     known = samples()
+    known["PagedAttention"] = known["PagedAttention(sinks)"]  # It has every buffer.
     return [
         "## Kernels",
         kernels.__doc__.strip(),

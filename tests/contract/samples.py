@@ -1,8 +1,9 @@
 """One small value of each class that has checks. `probes.py` varies them, to find what those checks accept.
 
-Add a sample for each new class. Leave the others as they are: `version_1/shown.txt` names their shapes.
+Add a sample for each new class. Leave the others as they are: each version's `shown.txt` names their shapes.
 """
 
+import attrs
 import numpy as np
 
 import tokenplane as tp
@@ -127,6 +128,27 @@ def basic_kernels():
     ]  # fmt: skip
 
 
+def version_2_kernels():
+    def weight(*shape):
+        return buffer(*shape, purpose=Purpose.WEIGHT)
+
+    routing = kernels.Routing(
+        logits=rows(6), top_k=2, choice_bias=constant(6), groups=2, top_groups=1, scales=constant(6)
+    )
+    experts = kernels.Experts(
+        x=rows(), routing=routing, gate=weight(10, WIDTH), up=weight(10, WIDTH), down=weight(2 * WIDTH, 5),
+        gate_bias=constant(10), up_bias=constant(10), down_bias=constant(2 * WIDTH), first_expert=1, out=rows(),
+        live=live(),
+    )  # fmt: skip
+    (attention,) = (kernel for kernel in basic_kernels() if isinstance(kernel, kernels.PagedAttention))
+    return {
+        "Experts": experts,
+        "Experts(clamp)": attrs.evolve(experts, clamp=kernels.ClampedGate(limit=7.0, alpha=1.702)),
+        "HeadLinear": kernels.HeadLinear(x=rows(), weight=weight(6, 4), out=rows(6), live=live()),
+        "PagedAttention(sinks)": attrs.evolve(attention, softcap=30.0, sinks=constant(2)),
+    }
+
+
 def fused_kernels():
     x, keys, count = rows(), rows(), live()
     rotary = {"positions": positions(), "cos": constant(12, 2), "sin": constant(12, 2), "head_size": 4}
@@ -169,4 +191,4 @@ def samples():
         "BufferSpec(weight)": buffer(5, WIDTH, purpose=Purpose.WEIGHT, quantization=format).spec,
         "BufferSpec(cache)": caches()["key_cache"].spec,
     }
-    return {type(value).__name__: value for value in values} | specs
+    return {type(value).__name__: value for value in values} | specs | version_2_kernels()

@@ -1,7 +1,8 @@
-"""Compares all that a hook can be shown today with `version_1/shown.txt`, the frozen record of version 1.
+"""Compares all that a hook can be shown today with `version_N/shown.txt`, the frozen record of each version.
 
-Whatever the record lacks must have an entry of a later version in core's catalogue. Nothing here writes the record:
-`python -m tests.contract.shown` only prints what is wrong.
+Whatever a record lacks must have an entry of a later version in core's catalogue. Nothing here writes a record:
+`python -m tests.contract.shown` prints what is wrong. With `--unrecorded` it prints the lines that no record has,
+which make the record of a new version.
 """
 
 import enum
@@ -18,12 +19,14 @@ from tests.contract.samples import samples
 from tests.contract.source import declarations
 from tokenplane import catalogue, hookspecs, kernels, versions
 
-RECORD = Path(__file__).with_name("version_1") / "shown.txt"
+RECORDS = {version: Path(__file__).with_name(f"version_{version}") / "shown.txt" for version in (1, 2)}
 HOOKS = {name: spec for name, spec in vars(hookspecs).items() if hasattr(spec, "tokenplane_spec")}
 
 
-def read_record():
-    return dict(line.split(": ", 1) for line in RECORD.read_text(encoding="utf-8").splitlines())
+def read_record(version):
+    """Each file has the lines that its version added or changed."""
+    texts = (path.read_text(encoding="utf-8") for since, path in RECORDS.items() if since <= version)
+    return dict(line.split(": ", 1) for text in texts for line in text.splitlines())
 
 
 def shown_classes():
@@ -83,23 +86,33 @@ def probe_lines():
     return lines
 
 
+def present_lines(classes, probes):
+    """What a record would hold today."""
+    lines = dict(hook_lines()) | {key: text for cls in classes for key, text, _ in class_lines(cls)}
+    return lines | {key: "; ".join(variants) for key, variants in probes.items()}
+
+
 def problems():
-    """Each thing that a plugin of version 1 could wrongly be shown, or could no longer be shown."""
-    record, classes, probes = read_record(), shown_classes(), probe_lines()
-    found = []
+    """Each thing that a plugin of a recorded version could wrongly be shown, or could no longer be shown."""
+    classes, probes = shown_classes(), probe_lines()
+    return list(dict.fromkeys(problem for version in RECORDS for problem in _problems(version, classes, probes)))
+
+
+def _problems(version, classes, probes):
+    record = read_record(version)
     for key, text in hook_lines():
         if record.get(key, text) != text:
-            found.append(f"{key} took {record[key]} and takes {text}: put what is new in a field of a value")
+            yield f"{key} took {record[key]} and takes {text}: put what is new in a field of a value"
     for cls in classes:
-        found += (problem for line in class_lines(cls) if (problem := _class_problem(cls, *line, record)))
+        yield from filter(None, (_class_problem(version, cls, *line, record) for line in class_lines(cls)))
     for key, variants in probes.items():
-        found += _probe_problems(key, variants, record[key].split("; ") if key in record else [])
-    present = {*dict(hook_lines()), *(key for cls in classes for key, _, _ in class_lines(cls)), *probes}
-    return found + [f"{key} is gone" for key in record if key not in present]
+        yield from _probe_problems(version, key, variants, record[key].split("; ") if key in record else [])
+    present = present_lines(classes, probes)
+    yield from (f"{key} is gone" for key in record if key not in present)
 
 
-def _is_later(version):
-    return 1 < version <= versions.CONTRACT_VERSION
+def _later_than(version):
+    return range(version + 1, versions.CONTRACT_VERSION + 1)
 
 
 def _entered_in(cls, field=None):
@@ -108,33 +121,44 @@ def _entered_in(cls, field=None):
     return [version for version, fields in listed.items() if field is None or field.name in fields]
 
 
-def _class_problem(cls, key, text, part, record):
+def _class_problem(version, cls, key, text, part, record):
     if record.get(key) == text:
         return None
+    later = _later_than(version)
     if isinstance(part, enum.Enum):
-        is_entered = key not in record and _is_later(versions.need_of(part).version)
+        is_entered = key not in record and versions.need_of(part).version in later
         return None if is_entered else f"{key} is new or changed, and needs an entry of a later version"
-    entered = _entered_in(cls, part)
+    is_later = [entered in later for entered in _entered_in(cls, part)]
     if key not in record:
-        if not entered or not all(map(_is_later, entered)):
+        if not is_later or not all(is_later):
             return f"{key} is new, and needs an entry of a later version"
         is_constant = part is None or not (part.default is attrs.NOTHING or isinstance(part.default, attrs.Factory))
         if cls.__name__ in record and not is_constant:
             return f"{key} must be a constant that means what the class meant without the field"
-    elif key.endswith(" default") or not any(map(_is_later, entered)):
+    elif key.endswith(" default") or not any(is_later):
         return f"{key} was `{record[key]}` and is `{text}`"
     return None
 
 
-def _probe_problems(key, variants, recorded):
+def _probe_problems(version, key, variants, recorded):
     for change, variant in variants.items():
         need = versions.need_of(variant)
-        if change in recorded and need.version != 1:
-            yield f"{key} {change} in version 1, but core now hides it for {need}"
-        elif change not in recorded and not _is_later(need.version):
-            meanwhile = "shows it to version 1" if need.version == 1 else "shows it to no one"
+        if change in recorded and need.version > version:
+            yield f"{key} {change} in version {version}, but core now hides it for {need}"
+        elif change not in recorded and need.version not in _later_than(version):
+            meanwhile = f"shows it to version {need.version}" if need.version <= version else "shows it to no one"
             yield f"{key} {change}, which is new, and needs an entry of a later version: core {meanwhile}"
 
 
+def _print_unrecorded():
+    record = read_record(max(RECORDS))
+    for key, text in present_lines(shown_classes(), probe_lines()).items():
+        if record.get(key) != text:
+            print(f"{key}: {text}")
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(problems()) or None)
+    if sys.argv[1:] == ["--unrecorded"]:
+        _print_unrecorded()
+    else:
+        sys.exit("\n".join(problems()) or None)

@@ -24,7 +24,9 @@ def assert_as_expected(result, name):
 
 
 def test_the_plugin_conforms(command):  # noqa: F811
-    options = ["--require", "dense", "-m", "dense", "--envelope", "small"]
+    newer = ["experts", "head_linear", "softcap", "sinks"]
+    options = ["--require", "dense", "-m", " or ".join(["dense", *newer]), "--envelope", "small"]
+    options += [word for feature in newer for word in ("--require", f"{feature}=fallback")]
     done = command("conform", "--backend", f"{FROZEN / 'plugin.py'}:Version1", *options)
     assert done.status == 0, done.output
 

@@ -1,4 +1,4 @@
-"""Nothing that a plugin of version 1 could be shown is added without an entry. The additions go to a copy of core."""
+"""Nothing that an older plugin could be shown is added without an entry. The additions go to a copy of core."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 
 import tokenplane
-from tests.contract.shown import RECORD, problems
+from tests.contract.shown import RECORDS, problems
 from tests.support.paths import ROOT
 
 
@@ -22,7 +22,7 @@ class Addition(NamedTuple):
     named: str
     """What the failure must say."""
     entry: str = ""
-    """The entry of version 2 that allows it, if any can."""
+    """The entries of the next version that allow it, if any can, one on each line."""
 
 
 ALLOWED = {
@@ -50,9 +50,9 @@ ALLOWED = {
     "field of a kernel": Addition(
         "kernels/attention.py",
         "    queries: Buffer\n",
-        "    queries: Buffer\n    softcap: float = attrs.field(default=0.0, validator=checks.number(0))\n",
-        "PagedAttention.softcap type is new",
-        'kernels.PagedAttention: {"softcap": numbers(0)}',
+        "    queries: Buffer\n    dropout: float = attrs.field(default=0.0, validator=checks.number(0))\n",
+        "PagedAttention.dropout type is new",
+        'kernels.PagedAttention: {"dropout": numbers(0)}',
     ),
     "field of a nested value": Addition(
         "kernels/attention.py",
@@ -95,7 +95,14 @@ ALLOWED = {
         '"sigmoid")',
         '"sigmoid", "tanh")',
         "function accepts tanh, which is new, and needs an entry of a later version: core shows it to no one",
-        'kernels.Activation: {"function": one_of("tanh")}',
+        'kernels.Activation: {"function": one_of("tanh")}\nkernels.Experts: {"function": one_of("tanh")}',
+    ),
+    "choice of a value of version 2": Addition(
+        "kernels/experts.py",
+        '"sigmoid"))',
+        '"sigmoid", "softplus"))',
+        "Experts.routing.scoring accepts softplus, which is new",
+        'kernels.Routing: {"scoring": one_of("softplus")}',
     ),
     "bits": Addition(
         "quantization.py",
@@ -153,6 +160,13 @@ OTHERS = {
         "self.value_cache, *shape[:3], None,",
         "KVWrite.value_cache accepts shape=(5, 2, 6, 8), which is new",
     ),
+    "looser check of version 2": Addition(
+        "kernels/dense.py",
+        "if self.weight.spec.quantization is not None:",
+        "if False:",
+        "HeadLinear.weight accepts quantization=int8, which is new, and needs an entry of a later version: "
+        "core shows it to version 2",
+    ),
     "output in place": Addition(
         "kernels/selection.py",
         '    _written = ("out", "probabilities")\n',
@@ -189,13 +203,16 @@ def check(core):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def test_all_that_is_newer_than_version_1_has_an_entry():
+def test_all_that_is_newer_than_a_version_has_a_later_entry():
     assert problems() == []
 
 
-def test_the_record_of_version_1_is_as_it_was_frozen():
-    digest = hashlib.sha256(RECORD.read_text(encoding="utf-8").encode()).hexdigest()
-    assert digest == "100222934fee6b7a114673c5b5112fa4e897f461af9a8be0d52ed0cfb1daf6f4"
+def test_the_record_of_each_version_is_as_it_was_frozen():
+    texts = {version: path.read_text(encoding="utf-8") for version, path in RECORDS.items()}
+    assert {version: hashlib.sha256(text.encode()).hexdigest() for version, text in texts.items()} == {
+        1: "100222934fee6b7a114673c5b5112fa4e897f461af9a8be0d52ed0cfb1daf6f4",
+        2: "863884acbb54032629bc078b83343f126d453af7c4fe1dbadf9ee7e4771f951a",
+    }
 
 
 @pytest.mark.parametrize("name", [*ALLOWED, *OTHERS])
@@ -207,11 +224,19 @@ def test_an_addition_with_no_entry_fails(core, name):
     assert addition.named in done.stderr
 
 
-def test_an_entry_in_version_1_is_no_way_round(core):
-    addition = ALLOWED["activation"]
-    for file in (addition.file, "catalogue.py"):
-        edit(core / file, addition.old, addition.new)
-    assert "core shows it to version 1" in check(core).stderr
+def enter(core, version, *additions):
+    with (core / "catalogue.py").open("a") as catalogue:
+        for entry in (line for addition in additions for line in addition.entry.splitlines()):
+            kind, fields = entry.split(": ", 1)
+            catalogue.write(f"ADDED_IN.setdefault({version}, {{}}).setdefault({kind}, {{}}).update({fields})\n")
+
+
+@pytest.mark.parametrize("version", RECORDS)
+def test_an_entry_in_a_recorded_version_is_no_way_round(core, version):
+    addition = ALLOWED["wider rule"]
+    edit(core / addition.file, addition.old, addition.new)
+    enter(core, version, addition)
+    assert f"core shows it to version {version}" in check(core).stderr
 
 
 def test_the_additions_pass_with_their_entries_once_the_version_is_raised(core):
@@ -222,12 +247,8 @@ def test_the_additions_pass_with_their_entries_once_the_version_is_raised(core):
         '    _in_place = ("base",)\n',
         '    _in_place = ("base",)\n    high_rank = high_rank\n',
     )
-    with (core / "catalogue.py").open("a") as catalogue:
-        catalogue.write("ADDED_IN[2] = {}\n")
-        for addition in ALLOWED.values():
-            kind, fields = addition.entry.split(": ", 1)
-            catalogue.write(f"ADDED_IN[2].setdefault({kind}, {{}}).update({fields})\n")
+    enter(core, 3, *ALLOWED.values())
     assert "Sort is new" in check(core).stderr
-    edit(core / "versions.py", "CONTRACT_VERSION = 1", "CONTRACT_VERSION = 2")
+    edit(core / "versions.py", "CONTRACT_VERSION = 2", "CONTRACT_VERSION = 3")
     done = check(core)
     assert (done.returncode, done.stderr) == (0, "")

@@ -17,7 +17,7 @@ from tokenplane_conformance.envelope.contents import (
 )
 from tokenplane_conformance.envelope.kernel_run import Staged
 from tokenplane_conformance.envelope.projections import PREFILL_ROWS, declared_format
-from tokenplane_conformance.envelope.row_kernels import OFFSET, live_rows
+from tokenplane_conformance.envelope.row_kernels import live_rows
 from tokenplane_conformance.envelope.sampling import row_subject
 from tokenplane_conformance.envelope.subject import Dimension, Shape, Subject
 from tokenplane_conformance.harness.experts import choice_for, clear_logits, random_matrices, random_routing
@@ -124,23 +124,22 @@ _REAL_STEPS = [
     {"rows": 40, "experts": 256, "top_k": 8, "groups": 8, "width": 7168, "inner": 32},  # DeepSeek-V3, but narrow
     {"rows": 40, "experts": 512, "top_k": 22, "width": 32, "inner": 2688},  # Nemotron-3, but narrow
 ]
-_QUANTIZED_STEP = {"rows": 72, "experts": 4, "top_k": 2, "width": 1024, "inner": 512}
+_QUANTIZED_STEP = {"rows": 72, "experts": 32, "top_k": 8, "width": 256, "inner": 128}
 
 
 def _subjects(bits: int | None) -> list[Subject]:
-    """A quantised weight is written whole, so it cannot be huge and mostly untouched."""
-    name, stage = f"Experts_int{bits}" if bits else "Experts", partial(experts, bits)
-    decode = _DIMENSIONS if bits else {**_DIMENSIONS, "offset": OFFSET}
+    name, sizes = f"Experts_int{bits}" if bits else "Experts", ["width", "inner"]
+    if bits:  # A quantised weight is written whole, so it cannot be huge and mostly untouched.
+        decode = {**_DIMENSIONS, "experts": Dimension(ranges.EXPERTS, 2), "top_k": Dimension(ranges.CHOSEN_EXPERTS, 1)}
+        in_decode, in_prefill, real_steps = sizes, sizes, [_QUANTIZED_STEP]
+    else:
+        decode = {**_DIMENSIONS, "offset": Dimension(ranges.WEIGHT_OFFSET, 0)}
+        in_decode, in_prefill, real_steps = list(decode), [*sizes, "experts", "top_k", "offset"], _REAL_STEPS
     prefill = {**decode, "rows": Dimension(ranges.ROWS, PREFILL_ROWS)}
-    sizes = ["width", "inner", "experts"]
-    if bits:
-        return [
-            row_subject(name, stage, decode, feature="experts", swept=sizes[:2], real_steps=[_QUANTIZED_STEP]),
-            row_subject(f"{name}_prefill", stage, prefill, feature="experts", swept=sizes),
-        ]
+    make = partial(row_subject, stage=partial(experts, bits), feature="experts")
     return [
-        row_subject(name, stage, decode, feature="experts", real_steps=_REAL_STEPS),
-        row_subject(f"{name}_prefill", stage, prefill, feature="experts", swept=[*sizes, "top_k", "offset"]),
+        make(name, dimensions=decode, swept=in_decode, real_steps=real_steps),
+        make(f"{name}_prefill", dimensions=prefill, swept=in_prefill),
     ]
 
 

@@ -233,8 +233,9 @@ def _subjects(phase: str) -> list[Subject]:
             real_steps=[grouped_heads, crowded, latent],
         ),
     ]
-    # Only a sink has a buffer, with an element for each head.
-    for feature, own in (("softcap", ["context"]), ("sinks", ["context", "kv_heads", "group"])):
+    # A long context is split in decode, where each part must be capped, and the sink counted once.
+    context = ["context"] if decode else []
+    for feature, own in (("softcap", context), ("sinks", [*context, "kv_heads", "group"])):
         stage = partial(attention, decode=decode, feature=feature)
         subjects.append(kernel_subject(f"PagedAttention_{feature}_{phase}", stage, attend, feature=feature, swept=own))
     if not decode:

@@ -26,6 +26,11 @@ def thinned(top: int, past: int = 1) -> Iterable[int]:
     return (1, *(power + past for power in powers_of_two(top // 2)), *powers[-_MOST_OPTIONS:])
 
 
+def _sparse_edges(top: int) -> Iterable[int]:
+    """As `thinned`, with fewer large sizes, for a kernel that has several matrices to fill."""
+    return (*(power + 1 for power in powers_of_two(top // 4)), *powers_of_two(top // 32))
+
+
 def past_each_edge(top: int) -> Iterable[int]:
     """For the size of what is indexed. The last index is 2 ** n + 1, which no narrow integer or float holds."""
     return (power + 2 for power in powers_of_two(top // 2))
@@ -149,7 +154,7 @@ TAPS = Range(largest=2**4 + 1, small=9)
 HEAD_MATRIX = Range(largest=2**10 + 64, small=160, first=16)
 """Each side of a head's matrix in a `HeadLinear`."""
 EXPERTS = Range(largest=2**10 + 2, small=2**6 + 2, first=8, edges=past_each_edge)
-EXPERT_WIDTH = _count(2**14 + 256, 2**8 + 64, first=32)
+EXPERT_WIDTH = _count(2**14 + 256, 2**8 + 64, first=32, edges=_sparse_edges)
 """Each side of an expert's matrices."""
 CHOSEN_EXPERTS = Range(largest=2**5 + 1, small=9)
 EXPERT_GROUPS = Range(largest=2**5 + 1, small=9)
