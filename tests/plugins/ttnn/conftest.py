@@ -47,6 +47,13 @@ def device(ttnn):
         yield device
 
 
+@pytest.fixture
+def no_weight_transfers(monkeypatch):
+    """For tests that compute no values: a large weight becomes a stack without crossing to the host."""
+    monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._download", lambda self: None)
+    monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._upload", lambda self, data: None)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A two-layer Qwen3, which has every kernel of a Llama and norms its heads too."""

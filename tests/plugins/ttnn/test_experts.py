@@ -9,7 +9,6 @@ from tests.plugins.ttnn.shadow import meanings
 from tests.plugins.ttnn.test_device import indices, put, used
 from tests.plugins.ttnn.test_sizes import empty
 from tokenplane import Purpose, kernels
-from tokenplane_ttnn.storage import Matrix
 
 EXPERTS, WIDTH = 4, 32
 
@@ -100,10 +99,8 @@ def test_a_weight_that_a_policy_holds_in_l1_stays_there_as_a_stack(device):
 
 
 @pytest.fixture
-def no_values(ttnn, device, monkeypatch):
+def no_values(ttnn, device, no_weight_transfers):
     ttnn.traces.computes = False
-    monkeypatch.setattr(Matrix, "_download", lambda self: None)
-    monkeypatch.setattr(Matrix, "_upload", lambda self, data: None)
 
 
 # Experts, those held, top_k, width and inner. DeepSeek-V3's layer is larger than a chip, so it holds some.

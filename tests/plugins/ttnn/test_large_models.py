@@ -22,6 +22,12 @@ MODELS = {
     "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 32768),
     "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960),
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
+    "Granite-3.1-1B-A400M": ("granitemoe", 24, 1024, 512, 16, 8, 64, 49155, 131072),
+    "OLMoE-1B-7B": ("olmoe", 16, 2048, 1024, 16, 16, 128, 50304, 4096),
+}
+EXPERTS = {
+    "Granite-3.1-1B-A400M": {"num_local_experts": 32, "num_experts_per_tok": 8},
+    "OLMoE-1B-7B": {"num_experts": 64, "num_experts_per_tok": 8},
 }
 
 
@@ -48,9 +54,10 @@ class NoValues:
 
 
 @pytest.fixture
-def open_model(ttnn, tmp_path, monkeypatch):
+def open_model(ttnn, tmp_path, monkeypatch, no_weight_transfers):
     def make(name, layers=None, **settings):
         config = dict(zip(KEYS, MODELS[name], strict=True)) | {"rms_norm_eps": 1e-6, "rope_theta": 5e5}
+        config |= EXPERTS.get(name, {})
         config["num_hidden_layers"] = layers or config["num_hidden_layers"]
         (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
         checkpoint = {
@@ -81,7 +88,7 @@ def test_one_layer_of_llama_8b(ttnn, open_model):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_fits_and_runs(ttnn, open_model, chip, name):
     options = {"activation_memory": "l1"}
-    if MODELS[name][2] > 2048:
+    if MODELS[name][2] > 2048 or name == "OLMoE-1B-7B":
         options = dict.fromkeys(("weight_dtype", "kv_dtype"), "bfloat8_b" if chip == "wormhole" else "bfloat16")
     with open_model(name, backend_options=options, l2_policy="activations") as llm:
         print(f"{name} on {chip}: {llm.kv_cache.num_blocks * llm.kv_cache.block_size:,} tokens of cache")
