@@ -11,6 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard plugins/cpu/native/*.cpp plugins/cpu/native/*.h plugins/cpu/native/simd/*.h)
 CUDA_NATIVE := $(wildcard plugins/cuda/src/tokenplane_cuda/kernels/* tests/plugins/cuda/emulator/machine/*)
 PRODUCT := core engine plugins/reference plugins/cpu
+EXAMPLES := examples/torch-backend examples/starcoder2-model
 DIST ?= dist
 # The tests run side by side, so no library may take every core for itself.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
@@ -95,8 +96,8 @@ $(VENV)/.cuda: requirements/cuda.txt plugins/cuda/pyproject.toml | $(VENV)/.conf
 	$(INSTALL) -r requirements/cuda.txt -e ./plugins/cuda
 	@touch $@
 
-$(VENV)/.test: requirements/test.txt examples/torch-backend/pyproject.toml | $(VENV)/.cuda
-	$(INSTALL) -r requirements/test.txt -e "./engine[serve,onnx]" -e ./examples/torch-backend
+$(VENV)/.test: requirements/test.txt $(EXAMPLES:%=%/pyproject.toml) | $(VENV)/.cuda
+	$(INSTALL) -r requirements/test.txt -e "./engine[serve,onnx]" $(EXAMPLES:%=-e ./%)
 	@touch $@
 
 # GCC 12 drops the stores that set up llama.cpp's AMX registers as dead, and llama.cpp then dies at its first use of one.

@@ -83,7 +83,7 @@ def _is_inherited(key, lines):
 
 
 def _module_depth(key):
-    return 2 if key.startswith(("tokenplane.checks.", "tokenplane.kernels.")) else 1
+    return 2 if key.startswith(("tokenplane.checks.", "tokenplane.kernels.", "tokenplane_engine.models.")) else 1
 
 
 def _plain(word):

@@ -26,14 +26,15 @@ from tokenplane_engine.frontends.openai.service import BODIES, Service, ServiceC
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.models import registry
 from tokenplane_engine.speculation.config import METHODS
 
 RECORD = Path(__file__).with_name("version_1") / "surface.txt"
-MODULES = ["tokenplane", "tokenplane.checks", "tokenplane.kernels", "tokenplane_engine"]
+MODULES = ["tokenplane", "tokenplane.checks", "tokenplane.kernels", "tokenplane_engine", "tokenplane_engine.models"]
 MODULES += [f"tokenplane_{name}" for name in ("reference", "cpu", "cuda", "ttnn")]
 GIVEN_OUT = {
     "BackendInfo", "Buffer", "CompletionOutput", "Device", "DriverError", "Piece", "RequestHandle", "RequestOutput",
-    "Stats", "Stream",
+    "Stats", "Stream", "Heads", "ModelConfig", "Rope", "TransformerConfig", "Value", "Weight",
 }  # fmt: skip
 """Only Tokenplane makes these, so their constructors are not public."""
 OPAQUE = {"Event", "Trace"}
@@ -77,6 +78,8 @@ def describe(key, value):
     elif inspect.isfunction(value) or inspect.ismethod(value):
         yield key, "callable"
         yield from _parameters(key, value)
+    elif inspect.ismodule(value) and value.__name__ not in MODULES:
+        yield from (line for name in value.__all__ for line in describe(f"{key}.{name}", getattr(value, name)))
     else:
         yield key, "value"
         for item in value if isinstance(value, tuple | dict) else ():
@@ -202,7 +205,7 @@ def _schema(key, schema, known, *, alone):
 
 
 def _names():
-    for group in (discovery.BACKENDS, discovery.EXTENSIONS, app.COMMANDS):
+    for group in (discovery.BACKENDS, discovery.EXTENSIONS, app.COMMANDS, registry.PLUGINS):
         yield f"entry points {group}", "group"
     for point in importlib_metadata.distribution("tokenplane-conformance").entry_points.select(
         group=discovery.EXTENSIONS

@@ -6,6 +6,7 @@ import torch
 from tests.fuzz.mutations import fuzz
 from tests.support import tiny_drafters as toy
 from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_families import MULTIMODAL, TINY, save_family
 from tests.support.tiny_models import HYBRIDS, edit_json, greedy, oracle, save_model
 from tokenplane import InvalidInputError
 from tokenplane_engine import LLM, SamplingParams
@@ -17,6 +18,8 @@ FAMILIES = {
     "qwen3": {"head_dim": 16, "use_sliding_window": True, "max_window_layers": 1, "rope_parameters": YARN},
     **{family: {} for family in HYBRIDS},
 }
+MOST_KEYS = ["deepseek_v3", "gemma4_text"]
+OTHERS = [name for name in (*TINY, *MULTIMODAL) if name not in MOST_KEYS]
 MODEL_KEYS = [
     "rope_scaling", "rope_theta", "text_config", "vision_config", "quantization_config", "reduced_vocab_size",
     "num_experts", "sliding_window", "layer_types", "partial_rotary_factor", "tokenplane_engine",
@@ -36,6 +39,12 @@ def talk(folder, **settings):
 def test_a_models_configuration(family, count, tmp_path):
     folder = save_model(tmp_path, family, **FAMILIES[family])
     assert len(fuzz(folder / "config.json", lambda: talk(folder), 2 * count, more_keys=MODEL_KEYS)) == 2
+
+
+@pytest.mark.parametrize("name", [*MOST_KEYS, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+def test_another_familys_configuration(name, count, tmp_path):
+    folder = save_family(tmp_path, name)
+    assert len(fuzz(folder / "config.json", lambda: talk(folder), count, more_keys=MODEL_KEYS)) == 2
 
 
 @pytest.mark.parametrize(

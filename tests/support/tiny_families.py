@@ -24,7 +24,8 @@ _GEMMA_3 = _GEMMA | {
     },
 }
 _GEMMA_4 = _WINDOW | {
-    "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 6.0, "vocab_size_per_layer_input": SIZES["vocab_size"],
+    "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 6.0,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
 }  # fmt: skip
 _GEMMA_4_EDGE = _GEMMA_4 | {
     "num_hidden_layers": 4, "layer_types": 2 * _LOCAL_THEN_GLOBAL, "num_kv_shared_layers": 2,
@@ -75,7 +76,9 @@ TINY = {
     "phi3": _WINDOW,
     "phi3/longrope": {
         "partial_rotary_factor": 0.75, "original_max_position_embeddings": LONGROPE_SWITCH, "tie_word_embeddings": True,
-        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2, 3, 5, 8, 13, 21]},
+        "rope_scaling": {
+            "type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2, 3, 5, 8, 13, 21]
+        },
     },
     "ministral3": _MINISTRAL_3,
     "mixtral": _WINDOW | {"num_local_experts": 4, "intermediate_size": 64},
@@ -109,13 +112,15 @@ RECURRENT = ("granitemoehybrid", "qwen3_5_moe_text", "qwen3_next", "nemotron_h/e
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 MULTIMODAL = {
     "gemma3": ("gemma3_text", _GEMMA_3, _TOWER | {"image_size": 32, "patch_size": 2}),
-    "gemma4": ("gemma4_text", _GEMMA_4_EDGE, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "gemma4": (
+        "gemma4_text", _GEMMA_4_EDGE, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
+    ),
     "mistral3": ("mistral", {"sliding_window": None}, _TOWER | {"model_type": "pixtral", "head_dim": 8}),
     "mistral3/ministral3": ("ministral3", _MINISTRAL_3, _TOWER | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
         TINY["qwen3_5_moe_text"],
-        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": SIZES["hidden_size"]},
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96},
     ),
 }  # fmt: skip
 """The checkpoints that have a vision tower: the language model's type and settings, and the tower's settings."""

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.comparison import assert_matches
+from tests.support.tiny_families import TINY
 from tests.support.tiny_models import edit_json, save_model
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
 from tokenplane_engine.models.description import describe_model
@@ -117,10 +118,19 @@ def equations(model):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text", "nemotron_h"]
+    "family",
+    [
+        *("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text", "starcoder2"),
+        *dict.fromkeys(name.partition("/")[0] for name in TINY),
+    ],
 )
 def test_each_absent_key_has_transformers_default(family):
-    bare = {"model_type": family} | ({"hybrid_override_pattern": "M*-"} if family == "nemotron_h" else {})
+    needed = {
+        "nemotron_h": {"hybrid_override_pattern": "M*-E"},
+        "granitemoehybrid": {"layer_types": 16 * ["mamba", "attention"]},
+        "glm4_moe": {"head_dim": 128},  # Its defaults give heads of 42 columns, of which 21 cannot be rotated.
+    }
+    bare = {"model_type": family} | needed.get(family, {})
     complete = transformers.AutoConfig.for_model(**bare).to_json_string(use_diff=False)
     assert equations(describe_model(bare)) == equations(describe_model(json.loads(complete)))
 

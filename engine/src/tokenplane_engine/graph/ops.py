@@ -10,6 +10,9 @@ from tokenplane_engine.caches.specs import KVCacheSpec, StateSpec
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import StepInput, Value
 
+__all__ = ["activation", "broadcast", "linear", "rms_norm", "sigmoid", "silu", "softcap"]
+"""The operations that docs/writing-a-model.md shows."""
+
 
 class CacheRole(enum.Enum):
     KEYS = enum.auto()

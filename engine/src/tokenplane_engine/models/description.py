@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from tokenplane import TokenplaneError, kernels
+from tokenplane import PluginError, TokenplaneError, UnsupportedError, kernels
 from tokenplane_engine.caches.specs import KVCacheSpec, StateSpec
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD
 from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.ops import CacheOperand
 from tokenplane_engine.graph.parameters import Parameter
-from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder, StepInput
+from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder, StepInput, layer_input
 from tokenplane_engine.layers.embedding import deepstack_input
 from tokenplane_engine.layers.linear import Linear
 from tokenplane_engine.layers.rope import Rope, RotaryTable
@@ -168,6 +168,7 @@ def describe_model(raw: Mapping[str, Any]) -> ModelDescription:
 
     recorder = Recorder()
     graph = recorder.finish({LOGITS: network(recorder.tokens())})
+    _check_family(family, graph)
     head = next(node for node in graph.nodes if node.operands.get("weight") is network.lm_head.weight)
     return ModelDescription(
         graph=attrs.evolve(graph, marks={**graph.marks, FINAL_HIDDEN: head.operands["x"]}),
@@ -180,6 +181,18 @@ def describe_model(raw: Mapping[str, Any]) -> ModelDescription:
         reduced_vocab_size=config.reduced_vocab_size or None,
         tied_embeddings=bool(config.tie_word_embeddings),
     )
+
+
+def _check_family(family: type[CausalLM], graph: Graph) -> None:
+    """Refuse a family whose `forward` lacks a part that the engine relies on."""
+    used = {parameter.name for parameter in graph.operands(Parameter)}
+    for name, attribute in ((EMBEDDING, "embed_tokens"), (HEAD, "lm_head")):
+        if name not in used:
+            raise PluginError(f"{family.__name__}.forward must use a layer that is named {attribute}")
+    if layer_input(0) not in graph.marks:
+        raise PluginError(f"{family.__name__}.forward must run its layers through DecoderLayers")
+    if not any(graph.operands(CacheOperand)):
+        raise UnsupportedError(f"{family.__name__} has no attention layer, which is not supported")
 
 
 def read_description(folder: Path, **overrides: Any) -> ModelDescription:

@@ -1,6 +1,7 @@
 """Finds the family that runs a `config.json`, and refuses what no family can run."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard, cast
@@ -75,6 +76,10 @@ def _load_plugin(model_type: str) -> type[CausalLM] | None:
         raise PluginError(
             f"{plugin} is broken: {point.value} must be a CausalLM with a config_class, and that name in model_types"
         )
+    config = family.config_class
+    for key in config.__struct_fields__:  # Without its annotation, a default would hide the file's value.
+        if not inspect.ismemberdescriptor(getattr(config, key)):
+            raise PluginError(f"{plugin} is broken: {config.__name__}.{key} needs a type annotation")
     return cast(type[CausalLM], family)
 
 

@@ -52,8 +52,8 @@ class _Yarn(msgspec.Struct):
     original_max_position_embeddings: Factor
     factor: Factor | None = None
     attention_factor: Factor | None = None
-    beta_fast: Factor = 32
-    beta_slow: Factor = 1
+    beta_fast: Factor = 32.0
+    beta_slow: Factor = 1.0
     mscale: Factor | None = None
     mscale_all_dim: Factor | None = None
     truncate: Any = True

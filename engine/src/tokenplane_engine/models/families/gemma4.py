@@ -9,6 +9,7 @@ import numpy as np
 from tokenplane import UnsupportedError, checks
 from tokenplane_engine.layers.embedding import ExtraEmbedding
 from tokenplane_engine.layers.experts import Routes
+from tokenplane_engine.layers.module import ModuleList
 from tokenplane_engine.models import (
     AttentionCore,
     AutoRule,
@@ -20,7 +21,6 @@ from tokenplane_engine.models import (
     LayerCount,
     Linear,
     Module,
-    ModuleList,
     PackedLinear,
     Parameter,
     Positions,

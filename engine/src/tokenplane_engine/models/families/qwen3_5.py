@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 from tokenplane import checks
+from tokenplane_engine.layers.attention import GatedAttention
 from tokenplane_engine.layers.recurrent import DeltaNetSizes, GatedDeltaNet
 from tokenplane_engine.models import (
     AutoRule,
     CausalLM,
     DecoderLayers,
-    GatedAttention,
     GatedMLP,
     InputEmbedding,
     Linear,
