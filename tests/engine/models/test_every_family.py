@@ -16,6 +16,8 @@ from tokenplane import LoraCacheConfig, UnsupportedError, kernels
 from tokenplane_engine import Prompt, build
 from tokenplane_engine.models.description import read_description
 from tokenplane_engine.models.registry import all_families
+from tokenplane_engine.scheduling.tree import DraftTree
+from tokenplane_engine.speculation.ngram import Ngram
 
 EVERY = [*TINY, *MULTIMODAL]
 IDS = random_tokens(90)
@@ -93,12 +95,34 @@ def test_speculation_changes_no_bit(open_llm, folder_of, name):
     assert llm.stats().accepted_tokens > 15
 
 
+@each_family("gemma2", "gpt2", "phi3/longrope", "deepseek_v3", but=(*RECURRENT, "qwen3_5_moe"))
+def test_it_verifies_a_tree_of_drafts(open_llm, folder_of, name, monkeypatch):
+    """The right draft is each tree's second branch, so its positions are not its rows, and its keys must move."""
+    params = greedy(30, logprobs=0)
+    (plain,) = open_llm(folder_of(name), **EXACT).generate([IDS[:25]], params)[0].outputs
+
+    def propose(_, budgets):
+        (budget,) = budgets
+        right = plain.token_ids[len(budget.sequence.tokens) - 25 :][: budget.depth]
+        return [DraftTree([[(token + 1) % VOCAB for token in right], right], budget.nodes)]
+
+    monkeypatch.setattr(Ngram, "branches", True)
+    monkeypatch.setattr(Ngram, "propose", propose)
+    llm = open_llm(folder_of(name), speculative={"method": "ngram", "adaptive": False}, **EXACT)
+    (drafted,) = llm.generate([IDS[:25]], params)[0].outputs
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.logprobs == [pytest.approx(row, abs=1e-4) for row in plain.logprobs]
+    assert llm.stats().accepted_tokens > 15
+
+
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @each_family("gpt2", "glm", "deepseek_v3", "gemma3", "qwen3_next", "phi3")
 def test_an_attention_adapter_matches_pefts(open_llm, folder_of, tmp_path, name):
     base = folder_of(name)
     targets = list(ATTENTION_PROJECTIONS)
-    if name == "gemma4":  # PEFT cannot adapt its vision tower.
+    if name == "qwen2_moe":
+        targets = r".*(q_proj|shared_expert\.\w+|shared_expert_gate)"
+    elif name == "gemma4":  # PEFT cannot adapt its vision tower.
         targets = rf".*language_model.*\.({'|'.join(targets)})"
     save_adapter(base, tmp_path, load=family_oracle, target_modules=targets, copies=False)
     expected = oracle_logprobs(adapted(base, tmp_path, family_oracle), IDS)

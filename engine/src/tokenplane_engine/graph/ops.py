@@ -63,8 +63,12 @@ def sigmoid(x: Value) -> Value:
 
 
 def softcap(x: Value, cap: float | None) -> Value:
-    """Return `cap * tanh(x / cap)`, or `x` if there is no cap. No kernel has tanh, so it is written with a sigmoid."""
-    return x if cap is None else sigmoid(x * (2 / cap)) * (2 * cap) + -cap
+    """Return `cap * tanh(x / cap)`, or `x` if there is no cap.
+
+    No kernel has tanh, so this is `cap - 2 * cap * sigmoid(-2 * x / cap)`. That sigmoid is small for the largest
+    logits, where 16 bits therefore round it least.
+    """
+    return x if cap is None else sigmoid(x * (-2 / cap)) * (-2 * cap) + cap
 
 
 def row_mean(x: Value) -> Value:
