@@ -3,15 +3,18 @@
 import re
 import threading
 
+import attrs
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from tests.conformance_selftest.backends import broken_paged, broken_traces
+from tests.conformance_selftest.near_ties import FavoursTheRunnerUp, tie_experts
 from tests.support import sound_backends as sound
 from tests.support.sound_backends import Plain, held
 from tests.support.stand_ins import limited
-from tokenplane import hookimpl
+from tests.support.tiny_families import save_family
+from tokenplane import hookimpl, kernels
 from tokenplane_conformance.tools import comparison_progress
 from tokenplane_conformance.tools.comparison import compare_with_reference
 
@@ -57,6 +60,38 @@ def test_a_sound_backend_does_not_diverge(tiny_folder, backend, quantization):
 )
 def test_the_first_divergence_is_named(tiny_folder, backend, named):
     assert named in compare_with_reference(tiny_folder, PROMPT, backend=backend).divergence
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "named"),
+    [
+        ("granitemoe", kernels.Experts, "kernel Experts (layers.1.experts)"),
+        ("deepseek_v3", kernels.HeadLinear, "kernel HeadLinear (layers.1."),
+        ("gemma2", kernels.PagedAttention, "kernel PagedAttention (layers.1.attention)"),
+        ("gpt_oss", kernels.PagedAttention, "kernel PagedAttention (layers.1.attention)"),
+    ],
+)
+def test_experts_per_head_products_softcap_and_sinks_are_checked(tmp_path, family, kind, named):
+    class WrongInLayer1(Plain):
+        def compute(self, kernel):
+            is_target = isinstance(kernel, kind) and kernel.label.startswith("layers.1.")
+            if is_target and kind is kernels.PagedAttention:
+                kernel = attrs.evolve(kernel, softcap=None, sinks=None)
+            super().compute(kernel)
+            if is_target and kind is not kernels.PagedAttention:
+                held(kernel.out)[2, 5] += 0.01
+
+    folder = save_family(tmp_path, family)
+    assert compare_with_reference(folder, PROMPT, backend=Plain).divergence is None
+    assert f"layer 1, {named}" in compare_with_reference(folder, PROMPT, backend=WrongInLayer1).divergence
+
+
+def test_a_routers_near_tie_is_not_blamed_on_the_page_tables(tmp_path):
+    folder = tie_experts(save_family(tmp_path, "mixtral"), PROMPT, position=9)
+    comparison = compare_with_reference(folder, PROMPT, backend=FavoursTheRunnerUp)
+    assert comparison.divergence is None
+    assert "a near-tie in layers.0 chose other experts at position 9" in str(comparison)
+    assert "suspect page tables" in compare_with_reference(folder, PROMPT, backend=ReadsEveryPageFromBlock0).divergence
 
 
 def test_progress_goes_to_standard_error_as_plain_lines(tiny_folder, capsys):

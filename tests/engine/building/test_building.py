@@ -58,7 +58,6 @@ def test_the_commands_build_from_a_file_and_options_and_show_the_result(tiny, tm
     shown = " ".join(run("inspect", engine)[1].split())
     for part in ("Weights: int8", "tokens [1, 1] [2, 25] [2, 50]", "generation profile", "Memory needed"):
         assert part in shown
-    assert run("inspect", tiny) == (1, "", f"error: {tiny} is not an engine folder: make one with `tokenplane build`\n")
 
 
 def test_a_kill_at_any_point_leaves_the_old_engine_or_none_or_the_new_one(built, tiny, tmp_path):

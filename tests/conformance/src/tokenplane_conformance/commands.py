@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -98,7 +98,10 @@ conform.context_settings = {"allow_extra_args": True, "ignore_unknown_options": 
 
 def compare(
     model: Model,
-    backend: Annotated[str, typer.Option(help=_NAMES, metavar="NAME", show_default=False)],
+    backend: Annotated[str | None, typer.Option(help=_NAMES, metavar="NAME")] = None,
+    against: Annotated[
+        str, typer.Option(help="Test a backend, or a model family.", metavar="reference|transformers")
+    ] = "reference",
     backend_option: BackendOptions = None,
     revision: Revision = None,
     prompt: Annotated[str, typer.Option(help="The text to run.")] = (
@@ -109,21 +112,26 @@ def compare(
     kv_cache_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", metavar="DTYPE")] = None,
     block_size: Annotated[int | None, typer.Option(help="Tokens in a block of the KV cache.")] = None,
 ) -> None:
-    """Run a prompt beside the reference, and name the first layer and kernel that diverges."""
+    """Run a prompt beside the reference backend or transformers, and name the first layer that diverges."""
     from tokenplane_conformance.running.execution import load_backend
     from tokenplane_conformance.tools.comparison import compare_with_reference
+    from tokenplane_conformance.tools.layer_comparison import compare_with_transformers
 
-    comparison = compare_with_reference(
-        model,
-        prompt,
-        backend=load_backend(backend),
-        backend_options=parse_pairs("--backend-option", backend_option),
-        revision=revision,
-        max_tokens=max_tokens,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        block_size=block_size,
-    )
+    settings: dict[str, Any] = {
+        "backend_options": parse_pairs("--backend-option", backend_option),
+        "revision": revision,
+        "max_tokens": max_tokens,
+        "kv_cache_dtype": kv_cache_dtype,
+        "block_size": block_size,
+    }
+    if against == "transformers":
+        checks.require(quantization is None, "--against transformers compares float weights: leave --quantization out")
+        comparison = compare_with_transformers(model, prompt, backend=load_backend(backend or "auto"), **settings)
+    else:
+        checks.require(against == "reference", f"--against is reference or transformers, not {against!r}")
+        checks.require(backend, "give --backend NAME to test a backend, or --against transformers to test a family")
+        tested = load_backend(str(backend))
+        comparison = compare_with_reference(model, prompt, backend=tested, quantization=quantization, **settings)
     print(comparison)
     raise typer.Exit(comparison.divergence is not None)
 

@@ -20,8 +20,8 @@ COMMANDS = "tokenplane.commands"
 """The entry-point group through which other distributions add a command: a function that Typer can call."""
 
 _MODULES = {
-    "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build", "inspect": "build",
-    "backends": "backends", "bench": "bench",
+    "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build",
+    "inspect": "inspecting", "backends": "backends", "bench": "bench",
 }  # fmt: skip
 _LEAST_ADDRESS_SPACE = 384 << 20
 """Enough to load NumPy, the other libraries and a tokenizer, some of which end the process if they cannot."""

@@ -1,4 +1,4 @@
-"""`tokenplane build` and `tokenplane inspect`."""
+"""`tokenplane build`, and how an engine folder's limits are shown."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from tokenplane_engine.building import builder
-from tokenplane_engine.building.description import describe
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig, own_names
 from tokenplane_engine.files import read_json
 from tokenplane_engine.frontends.cli.options import Revision, option_group
@@ -58,15 +57,8 @@ def build(
     print("\n".join(_pairs(built.to_dict())))
 
 
-def inspect(
-    engine_dir: EngineDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
-    """Check an engine's files, and show its limits, its profiles and the memory that it needs."""
-    about = describe(engine_dir)
-    print(json.dumps(about, indent=2) if as_json else "\n".join(_render(about)))
-
-
-def _render(about: dict[str, Any]) -> list[str]:
+def render_engine(about: dict[str, Any]) -> list[str]:
+    """Render what `describe` says of an engine folder."""
     layers = ", ".join(f"{count} {kind}" for kind, count in about["layers"].items())
     kept = f", of which the LM head keeps {about['reduced_vocab_size']:,}" if about["reduced_vocab_size"] else ""
     lines = [

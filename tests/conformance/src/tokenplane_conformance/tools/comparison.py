@@ -14,6 +14,7 @@ from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.oracle.step import WrongResult, check_step
 from tokenplane_conformance.rules import RuleBroken
 from tokenplane_conformance.tools.comparison_progress import showing_progress
+from tokenplane_conformance.tools.router_ties import RouterWatcher, first_tie
 from tokenplane_engine import LLM, RequestOutput, SamplingParams
 from tokenplane_reference import ReferenceBackend
 
@@ -21,6 +22,8 @@ from tokenplane_reference import ReferenceBackend
 _KERNEL_MARGIN = 4
 # Log-probabilities may differ by the floor plus this many roundings of the coarsest declared dtype.
 _MODEL_FLOOR, _MODEL_ROUNDINGS = 0.005, 256
+# Two runs' routers agree if their logits differ by this share of the largest, plus this many roundings.
+_ROUTER_FLOOR, _ROUTER_ROUNDINGS = 1e-4, 32
 
 Wrapper = Generator[None, Any, Any]
 
@@ -37,7 +40,7 @@ class Comparison:
 class KernelJudge:
     """An extension that checks each kernel on the inputs that it really got, so no error is blamed on a later one."""
 
-    contract_version = 1
+    contract_version = 2
 
     def __init__(self) -> None:
         self.checked = 0
@@ -128,20 +131,21 @@ def compare_with_reference(
     """
     tp.open_device(backend, options=backend_options).close()  # A bad name or option is refused before the slow part.
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=0)
+    expected_routers, routers = RouterWatcher(), RouterWatcher()
+    shared: dict[str, Any] = {"revision": revision, "quantization": quantization, "max_num_seqs": 1}
     with (
         showing_progress("run 1 of 3, on the reference"),
-        LLM(model, revision=revision, backend=ReferenceBackend, quantization=quantization, max_num_seqs=1) as llm,
+        LLM(model, backend=ReferenceBackend, trace="none", extensions=[expected_routers], **shared) as llm,
     ):
         (expected,), limit = llm.generate([prompt], params), llm.max_model_len
     tokens, judge = expected.prompt_token_ids, KernelJudge()
-    settings: dict[str, Any] = {
-        "backend": backend, "backend_options": backend_options, "quantization": quantization, "block_size": block_size,
-        "kv_cache_dtype": kv_cache_dtype, "max_num_seqs": 1, "max_model_len": min(limit, len(tokens) + max_tokens),
-        "revision": revision,
+    settings: dict[str, Any] = shared | {
+        "backend": backend, "backend_options": backend_options, "block_size": block_size,
+        "kv_cache_dtype": kv_cache_dtype, "max_model_len": min(limit, len(tokens) + max_tokens),
     }  # fmt: skip
     with (
         showing_progress("run 2 of 3, kernel by kernel", judge.counts),
-        LLM(model, trace="none", extensions=[judge], **settings) as llm,
+        LLM(model, trace="none", extensions=[judge, routers], **settings) as llm,
     ):
         (stepped,) = llm.generate([tokens], params, return_errors=True)
         capabilities, fallbacks = llm.device.capabilities, sorted(llm.device.fallbacks)
@@ -161,6 +165,7 @@ def compare_with_reference(
     if quantization and precision.quantized_activation_bits:
         roundoff = max(roundoff, 2.0**-precision.quantized_activation_bits)
     allowed, divergence = _MODEL_FLOOR + _MODEL_ROUNDINGS * roundoff, judge.divergence
+    tie = first_tie(expected_routers, routers, _ROUTER_FLOOR + _ROUTER_ROUNDINGS * roundoff)
     for name, run in runs.items():
         if isinstance(run, tp.TokenplaneError):
             divergence = divergence or f"The {name} run failed: {run}"
@@ -170,7 +175,14 @@ def compare_with_reference(
         )
         # The reference may quantise in other groups, so it is then no measure of the whole.
         measure = stepped if name == "traced" or quantization else expected
-        if isinstance(measure, RequestOutput) and _distance(measure, run) > allowed:
+        if not isinstance(measure, RequestOutput) or _distance(measure, run) <= allowed:
+            continue
+        if measure is expected and tie and _distance(measure, run, positions=tie[0]) <= allowed:
+            lines.append(
+                f"router     a near-tie in {tie[1]} chose other experts at position {tie[0]}, so only the positions "
+                "before it count: another --prompt may have none"
+            )
+        else:
             suspects = "trace capture" if name == "traced" else "page tables and transfers"
             divergence = divergence or (
                 f"Each kernel is right on its own inputs, but the {name} run diverges by more than {allowed:.2g}: "
@@ -183,11 +195,11 @@ def _continuation(result: RequestOutput) -> str:
     return repr(result.outputs[0].text or result.outputs[0].token_ids)
 
 
-def _distance(first: RequestOutput, second: RequestOutput) -> float:
+def _distance(first: RequestOutput, second: RequestOutput, positions: int | None = None) -> float:
     """The largest difference in a log-probability that both report, for as long as both chose the same tokens."""
     rows = [[*(result.prompt_logprobs or [])[1:], *(result.outputs[0].logprobs or [])] for result in (first, second)]
     largest = 0.0
-    for a, b in zip(*rows, strict=True):
+    for a, b in list(zip(*rows, strict=True))[:positions]:
         assert a is not None
         assert b is not None
         largest = max(largest, max((abs(a[token] - b[token]) for token in a.keys() & b.keys()), default=float("inf")))

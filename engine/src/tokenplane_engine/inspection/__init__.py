@@ -1,0 +1,1 @@
+"""Tells what a model needs of a device, from its configuration and without its weights."""

@@ -1,0 +1,37 @@
+"""A model whose tensors are known by their shapes and dtypes, and whose weights need not have been downloaded."""
+
+from pathlib import Path
+from typing import NoReturn
+
+from tokenplane import DTYPES, FLOAT_DTYPES
+from tokenplane_engine.checkpoints.safetensors_reader import weight_files
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
+from tokenplane_engine.files import read_json
+from tokenplane_engine.models.description import read_description
+from tokenplane_engine.models.loading import ModelFiles, read_model
+
+
+def read_without_weights(folder: Path) -> ModelFiles:
+    """Check a model's folder. If it lacks the weights, they are taken to be as `config.json` describes them."""
+    if all(path.exists() for path in weight_files(folder)):
+        return read_model(folder)
+    model = read_description(folder)
+    dtype = DTYPES[_stated_dtype(folder)]
+    tensors = {name: Weight(shape=shape, dtype=dtype, load=_absent) for name, shape in model.tensor_shapes.items()}
+    if model.tied_embeddings and tensors[HEAD].shape == tensors[EMBEDDING].shape:
+        tensors[HEAD] = tensors[EMBEDDING]
+    return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=None)
+
+
+def _stated_dtype(folder: Path) -> str:
+    """Return the checkpoint's dtype by its `config.json`. One that states none is from when float32 was the rule."""
+    raw = read_json(folder / "config.json")
+    for keys in (raw, raw.get("text_config")):
+        for key in ("dtype", "torch_dtype"):
+            if isinstance(keys, dict) and keys.get(key) in FLOAT_DTYPES:
+                return str(keys[key])
+    return "float32"
+
+
+def _absent() -> NoReturn:
+    raise AssertionError("a dry run reads no weight")
