@@ -12,9 +12,9 @@ import time
 PATIENCE = 120
 
 
-def until(condition):
+def until(condition, patience=PATIENCE):
     """Wait for `condition` to give something true, and return that."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
@@ -24,8 +24,9 @@ def until(condition):
 class Server:
     """Its standard error goes to a file in `folder`. It is killed when its `with` block ends."""
 
-    def __init__(self, folder, model, *options, key=None, env=()):
+    def __init__(self, folder, model, *options, key=None, env=(), patience=PATIENCE):
         self.key = key
+        self._patience = patience  # The seconds that it may take to start, or to answer its `client`.
         self._log = folder / "server.log"
         command = [sys.executable, "-m", "tokenplane_engine", "serve", model, "--port", 0, "--backend", "cpu"]
         env = os.environ | dict(env) | ({"TOKENPLANE_API_KEY": key} if key else {})
@@ -34,7 +35,7 @@ class Server:
 
     def __enter__(self):
         try:
-            until(lambda: "/v1\n" in self.log or self.process.poll() is not None)
+            until(lambda: "/v1\n" in self.log or self.process.poll() is not None, self._patience)
             found = re.search(r"^Serving .* at http://127.0.0.1:(\d+)/v1$", self.log, re.MULTILINE)
             assert found, self.log
         except BaseException:
@@ -60,7 +61,7 @@ class Server:
             base_url=f"{self.url}/v1",
             api_key=self.key or "none",
             max_retries=0,
-            timeout=PATIENCE,
+            timeout=self._patience,
             http_client=transport,
         )
 

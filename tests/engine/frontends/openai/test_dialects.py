@@ -175,6 +175,13 @@ def test_a_call_can_be_forced_in_a_template_with_no_known_format(tmp_path, signs
         Order.model_validate_json(call["function"]["arguments"])
 
 
+def test_definitions_that_every_parameter_repeats_are_refused_before_they_fill_memory(tmp_path):
+    properties = {f"p{n}": {"type": "array", "items": {"$ref": "#/$defs/Large", "title": str(n)}} for n in range(100)}
+    parameters = {"properties": properties, "$defs": {"Large": {"type": "integer", "description": "x" * 100_000}}}
+    with open_family(tmp_path, SIGNS["gemma"]) as service, pytest.raises(ApiError, match="too large to enforce"):
+        choices(service, tools=[tool("f", parameters)], tool_choice="required")
+
+
 def test_a_model_that_cannot_do_what_is_asked_says_so(tmp_path):
     with open_family(tmp_path, "") as service:
         with pytest.raises(ApiError, match="no tool calls in a known format"):

@@ -47,6 +47,12 @@ def test_past_calls_are_written_as_the_model_writes_them(tmp_path, family, role)
     assert chat.control_tokens(messages=HISTORY) == [chat.tokenizer.decode([id]) for id in ids if id > 255]
 
 
+def test_smollm3_gets_a_past_turn_spelt_as_the_trained_model_spells_it(tmp_path):
+    asking = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [past_call("0", "f", {})]}
+    text = Chat(tmp_path, with_signs(ANY_ROLE + "{# xml_tools #}", "hermes")).text(messages=[QUESTION, asking])
+    assert text == '[user:?][assistant:<think>Hm.</think>\n<tool_call>{"name": "f", "arguments": {}}</tool_call>]'
+
+
 def test_glm_4_gets_a_message_for_each_call(tmp_path):
     text = Chat(tmp_path, with_signs(ANY_ROLE, "glm-4")).text(messages=HISTORY)
     assert text == '[user:?][assistantf:{"p": "a"}][assistantf:{}][observation:A][observation:B]'
@@ -82,7 +88,7 @@ def test_tools_go_into_the_field_of_the_system_message_that_the_template_reads(t
 def test_reasoning_is_kept_only_until_the_user_speaks_again(tmp_path):
     chat = Chat(tmp_path, with_signs(ANY_ROLE, "hermes"))
     messages = [QUESTION, HISTORY[1] | {"reasoning_content": "Hm."}, *HISTORY[2:]]
-    assert "[assistant:<think>\nHm.\n</think>\n<tool_call>" in chat.text(messages=messages)
+    assert "[assistant:<think>Hm.</think>\n<tool_call>" in chat.text(messages=messages)
     assert "Hm." not in chat.text(messages=[*messages, {"role": "assistant", "content": "Yes."}, QUESTION])
 
 

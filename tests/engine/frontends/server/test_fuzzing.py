@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.replies import SIGNS, choices, open_service, template_with, tool
+from tests.support.replies import SIGNS, choices, open_service, template_with, tokenizer_of, tool
 from tests.support.server_process import Server, until
 from tokenplane_engine.frontends.openai.errors import ApiError
 
@@ -51,7 +51,7 @@ JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "glm", "gemma", "olmo"])
 def test_any_parameters_are_enforced_or_refused(tmp_path, family):
     outcomes = set()
 
@@ -67,6 +67,6 @@ def test_any_parameters_are_enforced_or_refused(tmp_path, family):
         except ApiError as error:
             outcomes.add(error.status)
 
-    with open_service(tmp_path, template_with(SIGNS[family].replace("</think>", ""))) as service:
+    with open_service(tmp_path, template_with(SIGNS[family].replace("</think>", "")), tokenizer_of(family)) as service:
         call()
     assert outcomes == {200, 400}

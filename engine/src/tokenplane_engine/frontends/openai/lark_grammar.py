@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 
+from tokenplane import checks
+from tokenplane_engine.params import MAX_GRAMMAR_LENGTH
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 
@@ -37,6 +39,7 @@ class LarkGrammar:
         self._tokenizer = tokenizer
         self._rules = ["ANY: /(?s:.*)/"]
         self._names: dict[tuple[str, str, str], str] = {}
+        self._length = 0
 
     def text(self, start: str) -> str:
         """Return the whole grammar, with the expression `start` as its start rule."""
@@ -46,6 +49,8 @@ class LarkGrammar:
         """Add a rule unless it is there, and return its name. A `prefix` in capitals makes it a terminal."""
         key = (prefix, options, expression)
         if key not in self._names:
+            self._length += len(expression)
+            checks.require(self._length <= MAX_GRAMMAR_LENGTH, "the request's schemas are too large to enforce")
             self._names[key] = f"{prefix}_{len(self._rules)}"
             self._rules.append(f"{self._names[key]}{options}: {expression}")
         return self._names[key]

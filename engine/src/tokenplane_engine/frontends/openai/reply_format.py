@@ -24,6 +24,8 @@ _FORMATS: list[tuple[tuple[str, ...], ToolFormat | None]] = [
     (("<invoke name=",), None),
     (("<tool_call>", "<function=", "<parameter="), XmlCalls()),
     (("<tool_calls>[",), JsonCalls("<tool_calls>", "</tool_calls>", listed=True)),
+    # SmolLM3 writes no line breaks inside the markers, although its prompt shows some.
+    (("<tool_call>", "xml_tools"), JsonCalls("<tool_call>", "</tool_call>")),
     (("<tool_call>",), JsonCalls("<tool_call>", "</tool_call>", padding="\n")),
     (("<TOOLCALL>",), JsonCalls("<TOOLCALL>", "</TOOLCALL>", listed=True)),
     (("[TOOL_CALLS]", "[ARGS]"), NamedCalls()),

@@ -42,7 +42,7 @@ def fill_gaps(
     # Mistral's templates take reasoning only as a part of the content, and its models expect it in every turn.
     thinking = reply_format.thinking
     if thinking and thinking[0] == "[THINK]" and not samples.shows_reasoning():
-        messages = [_with_reasoning_as_text(message, thinking, padding="") for message in messages]
+        messages = [_with_reasoning_as_text(message, thinking) for message in messages]
 
     if tools is None:
         return messages, None
@@ -159,7 +159,7 @@ def _with_calls_as_text(messages: list[Json], reply_format: ReplyFormat) -> list
             continue
         names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
         if reply_format.thinking and index > last_question:
-            message = _with_reasoning_as_text(message, reply_format.thinking, padding="\n")
+            message = _with_reasoning_as_text(message, reply_format.thinking)
         calls = [FunctionCall(**call["function"]) for call in message["tool_calls"]]
         written += tool_format.as_messages(history.text_of(message), calls)
     return written
@@ -192,12 +192,11 @@ def _with_text_as_reasoning(message: Json) -> Json:
     return message | {"content": "", "reasoning_content": "\n\n".join(filter(None, texts))}
 
 
-def _with_reasoning_as_text(message: Json, markers: tuple[str, str], *, padding: str) -> Json:
+def _with_reasoning_as_text(message: Json, markers: tuple[str, str]) -> Json:
     """Move a message's reasoning to the start of its content, between `markers`."""
     if not (message["role"] == "assistant" and "reasoning_content" in message):
         return message
     opener, closer = map(from_template, markers)
-    thought = concatenate([opener, message["reasoning_content"].strip(padding), closer], padding)
-    moved = message | {"content": concatenate(filter(None, [thought, history.text_of(message)]), padding)}
+    moved = message | {"content": concatenate([opener, message["reasoning_content"], closer, history.text_of(message)])}
     del moved["reasoning_content"]
     return moved

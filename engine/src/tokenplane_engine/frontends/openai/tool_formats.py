@@ -105,7 +105,7 @@ class JsonCalls(ToolFormat):
             return f'" "? "[" {call} {more} "]" {lark.marker(self.closer)}'
         padding = quote(self._padding) if self._padding else ""
         one = f"{padding} {call} {padding} {lark.marker(self.closer)}"
-        return f"{one} ({padding} {lark.marker(self.opener)} {one})*" if several else one
+        return rf'{one} ("\n" {lark.marker(self.opener)} {one})*' if several else one
 
     def write(self, calls: Sequence[FunctionCall]) -> str:
         objects = [{"name": call.name, self._key: call.arguments} for call in calls]
@@ -151,7 +151,7 @@ class NameLineCalls(ToolFormat):
         return f"{call} ({lark.marker(self.optional_opener)} {call})*" if several else call
 
     def unmarked_starts(self, functions: Functions) -> list[str]:
-        return [name + "\n{" for name in functions]
+        return [name + gap + "{" for name in functions for gap in ("\n", " \n")]
 
     def as_messages(self, text: str, calls: Sequence[FunctionCall]) -> list[Message]:
         said: list[Message] = [{"role": "assistant", "content": text}] if text else []
