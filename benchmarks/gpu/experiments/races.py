@@ -59,9 +59,7 @@ def run(plan: Plan) -> dict[str, Any]:
             differing[setting] = sum(expected.logprobs != found.logprobs for expected, found in pairs)
             print(f"With {setting}, {differing[setting]} of {len(plain)} sequences differ from the plain run")
         gap = float(np.quantile(_gaps_to_the_reference(folder, batches[0][0], plain[0]), plan.judged_share))
-    print(
-        f"{plan.judged_share:.0%} of the log-probabilities are within {gap:.4f} of the reference's (limit {LARGEST_GAP})"
-    )
+    print(f"{plan.judged_share:.0%} of log-probabilities are within {gap:.4f} of the reference's (limit {LARGEST_GAP})")
     figures: dict[str, Any] = {"sequences": len(plain), "differing": differing, "gap": gap}
     if any(differing.values()):
         figures["error"] = "overlap or graphs changed the results"
