@@ -119,10 +119,8 @@ def test_it_verifies_a_tree_of_drafts(open_llm, folder_of, name, monkeypatch):
 @each_family("gpt2", "glm", "deepseek_v3", "gemma3", "qwen3_next", "phi3")
 def test_an_attention_adapter_matches_pefts(open_llm, folder_of, tmp_path, name):
     base = folder_of(name)
-    targets = list(ATTENTION_PROJECTIONS)
-    if name == "qwen2_moe":
-        targets = r".*(q_proj|shared_expert\.\w+|shared_expert_gate)"
-    elif name == "gemma4":  # PEFT cannot adapt its vision tower.
+    targets = [*ATTENTION_PROJECTIONS, "shared_expert_gate", "shared_mlp.input_linear"]
+    if name == "gemma4":  # PEFT cannot adapt its vision tower.
         targets = rf".*language_model.*\.({'|'.join(targets)})"
     save_adapter(base, tmp_path, load=family_oracle, target_modules=targets, copies=False)
     expected = oracle_logprobs(adapted(base, tmp_path, family_oracle), IDS)

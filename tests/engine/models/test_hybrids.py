@@ -73,7 +73,7 @@ def test_the_published_spellings_are_read(open_llm, folders, tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        (NEMOTRON, {"layers_block_type": ["mamba", "moe", "attention"]}, "mixture of experts"),
+        (NEMOTRON, {"layers_block_type": ["moe", "attention"], "n_group": None}, "n_group must be above 0"),
         (NEMOTRON, {"layers_block_type": ["mamba", "mlp"]}, "no attention layer"),
         (NEMOTRON, {"layers_block_type": [["mamba"]]}, "layers_block_type"),
         (NEMOTRON, {"time_step_limit": [1, 0]}, "time_step_limit"),

@@ -19,7 +19,9 @@ NEAR_TIE = 0.005
 
 def passage(name):
     text = (ROOT / "tests/data/passage.txt").read_text()
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids[:701]
+    ids = transformers.AutoTokenizer.from_pretrained(name)(2 * text).input_ids[
+        :701
+    ]  # Once is a token short for SmolLM3.
     assert len(ids) == 701
     return ids
 
