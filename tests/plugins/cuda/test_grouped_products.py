@@ -88,9 +88,12 @@ def test_the_order_of_the_rows_changes_no_bit(open_rig):
 
 
 @pytest.mark.usefixtures("least_shared_memory")
-def test_the_most_experts_and_groups_fit_the_least_shared_memory(open_rig):
+@pytest.mark.parametrize(
+    ("count", "groups", "top_groups"), [(MOST_EXPERTS, MOST_EXPERTS // 2, MOST_EXPERTS // 2), (7000, 70, 3)]
+)
+def test_very_many_experts_and_groups_fit_the_least_shared_memory(open_rig, count, groups, top_groups):
     rig = open_rig(shared_bytes=99 << 10)
-    routing = random_routing(rig, 1, MOST_EXPERTS, top_k=34, scoring="sigmoid", groups=MOST_EXPERTS // 2, top_groups=20)
+    routing = random_routing(rig, 4, count, top_k=34, groups=groups, top_groups=top_groups)
     rig.run(mixture(rig, routing, 8, 8))
 
 

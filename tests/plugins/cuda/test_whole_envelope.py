@@ -35,7 +35,7 @@ def test_nothing_fails_and_only_sizes_past_a_stated_limit_are_declined(gpu, file
 def test_each_offset_is_proven_past_32_bits(gpu):
     """But for the products', which read all 8 GiB of a weight. test_far_offsets.py runs their last block."""
     offsets = [case for case in all_cases() if case.parameters.get("dimension") == "offset"]
-    ids = [case.id for case in offsets if not case.parameters["subject"].startswith(("Linear", "HeadLinear"))]
+    ids = [case.id for case in offsets if not case.parameters["subject"].startswith("Linear")]
     report = run_suite("cuda", *ids, envelope=Envelope(seconds=math.inf))
     assert failures(report) == {}
     assert {(entry["status"], entry["proven"]) for entry in dimensions_run(report)} == {("passed", 2**32)}

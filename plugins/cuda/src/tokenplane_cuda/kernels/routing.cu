@@ -4,7 +4,7 @@
 #include "ranks.cuh"
 #include "tiles.cuh"
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kMaxThreads = 256;  // Of `route`. It has fewer if the experts are so many that shared memory is short.
 constexpr int kNotHeld = -1;
 
 // The choices of one pass, which takes `rows` rows of the step from `first_row`.
@@ -119,15 +119,15 @@ DEVICE void choose(const Scores& scores, const float* merits, int top_k, int* ma
 template <typename Visit>
 DEVICE void visit_pairs(const int* matrices, int pairs, Visit visit) {
   constexpr int kLoads = 8;
-  for (int first = threadIdx.x; first < pairs; first += kLoads * kThreads) {
+  for (int first = threadIdx.x; first < pairs; first += kLoads * blockDim.x) {
     int loaded[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      loaded[i] = first + i * kThreads < pairs ? __ldcg(matrices + first + i * kThreads) : kNotHeld;
+      loaded[i] = first + i * blockDim.x < pairs ? __ldcg(matrices + first + i * blockDim.x) : kNotHeld;
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if (loaded[i] != kNotHeld) visit(first + i * kThreads, loaded[i]);
+      if (loaded[i] != kNotHeld) visit(first + i * blockDim.x, loaded[i]);
     }
   }
 }
@@ -137,12 +137,12 @@ DEVICE void visit_pairs(const int* matrices, int pairs, Visit visit) {
 DEVICE void group_pairs(const int* matrices, int pairs, int held, const Lists& lists, int* counters) {
   __shared__ int listed_pairs, listed_tiles;
   if (threadIdx.x == 0) listed_pairs = listed_tiles = 0;
-  for (int matrix = threadIdx.x; matrix < held; matrix += kThreads) counters[matrix] = 0;
+  for (int matrix = threadIdx.x; matrix < held; matrix += blockDim.x) counters[matrix] = 0;
   __syncthreads();
   visit_pairs(matrices, pairs, [&](int, int matrix) { atomicAdd(counters + matrix, 1); });
   __syncthreads();
 
-  for (int matrix = threadIdx.x; matrix < held; matrix += kThreads) {
+  for (int matrix = threadIdx.x; matrix < held; matrix += blockDim.x) {
     const int count = counters[matrix];
     if (count == 0) continue;
     const int first = atomicAdd(&listed_pairs, count);
@@ -155,16 +155,16 @@ DEVICE void group_pairs(const int* matrices, int pairs, int held, const Lists& l
   __syncthreads();
 
   visit_pairs(matrices, pairs, [&](int pair, int matrix) { lists.pairs[atomicAdd(counters + matrix, 1)] = pair; });
-  for (int tile = listed_tiles + threadIdx.x; tile < lists.tile_count; tile += kThreads) lists.tiles[tile] = {};
+  for (int tile = listed_tiles + threadIdx.x; tile < lists.tile_count; tile += blockDim.x) lists.tiles[tile] = {};
 }
 
 // A warp takes a row, and the last block to finish groups the pairs of all.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kMaxThreads)
     route(const __grid_constant__ Router router, Choices choices, Lists lists, Rows rows, Workspace workspace) {
   await_previous_kernel();
   extern __shared__ float of_warps[];  // For each: the merits of the experts, and of the groups.
   float* const merits = of_warps + warp_index() * (router.experts + router.groups);
-  const int live_rows = choices.live_rows(rows), row = blockIdx.x * kWarps + warp_index();
+  const int live_rows = choices.live_rows(rows), row = blockIdx.x * (blockDim.x / 32) + warp_index();
   if (row - warp_index() < live_rows) {
     // A warp past the last live row repeats that row, so that it reaches every barrier.
     const Scores scores(router, choices.first_row + min(row, live_rows - 1));

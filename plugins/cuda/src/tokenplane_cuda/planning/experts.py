@@ -18,8 +18,9 @@ from tokenplane_cuda.planning.grouped import GroupedProduct, Tiles
 from tokenplane_cuda.planning.linear import MATVEC_ROWS
 from tokenplane_cuda.planning.site import Site
 
-MOST_EXPERTS = 2048
+MOST_EXPERTS = 16_384
 """The router keeps a row's scores in shared memory."""
+_ROUTER_SHARED_BYTES = 96 << 10
 _ROUTER_WARPS = 8
 _COMBINE_THREADS = 128
 _FEW_PAIRS = 4  # For each expert, on average. Up to here few experts need a second tile of `MATVEC_ROWS`.
@@ -44,7 +45,7 @@ _PADDING_BYTES = len(attrs.fields(_Scratch)) * _ALIGNMENT
 def experts(k: kernels.Experts, site: Site) -> list[Call]:
     count, choices = k.routing.logits.shape
     if choices > MOST_EXPERTS:
-        raise tp.UnsupportedError(f"the router takes up to {MOST_EXPERTS} experts, not {choices}")
+        raise tp.UnsupportedError(f"the router takes up to {MOST_EXPERTS:,} experts, not {choices:,}")
     most_rows = (site.part_bytes - _PADDING_BYTES) // sum(_bytes_per_row(k))
     if most_rows == 0:
         raise tp.UnsupportedError(f"one row of Experts needs more than the workspace's {site.part_bytes:,} bytes")
@@ -116,11 +117,13 @@ def _route(k: kernels.Experts, count: int, choices: bytes, tiles: Tiles, scratch
         ints(routing.scoring == "softmax", routing.normalize),
     )
     lists = pointer(scratch.tiles) + pointer(scratch.pairs) + ints(tiles.rows, tiles.count)
+    row_bytes = 4 * (all_experts + routing.groups)
+    warps = min(_ROUTER_WARPS, _ROUTER_SHARED_BYTES // row_bytes)
     return Call(
         unit=Unit("routing.cu"),
         function="route",
-        grid=(ceil_div(count, _ROUTER_WARPS),),
-        threads=32 * _ROUTER_WARPS,
-        shared_bytes=4 * _ROUTER_WARPS * (all_experts + routing.groups),
+        grid=(ceil_div(count, warps),),
+        threads=32 * warps,
+        shared_bytes=warps * row_bytes,
         arguments=(router, choices, lists, rows(all_rows, k.live), site.workspace),
     )
