@@ -34,9 +34,9 @@ MODULES = ["tokenplane", "tokenplane.checks", "tokenplane.kernels", "tokenplane_
 MODULES += [f"tokenplane_{name}" for name in ("reference", "cpu", "cuda", "ttnn")]
 GIVEN_OUT = {
     "BackendInfo", "Buffer", "CompletionOutput", "Device", "DriverError", "Piece", "RequestHandle", "RequestOutput",
-    "Stats", "Stream", "Heads", "ModelConfig", "Rope", "TransformerConfig", "Value", "Weight",
+    "Stats", "Stream", "Heads", "ModelConfig", "tokenplane_engine.models.Rope", "TransformerConfig", "Value", "Weight",
 }  # fmt: skip
-"""Only Tokenplane makes these, so their constructors are not public."""
+"""Only Tokenplane makes these, so their constructors are not public. A name that two classes share is given whole."""
 OPAQUE = {"Event", "Trace"}
 """Nor are the fields of these."""
 _PROTOCOLS = ("__enter__", "__iter__", "__next__", "__len__")
@@ -93,7 +93,7 @@ def _class(key, cls):
     if issubclass(cls, enum.Enum):
         yield from ((f"{key}.{member.name}", repr(member.value)) for member in cls)
     elif not _is_backend(cls):
-        if cls.__name__ not in GIVEN_OUT | OPAQUE and not issubclass(cls, Exception):
+        if not {cls.__name__, key} & (GIVEN_OUT | OPAQUE) and not issubclass(cls, Exception):
             yield from _parameters(key, cls)
         for name in _members(cls):
             member = inspect.getattr_static(cls, name, None)

@@ -44,7 +44,12 @@ def _routing(rig: Rig, shape: Shape, experts: int) -> tuple[kernels.Routing, Arr
     )
     candidates = _candidates(experts, top_k, groups)
     if routing.choice_bias is not None:  # A candidate whose bias is lost falls behind all the others.
-        rig.write(routing.choice_bias, np.where(np.isin(np.arange(experts), candidates), 1.5, 1))
+        above_any_score = 1 if routing.scoring == "sigmoid" else 2 / len(candidates)
+        bias = np.ones(experts)
+        if groups > 1:  # The first group then loses by a margin that any precision keeps.
+            bias[: experts // groups] = -4
+        bias[candidates] = 1.5
+        rig.write(routing.choice_bias, bias * above_any_score)
 
     def draw(rows: int) -> Array:
         logits = np.full((rows, experts), _FAR_BELOW)

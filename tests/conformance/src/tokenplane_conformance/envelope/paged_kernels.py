@@ -153,7 +153,7 @@ def attention(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -
         window=window or None,
         mask=mask,
         softcap=_SOFTCAP if feature == "softcap" else None,
-        sinks=rig.constant(rig.rng.uniform(2, 4, queries.shape[1])) if feature == "sinks" else None,
+        sinks=rig.constant(rig.rng.uniform(2, 4, queries.shape[1:2])) if feature == "sinks" else None,
     )
 
     # The first row tells the oracle where the sequence starts, and the last two are past every edge.
