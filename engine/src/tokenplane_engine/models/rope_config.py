@@ -114,14 +114,15 @@ def read_rope(raw: Mapping[str, Any], head_size: int, *, partial: bool = False, 
     )
 
 
-def _kind(settings: Mapping[str, Any]) -> Any:
-    return settings.get("rope_type", settings.get("type", "default"))
+def _kind(settings: Mapping[str, Any]) -> str:
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    if kind not in _TYPES:
+        raise UnsupportedError(f"rope_type {kind!r:.40} is not supported: use one of {', '.join(_TYPES)}")
+    return str(kind)
 
 
 def _read_scaling(settings: dict[str, Any], positions: int, pairs: int) -> LinearScaling | None:
     kind = _kind(settings)
-    if kind not in _TYPES:
-        raise UnsupportedError(f"rope_type {kind!r:.40} is not supported: use one of {', '.join(_TYPES)}")
     if kind == "dynamic":  # It only acts past max_position_embeddings, where no request may go.
         validate(settings, _Dynamic)
     if kind == "linear":

@@ -1,7 +1,6 @@
 """Puts weights on a device, in the dtype or format that the device takes."""
 
 import logging
-import math
 from collections.abc import Mapping
 
 from tokenplane import Array, Buffer, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
@@ -91,11 +90,6 @@ def upload_constant(device: Device, name: str, data: Array) -> Buffer:
     """Upload a table that the engine computed, in the dtype of the device's activations."""
     spec = BufferSpec(shape=data.shape, dtype=device.capabilities.activation_dtype, purpose=Purpose.CONSTANT, name=name)
     return _store(device, spec, Weight.of(data))
-
-
-def parameter_count(tensors: Mapping[str, Weight | Matrix]) -> int:
-    """Count the weights that each token is multiplied by, without the LM head's."""
-    return sum(math.prod(tensor.shape) for name, tensor in tensors.items() if name not in (EMBEDDING, HEAD))
 
 
 def _check_memory(device: Device, specs: Mapping[str, BufferSpec]) -> None:
