@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks import llama_cpp_peer, overheads, report
 from benchmarks.adapters import measure_adapters
+from benchmarks.models import MODELS, PRECISIONS, family_of, targets_of
 from benchmarks.quality import measure_quality
 from benchmarks.serving import find_llama_server, measure_serving
 from benchmarks.sharing import measure_sharing
@@ -21,30 +22,34 @@ from tokenplane_engine.frontends.measure import WORKLOADS
 
 PARTS = ["speed", "quality", "overheads", "adapters", "serving", "sharing", "windows", "speculation"]
 WHOLE = ("speed", "quality")
-"""The parts that run at every size. Speculation has sizes of its own, and the others run at the first."""
+"""The parts that run at every size. Speculation has sizes of its own, and the others run on the first SmolLM2."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
-    parser.add_argument("--sizes", nargs="+", default=["135M", "360M"], choices=["135M", "360M", "1.7B"])
+    parser.add_argument("--sizes", nargs="+", default=["135M", "360M", "1B-A400M"], choices=MODELS)
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
-    parser.add_argument("--precisions", nargs="+", default=list(report.TARGETS), choices=report.TARGETS)
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     parser.add_argument("--work", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=host_threads())
     parser.add_argument("--out", type=Path, default=Path("reports"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results, speed = {}, SpeedTest(arguments.threads, arguments.rounds)
+    results = {}
+    speed_tests = {family_of(model): SpeedTest(arguments.threads, arguments.rounds) for model in MODELS.values()}
 
     def record(title: str, result: dict[str, Any]) -> None:
         results[title] = result
         (arguments.out / "bench.json").write_text(json.dumps({"version": 1, "results": results}, indent=2))
 
-    for index, size in enumerate(arguments.sizes):
-        if parts := [part for part in arguments.parts if part != "speculation" and (not index or part in WHOLE)]:
-            print(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct", file=sys.stderr)
-            record(model, _run(model, parts, arguments, speed))
+    models = [MODELS[size] for size in arguments.sizes]
+    first_smollm = next((model for model in models if family_of(model) == "SmolLM2"), None)
+    for model in models:
+        parts = [part for part in arguments.parts if part != "speculation" and (model == first_smollm or part in WHOLE)]
+        if parts:
+            print(model, file=sys.stderr)
+            record(model, _run(model, parts, arguments, speed_tests[family_of(model)]))
     if "speculation" in arguments.parts:
         record("Speculation", {"speculation": measure_speculation(arguments.threads)})
     (arguments.out / "bench.md").write_text(report.markdown(results))
@@ -67,7 +72,7 @@ def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: Spe
                 result["device"] = llm.device.capabilities.device_name
                 result["speed"][precision] = {
                     work: speed.run(llm, folder, cache, precision, work)
-                    for work in report.TARGETS[precision]
+                    for work in targets_of(model)[precision]
                     if work in arguments.work
                 }
         result["peaks"] = best_peaks(peaks)

@@ -13,6 +13,11 @@ COMPUTE_TYPES = {"16-bit": "float32", "int8": "int8"}
 """It has no 16-bit arithmetic on a CPU, and no 4-bit weights."""
 
 
+def can_run(folder: Path) -> bool:
+    """It has no mixtures of experts."""
+    return "num_local_experts" not in json.loads((folder / "config.json").read_text())
+
+
 def converted(folder: Path, cache: Path) -> Path:
     """The model in CTranslate2's format. It is made once."""
     path = cache / "ctranslate2"

@@ -1,7 +1,6 @@
 """llama.cpp through its C interface, timed as its own `llama-bench` does: no sampling and no detokenising."""
 
 import ctypes
-import json
 import time
 from pathlib import Path
 
@@ -9,28 +8,29 @@ import gguf
 import llama_cpp
 import numpy as np
 
+from benchmarks.gguf_conversion import convert
 from tokenplane import Array
-from tokenplane_engine.checkpoints.safetensors_reader import read_checkpoint
 from tokenplane_engine.frontends.measure import Workload, counted_tokens
-from tokenplane_engine.models.description import read_description
 
-FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+FORMATS = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
+"""The speed test tries each format of a precision. The other parts use the first."""
 
 _silence = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_silence, None)
 llama_cpp.llama_backend_init()
 
 
-def gguf_file(folder: Path, precision: str, cache: Path) -> Path:
+def gguf_file(folder: Path, precision: str, cache: Path, format: str | None = None) -> Path:
     """The model in llama.cpp's format, quantised by llama.cpp itself. It is made once."""
-    path = cache / f"{FORMATS[precision]}.gguf"
+    format = format or FORMATS[precision][0]
+    path = cache / f"{format}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
         if precision == "16-bit":
-            _convert(folder, partial)
+            convert(folder, partial, format)
         else:
             params = llama_cpp.llama_model_quantize_default_params()
-            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{FORMATS[precision]}")
+            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
             source = gguf_file(folder, "16-bit", cache)
             if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(params)):
                 raise RuntimeError(f"llama.cpp could not quantise {source}")
@@ -46,7 +46,12 @@ class LlamaCpp:
     """One context. Its settings are what the benchmark tunes."""
 
     def __init__(self, path: Path, workload: Workload, threads: int, *, flash_attention: bool, unified: bool) -> None:
-        self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        loading = llama_cpp.llama_model_default_params()
+        # Locking keeps every expert in memory, however seldom it is chosen. If the system refuses, it only maps them.
+        loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK
+        self._model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
+        if not self._model:
+            raise RuntimeError(f"llama.cpp could not load {path}")
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max = workload.requests
         params.n_ctx = workload.requests * (workload.prompt_tokens + workload.output_tokens + 1)
@@ -60,7 +65,6 @@ class LlamaCpp:
         self._cached: list[list[int]] | None = None
 
     def warm_up(self) -> None:
-        """Reads every weight once."""
         self._decode([(0, 0, 1, True)])
 
     def tokens_per_second(self, prompts: list[list[int]]) -> float:
@@ -103,44 +107,3 @@ class LlamaCpp:
             raise RuntimeError("llama_decode failed")
         llama_cpp.llama_synchronize(self._context)
         return time.perf_counter() - start
-
-
-def _convert(folder: Path, path: Path) -> None:
-    """Writes a SmolLM2 checkpoint as F16. The quality check shows that the result is the same model."""
-    config, writer = read_description(folder).network.config, gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_length)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.heads.queries)
-    writer.add_head_count_kv(config.heads.kv)
-    writer.add_rope_dimension_count(config.heads.size)
-    writer.add_rope_freq_base(config.rope.theta)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
-    tokens = sorted(vocabulary, key=vocabulary.get)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
-    writer.add_bos_token_id(vocabulary["<|im_start|>"])
-    writer.add_eos_token_id(vocabulary["<|im_end|>"])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, stored in read_checkpoint(folder).items():
-        data = stored.load().astype(np.float16 if len(stored.shape) == 2 else np.float32)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbouring columns, where the checkpoint pairs a head's two halves.
-            pairs = np.arange(config.heads.size).reshape(2, -1).T.ravel()
-            data = data.reshape(-1, config.heads.size, config.hidden_size)[:, pairs].reshape(stored.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -20,6 +20,8 @@ _PASSAGE = Path(__file__).parents[1] / "tests/data/passage.txt"
 class _LogitsTap:
     """An extension that keeps each row of logits that the engine reads."""
 
+    contract_version = 2
+
     def __init__(self) -> None:
         self.rows: list[Array] = []
 

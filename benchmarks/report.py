@@ -5,16 +5,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.models import targets_of
 from benchmarks.sharing import TARGET_STEPS
 from benchmarks.windows import WINDOW
 from tokenplane_engine.frontends.measure import WORKLOADS
 
-TARGETS = {
-    "16-bit": {"decode": 1.3, "long": 1.5, "prefill": 1.15, "batch": 1.6},
-    "int8": {"decode": 1.4, "long": 1.5, "prefill": 1.1, "batch": 2.0},
-    "int4": {"decode": 1.5, "prefill": 1.3},
-}
-"""What is run at each precision, and the ratio over the faster peer that we aim for."""
 _ENGINES = ("Tokenplane", "llama.cpp", "CTranslate2")
 _SERVING = [
     ("offline", "Offline", 0.9),
@@ -40,8 +35,9 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     timed = {model: result["speed"] for model, result in results.items() if "speed" in result}
-    figure = Figure(figsize=(3.4 + 2.6 * len(timed), 4), layout="constrained")
+    figure = Figure(figsize=(3.4 + 3.2 * len(timed), 4), layout="constrained")
     panels = figure.subplots(1, len(timed), sharex=True, squeeze=False)[0]
+    previous_labels: list[str] = []
     for axes, (model, speed) in zip(panels, timed.items(), strict=True):
         cells = [(precision, work) for precision in speed for work in speed[precision]]
         labels = [f"{precision}: {WORKLOADS[work].title}" for precision, work in cells]
@@ -49,11 +45,13 @@ def chart(results: Results, path: Path) -> None:
         axes.barh(labels, ratios, color=[_COLOURS[precision] for precision, _ in cells])
         for label, value in zip(labels, ratios, strict=True):
             axes.text(0.05, label, f"{value:.2f}", color="white", va="center", fontsize=9)
-        axes.scatter([TARGETS[precision][work] for precision, work in cells], labels, marker="|", s=200, color="black")
+        targets = [targets_of(model)[precision][work] for precision, work in cells]
+        axes.scatter(targets, labels, marker="|", s=200, color="black")
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.invert_yaxis()
         axes.set_title(model.split("/")[-1], fontsize=10)
-        axes.tick_params(left=False, labelleft=axes is panels[0])
+        axes.tick_params(left=False, labelleft=labels != previous_labels)
+        previous_labels = labels
         axes.spines[["top", "right", "left"]].set_visible(False)
     figure.supxlabel("Speed over the faster of llama.cpp and CTranslate2. A black mark is the target.", fontsize=10)
     figure.savefig(path, dpi=110, metadata={"Software": None})
@@ -67,17 +65,18 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             f"{result['device']}. Measured limits: {peaks['read_bytes_per_second'] / 1e9:.1f} GB/s read, "
             f"{peaks['flops'] / 1e9:.0f} GFLOP/s."
         )
+        engines = [name for name in _ENGINES if any(name in cell for row in speed.values() for cell in row.values())]
         rows = (
             [
                 precision,
                 WORKLOADS[work].title,
-                *(_spread(cell[engine]["rates"]) if engine in cell else "" for engine in _ENGINES),
-                *_against(ratio(cell), TARGETS[precision][work]),
+                *(_spread(cell[engine]["rates"]) if engine in cell else "" for engine in engines),
+                *_against(ratio(cell), targets_of(model)[precision][work]),
             ]
             for precision in speed
             for work, cell in speed[precision].items()
         )
-        yield _table(["Weights", "Work, in tokens/s", *_ENGINES, "Ratio", "Target"], rows)
+        yield _table(["Weights", "Work, in tokens/s", *engines, "Ratio", "Target"], rows)
     if quality := result.get("quality"):
         rows = (
             [precision, *_pair(cell, "kl", 1, ".2g"), *_pair(cell, "bytes", 1e6, ".0f")]

@@ -25,7 +25,7 @@ Key = tuple[str, str]
 
 
 class SpeedTest:
-    """The trial is held once for each precision and workload, on the first model."""
+    """The trial is held once for each precision and workload, on the first model that it runs."""
 
     def __init__(self, threads: int, rounds: int) -> None:
         self._threads = threads
@@ -79,14 +79,16 @@ def best_peaks(peaks: list[Peaks]) -> dict[str, float]:
 def _peers(
     folder: Path, cache: Path, precision: str, workload: Workload, threads: int
 ) -> Iterator[tuple[Key, Callable[[], Any]]]:
-    path, batched = llama_cpp_peer.gguf_file(folder, precision, cache), workload.requests > 1
-    for flash, unified in [(True, False), (False, False), (True, True)][: 2 + batched]:
-        setting = f"flash attention {'on' if flash else 'off'}" + ", unified KV" * unified
-        yield (
-            ("llama.cpp", setting),
-            partial(llama_cpp_peer.LlamaCpp, path, workload, threads, flash_attention=flash, unified=unified),
-        )
-    if precision in ctranslate2_peer.COMPUTE_TYPES:
+    batched = workload.requests > 1
+    for format in llama_cpp_peer.FORMATS[precision]:
+        path = llama_cpp_peer.gguf_file(folder, precision, cache, format)
+        for flash, unified in [(True, False), (False, False), (True, True)][: 2 + batched]:
+            setting = f"{format}, flash attention {'on' if flash else 'off'}" + ", unified KV" * unified
+            yield (
+                ("llama.cpp", setting),
+                partial(llama_cpp_peer.LlamaCpp, path, workload, threads, flash_attention=flash, unified=unified),
+            )
+    if precision in ctranslate2_peer.COMPUTE_TYPES and ctranslate2_peer.can_run(folder):
         path = ctranslate2_peer.converted(folder, cache)
         for replicas in {1, threads if batched else 1}:
             peer = partial(
