@@ -8,7 +8,9 @@ from tests.support import tiny_drafters as toy
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_models import HYBRIDS, edit_json, oracle, save_model
 
+_EXPERTS = {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32}
 _HYBRID_TARGETS = {"qwen3_5_text": ["in_proj_qkv", "v_proj", "down_proj"], "nemotron_h": ["in_proj", "v_proj"]}
+_HYBRID_LAYERS = {"nemotron_h": {"num_hidden_layers": toy.LAYERS, "hybrid_override_pattern": "M-*M-ME"} | _EXPERTS}
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +38,8 @@ def models(tmp_path_factory):
 
     windowed = shutil.copytree(folder, new("windowed"), dirs_exist_ok=True)
     edit_json(windowed / "config.json", "architectures", model_type="mistral", sliding_window=11)
-    return {"llama": entry(folder, methods), "mistral": entry(windowed, methods)} | {
-        family: entry(save_model(new(family), family), {"ngram": {}}, target_modules=_HYBRID_TARGETS[family])
-        for family in HYBRIDS
-    }
+    entries = {"llama": entry(folder, methods), "mistral": entry(windowed, methods)}
+    for family in HYBRIDS:  # They take the speaker's drafters, whose drafts they then nearly always reject.
+        hybrid = save_model(new(family), family, hidden_size=toy.WIDTH, **_HYBRID_LAYERS.get(family, {}))
+        entries[family] = entry(hybrid, methods, target_modules=_HYBRID_TARGETS[family])
+    return entries

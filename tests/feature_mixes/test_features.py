@@ -14,7 +14,7 @@ from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 
 CASES = [("llama", method) for method in ("none", "ngram", "draft", "medusa", "eagle3", "redrafter")]
 CASES += [("mistral", method) for method in ("draft", "medusa", "eagle3")]
-CASES += [("qwen3_5_text", "ngram"), ("nemotron_h", "ngram")]
+CASES += [("qwen3_5_text", "ngram"), ("qwen3_5_text", "medusa"), ("nemotron_h", "draft"), ("nemotron_h", "eagle3")]
 REFUSED_PAIRS = [
     ("temperature", "beam_width"), ("top_p", "beam_width"), ("n", "beam_width"),
     ("ignore_eos", "json_schema"), ("ignore_eos", "grammar"),

@@ -14,7 +14,7 @@ from tests.support.mock_hub import NAME, hub_in_use
 from tests.support.stand_ins import Recorder, Rigid
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_models import EOS, edit_json, greedy, oracle, random_tokens, save_model
-from tokenplane import InvalidInputError, Purpose, UnsupportedError, kernels
+from tokenplane import InvalidInputError, Purpose, kernels
 from tokenplane_engine import BuilderConfig, build
 from tokenplane_engine.building.description import describe
 
@@ -96,8 +96,6 @@ def test_the_profiles_of_a_hybrid_follow_the_rules(built, tmp_path):
     }
     for found, tokens in ((context, [[1, 1], [3, 20], [3, 40]]), (generation, [[1, 1], [3, 1], [3, 1]])):
         assert found == common | {"tokens": tokens, "embeddings": [[*dims, 96] for dims in tokens]}
-    with pytest.raises(UnsupportedError, match="recurrent layers"):
-        built(source, eagle_base=True)
 
 
 def test_the_profiles_size_the_buffers_and_the_warm_up_and_inspect_knows_the_memory(built, open_llm):

@@ -20,6 +20,7 @@ from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.ngram import Ngram
 
 EVERY = [*TINY, *MULTIMODAL]
+HYBRIDS = (*RECURRENT, "qwen3_5_moe")
 IDS = random_tokens(90)
 EXACT = {"kv_cache_dtype": "float32", "fallback": False}
 ATTENTION_PROJECTIONS = (
@@ -86,7 +87,7 @@ def test_its_beams_match(open_llm, folder_of, name):
     assert [output.score for output in result.outputs] == pytest.approx(scores, abs=1e-3)
 
 
-@each_family("gpt_oss", "gpt2", "phi3/longrope", "gemma4_text", but=(*RECURRENT, "qwen3_5_moe"))
+@each_family("gpt_oss", "gpt2", "phi3/longrope", "gemma4_text", but=HYBRIDS)
 def test_speculation_changes_no_bit(open_llm, folder_of, name):
     params = greedy(30, logprobs=5)
     (plain,) = open_llm(folder_of(name)).generate([IDS[:25]], params)
@@ -95,7 +96,16 @@ def test_speculation_changes_no_bit(open_llm, folder_of, name):
     assert llm.stats().accepted_tokens > 15
 
 
-@each_family("gemma2", "gpt2", "phi3/longrope", "deepseek_v3", but=(*RECURRENT, "qwen3_5_moe"))
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_speculation_changes_no_bit_of_a_hybrid(open_llm, folder_of, name):
+    """A hybrid cannot draft for itself, so another model does."""
+    params = greedy(20, logprobs=5)
+    llm = open_llm(folder_of(name), speculative={"method": "draft", "model": folder_of("olmo2"), "adaptive": False})
+    assert llm.generate([IDS[:25]], params) == open_llm(folder_of(name)).generate([IDS[:25]], params)
+    assert llm.stats().drafted_tokens > 20
+
+
+@each_family("gemma2", "gpt2", "phi3/longrope", "deepseek_v3", but=HYBRIDS)
 def test_it_verifies_a_tree_of_drafts(open_llm, folder_of, name, monkeypatch):
     """The right draft is each tree's second branch, so its positions are not its rows, and its keys must move."""
     params = greedy(30, logprobs=0)

@@ -13,6 +13,7 @@ from tests.support.stand_ins import Fault, Poison, Recorder, Rigid
 from tests.support.tiny_adapters import adapted, save_adapter
 from tests.support.tiny_models import (
     HYBRIDS,
+    VOCAB,
     edit_json,
     engine_logprobs,
     greedy,
@@ -23,6 +24,8 @@ from tests.support.tiny_models import (
     tokens_of,
 )
 from tokenplane import OutOfMemoryError, Purpose, TokenplaneError, UnsupportedError
+from tokenplane_engine.scheduling.tree import DraftTree
+from tokenplane_engine.speculation.ngram import Ngram
 
 QWEN, NEMOTRON = HYBRIDS
 
@@ -141,11 +144,31 @@ def test_only_attention_layers_have_blocks_and_states_go_through_the_hooks(open_
         open_llm(folders[NEMOTRON], backend="cpu", backend_options={"memory_bytes": 8 << 20}, max_num_seqs=512)
 
 
-def test_speculation_is_turned_off_with_a_message(open_llm, hybrid, tiny, caplog):
-    llm = open_llm(hybrid, speculative={"method": "ngram"})
-    assert "speculation is off" in caplog.text
-    llm.generate([[1, 2, 3] * 20], greedy(9))
-    assert llm.stats().drafted_tokens == 0
+@pytest.mark.parametrize("right", [0, 2, 4], ids=["all rejected", "partly accepted", "all accepted"])
+def test_a_state_is_wound_back_over_rejected_drafts(open_llm, hybrid, monkeypatch, right):
+    prompts, params = [random_tokens(20), random_tokens(33, seed=1)], greedy(40, logprobs=3)
+    plain = open_llm(hybrid, block_size=4)
+    expected = plain.generate(prompts, params)
+    texts = {result.prompt_token_ids[0]: result.prompt_token_ids + result.outputs[0].token_ids for result in expected}
+
+    def draft(tokens, depth):
+        following = texts[tokens[0]][len(tokens) :][:depth]
+        return DraftTree([[token if at < right else (token + 1) % VOCAB for at, token in enumerate(following)]])
+
+    monkeypatch.setattr(Ngram, "propose", lambda _, budgets: [draft(one.sequence.tokens, one.depth) for one in budgets])
+    llm = open_llm(
+        hybrid, speculative={"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}, block_size=4
+    )
+    assert llm.generate(prompts, params) == expected
+    assert plain.stats().steps - llm.stats().steps >= {0: 0, 2: 18, 4: 30}[right]
+    assert llm.stats().drafted_tokens > 30
+
+    # The states that it saved on the way are sound too.
+    next_turn = [texts[prompts[0][0]] + [7]]
+    assert llm.generate(next_turn, greedy(1, logprobs=3)) == open_llm(hybrid).generate(next_turn, greedy(1, logprobs=3))
+
+
+def test_a_draft_model_cannot_be_a_hybrid(open_llm, hybrid, tiny):
     with pytest.raises(UnsupportedError, match="recurrent layers"):
         open_llm(tiny, speculative={"method": "draft", "model": hybrid})
 

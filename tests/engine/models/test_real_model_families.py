@@ -93,9 +93,8 @@ def test_granites_experts_match_but_for_near_ties(kv_cache_dtype):
         experts = torch.tensor(np.concatenate(logits)).topk(top_k).indices
         layer.block_sparse_moe.router.register_forward_hook(choosing(experts))
     worst, mean = errors(rows, ids, oracle_logprobs(model, ids))
-    print(
-        f"{len(overruled)} of {len(gaps)} choices, by at most {max(overruled, default=0):.5f}; usual {np.median(gaps):.3f}"
-    )
+    widest = max(overruled, default=0)
+    print(f"{len(overruled)} of {len(gaps)} choices differ, by at most {widest:.5f}; usual gap {np.median(gaps):.3f}")
     assert worst < 0.03
     assert mean < 0.002
-    assert max(overruled, default=0) < NEAR_TIE
+    assert widest < NEAR_TIE

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tokenplane import Array, InvalidInputError, UnsupportedError, checks
+from tokenplane import Array, InvalidInputError, checks
 from tokenplane_engine.building.onnx import import_onnx
 from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
@@ -127,9 +127,7 @@ def _write_engine(
 
 
 def _fit_to_model(builder: BuilderConfig, model: ModelDescription) -> BuilderConfig:
-    """Lower the default lengths to the model's limit, and refuse what the model cannot do."""
-    if builder.eagle_base and model.states:
-        raise UnsupportedError("eagle_base is not supported for a model with recurrent layers: it cannot verify drafts")
+    """Lower the default lengths to the model's limit, and refuse any other that is above it."""
     lengths = {name: getattr(builder, name) for name in ("max_kv_cache_capacity", "max_input_len")}
     for name, value in lengths.items():
         if value > model.max_length and value != getattr(_DEFAULTS, name):

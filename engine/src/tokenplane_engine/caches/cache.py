@@ -27,13 +27,20 @@ class Cache:
     """The scheduler works on `block_groups` and `state_group`. Kernels read `block_storage` and `state_storage`."""
 
     def __init__(
-        self, sizing: PoolSizing, states: Sequence[StateSpec], reserved_bytes: int, *, prefix_caching: bool
+        self,
+        sizing: PoolSizing,
+        states: Sequence[StateSpec],
+        reserved_bytes: int,
+        *,
+        prefix_caching: bool,
+        speculates: bool = False,
     ) -> None:
         """`reserved_bytes` of the free memory are left alone."""
         self._device = sizing.device
         self.sizing = sizing
         self.reserved_bytes = reserved_bytes
         self.block_size = sizing.block_size
+        self._own_states = sizing.max_sequences * (2 if speculates else 1)  # The running ones, and their backups.
 
         saved_states = self._count_saved_states(states, reserved_bytes) if states and prefix_caching else 0
         try:
@@ -109,8 +116,8 @@ class Cache:
 
     def _count_saved_states(self, states: Sequence[StateSpec], reserved_bytes: int) -> int:
         """Choose how many recurrent states to keep for prefix hits. One turn of a chat uses three."""
-        device, running = self._device, self.sizing.max_sequences
-        wanted = max(_SAVED_STATES_PER_SEQUENCE * running, _FEWEST_SAVED_STATES)
+        device, running = self._device, self._own_states
+        wanted = max(_SAVED_STATES_PER_SEQUENCE * self.sizing.max_sequences, _FEWEST_SAVED_STATES)
         state_bytes = sum(state.nbytes for state in states)
         spare = max(0, free_memory(device).size - reserved_bytes - running * state_bytes)
         wanted = min(wanted, int(spare * _SHARE_FOR_SAVED_STATES) // state_bytes)
@@ -120,7 +127,7 @@ class Cache:
         """Allocate every group's storage, or none. Returns the blocks of the first group."""
         device, sizing = self._device, self.sizing
         with ExitStack() as guard:
-            slots = sizing.max_sequences + saved_states
+            slots = self._own_states + saved_states
             self.state_storage = StateStorage(device, states, slots, guard) if states else None
             blocks = sizing.choose_blocks(reserved_bytes)
             if sizing.is_default and not device.reports_memory:

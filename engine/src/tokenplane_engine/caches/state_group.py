@@ -1,6 +1,7 @@
 """The slots of a hybrid's recurrent state: one for each running sequence, and more for saved states.
 
 A recurrent state cannot be wound back, so a prefix hit can only end where a copy of the state was saved.
+For the same reason, a state is backed up before draft tokens advance it.
 This is bookkeeping on the host. `storage.py` holds the states themselves.
 """
 
@@ -11,7 +12,10 @@ from tokenplane_engine.caches.block_pool import BlockPool
 
 
 class StateGroup:
-    """The first `running` slots are for sequences, so one that is admitted always finds one. `saved` more follow."""
+    """The first `running` slots are for sequences, so one that is admitted always finds one.
+
+    `saved` more follow, and then, with speculation, a backup for each of the first.
+    """
 
     def __init__(self, running: int, saved: int = 0) -> None:
         self.copies: list[tuple[int, int]] = []
@@ -20,6 +24,7 @@ class StateGroup:
         """The same for the states to save, which the engine copies straight after the step."""
         self._free = dict.fromkeys(reversed(range(running)))
         self._first_saved = running
+        self._first_backup = running + saved
         self._saved = BlockPool(saved)  # Nothing holds its slots, so the least recently used is the one replaced.
 
     def take(self) -> int:
@@ -42,6 +47,12 @@ class StateGroup:
                 slots[child] = self.take()
                 self.copies.append((parent, slots[child]))
         return [slots[child] for child in range(len(parents))]
+
+    def back_up(self, slot: int) -> None:
+        self.copies.append((slot, self._first_backup + slot))
+
+    def restore_backup(self, slot: int) -> None:
+        self.copies.append((self._first_backup + slot, slot))
 
     def longest_hit(self, keys: BlockKeys, limit: int) -> int:
         """Return the most blocks, up to `limit`, after which a sequence's state is saved."""

@@ -34,7 +34,8 @@ def step_ceiling(device: Device, models: Sequence[DecoderDescription], *, specul
     outputs = min(rows, limit // max(logits_bytes, TOP_K * _WORD_BYTES))
 
     largest_state = max((state.nbytes for model in models for state in model.states), default=1)
-    sequences = min(outputs, limit // largest_state)
+    slots_each = 2 if speculates and any(model.states for model in models) else 1  # A state and its backup.
+    sequences = min(outputs, limit // (largest_state * slots_each))
     if capabilities.decode_batch_sizes:  # A batch is padded to one of these, but its states are not.
         batches = [size for size in capabilities.decode_batch_sizes if size <= outputs]
         sequences = min(sequences, max(batches, default=0))

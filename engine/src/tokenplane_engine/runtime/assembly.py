@@ -45,7 +45,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     model, tensors = files.description, files.weights()
 
     # Plan.
-    settings = _without_impossible_speculation(device, model, settings)
+    settings = _without_impossible_speculation(device, settings)
     max_length = settings.context_length(model.max_length)
     drafter = _plan_drafter(tokenizer, model, settings)
     shapes = plan_shapes(device, model, drafter, model.layer_parameters, settings)
@@ -65,7 +65,13 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels
     )
     reserved_bytes = _reserved_bytes(device, compiler, drafter, limits)
-    cache = Cache(sizing, model.states, reserved_bytes, prefix_caching=settings.enable_prefix_caching)
+    cache = Cache(
+        sizing,
+        model.states,
+        reserved_bytes,
+        prefix_caching=settings.enable_prefix_caching,
+        speculates=drafter is not None,
+    )
 
     # Connect the parts that run.
     runner = Runner(device, model, compiler, cache, shapes, settings.trace, files.vocab_map)
@@ -91,19 +97,14 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     return Engine(device, cache, heads, scheduler, runner, adapters, speculation)
 
 
-def _without_impossible_speculation(device: Device, model: ModelDescription, settings: Settings) -> Settings:
+def _without_impossible_speculation(device: Device, settings: Settings) -> Settings:
     """Turn speculation off where it cannot run. It only ever changes the speed."""
-    if not settings.speculative:
+    if not settings.speculative or (device.capabilities.mixed_steps and device.capabilities.capture_anytime):
         return settings
-    if model.states:
-        log.warning("speculation is off: %s has recurrent layers, whose state cannot be wound back", model.model_type)
-    elif not (device.capabilities.mixed_steps and device.capabilities.capture_anytime):
-        reason = f"is not supported by {device.name}, whose steps have fixed shapes"
-        if settings.speculation_asked:
-            raise UnsupportedError(f"speculative {reason}: leave it out")
-        log.warning("the engine's draft is not used: speculation %s", reason)
-    else:
-        return settings
+    reason = f"is not supported by {device.name}, whose steps have fixed shapes"
+    if settings.speculation_asked:
+        raise UnsupportedError(f"speculative {reason}: leave it out")
+    log.warning("the engine's draft is not used: speculation %s", reason)
     return attrs.evolve(settings, speculative=None)
 
 

@@ -33,7 +33,8 @@ def plan_shapes(
 ) -> Shapes:
     """Choose the steps' shapes. A drafter that has a cache runs in the same ones."""
     capabilities = device.capabilities
-    affordable = max(1, int(free_memory(device).size * _SHARE_FOR_STATE) // max(1, model.state_bytes))
+    state_bytes = model.state_bytes * (2 if drafter else 1)  # With speculation, each state has a backup.
+    affordable = max(1, int(free_memory(device).size * _SHARE_FOR_STATE) // max(1, state_bytes))
     sequences, rows = settings.step_size(capabilities, device.name, parameters, affordable)
     ceiling = step_ceiling(device, _decoders(model, drafter), speculates=drafter is not None)
     if ceiling:

@@ -147,6 +147,16 @@ class CacheAllocator:
         self._reserved.add(sequence)
         return all(group.reserve(table, length) for group, table in zip(self.groups, sequence.tables, strict=True))
 
+    def back_up_state(self, sequence: TokenSequence) -> None:
+        """Keep a copy of a sequence's recurrent state, if it has one, as it is before the next step."""
+        if self._states:
+            self._states.back_up(sequence.state_slot)
+
+    def restore_state(self, sequence: TokenSequence) -> None:
+        """Put that copy back. The sequence then keeps none of the step's rows."""
+        if self._states:
+            self._states.restore_backup(sequence.state_slot)
+
     def commit(self, sequence: TokenSequence, start: int, stop: int) -> None:
         """Record that a step has computed a sequence's positions from `start` to `stop`."""
         sequence.computed = stop
@@ -158,7 +168,7 @@ class CacheAllocator:
             if filled and self._prefix_caching:
                 group.publish(table, self._keys(sequence), filled)
             group.commit(table, stop, len(sequence.tokens), sequence.prompt_length)
-        if self._saves_states and stop % self._edge == 0:
+        if self._saves_states and stop > start and stop % self._edge == 0:
             self._save_state(sequence)
 
     def _open(self, sequence: TokenSequence, hit: PrefixHit) -> None:

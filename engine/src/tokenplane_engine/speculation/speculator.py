@@ -40,7 +40,8 @@ class Speculator(Speculation):
         self._paces: WeakKeyDictionary[TokenSequence, Pace] = WeakKeyDictionary()
         self._compaction: Compaction | None = None
         """It is None where drafts must be chains."""
-        if drafter.branches:
+        self._is_recurrent = bool(context.target.states)
+        if drafter.branches and not self._is_recurrent:  # A state advances along one path.
             self.decoder_tokens = config.max_verify_tree_size
             layers = context.target.kv_caches
             compaction = Compaction(context.device, context.cache, layers, self._max_rows, traced=context.traced)
@@ -67,6 +68,7 @@ class Speculator(Speculation):
         for chunk in chunks:
             if draft := drafts.get(chunk.sequence):
                 chunk = Chunk(chunk.sequence, chunk.start, 1 + len(draft), 1 + len(draft), draft)
+                self._allocator.back_up_state(chunk.sequence)
             extended.append(chunk)
         return extended
 
@@ -89,7 +91,17 @@ class Speculator(Speculation):
         if moves and self._compaction:
             self._compaction.run(moves)
         self._drafter.observe(kept, entries, accepted, results)
-        return kept
+        return list(map(self._wind_back, chunks, kept)) if self._is_recurrent else kept
+
+    def _wind_back(self, verified: Chunk, kept: Chunk) -> Chunk:
+        """Undo a step that advanced a recurrent state over a rejected token.
+
+        The accepted tokens stay in the sequence. Its next step computes them again, and yields one more token.
+        """
+        if kept.rows == verified.rows:
+            return kept
+        self._allocator.restore_state(kept.sequence)
+        return kept._replace(rows=0)
 
     def _budget(self, sequence: TokenSequence, strategy: Strategy, batch: int) -> DraftBudget | None:
         """Return the largest draft that pays, and that the step, the output and the free blocks have room for."""
