@@ -5,7 +5,8 @@
 
 namespace tp {
 
-constexpr int kIntegersAhead = 512;
+// How far ahead each stream is fetched. Wider vectors read faster, so they need more bytes under way.
+constexpr int kIntegersAhead = kLanes == 16 ? 2048 : 512;
 
 // These follow a tile's rounded inputs, as [group][row].
 struct Group {

@@ -4,12 +4,30 @@
 namespace tp {
 namespace {
 
-// One output's weights within a float matrix: element k is at [k * kPanel].
+// Where an output's weight is among those of one input.
+template <class T>
+int slot_of(int output) {
+  const int column = output % kPanel;
+  return std::is_same_v<T, BFloat> ? column % kLanes * 2 + column / kLanes : column;
+}
+
+// One output's weights within a float panel that is not compressed now: element k is at [k * kPanel].
 template <class T>
 T* float_row(const Matrix& matrix, int output) {
-  const int column = output % kPanel;
-  const int slot = std::is_same_v<T, BFloat> ? column % kLanes * 2 + column / kLanes : column;
-  return reinterpret_cast<T*>(matrix.panel(output / kPanel)) + slot;
+  return reinterpret_cast<T*>(matrix.panel(output / kPanel) + matrix.header_bytes()) + slot_of<T>(output);
+}
+
+// Calls `take(k, weight)` for each of one output's weights in a float matrix, in order.
+template <class T, class Take>
+TP_INLINE void read_float_row(const Matrix& matrix, int output, Take take) {
+  if constexpr (kCompresses && std::is_same_v<T, BFloat>) {
+    const int slot = slot_of<T>(output);
+    PanelReader::of(matrix.panel(output / kPanel), matrix.inputs)
+        .read_all(matrix.inputs, [&](int64_t k, Words weights) { take(k, BFloat{((UnsignedShorts)weights)[slot]}); });
+  } else {
+    const T* stored = float_row<T>(matrix, output);
+    for (int64_t k = 0; k < matrix.inputs; ++k) take(k, stored[k * kPanel]);
+  }
 }
 
 // One output's weights within one group of a quantised matrix.
@@ -67,6 +85,7 @@ TP_INLINE void transpose_eight(const char* const* rows, size_t offset, char* to)
 // Stores some outputs of one panel. Loading a model is mostly this.
 template <class T>
 void pack_floats(const Matrix& matrix, int first, int end, const T* rows) {
+  if (matrix.compressed()) expand_in_place(matrix.panel(first / kPanel), matrix.inputs);
   int64_t done = 0;
   if (sizeof(T) == 2 && end - first == kPanel) {
     T* panel = float_row<T>(matrix, first);
@@ -84,6 +103,7 @@ void pack_floats(const Matrix& matrix, int first, int end, const T* rows) {
     T* stored = float_row<T>(matrix, output);
     for (int64_t k = done; k < matrix.inputs; ++k) stored[k * kPanel] = rows[k];
   }
+  if (matrix.compressed()) compress_in_place(matrix.panel(first / kPanel), matrix.inputs);
 }
 
 // Calls `body(group, index)` for each group of one output, with the group's index in the plain matrix.
@@ -129,8 +149,8 @@ TP_EXPORT int tp_add_unpack(Program* program, const Matrix* source, int first, i
     if (!matrix.quantized()) {
       return with_float_type(matrix.dtype, [&](auto type) {
         using T = decltype(type);
-        const T* stored = float_row<T>(matrix, first + row);
-        for (int64_t k = 0; k < matrix.inputs; ++k) static_cast<T*>(rows)[row * matrix.inputs + k] = stored[k * kPanel];
+        T* target = static_cast<T*>(rows) + row * matrix.inputs;
+        read_float_row<T>(matrix, first + row, [target](int64_t k, T weight) { target[k] = weight; });
       });
     }
     for_each_group(matrix, row, [&](QuantizedGroup group, size_t index) {
@@ -152,13 +172,12 @@ TP_EXPORT int tp_add_embedding(Program* program, Rows rows, const Matrix* table,
     }
     with_float_type(matrix.dtype, [&](auto type) {
       using T = decltype(type);
-      const T* stored = float_row<T>(matrix, ids[row]);
-      for (int k = 0; k < matrix.inputs; k += kLanes) {
-        T lanes[kLanes] = {};
-        for (int lane = 0; lane < std::min(kLanes, matrix.inputs - k); ++lane)
-          lanes[lane] = stored[size_t(k + lane) * kPanel];
-        store_first(target + k, load(lanes), matrix.inputs - k);
-      }
+      T lanes[kLanes] = {};
+      read_float_row<T>(matrix, ids[row], [&](int64_t k, T weight) {
+        const int lane = k % kLanes;
+        lanes[lane] = weight;
+        if (lane == kLanes - 1 || k == matrix.inputs - 1) store_first(target + k - lane, load(lanes), lane + 1);
+      });
     });
   });
 }

@@ -1,6 +1,8 @@
 // Shares matrix products out as tasks. This is the only file that differs with VNNI.
 #include "products.h"
 
+#include "compressed_tile.h"
+
 #if defined(TOKENPLANE_AVX512_VNNI)
 #include "vnni_tile.h"
 #else
@@ -35,6 +37,9 @@ class TiledProducts final : public Products {
         block_tiles_(std::max<int>(kMinBlockTiles, kBlockBytes / Tile::kMostRows / tile.row_bytes())) {
     for (const Projection& projection : projections) stacks_.push_back({projection, projection.weight.outputs / parts});
     pool.shared().reserve(most_rows * tile.row_bytes());
+    if (kCompressed && most_rows > kStreamedRows) {
+      for (int thread = 0; thread < pool.threads(); ++thread) pool.own(thread).reserve(panel_bytes_);
+    }
   }
 
   void set_out(int projection, float* out) override { stacks_[projection].out = out; }
@@ -54,15 +59,19 @@ class TiledProducts final : public Products {
       const RowGroup& group = find_group(groups, count, &RowGroup::first_tile, tile);
       pack(group, tile - group.first_tile, inputs);
     });
-    pool_.for_each(tasks, [this, groups, count](int task) {
+    pool_.for_each(tasks, [this, groups, count](int task, int thread) {
       const RowGroup& group = find_group(groups, count, &RowGroup::first_task, task);
-      if (group.rows > kStreamedRows) return multiply_block(group, task - group.first_task);
+      if (group.rows > kStreamedRows) return multiply_block(group, task - group.first_task, thread);
       with_constant<kStreamedRows>(group.rows,
                                    [&](auto rows) { stream<decltype(rows)::value>(group, task - group.first_task); });
     });
   }
 
  private:
+  static constexpr bool kCompressed = std::is_same_v<Tile, CompressedTile>;
+  // The part of a panel that is usually in use, in bytes for each line.
+  static constexpr int kUsed = kCompressed ? 50 : kLine;
+
   struct Stack : Projection {
     int part_outputs;
 
@@ -121,19 +130,30 @@ class TiledProducts final : public Products {
             panel * kPanel - first_output};
   }
 
-  void multiply_block(const RowGroup& group, int task) const {
+  void multiply_block(const RowGroup& group, int task, [[maybe_unused]] int thread) const {
     const EvenSplit tiles = tiles_of(group), blocks = blocks_of(group);
     const int panels = count_panels(group), block = task / panels, length = blocks.length(block);
     const Place place = find_panel(group, task % panels);
     // Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
     Panels<1> panel{
-        {place.weights}, reinterpret_cast<uintptr_t>(place.weights) + panel_bytes_, size_t(ceil_div(kLine, length))};
-    const size_t share = panel_bytes_ / length;
-    for (int tile = blocks.start(block); tile < blocks.start(block + 1); ++tile, panel.ahead += share) {
-      with_constant<Tile::kMostRows>(tiles.length(tile), [&](auto rows) {
-        multiply<decltype(rows)::value>(group, tiles.start(tile), panel, &place);
-      });
+        {place.weights}, reinterpret_cast<uintptr_t>(place.weights) + panel_bytes_, size_t(ceil_div(kUsed, length))};
+    const size_t share = panel_bytes_ * kUsed / kLine / length;
+    const auto multiply_tiles = [&](const auto& multiplier) {
+      for (int tile = blocks.start(block); tile < blocks.start(block + 1); ++tile, panel.ahead += share) {
+        with_constant<Tile::kMostRows>(tiles.length(tile), [&](auto rows) {
+          multiply<decltype(rows)::value>(multiplier, group, tiles.start(tile), panel, &place);
+        });
+      }
+    };
+    if constexpr (kCompressed) {
+      if (length > Tile::kMostTiles) {
+        char* expanded = pool_.own(thread).as<char>();
+        expand_panel(PanelReader::of(place.weights, tile_.inputs), tile_.inputs, expanded);
+        panel.at[0] = expanded;
+        return multiply_tiles(tile_.plain());
+      }
     }
+    multiply_tiles(tile_);
   }
 
   template <int kRows>
@@ -148,11 +168,12 @@ class TiledProducts final : public Products {
       places[s] = find_panel(group, panel < count ? panel : task);
       panels.at[s] = places[s].weights;
     }
-    multiply<kRows>(group, 0, panels, places);
+    multiply<kRows>(tile_, group, 0, panels, places);
   }
 
-  template <int kRows, int kPanels>
-  TP_INLINE void multiply(const RowGroup& group, int row, Panels<kPanels> panels, const Place* places) const {
+  template <int kRows, int kPanels, class Multiplier>
+  TP_INLINE void multiply(const Multiplier& multiplier, const RowGroup& group, int row, Panels<kPanels> panels,
+                          const Place* places) const {
     if constexpr (kPanels == 1) {  // The outputs' lines arrive while the sums are made.
       TP_UNROLL for (int r = 0; r < kRows; ++r) {
         const float* out = places->out + (row + r) * places->out_stride + std::max(0, places->column);
@@ -160,7 +181,7 @@ class TiledProducts final : public Products {
       }
     }
     Floats sums[kPanels][kRows][2];
-    tile_.template multiply<kRows>(packed(group, row), panels, sums);
+    multiplier.template multiply<kRows>(packed(group, row), panels, sums);
     for (int p = 0; p < kPanels; ++p) store_sums(places[p], row, kRows, sums[p]);
   }
 
@@ -194,6 +215,9 @@ std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> pro
   const Matrix& weight = projections[0].weight;
   if (weight.dtype == Dtype::kInt8) return with_tile(IntegerTile<8>{weight.inputs, weight.group_size});
   if (weight.dtype == Dtype::kInt4) return with_tile(IntegerTile<4>{weight.inputs, weight.group_size});
+  if constexpr (kCompresses) {
+    if (weight.compressed()) return with_tile(CompressedTile{{weight.inputs}});
+  }
   return with_float_type(weight.dtype, [&](auto type) { return with_tile(FloatTile<decltype(type)>{weight.inputs}); });
 }
 

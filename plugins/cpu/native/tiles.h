@@ -17,9 +17,6 @@ constexpr int kTileRows = 8;
 constexpr int kTileRows = 6;
 #endif
 
-constexpr int kChunk = 16;
-constexpr int kLine = 64;
-
 // Where a loop is in each of the panels that it reads side by side.
 template <int kCount>
 struct Panels {
@@ -47,12 +44,25 @@ struct Panels {
   TP_INLINE void skip(int bytes) { TP_UNROLL for (int p = 0; p < kCount; ++p) at[p] += bytes; }
 };
 
+TP_INLINE void widen_pairs(Words bfloats, Floats& low, Floats& high) {
+  low = (Floats)(bfloats << 16);
+  high = (Floats)(bfloats & 0xffff0000);
+}
+
+// Adds one input's share to each row's sums. `values` points at the first row's input, in a packed chunk.
+template <int kRows>
+TP_INLINE void add_input(Floats (&sums)[kRows][2], const float* values, Floats low, Floats high) {
+  TP_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Floats value = splat(values[r * kChunk]);
+    accumulate(sums[r][0], value, low);
+    accumulate(sums[r][1], value, high);
+  }
+}
+
 template <class T>
 TP_INLINE void load_weights(const T* from, Floats& low, Floats& high) {
   if constexpr (std::is_same_v<T, BFloat>) {
-    const Words pairs = load_as<Words>(from);
-    low = (Floats)(pairs << 16);
-    high = (Floats)(pairs & 0xffff0000);
+    widen_pairs(load_as<Words>(from), low, high);
   } else {
     low = load(from);
     high = load(from + kLanes);
@@ -91,11 +101,7 @@ struct FloatTile {
       TP_UNROLL for (int p = 0; p < kPanels; ++p) {
         Floats low, high;
         load_weights(reinterpret_cast<const T*>(panels.at[p]) + k * kPanel, low, high);
-        TP_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats value = splat(values[r * kChunk + k]);
-          accumulate(sums[p][r][0], value, low);
-          accumulate(sums[p][r][1], value, high);
-        }
+        add_input(sums[p], values + k, low, high);
       }
     };
     for (int chunks = inputs / kChunk; chunks > 0; --chunks, values += kChunk * kRows) {
