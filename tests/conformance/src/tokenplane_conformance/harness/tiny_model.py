@@ -26,7 +26,7 @@ _MARGIN = 4  # Times the worst error that random roundings at the declared preci
 
 
 class _PoisonNewMemory:
-    contract_version = 1
+    contract_version = 2
 
     @hookimpl
     def buffer_allocated(self, buffer: tp.Buffer) -> None:
