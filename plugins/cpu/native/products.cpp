@@ -47,13 +47,14 @@ class TiledProducts final : public Products {
   void run(RowGroup* groups, int count, const Inputs& inputs) override {
     int packed_rows = 0, tiles = 0, tasks = 0;
     for (RowGroup* group = groups; group < groups + count; ++group) {
+      split(*group);
       group->first_packed_row = group->repeats ? group[-1].first_packed_row : packed_rows;
       group->first_tile = tiles;
       group->first_task = tasks;
       tasks += count_tasks(*group);
       if (group->repeats) continue;
       packed_rows += group->rows;
-      tiles += tiles_of(*group).runs();
+      tiles += group->tiles.runs();
     }
     pool_.for_each(tiles, [&inputs, this, groups, count](int tile) {
       const RowGroup& group = find_group(groups, count, &RowGroup::first_tile, tile);
@@ -90,18 +91,16 @@ class TiledProducts final : public Products {
     int column;  // Of the panel's first output, within the part. It is negative if the panel begins before the part.
   };
 
-  static EvenSplit tiles_of(const RowGroup& group) { return EvenSplit(group.rows, Tile::kMostRows); }
-  EvenSplit blocks_of(const RowGroup& group) const { return EvenSplit(tiles_of(group).runs(), block_tiles_); }
-
-  int count_panels(const RowGroup& group) const {
-    int panels = 0;
-    for (const Stack& stack : stacks_) panels += stack.panels(group.part);
-    return panels;
+  void split(RowGroup& group) const {
+    group.tiles = EvenSplit(group.rows, Tile::kMostRows);
+    group.blocks = EvenSplit(group.tiles.runs(), block_tiles_);
+    group.panels = 0;
+    for (const Stack& stack : stacks_) group.panels += stack.panels(group.part);
   }
 
   int count_tasks(const RowGroup& group) const {
-    if (group.rows == 0 || group.rows > kStreamedRows) return blocks_of(group).runs() * count_panels(group);
-    return ceil_div(count_panels(group), Tile::streams(group.rows));
+    if (group.rows == 0 || group.rows > kStreamedRows) return group.blocks.runs() * group.panels;
+    return ceil_div(group.panels, Tile::streams(group.rows));
   }
 
   char* packed(const RowGroup& group, int row) const {
@@ -109,7 +108,7 @@ class TiledProducts final : public Products {
   }
 
   void pack(const RowGroup& group, int tile, const Inputs& inputs) const {
-    const EvenSplit tiles = tiles_of(group);
+    const EvenSplit tiles = group.tiles;
     const float* rows[Tile::kMostRows];
     for (int r = 0; r < tiles.length(tile); ++r) rows[r] = inputs(group, tiles.start(tile) + r);
     tile_.pack(rows, tiles.length(tile), packed(group, tiles.start(tile)));
@@ -131,8 +130,8 @@ class TiledProducts final : public Products {
   }
 
   void multiply_block(const RowGroup& group, int task, [[maybe_unused]] int thread) const {
-    const EvenSplit tiles = tiles_of(group), blocks = blocks_of(group);
-    const int panels = count_panels(group), block = task / panels, length = blocks.length(block);
+    const EvenSplit tiles = group.tiles, blocks = group.blocks;
+    const int panels = group.panels, block = task / panels, length = blocks.length(block);
     const Place place = find_panel(group, task % panels);
     // Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
     Panels<1> panel{
@@ -159,7 +158,7 @@ class TiledProducts final : public Products {
   template <int kRows>
   void stream(const RowGroup& group, int task) const {
     constexpr int kStreams = Tile::streams(kRows);
-    const int count = count_panels(group);
+    const int count = group.panels;
     Place places[kStreams];
     Panels<kStreams> panels;
     for (int s = 0; s < kStreams; ++s) {
@@ -182,10 +181,24 @@ class TiledProducts final : public Products {
     }
     Floats sums[kPanels][kRows][2];
     multiplier.template multiply<kRows>(packed(group, row), panels, sums);
-    for (int p = 0; p < kPanels; ++p) store_sums(places[p], row, kRows, sums[p]);
+    for (int p = 0; p < kPanels; ++p) store_sums(places[p], row, sums[p]);
   }
 
-  static void store_sums(const Place& place, int row, int rows, const Floats (*sums)[2]) {
+  template <int kRows>
+  static TP_INLINE void store_sums(const Place& place, int row, const Floats (&sums)[kRows][2]) {
+    if (place.column < 0 || place.column + kPanel > place.outputs) return store_some_sums(place, row, kRows, sums);
+    TP_UNROLL for (int half = 0; half < 2; ++half) {
+      const int column = place.column + half * kLanes;
+      const Floats bias = place.bias ? load(place.bias + column) : Floats{};
+      const int64_t stride = place.out_stride;
+      float* out = place.out + row * stride + column;
+      TP_UNROLL for (int r = 0; r < kRows; ++r) store(out + r * stride, sums[r][half] + bias);
+    }
+  }
+
+  // For a panel that reaches beyond its part.
+  __attribute__((noinline)) static void store_some_sums(const Place& place, int row, int rows,
+                                                        const Floats (*sums)[2]) {
     const int end = std::min(place.column + kPanel, place.outputs);
     for (int column = std::max(0, place.column); column < end; column += kLanes) {
       const Floats bias = place.bias ? load_first(place.bias + column, end - column) : Floats{};
