@@ -17,7 +17,7 @@ from tokenplane_engine.frontends import measure
 from tokenplane_engine.frontends.measure import WORKLOADS, Workload
 from tokenplane_engine.models.description import read_description
 
-# The peers' settings that came this close to their engine's best in a trial round are the ones that are timed.
+# The peers' settings that came this close to their engine's best in a trial are the ones that are timed.
 _CONTENDER = 0.93
 
 Key = tuple[str, str]
@@ -63,7 +63,9 @@ class SpeedTest:
 
 def _losers(timers: dict[Key, Callable[[list[list[int]]], float]], prompts: list[list[int]]) -> set[Key]:
     engines = [engine for engine, _ in timers]
-    trial = {key: timer(prompts) for key, timer in timers.items() if engines.count(key[0]) > 1}
+    trial = {key: 0.0 for key in timers if engines.count(key[0]) > 1}
+    for key in list(trial) * 2:  # The better of two runs counts, so that one slow moment does not drop a good setting.
+        trial[key] = max(trial[key], timers[key](prompts))
     return {
         key for key in trial if any(trial[key] < _CONTENDER * trial[other] for other in trial if other[0] == key[0])
     }
