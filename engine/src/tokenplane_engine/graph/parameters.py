@@ -115,12 +115,10 @@ class Parameter:
         return Parameter(shape, f"{name}.weight", derive=lambda _: weight)
 
     @staticmethod
-    def full(
-        shape: tuple[int, ...], value: float, dtype: DTypeLike = np.float32, *, keep_float32: bool = False
-    ) -> Parameter:
+    def full(shape: tuple[int, ...], value: float, *, keep_float32: bool = False) -> Parameter:
         """Declare a constant that holds one value throughout."""
         name = f"{'x'.join(map(str, shape))}_of_{value}{'_float32' if keep_float32 else ''}".replace(".", "_")
-        return Parameter.constant(name, shape, dtype, lambda: np.full(shape, value), keep_float32=keep_float32)
+        return Parameter.constant(name, shape, np.float32, lambda: np.full(shape, value), keep_float32=keep_float32)
 
     def _derived(
         self, name: str, shape: tuple[int, ...], change: Callable[[Weight], Weight], part: RowPart | None = None
