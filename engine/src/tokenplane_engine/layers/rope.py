@@ -108,7 +108,7 @@ class LongScaling(LinearScaling):
         return self.attention_factor
 
     def apply(self, frequencies: Array, theta: float) -> Array:
-        return frequencies / np.array(self.factors)
+        return np.asarray(frequencies / np.array(self.factors))
 
 
 @attrs.frozen
