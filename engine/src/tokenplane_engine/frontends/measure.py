@@ -8,7 +8,9 @@ import numpy as np
 
 from tokenplane import InvalidInputError, TokenplaneError, kernels
 from tokenplane_engine.checkpoints.tensors import EMBEDDING
+from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.passes import trim_rows
+from tokenplane_engine.graph.recording import Node
 from tokenplane_engine.llm import LLM, Internals, Loras
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.prompts import Prompt
@@ -64,18 +66,40 @@ def tokens_per_second(llm: LLM, workload: Workload, prompts: list[list[int]], lo
 
 
 def weight_bytes(llm: LLM) -> int:
-    """Return what one decode step must read: each weight once, and of an untied embedding next to nothing."""
+    """Return the size of the weights, less an untied embedding, of which a step reads next to nothing."""
     weights = Internals.of(llm).engine.runner.weights
     return sum(buffer.spec.nbytes for name, buffer in weights.items() if name != EMBEDDING)
+
+
+def decode_bytes(llm: LLM) -> float:
+    """Return what one decode step must read: `weight_bytes`, less the experts that its token does not choose."""
+    internals, total = Internals.of(llm), float(weight_bytes(llm))
+    for node in internals.model.graph.nodes:
+        if node.kernel is kernels.Experts:
+            buffers = (internals.engine.runner.weights.get(matrix.name) for matrix in _expert_matrices(node))
+            total -= (1 - _chosen_share(node)) * sum(buffer.spec.nbytes for buffer in buffers if buffer)
+    return total
 
 
 def prefill_flops(llm: LLM, tokens: int) -> int:
     """Count the arithmetic that a prefill really does: the last layer's MLP and the LM head see only one row."""
     multiply_adds = 0
     for node in trim_rows(Internals.of(llm).model.graph).nodes:
-        if node.kernel is kernels.Linear:
-            multiply_adds += math.prod(node.operands["weight"].shape) * (1 if node.trimmed else tokens)
+        rows = 1 if node.trimmed else tokens
+        if node.kernel in (kernels.Linear, kernels.HeadLinear):
+            multiply_adds += math.prod(node.operands["weight"].shape) * rows
+        elif node.kernel is kernels.Experts:
+            elements = sum(math.prod(matrix.shape) for matrix in _expert_matrices(node))
+            multiply_adds += round(elements * _chosen_share(node)) * rows
         elif node.kernel is kernels.PagedAttention:
             seen = sum(min(position + 1, node.operands["window"] or tokens) for position in range(tokens))
             multiply_adds += 2 * node.operands["queries"].width * seen
     return 2 * multiply_adds
+
+
+def _expert_matrices(node: Node) -> list[Parameter]:
+    return [node.operands[name] for name in ("gate", "up", "down") if node.operands[name] is not None]
+
+
+def _chosen_share(node: Node) -> float:
+    return float(node.operands["top_k"] / node.operands["logits"].width)

@@ -68,7 +68,7 @@ def _report(llm: LLM, rates: dict[str, list[float]], peaks: list[Peaks]) -> dict
     bandwidth = statistics.median(peak.read_bytes_per_second for peak in peaks) if peaks else None
     flops = statistics.median(peak.flops for peak in peaks) if peaks else None
     if bandwidth and (decode := results.get("decode")):
-        decode["share_of_bandwidth"] = decode["tokens_per_second"] * measure.weight_bytes(llm) / bandwidth
+        decode["share_of_bandwidth"] = decode["tokens_per_second"] * measure.decode_bytes(llm) / bandwidth
     if flops and (prefill := results.get("prefill")):
         length = measure.WORKLOADS["prefill"].prompt_tokens
         prefill["share_of_peak"] = prefill["tokens_per_second"] / length * measure.prefill_flops(llm, length) / flops
