@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.command import COMMAND, run
+from tests.support.tiny_families import save_family
 from tests.support.tiny_models import SMOLLM, greedy
 
 
@@ -46,6 +47,17 @@ def test_bench_reports_rates_beside_the_measured_limits(tiny):
     decode = report["results"]["decode"]
     # The float32 weights of two layers and the head, and five norms.
     weight_bytes = 4 * (2 * (2 * 96 * 96 + 2 * 32 * 96 + 3 * 160 * 96) + 258 * 96 + 5 * 96)
+    expected = decode["tokens_per_second"] * weight_bytes / report["read_bytes_per_second"]
+    assert decode["share_of_bandwidth"] == pytest.approx(expected)
+
+
+def test_bench_counts_only_the_experts_that_a_token_chooses(tmp_path):
+    folder = save_family(tmp_path, "mixtral")
+    report = json.loads(run("bench", folder, "--backend", "cpu", "--rounds", 1, "--json")[1])
+    decode = report["results"]["decode"]
+    # Each layer has attention, a router over four experts, and the two experts that it chooses.
+    layer = 2 * 96 * 96 + 2 * 32 * 96 + 4 * 96 + 2 * 3 * 64 * 96
+    weight_bytes = 4 * (2 * layer + 258 * 96 + 5 * 96)
     expected = decode["tokens_per_second"] * weight_bytes / report["read_bytes_per_second"]
     assert decode["share_of_bandwidth"] == pytest.approx(expected)
 
