@@ -15,6 +15,8 @@ EXAMPLES := examples/torch-backend examples/starcoder2-model
 DIST ?= dist
 # The tests run side by side, so no library may take every core for itself.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The tests start hundreds of processes. Let the first compile the modules that it imports, and keep them for the rest.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run help check test test-full test-quick test-main test-slow lint format conform clean bench dist
 
@@ -97,7 +99,7 @@ $(VENV)/.cuda: requirements/cuda.txt plugins/cuda/pyproject.toml | $(VENV)/.conf
 	@touch $@
 
 $(VENV)/.test: requirements/test.txt $(EXAMPLES:%=%/pyproject.toml) | $(VENV)/.cuda
-	$(INSTALL) -r requirements/test.txt -e "./engine[serve,onnx]" $(EXAMPLES:%=-e ./%)
+	$(INSTALL) --no-compile -r requirements/test.txt -e "./engine[serve,onnx]" $(EXAMPLES:%=-e ./%)
 	@touch $@
 
 # GCC 12 drops the stores that set up llama.cpp's AMX registers as dead, and llama.cpp then dies at its first use of one.

@@ -58,9 +58,9 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
     ("backend", "native"),
     [
         (sound.Plain, FEATURES),
-        (sound.Queued, FEATURES),
+        pytest.param(sound.Queued, FEATURES, marks=pytest.mark.slow),
         (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks"]),
-        (sound.Idle, []),
+        pytest.param(sound.Idle, [], marks=pytest.mark.slow),
     ],
 )
 def test_a_sound_backend_earns_the_verdicts_of_what_it_runs_itself(backend, native):

@@ -222,6 +222,7 @@ def test_a_step_past_a_declared_limit_is_judged_by_its_own_rule():
     )
 
 
+@pytest.mark.slow
 def test_a_device_with_small_buffers_and_no_memory_info_is_native():
     report = run_suite(limited(8 << 20, Plain))
     statuses = {test["id"].partition("::")[2]: test["status"] for test in report["tests"]}

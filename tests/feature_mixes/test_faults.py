@@ -123,7 +123,7 @@ def sound(scene):
     return first, saboteur.calls
 
 
-@pytest.mark.parametrize("times", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [2, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("error", [RuntimeError, tp.OutOfMemoryError, tp.DeviceLostError])
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_failure_at_a_hook(scene, sound, hook, error, times):

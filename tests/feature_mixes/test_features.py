@@ -12,9 +12,15 @@ from tests.feature_mixes.mixes import draw_ask, draw_settings
 from tokenplane import InvalidInputError, hookimpl
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 
-CASES = [("llama", method) for method in ("none", "ngram", "draft", "medusa", "eagle3", "redrafter")]
-CASES += [("mistral", method) for method in ("draft", "medusa", "eagle3")]
-CASES += [("qwen3_5_text", "ngram"), ("qwen3_5_text", "medusa"), ("nemotron_h", "draft"), ("nemotron_h", "eagle3")]
+EACH_METHOD_ONCE = [
+    ("llama", "none"), ("llama", "eagle3"), ("llama", "redrafter"), ("mistral", "medusa"), ("qwen3_5_text", "ngram"),
+    ("nemotron_h", "draft"),
+]  # fmt: skip
+OTHER_PAIRS = [
+    ("llama", "ngram"), ("llama", "draft"), ("llama", "medusa"), ("mistral", "draft"), ("mistral", "eagle3"),
+    ("qwen3_5_text", "medusa"), ("nemotron_h", "eagle3"),
+]  # fmt: skip
+CASES = [*EACH_METHOD_ONCE, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in OTHER_PAIRS)]
 REFUSED_PAIRS = [
     ("temperature", "beam_width"), ("top_p", "beam_width"), ("n", "beam_width"),
     ("ignore_eos", "json_schema"), ("ignore_eos", "grammar"),

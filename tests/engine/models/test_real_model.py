@@ -33,7 +33,7 @@ def passage(tokenizer, model):
     return ids, oracle_logprobs(model, ids)
 
 
-@pytest.fixture(scope="module", params=["cpu", "reference"])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 def llm(request):
     with LLM(SMOLLM, backend=request.param, fallback=False) as llm:
         yield llm
