@@ -44,7 +44,12 @@ def test_a_models_configuration(family, count, tmp_path):
 @pytest.mark.parametrize("name", [*MOST_KEYS, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_another_familys_configuration(name, count, tmp_path):
     folder = save_family(tmp_path, name)
-    assert len(fuzz(folder / "config.json", lambda: talk(folder), count, more_keys=MODEL_KEYS)) == 2
+
+    def run():  # The prompt is ids, since Gemma's tokenizer class cannot use the tiny vocabulary.
+        with LLM(folder, backend="cpu", threads=1) as llm:
+            llm.generate([[5, 6, 7, 8]], SamplingParams(max_tokens=3))
+
+    assert len(fuzz(folder / "config.json", run, count, more_keys=MODEL_KEYS)) == 2
 
 
 @pytest.mark.parametrize(

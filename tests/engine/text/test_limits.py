@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import pytest
+import tokenizers
 from tokenizers import AddedToken
 
 from tests.engine.text.histories import QUESTION, say
@@ -153,3 +154,16 @@ def test_an_error_of_a_chat_names_no_path(open_llm, editable, template):
     with pytest.raises(InvalidInputError) as caught:
         open_llm(editable).chat([QUESTION])
     assert str(editable.parent) not in str(caught.value)
+
+
+def test_a_text_that_the_vocabulary_cannot_spell_is_refused_and_spares_its_neighbour(open_llm, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    vocabulary = tokenizers.models.BPE({"a": 0, "b": 1}, [], unk_token="<missing>")
+    tokenizers.Tokenizer(vocabulary).save(str(folder / "tokenizer.json"))
+    llm = open_llm(folder)
+    bad, good = llm.generate(["abc", "ab"], greedy(1), return_errors=True)
+    assert isinstance(bad, InvalidInputError)
+    assert "tokenizer cannot encode the text" in str(bad)
+    assert good.prompt_token_ids == [0, 1]
+    with pytest.raises(InvalidInputError, match="tokenizer cannot encode the text"):
+        llm.chat([QUESTION])

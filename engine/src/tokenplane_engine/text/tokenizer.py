@@ -1,6 +1,8 @@
 """Wraps a model's tokenizer, which turns text into ids and ids into text."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +24,17 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + rank): byte for r
 """A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on."""
 
 
+@contextlib.contextmanager
+def _refusing_unknown_text() -> Iterator[None]:
+    """Refuse a text that the vocabulary can neither spell nor mark as unknown."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) is not Exception:  # The library raises nothing narrower, so this one is not its own.
+            raise
+        raise InvalidInputError(f"this model's tokenizer cannot encode the text: {error!s:.200}") from None
+
+
 class Tokenizer:
     """Encodes and decodes text with a model folder's tokenizer.
 
@@ -41,6 +54,7 @@ class Tokenizer:
         self._token_bytes: dict[int, bytes] = {}
         self._chat_encoders: dict[frozenset[str], ChatEncoder] = {}
 
+    @_refusing_unknown_text()
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of `text`. A text that starts with the BOS token is not given a second."""
         self._check_encodable(text)
@@ -52,6 +66,7 @@ class Tokenizer:
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.token_to_sequence(0) is None
         return ids[1:] if doubled else ids
 
+    @_refusing_unknown_text()
     def encode_chat(self, text: str, chat: RenderedChat, *, add_special_tokens: bool) -> list[int]:
         """Encode the text of a chat, in which nothing that a request wrote becomes a control token."""
         self._check_encodable(text)
@@ -65,6 +80,7 @@ class Tokenizer:
             return ids + after
         return before + ids + after
 
+    @_refusing_unknown_text()
     def is_longer_than(self, text: str, limit: int, chat: RenderedChat | None) -> bool:
         """Return whether `text` certainly has over `limit` tokens. It is encoded in chunks, and only that far."""
         if len(text) <= max(limit, _CHUNK_CHARACTERS):
