@@ -162,7 +162,8 @@ class Rope:
 
     def tables(self, length: int) -> tuple[Array, Array]:
         """Return cos and sin for the first `length` positions, each [length, size / 2]."""
-        return RotaryTable(self, np.cos).first(length), RotaryTable(self, np.sin).first(length)
+        positions = np.arange(length)
+        return RotaryTable(self, np.cos).rows(positions), RotaryTable(self, np.sin).rows(positions)
 
     def frequencies(self) -> Array:
         """Return each pair's angle for one position."""
@@ -177,15 +178,14 @@ class RotaryTable:
     rope: Rope
     function: np.ufunc
 
-    def first(self, length: int) -> Array:
-        """Compute the rows of the first `length` positions."""
-        return self._rows(np.arange(length)[:, None])
+    @property
+    def long(self) -> RotaryTable:
+        """The table of a long sequence. Only longrope has one that differs."""
+        return RotaryTable(self.rope.long or self.rope, self.function)
 
-    def short_then_long(self, length: int) -> Array:
-        """Compute those rows for a short sequence, and then for a long one."""
-        return np.concatenate(
-            [self.first(length), RotaryTable(self.rope.long or self.rope, self.function).first(length)]
-        )
+    def rows(self, positions: Array) -> Array:
+        """Compute the rows for positions of one axis."""
+        return self._rows(positions[:, None])
 
     def at(self, positions: Array) -> Array:
         """Compute the rows for positions of [3, rows]. The axes take turns at the pairs, and time has what is left."""

@@ -17,9 +17,9 @@ from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.page_tables import PageTables
 from tokenplane_engine.running.plan import StepPlan, adapter_rows, rotary_positions, tree_mask
 from tokenplane_engine.running.prompt_rows import position_axes, prompt_inputs
+from tokenplane_engine.running.rotary_tables import upload_rotary_table
 from tokenplane_engine.running.shapes import DraftKind, Feed, Shape
 from tokenplane_engine.scheduling.sequence import Chunk
-from tokenplane_engine.weights.upload import upload_constant
 
 
 @attrs.frozen(kw_only=True)
@@ -80,8 +80,9 @@ class StepBuffers(BufferStore):
         self._page_tables = {group: PageTables(device, self, cache.block_storage[group], group) for group in groups}
         self._rotary: dict[RotaryTable, Buffer] = {}
         for table in dict.fromkeys(model.graph.operands(RotaryTable)):
-            rows = table.short_then_long(cache.capacity) if model.short_context else table.first(cache.capacity)
-            self._rotary[table] = upload_constant(device, table.function.__name__, rows)
+            self._rotary[table] = upload_rotary_table(
+                device, table, cache.capacity, with_long=bool(model.short_context)
+            )
         self._long_offset = cache.capacity if model.short_context else 0  # Where a long sequence's rows start.
 
     def inputs(self, shape: Shape) -> StepInputs:

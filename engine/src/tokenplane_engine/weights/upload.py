@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from tokenplane import Array, Buffer, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
+from tokenplane import BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
 from tokenplane_engine.checkpoints.quantize import convert, stored_format
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
@@ -86,12 +86,6 @@ def _out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quanti
     return names
 
 
-def upload_constant(device: Device, name: str, data: Array) -> Buffer:
-    """Upload a table that the engine computed, in the dtype of the device's activations."""
-    spec = BufferSpec(shape=data.shape, dtype=device.capabilities.activation_dtype, purpose=Purpose.CONSTANT, name=name)
-    return _store(device, spec, Weight.of(data))
-
-
 def _check_memory(device: Device, specs: Mapping[str, BufferSpec]) -> None:
     needed = sum(device.capabilities.stored_bytes(spec) for spec in specs.values())
     free = free_memory(device)
@@ -106,12 +100,6 @@ def _check_memory(device: Device, specs: Mapping[str, BufferSpec]) -> None:
 def _matrix_dtype(device: Device, tensor: Weight) -> str:
     dtypes = device.capabilities.weight_dtypes
     return tensor.dtype.name if tensor.dtype.name in dtypes else dtypes[0]
-
-
-def _store(device: Device, spec: BufferSpec, tensor: Weight) -> Buffer:
-    buffer = device.allocate(spec)
-    device.write(buffer, convert(tensor.load(), spec.quantization))
-    return buffer
 
 
 def _is_embedding(name: str, tensor: Weight) -> bool:
