@@ -91,7 +91,11 @@ def test_a_crash_in_the_envelope_is_reported_with_its_size(conform):
 
 @pytest.mark.parametrize(
     ("backend", "options", "most"),
-    [("CountsItsProcesses", [], 2), ("CountsItsProcesses", ["--one-worker"], 1), ("AllowsOneClaim", [], 1)],
+    [
+        ("CountsItsProcesses", [], 2),
+        pytest.param("CountsItsProcesses", ["--one-worker"], 1, marks=pytest.mark.slow),
+        pytest.param("AllowsOneClaim", [], 1, marks=pytest.mark.slow),
+    ],
 )
 def test_a_second_worker_shares_the_envelope_where_it_can(conform, tmp_path, backend, options, most):
     done = conform(f"{BACKENDS}.unruly:{backend}", "envelope/test_search.py", *options)

@@ -64,6 +64,7 @@ def test_they_match_within_a_largest_buffer(passage, mebibytes):
     assert result.outputs[0].text == " Paris"
 
 
+@pytest.mark.slow
 def test_they_match_pefts_under_an_adapter(passage, tmp_path):
     (ids, plain), folder = passage, save_adapter(SMOLLM, tmp_path, r=16, strength=0.03)
     expected = oracle_logprobs(adapted(SMOLLM, folder), ids)
