@@ -12,7 +12,7 @@ from tokenplane_engine.caches.block_group import BlockGroup
 from tokenplane_engine.caches.block_pool import BlockPool
 from tokenplane_engine.caches.sizing import PoolSizing
 from tokenplane_engine.caches.specs import StateSpec
-from tokenplane_engine.caches.state_group import StateGroup
+from tokenplane_engine.caches.state_group import StateGroup, slots_per_sequence
 from tokenplane_engine.caches.storage import BlockStorage, StateStorage
 from tokenplane_engine.device_limits import free_memory, most_that_fit
 
@@ -40,7 +40,7 @@ class Cache:
         self.sizing = sizing
         self.reserved_bytes = reserved_bytes
         self.block_size = sizing.block_size
-        self._own_states = sizing.max_sequences * (2 if speculates else 1)  # The running ones, and their backups.
+        self._own_states = sizing.max_sequences * slots_per_sequence(speculates=speculates)
 
         saved_states = self._count_saved_states(states, reserved_bytes) if states and prefix_caching else 0
         try:

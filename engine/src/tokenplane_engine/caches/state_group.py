@@ -11,6 +11,11 @@ from tokenplane_engine.caches.block_group import BlockKeys
 from tokenplane_engine.caches.block_pool import BlockPool
 
 
+def slots_per_sequence(*, speculates: bool) -> int:
+    """Return the slots that a running sequence needs: its state's, and with speculation one for a backup."""
+    return 2 if speculates else 1
+
+
 class StateGroup:
     """The first `running` slots are for sequences, so one that is admitted always finds one.
 

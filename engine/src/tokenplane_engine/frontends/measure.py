@@ -8,10 +8,9 @@ import numpy as np
 
 from tokenplane import InvalidInputError, TokenplaneError, kernels
 from tokenplane_engine.checkpoints.tensors import EMBEDDING
-from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.passes import trim_rows
-from tokenplane_engine.graph.recording import Node
 from tokenplane_engine.llm import LLM, Internals, Loras
+from tokenplane_engine.models.description import chosen_share, expert_matrices
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.prompts import Prompt
 
@@ -76,8 +75,8 @@ def decode_bytes(llm: LLM) -> float:
     internals, total = Internals.of(llm), float(weight_bytes(llm))
     for node in internals.model.graph.nodes:
         if node.kernel is kernels.Experts:
-            buffers = (internals.engine.runner.weights.get(matrix.name) for matrix in _expert_matrices(node))
-            total -= (1 - _chosen_share(node)) * sum(buffer.spec.nbytes for buffer in buffers if buffer)
+            buffers = (internals.engine.runner.weights.get(matrix.name) for matrix in expert_matrices(node))
+            total -= (1 - chosen_share(node)) * sum(buffer.spec.nbytes for buffer in buffers if buffer)
     return total
 
 
@@ -89,17 +88,9 @@ def prefill_flops(llm: LLM, tokens: int) -> int:
         if node.kernel in (kernels.Linear, kernels.HeadLinear):
             multiply_adds += math.prod(node.operands["weight"].shape) * rows
         elif node.kernel is kernels.Experts:
-            elements = sum(math.prod(matrix.shape) for matrix in _expert_matrices(node))
-            multiply_adds += round(elements * _chosen_share(node)) * rows
+            elements = sum(math.prod(matrix.shape) for matrix in expert_matrices(node))
+            multiply_adds += round(elements * chosen_share(node)) * rows
         elif node.kernel is kernels.PagedAttention:
             seen = sum(min(position + 1, node.operands["window"] or tokens) for position in range(tokens))
             multiply_adds += 2 * node.operands["queries"].width * seen
     return 2 * multiply_adds
-
-
-def _expert_matrices(node: Node) -> list[Parameter]:
-    return [node.operands[name] for name in ("gate", "up", "down") if node.operands[name] is not None]
-
-
-def _chosen_share(node: Node) -> float:
-    return float(node.operands["top_k"] / node.operands["logits"].width)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tokenplane_engine.engine_format import is_format_1
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.ops import CacheOperand
 from tokenplane_engine.graph.parameters import Parameter
-from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Recorder, StepInput, layer_input
+from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Node, Recorder, StepInput, layer_input
 from tokenplane_engine.layers.embedding import deepstack_input
 from tokenplane_engine.layers.linear import Linear
 from tokenplane_engine.layers.rope import Rope, RotaryTable
@@ -147,9 +148,9 @@ class ModelDescription(DecoderDescription):
             if node.kernel is kernels.Embedding:
                 sizes.pop(node.operands["table"].name, None)
             elif node.kernel is kernels.Experts:
-                for matrix in filter(None, (node.operands[field] for field in ("gate", "up", "down"))):
+                for matrix in expert_matrices(node):
                     whole = matrix.source or matrix
-                    sizes[whole.name] = math.prod(whole.shape) * node.operands["top_k"] // node.operands["logits"].width
+                    sizes[whole.name] = int(math.prod(whole.shape) * chosen_share(node))
         return sum(sizes.values())
 
     @property
@@ -157,6 +158,16 @@ class ModelDescription(DecoderDescription):
         """The weights that one token uses, as model cards count them: with the embedding and the LM head."""
         head = 0 if self.tied_embeddings else math.prod(self.tensor_shapes[HEAD])
         return self.layer_parameters + math.prod(self.tensor_shapes[EMBEDDING]) + head
+
+
+def expert_matrices(node: Node) -> list[Parameter]:
+    """Return the stacked matrices of an `Experts` node."""
+    return [node.operands[name] for name in ("gate", "up", "down") if node.operands[name] is not None]
+
+
+def chosen_share(node: Node) -> Fraction:
+    """Return the share of a layer's experts that one token chooses, given an `Experts` node of that layer."""
+    return Fraction(node.operands["top_k"], node.operands["logits"].width)
 
 
 def describe_model(raw: Mapping[str, Any]) -> ModelDescription:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenplane import DTYPES, Device, kernels
+from tokenplane_engine.caches.state_group import slots_per_sequence
 from tokenplane_engine.device_limits import past_the_limit
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.runner import TOP_K
@@ -34,7 +35,7 @@ def step_ceiling(device: Device, models: Sequence[DecoderDescription], *, specul
     outputs = min(rows, limit // max(logits_bytes, TOP_K * _WORD_BYTES))
 
     largest_state = max((state.nbytes for model in models for state in model.states), default=1)
-    slots_each = 2 if speculates and any(model.states for model in models) else 1  # A state and its backup.
+    slots_each = slots_per_sequence(speculates=speculates) if any(model.states for model in models) else 1
     sequences = min(outputs, limit // (largest_state * slots_each))
     if capabilities.decode_batch_sizes:  # A batch is padded to one of these, but its states are not.
         batches = [size for size in capabilities.decode_batch_sizes if size <= outputs]

@@ -11,6 +11,7 @@ import attrs
 from tokenplane import BufferSpec, Device, PagedKVCacheConfig, UnsupportedError
 from tokenplane_engine.caches.sizing import PoolSizing, block_spec, group_layers
 from tokenplane_engine.caches.specs import KVCacheSpec
+from tokenplane_engine.caches.state_group import slots_per_sequence
 from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.device_limits import free_memory, past_the_limit
 from tokenplane_engine.models.description import DecoderDescription
@@ -33,7 +34,7 @@ def plan_shapes(
 ) -> Shapes:
     """Choose the steps' shapes. A drafter that has a cache runs in the same ones."""
     capabilities = device.capabilities
-    state_bytes = model.state_bytes * (2 if drafter else 1)  # With speculation, each state has a backup.
+    state_bytes = model.state_bytes * slots_per_sequence(speculates=drafter is not None)
     affordable = max(1, int(free_memory(device).size * _SHARE_FOR_STATE) // max(1, state_bytes))
     sequences, rows = settings.step_size(capabilities, device.name, parameters, affordable)
     ceiling = step_ceiling(device, _decoders(model, drafter), speculates=drafter is not None)
