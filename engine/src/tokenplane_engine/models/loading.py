@@ -1,31 +1,25 @@
 """Matches the tensors that a model declares with those of a checkpoint or of an engine folder."""
 
 import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
-import numpy as np
 
 from tokenplane import Array, InvalidInputError
 from tokenplane_engine.checkpoints.engine_folder import read_engine
-from tokenplane_engine.checkpoints.engine_weights import EMBEDDING_FILE, read_engine_weights
-from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor, read_checkpoint, read_tensors
+from tokenplane_engine.checkpoints.engine_weights import read_engine_weights
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.splitting import split_experts
-from tokenplane_engine.layers.module import Module
-from tokenplane_engine.models.causal_lm import DECODER_PREFIX
+from tokenplane_engine.models.checkpoint_weights import checkpoint_weights, only_tensor
 from tokenplane_engine.models.description import ModelDescription, read_description
 from tokenplane_engine.models.registry import find_family
 from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 VOCAB_MAP_FILE = "vocab_map.safetensors"
-
-_COMPARED_BYTES = 1 << 22
 
 log = logging.getLogger("tokenplane")
 
@@ -64,7 +58,7 @@ def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
         engine.verify()
         found = read_engine_weights(folder)
     else:
-        found = _checkpoint_weights(folder, model)
+        found = checkpoint_weights(folder, model)
     if model.tied_embeddings and (shared := found.get(EMBEDDING) or found.get(HEAD)):
         found = {EMBEDDING: shared, HEAD: shared} | found
     if kept is not None and HEAD in found and found[HEAD].shape[:1] == (model.vocab_size,):
@@ -113,54 +107,11 @@ def _check_shapes(folder: Path, found: Mapping[str, Weight], shapes: Mapping[str
         log.warning("%d tensors, such as %s, are not used: config.json does not call for them", len(unused), unused[0])
 
 
-def _checkpoint_weights(folder: Path, model: ModelDescription) -> dict[str, Weight]:
-    stored: dict[str, StoredTensor] = {}
-    for stored_name, tensor in read_checkpoint(folder).items():
-        if name := model.network.tensor_names.ours(stored_name):
-            stored[name] = tensor
-    if EMBEDDING not in stored and (folder / EMBEDDING_FILE).exists():
-        stored[EMBEDDING] = _only_tensor(folder / EMBEDDING_FILE, "embedding")
-    # As in transformers: where they are tied, either tensor may stand for both, and two that differ stay apart.
-    if model.tied_embeddings and EMBEDDING in stored and HEAD in stored and _equal(stored[EMBEDDING], stored[HEAD]):
-        del stored[HEAD]
-
-    weights = {}
-    for name, tensor in stored.items():
-        is_typed = tensor.is_float or name in model.tensor_shapes  # An unused one may be of any type.
-        weights[name] = Weight(
-            shape=tensor.shape, dtype=tensor.dtype if is_typed else np.dtype(np.uint8), load=tensor.load
-        )
-    try:
-        model.network.from_checkpoint(weights, DECODER_PREFIX)
-        for name, module in model.network.find(Module).items():
-            module.from_checkpoint(weights, f"{name}.")
-    except InvalidInputError as error:
-        raise InvalidInputError(f"the checkpoint in {folder}: {error}") from None
-    return weights
-
-
-def _only_tensor(path: Path, name: str) -> StoredTensor:
-    tensors: Mapping[str, StoredTensor] = read_tensors(path)
-    if name not in tensors:
-        raise InvalidInputError(f"{path} has no tensor {name}")
-    return tensors[name]
-
-
 def _read_vocab_map(path: Path, vocabulary: int) -> Array:
     if not path.is_file():
         raise InvalidInputError(f"a reduced vocabulary needs the file {path}, which is missing")
-    tensor = _only_tensor(path, "vocab_map")
+    tensor = only_tensor(path, "vocab_map")
     ids = tensor.read_integers() if len(tensor.shape) == 1 and 0 < tensor.shape[0] <= vocabulary else None
     if ids is None or ids[0] < 0 or ids[-1] >= vocabulary or (ids[1:] <= ids[:-1]).any():
         raise InvalidInputError(f"vocab_map in {path} must list distinct ids from 0 to {vocabulary - 1}, in order")
     return ids
-
-
-def _equal(first: StoredTensor, second: StoredTensor) -> bool:
-    if (first.shape, first.code) != (second.shape, second.code) or not math.prod(first.shape):
-        return False
-    for start in range(0, first.nbytes, _COMPARED_BYTES):
-        stop = min(start + _COMPARED_BYTES, first.nbytes)
-        if not np.array_equal(first.load_bytes(start, stop), second.load_bytes(start, stop)):
-            return False
-    return True
