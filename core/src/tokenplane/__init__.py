@@ -21,15 +21,16 @@ from tokenplane.l2 import L2Grant, L2Policy, L2State
 from tokenplane.lora import LoraCacheConfig
 from tokenplane.opening import open_device
 from tokenplane.paging import PagedKVCacheConfig, PageGeometry, PageTableLayout, PageTableRequest, PageTableUse
-from tokenplane.quantization import QuantFormat, QuantizedArray
+from tokenplane.quantization import FORMAT_FEATURES, QuantFormat, QuantizedArray
 from tokenplane.tracing import Step, TraceConfig, WarmupConfig
 from tokenplane.versions import CONTRACT_VERSION
 
 __all__ = [
-    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "Array", "Backend", "BackendInfo", "Buffer", "BufferSpec",
-    "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant", "L2Policy", "L2State",
-    "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout", "PageTableRequest",
-    "PageTableUse", "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray",
-    "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "find_backend",
-    "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends", "open_device",
+    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "FORMAT_FEATURES", "Array", "Backend", "BackendInfo", "Buffer",
+    "BufferSpec", "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant", "L2Policy",
+    "L2State", "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout",
+    "PageTableRequest", "PageTableUse", "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat",
+    "QuantizedArray", "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks",
+    "find_backend", "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends",
+    "open_device",
 ]  # fmt: skip

@@ -102,13 +102,17 @@ class BufferSpec:
             and -(2**31) <= self.bounds.start < self.bounds.stop <= 2**31
         ):
             raise InvalidInputError(f"{self}: bounds are a non-empty range, on a persistent int32 buffer")
-        if self.quantization is not None and (
-            self.purpose not in (Purpose.WEIGHT, Purpose.EMBEDDING) or self.shape[1] % self.quantization.group_size
-        ):
+        if self.quantization is not None:
+            self._check_format(self.quantization)
+
+    def _check_format(self, format: QuantFormat) -> None:
+        if self.purpose not in (Purpose.WEIGHT, Purpose.EMBEDDING) or self.shape[1] % format.block_size:
             raise InvalidInputError(
                 f"{self}: only a weight or an embedding whose columns are a multiple of "
-                f"{self.quantization.group_size} can take this format"
+                f"{format.block_size} can take this format"
             )
+        if format.column_orders and (self.purpose is not Purpose.WEIGHT or self.shape[0] % format.column_orders):
+            raise InvalidInputError(f"{self}: only a weight whose rows are a multiple of column_orders is reordered")
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -119,7 +123,7 @@ class BufferSpec:
     def nbytes(self) -> int:
         """The size with no padding."""
         if self.quantization is not None:
-            return math.ceil(math.prod(self.shape) * self.quantization.bits_per_weight / 8)
+            return self.quantization.nbytes(self.shape)
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
     def __str__(self) -> str:

@@ -7,11 +7,15 @@ import attrs
 from tokenplane import checks
 from tokenplane.buffers import FLOAT_DTYPES, BufferSpec, Purpose
 from tokenplane.errors import UnsupportedError
-from tokenplane.quantization import QuantFormat
+from tokenplane.quantization import FORMAT_FEATURES, QuantFormat
 
 _float_dtypes = checks.rule(
     lambda names: isinstance(names, tuple) and bool(names) and set(names) <= set(FLOAT_DTYPES),
     f"a non-empty tuple of {', '.join(FLOAT_DTYPES)}",
+)
+_format_features = checks.rule(
+    lambda names: isinstance(names, tuple) and set(names) <= set(FORMAT_FEATURES),
+    f"a tuple of {', '.join(FORMAT_FEATURES)}",
 )
 
 
@@ -30,7 +34,10 @@ class Capabilities:
     weight_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_float_dtypes)
     """Weights stored in one of these keep their width; any other is converted to the first."""
     weight_formats: tuple[QuantFormat, ...] = ()
-    """The quantised formats that it can store. A buffer in any other lives on the fallback backend."""
+    """Quantised formats that it can store. The `quantization` option takes the first that suits a matrix."""
+    weight_features: tuple[str, ...] = attrs.field(default=(), validator=_format_features)
+    """It also stores every format whose `feature` is one of these, and whose group size is a multiple of 16.
+    A buffer in a format that it does not store lives on the fallback backend."""
     quantization_remedy: str = ""
     """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
     kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_float_dtypes)
@@ -116,6 +123,10 @@ class Capabilities:
             not self.whole_page_writes or self.chunk_alignment % self.default_block_size == 0,
             f"whole_page_writes needs a chunk_alignment that default_block_size {self.default_block_size} divides",
         )
+
+    def stores(self, format: QuantFormat) -> bool:
+        """Whether `weight_formats` or `weight_features` covers a format."""
+        return format in self.weight_formats or (format.feature in self.weight_features and format.group_size % 16 == 0)
 
     def stored_bytes(self, spec: BufferSpec) -> int:
         """What a buffer takes on the device, but for padding."""

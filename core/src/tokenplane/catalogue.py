@@ -194,6 +194,17 @@ _VERSION_1: Entries = {
 }  # fmt: skip
 
 _VERSION_2: Entries = {
+    QuantFormat: {
+        "bits": one_of(2, 3, 5, 6),
+        "scale_dtype": one_of("bfloat16"),
+        "offsets": _flag,
+        "supergroup_size": optional(_positive),
+        "factor_bits": one_of(4, 8),
+        "codebook": optional(tuple_of(integers(-128, 127))),
+        "float8": _flag,
+        "column_orders": integers(0),
+    },
+    QuantizedArray: dict.fromkeys(("offsets", "scale_factors", "offset_factors", "order"), optional(_array)),
     kernels.PagedAttention: {"softcap": optional(_above_zero), "sinks": _buffer_or_none},
     kernels.HeadLinear: _ROW_KERNEL | buffers("x", "weight"),
     kernels.Routing: buffers("logits") | {

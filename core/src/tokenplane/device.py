@@ -81,7 +81,8 @@ class Device:
         """Allocate a buffer. Its contents are undefined, but always within its bounds if it has any."""
         with self._lock:
             audience = self._audiences.of(spec)
-            has_format = spec.quantization in (None, *self.capabilities.weight_formats) or self.backend.runs_fallbacks
+            format = spec.quantization
+            has_format = format is None or self.capabilities.stores(format) or self.backend.runs_fallbacks
             if not (audience.has_backend and has_format):
                 kind = spec.quantization or f"{spec.dtype} {spec.purpose.value} buffers"
                 return self._fallback.host_for(str(kind), need_of(spec)).allocate(spec)

@@ -114,6 +114,12 @@ class Kernel:
             self._refuse(f"needs {name} to be {' or '.join(dtypes)} [{sizes}], not {buffer}")
         return spec.shape
 
+    def _expect_orders(self, name: str, matrix: Buffer, *allowed: int) -> None:
+        format = matrix.spec.quantization
+        if format is not None and format.column_orders not in allowed:
+            choices = " or ".join(map(str, sorted(set(allowed))))
+            self._refuse(f"needs the column_orders of {name} to be {choices}, not {format.column_orders}")
+
     def _expect_indices(self, name: str, buffer: Buffer, within: range, *shape: int | None) -> tuple[int, ...]:
         """As `_expect`, for a buffer whose declared bounds must prove that its values are `within`."""
         found = self._expect(name, buffer, *shape, dtypes=("int32",))

@@ -12,7 +12,7 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
 
 @attrs.frozen(kw_only=True)
 class Embedding(RowKernel):
-    """`out[r] = table[ids[r]]`. The table may be quantised."""
+    """`out[r] = table[ids[r]]`. The table may be quantised, but not reordered."""
 
     table: Buffer
     """[vocabulary, width]."""
@@ -21,6 +21,7 @@ class Embedding(RowKernel):
 
     def _check(self) -> None:
         size, width = self._expect("table", self.table, None, None, purposes=(Purpose.EMBEDDING, Purpose.WEIGHT))
+        self._expect_orders("table", self.table, 0)
         (rows,) = self._expect_indices("ids", self.ids, range(size), None)
         self._expect_rows(rows, width)
 
@@ -78,6 +79,7 @@ class Linear(RowKernel):
     def _check(self) -> None:
         rows, inputs = self._expect("x", self.x, None, None)
         outputs, _ = self._expect("weight", self.weight, None, inputs, purposes=(Purpose.WEIGHT,))
+        self._expect_orders("weight", self.weight, 0, 1)
         if self.bias is not None:
             self._expect("bias", self.bias, outputs)
         self._expect_rows(rows, outputs)

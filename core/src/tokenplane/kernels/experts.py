@@ -108,6 +108,9 @@ class Experts(RowKernel):
             self._expect("gate", self.gate, up_rows, width, purposes=weight)
         elif self.gate_bias is not None or self.clamp is not None:
             self._refuse("needs a gate for its gate_bias or its clamp")
+        for name, matrix in (("up", self.up), ("down", self.down), ("gate", self.gate)):
+            if matrix is not None:
+                self._expect_orders(name, matrix, 0, 1, len(self.held))
         if self.clamp is not None and self.function != "silu":
             self._refuse(f"needs the function silu for its clamp, not {self.function}")
         self._expect_constants(up_rows, up_bias=self.up_bias, gate_bias=self.gate_bias)

@@ -42,6 +42,7 @@ class ReferenceBackend(tp.Backend):
             device_name="host",
             sdk_version=f"NumPy {np.__version__}",
             weight_formats=(tp.QuantFormat(bits=8, group_size=32), tp.QuantFormat(bits=4, group_size=32)),
+            weight_features=tp.FORMAT_FEATURES,
             memories=("device", "host", "pinned"),
             copy_streams=4,
             lazy_memory=True,

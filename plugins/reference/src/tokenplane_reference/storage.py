@@ -39,10 +39,10 @@ class Storage:
             return self.array[start:stop].copy()
         if self._quantized is not None:
             return copy.deepcopy(self._quantized)
-        values = np.zeros(self._spec.shape, np.int8)
-        groups = values[:, :: format.group_size].copy()
-        zeros = groups if format.zero_points else None
-        return QuantizedArray(format=format, values=values, scales=groups.astype(format.scale_dtype), zeros=zeros)
+        arrays = {name: np.zeros(*layout) for name, layout in format.layout(self._spec.shape).items()}
+        if "order" in arrays:
+            arrays["order"][:] = np.arange(self._spec.shape[1])
+        return QuantizedArray(format=format, **arrays)
 
     def weight(self) -> Array:
         """The matrix as float32. It is kept, since widening it costs more than a product with it."""
