@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenplane import InvalidInputError
 
 
@@ -22,3 +25,19 @@ def stamp(path: Path) -> Stamp:
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def read_unchanged(path: Path, file_stamp: Stamp, offset: int, count: int) -> NDArray[np.uint8]:
+    """Read `count` bytes at `offset`, from a file that must still have `file_stamp`. The file is never mapped."""
+    data = np.empty(count, np.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            read = file.readinto(data.data)
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
+    if read < count or stamp(path) != file_stamp:
+        raise InvalidInputError(
+            f"{path} was truncated or changed while it was being loaded: try again once it is whole"
+        )
+    return data
