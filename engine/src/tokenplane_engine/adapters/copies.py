@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenplane import Array, QuantizedArray, UnsupportedError
 from tokenplane_engine.checkpoints.quantize import quantize
+from tokenplane_engine.checkpoints.quantized_arrays import take_rows
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.models.loading import ModelFiles
@@ -51,9 +52,15 @@ def _is_unchanged(copy: StoredTensor, model: ModelFiles, name: str) -> bool:
 
 
 def _same_rows(copied: Array, original: Array | QuantizedArray, rows: slice) -> bool:
-    """They are compared at the precision of the copy, or at that of a quantised engine."""
-    if isinstance(original, QuantizedArray):
-        rounded = quantize(copied[rows], original.format)
-        same_scales = np.array_equal(rounded.scales, original.scales[rows])
-        return same_scales and np.array_equal(rounded.values, original.values[rows])
-    return np.array_equal(copied[rows], original[rows].astype(np.float32).astype(copied.dtype))
+    """They are compared at the precision of the copy. A quantised model may also hold the copy, rounded to nearest."""
+    if not isinstance(original, QuantizedArray):
+        return _equal_when_rounded(copied[rows], original[rows])
+    own = take_rows(original, rows).dequantize()
+    if _equal_when_rounded(copied[rows], own):
+        return True
+    is_plain = original.format.feature in ("int4", "int8")
+    return is_plain and np.array_equal(quantize(copied[rows], original.format).dequantize(), own)
+
+
+def _equal_when_rounded(copied: Array, original: Array) -> bool:
+    return np.array_equal(copied, original.astype(np.float32).astype(copied.dtype))

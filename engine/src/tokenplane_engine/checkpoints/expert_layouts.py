@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tokenplane import Array, InvalidInputError
+from tokenplane_engine.checkpoints.quantized_arrays import format_of_stack, stack
 from tokenplane_engine.checkpoints.tensors import Weight, take_tensor
 
 
@@ -25,7 +26,7 @@ def stack_experts(tensors: dict[str, Weight], prefix: str, count: int, shapes: M
         if prefix + name in tensors:
             (stacked,) = take_tensor(tensors, prefix + name, (count, *one)).split([np.s_[:]], shape)
         elif f"{prefix}{name}.weight" not in tensors:
-            stacked = _joined([take_tensor(tensors, f"{prefix}{index}.{name}.weight", one) for index in range(count)])
+            stacked = joined([take_tensor(tensors, f"{prefix}{index}.{name}.weight", one) for index in range(count)])
         else:
             continue
         tensors[f"{prefix}{name}.weight"] = stacked
@@ -33,16 +34,19 @@ def stack_experts(tensors: dict[str, Weight], prefix: str, count: int, shapes: M
         raise InvalidInputError(f"it has {extra}, but config.json calls for only {count} experts")
 
 
-def _joined(matrices: Sequence[Weight]) -> Weight:
-    """Put matrices of one shape below each other."""
+def joined(matrices: Sequence[Weight]) -> Weight:
+    """Put matrices of one shape below each other. Quantised ones stay so, if they have one format."""
     rows, columns = matrices[0].shape
+    shape = (len(matrices) * rows, columns)
+    if format := format_of_stack([matrix.format for matrix in matrices]):
+        return Weight.quantized(format, shape, lambda: stack((matrix.load() for matrix in matrices), format, shape))
     dtypes = {matrix.dtype for matrix in matrices}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def load() -> Array:
         whole = np.empty((len(matrices), rows, columns), dtype)
         for index, matrix in enumerate(matrices):
-            whole[index] = matrix.load()
+            whole[index] = matrix.widened().load()
         return whole.reshape(-1, columns)
 
-    return Weight(shape=(len(matrices) * rows, columns), dtype=dtype, load=load)
+    return Weight(shape=shape, dtype=dtype, load=load)

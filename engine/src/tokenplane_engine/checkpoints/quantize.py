@@ -1,12 +1,13 @@
 """Rounds a float matrix to a group-wise integer format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tokenplane import Array, QuantFormat, QuantizedArray, host_threads
+from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray, host_threads
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight, row_chunks
+from tokenplane_engine.checkpoints.widening import widen
 
 
 def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
@@ -40,21 +41,22 @@ def stored_format(name: str, tensor: Weight, quantization: str, declared: Sequen
     # The vocabulary's matrices lose most from rounding, so they keep 8 bits.
     is_vocabulary_matrix = tensor.is_table or name in (EMBEDDING, EMBEDDING.removeprefix("model."), HEAD)
     bits = 8 if is_vocabulary_matrix else int(quantization.removeprefix("int"))
-    choices = [format for format in declared if format.bits == bits] or [QuantFormat(bits=bits, group_size=32)]
+    choices = [format for format in declared if format.feature == f"int{bits}"]
+    choices = choices or [QuantFormat(bits=bits, group_size=32)]
     return next((format for format in choices if tensor.shape[1] % format.group_size == 0), None)
 
 
 def convert(data: Array | QuantizedArray, format: QuantFormat | None) -> Array | QuantizedArray:
-    """Return `data` in `format`, or as floats for None.
-
-    Data that is quantised already keeps its values, so the new group size must divide its own.
-    """
+    """Return `data` in `format`, or as floats for None. Data that is quantised already keeps its weights."""
     if not isinstance(data, QuantizedArray):
         return quantize(data, format) if format else data
-    if format is None:
-        return data.dequantize()
-    if format == data.format:
-        return data
-    scales = data.scales.repeat(data.format.group_size // format.group_size, axis=1).astype(format.scale_dtype)
-    zeros = np.zeros(scales.shape, np.int8) if format.zero_points else None
-    return QuantizedArray(format=format, values=data.values, scales=scales, zeros=zeros)
+    return widen(data, format) if format else data.dequantize()
+
+
+def refuse_second_rounding(tensors: Mapping[str, Weight], quantization: str | None) -> None:
+    """Refuse the `quantization` option for a model whose file is quantised."""
+    if quantization and any(tensor.format for tensor in tensors.values()):
+        raise InvalidInputError(
+            f"the model is quantised already, and quantization {quantization} would round it again: "
+            "leave that out, or use the model's float checkpoint"
+        )

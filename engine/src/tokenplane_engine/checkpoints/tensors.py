@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray
+from tokenplane_engine.checkpoints.quantized_arrays import format_of_columns, format_of_rows, take_columns, take_rows
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -32,7 +33,7 @@ class Weight:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    """If it is quantised, the dtype that it had."""
+    """float32 if it is quantised, since that holds any such weight."""
     load: Callable[[], Any]
     """Gives a `QuantizedArray` if there is a `format`, and else an array."""
     format: QuantFormat | None = None
@@ -47,37 +48,67 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        element_bytes = self.format.bits_per_weight / 8 if self.format else self.dtype.itemsize
-        return math.ceil(math.prod(self.shape) * element_bytes)
+        return self.format.nbytes(self.shape) if self.format else math.prod(self.shape) * self.dtype.itemsize
 
     @staticmethod
     def of(data: Array) -> Weight:
         return Weight(shape=data.shape, dtype=data.dtype, load=lambda: data)
 
-    def mapped(self, function: Callable[[Any], Any], shape: tuple[int, ...]) -> Weight:
-        return attrs.evolve(self, shape=shape, load=lambda: function(self.load()))
+    @staticmethod
+    def quantized(format: QuantFormat, shape: tuple[int, ...], load: Callable[[], QuantizedArray]) -> Weight:
+        return Weight(shape=shape, dtype=np.dtype(np.float32), format=format, load=load)
+
+    def widened(self) -> Weight:
+        """Return the same weights as floats."""
+        if self.format is None:
+            return self
+        return attrs.evolve(self, format=None, dtype=np.dtype(np.float32), load=lambda: self.load().dequantize())
+
+    def mapped(self, function: Callable[[Array], Array], shape: tuple[int, ...]) -> Weight:
+        """Apply `function` as it loads. A quantised matrix is widened first."""
+        floats = self.widened()
+        return attrs.evolve(floats, shape=shape, load=lambda: function(floats.load()))
 
     def split(self, indices: Sequence[Any], shape: tuple[int, ...]) -> list[Weight]:
-        """Return `data[index]` in `shape`, for each of `indices`. Loading all of them in turn reads the data once."""
-        unread: dict[int, Array] = {}
+        """Return `data[index]` in `shape`, for each of `indices`. Loading all of them in turn reads the data once.
 
-        def load(part: int) -> Array:
+        For a quantised matrix, each index is a pair: the rows and the columns.
+        """
+        unread: dict[int, Any] = {}
+
+        def load_whole(part: int) -> Any:
             if part not in unread:
                 unread.clear()
-                whole = self.load()
-                unread.update((number, whole[index]) for number, index in enumerate(indices))
-            return np.ascontiguousarray(unread.pop(part)).reshape(shape)
+                unread.update(dict.fromkeys(range(len(indices)), self.load()))
+            return unread.pop(part)
 
-        return [Weight(shape=shape, dtype=self.dtype, load=partial(load, part)) for part in range(len(indices))]
+        def take(part: int, index: Any) -> Weight:
+            whole = Weight(shape=self.shape, dtype=self.dtype, format=self.format, load=partial(load_whole, part))
+            if self.format:
+                return whole.rows(index[0]).columns(index[1])
+            return Weight(
+                shape=shape, dtype=self.dtype, load=lambda: np.ascontiguousarray(whole.load()[index]).reshape(shape)
+            )
+
+        return [take(part, index) for part, index in enumerate(indices)]
 
     def rows(self, rows: Rows) -> Weight:
-        def select(data: Array | QuantizedArray) -> Array | QuantizedArray:
-            if isinstance(data, QuantizedArray):
-                return attrs.evolve(data, values=data.values[rows], scales=data.scales[rows])
-            return data[rows]
-
+        """Take some rows. A quantised matrix stays so, if a format can hold the result."""
         count = len(range(self.shape[0])[rows]) if isinstance(rows, slice) else len(rows)
-        return self.mapped(select, (count, *self.shape[1:]))
+        shape = (count, *self.shape[1:])
+        if self.format and (format := format_of_rows(self.format, self.shape[0], np.arange(self.shape[0])[rows])):
+            return attrs.evolve(self, shape=shape, format=format, load=lambda: take_rows(self.load(), rows))
+        return self.mapped(lambda data: data[rows], shape)
+
+    def columns(self, columns: Rows) -> Weight:
+        """Take some columns of a matrix. A quantised one stays so, if a format can hold the result."""
+        indices = np.arange(self.shape[1])[columns]
+        if np.array_equal(indices, np.arange(self.shape[1])):
+            return self
+        shape = (self.shape[0], len(indices))
+        if self.format and (format := format_of_columns(self.format, indices)):
+            return attrs.evolve(self, shape=shape, format=format, load=lambda: take_columns(self.load(), indices))
+        return self.mapped(lambda data: data[:, columns], shape)
 
 
 def take_tensor(tensors: dict[str, Weight], name: str, shape: tuple[int, ...]) -> Weight:

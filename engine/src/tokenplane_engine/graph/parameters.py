@@ -48,7 +48,7 @@ class Parameter:
     keep_float32: bool = attrs.field(default=False, kw_only=True)
     """Whether it stays float32 on a device whose activations are narrower."""
     quantize: bool = attrs.field(default=True, kw_only=True)
-    """Whether the `quantization` option applies to it, if it is a matrix."""
+    """Whether it may be quantised, if it is a matrix. If not, one that a file stores so is widened."""
     is_table: bool = attrs.field(default=False, kw_only=True)
     """Whether it is an embedding other than the tokens' own."""
     source: Parameter | None = attrs.field(default=None, kw_only=True)
@@ -66,7 +66,7 @@ class Parameter:
         """Return its weight, still unread, from the checkpoint's `tensors`."""
         if self._derive:
             return self._derive(tensors)
-        weight = tensors[self.name]
+        weight = tensors[self.name] if self.quantize else tensors[self.name].widened()
         if self.keep_float32 or self.is_table or not self.quantize:
             return attrs.evolve(weight, keep_float32=self.keep_float32, quantize=self.quantize, is_table=self.is_table)
         return weight
@@ -94,11 +94,7 @@ class Parameter:
     def columns(self, name: str, start: int, stop: int) -> Parameter:
         """Take some columns of a matrix, as a tensor of their own."""
         shape = (self.shape[0], stop - start)
-
-        def select(weight: Weight) -> Weight:
-            return weight.mapped(lambda data: data[:, start:stop], shape)
-
-        return self._derived(self._part_name(name), shape, select)
+        return self._derived(self._part_name(name), shape, lambda weight: weight.columns(slice(start, stop)))
 
     @staticmethod
     def constant(

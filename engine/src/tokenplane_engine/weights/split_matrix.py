@@ -7,7 +7,8 @@ No kernel slices or joins rows, so a `Linear` over a slice of the identity matri
     an embedding        table[ids]   = sum of part[ids] @ place.T
 
 A matrix is split along its shorter axis, which keeps `pick` and `place` small. An embedding is always split by
-columns, so that each part takes the same ids and can also serve a tied LM head.
+columns, so that each part takes the same ids and can also serve a tied LM head. Any other quantised matrix is split
+by rows if it is reordered, or has one scale for each row.
 """
 
 import math
@@ -18,6 +19,7 @@ import numpy as np
 
 from tokenplane import Array, Buffer, BufferSpec, Device, Purpose, QuantizedArray
 from tokenplane_engine.arithmetic import ceil_div, round_down, round_up
+from tokenplane_engine.checkpoints.quantized_arrays import take_columns, take_rows
 from tokenplane_engine.device_limits import fits, largest_count, past_the_limit
 
 _ROWS = 0
@@ -65,17 +67,20 @@ class MatrixAllocator:
         if fits(self._device, spec):
             return self._device.allocate(spec)
         rows, columns = spec.shape
-        axis = _COLUMNS if is_embedding or columns <= rows else _ROWS
+        format = spec.quantization
+        has_whole_rows = format is not None and (format.column_orders > 0 or format.block_size == columns)
+        axis = _COLUMNS if is_embedding or (columns <= rows and not has_whole_rows) else _ROWS
         length = spec.shape[axis]
         part_size = _part_size(self._device, spec, axis)
         needs_pick = axis == _COLUMNS and spec.purpose is Purpose.WEIGHT
         needs_place = axis == _ROWS or is_embedding
+        dtype = _selector_dtype(self._device, spec)
         parts = []
         for start in range(0, length, part_size):
             span = range(start, min(start + part_size, length))
             weight = self._device.allocate(_part_spec(spec, axis, span))
-            pick = self._selector("pick", span, length, spec.dtype) if needs_pick else None
-            place = self._selector("place", span, length, spec.dtype) if needs_place else None
+            pick = self._selector("pick", span, length, dtype) if needs_pick else None
+            place = self._selector("place", span, length, dtype) if needs_place else None
             parts.append(Part(span, weight, pick, place))
         return SplitMatrix(spec=spec, axis=axis, parts=tuple(parts))
 
@@ -118,13 +123,20 @@ def _buffers(matrix: Matrix) -> list[Buffer]:
     return [matrix] if isinstance(matrix, Buffer) else [part.weight for part in matrix.parts]
 
 
+def _selector_dtype(device: Device, spec: BufferSpec) -> str:
+    """Any dtype holds zeros and ones, so a quantised matrix, which has none of its own, takes float16 if it can."""
+    return "float16" if spec.quantization and "float16" in device.capabilities.weight_dtypes else spec.dtype
+
+
 def _part_size(device: Device, spec: BufferSpec, axis: int) -> int:
     """Return the columns or rows in each part but the last. Parts are as few, and then as even, as they can be."""
     length = spec.shape[axis]
-    group = spec.quantization.group_size if spec.quantization and axis == _COLUMNS else 1
+    group = spec.quantization.block_size if spec.quantization and axis == _COLUMNS else 1
 
     def part_fits(groups: int) -> bool:
-        selector = BufferSpec(shape=(groups * group, length), dtype=spec.dtype, purpose=Purpose.WEIGHT)
+        selector = BufferSpec(
+            shape=(groups * group, length), dtype=_selector_dtype(device, spec), purpose=Purpose.WEIGHT
+        )
         return fits(device, selector) and fits(device, _part_spec(spec, axis, range(groups * group)))
 
     largest = group * largest_count(part_fits, length // group)
@@ -145,15 +157,8 @@ def _part_spec(spec: BufferSpec, axis: int, span: range) -> BufferSpec:
 
 
 def _cut(data: Array | QuantizedArray, axis: int, span: range) -> Array | QuantizedArray:
-    """Return the rows or columns in `span`, with their scales and zero points if they are quantised."""
-
-    def take(array: Array, group: int = 1) -> Array:
-        if axis == _ROWS:
-            return array[span.start : span.stop]
-        return np.ascontiguousarray(array[:, span.start // group : span.stop // group])
-
-    if not isinstance(data, QuantizedArray):
-        return take(data)
-    group = data.format.group_size
-    zeros = None if data.zeros is None else take(data.zeros, group)
-    return attrs.evolve(data, values=take(data.values), scales=take(data.scales, group), zeros=zeros)
+    """Return the rows or columns in `span`."""
+    part = slice(span.start, span.stop)
+    if isinstance(data, QuantizedArray):
+        return take_rows(data, part) if axis == _ROWS else take_columns(data, np.array(span))
+    return data[part] if axis == _ROWS else np.ascontiguousarray(data[:, part])

@@ -7,6 +7,7 @@ from tokenplane import BufferSpec, Device, OutOfMemoryError, Purpose, Unsupporte
 from tokenplane_engine.checkpoints.quantize import convert, stored_format
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
+from tokenplane_engine.checkpoints.widening import format_on_device
 from tokenplane_engine.device_limits import free_memory
 from tokenplane_engine.weights.split_matrix import Matrix, MatrixAllocator, write_matrix
 
@@ -27,19 +28,19 @@ def load_weights(
         for name, tensor in tensors.items()
         if not (shares_head and name == HEAD)
     }
+    _warn_of_widening(device, tensors, specs)
     _check_memory(device, specs)
 
     quantisable = [name for name in specs if tensors[name].is_matrix and tensors[name].quantize]
-    unquantised = [name for name in quantisable if not specs[name].quantization]
-    out_of_range = _out_of_range_matrices(device, tensors, quantization) if read else []
+    unquantised = [name for name in quantisable if not specs[name].quantization and not tensors[name].format]
+    widened = {name: tensors[name].widened() for name in specs if tensors[name].format and not specs[name].quantization}
+    out_of_range = _out_of_range_matrices(device, {**tensors, **widened}, quantization) if read else []
     out_of_range = [name for name in out_of_range if name in specs]
     if out_of_range:
         unquantised = [name for name in unquantised if name not in out_of_range]  # Those have their own warning.
         specs |= {name: _spec(device, name, tensors[name], shares_head, None) for name in out_of_range}
         _check_memory(device, specs)
-    if any(tensors[name].format for name in unquantised):
-        log.warning("%s cannot hold this engine's quantised weights, so they are widened as they load", device.name)
-    elif quantization and unquantised:
+    if quantization and unquantised:
         log.warning(
             "%d matrices, such as %s, are not quantised: no group size divides their rows",
             len(unquantised),
@@ -61,6 +62,26 @@ def load_weights(
     return weights
 
 
+def _warn_of_widening(device: Device, tensors: Mapping[str, Weight], specs: Mapping[str, BufferSpec]) -> None:
+    """Say what it costs that the device lacks the format of some quantised matrices."""
+    lacking = [name for name in specs if tensors[name].format not in (None, specs[name].quantization)]
+    before = sum(tensors[name].nbytes for name in lacking)
+    after = sum(device.capabilities.stored_bytes(specs[name]) for name in lacking)
+    if after <= before:
+        return
+    floats = {specs[name].dtype for name in lacking if not specs[name].quantization}
+    is_exact = not floats or (floats == {"float32"} and device.capabilities.weight_bits is None)
+    log.warning(
+        "%s lacks the format of %d quantised matrices, such as %s, so they are widened from %s to %s MB, %s",
+        device.name,
+        len(lacking),
+        lacking[0],
+        f"{before / 1e6:,.1f}",
+        f"{after / 1e6:,.1f}",
+        "with the same values" if is_exact else "and rounded as it rounds any float weights",
+    )
+
+
 def _out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
     """Return the names of the matrices that must not be quantised, since float16 cannot hold their scales.
 
@@ -69,7 +90,8 @@ def _out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quanti
     narrowed = [
         name
         for name, tensor in tensors.items()
-        if tensor.is_matrix and tensor.dtype.name != "float16" and _matrix_dtype(device, tensor) == "float16"
+        if tensor.is_matrix and not tensor.format
+        if tensor.dtype.name != "float16" and _matrix_dtype(device, tensor) == "float16"
     ]
     if not quantization and not narrowed:
         return []
@@ -113,13 +135,8 @@ def _spec(device: Device, name: str, tensor: Weight, shares_head: bool, quantiza
         dtype = "float32" if tensor.keep_float32 else capabilities.activation_dtype
         return BufferSpec(shape=tensor.shape, dtype=dtype, purpose=Purpose.CONSTANT, name=name)
     weight_format = None
-    if tensor.format:  # It is stored quantised, so the device needs a format that holds it without loss.
-        compatible = [
-            candidate
-            for candidate in capabilities.weight_formats
-            if candidate.bits == tensor.format.bits and tensor.format.group_size % candidate.group_size == 0
-        ]
-        weight_format = compatible[0] if compatible else None
+    if tensor.format:
+        weight_format = format_on_device(tensor.format, capabilities)
     elif quantization and tensor.quantize:
         weight_format = stored_format(name, tensor, quantization, capabilities.weight_formats)
     is_only_looked_up = tensor.is_table or (_is_embedding(name, tensor) and not shares_head)
