@@ -90,25 +90,31 @@ class ProportionalScaling(LinearScaling):
 
 
 @attrs.frozen(kw_only=True)
-class LongScaling(LinearScaling):
-    """Slows each pair by a factor of its own. Its `rope_type` is "longrope".
-
-    A sequence that is longer than `original_length` takes `long_factors` at all its positions, the early ones too.
-    """
+class PairScaling(LinearScaling):
+    """Slows each pair by a factor of its own. Its `rope_type` is "per_pair", which only GGUF files give rise to."""
 
     factors: tuple[float, ...]
-    long_factors: tuple[float, ...]
-    attention_factor: float
 
     def context_length(self, stated: int) -> int:
         return stated
 
+    def apply(self, frequencies: Array, theta: float) -> Array:
+        return np.asarray(frequencies / np.array(self.factors))
+
+
+@attrs.frozen(kw_only=True)
+class LongScaling(PairScaling):
+    """Has two sets of factors. Its `rope_type` is "longrope".
+
+    A sequence that is longer than `original_length` takes `long_factors` at all its positions, the early ones too.
+    """
+
+    long_factors: tuple[float, ...]
+    attention_factor: float
+
     @property
     def gain(self) -> float:
         return self.attention_factor
-
-    def apply(self, frequencies: Array, theta: float) -> Array:
-        return np.asarray(frequencies / np.array(self.factors))
 
 
 @attrs.frozen

@@ -14,14 +14,17 @@ from tokenplane_engine.layers.norms import LayerNorm, RMSNorm, ZeroCenteredRMSNo
 from tokenplane_engine.layers.rope import Rope
 from tokenplane_engine.models.causal_lm import CausalLM, TensorNames
 from tokenplane_engine.models.config import ModelConfig, TransformerConfig
+from tokenplane_engine.models.gguf.keys import GgufKeys
+from tokenplane_engine.models.gguf.layout import GgufLayout
+from tokenplane_engine.models.gguf.tensors import GgufTensors
 from tokenplane_engine.models.transformer import PreNormLayer, Transformer
 from tokenplane_engine.models.validation import Count, Epsilon, Factor, Flag, LayerCount, Positions, Size
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 __all__ = [
     "MLP", "Attention", "AttentionCore", "AutoRule", "CausalLM", "Count", "DecoderLayers", "Epsilon", "Experts",
-    "Factor", "Flag", "GatedMLP", "Heads", "InputEmbedding", "LayerCount", "LayerNorm", "Linear",
-    "MixtureOfExperts", "ModelConfig", "Module", "PackedGatedMLP", "PackedLinear", "Parameter",
+    "Factor", "Flag", "GatedMLP", "GgufKeys", "GgufLayout", "GgufTensors", "Heads", "InputEmbedding", "LayerCount",
+    "LayerNorm", "Linear", "MixtureOfExperts", "ModelConfig", "Module", "PackedGatedMLP", "PackedLinear", "Parameter",
     "PositionEmbedding", "Positions", "PreNormLayer", "RMSNorm", "Rope", "Router", "RoutingRule", "Size", "TensorNames",
     "Transformer", "TransformerConfig", "Value", "Weight", "ZeroCenteredRMSNorm", "ops", "take_tensor",
 ]  # fmt: skip

@@ -13,6 +13,8 @@ from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.layers.linear import Linear
 from tokenplane_engine.layers.module import Module
 from tokenplane_engine.models.config import ModelConfig
+from tokenplane_engine.models.gguf.layout import GgufLayout
+from tokenplane_engine.models.gguf.tensors import GgufTensors
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 DECODER_PREFIX = "model."
@@ -71,6 +73,8 @@ class CausalLM(Module):
     """Whether its checkpoints may hold one. The language model's keys are then in `text_config`."""
     onnx_operators: ClassVar[tuple[str, ...] | None] = None
     """The fused operators that an ONNX export must have used to be imported. None if no export is imported."""
+    gguf_layout: ClassVar[GgufLayout | None] = None
+    """How GGUF files hold it. None if it does not run from them."""
 
     lm_head: Linear
 
@@ -81,6 +85,12 @@ class CausalLM(Module):
     def for_text_config(cls, text_config: Mapping[str, Any]) -> type[CausalLM]:
         """Return the family that runs a `text_config`, for a model type that may hold several."""
         return cls
+
+    def from_gguf(self, tensors: GgufTensors, prefix: str) -> None:
+        """Change the tensors that GGUF files hold in a form of this family's own. Nothing is read yet.
+
+        What llama.cpp's converter does to the usual layers is undone after this.
+        """
 
     def members(self) -> Iterator[tuple[str, Module | Parameter]]:
         for name, member in super().members():

@@ -12,6 +12,7 @@ from tokenplane_engine.layers.rope import (
     BandScaling,
     LinearScaling,
     LongScaling,
+    PairScaling,
     ProportionalScaling,
     Rope,
     YarnScaling,
@@ -19,7 +20,7 @@ from tokenplane_engine.layers.rope import (
 from tokenplane_engine.models.validation import Count, Factor, Positions, validate
 
 _ORIGINAL = "original_max_position_embeddings"
-_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
+_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "per_pair", "proportional", "yarn")
 
 
 class _Base(msgspec.Struct):
@@ -67,6 +68,11 @@ class _Long(msgspec.Struct):
     attention_factor: Factor | None = None
     short_mscale: None = None
     long_mscale: None = None
+
+
+class _PerPair(msgspec.Struct):
+    factors: tuple[Annotated[float, msgspec.Meta(ge=1e-12, le=1e300)], ...]
+    """A huge one stops its pair."""
 
 
 class _Proportional(msgspec.Struct):
@@ -136,6 +142,10 @@ def _read_scaling(settings: dict[str, Any], positions: int, pairs: int) -> Linea
             low_turns=bands.low_freq_factor,
             high_turns=bands.high_freq_factor,
         )
+    if kind == "per_pair":
+        factors = validate(settings, _PerPair).factors
+        checks.require(len(factors) == pairs, f"factors must have {pairs} numbers")
+        return PairScaling(factor=1, original_length=positions, factors=factors)
     if kind == "longrope":
         return _read_long(settings, positions, pairs)
     return _read_yarn(settings, positions) if kind == "yarn" else None

@@ -1,10 +1,11 @@
 """DeepSeek-V3 and R1: latent attention, and after the first layers a mixture of experts that are chosen by groups."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from tokenplane import UnsupportedError
 from tokenplane_engine.layers.latent_attention import LatentAttention, LatentSizes
 from tokenplane_engine.models import (
     Count,
@@ -12,6 +13,8 @@ from tokenplane_engine.models import (
     Factor,
     Flag,
     GatedMLP,
+    GgufKeys,
+    GgufLayout,
     Heads,
     LayerCount,
     MixtureOfExperts,
@@ -24,6 +27,8 @@ from tokenplane_engine.models import (
     TransformerConfig,
     Weight,
 )
+from tokenplane_engine.models.gguf.rope import rope_parameters
+from tokenplane_engine.models.gguf.settings import SIGMOID
 from tokenplane_engine.models.validation import validate
 
 
@@ -103,9 +108,30 @@ class DeepseekV3Config(GroupedExpertsConfig, frozen=True):
         return scale
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    keys.expect("expert_gating_func", SIGMOID, 0)
+    if not keys.has_tensor("exp_probs_b.bias"):  # Only experts that are scored by a sigmoid have it.
+        raise UnsupportedError("a deepseek2 file with no exp_probs_b, such as DeepSeek-V2's, is not supported")
+    # An older file has the heads' sizes under the plain keys. In a newer one, those describe the cache.
+    suffix = "_mla" if "attention.key_length_mla" in keys else ""
+    keys.ignore("attention.key_length", "attention.value_length", "attention.head_count_kv")
+    rotated = keys.size("rope.dimension_count")
+    strength = round(10 * keys.number("rope.scaling.yarn_log_multiplier", 0), 6)  # The file has a tenth of it.
+    return {
+        "head_dim": rotated,
+        "q_lora_rank": keys.count("attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": keys.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": keys.size(f"attention.key_length{suffix}") - rotated,
+        "v_head_dim": keys.size(f"attention.value_length{suffix}"),
+        "rope_parameters": rope_parameters(keys, rotated) | {"mscale": strength, "mscale_all_dim": strength},
+    }
+
+
 class DeepseekV3(WithPredictionLayer):
     model_types = ("deepseek_v3",)
     config_class = DeepseekV3Config
+    gguf_layout = GgufLayout("deepseek2", settings=_gguf_settings)
     config: DeepseekV3Config
 
     def make_layer(self, index: int) -> Module:

@@ -10,6 +10,8 @@ from tokenplane_engine.models import (
     Factor,
     Flag,
     GatedMLP,
+    GgufKeys,
+    GgufLayout,
     InputEmbedding,
     LayerCount,
     Module,
@@ -70,10 +72,29 @@ class GemmaLayer(Module):
         return self.mlp(self.pre_feedforward_layernorm(h))
 
 
+GGUF_NAMES = {"ffn_norm": "pre_feedforward_layernorm"}
+
+
+def gguf_query_scalar(keys: GgufKeys, layers_of_27b: int) -> int:
+    """Files lack `query_pre_attn_scalar`. It is the heads' size in all but the 27B model, which its depth tells."""
+    if keys.layers == layers_of_27b:
+        return keys.size("embedding_length") // keys.size("attention.head_count")
+    return keys.head_size
+
+
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    return keys.windows(period=2, default=4096) | {
+        "query_pre_attn_scalar": gguf_query_scalar(keys, layers_of_27b=46),
+        "attn_logit_softcapping": keys.number("attn_logit_softcapping", 50) or None,
+        "final_logit_softcapping": keys.number("final_logit_softcapping", 30) or None,
+    }
+
+
 class Gemma2(Transformer):
     model_types: ClassVar[tuple[str, ...]] = ("gemma2",)
     config_class = Gemma2Config
     tokenizer_rule = AutoRule(default_class="GemmaTokenizer")
+    gguf_layout = GgufLayout("gemma2", settings=_gguf_settings, names=GGUF_NAMES)
     config: Gemma2Config
 
     def __init__(self, config: Gemma2Config) -> None:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from tokenplane import UnsupportedError
-from tokenplane_engine.models import Attention, AutoRule, Factor, Module, Positions, Size
-from tokenplane_engine.models.families.gemma2 import Gemma2, Gemma2Config, GemmaLayer
+from tokenplane_engine.models import Attention, AutoRule, Factor, GgufKeys, GgufLayout, Module, Positions, Size
+from tokenplane_engine.models.families.gemma2 import GGUF_NAMES, Gemma2, Gemma2Config, GemmaLayer, gguf_query_scalar
+from tokenplane_engine.models.gguf.rope import rope_by_layer_type
 
 
 class Gemma3Config(Gemma2Config, frozen=True):
@@ -21,11 +22,20 @@ class Gemma3Config(Gemma2Config, frozen=True):
         return self.max_position_embeddings  # It already counts the scaling.
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    return keys.windows(period=6) | {
+        "query_pre_attn_scalar": gguf_query_scalar(keys, layers_of_27b=62),
+        "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,
+        "rope_parameters": rope_by_layer_type(keys, keys.head_size, sliding_theta=10_000),
+    }
+
+
 class Gemma3(Gemma2):
     model_types = ("gemma3",)
     config_class = Gemma3Config
     text_only_tokenizer_rule = AutoRule(default_class="GemmaTokenizer")
     has_vision_tower = True
+    gguf_layout = GgufLayout("gemma3", settings=_gguf_settings, names=GGUF_NAMES)
     config: Gemma3Config
 
     def make_layer(self, index: int) -> Module:

@@ -1,6 +1,8 @@
 """Gemma 4's language model: Gemma 3 with an embedding for each layer, layers that share a cache, and experts."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -17,6 +19,9 @@ from tokenplane_engine.models import (
     Experts,
     Factor,
     Flag,
+    GgufKeys,
+    GgufLayout,
+    GgufTensors,
     Heads,
     LayerCount,
     Linear,
@@ -33,7 +38,8 @@ from tokenplane_engine.models import (
     ops,
     take_tensor,
 )
-from tokenplane_engine.models.families.gemma2 import Gemma2, Gemma2Config, GemmaLayer
+from tokenplane_engine.models.families.gemma2 import GGUF_NAMES, Gemma2, Gemma2Config, GemmaLayer
+from tokenplane_engine.models.gguf.rope import rope_by_layer_type
 
 _USUAL_ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
@@ -174,11 +180,61 @@ class Gemma4Layer(GemmaLayer):
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
 
 
+_GGUF_NAMES = GGUF_NAMES | {
+    "per_layer_token_embd": "embed_tokens_per_layer",
+    "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+}
+
+
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    slides = keys.sliding_layers(period=6)
+    if slides[-1]:
+        raise keys.unsupported("attention.sliding_window_pattern", "the last layer cannot have a window")
+    sliding_size = keys.size("attention.key_length_swa")
+    keys.expect("attention.value_length_swa", sliding_size)
+    keys.expect("rope.dimension_count_swa", sliding_size)
+    kv_heads = keys.counts("attention.head_count_kv", keys.size("attention.head_count"))
+    first_full, inner = slides.index(False), keys.counts("feed_forward_length")
+    input_size, experts = keys.count("embedding_length_per_layer_input", 0), keys.count("expert_count", 0)
+    return keys.windows(period=6) | {
+        "head_dim": sliding_size,
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            str(layer): {"head_dim": sliding_size if slides[layer] else keys.head_size, "num_key_value_heads": heads}
+            for layer, heads in enumerate(kv_heads)
+        },
+        "attention_k_eq_v": not any(keys.has_tensor(f"attn_{name}.weight", first_full) for name in ("v", "qkv")),
+        "rope_parameters": rope_by_layer_type(keys, keys.head_size, sliding_theta=10_000),
+        "num_kv_shared_layers": keys.count("attention.shared_kv_layers", 0),
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "hidden_size_per_layer_input": input_size,
+        "vocab_size_per_layer_input": keys.rows("per_layer_token_embd.weight") if input_size else 0,
+        "final_logit_softcapping": keys.number("final_logit_softcapping", 30) or None,
+        "enable_moe_block": experts > 0,
+        "num_experts": experts or None,
+        "top_k_experts": keys.count("expert_used_count", 0) or None,
+        "moe_intermediate_size": keys.count("expert_feed_forward_length", 0) or None,
+    }
+
+
 class Gemma4(Gemma2):
     model_types = ("gemma4",)
     config_class = Gemma4Config
     tokenizer_rule = AutoRule()
     has_vision_tower = True
+    gguf_layout = GgufLayout("gemma4", settings=_gguf_settings, names=_GGUF_NAMES, renames={"mlp.experts.": "experts."})
     config: Gemma4Config
 
     def __init__(self, config: Gemma4Config) -> None:
@@ -201,13 +257,28 @@ class Gemma4(Gemma2):
         return Gemma4Layer(config, attention)
 
     def from_checkpoint(self, tensors: dict[str, Weight], prefix: str) -> None:
-        """A checkpoint has the layers' embeddings side by side, in one table."""
-        if size := self.config.hidden_size_per_layer_input:
-            name, rows = f"{prefix}embed_tokens_per_layer", self.config.vocab_size_per_layer_input
-            width = self.config.num_hidden_layers * size
-            columns = [np.s_[:, start : start + size] for start in range(0, width, size)]
-            tables = take_tensor(tensors, f"{name}.weight", (rows, width)).split(columns, (rows, size))
-            tensors.update((f"{name}.{layer}.weight", table) for layer, table in enumerate(tables))
+        tensors.update(self._layer_tables(prefix, partial(take_tensor, tensors)))
+
+    def from_gguf(self, tensors: GgufTensors, prefix: str) -> None:
+        for name, table in self._layer_tables(prefix, tensors.take).items():
+            tensors.put(name, table)
+        for name, attention in self.find(Gemma4Attention).items():
+            if attention.k_proj is None:  # Files may hold them all the same.
+                for unused in ("k_proj", "v_proj", "k_norm"):
+                    tensors.discard(f"{name}.{unused}.weight")
+            elif attention.v_proj:
+                weights = [linear.weight for linear in (attention.q_proj, attention.k_proj, attention.v_proj)]
+                tensors.split_rows(f"{name}.qkv_proj.weight", [(weight.name, weight.shape) for weight in weights])
+
+    def _layer_tables(self, prefix: str, take: Callable[[str, tuple[int, ...]], Weight]) -> dict[str, Weight]:
+        """Return each layer's embedding. A checkpoint has them side by side, in one table."""
+        size, rows = self.config.hidden_size_per_layer_input, self.config.vocab_size_per_layer_input
+        if not size:
+            return {}
+        name, width = f"{prefix}embed_tokens_per_layer", self.config.num_hidden_layers * size
+        columns = [np.s_[:, start : start + size] for start in range(0, width, size)]
+        tables = take(f"{name}.weight", (rows, width)).split(columns, (rows, size))
+        return {f"{name}.{layer}.weight": table for layer, table in enumerate(tables)}
 
     def forward(self, tokens: Value) -> Value:
         x = self.embed_tokens(tokens)

@@ -11,6 +11,7 @@ from tokenplane_engine.models import (
     AutoRule,
     Epsilon,
     Flag,
+    GgufLayout,
     LayerCount,
     Linear,
     Module,
@@ -57,6 +58,7 @@ class Glm(Transformer):
     config_class = GlmConfig
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
     layer_class: ClassVar[type[PreNormLayer]] = PreNormLayer
+    gguf_layout = GgufLayout("chatglm", names={"ffn_up": "mlp.gate_up_proj"})
 
     def make_layer(self, index: int) -> Module:
         config, width = self.config, self.config.hidden_size

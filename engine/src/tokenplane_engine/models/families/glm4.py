@@ -1,6 +1,6 @@
 """GLM-4-0414 and GLM-Z1: GLM with a norm after each block too."""
 
-from tokenplane_engine.models import Module, PreNormLayer, RMSNorm, TransformerConfig, Value
+from tokenplane_engine.models import GgufLayout, Module, PreNormLayer, RMSNorm, TransformerConfig, Value
 from tokenplane_engine.models.families.glm import Glm
 
 
@@ -18,3 +18,11 @@ class Glm4Layer(PreNormLayer):
 class Glm4(Glm):
     model_types = ("glm4",)
     layer_class = Glm4Layer
+    gguf_layout = GgufLayout(
+        "glm4",
+        names={
+            "ffn_up": "mlp.gate_up_proj",
+            "post_attention_norm": "post_self_attn_layernorm",
+            "post_ffw_norm": "post_mlp_layernorm",
+        },
+    )

@@ -9,6 +9,8 @@ from tokenplane_engine.models import (
     Epsilon,
     Factor,
     Flag,
+    GgufKeys,
+    GgufLayout,
     LayerCount,
     Module,
     Positions,
@@ -17,6 +19,7 @@ from tokenplane_engine.models import (
     Size,
 )
 from tokenplane_engine.models.families.deepseek_v3 import GroupedExpertsConfig, WithPredictionLayer
+from tokenplane_engine.models.gguf.settings import SIGMOID
 
 
 class Glm4MoeConfig(GroupedExpertsConfig, frozen=True):
@@ -39,10 +42,16 @@ class Glm4MoeConfig(GroupedExpertsConfig, frozen=True):
     rotates_partly = True
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    keys.expect("expert_gating_func", SIGMOID, 0)
+    return {"use_qk_norm": keys.has_tensor("attn_q_norm.weight")}
+
+
 class Glm4Moe(WithPredictionLayer):
     model_types = ("glm4_moe",)
     config_class = Glm4MoeConfig
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
+    gguf_layout = GgufLayout("glm4moe", settings=_gguf_settings)
     config: Glm4MoeConfig
 
     def make_layer(self, index: int) -> Module:

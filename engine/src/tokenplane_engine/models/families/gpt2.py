@@ -12,6 +12,7 @@ from tokenplane_engine.models import (
     DecoderLayers,
     Epsilon,
     Flag,
+    GgufLayout,
     Heads,
     InputEmbedding,
     LayerCount,
@@ -106,6 +107,23 @@ class Gpt2(CausalLM):
         prefix="transformer.",
         modules={"embed_tokens": "wte", "layers": "h", "norm": "ln_f"},
         unused=r"\.attn\.(masked_)?bias$",  # The causal mask.
+    )
+    gguf_layout = GgufLayout(
+        "gpt2",
+        settings=lambda keys: {
+            "n_layer": keys.layers,
+            "n_head": keys.size("attention.head_count"),
+            "n_inner": keys.size("feed_forward_length"),
+        },
+        names={
+            "position_embd": "wpe",
+            "attn_norm": "ln_1",
+            "attn_qkv": "attn.c_attn",
+            "attn_output": "attn.c_proj",
+            "ffn_norm": "ln_2",
+            "ffn_up": "mlp.c_fc",
+            "ffn_down": "mlp.c_proj",
+        },
     )
 
     def __init__(self, config: Gpt2Config) -> None:

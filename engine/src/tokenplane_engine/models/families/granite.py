@@ -1,12 +1,14 @@
 """Granite: Llama with a multiplier on its embeddings, its attention scores, its residual updates and its logits."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tokenplane_engine.models import (
     Attention,
     AutoRule,
     Factor,
     GatedMLP,
+    GgufKeys,
+    GgufLayout,
     Module,
     PreNormLayer,
     Rope,
@@ -38,10 +40,22 @@ class GraniteLayer(PreNormLayer):
         return h + self.mlp(self.post_attention_layernorm(h)) * self.multiplier
 
 
+def gguf_multipliers(keys: GgufKeys, *, rotates: bool = True) -> dict[str, Any]:
+    """In a file, a multiplier of 0 is no multiplier, and `rope.scaling.finetuned` says whether attention rotates."""
+    keys.expect("rope.scaling.finetuned", rotates)
+    return {
+        "embedding_multiplier": keys.number("embedding_scale", 0) or 1,
+        "attention_multiplier": keys.number("attention.scale", 0) or keys.head_size**-0.5,
+        "residual_multiplier": keys.number("residual_scale", 0) or 1,
+        "logits_scaling": keys.number("logit_scale", 0) or 1,
+    }
+
+
 class Granite(Transformer):
     model_types: ClassVar[tuple[str, ...]] = ("granite",)
     config_class = GraniteConfig
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
+    gguf_layout = GgufLayout("granite", settings=gguf_multipliers, interleaved=True)
     config: GraniteConfig
 
     def make_layer(self, index: int) -> Module:

@@ -1,10 +1,12 @@
 """Granite MoE: Granite with a mixture of experts in each layer, a shared MLP, or both."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tokenplane import checks
 from tokenplane_engine.models import (
     Count,
+    GgufKeys,
+    GgufLayout,
     Linear,
     MixtureOfExperts,
     Module,
@@ -15,7 +17,7 @@ from tokenplane_engine.models import (
     Value,
     ops,
 )
-from tokenplane_engine.models.families.granite import Granite, GraniteConfig
+from tokenplane_engine.models.families.granite import Granite, GraniteConfig, gguf_multipliers
 
 
 class GraniteMoeConfig(GraniteConfig, frozen=True):
@@ -65,6 +67,28 @@ class GraniteMoeLayer(Module):
         return h + self.block_sparse_moe(normed) if self.block_sparse_moe else h
 
 
+GGUF_NAMES = {
+    "ffn_gate_shexp": "shared_mlp.input_linear.gate",
+    "ffn_up_shexp": "shared_mlp.input_linear.up",
+    "ffn_down_shexp": "shared_mlp.output_linear",
+    # With no experts, a file has the shared MLP under the names of a plain one.
+    "ffn_gate": "shared_mlp.input_linear.gate",
+    "ffn_up": "shared_mlp.input_linear.up",
+    "ffn_down": "shared_mlp.output_linear",
+}
+GGUF_RENAMES = {"mlp.": "block_sparse_moe."}
+
+
+def gguf_mixture(keys: GgufKeys, *, rotates: bool = True) -> dict[str, Any]:
+    experts = keys.count("expert_count", 0)
+    shared = keys.count("expert_shared_feed_forward_length", 0 if experts else keys.size("feed_forward_length"))
+    return gguf_multipliers(keys, rotates=rotates) | {
+        "num_local_experts": experts,
+        "num_experts_per_tok": keys.count("expert_used_count", 0),
+        "shared_intermediate_size": shared,
+    }
+
+
 class GraniteMoe(Granite):
     model_types: ClassVar[tuple[str, ...]] = ("granitemoe", "granitemoeshared")
     config_class = GraniteMoeConfig
@@ -75,6 +99,9 @@ class GraniteMoe(Granite):
             "moe.router.layer.": "moe.gate.",
             "moe.router.": "moe.gate.",
         }
+    )
+    gguf_layout = GgufLayout(
+        "granitemoe", settings=gguf_mixture, names=GGUF_NAMES, renames=GGUF_RENAMES, interleaved=True
     )
     config: GraniteMoeConfig
 

@@ -4,9 +4,17 @@ from typing import Any, ClassVar, Literal
 
 from tokenplane import UnsupportedError, checks
 from tokenplane_engine.layers.recurrent import Mamba2, MambaSizes
-from tokenplane_engine.models import Count, Flag, Module, Size
+from tokenplane_engine.models import Count, Flag, GgufKeys, GgufLayout, Module, Size
 from tokenplane_engine.models.config import FULL_ATTENTION, RECURRENT, read_step_limits, require_attention, require_silu
-from tokenplane_engine.models.families.granitemoe import GraniteMoe, GraniteMoeConfig, GraniteMoeLayer
+from tokenplane_engine.models.families.granitemoe import (
+    GGUF_NAMES,
+    GGUF_RENAMES,
+    GraniteMoe,
+    GraniteMoeConfig,
+    GraniteMoeLayer,
+    gguf_mixture,
+)
+from tokenplane_engine.models.gguf.settings import recurrent_head_size
 
 
 class GraniteHybridConfig(GraniteMoeConfig, frozen=True):
@@ -47,9 +55,35 @@ class GraniteHybridConfig(GraniteMoeConfig, frozen=True):
         )
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    rotates = keys.flag("rope.scaling.finetuned", default=True)
+    return gguf_mixture(keys, rotates=rotates) | {
+        "layer_types": ["attention" if heads else "mamba" for heads in keys.counts("attention.head_count_kv")],
+        "position_embedding_type": "rope" if rotates else "nope",
+        "mamba_n_heads": keys.size("ssm.time_step_rank"),
+        "mamba_d_head": recurrent_head_size(keys),
+        "mamba_expand": keys.size("ssm.inner_size") // keys.size("embedding_length"),
+        "mamba_n_groups": keys.size("ssm.group_count"),
+        "mamba_d_state": keys.size("ssm.state_size"),
+        "mamba_d_conv": keys.size("ssm.conv_kernel"),
+        "mamba_conv_bias": keys.has_tensor("ssm_conv1d.bias"),
+        "mamba_proj_bias": keys.has_tensor("ssm_in.bias"),
+    }
+
+
 class GraniteHybrid(GraniteMoe):
     model_types = ("granitemoehybrid",)
     config_class = GraniteHybridConfig
+    gguf_layout = GgufLayout(
+        "granitehybrid",
+        "granitemoe",
+        "granite",  # The converter gives these two names to a model with no Mamba layer.
+        when=lambda keys: "ssm.inner_size" in keys,
+        settings=_gguf_settings,
+        names=GGUF_NAMES,
+        renames=GGUF_RENAMES,
+        interleaved=True,
+    )
     config: GraniteHybridConfig
 
     def __init__(self, config: GraniteHybridConfig) -> None:

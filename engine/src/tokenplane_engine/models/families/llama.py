@@ -2,7 +2,16 @@
 
 from typing import ClassVar
 
-from tokenplane_engine.models import Attention, Flag, GatedMLP, Module, PreNormLayer, Transformer, TransformerConfig
+from tokenplane_engine.models import (
+    Attention,
+    Flag,
+    GatedMLP,
+    GgufLayout,
+    Module,
+    PreNormLayer,
+    Transformer,
+    TransformerConfig,
+)
 
 
 class LlamaConfig(TransformerConfig, frozen=True):
@@ -13,6 +22,7 @@ class Llama(Transformer):
     model_types: ClassVar[tuple[str, ...]] = ("llama",)
     config_class = LlamaConfig
     onnx_operators = ()
+    gguf_layout = GgufLayout("llama", interleaved=True)
     config: LlamaConfig
 
     def make_layer(self, index: int) -> Module:

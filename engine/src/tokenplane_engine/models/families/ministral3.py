@@ -6,8 +6,9 @@ import attrs
 import msgspec
 
 from tokenplane_engine.layers.rope import PositionGain
-from tokenplane_engine.models import Attention, AutoRule, Epsilon, LayerCount, Positions, Size
+from tokenplane_engine.models import Attention, AutoRule, Epsilon, GgufKeys, GgufLayout, LayerCount, Positions, Size
 from tokenplane_engine.models.families.mistral import Mistral, MistralConfig
+from tokenplane_engine.models.gguf.rope import original_context, rope_parameters
 from tokenplane_engine.models.validation import validate
 
 _USUAL_ROPE = {
@@ -38,8 +39,19 @@ class Ministral3Config(MistralConfig, frozen=True):
         return attention
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    own = {
+        "mscale": 1.0,
+        "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier", 0),
+        "llama_4_scaling_beta": keys.number("attention.temperature_scale", 0),
+        "original_max_position_embeddings": original_context(keys),
+    }
+    return {"rope_parameters": rope_parameters(keys, keys.head_size) | own}
+
+
 class Ministral3(Mistral):
     model_types: ClassVar[tuple[str, ...]] = ("ministral3",)
     config_class = Ministral3Config
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
     onnx_operators = None
+    gguf_layout = GgufLayout("mistral3", settings=_gguf_settings, interleaved=True)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from tokenplane_engine.models import (
     AutoRule,
     Epsilon,
+    GgufLayout,
     MixtureOfExperts,
     Module,
     PreNormLayer,
@@ -32,6 +33,12 @@ class Mixtral(Transformer):
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
     tensor_names = TensorNames(
         renames={".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
+    )
+    gguf_layout = GgufLayout(
+        "llama",
+        when=lambda keys: keys.count("expert_count", 0) > 0,
+        settings=lambda keys: keys.windows(),
+        interleaved=True,
     )
     config: MixtralConfig
 

@@ -16,6 +16,8 @@ from tokenplane_engine.models import (
     Experts,
     Factor,
     Flag,
+    GgufKeys,
+    GgufLayout,
     InputEmbedding,
     Linear,
     Module,
@@ -36,6 +38,7 @@ from tokenplane_engine.models.config import (
     require_attention,
     require_silu,
 )
+from tokenplane_engine.models.gguf.settings import SIGMOID, recurrent_head_size
 from tokenplane_engine.models.validation import MAX_LAYERS
 
 _PATTERN = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
@@ -179,10 +182,47 @@ class NemotronHLayer(Module):
         return x + self.mixer(self.norm(x))
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    keys.ignore("rope.dimension_count", "rope.freq_base", "expert_shared_count")  # It has no positions.
+    keys.expect("expert_gating_func", SIGMOID)
+    experts = keys.count("expert_count", 0)
+    feed_forward = "moe" if experts else "mlp"
+    sizes = zip(keys.counts("feed_forward_length"), keys.counts("attention.head_count_kv"), strict=True)
+    eps = keys.number("attention.layer_norm_epsilon")
+    return {
+        "layer_types": [feed_forward if inner else "attention" if heads else "mamba" for inner, heads in sizes],
+        "layer_norm_epsilon": keys.number("attention.layer_norm_rms_epsilon", eps),
+        "mamba_num_heads": keys.size("ssm.time_step_rank"),
+        "mamba_head_dim": recurrent_head_size(keys),
+        "ssm_state_size": keys.size("ssm.state_size"),
+        "n_groups": keys.size("ssm.group_count"),
+        "conv_kernel": keys.size("ssm.conv_kernel"),
+        "use_conv_bias": keys.has_tensor("ssm_conv1d.bias"),
+        "use_bias": keys.has_tensor("ssm_in.bias"),
+        "n_routed_experts": experts,
+        "num_experts_per_tok": keys.count("expert_used_count", 0),
+        "moe_intermediate_size": keys.count("expert_feed_forward_length", 0),
+        "moe_shared_expert_intermediate_size": keys.count("expert_shared_feed_forward_length", 0),
+        "moe_latent_size": keys.count("moe_latent_size", 0) or None,
+    }
+
+
 class NemotronH(CausalLM):
     model_types = ("nemotron_h",)
     config_class = NemotronHConfig
     tensor_names = TensorNames(prefix="backbone.", modules={"embed_tokens": "embeddings", "norm": "norm_f"})
+    gguf_layout = GgufLayout(
+        "nemotron_h",
+        "nemotron_h_moe",
+        settings=_gguf_settings,
+        names={
+            "attn_norm": "norm",
+            "ffn_latent_down": "mixer.fc1_latent_proj",
+            "ffn_latent_up": "mixer.fc2_latent_proj",
+        },
+        renames={"self_attn.": "mixer.", "mamba.": "mixer.", "mlp.": "mixer."},
+        interleaved=True,
+    )
 
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__(config)

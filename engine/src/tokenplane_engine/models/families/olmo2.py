@@ -7,6 +7,7 @@ from tokenplane_engine.models import (
     AutoRule,
     Epsilon,
     GatedMLP,
+    GgufLayout,
     Module,
     RMSNorm,
     Rope,
@@ -45,6 +46,7 @@ class Olmo2(Transformer):
     model_types: ClassVar[tuple[str, ...]] = ("olmo2",)
     config_class = Olmo2Config
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
+    gguf_layout = GgufLayout("olmo2")
     config: Olmo2Config
 
     def make_layer(self, index: int) -> Module:

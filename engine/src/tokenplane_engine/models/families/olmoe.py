@@ -6,6 +6,7 @@ from tokenplane import UnsupportedError
 from tokenplane_engine.models import (
     AutoRule,
     Flag,
+    GgufLayout,
     LayerCount,
     MixtureOfExperts,
     Module,
@@ -36,6 +37,7 @@ class Olmoe(Transformer):
     model_types = ("olmoe",)
     config_class = OlmoeConfig
     tokenizer_rule = AutoRule(default_class="GPTNeoXTokenizer")
+    gguf_layout = GgufLayout("olmoe")
     config: OlmoeConfig
 
     def make_layer(self, index: int) -> Module:

@@ -8,6 +8,7 @@ from tokenplane_engine.models import (
     AttentionCore,
     AutoRule,
     Epsilon,
+    GgufLayout,
     Linear,
     Module,
     PackedGatedMLP,
@@ -54,10 +55,19 @@ class Phi3Attention(AttentionCore):
         return self.o_proj(self.attend(*self.qkv_proj.split(x)))
 
 
+_GGUF_NAMES = {
+    "attn_q": "self_attn.qkv_proj.q",
+    "attn_k": "self_attn.qkv_proj.k",
+    "attn_v": "self_attn.qkv_proj.v",
+    "ffn_up": "mlp.gate_up_proj",
+}
+
+
 class Phi3(Transformer):
     model_types = ("phi3",)
     config_class = Phi3Config
     tokenizer_rule = AutoRule(imposed_class="TokenizersBackend")
+    gguf_layout = GgufLayout("phi3", settings=lambda keys: keys.windows(), names=_GGUF_NAMES)
     config: Phi3Config
 
     def make_layer(self, index: int) -> Module:

@@ -5,6 +5,7 @@ from tokenplane_engine.models import (
     Attention,
     AutoRule,
     Flag,
+    GgufLayout,
     Module,
     Positions,
     PreNormLayer,
@@ -41,6 +42,7 @@ class Qwen2(Transformer):
     config_class = Qwen2Config
     tokenizer_rule = AutoRule(imposed_class="Qwen2Tokenizer")
     onnx_operators = ()
+    gguf_layout = GgufLayout("qwen2")
     config: Qwen2Config
 
     def make_layer(self, index: int) -> Module:

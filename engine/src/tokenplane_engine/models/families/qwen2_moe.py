@@ -8,6 +8,7 @@ from tokenplane_engine.models import (
     Count,
     Flag,
     GatedMLP,
+    GgufLayout,
     LayerCount,
     Linear,
     MixtureOfExperts,
@@ -62,10 +63,19 @@ class GatedSharedMixture(MixtureOfExperts):
         return super().forward(x) + gate * self.shared_expert(x)
 
 
+GGUF_SHARED_EXPERT = {
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+}
+
+
 class Qwen2Moe(Transformer):
     model_types = ("qwen2_moe",)
     config_class = Qwen2MoeConfig
     tokenizer_rule = AutoRule(default_class="Qwen2Tokenizer")
+    gguf_layout = GgufLayout("qwen2moe", names=GGUF_SHARED_EXPERT)
     config: Qwen2MoeConfig
 
     def make_layer(self, index: int) -> Module:

@@ -5,6 +5,7 @@ from typing import ClassVar
 from tokenplane_engine.models import (
     Attention,
     AutoRule,
+    GgufLayout,
     Module,
     PreNormLayer,
     RMSNorm,
@@ -36,6 +37,7 @@ class Qwen3(Transformer):
     config_class = Qwen3Config
     tokenizer_rule = AutoRule(default_class="Qwen2Tokenizer")
     onnx_operators = ()
+    gguf_layout = GgufLayout("qwen3")
     config: Qwen3Config
 
     def make_layer(self, index: int) -> Module:

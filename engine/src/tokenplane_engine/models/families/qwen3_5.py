@@ -10,6 +10,9 @@ from tokenplane_engine.models import (
     CausalLM,
     DecoderLayers,
     GatedMLP,
+    GgufKeys,
+    GgufLayout,
+    GgufTensors,
     InputEmbedding,
     Linear,
     Module,
@@ -20,6 +23,8 @@ from tokenplane_engine.models import (
     ZeroCenteredRMSNorm,
 )
 from tokenplane_engine.models.config import FULL_ATTENTION, RECURRENT, require_attention, require_silu
+from tokenplane_engine.models.gguf.delta_net import group_value_heads
+from tokenplane_engine.models.gguf.settings import recurrent_head_size
 
 
 class Qwen35Config(TransformerConfig, frozen=True):
@@ -89,6 +94,31 @@ class Qwen35Layer(Module):
         return h + self.mlp(self.post_attention_layernorm(h))
 
 
+GGUF_NAMES = {
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_beta_alpha": "linear_attn.in_proj_ba",
+}
+GGUF_RENAMES = {"mamba.": "linear_attn."}
+
+
+def gguf_delta_net(keys: GgufKeys) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "full_attention_interval": keys.size("full_attention_interval", 4),
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_num_value_heads": keys.size("ssm.time_step_rank"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_value_head_dim": recurrent_head_size(keys),
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+    }
+    if "attention.recurrent_layers" in keys:
+        recurrent = keys.counts("attention.recurrent_layers")
+        settings["layer_types"] = ["linear_attention" if is_so else "full_attention" for is_so in recurrent]
+    return settings
+
+
 class Qwen35(CausalLM):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     config_class = Qwen35Config
@@ -96,6 +126,7 @@ class Qwen35(CausalLM):
     text_only_tokenizer_rule = AutoRule(default_class="Qwen3_5Tokenizer")
     has_vision_tower = True
     onnx_operators: ClassVar[tuple[str, ...] | None] = ("LinearAttention",)
+    gguf_layout = GgufLayout("qwen35", settings=gguf_delta_net, names=GGUF_NAMES, renames=GGUF_RENAMES)
 
     def __init__(self, config: Qwen35Config) -> None:
         super().__init__(config)
@@ -110,3 +141,9 @@ class Qwen35(CausalLM):
     def forward(self, tokens: Value) -> Value:
         h = self.layers(self.embed_tokens(tokens))
         return self.lm_head(self.norm(h))
+
+    def from_gguf(self, tensors: GgufTensors, prefix: str) -> None:
+        for name, net in self.find(GatedDeltaNet).items():
+            # A file has one name for this matrix and for an attention layer's three.
+            tensors.rename(name.replace("linear_attn", "self_attn.qkv_proj.weight"), net.in_proj_qkv.weight.name)
+            group_value_heads(net, f"{name}.", tensors)

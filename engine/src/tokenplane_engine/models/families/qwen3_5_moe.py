@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from tokenplane_engine.models import AutoRule, LayerCount, Module, RoutingRule, Size
-from tokenplane_engine.models.families.qwen2_moe import GatedSharedMixture
-from tokenplane_engine.models.families.qwen3_5 import Qwen35, Qwen35Config
+from tokenplane_engine.models import AutoRule, GgufLayout, LayerCount, Module, RoutingRule, Size
+from tokenplane_engine.models.families.qwen2_moe import GGUF_SHARED_EXPERT, GatedSharedMixture
+from tokenplane_engine.models.families.qwen3_5 import GGUF_NAMES, GGUF_RENAMES, Qwen35, Qwen35Config, gguf_delta_net
 
 
 class Qwen35MoeConfig(Qwen35Config, frozen=True):
@@ -32,3 +32,6 @@ class Qwen35Moe(Qwen35):
     config_class = Qwen35MoeConfig
     text_only_tokenizer_rule = AutoRule(imposed_class="Qwen3_5Tokenizer")
     onnx_operators = None
+    gguf_layout = GgufLayout(
+        "qwen35moe", settings=gguf_delta_net, names=GGUF_NAMES | GGUF_SHARED_EXPERT, renames=GGUF_RENAMES
+    )

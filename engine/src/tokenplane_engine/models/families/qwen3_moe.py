@@ -1,6 +1,15 @@
 """Qwen3 MoE: Qwen3 with mixtures of experts."""
 
-from tokenplane_engine.models import AutoRule, Count, MixtureOfExperts, Module, PreNormLayer, Size, Transformer
+from tokenplane_engine.models import (
+    AutoRule,
+    Count,
+    GgufLayout,
+    MixtureOfExperts,
+    Module,
+    PreNormLayer,
+    Size,
+    Transformer,
+)
 from tokenplane_engine.models.families.qwen2_moe import Qwen2MoeConfig
 from tokenplane_engine.models.families.qwen3 import qwen3_attention
 
@@ -22,6 +31,9 @@ class Qwen3Moe(Transformer):
     model_types = ("qwen3_moe",)
     config_class = Qwen3MoeConfig
     tokenizer_rule = AutoRule(default_class="Qwen2Tokenizer")
+    gguf_layout = GgufLayout(
+        "qwen3moe", settings=lambda keys: {"norm_topk_prob": keys.flag("expert_weights_norm", default=True)}
+    )
     config: Qwen3MoeConfig
 
     def make_layer(self, index: int) -> Module:

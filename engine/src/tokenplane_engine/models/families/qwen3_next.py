@@ -4,9 +4,22 @@ from typing import ClassVar
 
 from tokenplane_engine.graph.parameters import RowPart
 from tokenplane_engine.layers.recurrent import GatedDeltaNet
-from tokenplane_engine.models import AutoRule, Flag, GatedMLP, LayerCount, Module, PackedLinear, Size, Value
-from tokenplane_engine.models.families.qwen3_5 import Qwen35
+from tokenplane_engine.models import (
+    AutoRule,
+    Flag,
+    GatedMLP,
+    GgufLayout,
+    GgufTensors,
+    LayerCount,
+    Module,
+    PackedLinear,
+    Size,
+    Value,
+)
+from tokenplane_engine.models.families.qwen2_moe import GGUF_SHARED_EXPERT
+from tokenplane_engine.models.families.qwen3_5 import GGUF_RENAMES, Qwen35, gguf_delta_net
 from tokenplane_engine.models.families.qwen3_5_moe import Qwen35MoeConfig
+from tokenplane_engine.models.gguf.packed import packed
 
 
 class PackedDeltaNet(GatedDeltaNet):
@@ -43,9 +56,35 @@ class Qwen3NextConfig(Qwen35MoeConfig, frozen=True):
         return self.make_mixture(normalize=bool(self.norm_topk_prob))
 
 
+_GGUF_NAMES = {
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "attn_gate": "linear_attn.in_proj_z",
+}
+
+
 class Qwen3Next(Qwen35):
     model_types = ("qwen3_next",)
     config_class = Qwen3NextConfig
     tokenizer_rule = AutoRule(default_class="Qwen2Tokenizer")
     has_vision_tower = False
     onnx_operators = None
+    gguf_layout = GgufLayout(
+        "qwen3next",
+        settings=lambda keys: gguf_delta_net(keys) | {"norm_topk_prob": keys.flag("expert_weights_norm", default=True)},
+        names=_GGUF_NAMES | GGUF_SHARED_EXPERT,
+        renames=GGUF_RENAMES,
+    )
+
+    def from_gguf(self, tensors: GgufTensors, prefix: str) -> None:
+        """An older file has `in_proj_qkvz` whole. A newer one has the gate, and the rest under attention's name."""
+        for name, net in self.find(PackedDeltaNet).items():
+            whole, parts = net.in_proj_qkvz.weight, net.in_proj_qkvz.parts
+            if whole.name not in tensors:
+                places = [RowPart.joined(parts["q"], parts["k"], parts["v"]), parts["z"]]
+                names = [name.replace("linear_attn", "self_attn.qkv_proj.weight"), f"{name}.in_proj_z.weight"]
+                pieces = [
+                    tensors.take(piece, (place.count, whole.shape[1]))
+                    for piece, place in zip(names, places, strict=True)
+                ]
+                tensors.put(whole.name, packed(pieces, places))

@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenplane import checks
 from tokenplane_engine.layers.embedding import deepstack_features
-from tokenplane_engine.models import Attention, Module, Positions, PreNormLayer, Value
+from tokenplane_engine.models import Attention, GgufKeys, GgufLayout, Module, Positions, PreNormLayer, Value
 from tokenplane_engine.models.families.qwen3 import Qwen3, Qwen3Config, qwen3_attention
 from tokenplane_engine.models.validation import Section
 
@@ -40,10 +40,17 @@ class DeepstackLayer(PreNormLayer):
         return h + (self.mlp(self.post_attention_layernorm(h)) + deepstack_features(self.level, h))
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    levels = keys.count("n_deepstack_layers", 0)
+    checks.require(levels < keys.layers, f"n_deepstack_layers {levels} must be below the {keys.layers} layers")
+    return {"vision_config": {"deepstack_visual_indexes": list(range(levels))}}  # Only their number matters.
+
+
 class Qwen3VL(Qwen3):
     model_types = ("qwen3_vl",)
     config_class = Qwen3VLConfig
     has_vision_tower = True
+    gguf_layout = GgufLayout("qwen3vl", settings=_gguf_settings)
     config: Qwen3VLConfig
 
     def make_layer(self, index: int) -> Module:

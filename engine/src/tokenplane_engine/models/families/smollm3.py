@@ -7,6 +7,8 @@ from tokenplane_engine.models import (
     Attention,
     Flag,
     GatedMLP,
+    GgufKeys,
+    GgufLayout,
     LayerCount,
     Module,
     Positions,
@@ -41,9 +43,14 @@ class SmolLM3Config(LlamaConfig, frozen=True):
         return bool(self.no_rope_layers[layer])
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    return {"no_rope_layers": keys.counts("attention.rope_pattern")} if "attention.rope_pattern" in keys else {}
+
+
 class SmolLM3(Transformer):
     model_types = ("smollm3",)
     config_class = SmolLM3Config
+    gguf_layout = GgufLayout("smollm3", settings=_gguf_settings, interleaved=True)
     config: SmolLM3Config
 
     def make_layer(self, index: int) -> Module:
