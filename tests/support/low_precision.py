@@ -28,6 +28,16 @@ def as_integers(x, bits, group):
     return np.rint(groups / np.where(steps == 0, 1, steps)), steps
 
 
+def rounded_inputs(x, matrix, bits, row=0):
+    """`x` with one step for each stored group of that row of a quantised matrix."""
+    format, order = matrix.spec.quantization, slice(None)
+    if format.column_orders:
+        order = matrix.handle.read(0, matrix.shape[0]).order[row * format.column_orders // matrix.shape[0]]
+    result = np.empty_like(x)
+    result[:, order] = np.multiply(*as_integers(x[:, order], bits, format.group_size)).reshape(x.shape)
+    return result
+
+
 class StagedExperts:
     """`Experts` as a chain of small kernels, each of which stores its result as an activation.
 
@@ -107,6 +117,6 @@ class StagedExperts:
         outputs, format = matrix.shape[0] // len(self.k.held), matrix.spec.quantization
         own = slice(index * outputs, (index + 1) * outputs)
         if format and (bits := self.declared.quantized_activation_bits):
-            x = np.multiply(*as_integers(x, bits, format.group_size)).reshape(x.shape)
+            x = rounded_inputs(x, matrix, bits, own.start)
         product = rounded_product(x, self.stored(held(matrix)[own]), self.declared.accumulation_dtype, 32)
         return self.stored(product if bias is None else self.stored(product) + self.stored(held(bias)[own]))

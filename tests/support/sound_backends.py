@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import tokenplane as tp
-from tests.support.low_precision import StagedExperts, as_integers, held, rounded_product
+from tests.support.low_precision import StagedExperts, as_integers, held, rounded_inputs, rounded_product
 from tokenplane import Purpose, hookimpl, kernels
 from tokenplane_reference import ReferenceBackend
 from tokenplane_reference.kernels import IMPLEMENTATIONS
@@ -91,7 +91,7 @@ class Tiled(Plain):
         "max_sequences": 8, "max_rows": 256, "decode_batch_sizes": (8,), "prefill_lengths": (64, 128),
         "mixed_steps": False, "chunk_alignment": 64, "capture_anytime": False, "whole_page_writes": True,
         "max_prefill_sequences": 3, "kv_memories": ("device",), "quantization_remedy": "bfloat16",
-        "weight_bits": 48, "kv_bits": 16,  # The reference keeps a weight as float32 too.
+        "weight_features": (), "weight_bits": 48, "kv_bits": 16,  # The reference keeps a weight as float32 too.
     }  # fmt: skip
 
     def __init__(self, index, options):
@@ -172,8 +172,7 @@ class Queued(Plain):
 
     def compute(self, kernel):
         if isinstance(kernel, kernels.Linear) and kernel.weight.spec.quantization:
-            integers, steps = integer_inputs(kernel, 8)
-            return run(kernel, x=(integers * steps).reshape(kernel.x.shape))
+            return run(kernel, x=rounded_inputs(held(kernel.x).astype(np.float32), kernel.weight, 8))
         if isinstance(kernel, kernels.Experts):
             return StagedExperts(kernel).run()
         return super().compute(kernel)

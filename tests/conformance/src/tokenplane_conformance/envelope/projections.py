@@ -10,6 +10,7 @@ from tokenplane_conformance.envelope.kernel_run import Staged
 from tokenplane_conformance.envelope.row_kernels import ROWS, VOCABULARY, WIDTH, live_rows, picks
 from tokenplane_conformance.envelope.sampling import row_subject
 from tokenplane_conformance.envelope.subject import Declined, Dimension, Shape, Subject
+from tokenplane_conformance.harness.formats import declared_formats
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.harness.rig import Rig
 
@@ -19,7 +20,7 @@ _LOGITS = {"rows": 288, "inputs": 32, "outputs": 65_536}
 
 
 def declared_format(rig: Rig, shape: Shape, bits: int) -> QuantFormat:
-    declared = [format for format in rig.capabilities.weight_formats if format.bits == bits]
+    declared = declared_formats(rig, f"int{bits}")
     if not declared:
         raise Declined("storage")
     return shape.choose("format", declared)

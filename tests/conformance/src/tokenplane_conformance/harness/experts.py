@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import numpy as np
 
 from tokenplane import Array, Buffer, Purpose, QuantFormat, kernels
-from tokenplane_conformance.harness.quantized import random_weight
+from tokenplane_conformance.harness.quantized import random_weight, scaled
 from tokenplane_conformance.harness.rig import Rig
 from tokenplane_conformance.oracle.estimate import computed
 from tokenplane_conformance.oracle.routing import Choice, route
@@ -61,8 +60,7 @@ def random_matrices(rig: Rig, outputs: int, inputs: int, storage: str | QuantFor
     """A weight in a dtype or a quantised format, whose outputs are about as large as its inputs."""
     if not isinstance(storage, QuantFormat):
         return rig.weight(rig.normal(outputs, inputs, scale=inputs**-0.5), storage)
-    weight = random_weight(rig, storage, outputs, inputs // storage.group_size)
-    return rig.weight(attrs.evolve(weight, scales=(weight.scales * 2 * inputs**-0.5).astype(storage.scale_dtype)))
+    return rig.weight(scaled(random_weight(rig, storage, outputs, inputs // storage.block_size), 2 * inputs**-0.5))
 
 
 def mixture(

@@ -127,7 +127,7 @@ class Rig:
 
     def write(self, buffer: Buffer, data: Any, start: int = 0) -> None:
         if isinstance(data, QuantizedArray):
-            self._state[buffer], self._quantized[buffer] = Estimate.exactly(data), copy.deepcopy(data)
+            self.note_quantized(buffer, data)
         else:
             data = np.asarray(data).astype(buffer.spec.numpy_dtype, copy=False)
             self.note(buffer, data, start)
@@ -143,6 +143,11 @@ class Rig:
         places = after.locate(np.arange(start, start + len(data)))
         after.value[places], after.slack[places] = data, slack
         self._state[buffer] = after
+
+    def note_quantized(self, buffer: Buffer, data: QuantizedArray) -> None:
+        """Record that a quantised buffer must now hold `data`."""
+        kept = self._quantized[buffer] = copy.deepcopy(data)
+        self._state[buffer] = Estimate.exactly(kept)
 
     def snapshot(self, buffers: Collection[Buffer]) -> dict[Buffer, Estimate]:
         """What those buffers must hold now."""
@@ -164,8 +169,7 @@ class Rig:
     def read(self, buffer: Buffer, start: int = 0, stop: int | None = None) -> Array:
         if buffer.spec.quantization:
             found, written = self.device.read_quantized(buffer), self._quantized[buffer]
-            parts = ("values", "scales", "zeros")
-            is_unchanged = all(np.array_equal(getattr(found, part), getattr(written, part)) for part in parts)
+            is_unchanged = all(np.array_equal(getattr(found, name), array) for name, array in written.arrays.items())
             return self.contents(buffer) if is_unchanged else Estimate.exactly(found).value
         self._check_deadline()
         data = self.device.read(buffer, start=start, stop=stop)

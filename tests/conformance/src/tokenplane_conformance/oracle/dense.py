@@ -75,8 +75,7 @@ def product(values: Values, weight: Estimate, spec: BufferSpec, outputs: int, pr
     (x, x_slack), inputs = values, spec.shape[1]
     format, bits = spec.quantization, precision.quantized_activation_bits
     if format and bits:
-        peaks = np.abs(x).reshape(len(x), inputs // format.group_size, format.group_size).max(axis=2)
-        x_slack = x_slack + 3 * peaks.repeat(format.group_size, axis=1) / (2 ** (bits - 1) - 1)
+        x_slack = x_slack + 3 * _group_peaks(x, format.group_size, weight.orders) / (2 ** (bits - 1) - 1)
     # A weight may be converted to the activation dtype first, which is only lossy if it does not fit.
     converted = bool(format) or spec.dtype != precision.activation_dtype != "float32"
     y, slack = np.full((2, len(x), outputs), np.nan)
@@ -86,7 +85,8 @@ def product(values: Values, weight: Estimate, spec: BufferSpec, outputs: int, pr
     for start in range(0, len(weight.value), step):
         part = slice(start, start + step)
         w = weight.value[part].astype(np.float64)
-        squares = (w * w).T
+        # A scaled level and its offset may cancel, and each may be rounded or meet a rounded input.
+        squares = np.square(w if weight.largest_terms is None else weight.largest_terms[part]).T
         sums, terms = x @ w.T, np.sqrt(x_squares @ squares)
         partial = terms if weight.reach is None else np.sqrt(x_squares @ weight.reach[part].astype(np.float64).T ** 2)
         error = summed * (np.abs(sums) + 2 * partial) + 4 * precision.stored * converted * terms
@@ -95,6 +95,15 @@ def product(values: Values, weight: Estimate, spec: BufferSpec, outputs: int, pr
         columns = part if weight.rows is None else weight.rows[part]
         y[:, columns], slack[:, columns] = sums, error
     return y, slack
+
+
+def _group_peaks(x: Array, size: int, orders: Array | None) -> Array:
+    """For each input, the largest magnitude among those whose weights are stored in the same group."""
+    (order,) = [slice(None)] if orders is None else orders
+    groups = np.abs(x[:, order]).reshape(len(x), x.shape[1] // size, size)
+    peaks = np.empty(x.shape)
+    peaks[:, order] = groups.max(axis=2).repeat(size, axis=1)
+    return peaks
 
 
 def with_bias(sums: Values, bias: Array, x: Array, precision: Precision) -> Values:

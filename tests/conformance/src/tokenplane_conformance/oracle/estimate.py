@@ -10,6 +10,7 @@ import numpy as np
 
 from tokenplane import Array, Buffer, QuantizedArray
 from tokenplane_conformance.oracle.precision import ROUNDOFF, UNDERFLOW
+from tokenplane_conformance.oracle.quantized import decode
 from tokenplane_conformance.rules import RuleBroken, expect
 
 _PIECE = 1 << 15  # Elements that are compared at one time, so that the temporaries stay in the processor's cache.
@@ -25,6 +26,10 @@ class Estimate:
     """For a quantised weight: the magnitudes that arithmetic on its integers may pass through."""
     rows: Array | None = None
     """For a sparse buffer: the only rows that are described, in rising order. The others are undefined."""
+    largest_terms: Array | None = None
+    """For a quantised weight with offsets: the largest in magnitude of each weight and of the two terms in it."""
+    orders: Array | None = None
+    """For a reordered weight: the stored order of the columns, for each equal run of rows."""
 
     @classmethod
     def exactly(cls, data: Array | QuantizedArray) -> Estimate:
@@ -32,16 +37,8 @@ class Estimate:
         no_slack = np.broadcast_to(0.0, data.shape)
         if not isinstance(data, QuantizedArray):
             return cls(data, no_slack)
-        exact: Any = np.float32 if data.format.scale_dtype == "float16" else np.float64
-        scales = data.scales.astype(exact)[..., None]
-        zeros = np.zeros((), exact) if data.zeros is None else data.zeros.astype(exact)[..., None]
-        values = data.values.reshape(*data.scales.shape, -1).astype(exact)
-        reach = np.abs(values)
-        reach += np.abs(zeros) + 2 ** (data.format.bits - 1)
-        reach *= np.abs(scales)
-        values -= zeros
-        values *= scales
-        return cls(values.reshape(data.shape), no_slack, reach.reshape(data.shape))
+        decoded = decode(data)
+        return cls(decoded.weights, no_slack, decoded.reach, largest_terms=decoded.largest_terms, orders=data.order)
 
     def __getitem__(self, index: Any) -> tuple[Array, Array]:
         """Copies of the value and the slack there, as float64."""
@@ -66,10 +63,16 @@ class Estimate:
         return places
 
     def part(self, rows: slice) -> Estimate:
-        """A run of the buffer's rows, which are all described, with no copy."""
+        """A run of the buffer's rows, which are all described, with no copy. They have one column order."""
         start = self.locate(rows.start)
         places = slice(start, self.locate(rows.stop - 1) + 1)
-        return Estimate(self.value[places], self.slack[places], None if self.reach is None else self.reach[places])
+        return Estimate(
+            self.value[places],
+            self.slack[places],
+            None if self.reach is None else self.reach[places],
+            largest_terms=None if self.largest_terms is None else self.largest_terms[places],
+            orders=None if self.orders is None else self.orders[[start * len(self.orders) // len(self.value)]],
+        )
 
     def check(self, actual: Array, rule: str, what: object, margin: float = 1.0) -> None:
         """Raise `RuleBroken`, with the worst element, unless `actual` is within `margin` times the slack."""

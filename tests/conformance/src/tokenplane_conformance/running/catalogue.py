@@ -14,7 +14,10 @@ FAMILIES = {
     "envelope": "Real sizes",
 }
 """The folders of the suite."""
-FEATURES = ("dense", "int8", "int4", "lora", "tree", "recurrent", "experts", "head_linear", "softcap", "sinks")
+FEATURES = (
+    "dense", "int8", "int4", "affine", "codebook", "float8", "reordered", "lora", "tree", "recurrent", "experts",
+    "head_linear", "softcap", "sinks",
+)  # fmt: skip
 """A test belongs to the feature set that it is marked with, and else to the first."""
 STATUSES = ("passed", "failed", "unsupported", "fell_back", "partial", "not_run")
 ENVELOPES = ("whole", "small")

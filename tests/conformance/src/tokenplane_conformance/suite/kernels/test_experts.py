@@ -12,12 +12,14 @@ from tokenplane_conformance.harness.experts import (
     choice_for,
     clear_logits,
     mixture,
+    random_matrices,
     random_routing,
     run_with_exact_experts,
 )
+from tokenplane_conformance.harness.formats import FEATURE_IDS, each_format, formats, with_orders
 from tokenplane_conformance.harness.invariance import expect_same_bits, run_natively
 from tokenplane_conformance.harness.layer import capture
-from tokenplane_conformance.harness.quantized import formats
+from tokenplane_conformance.harness.quantized_kernels import try_experts
 from tokenplane_conformance.rules import needs
 
 pytestmark = pytest.mark.experts
@@ -79,24 +81,42 @@ def test_weight_dtypes(rig, rows, dtype):
     rig.run(mixture(rig, routed(rig, rows), storage=dtype, down_storage=rig.capabilities.weight_dtypes[-1]))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("feature", FEATURE_IDS, ids=FEATURE_IDS.values())
 @each_phase
-def test_quantised_weights(rig, rows, bits):
-    for format in formats(rig, bits):
-        size = format.group_size
-        rig.run(mixture(rig, routed(rig, rows, 4), 3 * size, 2 * size, storage=format, biases=("down",)))
+def test_quantised_weights(rig, rows, feature):
+    for format in each_format(rig, feature):
+        try_experts(rig, format, rows)
 
 
 @pytest.mark.parametrize("mix", ["float_down", "float_up", "two_widths"])
 def test_matrices_in_different_formats(rig, mix):
     """A group size may divide the columns of one matrix and not those of the other."""
-    wide, narrow, dtype = formats(rig, 8)[0], formats(rig, 4)[0], rig.capabilities.weight_dtypes[0]
+    wide, narrow, dtype = formats(rig, "int8")[0], formats(rig, "int4")[0], rig.capabilities.weight_dtypes[0]
     up, down, width, inner = {
         "float_down": (narrow, dtype, narrow.group_size, 40),
         "float_up": (dtype, wide, 24, wide.group_size),
         "two_widths": (narrow, wide, narrow.group_size, wide.group_size),
     }[mix]
     rig.run(mixture(rig, routed(rig, 5, 4), width, inner, storage=up, down_storage=down))
+
+
+@pytest.mark.parametrize("features", ["affine-codebook-float8", "reordered-int4-affine"])
+@each_phase
+def test_a_gate_an_up_and_a_down_of_three_feature_sets(rig, rows, features):
+    gate, up, down = (formats(rig, feature)[0] for feature in features.split("-"))
+    width, inner = math.lcm(gate.block_size, up.block_size), down.block_size
+    kernel = mixture(rig, routed(rig, rows, 3), width, inner, storage=up, down_storage=down)
+    rig.run(attrs.evolve(kernel, gate=random_matrices(rig, 3 * inner, width, gate)))
+
+
+@pytest.mark.parametrize("own_orders", ["up", "down"])
+@each_phase
+def test_column_orders_of_matrices_that_hold_only_some_experts(rig, rows, own_orders):
+    """The orders are numbered as the held experts are. The other matrices have one order for all the experts."""
+    shared = formats(rig, "reordered")[0]
+    own, size = with_orders(shared, 3), shared.block_size
+    up, down = (own, shared) if own_orders == "up" else (shared, own)
+    rig.run(mixture(rig, routed(rig, rows, 6, 4), size, size, held=range(2, 5), storage=up, down_storage=down))
 
 
 @each_phase
@@ -159,11 +179,13 @@ def test_a_trace_follows_the_logits_that_its_buffer_holds_now(rig, rows):
         rig.replay(trace, [kernel])
 
 
-@pytest.mark.parametrize("bits", [None, 8, 4])
-def test_a_row_has_the_same_bits_in_batches_of_any_size(rig, bits):
+@pytest.mark.parametrize("feature", [None, *FEATURE_IDS], ids=["None", *FEATURE_IDS.values()])
+def test_a_row_has_the_same_bits_in_batches_of_any_size(rig, feature):
     needs(rig.capabilities.batch_invariant, "it does not declare batch_invariant")
-    format = formats(rig, bits)[0] if bits else None
-    width, inner = (3 * format.group_size, 2 * format.group_size) if bits else (77, 45)
+    format, width, inner = None, 77, 45
+    if feature:
+        format = with_orders(formats(rig, feature)[0], 6)
+        width, inner = (math.ceil(least / format.block_size) * format.block_size for least in (96, 64))
     alone = mixture(rig, routed(rig, 1, 6, 4), width, inner, storage=format, biases=("down",))
     (expected,) = run_natively(rig, alone)
     for rows in map(rig.rows, (2, 5, 16, 70)):

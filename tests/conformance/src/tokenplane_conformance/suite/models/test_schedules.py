@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tokenplane_conformance.harness.quantized import each_width
+from tokenplane_conformance.harness.formats import each_width
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_mixture import TinyMixtral
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported, small_engine
@@ -93,7 +93,7 @@ def test_under_an_l2_policy(rig, covered):
 @each_width
 def test_quantized_llama(rig, bits):
     remedy = rig.capabilities.quantization_remedy
-    declared = any(format.bits == bits for format in rig.capabilities.weight_formats)
+    declared = any(format.feature == f"int{bits}" for format in rig.capabilities.weight_formats)
     needs(declared or not remedy, f"it offers {remedy} in place of int{bits}")
     crowd(rig, TinyModel(rig, "llama"), quantization=f"int{bits}")
 
