@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -13,10 +13,26 @@ MAX_TEXT_BYTES = 256 << 20
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def read_text(path: Path) -> str:
+class File(Protocol):
+    """A `Path`, or a file that exists only in memory. Errors call it by its `str`."""
+
+    def exists(self) -> bool: ...
+
+    def read_bytes(self) -> bytes: ...
+
+
+class Folder(Protocol):
+    """Gives a model's configuration, tokenizer and templates by their usual names: a `Path`, or a GGUF file."""
+
+    def __truediv__(self, name: str, /) -> File: ...
+
+    def __fspath__(self) -> str: ...
+
+
+def read_text(path: File) -> str:
     """Return a file's text, in whichever Unicode encoding it has."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
+        if isinstance(path, Path) and path.stat().st_size > MAX_TEXT_BYTES:
             raise InvalidInputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))
@@ -26,7 +42,7 @@ def read_text(path: Path) -> str:
         raise InvalidInputError(f"{path} is not Unicode text ({error}): save it as UTF-8") from error
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+def read_json(path: File, *, optional: bool = False) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty one if the file is `optional` and absent."""
     if optional and not path.exists():
         return {}

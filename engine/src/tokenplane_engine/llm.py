@@ -26,9 +26,9 @@ from tokenplane import (
 from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.checkpoints.generation_config import GenerationConfig, read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
-from tokenplane_engine.checkpoints.source import find_engine, find_model, log_commit
-from tokenplane_engine.models.description import ModelDescription, read_description
-from tokenplane_engine.models.loading import open_tokenizer, read_model
+from tokenplane_engine.checkpoints.source import find_engine, log_commit
+from tokenplane_engine.models.description import ModelDescription
+from tokenplane_engine.models.loading import fetch_model, open_tokenizer, read_model
 from tokenplane_engine.outputs import RequestOutput, Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.runtime.assembly import assemble
@@ -56,7 +56,8 @@ _SETTINGS = attrs.fields_dict(Settings)
 class LLM:
     """A model on a device. Any thread may use it, and concurrent requests share steps.
 
-    `model` is a hub name, a model folder or a built engine. `revision` is a hub model's branch, tag or commit.
+    `model` is a hub name, a model folder, a GGUF file or a built engine. `owner/name:Q4_K_M` is one GGUF model of a
+    hub repository. `revision` is a hub model's branch, tag or commit.
     `chat_template` replaces the model's own: it is the path of a Jinja file, or the template's text.
     A setting left at None is chosen for the backend and the memory.
     """
@@ -100,17 +101,18 @@ class LLM:
             self.device = guard.enter_context(
                 open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
             )
-            folder = find_model(model, revision=revision, check_config=read_description)
-            self.commit = commit_of(folder)
-            """The hub's commit that the files come from. None for a local folder or a built engine."""
+            path = fetch_model(model, revision)
+            self.commit = commit_of(path)
+            """The hub's commit that the files come from. None for a local model or a built engine."""
             log_commit(model, self.commit)
-            files = read_model(folder)
+            files = read_model(path)
             description = files.description
             tokenizer = open_tokenizer(files.folder)
             generation = read_generation_config(files.folder, tokenizer.eos_id)
             if given_template:
                 generation = _with_end_of_turn(generation, tokenizer, given_template)
             template = ChatTemplate(files.folder, tokenizer, given_template)
+            files = attrs.evolve(files, folder=path)  # Lets go of a GGUF file's metadata, which holds its vocabulary.
             self._engine = assemble(self.device, files, tokenizer, settings)
             adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
             self._internals = Internals(template, description, tokenizer, self._engine, adapters)

@@ -144,10 +144,10 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(open_llm, h
     assert "model.safetensors" not in hub.downloaded
 
 
-def test_a_gguf_model_is_refused_before_anything_downloads(open_llm, hub, editable):
-    shutil.move(editable / "model.safetensors", editable / "model.gguf")
+def test_pickled_weights_are_refused_before_anything_downloads(open_llm, hub, editable):
+    shutil.move(editable / "model.safetensors", editable / "pytorch_model.bin")
     hub.publish(editable)
-    with pytest.raises(UnsupportedError, match="GGUF"):
+    with pytest.raises(UnsupportedError, match="pickled"):
         open_llm(NAME)
     assert hub.downloaded == []
 

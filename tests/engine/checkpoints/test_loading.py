@@ -51,7 +51,7 @@ def test_a_missing_file_is_named(open_llm, editable, name):
         open_llm(editable)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("pytorch_model.bin", "pickled"), ("q4.gguf", "GGUF")])
+@pytest.mark.parametrize(("name", "kind"), [("pytorch_model.bin", "pickled"), ("model.onnx", "ONNX")])
 def test_other_weight_formats_are_refused_by_name(open_llm, editable, name, kind):
     (editable / "model.safetensors").rename(editable / name)
     for model in (editable, editable / name):

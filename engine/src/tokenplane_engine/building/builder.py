@@ -1,4 +1,4 @@
-"""Turns a checkpoint or an ONNX export into an engine folder."""
+"""Turns a checkpoint, a GGUF file or an ONNX export into an engine folder."""
 
 import json
 import logging
@@ -18,12 +18,14 @@ from tokenplane_engine.checkpoints.engine_weights import write_engine_weights
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
 from tokenplane_engine.checkpoints.layout import TEXT_FILES
+from tokenplane_engine.checkpoints.quantize import refuse_second_rounding
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.safetensors_writer import Pending, write_tensors
-from tokenplane_engine.checkpoints.source import find_files, find_model, find_onnx, log_commit
-from tokenplane_engine.files import read_json, read_text
+from tokenplane_engine.checkpoints.source import find_files, find_onnx, log_commit
+from tokenplane_engine.files import File, read_json, read_text
 from tokenplane_engine.models.description import ModelDescription, read_description
-from tokenplane_engine.models.loading import VOCAB_MAP_FILE, open_tokenizer, read_model
+from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
+from tokenplane_engine.models.loading import VOCAB_MAP_FILE, fetch_model, open_tokenizer, read_model
 from tokenplane_engine.runtime.profiles import make_profiles
 
 Location = str | os.PathLike[str]
@@ -45,7 +47,7 @@ def build(
     quantization: str | None = None,
     vocab_map: Location | None = None,
 ) -> BuilderConfig:
-    """Build `source`, a hub name, a model folder or an ONNX folder, and return the limits that were set.
+    """Build `source`, a hub name, a model folder, a GGUF file or an ONNX folder, and return the limits that were set.
 
     `revision` is the branch, tag or commit of a source on the hub.
     An EAGLE draft goes into the `engine_dir` of its base. `vocab_map` is a safetensors file of the ids to keep.
@@ -83,7 +85,7 @@ def _as_path(name: str, value: Location) -> Path:
     return Path(value).expanduser()
 
 
-def _find_checkpoint(source: Location, revision: str | None, work: Path) -> Path:
+def _find_checkpoint(source: Location, revision: str | None, work: Path) -> ModelFolder:
     """Return the checkpoint to build from. An ONNX export is first converted to one, inside `work`."""
     if export := find_onnx(source, revision=revision, check_config=read_description):
         log_commit(source, commit_of(export))
@@ -91,25 +93,28 @@ def _find_checkpoint(source: Location, revision: str | None, work: Path) -> Path
         folder.mkdir()
         import_onnx(export, folder)
         return folder
-    folder = find_model(source, revision=revision, check_config=read_description)
-    log_commit(source, commit_of(folder))
-    checks.require(read_engine(folder) is None, f"{folder} is an engine already: build from its checkpoint")
-    return folder
+    path = fetch_model(source, revision)
+    log_commit(source, commit_of(path))
+    checks.require(read_engine(path) is None, f"{path} is an engine already: build from its checkpoint")
+    return as_folder(path)
 
 
-def _copy_text_files(source: Path, folder: Path) -> None:
-    for pattern in TEXT_FILES:
-        for path in source.glob(pattern):
-            copy = folder / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            copy.write_bytes(_stored_form(path))
+def _copy_text_files(source: ModelFolder, folder: Path) -> None:
+    if isinstance(source, GgufFolder):
+        names = list(source.text_files)
+    else:
+        names = [path.relative_to(source).as_posix() for pattern in TEXT_FILES for path in source.glob(pattern)]
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(_stored_form(name, source / name))
 
 
 def _write_engine(
-    source: Path, folder: Path, builder: BuilderConfig, quantization: str | None, vocab_map: Path | None
+    source: ModelFolder, folder: Path, builder: BuilderConfig, quantization: str | None, vocab_map: Path | None
 ) -> BuilderConfig:
     """Write an engine's weights and `config.json` into `folder`, and return the limits that it has."""
     model = read_model(source, vocab_map)
+    refuse_second_rounding(model.tensors, quantization)
     raw = read_json(source / "config.json")
     builder = _fit_to_model(builder, model.description)
     ends = read_generation_config(source, open_tokenizer(source).eos_id).eos_token_ids
@@ -188,10 +193,10 @@ def _write_ids(path: Path, name: str, ids: Array) -> None:
     write_tensors(path, {name: Pending(ids.shape, np.dtype(np.int32), lambda: ids)})
 
 
-def _stored_form(path: Path) -> bytes:
+def _stored_form(name: str, path: File) -> bytes:
     """Return the bytes that an engine holds for one of its source's `TEXT_FILES`."""
-    if path.name == "tokenizer.model":  # SentencePiece's file is binary.
+    if name == "tokenizer.model":  # SentencePiece's file is binary.
         return path.read_bytes()
-    if path.name == "tokenizer.json":  # It is parsed at each start, and half of it may be indentation.
+    if name == "tokenizer.json":  # It is parsed at each start, and half of it may be indentation.
         return json.dumps(read_json(path), ensure_ascii=False, separators=(",", ":")).encode()
     return read_text(path).encode()

@@ -7,10 +7,11 @@ from typing import Any
 from tokenplane import DTYPES, InvalidInputError
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.engine_folder import EngineFolder, read_engine
+from tokenplane_engine.checkpoints.format_names import format_name
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.models.description import DecoderDescription
-from tokenplane_engine.models.loading import read_model
+from tokenplane_engine.models.loading import ModelFiles, read_model
 from tokenplane_engine.runtime.profiles import make_profiles
 from tokenplane_engine.speculation import eagle3
 
@@ -51,7 +52,7 @@ def describe(folder: Path) -> dict[str, Any]:
         "layers": dict(Counter(model.layer_kinds)),
         "vocab_size": model.vocab_size,
         "reduced_vocab_size": model.reduced_vocab_size,
-        "quantization": engine.quantization,
+        "quantization": engine.quantization or _source_formats(files),
         **_limits(engine, profiles.to_dict()),
     }
     if draft := engine.draft():
@@ -64,6 +65,12 @@ def describe(folder: Path) -> dict[str, Any]:
     in_use = {name: size for name, size in memory.items() if size}
     in_use["total"] = sum(memory.values())
     return about | {"memory_bytes": in_use}
+
+
+def _source_formats(files: ModelFiles) -> str | None:
+    """Name the formats that an engine has kept from a quantised source."""
+    names = {format_name(tensor.format) for tensor in files.tensors.values() if tensor.format}
+    return ", ".join(sorted(names)) or None
 
 
 def _limits(engine: EngineFolder, profiles: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Reads a model's own sampling settings, limits on an output's length, and end tokens."""
 
 import logging
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import attrs
@@ -9,7 +8,7 @@ import msgspec
 
 from tokenplane import TokenplaneError, UnsupportedError
 from tokenplane_engine.engine_format import is_format_1
-from tokenplane_engine.files import check_type, read_json, read_text, whole_numbers
+from tokenplane_engine.files import File, Folder, check_type, read_json, read_text, whole_numbers
 from tokenplane_engine.params import SamplingParams, beam_widths
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -83,7 +82,7 @@ def _asks_for_sampling(params: SamplingParams) -> bool:
     return params.n > 1 or any(value is not None for value in (params.top_k, params.top_p, params.min_p, params.seed))
 
 
-def read_generation_config(folder: Path, tokenizer_eos: int | None) -> GenerationConfig:
+def read_generation_config(folder: Folder, tokenizer_eos: int | None) -> GenerationConfig:
     """Read `generation_config.json`. As in transformers, `config.json` stands in for it only if it is absent."""
     config_path, path = folder / "config.json", folder / "generation_config.json"
     config = read_json(config_path)
@@ -141,18 +140,19 @@ def _non_neutral(raw: _Json, neutral_values: _Json) -> _Json:
     return {key: raw[key] for key, neutral in neutral_values.items() if raw.get(key, neutral) != neutral}
 
 
-def _end_tokens(path: Path, raw: _Json) -> frozenset[int]:
+def _end_tokens(path: File, raw: _Json) -> frozenset[int]:
     ids = check_type(f"{path}: eos_token_id", whole_numbers(raw.get("eos_token_id", [])), int | list[int])
     return frozenset(ids if isinstance(ids, list) else [ids])
 
 
-def _template_writes_eos(folder: Path) -> bool:
+def _template_writes_eos(folder: Folder) -> bool:
     """Whether the chat template ends turns with the tokenizer's end token.
 
     Many fine-tuned models keep their base's `generation_config.json`. Without that token, their replies never end.
     """
     settings = read_json(folder / "tokenizer_config.json", optional=True)
-    files = [read_text(path) for path in folder.glob("chat_template.j*")]
+    paths = [folder / "chat_template.jinja", folder / "chat_template.json"]
+    files = [read_text(path) for path in paths if path.exists()]
     templates = "".join(files) or str(settings.get("chat_template"))
     token = settings.get("eos_token")
     if isinstance(token, dict):

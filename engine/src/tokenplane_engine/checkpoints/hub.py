@@ -1,12 +1,14 @@
 """One commit of a repository on the Hugging Face hub."""
 
 import contextlib
+import io
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from tokenplane import InvalidInputError, TokenplaneError
+from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
 from tokenplane_engine.checkpoints.downloads import DownloadError, download_files, first_line
 from tokenplane_engine.checkpoints.hub_cache import DEFAULT_REVISION, record_absence, snapshot_folder
 
@@ -43,6 +45,25 @@ class Repository:
             if "*" not in pattern and pattern not in self.files:
                 record_absence(self.folder, pattern)
 
+    @contextlib.contextmanager
+    def stream(self, file: str) -> Iterator[tuple[BinaryIO, int]]:
+        """Open a file on the hub, and give it with its size. Little more than what is read is transferred."""
+        import huggingface_hub
+        from huggingface_hub import constants, utils
+
+        url = huggingface_hub.hf_hub_url(self._name, file, revision=self.commit)
+        with self._explained_errors(self._revision):
+            size = huggingface_hub.get_hf_file_metadata(url).size or 0
+            with huggingface_hub.get_session().stream(
+                "GET",
+                url,
+                headers=utils.build_hf_headers(),
+                follow_redirects=True,
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            ) as response:
+                utils.hf_raise_for_status(response)
+                yield io.BufferedReader(_ChunkReader(response.iter_bytes())), size
+
     def _pin_by_first_file(self, patterns: Sequence[str]) -> None:
         """Download one file by the revision's name, which makes the library record the revision's commit."""
         import huggingface_hub
@@ -75,8 +96,34 @@ class Repository:
     def _explained_errors(self, revision: str) -> Iterator[None]:
         try:
             yield
+        except (InvalidInputError, UnsupportedError):  # These are about a file's content.
+            raise
         except Exception as error:
             raise _explain(error, self._name, revision) from error
+
+
+class _ChunkReader(io.RawIOBase):
+    """Reads the chunks of a response as a file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._unread = memoryview(b"")
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._unread:
+            self._unread = memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._unread))
+        buffer[:count] = self._unread[:count]
+        self._unread = self._unread[count:]
+        self._position += count
+        return count
 
 
 def _explain(error: Exception, name: str, revision: str) -> TokenplaneError:

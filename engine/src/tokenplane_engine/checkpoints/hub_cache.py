@@ -32,10 +32,11 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
         return None
 
 
-def commit_of(folder: Path) -> str | None:
-    """Return the commit whose files `folder` holds, or None if it is not a snapshot in the hub's cache."""
-    if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
-        return folder.name
+def commit_of(path: Path) -> str | None:
+    """Return the commit that a folder or a file is from, or None if it is not in a snapshot of the hub's cache."""
+    for folder in (path, *path.parents):
+        if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
+            return folder.name
     return None
 
 

@@ -2,8 +2,10 @@
 
 import fnmatch
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from tokenplane import InvalidInputError, UnsupportedError
+from tokenplane_engine.checkpoints.gguf.names import describe_choices, list_models
 from tokenplane_engine.checkpoints.safetensors_reader import INDEX, SINGLE
 
 TEXT_FILES = (
@@ -18,10 +20,16 @@ GRAPHS = ("model.onnx", "onnx/model.onnx")
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 _REFUSED_FORMATS = {
-    (".gguf",): "GGUF files",
+    (".gguf",): "a GGUF file that only goes with a model, such as an mmproj",
     ("adapter_config.json",): "a PEFT adapter, not a whole model",
     _PICKLE_SUFFIXES: "pickled weights, which can run code",
 }
+
+
+def list_ggufs(folder: Path) -> list[str]:
+    """Return the GGUF files in a folder and two levels below it, as the hub would name them."""
+    paths = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(f"{pattern}.[gG][gG][uU][fF]"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def has_safetensors(names: Collection[str]) -> bool:
@@ -34,7 +42,7 @@ def has_only_onnx(names: Collection[str]) -> bool:
 
 
 def check_weight_format(model: str, names: Collection[str]) -> None:
-    """Refuse a model whose weights are in a format other than safetensors, and name that format."""
+    """Refuse a folder whose weights are not safetensors, and say what to give in its place."""
     if has_safetensors(names):
         if "adapter_config.json" in names:  # transformers would apply that adapter to the model.
             raise UnsupportedError(
@@ -42,6 +50,8 @@ def check_weight_format(model: str, names: Collection[str]) -> None:
                 "their own, and give that as lora if the weights do not include it"
             )
         return
+    if list_models(names):
+        raise InvalidInputError(f"{model} holds GGUF files: {describe_choices(model, names)}")
     if any(name.endswith(".onnx") for name in names):
         raise UnsupportedError(f"{model} holds an ONNX graph: give `tokenplane build` its folder, and run that engine")
     for suffixes, description in _REFUSED_FORMATS.items():

@@ -56,7 +56,7 @@ def find_fallbacks(device: Device, step_kernels: Iterable[kernels.Kernel]) -> Fa
 
 def holds(device: Device, spec: BufferSpec) -> bool:
     """Return whether the device has a buffer's format. If not, the buffer lives on the fallback backend."""
-    return spec.quantization in (None, *device.capabilities.weight_formats) or device.backend.runs_fallbacks
+    return spec.quantization is None or device.capabilities.stores(spec.quantization) or device.backend.runs_fallbacks
 
 
 class _Asker:

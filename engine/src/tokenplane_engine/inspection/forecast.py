@@ -12,9 +12,10 @@ import attrs
 import tokenplane as tp
 from tokenplane import Device, kernels
 from tokenplane_engine.arithmetic import ceil_div
+from tokenplane_engine.checkpoints.format_names import format_name
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
-from tokenplane_engine.checkpoints.source import find_model, log_commit
+from tokenplane_engine.checkpoints.source import find_hub_gguf, find_model, log_commit
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.device_limits import free_memory
 from tokenplane_engine.inspection.dry_run import DryRun, dry_run
@@ -22,6 +23,7 @@ from tokenplane_engine.inspection.fallbacks import find_fallbacks, holds
 from tokenplane_engine.inspection.unread_model import read_without_weights
 from tokenplane_engine.llm import settings_with_defaults
 from tokenplane_engine.models.description import ModelDescription
+from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
 from tokenplane_engine.models.loading import ModelFiles, open_tokenizer
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -38,7 +40,7 @@ def forecast(
     backend_options: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> dict[str, Any]:
-    """Describe what `LLM` would do with these arguments. Only small files are downloaded, and no weight is loaded.
+    """Describe what `LLM` would do with these arguments. No weight is downloaded or loaded.
 
     If `LLM` would refuse the model, `runs` is false, and the result holds the `reason` and all that is known by then.
     A model, a backend or a setting that does not exist is an error.
@@ -47,10 +49,10 @@ def forecast(
     about: dict[str, Any] = {}
     with tp.open_device(backend, options=backend_options) as device:
         try:
-            folder = find_model(model, revision=revision, with_weights=False)
+            folder = _find_without_weights(model, revision)
         except tp.UnsupportedError as error:  # Its weights are in another format.
             return {"runs": False, "reason": str(error)}
-        log_commit(model, commit_of(folder))
+        log_commit(model, commit_of(Path(folder)))
         try:
             _describe(about, device, folder, settings)
         except _REFUSALS as error:
@@ -58,7 +60,13 @@ def forecast(
     return {"runs": True, "reason": None, **about}
 
 
-def _describe(about: dict[str, Any], device: Device, folder: Path, settings: Settings) -> None:
+def _find_without_weights(model: str | os.PathLike[str], revision: str | None) -> ModelFolder:
+    if gguf := find_hub_gguf(model, revision):
+        return GgufFolder(gguf)
+    return as_folder(find_model(model, revision=revision, with_weights=False))
+
+
+def _describe(about: dict[str, Any], device: Device, folder: ModelFolder, settings: Settings) -> None:
     """Add to `about` step by step, so that a refusal leaves what is known by then."""
     files = read_without_weights(folder)
     model = files.description
@@ -73,6 +81,8 @@ def _describe(about: dict[str, Any], device: Device, folder: Path, settings: Set
         backend=device.name,
         device=device.capabilities.device_name,
     )
+    if isinstance(folder, GgufFolder):
+        about["gguf_bytes"] = folder.gguf.bytes_by_type()
     tokenizer = open_tokenizer(folder)
     read_generation_config(folder, tokenizer.eos_id)
 
@@ -109,7 +119,7 @@ def _needs(device: Device, files: ModelFiles, run: DryRun) -> dict[str, Any]:
     by_format: Counter[str] = Counter()
     for spec in run.weights:
         if holds(device, spec):
-            name = spec.quantization.feature if spec.quantization else spec.dtype
+            name = format_name(spec.quantization) if spec.quantization else spec.dtype
             by_format[name] += device.capabilities.stored_bytes(spec)
     memory = {
         "weights": by_format.total(),

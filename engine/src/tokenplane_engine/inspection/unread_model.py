@@ -8,12 +8,13 @@ from tokenplane_engine.checkpoints.safetensors_reader import weight_files
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
 from tokenplane_engine.models.description import read_description
+from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder
 from tokenplane_engine.models.loading import ModelFiles, read_model
 
 
-def read_without_weights(folder: Path) -> ModelFiles:
+def read_without_weights(folder: ModelFolder) -> ModelFiles:
     """Check a model's folder. If it lacks the weights, they are taken to be as `config.json` describes them."""
-    if all(path.exists() for path in weight_files(folder)):
+    if isinstance(folder, GgufFolder) or all(path.exists() for path in weight_files(folder)):
         return read_model(folder)
     model = read_description(folder)
     dtype = DTYPES[_stated_dtype(folder)]

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,7 +12,7 @@ from tokenplane import PluginError, TokenplaneError, UnsupportedError, kernels
 from tokenplane_engine.caches.specs import KVCacheSpec, StateSpec
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD
 from tokenplane_engine.engine_format import is_format_1
-from tokenplane_engine.files import read_json
+from tokenplane_engine.files import Folder, read_json
 from tokenplane_engine.graph.ops import CacheOperand
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import FINAL_HIDDEN, LOGITS, Graph, Node, Recorder, StepInput, layer_input
@@ -206,7 +205,7 @@ def _check_family(family: type[CausalLM], graph: Graph) -> None:
         raise UnsupportedError(f"{family.__name__} has no attention layer, which is not supported")
 
 
-def read_description(folder: Path, **overrides: Any) -> ModelDescription:
+def read_description(folder: Folder, **overrides: Any) -> ModelDescription:
     """Describe the model whose `config.json` is in `folder`. `overrides` replace keys of that file."""
     path = folder / "config.json"
     raw = read_json(path)

@@ -1,6 +1,7 @@
-"""Matches the tensors that a model declares with those of a checkpoint or of an engine folder."""
+"""Matches the tensors that a model declares with those of a checkpoint, a GGUF file or an engine folder."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import attrs
 from tokenplane import Array, InvalidInputError
 from tokenplane_engine.checkpoints.engine_folder import read_engine
 from tokenplane_engine.checkpoints.engine_weights import read_engine_weights
+from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.splitting import split_experts
 from tokenplane_engine.models.checkpoint_weights import checkpoint_weights, only_tensor
 from tokenplane_engine.models.description import ModelDescription, read_description
+from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
 from tokenplane_engine.models.registry import find_family
 from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.text.tokenizer_classes import AutoRule
@@ -28,7 +31,7 @@ log = logging.getLogger("tokenplane")
 class ModelFiles:
     """A model that has been checked, and whose weights have not been loaded."""
 
-    folder: Path
+    folder: ModelFolder
     description: ModelDescription
     tensors: dict[str, Weight]
     """Under the checkpoint's names. A tied LM head is the embedding itself."""
@@ -47,14 +50,29 @@ class ModelFiles:
         return attrs.evolve(self, description=attrs.evolve(self.description, graph=graph))
 
 
-def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
-    """Check a model's folder. `vocab_map` is a file that reduces the vocabulary, in place of the folder's own."""
+def fetch_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """Return the folder or the GGUF file that `model` names. A hub model is checked before its weights download."""
+    return find_model(
+        model,
+        revision=revision,
+        check_config=read_description,
+        check_gguf=lambda gguf: read_description(GgufFolder(gguf)),
+    )
+
+
+def read_model(folder: ModelFolder, vocab_map: Path | None = None) -> ModelFiles:
+    """Check a model's folder or GGUF file. `vocab_map` is a file that reduces the vocabulary, in place of its own."""
+    folder = as_folder(folder)
     model = read_description(folder)
     kept = _kept_tokens(folder, model, vocab_map)
     if vocab_map and kept is not None:
         model = read_description(folder, reduced_vocab_size=len(kept))
 
-    if engine := read_engine(folder):
+    if isinstance(folder, GgufFolder):
+        found = folder.weights(model)
+        if note := folder.gguf.widening_note():
+            log.warning("%s", note)
+    elif engine := read_engine(folder):
         engine.verify()
         found = read_engine_weights(folder)
     else:
@@ -69,8 +87,9 @@ def read_model(folder: Path, vocab_map: Path | None = None) -> ModelFiles:
     return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=kept)
 
 
-def open_tokenizer(folder: Path) -> Tokenizer:
-    """Load a folder's tokenizer, by the rule of its model's family."""
+def open_tokenizer(folder: ModelFolder) -> Tokenizer:
+    """Load the tokenizer of a folder or a GGUF file, by the rule of its model's family."""
+    folder = as_folder(folder)
     model_type = read_json(folder / "config.json", optional=True).get("model_type")
     family = find_family(model_type)
     if family is None:
@@ -79,7 +98,7 @@ def open_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(folder, family.tokenizer_rule if is_whole else family.text_only_tokenizer_rule)
 
 
-def _kept_tokens(folder: Path, model: ModelDescription, vocab_map: Path | None) -> Array | None:
+def _kept_tokens(folder: ModelFolder, model: ModelDescription, vocab_map: Path | None) -> Array | None:
     """Return the tokens of a reduced vocabulary, or None if the vocabulary is whole."""
     reduced = model.reduced_vocab_size
     if vocab_map:
@@ -89,22 +108,23 @@ def _kept_tokens(folder: Path, model: ModelDescription, vocab_map: Path | None) 
         return kept
     if not reduced:
         return None
-    kept = _read_vocab_map(folder / VOCAB_MAP_FILE, model.vocab_size)
+    kept = _read_vocab_map(Path(folder, VOCAB_MAP_FILE), model.vocab_size)
     if len(kept) != reduced:
         raise InvalidInputError(f"{folder / VOCAB_MAP_FILE} has {len(kept)} ids, but reduced_vocab_size is {reduced}")
     return kept
 
 
-def _check_shapes(folder: Path, found: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]]) -> None:
+def _check_shapes(folder: ModelFolder, found: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    config = "its metadata" if isinstance(folder, GgufFolder) else "config.json"
     for name, shape in shapes.items():
         if name not in found:
-            raise InvalidInputError(f"the checkpoint in {folder} has no tensor {name}, which config.json calls for")
+            raise InvalidInputError(f"the checkpoint in {folder} has no tensor {name}, which {config} calls for")
         if found[name].shape != shape:
             raise InvalidInputError(
-                f"{name} in {folder} has shape {list(found[name].shape)}, but config.json calls for {list(shape)}"
+                f"{name} in {folder} has shape {list(found[name].shape)}, but {config} calls for {list(shape)}"
             )
     if unused := [name for name in found if name not in shapes]:
-        log.warning("%d tensors, such as %s, are not used: config.json does not call for them", len(unused), unused[0])
+        log.warning("%d tensors, such as %s, are not used: %s does not call for them", len(unused), unused[0], config)
 
 
 def _read_vocab_map(path: Path, vocabulary: int) -> Array:

@@ -13,6 +13,7 @@ import attrs
 
 from tokenplane import DTYPES, Device, LoraCacheConfig, UnsupportedError, checks
 from tokenplane_engine.caches.cache import Cache
+from tokenplane_engine.checkpoints.quantize import refuse_second_rounding
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.graph.passes import Adapted
@@ -51,6 +52,8 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     shapes = plan_shapes(device, model, drafter, model.layer_parameters, settings)
     limits = shapes.limits
     settings.check_quantization(capabilities, device.name)
+    if not settings.stored_quantized:  # An engine folder's setting only says how it was built.
+        refuse_second_rounding(files.tensors, settings.quantization)
     checks.require(settings.max_lora_rank or not settings.lora_cache, "lora_cache needs a max_lora_rank")
     sizing = plan_cache(device, model, tensors, drafter, shapes, max_length, settings)
     if sizing.config.dtype != (settings.kv_cache_config().dtype or capabilities.kv_dtypes[0]):

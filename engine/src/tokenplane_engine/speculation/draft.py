@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine.arithmetic import ceil_div
-from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.decoding.batch import BatchEntry
-from tokenplane_engine.models.description import read_description
-from tokenplane_engine.models.loading import ModelFiles, open_tokenizer, read_model
+from tokenplane_engine.models.loading import ModelFiles, fetch_model, open_tokenizer, read_model
 from tokenplane_engine.running.results import NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
@@ -38,7 +36,8 @@ class DraftModel(Drafter):
 
     def __init__(self, context: DrafterContext, files: ModelFiles) -> None:
         model = files.description
-        weights = load_weights(context.device, files.weights(), context.quantization)
+        is_quantized = any(tensor.format for tensor in files.tensors.values())  # Then it keeps its own formats.
+        weights = load_weights(context.device, files.weights(), None if is_quantized else context.quantization)
         self.cost = context.share_of_target(*weights.values())
         self._runner = context.runner(model, weights, files.vocab_map)
         self._vocabulary = min(model.vocab_size, context.target.vocab_size)
@@ -148,7 +147,7 @@ class DraftModel(Drafter):
 
 
 def plan(config: SpeculativeConfig, target: Target) -> DrafterPlan:
-    files = read_model(find_model(config.model, check_config=read_description))
+    files = read_model(fetch_model(config.model))
     model = files.description
     if not _has_same_tokens(files, target):
         raise InvalidInputError(

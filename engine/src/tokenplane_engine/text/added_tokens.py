@@ -1,13 +1,12 @@
 """Reads the special and added tokens that a model folder declares, with transformers' order of precedence."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
 from tokenizers import AddedToken
 
-from tokenplane_engine.files import read_json
+from tokenplane_engine.files import Folder, read_json
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -58,7 +57,7 @@ class DeclaredTokens:
 
 
 def read_declared_tokens(
-    folder: Path, settings: Mapping[str, Any], in_tokenizer_json: Mapping[int, AddedToken]
+    folder: Folder, settings: Mapping[str, Any], in_tokenizer_json: Mapping[int, AddedToken]
 ) -> DeclaredTokens:
     """Read a folder's declared tokens.
 

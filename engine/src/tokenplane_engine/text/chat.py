@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
+from tokenplane_engine.files import Folder
 from tokenplane_engine.text import history
 from tokenplane_engine.text.control_tokens import RenderedChat, find_markers
 from tokenplane_engine.text.history import Message
@@ -38,7 +38,7 @@ _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 class ChatTemplate:
     """Renders conversations with a folder's templates, which are read at once and compiled for the first chat."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, replacement: str | None = None) -> None:
+    def __init__(self, folder: Folder, tokenizer: Tokenizer, replacement: str | None = None) -> None:
         """`replacement` is the source of a template to use in place of all the folder's."""
         self._tokenizer = tokenizer
         self._folder_sources = read_folder_templates(folder, tokenizer.settings)

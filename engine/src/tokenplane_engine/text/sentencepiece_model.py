@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -10,6 +9,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from tokenplane import InvalidInputError
+from tokenplane_engine.files import File
 from tokenplane_engine.text.tokenizer_classes import SPACE, sentencepiece_decoder
 
 # The kinds of piece, and one kind of model, as SentencePiece's protobuf numbers them.
@@ -22,7 +22,7 @@ _UNIGRAM = 1
 class SentencePieceModel:
     """Reads a `tokenizer.model`, and builds its equivalent with the `tokenizers` library."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: File) -> None:
         self._proto: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         try:
             self._proto.ParseFromString(path.read_bytes())

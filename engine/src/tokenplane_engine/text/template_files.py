@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenplane import InvalidInputError, checks
-from tokenplane_engine.files import read_json, read_text
+from tokenplane_engine.files import Folder, read_json, read_text
 
 
-def read_folder_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+def read_folder_templates(folder: Folder, settings: Mapping[str, Any]) -> dict[str, str]:
     """Return a folder's templates by name. A template in a file of its own wins over one inside JSON."""
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     from_files = {name: read_text(path) for name, path in files.items() if path.exists()}

@@ -4,10 +4,9 @@ import contextlib
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 
 from tokenplane import InvalidInputError
-from tokenplane_engine.files import read_json
+from tokenplane_engine.files import Folder, read_json
 from tokenplane_engine.text.control_tokens import ChatEncoder, RenderedChat
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 from tokenplane_engine.text.tokenizer_files import VOCABULARY_FILES, load_tokenizer
@@ -41,7 +40,7 @@ class Tokenizer:
     A folder with no vocabulary still runs prompts that are token ids, and its outputs have no text.
     """
 
-    def __init__(self, folder: Path, rule: AutoRule) -> None:
+    def __init__(self, folder: Folder, rule: AutoRule) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         self._backend, self.special_tokens = load_tokenizer(folder, self.settings, rule)
         self.bos_id = self._special_id("bos_token")

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -10,7 +9,7 @@ from tokenizers import models, processors
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.engine_format import is_format_1
-from tokenplane_engine.files import read_json, read_text
+from tokenplane_engine.files import File, Folder, read_json, read_text
 from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
 from tokenplane_engine.text.tokenizer_classes import AutoRule, TokenizerClass, choose_class, fix_mistral_regex
 
@@ -19,7 +18,7 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 log = logging.getLogger("tokenplane")
 
 
-def load_tokenizer(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
+def load_tokenizer(folder: Folder, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
     """Return the tokenizer, or None if the folder has no vocabulary, and the text of each named special token.
 
     `settings` is `tokenizer_config.json`.
@@ -35,7 +34,9 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], rule: AutoRule) ->
     return backend, {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
 
 
-def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
+def _load_as_transformers_does(
+    folder: Folder, settings: Mapping[str, Any], rule: AutoRule
+) -> tuple[Any, dict[str, str]]:
     try:
         if not any((folder / name).exists() for name in VOCABULARY_FILES):
             return None, read_declared_tokens(folder, settings, {}).special_tokens()
@@ -49,7 +50,7 @@ def _load_as_transformers_does(folder: Path, settings: Mapping[str, Any], rule: 
         ) from error
 
 
-def _load(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
+def _load(folder: Folder, settings: Mapping[str, Any], rule: AutoRule) -> tuple[Any, dict[str, str]]:
     config = read_json(folder / "config.json", optional=True)
     saved, is_byte_level = _read_tokenizer_json(folder / "tokenizer.json")
     tokenizer_class = choose_class(settings, config, rule, is_byte_level=is_byte_level)
@@ -85,7 +86,7 @@ def _load(folder: Path, settings: Mapping[str, Any], rule: AutoRule) -> tuple[An
     return backend, special_tokens
 
 
-def _read_tokenizer_json(path: Path) -> tuple[Any, bool]:
+def _read_tokenizer_json(path: File) -> tuple[Any, bool]:
     """Return the tokenizer in the file, or None if there is no file, and whether it is byte-level."""
     if not path.exists():
         return None, False
@@ -100,7 +101,7 @@ def _read_tokenizer_json(path: Path) -> tuple[Any, bool]:
     return tokenizer, '"ByteLevel"' in text
 
 
-def _read_vocab_and_merges(folder: Path) -> Any:
+def _read_vocab_and_merges(folder: Folder) -> Any:
     vocabulary = read_json(folder / "vocab.json")
     lines = read_text(folder / "merges.txt").splitlines()
     merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
@@ -126,7 +127,7 @@ def _with_class(
 
 
 def _from_sentencepiece(
-    path: Path, tokenizer_class: TokenizerClass | None, settings: Mapping[str, Any], declared: DeclaredTokens
+    path: File, tokenizer_class: TokenizerClass | None, settings: Mapping[str, Any], declared: DeclaredTokens
 ) -> Any:
     from tokenplane_engine.text.sentencepiece_model import SentencePieceModel  # Few folders need protobuf.
 

@@ -66,7 +66,7 @@ def probe(graph: OnnxGraph, decoder: FoundDecoder, model: ModelFiles) -> None:
         prompt = Prompt(token_ids=tokens.tolist(), embeddings=embeddings, positions=positions)
     else:
         prompt = Prompt(token_ids=tokens.tolist())
-    our_logprobs = _log_probabilities(model.folder, prompt, length, min(_COMPARED_TOKENS, len(ids)))
+    our_logprobs = _log_probabilities(Path(model.folder), prompt, length, min(_COMPARED_TOKENS, len(ids)))
     errors = []
     for logits, logprobs in zip(onnx_logits, our_logprobs[-len(onnx_logits) :], strict=True):
         if head_rows != len(ids):  # The graph has the whole LM head, and the model a reduced vocabulary.

@@ -3,6 +3,7 @@
 Each unpacker takes [blocks, bytes of a block], and gives the arrays of a `QuantizedArray` with one row for each block.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -142,6 +143,7 @@ def _mxfp4(blocks: Bytes) -> Arrays:
     return {"scales": scales.astype(DTYPES["bfloat16"]), "values": bit_fields(blocks[:, 1:], 4, 16)}
 
 
+@functools.cache
 def native_types() -> dict[str, BlockType]:
     """Return the types that stay as small as they are in the file, by ggml's names."""
     from gguf.quants import IQ4_NL, MXFP4

@@ -13,7 +13,7 @@ import attrs
 
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine.arithmetic import round_up
-from tokenplane_engine.checkpoints.stamps import Stamp, stamp
+from tokenplane_engine.checkpoints.stamps import Stamp, read_unchanged, stamp
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_KEYS = 1 << 14
@@ -30,8 +30,8 @@ _NUMBER_CODES = {
 }  # fmt: skip
 """The `struct` code of each type of number."""
 _LENGTH = struct.Struct("<Q")
+_MAGIC = b"GGUF"
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class TensorEntry(NamedTuple):
@@ -43,6 +43,7 @@ class TensorEntry(NamedTuple):
     offset: int
     """In bytes from the start of the tensors' data."""
     nbytes: int
+    block_bytes: int
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -60,21 +61,25 @@ class _DamageError(Exception):
 
 
 def read_header(path: Path) -> Header:
-    """Read and check a header. Each count is checked before memory is taken for what it counts."""
+    """Read and check the header of a local file."""
     file_stamp = stamp(path)
     if not path.is_file():
         raise InvalidInputError(f"{path} is not a regular file")
     try:
         with path.open("rb") as file:
-            _check_signature(path, file.read(len(_LFS_POINTER)))
-            file.seek(8)
-            parser = _Parser(file, file_stamp.size)
-            metadata, tensors = parser.parse()
-            alignment = _alignment(metadata)
-            data_start = round_up(file.tell(), alignment)
-        _check_layout(tensors, alignment, max(0, file_stamp.size - data_start))
+            return parse_header(file, path, file_stamp)
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def parse_header(file: BinaryIO, path: Path, file_stamp: Stamp) -> Header:
+    """Parse the header at the start of a stream. Each count is checked before memory is taken for what it counts."""
+    try:
+        _check_signature(path, file.read(8))
+        metadata, tensors = _Parser(file, file_stamp.size).parse()
+        alignment = _alignment(metadata)
+        data_start = round_up(file.tell(), alignment)
+        _check_layout(tensors, alignment, max(0, file_stamp.size - data_start))
     except UnsupportedError as error:
         raise UnsupportedError(f"{path}: {error}") from None
     except (_DamageError, struct.error) as error:
@@ -82,13 +87,19 @@ def read_header(path: Path) -> Header:
     return Header(path=path, file_stamp=file_stamp, metadata=metadata, tensors=tensors, data_start=data_start)
 
 
+def has_signature(path: Path) -> bool:
+    """Whether a file starts as GGUF does, whatever its name."""
+    return read_unchanged(path, status := stamp(path), 0, min(4, status.size)).tobytes() == _MAGIC
+
+
 def _check_signature(path: Path, start: bytes) -> None:
-    if start == _LFS_POINTER:
+    if start == b"version ":
         raise InvalidInputError(f"{path} is a git-lfs pointer, and not the model: run `git lfs pull`")
     if start.startswith(_OLD_MAGICS):
         raise UnsupportedError("it is in the GGML format that came before GGUF: use a GGUF file of the model")
-    if len(start) < 8 or not start.startswith(b"GGUF"):
-        raise InvalidInputError(f"{path} is not a GGUF file: it starts with {start[:16]!r}. Download it again")
+    if len(start) < 8 or not start.startswith(_MAGIC):
+        what = f"it starts with {start!r}" if start else "it is empty"
+        raise InvalidInputError(f"{path} is not a GGUF file ({what}): download it again")
     version = int.from_bytes(start[4:8], "little")
     if int.from_bytes(start[4:8], "big") in (1, 2, 3):
         raise UnsupportedError("it is big-endian: use the little-endian file, or convert it with gguf-convert-endian")
@@ -175,7 +186,8 @@ class _Parser:
             raise _DamageError(f"{name} has the empty shape {list(shape)}")
         if shape[-1] % block_size:
             raise _DamageError(f"{name} has rows of {shape[-1]}, but {tensor_type.name} has blocks of {block_size}")
-        return TensorEntry(name, shape, tensor_type.name, offset, math.prod(shape) // block_size * block_bytes)
+        nbytes = math.prod(shape) // block_size * block_bytes
+        return TensorEntry(name, shape, tensor_type.name, offset, nbytes, block_bytes)
 
     def _name(self, what: str) -> str:
         (length,) = self._numbers("Q", 1, what)

@@ -1,6 +1,7 @@
 """Opens a GGUF model, in one file or in several, and checks that it is a whole language model."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ import attrs
 
 from tokenplane import InvalidInputError, UnsupportedError
 from tokenplane_engine.checkpoints.gguf.header import MAX_TENSORS, Header, read_header
-from tokenplane_engine.checkpoints.gguf.names import all_parts, part_name
+from tokenplane_engine.checkpoints.gguf.names import all_parts, part_name, require_parts
 from tokenplane_engine.checkpoints.gguf.weights import is_widened, unread_weight
 from tokenplane_engine.checkpoints.tensors import Weight
+
+HeaderReader = Callable[[Path], Header]
 
 _OTHER_CONTENTS = {
     "adapter": "a LoRA adapter, not a whole model: give the adapter in PEFT's format as lora, with its base model",
@@ -45,6 +48,13 @@ class GgufFile:
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"])
 
+    def bytes_by_type(self) -> dict[str, int]:
+        """Return the bytes that the tensors of each type take in the file, the most first."""
+        totals: Counter[str] = Counter()
+        for name, type_name in self.types.items():
+            totals[type_name] += self.stored_bytes[name]
+        return dict(totals.most_common())
+
     def widening_note(self) -> str | None:
         """Say which of its types have no format of their own size, and what that costs. None if it has no such type."""
         names = [name for name, type_name in self.types.items() if is_widened(type_name)]
@@ -61,7 +71,15 @@ class GgufFile:
 
 def read_gguf(path: Path) -> GgufFile:
     """Locate each tensor of a model, given its file or any one of its parts. Only the headers are read."""
-    headers = _read_parts(path)
+    named = read_header(path)
+    parts = _part_paths(named)
+    require_parts(str(path.parent), [part.name for part in parts], {part.name for part in parts if part.exists()})
+    return join_parts(named, read_header)
+
+
+def join_parts(named: Header, read: HeaderReader) -> GgufFile:
+    """Make a model of one file's header. If it is split, `read` gives the headers of the other parts."""
+    headers = _read_parts(named, read)
     first = headers[0]
     _check_is_model(first, has_tensors=any(header.tensors for header in headers))
 
@@ -87,36 +105,40 @@ def read_gguf(path: Path) -> GgufFile:
     )
 
 
-def _read_parts(path: Path) -> list[Header]:
-    """Read the header of each part. Only the first keeps its metadata."""
-    named = read_header(path)
+def _part_paths(named: Header) -> list[Path]:
+    """Return the files of the model that one file belongs to."""
+    path = named.path
     count = _split_number(named, "split.count")
     if count <= 1:  # llama-gguf-split leaves 0 in a file that it has merged.
-        return [named]
+        return [path]
     name = part_name(path.name)
     if name is None or name.total != count:
         raise InvalidInputError(
             f"{path} is one of {count} parts, so its name must end in "
             f"-{_split_number(named, 'split.no') + 1:05}-of-{count:05}.gguf: give the parts their names back"
         )
-    paths = [path.with_name(part) for part in all_parts(path.name)]
-    if missing := [part.name for part in paths if not part.exists()]:
-        listed = ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if len(missing) > 3 else "")
-        raise InvalidInputError(f"{path} is one of {count} parts, and its folder lacks {listed}: download them all")
+    return [path.with_name(part) for part in all_parts(path.name)]
+
+
+def _read_parts(named: Header, read: HeaderReader) -> list[Header]:
+    """Read the header of each part. Only the first keeps its metadata."""
+    paths = _part_paths(named)
+    if len(paths) == 1:
+        return [named]
 
     headers = []
     expected_tensors = _split_number(named, "split.tensors.count")
     found_tensors = 0
-    for index, part in enumerate(paths):
-        header = named if part == path else read_header(part)
-        _check_part(header, {"split.no": index, "split.count": count, "split.tensors.count": expected_tensors})
+    for index, path in enumerate(paths):
+        header = named if path == named.path else read(path)
+        _check_part(header, {"split.no": index, "split.count": len(paths), "split.tensors.count": expected_tensors})
         headers.append(attrs.evolve(header, metadata={}) if index else header)
         found_tensors += len(header.tensors)
         if found_tensors > MAX_TENSORS:
-            raise InvalidInputError(f"the parts of {path} hold more tensors than the limit of {MAX_TENSORS:,}")
+            raise InvalidInputError(f"the parts of {named.path} hold more tensors than the limit of {MAX_TENSORS:,}")
     if found_tensors != expected_tensors:
         raise InvalidInputError(
-            f"the parts of {path} hold {found_tensors} tensors, but split.tensors.count is {expected_tensors}: "
+            f"the parts of {named.path} hold {found_tensors} tensors, but split.tensors.count is {expected_tensors}: "
             "download all the parts again, from one place"
         )
     return headers

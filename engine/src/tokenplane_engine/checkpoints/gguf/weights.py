@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tokenplane import DTYPES, Array, InvalidInputError, QuantizedArray, UnsupportedError, host_threads
+from tokenplane import DTYPES, InvalidInputError, QuantizedArray, UnsupportedError, host_threads
 from tokenplane_engine.checkpoints.gguf.blocks import BlockType, Bytes, native_types
 from tokenplane_engine.checkpoints.gguf.header import Header, TensorEntry
+from tokenplane_engine.checkpoints.gguf.widened import WIDENED_TYPES, decode
 from tokenplane_engine.checkpoints.stamps import read_unchanged
 from tokenplane_engine.checkpoints.tensors import Weight
 
@@ -20,80 +20,63 @@ _CHUNK_WEIGHTS = 1 << 19
 
 def is_widened(type_name: str) -> bool:
     """Whether a matrix of this type takes much more room in memory than in the file."""
-    return type_name not in _FLOAT_TYPES and type_name not in _native_types()
+    return type_name not in _FLOAT_TYPES and type_name not in native_types()
 
 
 def unread_weight(header: Header, tensor: TensorEntry) -> Weight:
     """Describe a tensor without reading it. A quantised one with more than two axes becomes one stacked matrix."""
-
-    def read() -> Bytes:
-        return read_unchanged(header.path, header.file_stamp, header.data_start + tensor.offset, tensor.nbytes)
-
-    if tensor.type_name in _FLOAT_TYPES:
-        dtype = _FLOAT_TYPES[tensor.type_name]
+    path = header.path  # The weight outlives the header, and must not keep its vocabulary in memory.
+    read = functools.partial(read_unchanged, path, header.file_stamp, header.data_start + tensor.offset, tensor.nbytes)
+    type_name = tensor.type_name
+    if type_name in _FLOAT_TYPES:
+        dtype = _FLOAT_TYPES[type_name]
         return Weight(shape=tensor.shape, dtype=dtype, load=lambda: read().view(dtype).reshape(tensor.shape))
-    if not _can_decode(tensor.type_name):
+    if not _can_decode(type_name):
         raise UnsupportedError(
-            f"{tensor.name} in {header.path} is {tensor.type_name}, which the gguf package cannot decode: "
+            f"{tensor.name} in {path} is {type_name}, which the gguf package cannot decode: "
             "use another quantisation of the model, such as Q4_K_M"
         )
 
     is_vector = len(tensor.shape) == 1
     shape = tensor.shape if is_vector else (math.prod(tensor.shape[:-1]), tensor.shape[-1])
-    block_type = _native_types().get(tensor.type_name)
-    if is_vector or block_type is None:
-        return Weight(shape=shape, dtype=DTYPES["float32"], load=lambda: _decode(read(), tensor.type_name, shape))
+    block_type = native_types().get(type_name) or WIDENED_TYPES.get(type_name)
+    if is_vector or block_type is None:  # A later release of the package may decode more types.
+        return Weight(shape=shape, dtype=DTYPES["float32"], load=lambda: decode(read(), type_name).reshape(shape))
 
     def load() -> QuantizedArray:
-        matrix = _unpack(read(), block_type, shape)
+        matrix = _unpack(read().reshape(-1, tensor.block_bytes), block_type, shape)
         if not all(np.isfinite(terms).all() for terms in (matrix.scales, matrix.offsets) if terms is not None):
             raise InvalidInputError(
-                f"{header.path} is damaged ({tensor.name} has a scale that is not finite): download it again"
+                f"{path} is damaged ({tensor.name} has a scale that is not finite): download it again"
             )
         return matrix
 
     return Weight.quantized(block_type.format, shape, load)
 
 
-_native_types = functools.cache(native_types)
-
-
 @functools.cache
 def _can_decode(type_name: str) -> bool:
     """Ask the package by decoding one block, since it has no public list."""
-    import gguf
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-    tensor_type = gguf.GGMLQuantizationType[type_name]
-    _, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
+    _, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
     try:
-        gguf.dequantize(np.zeros(block_bytes, np.uint8), tensor_type)
+        decode(np.zeros(block_bytes, np.uint8), type_name)
     except NotImplementedError:
         return False
     return True
 
 
-def _decode(data: Bytes, type_name: str, shape: tuple[int, ...]) -> Array:
-    import gguf
+def _unpack(blocks: Bytes, block_type: BlockType, shape: tuple[int, ...]) -> QuantizedArray:
+    """Unpack [blocks, bytes of a block] into a matrix of `shape`."""
+    arrays = {name: np.empty(*layout) for name, layout in block_type.format.layout(shape).items()}
+    step = _CHUNK_WEIGHTS * len(blocks) // math.prod(shape)
 
-    with np.errstate(all="ignore"):
-        return gguf.dequantize(data.reshape(*shape[:-1], -1), gguf.GGMLQuantizationType[type_name])
-
-
-def _unpack(data: Bytes, block_type: BlockType, shape: tuple[int, ...]) -> QuantizedArray:
-    format = block_type.format
-    block_count = math.prod(shape) // format.block_size
-    blocks = data.reshape(block_count, -1)
-    arrays = {name: np.empty(*layout) for name, layout in format.layout(shape).items()}
-
-    def unpack_chunk(chunk: slice) -> None:
+    def unpack_chunk(start: int) -> None:
+        chunk = slice(start, start + step)
         for name, unpacked in block_type.unpack(blocks[chunk]).items():
-            arrays[name].reshape(block_count, -1)[chunk] = unpacked
+            arrays[name].reshape(len(blocks), -1)[chunk] = unpacked
 
-    _in_threads(unpack_chunk, block_count, _CHUNK_WEIGHTS // format.block_size)
-    return QuantizedArray(format=format, **arrays)
-
-
-def _in_threads(work: Callable[[slice], None], count: int, step: int) -> None:
-    chunks = [slice(start, start + step) for start in range(0, count, step)]
     with ThreadPoolExecutor(min(8, host_threads())) as pool:
-        list(pool.map(work, chunks))
+        list(pool.map(unpack_chunk, range(0, len(blocks), step)))
+    return QuantizedArray(format=block_type.format, **arrays)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from tokenplane import InvalidInputError
 from tokenplane_engine.adapters.adapter import CONFIG, WEIGHTS
 from tokenplane_engine.adapters.peft import find_adapter
+from tokenplane_engine.checkpoints.gguf.names import all_parts
 from tokenplane_engine.checkpoints.layout import TEXT_FILES
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
-from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
 from tokenplane_engine.frontends.openai.service import ServiceConfig
-from tokenplane_engine.models.description import read_description
+from tokenplane_engine.models.loading import fetch_model
 
 _MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", *TEXT_FILES)
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -58,12 +58,19 @@ def changed(name: str) -> InvalidInputError:
 
 def _find_files(config: ServiceConfig) -> dict[str, Path]:
     """Return the files of the model and its adapters, under the names that the job file gives them."""
-    folder = find_model(config.model, revision=config.settings.get("revision"), check_config=read_description)
-    paths = {str(path.relative_to(folder)): path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+    paths = _model_files(fetch_model(config.model, config.settings.get("revision")))
     for name, source in config.adapters.items():
         adapter = find_adapter(source)
         paths |= {f"{name}:{file}": adapter / file for file in (CONFIG, WEIGHTS)}
     return {name: Path(os.path.realpath(path)) for name, path in sorted(paths.items()) if path.is_file()}
+
+
+def _model_files(model: Path) -> dict[str, Path]:
+    """Return the files of a model's folder, or the parts of a GGUF model, whose names do not matter."""
+    if model.is_dir():
+        return {str(path.relative_to(model)): path for pattern in _MODEL_FILES for path in model.glob(pattern)}
+    parts = all_parts(model.name)
+    return {f"GGUF file {number} of {len(parts)}": model.with_name(name) for number, name in enumerate(parts, 1)}
 
 
 def _is_loaded(name: str) -> bool:

@@ -66,9 +66,16 @@ def _render_model(about: dict[str, Any]) -> list[str]:
         f"Layers      {', '.join(f'{count} {kind}' for kind, count in about['layers'].items())}",
         f"Parameters  {parameters}",
         f"Context     {about['max_length']:,} tokens",
+        *_render_gguf(about.get("gguf_bytes", {})),
         f"Backend     {about['backend']} ({about['device']})",
         "",
     ]
+
+
+def _render_gguf(by_type: dict[str, int]) -> list[str]:
+    if not by_type:
+        return []
+    return [f"GGUF        {', '.join(f'{_megabytes(size)} of {name}' for name, size in by_type.items())}"]
 
 
 def _render_memory(about: dict[str, Any]) -> list[str]:

@@ -14,7 +14,12 @@ from tokenplane_engine.files import read_json
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.template_files import read_given_template
 
-Model = Annotated[str, typer.Argument(help="A hub name, a model folder or a built engine.", show_default=False)]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A hub name, a model folder, a GGUF file, HUB_NAME:Q4_K_M or a built engine.", show_default=False
+    ),
+]
 Revision = Annotated[
     str | None, typer.Option(help="A branch, tag or commit of a hub model.", metavar="REVISION", show_default="main")
 ]

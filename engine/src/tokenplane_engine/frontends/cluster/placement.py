@@ -148,7 +148,10 @@ def _with_absolute_paths(config: ServiceConfig) -> ServiceConfig:
     """Make each local path absolute, because a cluster's workers do not start in this process's folder."""
 
     def absolute(source: Any) -> Any:
-        return os.path.abspath(source) if isinstance(source, str) and os.path.exists(source) else source
+        if not isinstance(source, str):
+            return source
+        is_local = os.path.exists(source) or os.path.isdir(source.rpartition(":")[0])  # FOLDER:TAG is a GGUF model.
+        return os.path.abspath(source) if is_local else source
 
     settings = dict(config.settings)
     if isinstance(speculative := settings.get("speculative"), dict) and "model" in speculative:

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.frontends.cluster.connection import last_line, require_ray
 from tokenplane_engine.frontends.cluster.placement import place
 from tokenplane_engine.frontends.openai.service import ServiceConfig
-from tokenplane_engine.models.description import read_description
+from tokenplane_engine.models.loading import fetch_model
 
 if TYPE_CHECKING:
     from tokenplane_engine.frontends.server.config import ServerConfig
@@ -31,7 +30,7 @@ def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int
     """Serve until SIGTERM or Ctrl-C, and then drain."""
     require_ray()
     if address is None:  # Download once for all the replicas, and report any error before Ray starts.
-        find_model(config.model, revision=config.settings.get("revision"), check_config=read_description)
+        fetch_model(config.model, config.settings.get("revision"))
     port = server.port
     if address is None or port == 0:
         port = _free_port(server.host, port)
