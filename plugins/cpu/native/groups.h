@@ -8,10 +8,22 @@ namespace tp {
 // How far ahead each stream is fetched. Wider vectors read faster, so they need more bytes under way.
 constexpr int kIntegersAhead = kLanes == 16 ? 2048 : 512;
 
+constexpr int kScaleBytes = kPanel * sizeof(Half);  // The header of a plain format's group.
+
+// Some inputs, once they are rounded: what their integers are multiplied by, and the sum of those.
+struct Rounded {
+  float scale;
+  int32_t total;
+};
+
 // These follow a tile's rounded inputs, as [group][row].
 struct Group {
   float scale;
   uint32_t start;  // What cancels the offset that made the weights unsigned.
+
+  static TP_INLINE Group of(Rounded rounded, int bits) {
+    return {rounded.scale, -uint32_t(rounded.total) << (bits - 1)};
+  }
 };
 
 TP_INLINE Words spread(uint32_t word) { return word + Words{}; }

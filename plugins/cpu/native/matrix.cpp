@@ -1,5 +1,5 @@
-// Moves weights into and out of panels, and looks embeddings up in them.
-#include "matrix.h"
+// Moves float weights into and out of panels, and looks embeddings up in any matrix.
+#include "quantized.h"
 
 namespace tp {
 namespace {
@@ -29,42 +29,6 @@ TP_INLINE void read_float_row(const Matrix& matrix, int output, Take take) {
     for (int64_t k = 0; k < matrix.inputs; ++k) take(k, stored[k * kPanel]);
   }
 }
-
-// One output's weights within one group of a quantised matrix.
-class QuantizedGroup {
- public:
-  QuantizedGroup(const Matrix& matrix, int output, int group)
-      : start_(reinterpret_cast<uint8_t*>(matrix.panel(output / kPanel)) + group * matrix.group_bytes()),
-        column_(output % kPanel),
-        nibbles_(matrix.dtype == Dtype::kInt4) {}
-
-  Half& scale() const { return reinterpret_cast<Half*>(start_)[column_]; }
-
-  int get(int input) const {
-    const uint8_t byte = quad(input)[input % 4];
-    return nibbles_ ? (byte >> shift() & 0xf) - 8 : byte - 128;
-  }
-
-  // Stores the four values from `input` on. Flipping a value's top bit adds the offset.
-  void set_quad(int input, const int8_t* values) const {
-    const uint32_t bytes = load_as<uint32_t>(values);
-    if (!nibbles_) return store(quad(input), bytes ^ 0x80808080);
-    const uint32_t others = load_as<uint32_t>(quad(input)) & 0xf0f0f0f0 >> shift();
-    store(quad(input), others | ((bytes ^ 0x08080808) & 0x0f0f0f0f) << shift());
-  }
-
- private:
-  int shift() const { return column_ / kLanes * 4; }
-
-  uint8_t* quad(unsigned input) const {
-    const unsigned columns = nibbles_ ? kLanes : kPanel;
-    return start_ + kScaleBytes + 4 * (input / 4 * columns + (column_ & (columns - 1)));
-  }
-
-  uint8_t* start_;
-  int column_;
-  bool nibbles_;
-};
 
 // Transposes eight rows of eight 16-bit elements into a panel, by three rounds of interleaving.
 TP_INLINE void transpose_eight(const char* const* rows, size_t offset, char* to) {
@@ -106,57 +70,32 @@ void pack_floats(const Matrix& matrix, int first, int end, const T* rows) {
   if (matrix.compressed()) compress_in_place(matrix.panel(first / kPanel), matrix.inputs);
 }
 
-// Calls `body(group, index)` for each group of one output, with the group's index in the plain matrix.
-template <class Body>
-void for_each_group(const Matrix& matrix, int output, Body body) {
-  for (int group = 0; group < matrix.groups(); ++group) {
-    body(QuantizedGroup(matrix, output, group), size_t(output) * matrix.groups() + group);
-  }
-}
-
 }  // namespace
 
+// The size of its panels.
 TP_EXPORT int tp_matrix_bytes(const Matrix* matrix, int64_t* bytes) {
   *bytes = matrix->panels() * matrix->panel_bytes();
   return 0;
 }
 
-// Stores the rows from `first` to `end`. A quantised matrix comes whole, as `rows` of bytes and `scales`.
-TP_EXPORT int tp_add_pack(Program* program, const Matrix* target, int first, int end, const void* rows,
-                          const Half* scales) {
+// Stores the rows from `first` to `end`.
+TP_EXPORT int tp_add_pack(Program* program, const Matrix* target, int first, int end, const void* rows) {
   const Rows panels{nullptr, ceil_div(end, kPanel)};
   return add_rows(program, panels, int64_t{kPanel} * target->inputs, [=, matrix = *target](int panel) {
     const int from = std::max(first, panel * kPanel), to = std::min(end, (panel + 1) * kPanel);
     if (from >= to) return;
-    if (!matrix.quantized()) {
-      return with_float_type(matrix.dtype, [&](auto type) {
-        pack_floats(matrix, from, to, static_cast<const decltype(type)*>(rows) + size_t(from - first) * matrix.inputs);
-      });
-    }
-    const int size = matrix.group_size;
-    for (int output = from; output < to; ++output) {
-      for_each_group(matrix, output, [&](QuantizedGroup group, size_t index) {
-        const int8_t* values = static_cast<const int8_t*>(rows) + index * size;
-        group.scale() = scales[index];
-        for (int k = 0; k < size; k += 4) group.set_quad(k, values + k);
-      });
-    }
+    with_float_type(matrix.dtype, [&](auto type) {
+      pack_floats(matrix, from, to, static_cast<const decltype(type)*>(rows) + size_t(from - first) * matrix.inputs);
+    });
   });
 }
 
-TP_EXPORT int tp_add_unpack(Program* program, const Matrix* source, int first, int end, void* rows, Half* scales) {
+TP_EXPORT int tp_add_unpack(Program* program, const Matrix* source, int first, int end, void* rows) {
   return add_rows(program, {nullptr, end - first}, source->inputs, [=, matrix = *source](int64_t row) {
-    if (!matrix.quantized()) {
-      return with_float_type(matrix.dtype, [&](auto type) {
-        using T = decltype(type);
-        T* target = static_cast<T*>(rows) + row * matrix.inputs;
-        read_float_row<T>(matrix, first + row, [target](int64_t k, T weight) { target[k] = weight; });
-      });
-    }
-    for_each_group(matrix, row, [&](QuantizedGroup group, size_t index) {
-      scales[index] = group.scale();
-      for (int k = 0; k < matrix.group_size; ++k)
-        static_cast<int8_t*>(rows)[index * matrix.group_size + k] = group.get(k);
+    with_float_type(matrix.dtype, [&](auto type) {
+      using T = decltype(type);
+      T* target = static_cast<T*>(rows) + row * matrix.inputs;
+      read_float_row<T>(matrix, first + row, [target](int64_t k, T weight) { target[k] = weight; });
     });
   });
 }
@@ -164,12 +103,7 @@ TP_EXPORT int tp_add_unpack(Program* program, const Matrix* source, int first, i
 TP_EXPORT int tp_add_embedding(Program* program, Rows rows, const Matrix* table, const int32_t* ids, float* out) {
   return add_rows(program, rows, int64_t{4} * table->inputs, [=, matrix = *table](int64_t row) {
     float* target = out + row * matrix.inputs;
-    if (matrix.quantized()) {
-      return for_each_group(matrix, ids[row], [&](QuantizedGroup group, size_t) {
-        const float scale = widen(group.scale());
-        for (int k = 0; k < matrix.group_size; ++k) *target++ = group.get(k) * scale;
-      });
-    }
+    if (matrix.quantized()) return decode_row(matrix, ids[row], target);
     with_float_type(matrix.dtype, [&](auto type) {
       using T = decltype(type);
       T lanes[kLanes] = {};

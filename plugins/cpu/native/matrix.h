@@ -3,40 +3,44 @@
 //   float32, float16   [input][output]
 //   bfloat16           the same, but outputs j and j + kLanes share a word: a shift and a mask widen them.
 //                      With AVX-512 it is then compressed, as compression.h describes
-//   int8               for each group: kPanel float16 scales, then [four inputs][output][4] bytes, each plus 128
-//   int4               for each group: the scales, then [four inputs][lane][4] bytes, whose low and high nibbles are
-//                      outputs lane and lane + kLanes, each plus 8
+//   quantised          block after block, as format.h describes. Any column orders follow the last panel
 #pragma once
 
-#include "compression.h"
+#include "format.h"
 
 namespace tp {
-
-constexpr int kPanel = 2 * kLanes;
-constexpr int kScaleBytes = kPanel * sizeof(Half);
 
 struct Matrix {
   char* data;
   int32_t outputs;
   int32_t inputs;
-  Dtype dtype;
-  int32_t group_size;  // 32 or 64, if it is quantised.
+  Dtype dtype;  // If it is not quantised.
+  Format format;
 
-  bool quantized() const { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
-  bool compressed() const { return kCompresses && dtype == Dtype::kBFloat16; }
-  bool has_format_of(const Matrix& other) const { return dtype == other.dtype && group_size == other.group_size; }
+  bool quantized() const { return format.bits != 0; }
+  bool compressed() const { return kCompresses && !quantized() && dtype == Dtype::kBFloat16; }
+
+  // Whether one packing of the inputs serves both.
+  bool has_format_of(const Matrix& other) const {
+    return dtype == other.dtype && !format.column_orders && !std::memcmp(&format, &other.format, sizeof format);
+  }
+
   int panels() const { return ceil_div(outputs, kPanel); }
-  int groups() const { return inputs / group_size; }
-  size_t group_bytes() const { return kScaleBytes + kPanel * group_size / (dtype == Dtype::kInt4 ? 2 : 1); }
-
+  int blocks() const { return inputs / format.block_size; }
   size_t header_bytes() const { return compressed() ? bases_bytes(inputs) : 0; }
 
   size_t panel_bytes() const {
-    if (quantized()) return groups() * group_bytes();
+    if (quantized()) return blocks() * format.block_bytes();
     return header_bytes() + size_t{kPanel} * inputs * (dtype == Dtype::kFloat32 ? 4 : 2);
   }
 
   char* panel(int index) const { return data + index * panel_bytes(); }
+
+  // Which input each stored column multiplies, in one of the equal parts of a stack. Null if it is not reordered.
+  const int32_t* order(int64_t part) const {
+    if (!format.column_orders) return nullptr;
+    return reinterpret_cast<const int32_t*>(panel(panels())) + part % format.column_orders * inputs;
+  }
 };
 
 }  // namespace tp

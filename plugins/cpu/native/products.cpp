@@ -2,12 +2,8 @@
 #include "products.h"
 
 #include "compressed_tile.h"
-
-#if defined(TOKENPLANE_AVX512_VNNI)
-#include "vnni_tile.h"
-#else
-#include "stepped_tile.h"
-#endif
+#include "float8_tile.h"
+#include "general_tile.h"
 
 namespace tp {
 namespace {
@@ -17,6 +13,12 @@ constexpr int kBlockBytes = 256 << 10;
 constexpr int kMinBlockTiles = 8;
 // So few rows leave a product waiting for memory, which is fastest when a core reads several streams from it.
 constexpr int kStreamedRows = 3;
+
+// Whether a tile reads a panel as it is stored only for the few rows that stream.
+template <class Tile, class = void>
+constexpr bool kExpands = false;
+template <class Tile>
+constexpr bool kExpands<Tile, std::enable_if_t<Tile::kExpands>> = true;
 
 // The group that holds a task or a tile, given the field that counts them.
 const RowGroup& find_group(const RowGroup* groups, int count, int RowGroup::* first, int index) {
@@ -37,9 +39,7 @@ class TiledProducts final : public Products {
         block_tiles_(std::max<int>(kMinBlockTiles, kBlockBytes / Tile::kMostRows / tile.row_bytes())) {
     for (const Projection& projection : projections) stacks_.push_back({projection, projection.weight.outputs / parts});
     pool.shared().reserve(most_rows * tile.row_bytes());
-    if (kCompressed && most_rows > kStreamedRows) {
-      for (int thread = 0; thread < pool.threads(); ++thread) pool.own(thread).reserve(panel_bytes_);
-    }
+    for (int thread = 0; thread < pool.threads(); ++thread) pool.own(thread).reserve(own_bytes(most_rows));
   }
 
   void set_out(int projection, float* out) override { stacks_[projection].out = out; }
@@ -48,17 +48,18 @@ class TiledProducts final : public Products {
     int packed_rows = 0, tiles = 0, tasks = 0;
     for (RowGroup* group = groups; group < groups + count; ++group) {
       split(*group);
-      group->first_packed_row = group->repeats ? group[-1].first_packed_row : packed_rows;
+      const bool repeats = group->repeats && first_weight().format.column_orders <= 1;
+      group->first_packed_row = repeats ? group[-1].first_packed_row : packed_rows;
       group->first_tile = tiles;
       group->first_task = tasks;
       tasks += count_tasks(*group);
-      if (group->repeats) continue;
+      if (repeats) continue;
       packed_rows += group->rows;
       tiles += group->tiles.runs();
     }
-    pool_.for_each(tiles, [&inputs, this, groups, count](int tile) {
+    pool_.for_each(tiles, [&inputs, this, groups, count](int tile, int thread) {
       const RowGroup& group = find_group(groups, count, &RowGroup::first_tile, tile);
-      pack(group, tile - group.first_tile, inputs);
+      pack(group, tile - group.first_tile, inputs, thread);
     });
     pool_.for_each(tasks, [this, groups, count](int task, int thread) {
       const RowGroup& group = find_group(groups, count, &RowGroup::first_task, task);
@@ -91,6 +92,17 @@ class TiledProducts final : public Products {
     int column;  // Of the panel's first output, within the part. It is negative if the panel begins before the part.
   };
 
+  const Matrix& first_weight() const { return stacks_[0].weight; }
+
+  // What a thread needs for a tile's reordered inputs, and then for an expanded panel.
+  size_t own_bytes(int most_rows) const {
+    const Matrix& weight = first_weight();
+    const size_t reordered = weight.format.column_orders ? sizeof(float) * Tile::kMostRows * weight.inputs : 0;
+    if (most_rows <= kStreamedRows) return reordered;
+    if constexpr (kExpands<Tile>) return std::max(reordered, tile_.expanded_bytes());
+    return kCompressed ? panel_bytes_ : reordered;
+  }
+
   void split(RowGroup& group) const {
     group.tiles = EvenSplit(group.rows, Tile::kMostRows);
     group.blocks = EvenSplit(group.tiles.runs(), block_tiles_);
@@ -107,10 +119,18 @@ class TiledProducts final : public Products {
     return pool_.shared().as<char>() + (group.first_packed_row + row) * tile_.row_bytes();
   }
 
-  void pack(const RowGroup& group, int tile, const Inputs& inputs) const {
+  void pack(const RowGroup& group, int tile, const Inputs& inputs, int thread) const {
     const EvenSplit tiles = group.tiles;
     const float* rows[Tile::kMostRows];
     for (int r = 0; r < tiles.length(tile); ++r) rows[r] = inputs(group, tiles.start(tile) + r);
+    if (const int32_t* order = first_weight().order(group.part)) {
+      const int width = first_weight().inputs;
+      float* reordered = pool_.own(thread).as<float>();
+      for (int r = 0; r < tiles.length(tile); ++r, reordered += width) {
+        for (int k = 0; k < width; ++k) reordered[k] = rows[r][order[k]];
+        rows[r] = reordered;
+      }
+    }
     tile_.pack(rows, tiles.length(tile), packed(group, tiles.start(tile)));
   }
 
@@ -152,7 +172,15 @@ class TiledProducts final : public Products {
         return multiply_tiles(tile_.plain());
       }
     }
-    multiply_tiles(tile_);
+    if constexpr (kExpands<Tile>) {
+      char* expanded = pool_.own(thread).as<char>();
+      tile_.expand(place.weights, expanded);
+      panel.at[0] = expanded;
+      panel.stride = ceil_div(panel.stride * panel_bytes_, tile_.expanded_bytes());
+      multiply_tiles(tile_.expanded());
+    } else {
+      multiply_tiles(tile_);
+    }
   }
 
   template <int kRows>
@@ -226,8 +254,15 @@ std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> pro
     return std::make_unique<TiledProducts<decltype(tile)>>(pool, tile, projections, parts, most_rows, placement);
   };
   const Matrix& weight = projections[0].weight;
-  if (weight.dtype == Dtype::kInt8) return with_tile(IntegerTile<8>{weight.inputs, weight.group_size});
-  if (weight.dtype == Dtype::kInt4) return with_tile(IntegerTile<4>{weight.inputs, weight.group_size});
+  if (const Format& format = weight.format; weight.quantized()) {
+    if (format.is_plain() && format.bits == 8) return with_tile(IntegerTile<8>{weight.inputs, format.group_size});
+    if (format.is_plain()) return with_tile(IntegerTile<4>{weight.inputs, format.group_size});
+    if (format.is_float8) return with_tile(Float8Tile{{weight.inputs}, format});
+    const RoundedInputs inputs = RoundedInputs::of(weight);
+    if (format.has_codebook) return with_tile(GeneralTile<4, true>{inputs, format});
+    return with_bits(format.bits,
+                     [&](auto bits) { return with_tile(GeneralTile<decltype(bits)::value>{inputs, format}); });
+  }
   if constexpr (kCompresses) {
     if (weight.compressed()) return with_tile(CompressedTile{{weight.inputs}});
   }

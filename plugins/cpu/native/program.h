@@ -44,7 +44,7 @@ struct Rows {
   int count() const { return live ? *live : capacity; }
 };
 
-enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16 };
 
 // Calls `action` with a value of the float type that `dtype` names.
 template <class Action>

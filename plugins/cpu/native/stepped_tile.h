@@ -8,17 +8,55 @@ namespace tp {
 // Activations are rounded to integers from -64 to 64, so that a multiply-add of two bytes with unsigned weights cannot
 // saturate. To make up for the lost bit each quad, or four inputs, has an integer step of its own, which is applied by
 // the multiply that widens the sums. So a value is quad * step * scale, and a group's sum is an exact integer.
-template <int kBits>
-struct IntegerTile {
+struct Rounding {
   static constexpr int kMostRows = kLanes == 8 ? 5 : kTileRows;  // The steps take one more register.
   static constexpr int kLargest = 64, kLargestStep = 2048;       // A group of 64 then stays within 31 bits.
 
-  static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
+  static constexpr int longest_run(int) { return 64; }
 
   struct Chunk {
     uint32_t quads[kChunk / 4];
     uint32_t steps[kChunk / 4];
   };
+
+  // Rounds `size` inputs into chunks that are `stride` apart.
+  static TP_INLINE Rounded round(const float* x, int size, Chunk* chunk, int stride) {
+    const float peak = group_peak(x, size);
+    const Floats inverse = splat(kLargestStep / peak);
+    Floats totals{};  // Of whole numbers, and below 2^24, so it is exact.
+    for (int k = 0; k < size; k += kChunk, chunk += stride) {
+      TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+        const Floats value = load(x + k + i) * inverse;
+        Floats largest = maximum(value, -value);
+        largest = maximum(largest, exchange<1>(largest));
+        largest = maximum(largest, exchange<2>(largest));
+        const Floats step_bits = (largest + 0.501f) + kRounder, step = step_bits - kRounder;
+        const Floats quad_bits = fma(value / step, splat(kLargest), splat(kRounder));
+        totals = fma(quad_bits - kRounder, step, totals);
+        store_bytes(chunk->quads + i / 4, (Ints)((Words)quad_bits << 24) >> 24);
+        const Words steps = (Words)step_bits << 16 | ((Words)step_bits & 0xffff);
+        TP_UNROLL for (int lane = 0; lane < kLanes; lane += 4) chunk->steps[(i + lane) / 4] = steps[lane];
+      }
+    }
+    const float total = sum_lanes(totals);
+    return {peak * (1.0f / kLargest / kLargestStep), total == total ? int32_t(total) : 0};
+  }
+
+  // Adds quad `q` of a chunk times both halves of a panel.
+  static TP_INLINE void accumulate(Words (&sums)[2], Words low, Words high, const Chunk& chunk, int q) {
+    const Words quad = spread(chunk.quads[q]), steps = spread(chunk.steps[q]);
+    accumulate_quads(sums[0], low, quad, steps);
+    accumulate_quads(sums[1], high, quad, steps);
+  }
+};
+
+// For the plain formats.
+template <int kBits>
+struct IntegerTile {
+  using Chunk = Rounding::Chunk;
+  static constexpr int kMostRows = Rounding::kMostRows;
+
+  static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
 
   int inputs;
   int group_size;
@@ -32,7 +70,10 @@ struct IntegerTile {
     Chunk* chunks = reinterpret_cast<Chunk*>(packed);
     Group* group = reinterpret_cast<Group*>(chunks + inputs / kChunk * rows);
     for (int64_t start = 0; start < inputs; start += group_size) {
-      for (int64_t r = 0; r < rows; ++r) *group++ = round_group(x[r] + start, rows, chunks + start / kChunk * rows + r);
+      for (int64_t r = 0; r < rows; ++r) {
+        *group++ =
+            Group::of(Rounding::round(x[r] + start, group_size, chunks + start / kChunk * rows + r, rows), kBits);
+      }
     }
   }
 
@@ -58,11 +99,7 @@ struct IntegerTile {
           TP_UNROLL for (int p = 0; p < kPanels; ++p) {
             const Words low = load_quad<kBits>(panels.at[p] + q * kQuadBytes, 0),
                         high = load_quad<kBits>(panels.at[p] + q * kQuadBytes, 1);
-            TP_UNROLL for (int r = 0; r < kRows; ++r) {
-              const Words quad = spread(chunk[r].quads[q]), steps = spread(chunk[r].steps[q]);
-              accumulate_quads(sums[p][r][0], low, quad, steps);
-              accumulate_quads(sums[p][r][1], high, quad, steps);
-            }
+            TP_UNROLL for (int r = 0; r < kRows; ++r) Rounding::accumulate(sums[p][r], low, high, chunk[r], q);
           }
         }
         panels.skip(kChunk / 4 * kQuadBytes);
@@ -70,29 +107,6 @@ struct IntegerTile {
       } while (--chunks);
       TP_UNROLL for (int p = 0; p < kPanels; ++p) add_group(scales.at[p], group, sums[p], out[p]);
     }
-  }
-
-  TP_INLINE Group round_group(const float* x, int rows, Chunk* chunk) const {
-    const float peak = group_peak(x, group_size);
-    const Floats inverse = splat(kLargestStep / peak);
-    Floats totals{};  // Of whole numbers, and below 2^24, so it is exact.
-    for (int k = 0; k < group_size; k += kChunk, chunk += rows) {
-      TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-        const Floats value = load(x + k + i) * inverse;
-        Floats largest = maximum(value, -value);
-        largest = maximum(largest, exchange<1>(largest));
-        largest = maximum(largest, exchange<2>(largest));
-        const Floats step_bits = (largest + 0.501f) + kRounder, step = step_bits - kRounder;
-        const Floats quad_bits = fma(value / step, splat(kLargest), splat(kRounder));
-        totals = fma(quad_bits - kRounder, step, totals);
-        store_bytes(chunk->quads + i / 4, (Ints)((Words)quad_bits << 24) >> 24);
-        const Words steps = (Words)step_bits << 16 | ((Words)step_bits & 0xffff);
-        TP_UNROLL for (int lane = 0; lane < kLanes; lane += 4) chunk->steps[(i + lane) / 4] = steps[lane];
-      }
-    }
-    const float total = sum_lanes(totals);
-    const uint32_t start = total == total ? -uint32_t(int32_t(total)) << (kBits - 1) : 0;
-    return {peak * (1.0f / kLargest / kLargestStep), start};
   }
 };
 

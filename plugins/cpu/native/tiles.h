@@ -36,9 +36,14 @@ struct Panels {
         if (kLanes == 16) prefetch_near(at[0], offset + line + 512);
         ahead += stride;
       } else if constexpr (kAhead > 0) {
-        TP_UNROLL for (int p = 0; p < kCount; ++p) prefetch_near(at[p], offset + line + kAhead);
+        prefetch_streams<kAhead>(offset + line);
       }
     }
+  }
+
+  template <int kAhead>
+  TP_INLINE void prefetch_streams(size_t offset) const {
+    TP_UNROLL for (int p = 0; p < kCount; ++p) prefetch_near(at[p], offset + kAhead);
   }
 
   TP_INLINE void skip(int bytes) { TP_UNROLL for (int p = 0; p < kCount; ++p) at[p] += bytes; }

@@ -7,10 +7,41 @@ namespace tp {
 
 // Activations are rounded to integers from -127 to 127. Under int8 weights that is most of the error, so their groups
 // are smaller: 32 would be a third faster, and diverge a third more.
+struct Rounding {
+  static constexpr int kMostRows = kTileRows, kLargest = 127;
+
+  static constexpr int longest_run(int bits) { return bits == 8 ? 16 : 32; }
+
+  struct Chunk {
+    uint32_t quads[kChunk / 4];
+  };
+
+  // Rounds `size` inputs into chunks that are `stride` apart.
+  static TP_INLINE Rounded round(const float* x, int size, Chunk* chunk, int stride) {
+    static_assert(kChunk == kLanes);
+    const float peak = group_peak(x, size);
+    const Floats inverse = splat(kLargest / peak);
+    Words totals{};
+    for (int k = 0; k < size; k += kChunk, chunk += stride) {
+      const Words value = (Words)fma(load(x + k), inverse, splat(kRounder)) - (Words)splat(kRounder);
+      totals += value;
+      store_bytes(chunk->quads, (Ints)value);
+    }
+    return {peak * (1.0f / kLargest), int32_t(fold(totals, [](Words a, Words b) { return a + b; }))};
+  }
+
+  // Adds quad `q` of a chunk times both halves of a panel.
+  static TP_INLINE void accumulate(Words (&sums)[2], Words low, Words high, const Chunk& chunk, int q) {
+    const Words quad = spread(chunk.quads[q]);
+    accumulate_bytes(sums[0], low, quad);
+    accumulate_bytes(sums[1], high, quad);
+  }
+};
+
+// For the plain formats.
 template <int kBits>
 struct IntegerTile {
-  static constexpr int kMostRows = kTileRows;
-  static constexpr int kGroup = kBits == 8 ? 16 : 32, kLargest = 127;
+  static constexpr int kMostRows = Rounding::kMostRows, kGroup = Rounding::longest_run(kBits);
 
   static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
 
@@ -23,8 +54,10 @@ struct IntegerTile {
   void pack(const float* const* x, int rows, char* packed) const {
     Group* group = reinterpret_cast<Group*>(packed + int64_t{inputs} * rows);
     for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t k = 0, at = r; k < inputs; k += kGroup, at += rows)
-        group[at] = round_group(x[r] + k, packed + at * kGroup);
+      for (int64_t k = 0, at = r; k < inputs; k += kGroup, at += rows) {
+        auto* chunks = reinterpret_cast<Rounding::Chunk*>(packed + at * kGroup);
+        group[at] = Group::of(Rounding::round(x[r] + k, kGroup, chunks, 1), kBits);
+      }
     }
   }
 
@@ -62,19 +95,6 @@ struct IntegerTile {
     TP_UNROLL for (int p = 0; p < kPanels; ++p) {
       TP_UNROLL for (int r = 0; r < kRows; ++r) out[p][r][0] = totals[p][r][0], out[p][r][1] = totals[p][r][1];
     }
-  }
-
-  static TP_INLINE Group round_group(const float* x, char* bytes) {
-    const float peak = group_peak(x, kGroup);
-    const Floats inverse = splat(kLargest / peak);
-    Words totals{};
-    TP_UNROLL for (int k = 0; k < kGroup; k += kLanes) {
-      const Words value = (Words)fma(load(x + k), inverse, splat(kRounder)) - (Words)splat(kRounder);
-      totals += value;
-      store_bytes(bytes + k, (Ints)value);
-    }
-    const uint32_t total = fold(totals, [](Words a, Words b) { return a + b; });
-    return {peak * (1.0f / kLargest), -total << (kBits - 1)};
   }
 };
 

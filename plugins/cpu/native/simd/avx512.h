@@ -21,6 +21,13 @@ TP_INLINE void store_halves(Half* to, Floats x) {
   store(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+TP_INLINE Words look_up(Words table, Words indices) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+TP_INLINE Ints load_bytes(const void* from) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(kAllLanes, load_as<__m128i>(from));
+}
+
 TP_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_maskz_cvtepi32_epi8(kAllLanes, (__m512i)x)); }
 
 #if !defined(TP_HAS_ACCUMULATE)

@@ -27,6 +27,14 @@ TP_INLINE void store_halves(Half* to, Floats x) {
   store(to, __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), FourHalves));
 }
 
+// It is not inlined, because the unrolled tiles would each hold hundreds of copies of its loop.
+__attribute__((noinline)) inline Words look_up(Words table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found{};
+  for (int i = 0; i < 16; ++i) found[i] = ((Bytes)table)[((Bytes)indices)[i]];
+  return (Words)found;
+}
+
 TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
   const Words pairs = (Words)multiply_byte_pairs(weights, quad);
   sums += (Words)(((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16)) * (steps >> 16);

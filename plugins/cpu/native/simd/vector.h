@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #define TP_INLINE inline __attribute__((always_inline))
+#define TP_INLINE_LAMBDA __attribute__((always_inline))
 #define TP_UNROLL _Pragma("GCC unroll 16")
 
 namespace tp {
@@ -77,11 +78,12 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 //   any(mask)                whether a lane of a comparison is set
 //   load(const Half*)        kLanes values, widened
 //   store_halves(to, x)      kLanes values, rounded to nearest even
+//   look_up(table, indices)  for each byte of `indices`, which is under 16, that byte of the 16 that `table` repeats
 //   accumulate_quads(sums, weights, quad, steps)
 //                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
 //                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
-// x86 also has its own `accumulate` and `store_bytes`. VNNI adds `accumulate_bytes(sums, weights, quad)`, which is
-// `accumulate_quads` for any signed bytes, with a step of 1.
+// x86 also has its own `accumulate`, `load_bytes` and `store_bytes`. VNNI adds
+// `accumulate_bytes(sums, weights, quad)`, which is `accumulate_quads` for any signed bytes, with a step of 1.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
@@ -99,10 +101,9 @@ TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) { sums = fma(a, b, s
 #endif
 
 #if !defined(TOKENPLANE_AVX2) && !defined(TOKENPLANE_AVX512)
-TP_INLINE void store_bytes(void* to, Ints x) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  store(to, __builtin_convertvector(x, Bytes));
-}
+using FewBytes = int8_t __attribute__((vector_size(kLanes)));
+TP_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load_as<FewBytes>(from), Ints); }
+TP_INLINE void store_bytes(void* to, Ints x) { store(to, __builtin_convertvector(x, FewBytes)); }
 #endif
 
 TP_INLINE Floats load(const float* from) { return load_as<Floats>(from); }

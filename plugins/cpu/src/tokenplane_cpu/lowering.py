@@ -40,6 +40,8 @@ def supports(kernel: k.Kernel) -> bool:
         outputs = {linear.out for linear in kernel.linears}
         if len({spec.quantization or spec.dtype for spec in weights}) > 1 or outputs & set(kernel.reads):
             return False
+        if weights[0].quantization and weights[0].quantization.column_orders:  # Each packs its inputs differently.
+            return False
     paged = kernel.write if isinstance(kernel, k.RopeKVWrite) else kernel
     if isinstance(paged, k.KVWrite | k.PagedAttention | k.KVMove):
         keys, values = paged.key_cache.handle, paged.value_cache.handle
@@ -63,7 +65,7 @@ def _knows_elements(buffer: Buffer) -> bool:
     """Whether the native code reads this dtype, or this quantised format, in a buffer of this purpose."""
     spec = buffer.spec
     if spec.purpose in _STORED_NARROW:
-        return (spec.quantization.feature if spec.quantization else spec.dtype) in DTYPE_CODES
+        return spec.quantization is not None or spec.dtype in DTYPE_CODES  # It stores only formats that it reads.
     return spec.purpose in _STORED_WIDE and spec.dtype in ("float32", "int32")
 
 

@@ -11,7 +11,7 @@ from tokenplane import OutOfMemoryError, PluginError
 
 ISAS = ("avx512_vnni", "avx512", "avx2", "neon", "portable")
 """The fastest first."""
-DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
 KEY_TILE = 16
 
 
@@ -23,8 +23,20 @@ class Rows(ctypes.Structure):
     _fields_ = _fields("live", "capacity")
 
 
+class Format(ctypes.Structure):
+    _fields_ = [
+        *_fields("", "bits group_size block_size scale_dtype has_zeros has_offsets factor_bits"),
+        *_fields("", "has_codebook is_float8 column_orders"),
+        ("codebook", ctypes.c_int8 * 16),
+    ]
+
+
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("data", "outputs inputs dtype group_size")
+    _fields_ = [*_fields("data", "outputs inputs dtype"), ("format", Format)]
+
+
+class QuantizedArrays(ctypes.Structure):
+    _fields_ = _fields("values scales offsets zeros scale_factors offset_factors", "")
 
 
 class Projection(ctypes.Structure):
@@ -63,11 +75,13 @@ class AdapterPages(ctypes.Structure):
 _TYPES: dict[str, Any] = {
     "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages), "S": POINTER(StateBatch),
     "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch), "X": POINTER(Mixture),
+    "Q": POINTER(QuantizedArrays),
 }  # fmt: skip
 # Each function's arguments, a letter each.
 _SIGNATURES = {
     "pool_new": "ip", "pool_free": "p", "program_new": "pp", "program_free": "p", "program_run": "p",
-    "matrix_bytes": "Mp", "add_pack": "pMiipp", "add_unpack": "pMiipp", "add_embedding": "pRMpp",
+    "matrix_bytes": "Mp", "add_pack": "pMiip", "add_unpack": "pMiip", "add_embedding": "pRMpp",
+    "add_pack_quantized": "pMQ", "add_unpack_quantized": "pMQ",
     "add_linear": "pRpJi", "add_sum": "pRippp", "add_product": "pRippp", "add_activation": "pRiippp",
     "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiiippppp", "add_argmax": "pRipp",
     "add_top_k": "pRiipppp", "add_kv_write": "pCBipp", "add_attention": "pCBiiffppppi",

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenplane import Array, BufferSpec, QuantizedArray, UnsupportedError
+from tokenplane import Array, BufferSpec, QuantFormat, QuantizedArray, UnsupportedError
 from tokenplane_cpu.memory import Memory
-from tokenplane_cpu.native import DTYPE_CODES, KEY_TILE, Matrix, Pool, Program
+from tokenplane_cpu.native import DTYPE_CODES, KEY_TILE, Format, Matrix, Pool, Program, QuantizedArrays
 
 _BLOCKS_AT_ONCE = 256
 
@@ -34,37 +34,67 @@ class Panels:
         self._spec = spec
         self._pool = pool
         format = spec.quantization
-        code = DTYPE_CODES[format.feature if format else spec.dtype]
-        self.matrix = Matrix(None, *spec.shape, code, format.group_size if format else 0)
+        if format is None:
+            self.matrix = Matrix(None, *spec.shape, DTYPE_CODES[spec.dtype])
+        else:
+            self.matrix = Matrix(None, *spec.shape, 0, _native_format(format))
         size = ctypes.c_int64()
         pool.library.tp_matrix_bytes(self.matrix, ctypes.byref(size))
-        self._bytes = memory.streamed(size.value)
+        orders, columns = format.column_orders if format else 0, spec.shape[1]
+        self._bytes = memory.streamed(size.value + 4 * orders * columns)
         self.matrix.data = self._bytes.ctypes.data
+        self._order = self._bytes[size.value :].view(np.int32).reshape(orders, columns)
+        if orders:  # A product trusts them, even if the matrix is never written.
+            self._order[:] = np.arange(columns)
 
     def write(self, data: Array | QuantizedArray, start: int) -> None:
-        if isinstance(data, QuantizedArray):
-            self._move("pack", 0, np.ascontiguousarray(data.values), np.ascontiguousarray(data.scales))
-        else:
-            self._move("pack", start, data)
+        if not isinstance(data, QuantizedArray):
+            self._run("pack", start, start + len(data), data.ctypes.data)
+            return
+        arrays = {name: np.ascontiguousarray(array) for name, array in data.arrays.items()}
+        self._run("pack_quantized", _addresses(arrays))
+        if data.order is not None:
+            self._order[:] = data.order
 
     def read(self, start: int, stop: int) -> Array | QuantizedArray:
-        format, columns = self._spec.quantization, self._spec.shape[1]
-        rows: Array = np.empty((stop - start, columns), np.int8 if format else self._spec.numpy_dtype)
+        format = self._spec.quantization
         if format is None:
-            self._move("unpack", start, rows)
+            rows: Array = np.empty((stop - start, self._spec.shape[1]), self._spec.numpy_dtype)
+            self._run("unpack", start, stop, rows.ctypes.data)
             return rows
-        scales = np.empty((len(rows), columns // format.group_size), np.float16)
-        self._move("unpack", 0, rows, scales)
-        return QuantizedArray(format=format, values=rows, scales=scales)
+        arrays = {name: np.empty(*layout) for name, layout in format.layout(self._spec.shape).items()}
+        self._run("unpack_quantized", _addresses(arrays))
+        if format.column_orders:
+            arrays["order"][:] = self._order
+        return QuantizedArray(format=format, **arrays)
 
     def copy_from(self, other: "Panels") -> None:
         self._bytes[:] = other._bytes
 
-    def _move(self, direction: str, start: int, rows: Array, scales: Array | None = None) -> None:
+    def _run(self, operation: str, *arguments: object) -> None:
         with closing(Program(self._pool)) as program:
-            addresses = rows.ctypes.data, None if scales is None else scales.ctypes.data
-            program.add(direction, self.matrix, start, start + len(rows), *addresses)
+            program.add(operation, self.matrix, *arguments)
             program.run()
+
+
+def _native_format(format: QuantFormat) -> Format:
+    return Format(
+        bits=format.bits,
+        group_size=format.group_size,
+        block_size=format.block_size,
+        scale_dtype=DTYPE_CODES[format.scale_dtype],
+        has_zeros=format.zero_points,
+        has_offsets=format.offsets,
+        factor_bits=format.factor_bits if format.supergroup_size else 0,
+        has_codebook=format.codebook is not None,
+        is_float8=format.float8,
+        column_orders=format.column_orders,
+        codebook=format.codebook or (),
+    )
+
+
+def _addresses(arrays: dict[str, Array]) -> QuantizedArrays:
+    return QuantizedArrays(**{name: array.ctypes.data for name, array in arrays.items() if name != "order"})
 
 
 class Pages:

@@ -57,6 +57,17 @@ MOCK __m128i _mm512_maskz_cvtepi32_epi8(__mmask16 mask, __m512i a) {
   return (__m128i)mock::by_lane<mock::FewBytes>([&](int i) { return int8_t(((mock::Ints)a)[i]); }, mask);
 }
 
+MOCK __m512i _mm512_maskz_cvtepi8_epi32(__mmask16 mask, __m128i a) {
+  return (__m512i)mock::by_lane<mock::Ints>([&](int i) { return ((mock::FewBytes)a)[i]; }, mask);
+}
+
+MOCK __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+  const auto table = (mock::Bytes)a, indices = (mock::Bytes)b;
+  mock::Bytes found{};
+  for (int i = 0; i < 64; ++i) found[i] = indices[i] < 0 ? 0 : table[i / 16 * 16 + indices[i] % 16];
+  return (__m512i)found;
+}
+
 MOCK __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   const auto x = (mock::Bytes)a, y = (mock::Bytes)b;
   auto totals = (mock::Ints)sums;
