@@ -7,6 +7,7 @@ address space for the whole file, which `ulimit -v` may deny.
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,9 @@ from tokenplane_engine.files import check_type, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+GPTQ_CONFIG = "quantize_config.json"
+AWQ_CONFIG = "quant_config.json"
+"""In these two, old quantised checkpoints have what `config.json` now has as its `quantization_config`."""
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
@@ -31,7 +35,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 CODES = _DTYPES | {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8), "I32": DTYPES["int32"], "I64": np.dtype(np.int64)}
 """The format's names for the dtypes that we read and write."""
+_READ_AS = CODES | dict.fromkeys(("F8_E4M3", "F8_E8M0"), np.dtype(np.uint8))
 
+_FILE_STEM = re.compile(r"[\w.+-]{1,200}", re.ASCII)
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -63,8 +69,8 @@ class StoredTensor:
     def dtype(self) -> np.dtype[Any]:
         if not self.is_float:
             raise UnsupportedError(
-                f"{self.name} in {self.path} is {self.code}: pre-quantised weights are not supported; "
-                "use the float checkpoint, with the quantization option"
+                f"{self.name} in {self.path} is {self.code}, and must be float: quantised weights are read only "
+                "from a whole model whose config.json has a quantization_config"
             )
         return _DTYPES[self.code]
 
@@ -76,15 +82,19 @@ class StoredTensor:
         dtype = self.dtype
         return self.load_bytes().view(dtype).reshape(self.shape)
 
+    def read(self) -> Array:
+        """Read a tensor of floats or integers. Floats of 8 bits come as their bytes."""
+        return self.load_bytes().view(_READ_AS[self.code]).reshape(self.shape)
+
     def read_integers(self) -> Array:
         if self.code not in ("I32", "I64"):
             raise InvalidInputError(f"{self.name} in {self.path} must be integers, not {self.code}")
-        return self.load_bytes().view(CODES[self.code]).reshape(self.shape).astype(np.int64)
+        return self.read().astype(np.int64)
 
     def load_bytes(self, start: int = 0, stop: int | None = None) -> Array:
         """Read the tensor's bytes from `start` to `stop`."""
         if stop is None:
-            stop = math.prod(self.shape) * CODES[self.code].itemsize
+            stop = math.prod(self.shape) * _READ_AS[self.code].itemsize
         data = np.empty(stop - start, np.uint8)
         try:
             with self.path.open("rb") as file:
@@ -101,8 +111,10 @@ class StoredTensor:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that should hold the weights. As in transformers, a single file wins over an index."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+    if (folder / SINGLE).exists():
         return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        return [folder / _single_name(folder)]
     index = folder / INDEX
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -111,6 +123,16 @@ def weight_files(folder: Path) -> list[Path]:
         if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
             raise InvalidInputError(f"{index} names {shard!r}, which is not a safetensors file beside it")
     return [folder / shard for shard in sorted(set(weight_map.values()))]
+
+
+def _single_name(folder: Path) -> str:
+    """Return the name of the only file of weights. AutoGPTQ gives it one such as gptq_model-4bit-128g.safetensors."""
+    stem = read_json(folder / GPTQ_CONFIG, optional=True).get("model_file_base_name")
+    if not stem:
+        return SINGLE
+    if not isinstance(stem, str) or not _FILE_STEM.fullmatch(stem):
+        raise InvalidInputError(f"{folder / GPTQ_CONFIG} names {stem!r:.60}, which is not a file beside it")
+    return f"{stem}.safetensors"
 
 
 def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
@@ -168,7 +190,7 @@ def _check_layout(header: dict[str, _HeaderEntry], data_bytes: int) -> None:
     for name, entry in sorted(header.items(), key=lambda item: item[1].data_offsets):
         checks.require(entry.data_offsets[0] == end, f"{name} does not start where the tensor before it ends")
         start, end = entry.data_offsets
-        if entry.dtype in CODES:  # A tensor of any other dtype is never read.
-            needed = math.prod(entry.shape) * CODES[entry.dtype].itemsize
+        if entry.dtype in _READ_AS:  # A tensor of any other dtype is never read.
+            needed = math.prod(entry.shape) * _READ_AS[entry.dtype].itemsize
             checks.require(end - start == needed, f"{name} does not have the bytes that its shape needs")
     checks.require(end == data_bytes, f"its header lists {end:,} bytes of tensors, and it holds {data_bytes:,}")

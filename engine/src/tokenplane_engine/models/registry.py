@@ -10,18 +10,18 @@ import importlib_metadata
 
 import tokenplane_engine.models.families as families
 from tokenplane import PluginError, UnsupportedError, checks
+from tokenplane_engine.checkpoints.prequantized.methods import QUANTIZATION_KEYS, reader_of_config
 from tokenplane_engine.models.causal_lm import CausalLM
 
 PLUGINS = "tokenplane.models"
 """The entry-point group of families. An entry point is named after a `model_type`."""
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _UNSUPPORTED_KEYS = (
     "attention_chunk_size", "kv_sharing_modes", "per_layer_config", "configuration_files", "transformers_weights",
 )  # fmt: skip
 _OUTER_KEYS = (
-    "model_type", "architectures", "tie_word_embeddings", "vision_config", "reduced_vocab_size", *_QUANTIZATION_KEYS,
+    "model_type", "architectures", "tie_word_embeddings", "vision_config", "reduced_vocab_size", *QUANTIZATION_KEYS,
 )  # fmt: skip
 """The keys that count beside a `text_config`."""
 _TEXT_ONLY = "_text"
@@ -102,14 +102,20 @@ def select_family(raw: Mapping[str, Any]) -> tuple[type[CausalLM], dict[str, Any
 
 
 def refuse_unsupported(keys: Mapping[str, Any], family: type[CausalLM] | None = None) -> None:
-    """Refuse the settings that would change the output, and that the engine has no way to honour."""
-    if family:  # One that declares a key decides for itself what it means.
+    """Refuse the settings that would change the output, and that the engine has no way to honour.
+
+    Without a `family`, the keys are a drafter's.
+    """
+    if family is None:
+        refuse_quantized_drafter(keys)
+    else:
+        reader_of_config(keys)
+        # A family that declares a key decides for itself what it means.
         declared = {*family.config_class.__struct_fields__, *family.config_class.other_names}
         keys = {key: value for key, value in keys.items() if key not in declared}
     for key in _EXPERT_KEYS:
         if keys.get(key) not in (None, 0, 1):
             raise UnsupportedError(f"{key} is not supported: this model_type is not a mixture of experts")
-    _refuse_quantized(keys)
     if not keys.get("is_causal", True):
         raise UnsupportedError("is_causal false is not supported: use a causal language model")
     for key in _UNSUPPORTED_KEYS:
@@ -125,13 +131,13 @@ def _language_model_keys(raw: Mapping[str, Any]) -> dict[str, Any]:
     return text | {key: raw[key] for key in _OUTER_KEYS if key in raw}
 
 
-def _refuse_quantized(keys: Mapping[str, Any]) -> None:
-    for key in _QUANTIZATION_KEYS:
+def refuse_quantized_drafter(keys: Mapping[str, Any]) -> None:
+    """Refuse the `config.json` of a trained drafter that is stored quantised."""
+    for key in QUANTIZATION_KEYS:
         if keys.get(key):
             method = keys[key].get("quant_method", key) if isinstance(keys[key], dict) else key
             raise UnsupportedError(
-                f"the model is pre-quantised ({method}), which is not supported: "
-                "use the float checkpoint, with the quantization option"
+                f"the drafter is pre-quantised ({method!s:.40}), which is not supported: use its float checkpoint"
             )
 
 

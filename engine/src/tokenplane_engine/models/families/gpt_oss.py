@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from tokenplane import kernels
+from tokenplane import UnsupportedError, kernels
 from tokenplane_engine.models import (
     Attention,
     Epsilon,
@@ -55,17 +55,27 @@ class GptOssConfig(TransformerConfig, frozen=True):
 
 class GptOssExperts(Experts):
     def from_checkpoint(self, tensors: dict[str, Weight], prefix: str) -> None:
-        """A checkpoint's matrices are [experts, inputs, outputs], and the gate's outputs alternate with the up's."""
+        """A checkpoint's matrices are [experts, inputs, outputs], and the gate's outputs alternate with the up's.
+
+        MXFP4 ones come as [experts * outputs, inputs].
+        """
         count, (rows, width) = self.count, self.up_proj.weight.shape
         inner = rows // count
 
-        def transposed(name: str, inputs: int, outputs: int) -> Weight:
-            stored = take_tensor(tensors, prefix + name, (count, inputs, outputs))
-            return stored.mapped(lambda data: data.swapaxes(1, 2), (count, outputs, inputs))
+        def stacked(name: str, inputs: int, outputs: int) -> Weight:
+            shape = (count * outputs, inputs)
+            if name in tensors and (format := tensors[name].format):
+                if not format.codebook:
+                    raise UnsupportedError(f"{name} is quantised, and not as MXFP4, which is not supported")
+                return take_tensor(tensors, name, shape)
+            stored = take_tensor(tensors, name, (count, inputs, outputs))
+            return stored.mapped(lambda data: data.swapaxes(1, 2).reshape(shape), shape)
 
+        weights = stacked(f"{prefix}gate_up_proj", width, 2 * inner).split(
+            [np.s_[0::2, :], np.s_[1::2, :]], (rows, width)
+        )
+        weights.append(stacked(f"{prefix}down_proj", inner, width))
         alternating, whole = [np.s_[:, 0::2], np.s_[:, 1::2]], [np.s_[:]]
-        weights = transposed("gate_up_proj", width, 2 * inner).split(alternating, (rows, width))
-        weights += transposed("down_proj", inner, width).split(whole, (count * width, inner))
         biases = take_tensor(tensors, f"{prefix}gate_up_proj_bias", (count, 2 * inner)).split(alternating, (rows,))
         biases += take_tensor(tensors, f"{prefix}down_proj_bias", (count, width)).split(whole, (count * width,))
         for name, weight, bias in zip(("gate_proj", "up_proj", "down_proj"), weights, biases, strict=True):
