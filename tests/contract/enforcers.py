@@ -10,7 +10,7 @@ ENFORCERS = {
     ),
     "Core falls back": (
         "A buffer of any other kind is allocated on the fallback backend, and its kernels run there.",
-        ["weight_formats"],
+        ["weight_formats", "weight_features"],
     ),
     "The engine keeps to it": (
         "Core does not check it, and another program may pass it. The backend should decline such a kernel in "

@@ -111,6 +111,8 @@ def routed(**changes):
         (HEAD_LINEAR, {"weight": weight(8, 9)}, "one matrix for each head"),
         (HEAD_LINEAR, {"weight": weight(7, 4)}, "one matrix for each head"),
         (HEAD_LINEAR, {"weight": weight(8, 4, quantization=INT4)}, "not quantised"),
+        (LINEAR, {"weight": weight(8, 8, quantization=attrs.evolve(INT4, column_orders=2))}, "to be 0 or 1, not 2"),
+        (EXPERTS, {"up": weight(15, 8, quantization=attrs.evolve(INT4, column_orders=5))}, "to be 0 or 1 or 3, not 5"),
         (HEAD_LINEAR, {"weight": weight(6, 4)}, r"out to be .* \[2, 6\]"),
         (HEAD_LINEAR, {"out": X}, "while it reads it as x"),
         (EXPERTS, {"down": weight(25, 5)}, "whole number of experts"),

@@ -69,7 +69,7 @@ def test_quantised_weights_are_small_and_run_on_a_backend_with_other_formats_or_
         for backend in ("reference", Rigid)
     )
     assert "widened" in caplog.text
-    np.testing.assert_allclose(widened, regrouped, atol=0.02)  # Widening rounds to float16.
+    np.testing.assert_allclose(widened, regrouped, atol=1e-5)
     with pytest.raises(InvalidInputError, match=f"weights are {quantization}: build it again with --quantization"):
         open_llm(engine, quantization="int4" if quantization == "int8" else "int8")
 
