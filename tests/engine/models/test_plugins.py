@@ -3,11 +3,14 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 
 from tests.support.comparison import assert_matches
+from tests.support.llama_cpp_files import write_file
+from tests.support.llama_cpp_models import llama_as_gguf
 from tests.support.paths import ROOT
-from tests.support.tiny_models import edit_json, save_model
+from tests.support.tiny_models import edit_json, engine_logprobs, oracle, oracle_logprobs, random_tokens, save_model
 from tokenplane import PluginError, UnsupportedError
 from tokenplane_engine import models
 from tokenplane_engine.models.description import describe_model
@@ -55,6 +58,15 @@ def test_the_guides_mixture_of_experts_matches_transformers(open_llm, install, t
     assert_matches(open_llm, folder)
     edit_json(folder / "config.json", model_type="novel")
     assert open_llm(folder).generate("Hello") == expected
+
+
+def test_the_guides_mixture_of_experts_runs_from_a_gguf_file(open_llm, install, tmp_path):
+    install(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)[-1])
+    folder = save_model(tmp_path / "model", "mixtral", num_local_experts=4)
+    file = write_file(tmp_path / "novel.gguf", *llama_as_gguf(folder, architecture="novel"))
+    ids = random_tokens(30)
+    logprobs = engine_logprobs(open_llm(file, kv_cache_dtype="float32"), ids)
+    np.testing.assert_allclose(logprobs, oracle_logprobs(oracle(folder), ids), atol=2e-4)
 
 
 def test_the_guide_shows_every_public_name():

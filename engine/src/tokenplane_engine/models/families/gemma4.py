@@ -208,6 +208,7 @@ def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
     first_full, inner = slides.index(False), keys.counts("feed_forward_length")
     input_size, experts = keys.count("embedding_length_per_layer_input", 0), keys.count("expert_count", 0)
     return keys.windows(period=6) | {
+        "sliding_window": keys.size("attention.sliding_window"),
         "head_dim": sliding_size,
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {

@@ -188,10 +188,8 @@ def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
     experts = keys.count("expert_count", 0)
     feed_forward = "moe" if experts else "mlp"
     sizes = zip(keys.counts("feed_forward_length"), keys.counts("attention.head_count_kv"), strict=True)
-    eps = keys.number("attention.layer_norm_epsilon")
     return {
         "layer_types": [feed_forward if inner else "attention" if heads else "mamba" for inner, heads in sizes],
-        "layer_norm_epsilon": keys.number("attention.layer_norm_rms_epsilon", eps),
         "mamba_num_heads": keys.size("ssm.time_step_rank"),
         "mamba_head_dim": recurrent_head_size(keys),
         "ssm_state_size": keys.size("ssm.state_size"),

@@ -8,8 +8,8 @@ from tokenplane_engine.models.config import ModelConfig, TransformerConfig
 from tokenplane_engine.models.gguf.keys import GgufKeys
 from tokenplane_engine.models.gguf.rope import original_context, position_axes, rope_parameters
 
-SIGMOID = 2
-"""A value of `expert_gating_func`."""
+_SOFTMAX, SIGMOID = 1, 2
+"""Values of `expert_gating_func`."""
 
 
 def _has_attention_bias(keys: GgufKeys) -> bool:
@@ -18,6 +18,12 @@ def _has_attention_bias(keys: GgufKeys) -> bool:
 
 def _has_mlp_bias(keys: GgufKeys) -> bool:
     return any(keys.has_tensor(f"ffn_{name}.bias") for name in ("gate", "up", "down"))
+
+
+def _norm_epsilon(keys: GgufKeys) -> float:
+    """A file may have it under either name, or both."""
+    plain = keys.number("attention.layer_norm_epsilon") if "attention.layer_norm_epsilon" in keys else None
+    return keys.number("attention.layer_norm_rms_epsilon", plain)
 
 
 def _mlp_size(keys: GgufKeys) -> int:
@@ -45,8 +51,8 @@ _USUAL: Mapping[str, Callable[[GgufKeys], Any]] = {
     "num_key_value_heads": lambda keys: keys.size("attention.head_count_kv", keys.size("attention.head_count")),
     "head_dim": lambda keys: keys.head_size,
     "intermediate_size": _mlp_size,
-    "rms_norm_eps": lambda keys: keys.number("attention.layer_norm_rms_epsilon"),
-    "layer_norm_epsilon": lambda keys: keys.number("attention.layer_norm_epsilon"),
+    "rms_norm_eps": _norm_epsilon,
+    "layer_norm_epsilon": _norm_epsilon,
     "attention_bias": _has_attention_bias,
     "qkv_bias": _has_attention_bias,
     "mlp_bias": _has_mlp_bias,
@@ -72,6 +78,10 @@ def complete_settings(keys: GgufKeys, config: type[ModelConfig], own: Mapping[st
     """Add to a family's `own` settings each usual one that its configuration declares."""
     keys.expect("attention.causal", True)
     declared = config.__struct_fields__
+    if "n_group" not in declared:  # Any experts are then scored by a softmax, in one group.
+        keys.expect("expert_gating_func", _SOFTMAX, 0)
+        keys.expect("expert_group_count", 1, 0)
+        keys.expect("expert_group_used_count", 1, 0)
     settings = {key: read(keys) for key, read in _USUAL.items() if key in declared and key not in own} | dict(own)
     if issubclass(config, TransformerConfig) and "rope_parameters" not in own:
         settings["rope_parameters"] = rope_parameters(keys, settings["head_dim"], partial=config.rotates_partly)

@@ -78,6 +78,7 @@ class GgufTensors:
             self._stored_names[part] = self.stored_name(name)
 
     def stored_name(self, name: str) -> str:
+        """Return the file's name for a tensor."""
         return self._stored_names.get(name) or self._layout.stored(name)
 
     def refuse_the_rest(self) -> None:
