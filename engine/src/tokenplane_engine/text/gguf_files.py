@@ -8,7 +8,7 @@ import msgspec
 
 from tokenplane import UnsupportedError
 from tokenplane_engine.text.gguf_tokenizer import describe_tokenizer
-from tokenplane_engine.text.gguf_vocabulary import Metadata, Vocabulary, check_unicode, read_key
+from tokenplane_engine.text.gguf_vocabulary import Metadata, Vocabulary, read_key
 
 _TOKEN_NAMES = {
     "bos": "bos_token",
@@ -84,7 +84,6 @@ def _chat_templates(metadata: Metadata) -> dict[str, str]:
     templates = {}
     for name, key in (("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")):
         source = read_key(metadata, key, str, "")
-        check_unicode(key, source)
         if "{{" in source or "{%" in source:
             templates[name] = source
         elif source:  # Such as "mistral-v7", which names a format that is built into llama.cpp.

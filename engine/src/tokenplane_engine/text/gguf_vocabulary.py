@@ -67,11 +67,16 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 
 def read_key(metadata: Metadata, key: str, expected: Any, default: Any = attrs.NOTHING) -> Any:
     """Return a key's value as the msgspec type `expected`. The key is required unless it has a `default`."""
-    if key in metadata:
-        return check_type(key, metadata[key], expected)
-    if default is attrs.NOTHING:
-        raise InvalidInputError(f"{key} is missing: convert the model again")
-    return default
+    if key not in metadata:
+        if default is attrs.NOTHING:
+            raise InvalidInputError(f"{key} is missing: convert the model again")
+        return default
+    try:
+        value = check_type(key, metadata[key], expected)
+        msgspec.json.encode(value)  # This finds the bytes that the file's reader could not decode.
+    except UnicodeEncodeError:
+        raise InvalidInputError(f"{key} has text that is not valid UTF-8") from None
+    return value
 
 
 def read_token_values(metadata: Metadata, key: str, expected: Any, default: Any) -> list[Any]:
@@ -140,7 +145,6 @@ def _read_tokens(metadata: Metadata) -> tuple[list[str], list[int]]:
     tokens = list(read_key(metadata, key, _Tokens))
     if sum(map(len, tokens)) > MAX_VOCABULARY_CHARACTERS:
         raise InvalidInputError(f"{key} has more than the limit of {MAX_VOCABULARY_CHARACTERS} characters in all")
-    check_unicode(key, "".join(tokens))
     types = read_token_values(metadata, "tokenizer.ggml.token_type", TokenType, TokenType.NORMAL)
     for id, text in enumerate(tokens):
         if not text:
@@ -158,11 +162,3 @@ def _read_role_ids(metadata: Metadata, count: int, defaults: Mapping[str, int]) 
         elif id not in _NO_TOKEN:
             raise InvalidInputError(f"{key} is {id}, but there are only {count} tokens")
     return role_ids
-
-
-def check_unicode(key: str, text: str) -> None:
-    """Refuse a string that was not valid UTF-8 in the file."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InvalidInputError(f"{key} has text that is not valid UTF-8") from None
