@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tests.conformance_selftest.near_ties import FavoursTheRunnerUp, tie_experts
 from tests.support import sound_backends as sound
 from tests.support.tiny_families import LONGROPE_SWITCH, save_family
+from tests.support.tiny_gguf import save_gguf
 from tests.support.tiny_models import SMOLLM, edit_json, random_tokens, save_model
 from tests.support.tiny_vision_model import vl  # noqa: F401
 from tokenplane import TokenplaneError
@@ -222,6 +223,12 @@ def test_what_cannot_be_compared_is_refused_by_name(llama, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(TokenplaneError, match="needs transformers and PyTorch: pip install"):
         compare(llama)
+
+
+def test_a_gguf_file_is_refused_by_name(tmp_path):
+    save_gguf(tmp_path / "model.gguf", tmp_path / "twin")
+    with pytest.raises(TokenplaneError, match="is a GGUF file or is quantised: compare the model that it is from"):
+        compare(tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ class KernelJudge:
     def __init__(self) -> None:
         self.checked = 0
         self.divergence: str | None = None
+        self.saw_quantized_weights = False
         self._weights_checked = 0
         self._step = 0
         self._first_table: tp.Buffer | None = None
@@ -67,10 +68,9 @@ class KernelJudge:
         result = yield
         loaded = buffer.spec.purpose in (tp.Purpose.WEIGHT, tp.Purpose.EMBEDDING, tp.Purpose.CONSTANT)
         if loaded and data.shape == buffer.shape and self.divergence is None:
-            given, held = Estimate.exactly(data), self._held(buffer).value
+            self.saw_quantized_weights |= isinstance(data, tp.QuantizedArray)
             try:
-                if not (given.value == held).all():
-                    given.check(held, "a buffer holds exactly what was written to it", buffer)
+                self._check_loaded(buffer, data)
             except RuleBroken as error:
                 self.divergence = f"First divergence: the weight {buffer.spec.name}, as it was loaded\n{error}"
             self._weights_checked += 1
@@ -101,6 +101,17 @@ class KernelJudge:
             )
         self.checked += 1
         return result
+
+    def _check_loaded(self, buffer: tp.Buffer, data: tp.Array | tp.QuantizedArray) -> None:
+        rule = "a buffer holds exactly what was written to it"
+        if isinstance(data, tp.QuantizedArray):
+            found = self._device.read_quantized(buffer).arrays
+            for name, array in data.arrays.items():
+                Estimate.exactly(array).check(found[name], rule, f"{name} of {buffer}")
+        else:
+            held = self._device.read(buffer)
+            if not (data == held).all():
+                Estimate.exactly(data).check(held, rule, buffer)
 
     def _count_step(self, kernel: kernels.Kernel) -> None:
         """A step starts with its embedding, or with the first part of one that is split over several buffers."""
@@ -162,7 +173,7 @@ def compare_with_reference(
         with showing_progress("run 3 of 3, from traces"), LLM(model, **settings) as llm:
             (runs["traced"],) = llm.generate([tokens], params, return_errors=True)
 
-    if quantization and precision.quantized_activation_bits:
+    if judge.saw_quantized_weights and precision.quantized_activation_bits:
         roundoff = max(roundoff, 2.0**-precision.quantized_activation_bits)
     allowed, divergence = _MODEL_FLOOR + _MODEL_ROUNDINGS * roundoff, judge.divergence
     tie = first_tie(expected_routers, routers, _ROUTER_FLOOR + _ROUTER_ROUNDINGS * roundoff)

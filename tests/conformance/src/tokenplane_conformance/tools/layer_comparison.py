@@ -52,6 +52,11 @@ def compare_with_transformers(
         folder = find_model(model, revision=revision, check_config=read_description)
         log_commit(model, commit_of(folder))
         files, tokenizer = read_model(folder), open_tokenizer(folder)
+        if folder.is_file() or any(tensor.format for tensor in files.tensors.values()):
+            raise tp.UnsupportedError(
+                f"--against transformers compares a checkpoint of float weights, and {model} is a GGUF file or is "
+                "quantised: compare the model that it is from"
+            )
         transformers_run.check_model_type(folder)
         capabilities = device.capabilities
         if kv_cache_dtype is None and "float32" in capabilities.kv_dtypes:
