@@ -9,6 +9,7 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_dense,
     broken_durations,
     broken_experts,
+    broken_formats,
     broken_head_linear,
     broken_hidden,
     broken_indices,

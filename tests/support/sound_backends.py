@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import tokenplane as tp
-from tests.support.low_precision import StagedExperts, as_integers, held, rounded_inputs, rounded_product
+from tests.support.low_precision import StagedExperts, as_integers, held, rounded, rounded_inputs, rounded_product
 from tokenplane import Purpose, hookimpl, kernels
 from tokenplane_reference import ReferenceBackend
 from tokenplane_reference.kernels import IMPLEMENTATIONS
@@ -35,6 +35,15 @@ def accumulate(k, dtype, stride=8):
 def integer_inputs(k, bits, group=None):
     """The input of a quantised `Linear`, rounded to integers with one step for each `group` columns."""
     return as_integers(held(k.x).astype(np.float32), bits, group or k.weight.spec.quantization.group_size)
+
+
+def two_terms(weight):
+    """The scaled levels and the offsets, whose sum is a quantised weight."""
+    data = weight.handle.read(0, weight.shape[0])
+    offsets = attrs.evolve(data, scales=np.zeros_like(data.scales)).dequantize()
+    if data.offsets is not None:
+        data = attrs.evolve(data, offsets=np.zeros_like(data.offsets))
+    return data.dequantize(), offsets
 
 
 def fill_last_pages(k, value):
@@ -212,6 +221,32 @@ class Queued(Plain):
     @hookimpl
     def event_done(self, event):
         return event not in self.queue
+
+
+class HalfWeights(Plain):
+    """Like tensor cores: it decodes a quantised weight in float16, and rounds each of its two terms and their sum."""
+
+    declared = {"activation_dtype": "float16"}  # noqa: RUF012
+
+    def compute(self, kernel):
+        if not (isinstance(kernel, kernels.Linear) and kernel.weight.spec.quantization):
+            return super().compute(kernel)
+        levels, offsets = two_terms(kernel.weight)
+        return run(kernel, weight=rounded(rounded(levels, "float16") + rounded(offsets, "float16"), "float16"))
+
+
+class IntegerProducts(Plain):
+    """Like a CPU: levels meet inputs of 7 bits, and offsets meet the inputs as they were."""
+
+    declared = {"quantized_activation_bits": 7}  # noqa: RUF012
+
+    def compute(self, kernel):
+        if not (isinstance(kernel, kernels.Linear) and kernel.weight.spec.quantization):
+            return super().compute(kernel)
+        (levels, offsets), x = two_terms(kernel.weight), held(kernel.x)
+        sums = rounded_inputs(x, kernel.weight, 7) @ levels.T + x @ offsets.T
+        held(kernel.out)[:] = sums if kernel.bias is None else sums + held(kernel.bias)
+        return None
 
 
 class Idle(Plain):

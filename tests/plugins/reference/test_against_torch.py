@@ -15,9 +15,12 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_update, t
 
 from tests.plugins.reference.tensors import assert_holds, tensor
 from tokenplane import Purpose, QuantFormat, kernels
+from tokenplane_conformance.harness.experts import mixture, random_routing
+from tokenplane_conformance.harness.formats import REAL_FORMATS, with_orders
 from tokenplane_conformance.harness.layer import rotary_tables
 from tokenplane_conformance.harness.pages import Batch, Pool
-from tokenplane_conformance.harness.quantized import random_weight
+from tokenplane_conformance.harness.quantized import one_term_at_a_time, random_weight
+from tokenplane_conformance.harness.quantized_kernels import linear
 from tokenplane_conformance.harness.states import Recurrence
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_mixture import TinyMixtral
@@ -46,6 +49,57 @@ def test_a_quantized_linear(rig, bits):
     values, scales, zeros = (torch.from_numpy(part).double() for part in (weight.values, weight.scales, weight.zeros))
     x = tensor(kernel.x).view(2, 3, 8)
     assert_holds(kernel.out, torch.einsum("rgk,ogk,og->ro", x, values.view(5, 3, 8) - zeros[..., None], scales))
+
+
+def decoded_by_torch(weight):
+    """The equation of `QuantFormat`, with torch's own float8."""
+    format, (rows, columns) = weight.format, weight.shape
+
+    def term(name, absent):
+        array = getattr(weight, name)
+        if array is None:
+            return absent
+        return torch.from_numpy(array.astype(np.float64)).repeat_interleave(columns // array.shape[1], dim=1)
+
+    levels = torch.from_numpy(weight.values)
+    if format.float8:
+        levels = levels.view(torch.float8_e4m3fn)
+    elif format.codebook:
+        levels = torch.tensor(format.codebook)[levels.long()]
+    stored = (levels.double() - term("zeros", 0)) * term("scales", 1) * term("scale_factors", 1)
+    stored += term("offsets", 0) * term("offset_factors", 1)
+    if weight.order is None:
+        return stored
+    order = torch.from_numpy(weight.order).long().repeat_interleave(rows // format.column_orders, dim=0)
+    return torch.empty_like(stored).scatter_(1, order, stored)
+
+
+@pytest.mark.parametrize("name", REAL_FORMATS)
+def test_a_linear_in_each_real_format(rig, name):
+    weight = random_weight(rig, REAL_FORMATS[name], 5, 2)
+    kernel = linear(rig, rig.normal(2, weight.shape[1]), weight)
+    rig.run(kernel)
+    assert_holds(kernel.out, functional.linear(tensor(kernel.x), decoded_by_torch(weight)))
+    np.testing.assert_array_equal(rig.contents(kernel.weight), decoded_by_torch(weight).numpy())
+
+
+def test_an_embedding_of_every_float8(rig):
+    weight = one_term_at_a_time(rig, REAL_FORMATS["fp8_block"], 1)
+    table, out = rig.buffer(weight, Purpose.EMBEDDING), rig.output(*weight.shape)
+    rig.run(kernels.Embedding(table=table, ids=rig.indices(np.arange(254), range(254)), out=out))
+    assert torch.equal(tensor(out), decoded_by_torch(weight))
+
+
+def test_experts_with_an_order_each(rig):
+    format = with_orders(REAL_FORMATS["int4_desc_act"], 3)
+    kernel = mixture(rig, random_routing(rig, 4, 3, top_k=3), 64, 64, storage=format)
+    rig.run(kernel)
+    gate, up, down = (
+        decoded_by_torch(rig.device.read_quantized(matrix)).view(3, 64, 64).mT
+        for matrix in (kernel.gate, kernel.up, kernel.down)
+    )
+    x, shares = tensor(kernel.x), tensor(kernel.routing.logits).softmax(dim=1)
+    assert_holds(kernel.out, torch.einsum("re,erw->rw", shares, (functional.silu(x @ gate) * (x @ up)) @ down))
 
 
 @pytest.mark.parametrize("size", [24, 8])

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 import tokenplane as tp
 from tests.support.paths import ROOT
+from tests.support.tiny_quantized import save_quantized_llama
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
 from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
@@ -54,6 +55,13 @@ def test_log_probabilities_are_within_a_few_roundings(open_llm, tiny, settings):
     # The logits are about 1, and pass through some thirty roundings of 2 ** -9 on average.
     assert mean_error(tiny, results) < 0.02
     assert bool(in_l1) == ("l2_policy" in settings)
+
+
+def test_a_model_that_is_quantised_already_is_widened_and_runs_with_no_fallback(open_llm, tmp_path):
+    model = save_quantized_llama(tmp_path)
+    with open_llm(model.folder) as llm:
+        results = llm.generate(PROMPTS[1:2], greedy(2, logprobs=VOCABULARY))
+    assert mean_error(model, results) < 0.02
 
 
 @pytest.mark.parametrize(

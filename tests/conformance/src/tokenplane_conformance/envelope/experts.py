@@ -3,9 +3,10 @@
 import math
 from functools import partial
 
+import attrs
 import numpy as np
 
-from tokenplane import Array, Buffer, Purpose, kernels
+from tokenplane import FORMAT_FEATURES, Array, Buffer, Purpose, kernels
 from tokenplane_conformance.envelope import ranges
 from tokenplane_conformance.envelope.contents import (
     edge_rows,
@@ -21,6 +22,7 @@ from tokenplane_conformance.envelope.row_kernels import live_rows
 from tokenplane_conformance.envelope.sampling import row_subject
 from tokenplane_conformance.envelope.subject import Dimension, Shape, Subject
 from tokenplane_conformance.harness.experts import choice_for, clear_logits, random_matrices, random_routing
+from tokenplane_conformance.harness.formats import for_row, with_orders
 from tokenplane_conformance.harness.rig import Rig
 
 _FORMS = ("biases", "plain", "clamped", "no_gate")
@@ -72,9 +74,9 @@ def _candidates(experts: int, top_k: int, groups: int) -> Array:
     return np.unique([0, *(size + edge_rows(experts - size, top_k + 1)), *(ends - 1), *(ends - 2)])
 
 
-def experts(bits: int | None, rig: Rig, shape: Shape) -> Staged:
-    format = declared_format(rig, shape, bits) if bits else None
-    multiple = format.group_size if format else 1
+def experts(feature: str | None, rig: Rig, shape: Shape) -> Staged:
+    format = declared_format(rig, shape, feature) if feature else None
+    multiple = for_row(rig, format, 1)[0].block_size if format else 1
     width, inner = (math.ceil(shape[name] / multiple) * multiple for name in ("width", "inner"))
     offset, first, groups = shape.sizes.get("offset", 0), shape["first_expert"], shape["groups"]
     inner = max(inner, offset // (_MOST_EXPERTS_FOR_AN_OFFSET * width))
@@ -86,7 +88,7 @@ def experts(bits: int | None, rig: Rig, shape: Shape) -> Staged:
 
     def matrices(name: str, outputs: int, inputs: int) -> Buffer:
         if format:
-            return random_matrices(rig, held * outputs, inputs, format)
+            return random_matrices(rig, held * outputs, inputs, with_orders(for_row(rig, format, inputs)[0], held))
         dtype = shape.choose("dtype", narrowest_first(rig.capabilities.weight_dtypes))
         own = np.append(used[used >= first] - first, held - 1)
         written = (own[:, None] * outputs + np.arange(outputs)).ravel()
@@ -129,23 +131,28 @@ _REAL_STEPS = [
     {"rows": 40, "experts": 256, "top_k": 8, "groups": 8, "width": 7168, "inner": 32},  # DeepSeek-V3, but narrow
     {"rows": 40, "experts": 512, "top_k": 22, "width": 32, "inner": 2688},  # Nemotron-3, but narrow
 ]
+_FEW_EXPERTS = attrs.evolve(ranges.EXPERTS, largest=ranges.EXPERTS.small)
+"""For the feature sets with supergroups, in which each side of the smallest expert has 256 weights."""
 _QUANTIZED_STEP = {"rows": 72, "experts": 32, "top_k": 8, "width": 256, "inner": 128}
 
 
-def _subjects(bits: int | None) -> list[Subject]:
-    name, sizes = f"Experts_int{bits}" if bits else "Experts", ["width", "inner"]
-    if bits:  # A quantised weight is written whole, so it cannot be huge and mostly untouched.
-        decode = {**_DIMENSIONS, "experts": Dimension(ranges.EXPERTS, 2), "top_k": Dimension(ranges.CHOSEN_EXPERTS, 1)}
+def _subjects(feature: str | None) -> list[Subject]:
+    name, sizes = f"Experts_{feature}" if feature else "Experts", ["width", "inner"]
+    if feature:  # A quantised weight is written whole, so it cannot be huge and mostly untouched.
+        count = _FEW_EXPERTS if feature in ("affine", "codebook") else ranges.EXPERTS
+        decode = {**_DIMENSIONS, "experts": Dimension(count, 2), "top_k": Dimension(ranges.CHOSEN_EXPERTS, 1)}
         in_decode, in_prefill, real_steps = sizes, sizes, [_QUANTIZED_STEP]
+        if feature == "reordered":  # Each expert has an order of its own.
+            in_decode = [*sizes, "experts"]
     else:
         decode = {**_DIMENSIONS, "offset": Dimension(ranges.WEIGHT_OFFSET, 0)}
         in_decode, in_prefill, real_steps = list(decode), [*sizes, "experts", "top_k", "offset"], _REAL_STEPS
     prefill = {**decode, "rows": Dimension(ranges.ROWS, PREFILL_ROWS)}
-    make = partial(row_subject, stage=partial(experts, bits), feature="experts")
+    make = partial(row_subject, stage=partial(experts, feature), feature="experts")
     return [
         make(name, dimensions=decode, swept=in_decode, real_steps=real_steps),
         make(f"{name}_prefill", dimensions=prefill, swept=in_prefill),
     ]
 
 
-SUBJECTS = [subject for bits in (None, 8, 4) for subject in _subjects(bits)]
+SUBJECTS = [subject for feature in (None, *FORMAT_FEATURES) for subject in _subjects(feature)]

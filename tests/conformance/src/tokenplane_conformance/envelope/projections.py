@@ -1,16 +1,15 @@
 """Products with plain and quantised weights, and lookups in quantised tables, at any shape."""
 
-import math
 from functools import partial
 
-from tokenplane import Buffer, Purpose, QuantFormat, kernels
+from tokenplane import FORMAT_FEATURES, Buffer, Purpose, QuantFormat, kernels
 from tokenplane_conformance.envelope import ranges
 from tokenplane_conformance.envelope.contents import noise, rows_at_every_edge, rows_to_reach, sparse_noise, summed_rows
 from tokenplane_conformance.envelope.kernel_run import Staged
 from tokenplane_conformance.envelope.row_kernels import ROWS, VOCABULARY, WIDTH, live_rows, picks
 from tokenplane_conformance.envelope.sampling import row_subject
 from tokenplane_conformance.envelope.subject import Declined, Dimension, Shape, Subject
-from tokenplane_conformance.harness.formats import declared_formats
+from tokenplane_conformance.harness.formats import declared_formats, for_row
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.harness.rig import Rig
 
@@ -19,19 +18,22 @@ _LAYER = {"rows": 544, "inputs": 1152, "outputs": 1152}
 _LOGITS = {"rows": 288, "inputs": 32, "outputs": 65_536}
 
 
-def declared_format(rig: Rig, shape: Shape, bits: int) -> QuantFormat:
-    declared = declared_formats(rig, f"int{bits}")
+def declared_format(rig: Rig, shape: Shape, feature: str) -> QuantFormat:
+    """The first option goes to the largest size. After those of `weight_formats`, it has the shortest rows."""
+    declared = declared_formats(rig, feature)
     if not declared:
         raise Declined("storage")
-    return shape.choose("format", declared)
+    listed = [format for format in declared if format in rig.capabilities.weight_formats]
+    samples = [format for format in declared if format not in listed]
+    samples.sort(key=lambda format: for_row(rig, format, 1)[0].block_size)
+    return shape.choose("format", listed + samples)
 
 
-def _weights(rig: Rig, shape: Shape, bits: int | None, outputs: list[int]) -> list[Buffer]:
-    """A weight for each of `outputs`. Its inputs are rounded up to whole groups."""
-    if bits:
-        format = declared_format(rig, shape, bits)
-        groups = math.ceil(shape["inputs"] / format.group_size)
-        return [rig.weight(random_weight(rig, format, size, groups)) for size in outputs]
+def _weights(rig: Rig, shape: Shape, feature: str | None, outputs: list[int]) -> list[Buffer]:
+    """A weight for each of `outputs`. Its inputs are rounded up to whole blocks."""
+    if feature:
+        format, blocks = for_row(rig, declared_format(rig, shape, feature), shape["inputs"])
+        return [rig.weight(random_weight(rig, format, size, blocks)) for size in outputs]
     dtype = shape.choose("dtype", rig.capabilities.weight_dtypes[::-1])
     return [rig.weight(noise(rig, size, shape["inputs"], dtype=dtype), dtype) for size in outputs]
 
@@ -52,23 +54,23 @@ def _linears(rig: Rig, shape: Shape, weights: list[Buffer]) -> tuple[kernels.Lin
     )
 
 
-def linear(bits: int | None, rig: Rig, shape: Shape) -> Staged:
+def linear(feature: str | None, rig: Rig, shape: Shape) -> Staged:
     if offset := shape.sizes.get("offset"):  # Only the outputs of the weight's few written rows are judged.
         inputs = max(shape["inputs"], offset >> 18)
         outputs, dtype = rows_to_reach(offset, inputs), rig.capabilities.weight_dtypes[0]
         written = rows_at_every_edge(outputs)
         weights = [sparse_noise(rig, (outputs, inputs), written, Purpose.WEIGHT, dtype, name="weight")]
     else:
-        weights = _weights(rig, shape, bits, [shape["outputs"]])
+        weights = _weights(rig, shape, feature, [shape["outputs"]])
     (kernel,) = _linears(rig, shape, weights)
     return Staged(kernel)
 
 
-def multi_linear(bits: int | None, rig: Rig, shape: Shape) -> Staged:
+def multi_linear(feature: str | None, rig: Rig, shape: Shape) -> Staged:
     """The large projection comes before another, whose outputs a fused product numbers on from its own."""
     outputs = [64] * shape["projections"]
     outputs[-2:-1] = [shape["outputs"]]
-    weights = _weights(rig, shape, bits, outputs[: shape["projections"]])
+    weights = _weights(rig, shape, feature, outputs[: shape["projections"]])
     return Staged(kernels.MultiLinear(linears=_linears(rig, shape, weights)))
 
 
@@ -84,45 +86,47 @@ def head_linear(rig: Rig, shape: Shape) -> Staged:
     return Staged(kernel)
 
 
-def quantized_embedding(bits: int, rig: Rig, shape: Shape) -> Staged:
-    format, rows, size = declared_format(rig, shape, bits), shape["rows"], shape["vocabulary"]
-    groups = math.ceil(shape["width"] / format.group_size)
-    table = rig.buffer(random_weight(rig, format, size, groups), Purpose.EMBEDDING, name="table")
+def quantized_embedding(feature: str, rig: Rig, shape: Shape) -> Staged:
+    rows, size = shape["rows"], shape["vocabulary"]
+    format, blocks = for_row(rig, declared_format(rig, shape, feature), shape["width"])
+    table = rig.buffer(random_weight(rig, format, size, blocks), Purpose.EMBEDDING, name="table")
     out = rig.output(rows, table.shape[1])
     return Staged(kernels.Embedding(table=table, ids=picks(rig, rows, size), out=out, live=live_rows(rig, shape)))
 
 
-def _subjects(bits: int | None) -> list[Subject]:
-    feature, suffix = (f"int{bits}", f"_int{bits}") if bits else ("dense", "")
-    make = partial(row_subject, feature=feature)
-    inputs = Dimension(ranges.WIDTH, 32)
-    product = {"rows": Dimension(ranges.ROWS, 1), "inputs": inputs, "outputs": Dimension(ranges.VOCABULARY, 32)}
-    fused = {**product, "outputs": Dimension(ranges.WIDTH, 32), "projections": Dimension(ranges.PROJECTIONS, 2)}
-    prefill = {**product, "rows": Dimension(ranges.ROWS, PREFILL_ROWS)}
-    if bits:
-        prefill["outputs"] = fused["outputs"]  # The oracle would take seconds over a whole vocabulary.
-    else:  # A quantised weight is written whole, so it cannot be huge and mostly untouched.
-        product["offset"] = Dimension(ranges.WEIGHT_OFFSET, 0)
-        prefill["offset"] = Dimension(ranges.PREFILL_WEIGHT_OFFSET, 0)
-    subjects = [
-        make(f"Linear{suffix}", partial(linear, bits), product, real_steps=[_LAYER, _LOGITS]),
-        make(
-            f"Linear{suffix}_prefill",
-            partial(linear, bits),
-            prefill,
-            swept=[name for name in product if name != "rows"],
-        ),
-        make(
-            f"MultiLinear{suffix}",
-            partial(multi_linear, bits),
-            fused,
-            swept=["outputs", "projections"] if bits else list(fused),
-            real_steps=[{**_LAYER, "projections": 3}],
-        ),
+_PRODUCT = {
+    "rows": Dimension(ranges.ROWS, 1),
+    "inputs": Dimension(ranges.WIDTH, 32),
+    "outputs": Dimension(ranges.VOCABULARY, 32),
+}
+_PREFILL = {**_PRODUCT, "rows": Dimension(ranges.ROWS, PREFILL_ROWS)}
+_FUSED = {**_PRODUCT, "outputs": Dimension(ranges.WIDTH, 32), "projections": Dimension(ranges.PROJECTIONS, 2)}
+_FUSED_LAYER = {**_LAYER, "projections": 3}
+_TABLE = {"rows": ROWS, "width": WIDTH._replace(usual=32), "vocabulary": VOCABULARY._replace(usual=8)}
+
+
+def _float_subjects() -> list[Subject]:
+    product = {**_PRODUCT, "offset": Dimension(ranges.WEIGHT_OFFSET, 0)}
+    prefill = {**_PREFILL, "offset": Dimension(ranges.PREFILL_WEIGHT_OFFSET, 0)}
+    return [
+        row_subject("Linear", partial(linear, None), product, real_steps=[_LAYER, _LOGITS]),
+        row_subject("Linear_prefill", partial(linear, None), prefill, swept=["inputs", "outputs", "offset"]),
+        row_subject("MultiLinear", partial(multi_linear, None), _FUSED, real_steps=[_FUSED_LAYER]),
     ]
-    if bits:
-        table = {"rows": ROWS, "width": WIDTH._replace(usual=32), "vocabulary": VOCABULARY._replace(usual=8)}
-        subjects.append(make(f"Embedding{suffix}", partial(quantized_embedding, bits), table))
+
+
+def _quantized_subjects(feature: str) -> list[Subject]:
+    """A quantised weight is written whole, so it cannot be huge and mostly untouched."""
+    make = partial(row_subject, feature=feature)
+    product, fused = partial(linear, feature), partial(multi_linear, feature)
+    prefill = {**_PREFILL, "outputs": _FUSED["outputs"]}  # The oracle would take seconds over a whole vocabulary.
+    subjects = [
+        make(f"Linear_{feature}", product, _PRODUCT, real_steps=[_LAYER, _LOGITS]),
+        make(f"Linear_{feature}_prefill", product, prefill, swept=["inputs", "outputs"]),
+        make(f"MultiLinear_{feature}", fused, _FUSED, swept=["outputs", "projections"], real_steps=[_FUSED_LAYER]),
+    ]
+    if feature != "reordered":
+        subjects.append(make(f"Embedding_{feature}", partial(quantized_embedding, feature), _TABLE))
     return subjects
 
 
@@ -140,4 +144,8 @@ def _head_subjects() -> list[Subject]:
     ]
 
 
-SUBJECTS = [*(subject for bits in (None, 8, 4) for subject in _subjects(bits)), *_head_subjects()]
+SUBJECTS = [
+    *_float_subjects(),
+    *(subject for feature in FORMAT_FEATURES for subject in _quantized_subjects(feature)),
+    *_head_subjects(),
+]

@@ -44,8 +44,8 @@ REAL_FORMATS = {
     "fp8_block": QuantFormat(bits=8, group_size=128, scale_dtype="float32", float8=True),
     "fp8_channel": QuantFormat(bits=8, group_size=WHOLE_ROW, scale_dtype="bfloat16", float8=True),
     # GPTQ's desc_act, and a GGUF matrix whose columns the engine has moved
-    "int4_desc_act": QuantFormat(bits=4, group_size=128, zero_points=True, column_orders=1),
-    "int8_desc_act": QuantFormat(bits=8, group_size=32, scale_dtype="bfloat16", column_orders=1),
+    "int4_desc_act": QuantFormat(bits=4, group_size=32, zero_points=True, column_orders=1),
+    "int8_desc_act": QuantFormat(bits=8, group_size=128, scale_dtype="bfloat16", column_orders=1),
     "Q4_K_reordered": QuantFormat(bits=4, group_size=32, supergroup_size=256, offsets=True, column_orders=1),
 }
 """The formats of real files. The whole envelope tries each."""
@@ -55,7 +55,7 @@ _SAMPLES = {
     "int4": ("int4_zeros",),
     "affine": ("Q4_K", "Q6_K", "Q2_K", "Q5_1", "int3_zeros"),
     "codebook": ("IQ4_XS", "MXFP4"),
-    "float8": ("fp8_block",),
+    "float8": ("fp8_block", "fp8_channel"),
     "reordered": ("int4_desc_act",),
 }
 """For each feature set, the formats that its other tests use. They are few, since a backend may compile each one, but
@@ -87,10 +87,11 @@ def formats(rig: Rig, feature: str) -> list[QuantFormat]:
 
 
 def each_format(rig: Rig, feature: str) -> Iterator[QuantFormat]:
-    """`formats`, one at a time. A failure names the one that was being tried."""
+    """`formats`, one at a time. A failure names the one that was being tried. All buffers are freed after each."""
     for format in formats(rig, feature):
         rig.failed_at = f"format: {describe(format)}"
         yield format
+        rig.free_all()
 
 
 def describe(format: QuantFormat) -> str:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import attrs
 import numpy as np
 
 from tokenplane import Array, QuantFormat, QuantizedArray
@@ -85,8 +84,8 @@ def _random_values(rig: Rig, format: QuantFormat, outputs: int, columns: int) ->
 def scaled(weight: QuantizedArray, factor: float | Array) -> QuantizedArray:
     """The weight with its scales and offsets multiplied by `factor`, and rounded to their dtype."""
     floats = {name: array for name, array in weight.arrays.items() if name in ("scales", "offsets")}
-    changed = {name: (array.astype(np.float64) * factor).astype(array.dtype) for name, array in floats.items()}
-    return attrs.evolve(weight, **changed)
+    changed = {name: array.astype(np.float64) * factor for name, array in floats.items()}
+    return _from_arrays(weight.format, weight.arrays | changed)
 
 
 def one_term_at_a_time(rig: Rig, format: QuantFormat, blocks: int) -> QuantizedArray:

@@ -13,7 +13,7 @@ from tokenplane_conformance.harness.quantized import one_term_at_a_time, random_
 from tokenplane_conformance.harness.rig import Rig
 from tokenplane_conformance.rules import expect
 
-_EXPERTS = 4
+_EXPERTS = 3
 
 
 def linear(rig: Rig, x: Array, weight: Array | QuantizedArray, **fields: Any) -> kernels.Linear:
@@ -58,5 +58,5 @@ def try_lookups(rig: Rig, format: QuantFormat, purpose: Purpose) -> None:
 def try_experts(rig: Rig, format: QuantFormat, rows: int) -> None:
     """In a reordered format, each expert has an order of its own."""
     routing, size = random_routing(rig, rig.rows(rows), _EXPERTS, top_k=2), format.block_size
-    width, inner = (3 * size, 2 * size) if size <= 128 else (2 * size, size)
+    width, inner = (3 * size, 2 * size) if size < 128 else (2 * size, size)
     rig.run(mixture(rig, routing, width, inner, storage=with_orders(format, _EXPERTS), biases=("down",)))

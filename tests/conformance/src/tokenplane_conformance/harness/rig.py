@@ -149,6 +149,12 @@ class Rig:
         kept = self._quantized[buffer] = copy.deepcopy(data)
         self._state[buffer] = Estimate.exactly(kept)
 
+    def free_all(self) -> None:
+        """Free every buffer so far, so that later kernels need not check that they are unchanged."""
+        self.cleanup.close()
+        self._state.clear()
+        self._quantized.clear()
+
     def snapshot(self, buffers: Collection[Buffer]) -> dict[Buffer, Estimate]:
         """What those buffers must hold now."""
         return {buffer: self._state[buffer] for buffer in buffers}

@@ -8,7 +8,7 @@ from tokenplane import Array, QuantFormat, QuantizedArray
 
 
 class Decoded(NamedTuple):
-    """Each array has the matrix's shape, and its own order of columns."""
+    """Each array has the matrix's shape and order of columns. The last two, which size tolerances, are float32."""
 
     weights: Array
     reach: Array
@@ -24,7 +24,7 @@ def decode(data: QuantizedArray) -> Decoded:
     scales = _of_each_group(format, data.scales, data.scale_factors).astype(exact)
     zeros = np.zeros((), exact) if data.zeros is None else data.zeros.astype(exact)[..., None]
     weights = levels(format, data.values).astype(exact).reshape(len(data), -1, format.group_size)
-    reach = np.abs(weights)
+    reach = np.abs(weights, dtype=np.float32)
     reach += np.abs(zeros) + _unsigned_shift(format)
     reach *= np.abs(scales)
     weights -= zeros
@@ -33,7 +33,7 @@ def decode(data: QuantizedArray) -> Decoded:
         return Decoded(_in_place(data, weights), _in_place(data, reach), None)
 
     offsets = _of_each_group(format, data.offsets, data.offset_factors)
-    largest = np.maximum(np.abs(weights), np.abs(offsets))
+    largest = np.maximum(np.abs(weights, dtype=np.float32), np.abs(offsets, dtype=np.float32))
     weights += offsets
     reach += np.abs(offsets)
     np.maximum(largest, np.abs(weights), out=largest)

@@ -166,7 +166,11 @@ def test_projections_whose_formats_group_one_input_differently(rig, feature, row
     mixed = [format for format in (*own, *others) if 768 % format.block_size == 0]
     needs(len(mixed) > 1, "it declares no two such formats")
     weights = [random_weight(rig, format, 24, 768 // format.block_size) for format in mixed]
-    rig.run(multi_linear(rig, rig.normal(rows, 768), weights))
+    x = rig.normal(rows, 768)
+    x[:, :16] *= 1000
+    for weight in weights:
+        silence_group(weight, 0)
+    rig.run(multi_linear(rig, x, weights))
 
 
 @each_phase

@@ -1,0 +1,23 @@
+"""Which of the suite's tests `make test` leaves to `make test-full`. `tokenplane conform` does not read this file."""
+
+import pytest
+
+from tokenplane_conformance.running.plugin import CASE
+
+GENERAL_FORMATS = ("affine", "codebook", "float8", "reordered")
+KEPT_OF_THE_ENVELOPE = ("test_a_format_of_real_files[", "_prefill-inputs]")
+"""Parts of the ids of those formats' tests that `make test` runs: each real format, and long rows."""
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        case = item.stash.get(CASE, None)
+        if case and case.feature in GENERAL_FORMATS and _can_wait(case, item.callspec.params["rig"]):
+            item.add_marker(pytest.mark.slow)
+
+
+def _can_wait(case, backend):
+    if backend == "torch":  # It has none of these formats, so its tests would all run on the reference.
+        return not case.essential
+    return case.family == "envelope" and not any(part in case.id for part in KEPT_OF_THE_ENVELOPE)
