@@ -58,6 +58,13 @@ def test_scores_give_the_ids_of_the_sentencepiece_library(opened):
         assert ours.tokenizer.encode(text) == judge.encode(text, add_bos=True), ascii(text)
 
 
+def test_equal_scores_go_by_id_but_let_a_run_of_spaces_grow_from_the_left(opened):
+    runs = ["\u2581" * length for length in range(1, 4)]
+    pieces = dict.fromkeys([*runs, "a", "b", "c", "bc", "ab"], -1000)
+    ours = opened(sentencepiece(pieces, add_space_prefix=False, add_bos_token=False))
+    assert ours.pieces("abc    ") == ["a", "bc", runs[2], runs[0]]
+
+
 def test_a_space_is_put_before_each_stretch_of_text_unless_the_file_says_otherwise(opened):
     pieces = {"\u2581": -3, "a": -2, "\u2581a": -1}
     assert opened(sentencepiece(pieces)).pieces("a</s> a") == ["<s>", "\u2581a", "</s>", "\u2581", "\u2581a"]
@@ -213,6 +220,7 @@ def test_what_is_not_supported_is_refused_by_name(metadata, message):
         (lambda: byte_level({"a" * 4097: NORMAL}), "<= 4096"),
         (lambda: byte_level(tokens=["a" * 4096] * 4097), "16777216 characters"),
         (lambda: byte_level(dict.fromkeys(map(hex, range(65537)), CONTROL)), "limit is 65536"),
+        (lambda: byte_level({f"{id:4000}": CONTROL for id in range(300)}), "1048576 characters"),
         (lambda: sentencepiece({"a" * length: 0 for length in range(1, 1000)}), "too many long pieces"),
     ],
 )

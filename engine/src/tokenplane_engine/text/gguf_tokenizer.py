@@ -15,7 +15,7 @@ _MAX_SQUARED_LENGTHS = 1 << 27
 """Bounds the work of finding SentencePiece's merges. Gemma's 262,144 pieces come to a tenth of it."""
 
 _Json = dict[str, Any]
-_Merges = list[tuple[str, str]]
+_Merges = list[str] | list[tuple[str, str]]
 _Score = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -93,16 +93,16 @@ def _byte_fallback_decoder(*, strips_prefix: bool) -> _Json:
     return {"type": "Sequence", "decoders": [unescape, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]}
 
 
-def _read_merges(metadata: Metadata, vocabulary: Vocabulary) -> _Merges:
+def _read_merges(metadata: Metadata, vocabulary: Vocabulary) -> list[str]:
+    """Return the merges as the file spells them, with a space between the halves. Pairs take longer to load."""
     key = "tokenizer.ggml.merges"
-    lines = read_key(metadata, key, Annotated[list[str], msgspec.Meta(max_length=MAX_MERGES)])
-    ids = vocabulary.ids
-    merges = []
-    for line in dict.fromkeys(lines):  # A merge that is repeated keeps its first rank.
-        left, _, right = line.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise InvalidInputError(f"{key} has {line!r:.60}, which does not join two tokens into a third")
-        merges.append((left, right))
+    listed = read_key(metadata, key, Annotated[list[str], msgspec.Meta(max_length=MAX_MERGES)])
+    merges = list(dict.fromkeys(listed))  # A merge that is repeated keeps its first rank.
+    tokens = {token for token in vocabulary.ids if " " not in token}
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if left not in tokens or right not in tokens or left + right not in tokens:
+            raise InvalidInputError(f"{key} has {merge!r:.60}, which does not join two tokens into a third")
     return merges
 
 

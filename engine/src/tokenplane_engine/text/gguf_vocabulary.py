@@ -16,6 +16,7 @@ Metadata = Mapping[str, Any]
 
 MAX_TOKENS = 1 << 20
 MAX_ADDED_TOKENS = 1 << 16
+MAX_ADDED_CHARACTERS = 1 << 20
 MAX_TOKEN_CHARACTERS = 1 << 12
 MAX_VOCABULARY_CHARACTERS = 1 << 24
 
@@ -131,10 +132,10 @@ def read_vocabulary(metadata: Metadata, default_roles: Mapping[str, int]) -> Voc
 
     added = {text: type in _SPECIAL_TYPES for text, type in zip(tokens, types, strict=True) if type in _ADDED_TYPES}
     added |= dict.fromkeys(sorted(control), True)
-    if len(added) > MAX_ADDED_TOKENS:
+    if len(added) > MAX_ADDED_TOKENS or sum(map(len, added)) > MAX_ADDED_CHARACTERS:
         raise InvalidInputError(
-            f"tokenizer.ggml.token_type marks {len(added)} control, user-defined or unused tokens, "
-            f"and the limit is {MAX_ADDED_TOKENS}"
+            "tokenizer.ggml.token_type marks too many tokens as control, user-defined or unused: "
+            f"the limit is {MAX_ADDED_TOKENS} tokens, with {MAX_ADDED_CHARACTERS} characters in all"
         )
     return Vocabulary(ids=ids, added=added, roles=roles, end_ids=frozenset(ids[text] for text in ends))
 
