@@ -1,12 +1,12 @@
 """A model whose tensors are known by their shapes and dtypes, and whose weights need not have been downloaded."""
 
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tokenplane import DTYPES, FLOAT_DTYPES
 from tokenplane_engine.checkpoints.safetensors_reader import weight_files
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
+from tokenplane_engine.inspection.stated_formats import stated_formats
 from tokenplane_engine.models.description import read_description
 from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder
 from tokenplane_engine.models.loading import ModelFiles, read_model
@@ -17,16 +17,19 @@ def read_without_weights(folder: ModelFolder) -> ModelFiles:
     if isinstance(folder, GgufFolder) or all(path.exists() for path in weight_files(folder)):
         return read_model(folder)
     model = read_description(folder)
-    dtype = DTYPES[_stated_dtype(folder)]
-    tensors = {name: Weight(shape=shape, dtype=dtype, load=_absent) for name, shape in model.tensor_shapes.items()}
+    raw = read_json(folder / "config.json")
+    dtype = _stated_dtype(raw)
+    shapes = model.tensor_shapes
+    tensors = {name: Weight(shape=shape, dtype=DTYPES[dtype], load=_absent) for name, shape in shapes.items()}
+    for name, format in stated_formats(raw, model, dtype).items():
+        tensors[name] = Weight.quantized(format, shapes[name], _absent)
     if model.tied_embeddings and tensors[HEAD].shape == tensors[EMBEDDING].shape:
         tensors[HEAD] = tensors[EMBEDDING]
     return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=None)
 
 
-def _stated_dtype(folder: Path) -> str:
+def _stated_dtype(raw: dict[str, Any]) -> str:
     """Return the checkpoint's dtype by its `config.json`. One that states none is from when float32 was the rule."""
-    raw = read_json(folder / "config.json")
     for keys in (raw, raw.get("text_config")):
         for key in ("dtype", "torch_dtype"):
             if isinstance(keys, dict) and keys.get(key) in FLOAT_DTYPES:
