@@ -1,5 +1,7 @@
 """GGUF files from the gguf package's writer, and the tiny chat model as one."""
 
+import contextlib
+
 import gguf
 import numpy as np
 import safetensors.numpy
@@ -49,10 +51,10 @@ def write_gguf(path, metadata, tensors, *, architecture="llama", alignment=None,
     for name, (rows, tensor_type) in tensors.items():
         writer.add_tensor(name, rows, raw_dtype=tensor_type)
     first = writer.format_shard_names(path)[0]
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
     return first
 
 

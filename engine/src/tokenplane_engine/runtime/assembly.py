@@ -44,6 +44,8 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     capabilities = device.capabilities
     files = files.within(capabilities.max_buffer_bytes)
     model, tensors = files.description, files.weights()
+    if settings.max_lm_heads and (head_format := tensors[HEAD].format) and head_format.feature != "int8":
+        tensors[HEAD] = tensors[HEAD].widened()  # Bound heads share its format, and must not be rounded so coarsely.
 
     # Plan.
     settings = _without_impossible_speculation(device, settings)

@@ -87,6 +87,18 @@ def test_a_file_drafts_for_its_checkpoint(quantization, model, twin, open_llm):
     assert llm.stats().accepted_tokens > 10
 
 
+def test_a_bound_lm_head_is_not_rounded_to_the_files_type(model, twin, open_llm):
+    head = np.random.default_rng(0).normal(0, 0.2, (chat.VOCAB, chat.HIDDEN))
+    found = []
+    for source in (model, twin):
+        llm = open_llm(source, max_lm_heads=1, **EXACT)
+        llm.bind_lm_head(0, head)
+        found.append([llm.generate([IDS], greedy(3, logprobs=0, lm_head=index))[0].outputs[0] for index in (0, None)])
+    for ours, theirs in zip(*found, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.logprobs == [pytest.approx(step, abs=1e-4) for step in theirs.logprobs]
+
+
 def test_widening_is_said_once(open_llm, model, tmp_path, caplog):
     tensors = {one.name: (one.data, one.tensor_type) for one in gguf.GGUFReader(model).tensors}
     for name in ("blk.0.attn_v.weight", "blk.1.attn_v.weight"):
