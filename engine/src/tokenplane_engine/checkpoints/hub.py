@@ -57,11 +57,11 @@ class Repository:
             with huggingface_hub.get_session().stream(
                 "GET",
                 url,
-                headers=utils.build_hf_headers(),
+                headers=utils.build_hf_headers(),  # type: ignore[attr-defined]
                 follow_redirects=True,
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             ) as response:
-                utils.hf_raise_for_status(response)
+                utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
                 yield io.BufferedReader(_ChunkReader(response.iter_bytes())), size
 
     def _pin_by_first_file(self, patterns: Sequence[str]) -> None:
