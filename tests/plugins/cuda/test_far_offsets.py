@@ -11,6 +11,7 @@ import tokenplane as tp
 from tokenplane import Purpose, kernels
 from tokenplane_conformance.harness.quantized import random_weight
 from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_cuda.general_layout import GeneralQuantized
 from tokenplane_cuda.layouts import Quantized
 from tokenplane_cuda.planning import experts
 from tokenplane_cuda.planning.arguments import LONGEST_AXIS
@@ -18,6 +19,8 @@ from tokenplane_cuda.planning.arguments import LONGEST_AXIS
 ROWS, VOCABULARY = 2**14 + 1, 2**18 + 256
 TAIL = 8
 """The last outputs of a row, which the last block of every kernel holds."""
+GENERAL = pytest.param(6, id="general", marks=pytest.mark.slow)
+GENERAL_FORMAT = tp.QuantFormat(bits=6, group_size=16, scale_dtype="float32", supergroup_size=32, offsets=True)
 each_generation = pytest.mark.parametrize("capability", [80, 90])
 
 
@@ -35,6 +38,8 @@ def ending_in(rig, last_rows, rows, **spec):
 
 def huge_weight(rig, bits, purpose=Purpose.WEIGHT, written=TAIL):
     """A vocabulary of rows, whose last `written` start past 2^32 elements and bytes; and the values of those."""
+    if bits == GENERAL_FORMAT.bits:
+        return huge_general_weight(rig, purpose, written)
     inputs = 2**15 if bits == 4 else 2**14
     if bits == 16:
         return ending_in(rig, rig.normal(written, inputs), VOCABULARY, purpose=purpose)
@@ -46,6 +51,18 @@ def huge_weight(rig, bits, purpose=Purpose.WEIGHT, written=TAIL):
     with backend.context:
         for data, end in ((integers, whole.scales_offset), (scales, whole.nbytes)):
             backend._session.streams.upload(buffer.handle.address + end - len(data), data)
+    return buffer, Estimate.exactly(tail).value.astype(np.float64)
+
+
+def huge_general_weight(rig, purpose, written):
+    """Both planes and the blocks each take over 2^32 bytes."""
+    tail = random_weight(rig, GENERAL_FORMAT, written, 2**16 // GENERAL_FORMAT.block_size)
+    buffer = empty(rig, VOCABULARY, tail.shape[1], purpose=purpose, quantization=tail.format)
+    backend, whole, own = rig.device.backend, buffer.handle.layout, GeneralQuantized(tail.shape, tail.format)
+    packed, ends = own.pack(tail), np.add(whole.offsets, whole.sizes).tolist()
+    with backend.context:
+        for start, size, end in zip(own.offsets, own.sizes, ends, strict=True):
+            backend._session.streams.upload(buffer.handle.address + end - size, packed[start : start + size])
     return buffer, Estimate.exactly(tail).value.astype(np.float64)
 
 
@@ -61,7 +78,7 @@ def assert_tail_is(found, expected):
 
 
 @each_generation
-@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("bits", [16, 8, 4, GENERAL])
 @pytest.mark.parametrize("rows", [1, 17])
 def test_both_products_read_the_end_of_a_huge_weight(open_rig, capability, bits, rows):
     rig = open_rig(capability=capability, last_blocks=1)
@@ -72,7 +89,7 @@ def test_both_products_read_the_end_of_a_huge_weight(open_rig, capability, bits,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("bits", [16, 8, 4, GENERAL])
 @pytest.mark.parametrize("tile", [16, 32])
 def test_both_grouped_products_read_the_last_of_many_experts(open_rig, monkeypatch, bits, tile):
     """Whole grids run here, since one expert is small. Its `down` copies the hidden values into the output."""
@@ -97,7 +114,7 @@ def test_both_grouped_products_read_the_last_of_many_heads(open_rig, rows):
     assert_tail_is(last_row_after(rig, kernel, kernel.out), last_weights @ inputs[-weight.shape[1] :])
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 4, GENERAL])
 def test_a_lookup_reads_the_end_of_a_huge_quantised_table(open_rig, bits):
     rig = open_rig(last_blocks=1)
     table, last_rows = huge_weight(rig, bits, Purpose.EMBEDDING)

@@ -25,7 +25,7 @@ import typer
 
 sys.modules["pydantic"] = None
 import tokenplane_conformance.commands, tokenplane_conformance.running.worker, tokenplane_engine.frontends.cli.app
-from benchmarks.gpu.experiments import decode, machine, questions, races, speed
+from benchmarks.gpu.experiments import decode, formats, machine, questions, races, speed
 from tests.plugins.cuda import stand_in
 from tests.support.conformance_runs import failures, run_suite
 from tokenplane_conformance.running.messages import Envelope

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.experiments import decode, questions, races, speed
+from benchmarks.gpu.experiments import decode, formats, questions, races, speed
 from benchmarks.gpu.experiments.model import LLAMA_1B, LLAMA_8B, TOY, save_random_model
 from benchmarks.gpu.experiments.torch_peer import TorchDecoder
 from tests.support.tiny_models import oracle, oracle_logprobs
 from tokenplane import kernels
 from tokenplane_cuda import peaks
-from tokenplane_cuda.planning import PLANNERS
+from tokenplane_cuda.planning import PLANNERS, linear
 from tokenplane_cuda.session import Session
 from tokenplane_engine.models.description import read_description
 
@@ -64,6 +64,19 @@ def test_speed_profiles_the_kernels_of_a_whole_step(small_card):
     weights = 2 * (2 * layer + 64 + 128 * 64)
     positions = (17 + 2) + (18 + 2)  # Each prompt, and the two tokens that were fed back.
     assert decoding["bytes"] == weights + positions * KV_BYTES_PER_TOKEN
+
+
+def test_formats_times_each_format_and_counts_its_bytes(small_card, capsys):
+    figures = formats.run(formats.REHEARSAL)
+    assert "error" not in figures
+    assert figures["formats"]["Q4_K"]["bytes"] == 8 * 256 * 4.625 / 8
+    assert list(figures["formats"]["Q4_K"]["seconds"]) == [1, 17]
+    assert "| int4_desc_act |" in capsys.readouterr().out
+
+
+def test_formats_finds_a_wrong_product(small_card, monkeypatch):
+    monkeypatch.setattr(linear, "is_reordered", lambda weight: False)
+    assert formats.run(formats.REHEARSAL)["error"] == "far from float64: int4_desc_act"
 
 
 @pytest.mark.parametrize("plan", [races.REHEARSAL, races.EXPERTS_REHEARSAL], ids=["dense", "experts"])

@@ -127,10 +127,9 @@ def test_experts_past_a_limit_are_declined(open_rig):
 
     kernel, inner = experts(rig, 1, 2, 1), PART_BYTES // 2
     too_many = attrs.evolve(kernel, routing=kernels.Routing(logits=empty(1, MOST_EXPERTS + 1), top_k=1))
-    two_widths = attrs.evolve(kernel, gate=random_matrices(rig, 64, 64, tp.QuantFormat(bits=4, group_size=32)))
     up, down = empty(inner, 64, purpose=Purpose.WEIGHT), empty(64, inner, purpose=Purpose.WEIGHT)
     too_wide = attrs.evolve(kernel, gate=None, up=up, down=down)
-    assert [rig.device.supports(each) for each in (kernel, too_many, two_widths, too_wide)] == [True] + 3 * [False]
+    assert [rig.device.supports(each) for each in (kernel, too_many, too_wide)] == [True, False, False]
 
 
 @pytest.mark.parametrize(("tile", "rows"), [(16, 16), (32, 20), (64, 60), (128, 150)])

@@ -13,11 +13,12 @@ from tokenplane_cuda.compiler import compile_unit, sources
 TARGETS = (80, 90, 100, 120)
 # By default the products are compiled for every card, and one variant of each other kernel for sm_90. The rest is slow.
 EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64"
-ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16.*RAGGED=0|attention.*Bfloat16 HEAD=64|box.*RANK=4 IM2COL=1"
-ON_HOPPER += r"|causal_conv.*TAPS=4|recurrence.*LENGTH=128|attention_decode.*Bfloat16 HEAD=576"
-ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128)"
+ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16 WEIGHT_BITS=\d+ RAGGED=0|attention.*Bfloat16 HEAD=64"
+ON_HOPPER += r"|box.*RANK=4 IM2COL=1|causal_conv.*TAPS=4|recurrence.*LENGTH=128|attention_decode.*Bfloat16 HEAD=576"
+ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128 STAGES=3)$"
+ON_HOPPER += r"|(matvec|general_lookup).*(?<!Float16) WEIGHT_BITS=6|matmul.*Bfloat16 WEIGHT_BITS=6.*TILE=128"
 
-QUANTIZED = ("matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows")
+QUANTIZED = ("matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows", "decode_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
 FLOAT_ATOMIC = r"\b(ATOM[GS]?|REDG?)\.\S*(F16|F32|CAS)"
 ASYNC_COPY, MATRIX_LOAD = r"LDGSTS\.E\S*\.128", r"LDSM\.16\.M88\.4"
@@ -29,11 +30,12 @@ def meant(function, macros, target):
     attention = [ASYNC_COPY, MATRIX_LOAD, r"LDSM\.16\.MT88\.4", product]
     bounded_wait = [r"SYNCS\.PHASECHK", "GLOBALTIMER", r"BPT\.TRAP"]
     feed = [r"UTMALDG\.2D", r"FENCE\.VIEW\.ASYNC\.S", *bounded_wait] if target >= 90 else [ASYNC_COPY]
+    decoding = [r"LDG\.E\.NA\.128", r"STS\.128"] if "SCALE_TYPE" in macros else []
     return {
         "matvec": [r"LDG\.E\.NA\.128", product],
-        "matmul": [*feed, MATRIX_LOAD, product],
+        "matmul": [*feed, *decoding, MATRIX_LOAD, product],
         "grouped_matvec": [r"LDG\.E\.NA\.128", product],
-        "grouped_matmul": [ASYNC_COPY, MATRIX_LOAD, product, WIDE_STORE],
+        "grouped_matmul": [ASYNC_COPY, *decoding, MATRIX_LOAD, product, WIDE_STORE],
         "route": ["SHFL", r"ATOMS\.(ADD|POPC)"],
         "combine": [WIDE_LOAD, WIDE_STORE],
         "multiply_by_thread": [],
@@ -43,6 +45,8 @@ def meant(function, macros, target):
         "load_box": [rf"UTMALDG\.{macros.get('RANK')}D" + r"\.IM2COL" * macros.get("IM2COL", 0), *bounded_wait],
         "multiply_in_registers": [product],
         "dequantize_rows": [WIDE_STORE],
+        "decode_rows": [r"LDG\.E\.NA\.128", WIDE_STORE],
+        "reorder_columns": [WIDE_LOAD, WIDE_STORE],
         "rope_and_write": [],
         "causal_conv": [WIDE_LOAD, WIDE_STORE],
         "gated_delta": [r"LDG\.E\S*\.64", r"STG\.E\S*\.64", r"LDS\.128", "SHFL"],
@@ -56,12 +60,16 @@ def marks(unit, target):
     return () if re.match(ON_HOPPER if target == 90 else EVERYWHERE, str(unit)) else pytest.mark.slow
 
 
-def assert_only_weights_come_before_the_wait(function, code):
-    """The assembler may move a CONSTANT load across the wait for the previous kernel, so only scales may use one."""
-    scales, accesses = "LDG.E.U16.CONSTANT", r"(?:LDG|STG|ATOMG|UTMALDG|LD\.|ST\.)\S*"
+def assert_only_weights_come_before_the_wait(function, macros, code):
+    """The assembler may move a CONSTANT load across the wait for the previous kernel, so only weights may use one.
+
+    They do for their loads of under 16 bytes, which in the simple formats are only those of the scales.
+    """
+    widths = ("U8.", "U16.", "", "64.") if "SCALE_TYPE" in macros else ("U16.",)
+    narrow, accesses = {f"LDG.E.{width}CONSTANT" for width in widths}, r"(?:LDG|STG|ATOMG|UTMALDG|LD\.|ST\.)\S*"
     early, _ = code.split("ACQBULK")
-    assert set(re.findall(accesses, early)) - {scales} == ({"LDG.E.NA.128"} if function == "matvec" else set())
-    assert set(re.findall(r"LDG\S*CONSTANT", code)) <= ({scales} if function in QUANTIZED else set())
+    assert set(re.findall(accesses, early)) - narrow == ({"LDG.E.NA.128"} if function == "matvec" else set())
+    assert set(re.findall(r"LDG\S*CONSTANT", code)) <= (narrow if function in QUANTIZED else set())
 
 
 def disassemble(cubin, folder):
@@ -92,7 +100,7 @@ def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit
         assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []
         assert not re.search(FLOAT_ATOMIC, code)  # Its sums would depend on the order of the threads.
         if target >= 90:
-            assert_only_weights_come_before_the_wait(function, code)
+            assert_only_weights_come_before_the_wait(function, dict(unit.macros), code)
 
 
 def test_every_source_is_among_the_units():

@@ -36,10 +36,10 @@ UNKNOWN_IN_A_SPEC = {
     "dtype": ({"dtype": "float8_e4m3"}, "dtype float8_e4m3"),
     "purpose": ({"purpose": NEW_PURPOSE}, "purpose .*EXPERT_WEIGHTS"),
     "memory": ({"memory": "managed"}, "memory managed"),
-    "bits": ({"quantization": forged(INT4, bits=2)}, "weight format .*bits=2"),
-    "group_size": ({"quantization": forged(INT4, group_size=16)}, "weight format .*group_size=16"),
-    "scale_dtype": ({"quantization": forged(INT4, scale_dtype="float32")}, "weight format .*float32"),
-    "zero_points": ({"quantization": forged(INT4, zero_points=True)}, "weight format .*zero_points=True"),
+    "bits": ({"quantization": forged(INT4, bits=7)}, "width of a weight 7"),
+    "group_size": ({"quantization": forged(INT4, group_size=8)}, "group size 8"),
+    "scale_dtype": ({"quantization": forged(INT4, scale_dtype="float8_e8m0")}, "scale dtype float8_e8m0"),
+    "factor_bits": ({"quantization": forged(INT4, factor_bits=6)}, "width of a factor 6"),
     "format_class": ({"quantization": as_subclass(INT4)}, "weight format Newer"),
 }
 

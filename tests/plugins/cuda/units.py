@@ -1,25 +1,48 @@
-"""Every unit that the plugin can ask NVRTC for."""
+"""Every unit that the plugin can ask NVRTC for. Of the general formats, which are too many, it has the heaviest."""
 
+from collections.abc import Iterable
 from itertools import product
 
+from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.planning.attention import TILINGS
+from tokenplane_cuda.planning.decoders import Decoder
+from tokenplane_cuda.planning.grouped import with_stored_gates
 from tokenplane_cuda.planning.linear import STAGES, matmul_unit, matvec_unit
 from tokenplane_cuda.planning.recurrent import LENGTHS, TAPS, conv_unit, recurrence_unit
+from tokenplane_cuda.planning.rowwise import general_lookup_unit
 
-DTYPES, BITS = ("bfloat16", "float16"), (16, 8, 4)
+DTYPES = ("bfloat16", "float16")
 WITH_NO_VARIANTS = (
     "lookup", "elementwise", "norm", "rope", "kv_move", "lora", "selection", "peaks", "routing", "plain_product",
+    "reorder",
 )  # fmt: skip
+HEAVIEST_FORMATS = (
+    QuantFormat(bits=6, group_size=16, scale_dtype="float32", supergroup_size=64, offsets=True),
+    QuantFormat(bits=8, group_size=16, scale_dtype="float32", zero_points=True),
+    QuantFormat(bits=5, group_size=32, supergroup_size=256, offsets=True),
+)
+"""The two whose pieces take the most registers, and the largest of which the thin product still holds four."""
+
+
+def weight_units(formats: Iterable[QuantFormat | None], dtypes: Iterable[str] = DTYPES) -> list[Unit]:
+    """The units that read weights in these formats. None stands for 16-bit floats."""
+    decoders = list(dict.fromkeys(map(Decoder.of, formats)))
+    units = [general_lookup_unit(decoder) for decoder in decoders if decoder.is_general]
+    for dtype, decoder, prefix in product(dtypes, decoders, ("", "grouped_")):
+        for ragged in (False, True) if decoder.bits == 16 else (False,):
+            units.append(matvec_unit(dtype, decoder, ragged=ragged, function=f"{prefix}matvec"))
+        units += [matmul_unit(dtype, decoder, tile, function=f"{prefix}matmul") for tile in STAGES]
+    return units
 
 
 def every_unit(target: int) -> list[Unit]:
     units = [Unit(f"{name}.cu") for name in WITH_NO_VARIANTS]
-    for matvec, matmul in (("matvec", "matmul"), ("grouped_matvec", "grouped_matmul")):
-        units += [matvec_unit(*choice, ragged=False, function=matvec) for choice in product(DTYPES, BITS)]
-        units += [matvec_unit(dtype, 16, ragged=True, function=matvec) for dtype in DTYPES]
-        units += [matmul_unit(*choice, function=matmul) for choice in product(DTYPES, BITS, STAGES)]
+    units += weight_units([None, QuantFormat(bits=8, group_size=32), QuantFormat(bits=4, group_size=32)])
+    units += weight_units(HEAVIEST_FORMATS)
+    after_a_gate = weight_units([None, HEAVIEST_FORMATS[0]], ["bfloat16"])
+    units += [with_stored_gates(unit) for unit in after_a_gate if unit.file.startswith("grouped")]
     units += [tiling.unit(dtype) for tiling, dtype in product(TILINGS, DTYPES)]
     units += [*map(conv_unit, TAPS), *map(recurrence_unit, LENGTHS)]
     if target >= 90:

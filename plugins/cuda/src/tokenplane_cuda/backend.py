@@ -11,7 +11,7 @@ from tokenplane import checks, hookimpl
 from tokenplane_cuda import boxes, cards, compiler
 from tokenplane_cuda.disk_cache import DiskCache, default_folder
 from tokenplane_cuda.graphs import Graph
-from tokenplane_cuda.known_values import MEMORIES, WEIGHT_FORMATS
+from tokenplane_cuda.known_values import MEMORIES, WEIGHT_FEATURES, WEIGHT_FORMATS
 from tokenplane_cuda.launches import Launch
 from tokenplane_cuda.memory import Memory, Storage
 from tokenplane_cuda.peaks import measure_peaks
@@ -96,6 +96,7 @@ class CudaBackend(tp.Backend):
             activation_dtype=self._dtype,
             weight_dtypes=(self._dtype,),
             weight_formats=WEIGHT_FORMATS,
+            weight_features=WEIGHT_FEATURES,
             # Queries are rounded to the cache's dtype, which may be finer than theirs but not coarser.
             kv_dtypes=tuple(dict.fromkeys((self._dtype, "float16"))),
             memories=MEMORIES,

@@ -25,12 +25,16 @@ PURPOSES = (
     Purpose.RECURRENT_STATE,
     Purpose.CONV_STATE,
 )
+SCALE_DTYPES = ("float16", "bfloat16", "float32")
 SCORINGS = ("softmax", "sigmoid")
+WEIGHT_BITS = (2, 3, 4, 5, 6, 8)
+WEIGHT_FEATURES = ("int4", "int8", "affine", "codebook", "float8", "reordered")
 WEIGHT_FORMATS = (
     tp.QuantFormat(bits=8, group_size=64, scale_dtype="float16", zero_points=False),
     tp.QuantFormat(bits=8, group_size=32, scale_dtype="float16", zero_points=False),
     tp.QuantFormat(bits=4, group_size=32, scale_dtype="float16", zero_points=False),
 )
+"""What the `quantization` option makes."""
 
 
 def require_known(what: str, value: object, known: Collection[object]) -> None:
@@ -46,4 +50,16 @@ def require_known_spec(spec: tp.BufferSpec) -> None:
     require_known("purpose", spec.purpose, PURPOSES)
     require_known("memory", spec.memory, MEMORIES)
     if spec.quantization is not None:
-        require_known("weight format", spec.quantization, WEIGHT_FORMATS)
+        _require_known_format(spec.quantization)
+
+
+def _require_known_format(format: tp.QuantFormat) -> None:
+    require_known("class of weight format", type(format).__name__, ("QuantFormat",))
+    require_known("width of a weight", format.bits, WEIGHT_BITS)
+    require_known("scale dtype", format.scale_dtype, SCALE_DTYPES)
+    require_known("width of a factor", format.factor_bits, (4, 8))
+    require_known("weight feature", format.feature, WEIGHT_FEATURES)
+    if format.group_size % 16:
+        raise tp.UnsupportedError(
+            f"the group size {format.group_size} is not supported by cuda: use one of the multiples of 16"
+        )

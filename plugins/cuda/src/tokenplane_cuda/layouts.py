@@ -1,4 +1,4 @@
-"""How a buffer's contents lie in memory. `kernels/numbers.cuh` and `kernels/weights.cuh` read the same."""
+"""How a buffer's contents lie in memory. `kernels/numbers.cuh` and `kernels/simple_weights.cuh` read the same."""
 
 import math
 
@@ -6,6 +6,8 @@ import attrs
 import numpy as np
 
 import tokenplane as tp
+from tokenplane_cuda.general_layout import GeneralQuantized
+from tokenplane_cuda.known_values import WEIGHT_FORMATS
 
 _STORED_AS_GIVEN = (tp.Purpose.LORA_PAGES, tp.Purpose.RECURRENT_STATE, tp.Purpose.CONV_STATE)
 
@@ -59,7 +61,7 @@ class Plain:
 
 @attrs.frozen
 class Quantized:
-    """All the rows of integers, made unsigned, and then all the scales."""
+    """One of `WEIGHT_FORMATS`: all the rows of integers, made unsigned, and then all the scales."""
 
     shape: tuple[int, ...]
     format: tp.QuantFormat
@@ -104,5 +106,16 @@ class Quantized:
         )
 
 
-def layout_of(spec: tp.BufferSpec) -> Plain | Quantized:
-    return Quantized(spec.shape, spec.quantization) if spec.quantization else Plain.of(spec)
+Layout = Plain | Quantized | GeneralQuantized
+
+
+def is_general(format: tp.QuantFormat) -> bool:
+    """Whether a format takes the general layout and decoder. Those of the `quantization` option have simpler ones."""
+    return format not in WEIGHT_FORMATS
+
+
+def layout_of(spec: tp.BufferSpec) -> Layout:
+    format = spec.quantization
+    if format is None:
+        return Plain.of(spec)
+    return GeneralQuantized(spec.shape, format) if is_general(format) else Quantized(spec.shape, format)

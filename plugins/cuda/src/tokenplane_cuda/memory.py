@@ -8,7 +8,7 @@ import tokenplane as tp
 from tokenplane_cuda.driver import call
 from tokenplane_cuda.inputs import InputSlab
 from tokenplane_cuda.known_values import require_known_spec
-from tokenplane_cuda.layouts import Plain, Quantized, layout_of
+from tokenplane_cuda.layouts import Layout, layout_of
 
 
 @attrs.frozen
@@ -16,7 +16,7 @@ class Storage:
     """A buffer's handle. Scratch too keeps its address for life, so a graph may hold it."""
 
     address: int
-    layout: Plain | Quantized
+    layout: Layout
 
 
 class Memory:

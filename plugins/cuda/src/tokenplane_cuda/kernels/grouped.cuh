@@ -7,6 +7,13 @@
 #include "tiles.cuh"
 #include "weights.cuh"
 
+// Whether an earlier launch has left the gate's sums in `out`.
+#ifdef STORED_GATES
+constexpr bool kHasStoredGates = true;
+#else
+constexpr bool kHasStoredGates = false;
+#endif
+
 struct Stack {
   Weights weights;  // Its data is null if it is left out.
   Matrix bias;
@@ -58,20 +65,22 @@ struct Grouped {
       sums[i] += bias.get(0, size_t(tile.matrix) * outputs + min(column + i, outputs - 1));
   }
 
-  // Stores a pair's results from `column` on. `gates` counts only if there is a gate.
+  // Stores a pair's results from `column` on. `gates` counts only if the launch has a gate.
   template <int kCount>
   DEVICE void finish(const Tile& tile, int pair, int column, Floats<kCount> sums, Floats<kCount> gates) const {
     if (pair < 0 || column >= outputs) return;
     add_bias(sums, stacks[0].bias, tile, column);
     add_bias(gates, stacks[1].bias, tile, column);
+    if (kHasStoredGates) gates = out.load<kCount>(pair, column);
+    const bool has_gates = is_gated() || kHasStoredGates;
     Floats<kCount> results;
     if (limit > 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) results[i] = clamped_gate(gates[i], sums[i], limit, alpha);
     } else {
-      results = activate(function, is_gated() ? Floats<kCount>(gates) : Floats<kCount>(sums));
+      results = activate(function, has_gates ? Floats<kCount>(gates) : Floats<kCount>(sums));
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) results[i] *= is_gated() ? sums[i] : 1;
+      for (int i = 0; i < kCount; ++i) results[i] *= has_gates ? sums[i] : 1;
     }
     out.store(pair, column, results);
   }

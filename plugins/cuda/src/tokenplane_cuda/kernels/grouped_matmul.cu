@@ -19,13 +19,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBits == 16 ? 2 : 1)
   __syncthreads();
 
   const int outputs = grouped.is_gated() ? kTile / 2 : kTile, first_output = outputs * grouped.output_part();
-  const auto weights_of = [&](int row) { return grouped.weights(row >= outputs, tile); };
-  const auto output_of = [&](int row) { return first_output + (row < outputs ? row : row - outputs); };
+  const auto weight_source = [&](int row) {
+    return WeightRow{grouped.weights(row >= outputs, tile), first_output + (row < outputs ? row : row - outputs)};
+  };
   const CopyFeed feed(
       [&](int row) { return RowSource::of(grouped.x, input_rows[row], row < tile.count ? grouped.inputs : 0); },
-      [&](int row) { return RowSource::of(weights_of(row), output_of(row)); });
+      weight_source);
   Sums sums = {};
-  multiply_tile(sums, feed, grouped.inputs, tile.count, weights_of(warp_output()), output_of(warp_output()));
+  multiply_tile(sums, feed, grouped.inputs, tile.count, weight_source);
 
   // A gate is in another warp than its product, so the sums go through shared memory, in the place of the stages.
   float* const results = reinterpret_cast<float*>(aligned_shared_memory());

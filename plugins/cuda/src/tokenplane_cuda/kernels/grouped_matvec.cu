@@ -3,6 +3,9 @@
 #include "grouped.cuh"
 #include "thin_product.cuh"
 
+// From sm_100 this kernel would spill with two pieces of a general format.
+constexpr int kLoads = kIsGeneral && __CUDA_ARCH__ >= 1000 ? 1 : kUsualLoads;
+
 extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
     grouped_matvec(const __grid_constant__ Grouped grouped) {
   await_previous_kernel();  // Only then is it known which weights to load.
@@ -10,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiproc
   if (tile.count <= 0) return;
   const int warps = blockDim.x / (grouped.is_gated() ? 64 : 32), stack = warp_index() >= warps;
   const int first_output = 8 * grouped.output_part(), group = lane_index() / 4;
-  ThinProduct product(grouped.weights(stack, tile), first_output, warp_index() - stack * warps, warps);
+  ThinProduct<kLoads> product(grouped.weights(stack, tile), first_output, warp_index() - stack * warps, warps);
 
   const auto input = [&](int index) {
     const int row = grouped.input_row(grouped.pair(tile, index));

@@ -1,6 +1,6 @@
 // Embedding and Gather. A thread takes 8 columns, and the grid is [rows, parts of a row].
 #include "cooperation.cuh"
-#include "weights.cuh"
+#include "simple_weights.cuh"
 
 DEVICE int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
 

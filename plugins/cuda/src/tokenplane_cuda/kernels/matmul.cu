@@ -27,7 +27,7 @@ struct TmaFeed {
     if (threadIdx.x > 0 || is_past_the_end) return;
     barrier(step).expect(kStageBytes);
     load_tile(stage, x_map, step * kDepth, first_row, barrier(step));
-    load_tile(stage + kInputBytes, weight_map, step * kWeightRowBytes, first_output, barrier(step));
+    if (!kIsGeneral) load_tile(stage + kInputBytes, weight_map, step * kWeightRowBytes, first_output, barrier(step));
   }
 
   DEVICE void await(int step) const { barrier(step).await(step / kStages); }
@@ -51,14 +51,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   await_previous_kernel();
   const int live_rows = rows.live();
   if (first_row >= live_rows) return;
+  const auto weight_source = [&](int row) { return WeightRow{part.weights, first_output + row}; };
 #if __CUDA_ARCH__ < 900
   const CopyFeed feed(
       [&](int row) { return RowSource::of(x, first_row + row, first_row + row < live_rows ? inputs : 0); },
-      [&](int row) { return RowSource::of(part.weights, first_output + row); });
+      weight_source);
 #endif
 
   Sums sums = {};
-  multiply_tile(sums, feed, inputs, live_rows - first_row, part.weights, first_output + warp_output());
+  multiply_tile(sums, feed, inputs, live_rows - first_row, weight_source);
   visit_sums(sums, [&](const Floats<4>& four, int row, int column) {
     part.store(four, first_row + row, first_output + column, live_rows);
   });

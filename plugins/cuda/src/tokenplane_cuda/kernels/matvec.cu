@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiproc
   const int owner = all.owner(blockIdx.x), warps = blockDim.x / 32, group = lane_index() / 4;
   const Projection& part = all.parts[owner];
   const int first_output = (blockIdx.x - all.first_tiles[owner]) * 8;
-  ThinProduct product(part.weights, first_output, warp_index(), warps);
+  ThinProduct<> product(part.weights, first_output, warp_index(), warps);
   await_previous_kernel();
 
   // Padding rows are multiplied too, since that is free and the live count is then not waited for.

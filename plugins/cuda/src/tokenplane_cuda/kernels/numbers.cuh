@@ -21,6 +21,7 @@ DEVICE float fast_exp2(float x) {
 struct Bfloat16 {
   static constexpr u32 kOne = 0x3f803f80;
   static constexpr u32 kUnitStep = 0x43004300;  // 128, whose last mantissa bit is worth 1.
+  static constexpr bool kHasRangeOfFloat = true;
 
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
@@ -37,6 +38,7 @@ struct Bfloat16 {
 struct Float16 {
   static constexpr u32 kOne = 0x3c003c00;
   static constexpr u32 kUnitStep = 0x64006400;  // 1024.
+  static constexpr bool kHasRangeOfFloat = false;
 
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
@@ -65,6 +67,16 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
 template <int kCount>
 using Floats = Vector<float, kCount>;
 using Chunk = Vector<u32, 4>;
+
+// Sixteen bytes of weights, which no thread of this block reads again.
+DEVICE Chunk load_once(const void* from) {
+  Chunk words;
+  // Not .nc, which would let the assembler move these loads below the wait for the previous kernel.
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+  return words;
+}
 
 template <typename Half, int kCount>
 DEVICE Floats<kCount> load_halves(const u16* from) {

@@ -8,39 +8,12 @@
 #include "tensor_core.cuh"
 #include "weights.cuh"
 
-using Half = HALF;
-constexpr int kBits = WEIGHT_BITS;
 constexpr int kMaxWarps = 8;
-// Three blocks leave a thread 80 registers. With a ragged width, and from sm_100, the kernels would then spill.
-constexpr int kBlocksPerMultiprocessor = RAGGED || __CUDA_ARCH__ >= 1000 ? 2 : 3;
-constexpr int kLoads = kBits == 16 ? 4 : 2;  // Of one lane in a batch. Two batches are in flight.
-constexpr int kWeightsPerLoad = 128 / kBits;
-constexpr int kBatchBytes = kLoads * 64;  // Of one row, which 4 lanes share.
-
-struct Batch {
-  Chunk words[kLoads];
-  float scales[kLoads];
-};
-
-// Which 16 bytes of its row a lane loads.
-DEVICE int chunk_of(int batch, int load) { return (batch * kLoads + load) * 4 + lane_index() % 4; }
-
-DEVICE Batch load_batch(const Weights& weights, int row, int index) {
-  Batch batch = {};
-#pragma unroll
-  for (int load = 0; load < kLoads; ++load) {
-    const int chunk = chunk_of(index, load);
-    if (row < weights.rows && chunk * 16 < weights.row_bytes) {
-      Chunk& words = batch.words[load];
-      // Not .nc, which would let the assembler move these loads below the wait for the previous kernel.
-      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "l"(weights.data + size_t(row) * weights.row_bytes + chunk * 16));
-    }
-    if (kBits < 16) batch.scales[load] = weights.scale(row, chunk * kWeightsPerLoad);
-  }
-  return batch;
-}
+// Three blocks leave a thread 80 registers. With a ragged width or a general format, and from sm_100, the kernels would
+// then spill.
+constexpr int kBlocksPerMultiprocessor = RAGGED || kIsGeneral || __CUDA_ARCH__ >= 1000 ? 2 : 3;
+// The pieces of one lane in a batch. Two batches are in flight, and four large pieces would spill.
+constexpr int kUsualLoads = kBits == 16 ? 4 : kIsGeneral && sizeof(Piece) > 28 ? 1 : 2;
 
 // Eight inputs from `column`, with zeros from `width` on.
 DEVICE Chunk load_inputs(const u16* row, int column, int width) {
@@ -62,42 +35,57 @@ struct InputRow {
 };
 
 // The share of warp number `warp` among `warps`.
+template <int kLoads = kUsualLoads>
 struct ThinProduct {
+  static constexpr int kBatchPieces = 4 * kLoads;  // Of one row, which 4 lanes share.
+
+  struct Batch {
+    Piece pieces[kLoads];
+  };
+
   const Weights weights;
   const int output, warp, warps;
   Batch current, next;
+  float factor;
 
   // Starts to load the weights.
   DEVICE ThinProduct(const Weights& weights, int first_output, int warp, int warps)
       : weights(weights), output(first_output + lane_index() / 4), warp(warp), warps(warps) {
-    current = load_batch(weights, output, warp);
-    next = load_batch(weights, output, warp + warps);
+    current = load_batch(warp);
+    next = load_batch(warp + warps);
+    factor = Piece::row_factor(weights, output);
+  }
+
+  // Which piece of its row a lane loads.
+  static DEVICE int piece_of(int batch, int load) { return (batch * kLoads + load) * 4 + lane_index() % 4; }
+
+  DEVICE Batch load_batch(int index) const {
+    Batch batch;
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) batch.pieces[load] = Piece::load(weights, output, piece_of(index, load));
+    return batch;
   }
 
   // A lane gives rows g and g + 8 of the inputs, and gets its sums of a tensor-core result.
   DEVICE Floats<4> multiply(InputRow upper_row, InputRow lower_row) {
     Floats<4> sums = {};
-    for (int index = warp; index * kBatchBytes < weights.row_bytes; index += warps) {
+    for (int index = warp; Piece::is_in_a_row(weights, index * kBatchPieces); index += warps) {
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
-        constexpr int kPairsPerWord = 16 / kBits;
-        const auto pair = [&](int at) {
-          return weight_pair<Half, kBits>(current.words[load][at / kPairsPerWord], at % kPairsPerWord,
-                                          current.scales[load]);
-        };
 #pragma unroll
-        for (int eight = 0; eight < kWeightsPerLoad / 8; ++eight) {
-          const int column = chunk_of(index, load) * kWeightsPerLoad + 8 * eight;
+        for (int eight = 0; eight < Piece::kColumns / 8; ++eight) {
+          const int column = piece_of(index, load) * Piece::kColumns + 8 * eight;
           const Chunk upper = load_inputs(upper_row.data, column, upper_row.width);
           const Chunk lower = load_inputs(lower_row.data, column, lower_row.width);
-          multiply_add(Half{}, sums, {upper[0], lower[0], upper[1], lower[1]}, pair(4 * eight), pair(4 * eight + 1));
-          multiply_add(Half{}, sums, {upper[2], lower[2], upper[3], lower[3]}, pair(4 * eight + 2),
-                       pair(4 * eight + 3));
+          const Chunk pairs = current.pieces[load].pairs(eight, factor);
+          multiply_add(Half{}, sums, {upper[0], lower[0], upper[1], lower[1]}, pairs[0], pairs[1]);
+          multiply_add(Half{}, sums, {upper[2], lower[2], upper[3], lower[3]}, pairs[2], pairs[3]);
         }
       }
       current = next;
-      next = load_batch(weights, output, index + 2 * warps);
+      next = load_batch(index + 2 * warps);
     }
+    Piece::finish(weights, output - lane_index() / 4 + lane_index() % 4 * 2, sums);
     return sums;
   }
 };

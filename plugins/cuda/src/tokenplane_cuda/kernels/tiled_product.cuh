@@ -1,23 +1,9 @@
 // The product of TILE rows with TILE rows of weights, on tensor cores. A block steps through the inputs 64 at a time,
-// while a feed brings the next STAGES - 1 steps into shared memory. A stage holds the inputs, and then the weights.
+// while a feed brings the next STAGES - 1 steps into shared memory. A stage holds the inputs, and then the weights
+// unless their format is general.
 #pragma once
 
-#include "tensor_core.cuh"
-#include "weights.cuh"
-
-using Half = HALF;
-constexpr int kBits = WEIGHT_BITS;
-constexpr int kTile = TILE, kStages = STAGES, kDepth = 64;
-constexpr int kWarpsAcross = kTile == 128 ? 4 : 2, kThreads = 2 * kWarpsAcross * 32;
-constexpr int kSumsDown = kTile / 2 / 16, kSumsAcross = kTile / kWarpsAcross / 8;  // Of 16 x 8, in one warp.
-constexpr int kInputRowBytes = 2 * kDepth, kWeightRowBytes = kDepth * kBits / 8;
-constexpr int kInputBytes = kTile * kInputRowBytes, kStageBytes = kInputBytes + kTile * kWeightRowBytes;
-
-using Sums = Floats<4>[kSumsDown][kSumsAcross];
-
-// Where this warp's sums start in the tile.
-DEVICE int warp_row() { return warp_index() / kWarpsAcross * 16 * kSumsDown; }
-DEVICE int warp_output() { return warp_index() % kWarpsAcross * 8 * kSumsAcross; }
+#include "tile_weights.cuh"
 
 // A row in global memory. What lies past its `bytes` arrives as zeros.
 struct RowSource {
@@ -25,16 +11,12 @@ struct RowSource {
   size_t offset;
   int bytes;
 
-  static DEVICE RowSource of(const Weights& weights, int row) {
-    return {weights.data, size_t(row) * weights.row_bytes, row < weights.rows ? weights.row_bytes : 0};
-  }
-
   static DEVICE RowSource of(const Matrix& x, int row, int width) {
     return {x.data, size_t(row) * x.pitch * 2, 2 * width};
   }
 };
 
-// Feeds the stages by cp.async. Each of its two functions gives the `RowSource` of a row of the tile.
+// Feeds the stages by cp.async. For a row of the tile, its functions give a `RowSource` and a `WeightRow`.
 template <typename InputSource, typename WeightSource>
 struct CopyFeed {
   InputSource input_source;
@@ -45,7 +27,12 @@ struct CopyFeed {
   DEVICE void request(char* stage, int step, bool is_past_the_end) const {
     if (!is_past_the_end) {
       copy_tile<kInputRowBytes>(stage, step, input_source);
-      copy_tile<kWeightRowBytes>(stage + kInputBytes, step, weight_source);
+      if constexpr (!kIsGeneral) {
+        copy_tile<kWeightRowBytes>(stage + kInputBytes, step, [&](int tile_row) -> RowSource {
+          const auto [weights, row] = weight_source(tile_row);
+          return {weights.data, size_t(row) * weights.row_bytes, row < weights.rows ? weights.row_bytes : 0};
+        });
+      }
     }
     commit_copies();  // An empty group too, so that `await` counts right at the end.
   }
@@ -69,46 +56,11 @@ struct CopyFeed {
   }
 };
 
-// A lane's scales for the two halves of a step.
-struct Scales {
-  float of[kSumsAcross][2];
-
-  DEVICE void load(const Weights& weights, int first_output, int step) {
-#pragma unroll
-    for (int i = 0; i < 2 * kSumsAcross; ++i) {
-      const int row = first_output + i / 2 * 8 + lane_index() / 4;
-      of[i / 2][i % 2] = kBits < 16 ? weights.scale(row, step * kDepth + i % 2 * 32) : 0;
-    }
-  }
-};
-
-// The B operand of 8 rows and the 16 columns from 16 * `slice`, in a tile of integers.
-DEVICE Vector<u32, 2> dequantize(const char* tile, int first_row, int slice, float scale) {
-  const int row = first_row + lane_index() / 4, pair = lane_index() % 4;
-  if constexpr (kBits == 8) {
-    const u16* pairs = reinterpret_cast<const u16*>(tile + swizzled<kWeightRowBytes>(row, slice));
-    return {weight_pair<Half, 8>(pairs[pair], 0, scale), weight_pair<Half, 8>(pairs[pair + 4], 0, scale)};
-  } else {
-    const auto words =
-        reinterpret_cast<const Vector<u32, 2>*>(tile + swizzled<kWeightRowBytes>(row, slice / 2))[slice % 2];
-    return {weight_pair<Half, 4>(words[0], pair, scale), weight_pair<Half, 4>(words[1], pair, scale)};
-  }
-}
-
-DEVICE void multiply_stage(Sums& sums, const char* stage, int row, int output, const Scales& scales) {
+DEVICE void multiply_stage(Sums& sums, const char* stage, int row, int output, const TileWeights& weights, int step) {
 #pragma unroll
   for (int slice = 0; slice < kDepth / 16; ++slice) {
-    Vector<u32, 2> b[kSumsAcross];
-#pragma unroll
-    for (int across = 0; across < kSumsAcross; ++across) {
-      if constexpr (kBits < 16) {
-        b[across] = dequantize(stage + kInputBytes, output + 8 * across, slice, scales.of[across][slice / 2]);
-      } else if (across % 2 == 0) {
-        const Chunk both = load_b<kWeightRowBytes>(stage + kInputBytes, output + 8 * across, slice);
-        b[across] = {both[0], both[1]};
-        b[across + 1] = {both[2], both[3]};
-      }
-    }
+    Operands b;
+    weights.load_operands(b, stage, step, output, slice);
 #pragma unroll
     for (int down = 0; down < kSumsDown; ++down) {
       const Chunk a = load_a<kInputRowBytes>(stage, row + 16 * down, slice);
@@ -120,28 +72,37 @@ DEVICE void multiply_stage(Sums& sums, const char* stage, int row, int output, c
   }
 }
 
-// Adds the whole product to `sums`. This warp's rows of the weights start at `first_output` of `weights`.
+// Puts the whole product into `sums`, which start as zeros. `weight_source` gives the `WeightRow` of a row of the tile.
 // Only the first `live_rows` of the tile need be right.
-template <typename Feed>
-DEVICE void multiply_tile(Sums& sums, const Feed& feed, int inputs, int live_rows, const Weights& weights,
-                          int first_output) {
+template <typename Feed, typename WeightSource>
+DEVICE void multiply_tile(Sums& sums, const Feed& feed, int inputs, int live_rows, WeightSource weight_source) {
   char* const stages = aligned_shared_memory();
   const auto stage = [&](int step) { return stages + step % kStages * kStageBytes; };
   const auto request = [&](int step) { feed.request(stage(step), step, step * kDepth >= inputs); };
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) request(step);
 
-  Scales next_scales;
-  next_scales.load(weights, first_output, 0);
+  TileWeights weights(weight_source(TileWeights::own_row()));
 #pragma unroll 1
-  for (int step = 0; step * kDepth < inputs; ++step) {
-    const Scales scales = next_scales;
-    next_scales.load(weights, first_output, step + 1);
-    feed.await(step);
-    __syncthreads();  // Every warp has also left the stage that is filled next.
-    request(step + kStages - 1);
-    if (warp_row() < live_rows) multiply_stage(sums, stage(step), warp_row(), warp_output(), scales);
-    feed.release();
+  for (int first = 0; first * kDepth < inputs; first += TileWeights::kStepsAhead) {
+#pragma unroll
+    for (int turn = 0; turn < TileWeights::kStepsAhead; ++turn) {
+      const int step = first + turn;
+      if (turn > 0 && step * kDepth >= inputs) break;
+      weights.prepare(step, turn);
+      feed.await(step);
+      __syncthreads();  // Every warp has also left the stage that is filled next.
+      request(step + kStages - 1);
+      if (warp_row() < live_rows) multiply_stage(sums, stage(step), warp_row(), warp_output(), weights, step);
+      feed.release();
+    }
+  }
+
+  const WeightRow of_warp = weight_source(warp_output());
+#pragma unroll
+  for (int i = 0; i < kSumsDown * kSumsAcross; ++i) {
+    const int down = i / kSumsAcross, across = i % kSumsAcross;
+    Piece::finish(of_warp.weights, of_warp.row + 8 * across + lane_index() % 4 * 2, sums[down][across]);
   }
 }
 

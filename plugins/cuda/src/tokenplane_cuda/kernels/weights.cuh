@@ -1,47 +1,26 @@
-// A weight matrix as it is stored.
+// The weights of a product, in the format that the macros describe. Both layouts give a `Weights`, which is a matrix,
+// and a `Piece`, which is what one thread loads of a row:
 //
-// 16-bit rows are padded with zeros to 16 bytes. Integers are stored unsigned, with 128 or 8 added. Of the eight 4-bit
-// ones in a word, the even ones fill its low half and the odd ones its high half, so one mask takes out a pair.
+//   Piece::kColumns                       The weights in a piece.
+//   Piece::is_in_a_row(weights, index)    Whether a row has that many pieces.
+//   Piece::load(weights, row, index)      Starts the loads. A piece outside the matrix is all zeros.
+//   Piece::row_factor(weights, row)       A power of two that brings the row's weights into the range of `Half`.
+//   piece.pairs(eight, factor)            The eight weights from 8 * `eight`, times that, as the tensor cores take
+//   them. Piece::finish(weights, row, sums)     Divides a lane's tensor-core result by the factors of `row` and the
+//   next.
 #pragma once
 
 #include "numbers.cuh"
 
-struct Weights {
-  const char* data;
-  const u16* scales;  // float16 [rows, groups].
-  int row_bytes;
-  int groups;
-  int group_shift;  // A group has 1 << group_shift columns, and at least 32.
-  int rows;
+using Half = HALF;
+constexpr int kBits = WEIGHT_BITS;
 
-  // `count` rows from `first`, as a matrix of their own.
-  DEVICE Weights slice(size_t first, int count) const {
-    return {data + first * row_bytes, scales + first * groups, row_bytes, groups, group_shift, count};
-  }
-
-  // 0 outside the matrix.
-  DEVICE float scale(int row, int column) const {
-    const int group = column >> group_shift;
-    return row < rows && group < groups ? Float16::widen(__ldg(scales + size_t(row) * groups + group)) : 0;
-  }
-};
-
-// Byte `index` of `word`, times `scale`. The byte is placed in the mantissa of 32768, which avoids a slow conversion.
-DEVICE float scaled_byte(u32 word, int index, float scale) {
-  return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 | index << 4)), scale, -(32768 + 128) * scale);
-}
-
-// The pair of weights at `index` in `word`, as the tensor cores take it.
-template <typename Half, int kBits>
-DEVICE u32 weight_pair(u32 word, int index, float scale) {
-  if constexpr (kBits == 16) {
-    return word;
-  } else if constexpr (kBits == 8) {
-    return Half::pack(scaled_byte(word, 2 * index, scale), scaled_byte(word, 2 * index + 1, scale));
-  } else {
-    constexpr u32 kSigns = 0x80008000;
-    const u32 offset = (word >> 4 * index & 0x000f000f) | Half::kUnitStep;
-    const u32 integers = Half::fma(offset, Half::kOne, Half::kUnitStep | 0x00080008 | kSigns);
-    return Half::fma(integers, Half::pack(scale, scale), kSigns);
-  }
-}
+#ifdef SCALE_TYPE
+#include "general_weights.cuh"
+constexpr bool kIsGeneral = true;
+using Piece = GeneralPiece<Half>;
+#else
+#include "simple_weights.cuh"
+constexpr bool kIsGeneral = false;
+using Piece = SimplePiece<Half, kBits>;
+#endif

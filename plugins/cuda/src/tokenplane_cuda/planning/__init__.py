@@ -52,7 +52,11 @@ def plan(kernel: kernels.Kernel, site: Site) -> list[Call]:
 
 def workspace_wanted(kernel: kernels.Kernel) -> int:
     """The bytes with which a kernel runs best. It also runs with the workspace that every device has."""
-    return experts.bytes_for_one_pass(kernel) if type(kernel) is kernels.Experts else 0
+    if type(kernel) is kernels.Experts:
+        return experts.bytes_for_one_pass(kernel)
+    if type(kernel) is kernels.MultiLinear:
+        return linear.bytes_for_one_pass(kernel.linears)
+    return linear.bytes_for_one_pass([kernel]) if type(kernel) is kernels.Linear else 0
 
 
 def _require_known_throughout(value: Any) -> None:

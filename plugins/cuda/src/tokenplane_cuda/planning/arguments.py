@@ -6,8 +6,9 @@ import numpy as np
 
 import tokenplane as tp
 from tokenplane import kernels
+from tokenplane_cuda.general_layout import GeneralQuantized
 from tokenplane_cuda.known_values import ACTIVATIONS
-from tokenplane_cuda.layouts import Quantized
+from tokenplane_cuda.layouts import Quantized, ceil_div
 
 HALF_TYPES = {"bfloat16": "Bfloat16", "float16": "Float16"}
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
@@ -42,11 +43,15 @@ def activation_code(function: str | None) -> bytes:
     return ints((None, *ACTIVATIONS).index(function))
 
 
+def require_within_limits(buffer: tp.Buffer) -> None:
+    if max(buffer.shape) > LONGEST_AXIS:
+        raise tp.UnsupportedError(f"the kernels take up to {LONGEST_AXIS:,} rows or columns, and {buffer} has more")
+
+
 def matrix(buffer: tp.Buffer | None, first_row: int = 0) -> bytes:
     if buffer is None:
         return bytes(16)
-    if max(buffer.shape) > LONGEST_AXIS:
-        raise tp.UnsupportedError(f"the kernels take up to {LONGEST_AXIS:,} rows or columns, and {buffer} has more")
+    require_within_limits(buffer)
     layout = buffer.handle.layout
     return matrix_at(buffer.handle.address + first_row * layout.row_bytes, layout.pitch, buffer.dtype)
 
@@ -55,16 +60,39 @@ def matrix_at(address: int, pitch: int, dtype: str) -> bytes:
     return pointer(address) + ints(pitch, DTYPE_CODES[dtype])
 
 
-def rows(count: int, live: tp.Buffer | None) -> bytes:
+def rows(count: int, live: tp.Buffer | int | None) -> bytes:
     return record(pointer(live), ints(count))
 
 
 def weights(buffer: tp.Buffer) -> bytes:
     layout = buffer.handle.layout
+    if isinstance(layout, GeneralQuantized):
+        return _general_weights(buffer.handle.address, layout)
     if not isinstance(layout, Quantized):
         return pointer(buffer) + pointer(None) + ints(layout.row_bytes, 0, 0, buffer.shape[0])
     scales, group_shift = buffer.handle.address + layout.scales_offset, layout.format.group_size.bit_length() - 1
     return pointer(buffer) + pointer(scales) + ints(layout.row_bytes, layout.groups, group_shift, buffer.shape[0])
+
+
+def _general_weights(address: int, layout: GeneralQuantized) -> bytes:
+    (count, columns), starts, pitches = layout.shape, layout.offsets, layout.pitches
+    return record(
+        pointer(address + starts.first_plane) + pointer(address + starts.second_plane),
+        section(address + starts.blocks, pitches.blocks) + section(address + starts.groups, pitches.groups),
+        pointer(address + starts.exponents),
+        divisor(layout.format.block_size) + divisor(layout.format.group_size),
+        ints(columns, count),
+    )
+
+
+def section(address: int, row_bytes: int) -> bytes:
+    return struct.pack("2Q", address, row_bytes)
+
+
+def divisor(size: int) -> bytes:
+    """The inverse of a size of 2 or more, rounded up to 32 significant bits. That is exact for numbers under 2^31."""
+    shift = (size - 1).bit_length() - 1
+    return struct.pack("2I", ceil_div(1 << 32 + shift, size), shift)
 
 
 def pages(kernel: kernels.PagedKernel | None) -> bytes:

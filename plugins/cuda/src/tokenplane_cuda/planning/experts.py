@@ -1,9 +1,10 @@
 """Experts, in four launches: the router, the gate and up projections, the down projection, and the weighted sum.
 
 What passes between them stays in the workspace, so the host reads nothing. A step whose rows do not all fit there
-takes several passes.
+takes several passes. A gate that cannot share the launch of `up` has its own, and a reordered matrix adds one.
 """
 
+from collections.abc import Iterator
 from itertools import accumulate
 
 import attrs
@@ -16,6 +17,7 @@ from tokenplane_cuda.layouts import ceil_div, round_up
 from tokenplane_cuda.planning.arguments import ints, matrix, matrix_at, pointer, record, rows
 from tokenplane_cuda.planning.grouped import GroupedProduct, Tiles
 from tokenplane_cuda.planning.linear import MATVEC_ROWS
+from tokenplane_cuda.planning.reordering import Reordering, is_reordered, reordered_row_bytes
 from tokenplane_cuda.planning.site import Site
 
 MOST_EXPERTS = 16_384
@@ -37,6 +39,7 @@ class _Scratch:
     pairs: int
     matrices: int
     weights: int
+    reordered: int
 
 
 _PADDING_BYTES = len(attrs.fields(_Scratch)) * _ALIGNMENT
@@ -46,13 +49,9 @@ def experts(k: kernels.Experts, site: Site) -> list[Call]:
     count, choices = k.routing.logits.shape
     if choices > MOST_EXPERTS:
         raise tp.UnsupportedError(f"the router takes up to {MOST_EXPERTS:,} experts, not {choices:,}")
-    most_rows = (site.part_bytes - _PADDING_BYTES) // sum(_bytes_per_row(k))
-    if most_rows == 0:
-        raise tp.UnsupportedError(f"one row of Experts needs more than the workspace's {site.part_bytes:,} bytes")
-    rows_each = ceil_div(count, ceil_div(count, most_rows))
     calls = []
-    for first_row in range(0, count, rows_each):
-        calls += _one_pass(k, first_row, min(rows_each, count - first_row), site)
+    for first_row, pass_rows in site.passes(count, sum(_bytes_per_row(k)), _PADDING_BYTES, "Experts"):
+        calls += _one_pass(k, first_row, pass_rows, site)
     return calls
 
 
@@ -64,7 +63,8 @@ def bytes_for_one_pass(k: kernels.Experts) -> int:
 def _bytes_per_row(k: kernels.Experts) -> list[int]:
     """In each array of `_Scratch`. At worst each pair has a tile of its own."""
     hidden = round_up(k.down.shape[1], 8) * k.x.spec.numpy_dtype.itemsize
-    return [k.routing.top_k * size for size in (hidden, k.out.handle.layout.row_bytes, 16, 4, 4, 4)]
+    reordered = max(map(reordered_row_bytes, (k.gate, k.up, k.down)))
+    return [k.routing.top_k * size for size in (hidden, k.out.handle.layout.row_bytes, 16, 4, 4, 4, reordered)]
 
 
 def _one_pass(k: kernels.Experts, first_row: int, count: int, site: Site) -> list[Call]:
@@ -74,14 +74,31 @@ def _one_pass(k: kernels.Experts, first_row: int, count: int, site: Site) -> lis
     up = attrs.evolve(
         down, weight=k.up, bias=k.up_bias, gate=k.gate, gate_bias=k.gate_bias, function=k.function, clamp=k.clamp
     )
-    top_k, tiles = k.routing.top_k, _tiles(k, count, _tile_rows(k, count, (up, down), site), scratch)
+    top_k, tiles = k.routing.top_k, _tiles(k, count, _tile_rows(k, count, (*up.launches(), down), site), scratch)
     choices = record(pointer(scratch.matrices), pointer(scratch.weights), ints(first_row, count, top_k))
     hidden = matrix_at(scratch.hidden, round_up(down.inputs, 8), k.x.dtype)
     results = matrix_at(scratch.results, k.out.handle.layout.pitch, k.out.dtype)
+    reordering = Reordering(
+        step_rows=rows(k.x.shape[0], k.live),
+        first_row=first_row,
+        count=count,
+        out_address=scratch.reordered,
+        pairs_per_row=top_k,
+        matrices_address=scratch.matrices,
+    )
+
+    def multiply(product: GroupedProduct, x: bytes, out: bytes, pairs_per_input: int) -> Iterator[Call]:
+        for part in product.launches():
+            if is_reordered(part.weight):
+                yield reordering.call(part.weight, x, pairs_per_input)
+                yield part.call(tiles, site.card, x=matrix_at(scratch.reordered, part.inputs, k.x.dtype), out=out)
+            else:
+                yield part.call(tiles, site.card, x=x, out=out, pairs_per_input=pairs_per_input)
+
     return [
         _route(k, count, choices, tiles, scratch, site),
-        up.call(tiles, site.card, x=matrix(k.x, first_row), out=hidden, pairs_per_input=top_k),
-        down.call(tiles, site.card, x=hidden, out=results),
+        *multiply(up, matrix(k.x, first_row), hidden, pairs_per_input=top_k),
+        *multiply(down, hidden, results, pairs_per_input=1),
         Call(
             unit=Unit("routing.cu"),
             function="combine",

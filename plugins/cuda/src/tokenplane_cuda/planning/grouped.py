@@ -5,6 +5,7 @@ import attrs
 import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_cuda.cards import Card
+from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div
 from tokenplane_cuda.planning import linear
@@ -19,9 +20,9 @@ from tokenplane_cuda.planning.arguments import (
     rows,
     weights,
 )
+from tokenplane_cuda.planning.reordering import is_reordered
 from tokenplane_cuda.planning.site import Site
 
-_NO_STACK = bytes(48)
 _SMALLEST_LIMIT = 1e-37  # One that rounded to 0 would mean no clamp.
 
 
@@ -50,6 +51,8 @@ class GroupedProduct:
     gate_bias: tp.Buffer | None = None
     function: str | None = None
     clamp: kernels.ClampedGate | None = None
+    has_stored_gates: bool = False
+    """Whether an earlier launch has left the gate's sums in the output."""
 
     @property
     def inputs(self) -> int:
@@ -63,18 +66,26 @@ class GroupedProduct:
     def stacks(self) -> int:
         return 1 if self.gate is None else 2
 
+    def launches(self) -> list["GroupedProduct"]:
+        """Itself, or else the gate and then the rest, if the two cannot share a decoder and their inputs."""
+        if self.gate is None:
+            return [self]
+        share_a_decoder = linear.decoder_for(self.gate, self.dtype) == linear.decoder_for(self.weight, self.dtype)
+        if share_a_decoder and not (is_reordered(self.gate) or is_reordered(self.weight)):
+            return [self]
+        gate = GroupedProduct(dtype=self.dtype, matrices=self.matrices, weight=self.gate, bias=self.gate_bias)
+        return [gate, attrs.evolve(self, gate=None, gate_bias=None, has_stored_gates=True)]
+
     def blocks_for_tile(self, tile_rows: int) -> int:
         outputs_each = 8 if tile_rows == linear.MATVEC_ROWS else tile_rows // self.stacks
         return ceil_div(self.outputs, outputs_each)
 
     def call(self, tiles: Tiles, card: Card, *, x: bytes, out: bytes, pairs_per_input: int = 1) -> Call:
-        """`x` and `out` are packed matrices. `out` has a row for each pair."""
-        bits = linear.weight_bits(self.weight, self.dtype)
-        if self.gate is not None and linear.weight_bits(self.gate, self.dtype) != bits:
-            raise tp.UnsupportedError(f"{self.gate} and {self.weight} share a launch, and need the same number of bits")
+        """The launch of one of `launches`. `x` and `out` are packed matrices, and `out` has a row for each pair."""
+        decoder, own_stack = linear.decoder_for(self.weight, self.dtype), weights(self.weight) + matrix(self.bias)
         fields = record(
-            weights(self.weight) + matrix(self.bias),
-            _NO_STACK if self.gate is None else weights(self.gate) + matrix(self.gate_bias),
+            own_stack,
+            bytes(len(own_stack)) if self.gate is None else weights(self.gate) + matrix(self.gate_bias),
             x,
             out,
             tiles.source,
@@ -85,16 +96,16 @@ class GroupedProduct:
         blocks = tiles.count * self.blocks_for_tile(tiles.rows)
         if tiles.rows == linear.MATVEC_ROWS:
             function, shared_bytes = "grouped_matvec", 0
-            unit = linear.matvec_unit(self.dtype, bits, ragged=self.inputs % 8 > 0, function=function)
-            warps = min(linear.matvec_warps(self.weight, bits, blocks, card), linear.MATVEC_WARPS // self.stacks)
+            unit = linear.matvec_unit(self.dtype, decoder, ragged=self.inputs % 8 > 0, function=function)
+            warps = min(linear.matvec_warps(self.inputs, decoder, blocks, card), linear.MATVEC_WARPS // self.stacks)
             threads = 32 * warps * self.stacks
         else:
             function, threads = "grouped_matmul", linear.matmul_threads(tiles.rows)
-            unit = linear.matmul_unit(self.dtype, bits, tiles.rows, function=function)
+            unit = linear.matmul_unit(self.dtype, decoder, tiles.rows, function=function)
             results_bytes = 4 * tiles.rows * (tiles.rows + 8)  # They take the place of the stages.
-            shared_bytes = max(linear.stages_bytes(bits, tiles.rows), results_bytes) + 1024
+            shared_bytes = max(linear.stages_bytes(decoder, tiles.rows), results_bytes) + 1024
         return Call(
-            unit=unit,
+            unit=with_stored_gates(unit) if self.has_stored_gates else unit,
             function=function,
             grid=(blocks,),
             threads=threads,
@@ -109,6 +120,11 @@ class GroupedProduct:
             if linear.suits(tile, rows_each, blocks, card):
                 break
         return tile
+
+
+def with_stored_gates(unit: Unit) -> Unit:
+    """The variant of a grouped product that reads the gate's sums from its output."""
+    return Unit(unit.file, (*unit.macros, ("STORED_GATES", 1)))
 
 
 def head_linear(k: kernels.HeadLinear, site: Site) -> list[Call]:

@@ -1,11 +1,13 @@
-"""Lookups, norms and element-by-element kernels. They take any float dtypes, and are each compiled once."""
+"""Lookups, norms and element-by-element kernels. They take any float dtypes with no code for each."""
 
 import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_cuda.compiler import Unit
+from tokenplane_cuda.general_layout import PIECE_COLUMNS
 from tokenplane_cuda.launches import Call
-from tokenplane_cuda.layouts import round_up
+from tokenplane_cuda.layouts import ceil_div, round_up
 from tokenplane_cuda.planning.arguments import activation_code, ints, matrix, pointer, real, rows, weights
+from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.site import Site
 
 _THREADS = 128
@@ -39,14 +41,25 @@ def gated_activation(k: kernels.GatedActivation, site: Site) -> list[Call]:
     return _elementwise(k.multiply, k.activation.x, k.activation.function, k.multiply.y)
 
 
+def general_lookup_unit(decoder: Decoder) -> Unit:
+    return Unit.of("general_lookup.cu", **decoder.macros)
+
+
 def _lookup(k: kernels.RowKernel, table: tp.Buffer, indices: tp.Buffer) -> list[Call]:
     (count, width), format = k.out.shape, table.spec.quantization
-    source = (weights(table), ints(format.bits)) if format else (matrix(table),)
+    decoder, unit, columns_each = Decoder.of(format), Unit("lookup.cu"), 8
+    if decoder.is_general:
+        unit, columns_each = general_lookup_unit(decoder), PIECE_COLUMNS
+        function, source = "decode_rows", [weights(table)]
+    elif format:
+        function, source = "dequantize_rows", [weights(table), ints(format.bits)]
+    else:
+        function, source = "copy_rows", [matrix(table)]
     return [
         Call(
-            unit=Unit("lookup.cu"),
-            function="dequantize_rows" if format else "copy_rows",
-            grid=(count, -(-width // (8 * _THREADS))),
+            unit=unit,
+            function=function,
+            grid=(count, ceil_div(width, columns_each * _THREADS)),
             threads=_THREADS,
             arguments=(*source, pointer(indices), matrix(k.out), rows(count, k.live)),
         )

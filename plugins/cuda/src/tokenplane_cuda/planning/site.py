@@ -2,14 +2,16 @@
 
 import attrs
 
+import tokenplane as tp
 from tokenplane_cuda.cards import Card
+from tokenplane_cuda.layouts import ceil_div
 from tokenplane_cuda.planning.arguments import pointer
 
 COUNTERS = 1024
 COUNTER_BYTES = 4 * COUNTERS
 PART_BYTES = 8 << 20
 LARGE_PART_BYTES = 256 << 20
-"""For the prefills of a mixture of experts, each pass of which reads the experts' weights again."""
+"""For the prefills of experts and of reordered weights, each pass of which reads the weights again."""
 
 
 @attrs.frozen
@@ -23,6 +25,14 @@ class Site:
     @property
     def workspace(self) -> bytes:
         return pointer(self.parts_address) + pointer(self.counters_address)
+
+    def passes(self, count: int, row_bytes: int, fixed_bytes: int, what: str) -> list[tuple[int, int]]:
+        """The first row and the rows of each pass, for `count` rows that each need `row_bytes` of the workspace."""
+        most_rows = (self.part_bytes - fixed_bytes) // row_bytes
+        if most_rows <= 0:
+            raise tp.UnsupportedError(f"one row of {what} needs more than the workspace's {self.part_bytes:,} bytes")
+        rows_each = ceil_div(count, ceil_div(count, most_rows))
+        return [(first_row, min(rows_each, count - first_row)) for first_row in range(0, count, rows_each)]
 
     def splits(self, jobs: int, *, most: int, part_bytes: int) -> int:
         """Into how many blocks to split each job, for two blocks a multiprocessor."""
