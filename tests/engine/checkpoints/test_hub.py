@@ -135,7 +135,7 @@ def test_a_model_with_no_tokenizer_needs_no_network_either(hub, editable, open_l
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("changes", [{"num_local_experts": 8}, {"quantization_config": {"quant_method": "gptq"}}])
+@pytest.mark.parametrize("changes", [{"num_local_experts": 8}, {"quantization_config": {"quant_method": "hqq"}}])
 def test_an_unsupported_model_is_refused_before_its_weights_download(open_llm, hub, editable, changes):
     edit_json(editable / "config.json", **changes)
     hub.publish(editable)

@@ -161,7 +161,7 @@ def test_what_published_checkpoints_also_hold_is_left_out_quietly(open_llm, tmp_
         ("granitemoehybrid", {"position_embedding_type": "alibi"}, InvalidInputError, "position_embedding_type"),
         ("deepseek_v3", {"scoring_func": "softmax"}, InvalidInputError, "scoring_func"),
         ("deepseek_v3", {"n_group": 5}, InvalidInputError, "n_group 5 must divide"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, UnsupportedError, "fp8"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "hqq"}}, UnsupportedError, "hqq"),
         ("mixtral", {"num_experts_per_tok": 5}, InvalidInputError, "num_experts_per_tok 5 is above the 4"),
         ("mixtral", {"num_local_experts": 3}, InvalidInputError, "only 3 experts"),
         ("mixtral", {"num_local_experts": 2**30}, InvalidInputError, r"no tensor .*experts\.4\."),

@@ -147,7 +147,7 @@ def test_a_bare_decoder_with_tied_embeddings_loads(open_llm, tmp_path):
         ({"num_local_experts": 8}, UnsupportedError, "num_local_experts .* not a mixture of experts"),
         ({"model_type": "bloom"}, UnsupportedError, "bloom"),
         ({"model_type": ["llama"]}, UnsupportedError, "model_type"),
-        ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, r"pre-quantised \(awq\)"),
+        ({"quantization_config": {"quant_method": "eetq"}}, UnsupportedError, "quant_method 'eetq'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, UnsupportedError, "SequenceClassification"),
         ({"rope_scaling": {"type": "axial"}}, UnsupportedError, "axial"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, UnsupportedError, "each type of layer"),

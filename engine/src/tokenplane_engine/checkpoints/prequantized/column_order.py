@@ -26,3 +26,9 @@ def read_column_order(g_idx: StoredTensor | None, grid: Grid) -> Array | None:
             f"all but the last must have {grid.block_columns} columns"
         )
     return order.astype(np.int32)
+
+
+def require_order(g_idx: StoredTensor | None, grid: Grid, name: str, key: str) -> None:
+    """Refuse a matrix of several groups that lacks `name`, though its configuration's `key` says that it has one."""
+    if g_idx is None and grid.shape[1] > 1:
+        raise InvalidInputError(f"it has no tensor {name}, which {key} calls for")

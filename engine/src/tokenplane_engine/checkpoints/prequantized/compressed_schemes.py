@@ -35,6 +35,8 @@ class Scheme:
     block: tuple[int, int]
     """The rows and columns that share a scale."""
     symmetric: bool
+    reordered: bool
+    """Whether each column's group is stored. The other kinds of `actorder` leave no trace in the tensors."""
 
 
 def read_schemes(keys: Keys) -> frozenset[Scheme]:
@@ -65,7 +67,8 @@ def _read_scheme(weights: Keys) -> Scheme:
     symmetric = bool(setting(weights, "symmetric", Flag, True))
     if type == "float" and not symmetric:
         raise UnsupportedError("symmetric false is not supported for float weights")
-    return Scheme(type=type, bits=bits, block=_read_block(weights), symmetric=symmetric)
+    reordered = setting(weights, "actorder", str | bool, False) in (True, "group", "dynamic")
+    return Scheme(type=type, bits=bits, block=_read_block(weights), symmetric=symmetric, reordered=reordered)
 
 
 def _read_block(weights: Keys) -> tuple[int, int]:

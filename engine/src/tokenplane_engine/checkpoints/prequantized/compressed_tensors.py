@@ -11,7 +11,7 @@ import attrs
 
 from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray, UnsupportedError
 from tokenplane_engine.checkpoints.prequantized.bit_fields import unpack_signed, word_count
-from tokenplane_engine.checkpoints.prequantized.column_order import read_column_order
+from tokenplane_engine.checkpoints.prequantized.column_order import read_column_order, require_order
 from tokenplane_engine.checkpoints.prequantized.compressed_schemes import Scheme, read_schemes
 from tokenplane_engine.checkpoints.prequantized.float4 import mxfp4_matrix, nvfp4_matrix
 from tokenplane_engine.checkpoints.prequantized.float8 import FLOAT8, float8_matrices, float8_matrix
@@ -50,8 +50,7 @@ class CompressedTensorsReader:
         return [scheme for scheme in self.schemes if scheme.type == type and bits in (None, scheme.bits)]
 
     def _packed_matrix(self, parts: Parts) -> Weight:
-        is_float4 = self._of_type("float", 4)
-        packed = parts.take("_packed", ["I32", "U8"] if is_float4 else ["I32"])
+        packed = parts.take("_packed", ["I32", "U8"] if self._of_type("float", 4) else ["I32"])
         if packed.code == "U8":
             return _float4_matrix(parts, packed)
         rows, columns = _read_shape(parts)
@@ -83,6 +82,8 @@ def _integer_matrix(parts: Parts, values: StoredTensor, shape: tuple[int, ...], 
     grid = only_fit((grids[scheme] for scheme in fits), values, scales)
     # A byte means the same at any width, so the widest format holds it.
     bits = only_fit((scheme.bits for scheme in fits), values) if is_packed else max(scheme.bits for scheme in fits)
+    if all(scheme.reordered for scheme in fits):
+        require_order(g_idx, grid, f"{parts.prefix}_g_idx", "actorder")
 
     zeros = None
     if all(scheme.symmetric for scheme in fits):

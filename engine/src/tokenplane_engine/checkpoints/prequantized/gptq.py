@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenplane import Array, QuantFormat, QuantizedArray, UnsupportedError
 from tokenplane_engine.checkpoints.prequantized.bit_fields import unpack_signed, word_count
-from tokenplane_engine.checkpoints.prequantized.column_order import read_column_order
+from tokenplane_engine.checkpoints.prequantized.column_order import read_column_order, require_order
 from tokenplane_engine.checkpoints.prequantized.parts import FLOATS, Parts, only_fit, prefixes_of, quantized_weight
 from tokenplane_engine.checkpoints.prequantized.scales import Grid, read_scales, scale_dtype
 from tokenplane_engine.checkpoints.prequantized.settings import (
@@ -39,6 +39,16 @@ class _Scheme:
     bits: int
     group_size: int
     symmetric: bool
+    reordered: bool
+
+    @staticmethod
+    def from_config(keys: Keys) -> "_Scheme":
+        return _Scheme(
+            bits=choice(keys, "bits", (2, 3, 4, 8)),
+            group_size=group_size(keys, -1),
+            symmetric=bool(setting(keys, "sym", Flag, True)),
+            reordered=bool(setting(keys, "desc_act", Flag, False)) and not setting(keys, "static_groups", Flag, False),
+        )
 
 
 @attrs.frozen
@@ -53,10 +63,7 @@ class GptqReader:
         stated = {choice(keys, name, _FORMATS) for name in ("checkpoint_format", "format") if keys.get(name)}
         if len(stated) > 1:
             raise UnsupportedError("checkpoint_format and format differ: remove the one that is wrong")
-        schemes = {
-            _Scheme(choice(one, "bits", (2, 3, 4, 8)), group_size(one, -1), bool(setting(one, "sym", Flag, True)))
-            for one in module_overrides(keys)
-        }
+        schemes = {_Scheme.from_config(one) for one in module_overrides(keys)}
         check_scheme_count("dynamic", schemes)
         reader = GptqReader(frozenset(schemes), zeros_less_one="gptq_v2" not in stated)
         if reader.zeros_less_one and any(scheme.bits == 3 and not scheme.symmetric for scheme in schemes):
@@ -72,6 +79,8 @@ class GptqReader:
         scales, g_idx = parts.take("scales", FLOATS), parts.optional("g_idx", ["I32", "I64"], [1])
         fits = dict(self._fits(packed, zeros, scales, g_idx))
         bits, grid = only_fit(((scheme.bits, grid) for scheme, grid in fits.items()), packed, zeros, scales, g_idx)
+        if all(scheme.reordered for scheme in fits):
+            require_order(g_idx, grid, f"{parts.prefix}g_idx", "desc_act")
         # A symmetric matrix stores one zero point throughout. Tools disagree on how, but it means the middle value.
         may_be_symmetric = any(scheme.symmetric for scheme in fits)
         has_zeros = not may_be_symmetric or not _is_uniform(unpack_signed(zeros.read(), bits, grid.rows))

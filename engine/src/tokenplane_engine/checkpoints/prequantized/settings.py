@@ -27,12 +27,12 @@ def setting(keys: Keys, name: str, expected: Any, default: Any = None) -> Any:
 
 def choice(keys: Keys, name: str, supported: Collection[Any], default: Any = None) -> Any:
     """Return a key's value, which must be one of `supported`. Text is compared in lower case."""
-    value = setting(keys, name, str | int, default)
+    value = setting(keys, name, type(next(iter(supported))), default)
     if isinstance(value, str):
         value = value.lower()
     if value not in supported:
-        names = ", ".join(map(str, supported))
-        raise UnsupportedError(f"{name} {value!r:.40} is not supported: use a checkpoint with one of {names}")
+        names = " or ".join(map(str, supported))
+        raise UnsupportedError(f"{name} {value!r:.40} is not supported: use a checkpoint with {names}")
     return value
 
 

@@ -69,11 +69,10 @@ class GptOssExperts(Experts):
                     raise UnsupportedError(f"{name} is quantised, and not as MXFP4, which is not supported")
                 return take_tensor(tensors, name, shape)
             stored = take_tensor(tensors, name, (count, inputs, outputs))
-            return stored.mapped(lambda data: data.swapaxes(1, 2).reshape(shape), shape)
+            return Weight(shape=shape, dtype=stored.dtype, load=lambda: stored.load().swapaxes(1, 2).reshape(shape))
 
-        weights = stacked(f"{prefix}gate_up_proj", width, 2 * inner).split(
-            [np.s_[0::2, :], np.s_[1::2, :]], (rows, width)
-        )
+        gate_and_up = stacked(f"{prefix}gate_up_proj", width, 2 * inner)
+        weights = gate_and_up.split([np.s_[0::2, :], np.s_[1::2, :]], (rows, width))
         weights.append(stacked(f"{prefix}down_proj", inner, width))
         alternating, whole = [np.s_[:, 0::2], np.s_[:, 1::2]], [np.s_[:]]
         biases = take_tensor(tensors, f"{prefix}gate_up_proj_bias", (count, 2 * inner)).split(alternating, (rows,))
