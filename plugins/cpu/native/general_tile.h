@@ -17,8 +17,8 @@
 
 namespace tp {
 
-// How a tile's inputs are rounded and packed. It is the same for a format and for its expansion.
-struct RoundedInputs {
+// What a format's tile and that of its expansion share: how inputs are rounded and packed, and the arithmetic.
+struct RunProducts {
   // These follow the chunks, as [run][row]. A run is the inputs that are rounded together: a group, or a part of one.
   struct Run {
     float scale;
@@ -29,11 +29,13 @@ struct RoundedInputs {
   int inputs;
   int run_size;
   uint32_t bias;
+  bool has_offsets;  // A zero point becomes one.
 
-  static RoundedInputs of(const Matrix& matrix) {
+  static RunProducts of(const Matrix& matrix) {
     const Format& format = matrix.format;
     const int run_size = std::gcd(format.group_size, Rounding::longest_run(format.bits));
-    return {matrix.inputs, run_size, uint32_t(format.has_codebook ? 128 : format.value_bias())};
+    return {matrix.inputs, run_size, uint32_t(format.has_codebook ? 128 : format.value_bias()),
+            format.has_offsets || format.has_zeros};
   }
 
   size_t row_bytes() const {
@@ -51,43 +53,89 @@ struct RoundedInputs {
       }
     }
   }
+
+  // Sums one run's products exactly, and moves `panels` and `chunk` past it.
+  template <int kBits, int kRows, int kPanels, class Level>
+  static TP_INLINE void sum_run(Panels<kPanels>& panels, const Run* run, const Rounding::Chunk*& chunk, int chunks,
+                                Words (&sums)[kPanels][kRows][2], Level level) {
+    TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      TP_UNROLL for (int r = 0; r < kRows; ++r) sums[p][r][0] = sums[p][r][1] = spread(run[r].start);
+    }
+    do {
+      panels.template prefetch<kBits * sizeof(Words), kIntegersAhead>(0);
+      TP_UNROLL for (int q = 0; q < kChunk / 4; ++q) {
+        TP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          const Words low = level(load_values<kBits>(panels.at[p], 2 * q));
+          const Words high = level(load_values<kBits>(panels.at[p], 2 * q + 1));
+          TP_UNROLL for (int r = 0; r < kRows; ++r) Rounding::accumulate(sums[p][r], low, high, chunk[r], q);
+        }
+      }
+      panels.skip(kBits * sizeof(Words));
+      chunk += kRows;
+    } while (--chunks);
+  }
+
+  // Scales one run's sums, and adds them to the outputs.
+  template <bool kOffsets, int kRows, int kPanels>
+  static TP_INLINE void add_run(const Terms<kPanels>& terms, const Run* run, const Words (&sums)[kPanels][kRows][2],
+                                Floats (*out)[kRows][2]) {
+    TP_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats scale = splat(run[r].scale), sum = splat(run[r].sum);
+      terms.for_each_half([&](int p, int half) TP_INLINE_LAMBDA {
+        const Floats product = __builtin_convertvector((Ints)sums[p][r][half], Floats) * scale;
+        const Floats total = fma(product, terms.scales[p][half], out[p][r][half]);
+        out[p][r][half] = kOffsets ? fma(sum, terms.offsets[p][half], total) : total;
+      });
+    }
+  }
+};
+
+// Reads a panel that has been expanded: for each run, its scales, any offsets, and its values as bytes.
+struct ExpandedTile : RunProducts {
+  size_t panel_bytes() const { return size_t{kPanel} * (inputs + inputs / run_size * terms_vectors() * 2); }
+  int terms_vectors() const { return has_offsets ? 4 : 2; }
+
+  template <int kRows>
+  __attribute__((noinline)) void multiply(const char* packed, Panels<1> panel, Floats (*out)[kRows][2]) const {
+    auto* chunk = reinterpret_cast<const Rounding::Chunk*>(packed);
+    const Run* run = reinterpret_cast<const Run*>(chunk + int64_t{inputs} / kChunk * kRows);
+    const int run_chunks = run_size / kChunk, terms_bytes = terms_vectors() * sizeof(Floats);
+    const bool with_offsets = has_offsets;
+    clear(out[0]);
+    for (const Run* end = run + inputs / run_size * kRows; run < end; run += kRows) {
+      const auto& terms = *reinterpret_cast<const Terms<1>*>(panel.at[0]);
+      panel.skip(terms_bytes);
+      Words sums[1][kRows][2];
+      sum_run<8>(panel, run, chunk, run_chunks, sums, [](Words values) TP_INLINE_LAMBDA { return values; });
+      with_offsets ? add_run<true>(terms, run, sums, out) : add_run<false>(terms, run, sums, out);
+    }
+  }
 };
 
 template <int kBits, bool kCodebook = false>
-struct GeneralTile : RoundedInputs {
+struct GeneralTile : RunProducts {
   static constexpr int kMostRows = Rounding::kMostRows;
-  static constexpr bool kExpands = kBits < 8;
-  static constexpr int kChunkBytes = kBits * sizeof(Words);
+  static constexpr bool kExpands = true;
 
   static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
 
   Format format;
 
-  bool adds_offsets() const { return format.has_offsets || format.has_zeros; }
-
-  // The tile that reads what `expand` writes.
-  GeneralTile<8> expanded() const {
-    Format bytes{};
-    bytes.bits = 8;
-    bytes.group_size = bytes.block_size = format.group_size;
-    bytes.scale_dtype = Dtype::kFloat32;
-    bytes.has_offsets = adds_offsets();
-    return {*this, bytes};
-  }
-
-  size_t expanded_bytes() const { return inputs / format.group_size * expanded().format.block_bytes(); }
+  ExpandedTile expanded() const { return {*this}; }
 
   __attribute__((noinline)) void expand(const char* panel, char* to) const {
-    const Words levels = spread_codebook();
-    const int group_chunks = format.group_size / kChunk;
-    const bool with_offsets = adds_offsets();
+    const auto level = level_of_values();
+    const auto append = [&to](auto vector) TP_INLINE_LAMBDA { store(to, vector), to += sizeof vector; };
+    const int group_runs = format.group_size / run_size, run_chunks = run_size / kChunk;
+    const bool with_offsets = has_offsets;
     Panels<1> from{{panel}};
     for_each_group(from, [&](const Terms<1>& terms) TP_INLINE_LAMBDA {
-      const auto append = [&](auto vector) TP_INLINE_LAMBDA { store(to, vector), to += sizeof vector; };
-      append(terms.scales[0][0]), append(terms.scales[0][1]);
-      if (with_offsets) append(terms.offsets[0][0]), append(terms.offsets[0][1]);
-      for (int chunk = 0; chunk < group_chunks; ++chunk, from.skip(kChunkBytes)) {
-        TP_UNROLL for (int vector = 0; vector < 8; ++vector) append(load_levels(from.at[0], vector, levels));
+      for (int runs = group_runs; runs > 0; --runs) {
+        append(terms.scales[0][0]), append(terms.scales[0][1]);
+        if (with_offsets) append(terms.offsets[0][0]), append(terms.offsets[0][1]);
+        for (int chunks = run_chunks; chunks > 0; --chunks, from.skip(kBits * sizeof(Words))) {
+          TP_UNROLL for (int vector = 0; vector < 8; ++vector) append(level(load_values<kBits>(from.at[0], vector)));
+        }
       }
     });
   }
@@ -96,31 +144,18 @@ struct GeneralTile : RoundedInputs {
   __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
     auto* chunk = reinterpret_cast<const Rounding::Chunk*>(packed);
     const Run* run = reinterpret_cast<const Run*>(chunk + int64_t{inputs} / kChunk * kRows);
+    const auto level = level_of_values();
     const int group_runs = format.group_size / run_size, run_chunks = run_size / kChunk;
-    const bool with_offsets = adds_offsets();
-    const Words levels = spread_codebook();
+    const bool with_offsets = has_offsets;
     TP_UNROLL for (int p = 0; p < kPanels; ++p) clear(out[p]);
     for_each_group(panels, [&](const Terms<kPanels>& terms) TP_INLINE_LAMBDA {
-      for (int runs = group_runs; runs > 0; --runs, run += kRows) {
+      int runs = group_runs;
+      do {
         Words sums[kPanels][kRows][2];
-        TP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          TP_UNROLL for (int r = 0; r < kRows; ++r) sums[p][r][0] = sums[p][r][1] = spread(run[r].start);
-        }
-        int chunks = run_chunks;
-        do {
-          panels.template prefetch<kChunkBytes, kIntegersAhead>(0);
-          TP_UNROLL for (int q = 0; q < kChunk / 4; ++q) {
-            TP_UNROLL for (int p = 0; p < kPanels; ++p) {
-              const Words low = load_levels(panels.at[p], 2 * q, levels);
-              const Words high = load_levels(panels.at[p], 2 * q + 1, levels);
-              TP_UNROLL for (int r = 0; r < kRows; ++r) Rounding::accumulate(sums[p][r], low, high, chunk[r], q);
-            }
-          }
-          panels.skip(kChunkBytes);
-          chunk += kRows;
-        } while (--chunks);
+        sum_run<kBits>(panels, run, chunk, run_chunks, sums, level);
         with_offsets ? add_run<true>(terms, run, sums, out) : add_run<false>(terms, run, sums, out);
-      }
+        run += kRows;
+      } while (--runs);
     });
   }
 
@@ -146,32 +181,12 @@ struct GeneralTile : RoundedInputs {
     }
   }
 
-  // The codebook's levels, made unsigned, in each 16 bytes of a vector.
-  TP_INLINE Words spread_codebook() const {
+  // Returns what turns a vector of values into their levels, made unsigned.
+  TP_INLINE auto level_of_values() const {
     Words levels{};
-    if constexpr (kCodebook) {
-      for (int lane = 0; lane < kLanes; ++lane) levels[lane] = load_as<uint32_t>(format.codebook + lane % 4 * 4);
-    }
-    return levels ^ 0x80808080;
-  }
-
-  static TP_INLINE Words load_levels(const char* chunk, int vector, [[maybe_unused]] Words levels) {
-    const Words values = load_values<kBits>(chunk, vector);
-    if constexpr (kCodebook) return look_up(levels, values);
-    return values;
-  }
-
-  template <bool kOffsets, int kRows, int kPanels>
-  static TP_INLINE void add_run(const Terms<kPanels>& terms, const Run* run, const Words (&sums)[kPanels][kRows][2],
-                                Floats (*out)[kRows][2]) {
-    TP_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats scale = splat(run[r].scale), sum = splat(run[r].sum);
-      terms.for_each_half([&](int p, int half) TP_INLINE_LAMBDA {
-        const Floats product = __builtin_convertvector((Ints)sums[p][r][half], Floats) * scale;
-        const Floats total = fma(product, terms.scales[p][half], out[p][r][half]);
-        out[p][r][half] = kOffsets ? fma(sum, terms.offsets[p][half], total) : total;
-      });
-    }
+    for (int lane = 0; lane < kLanes; ++lane) levels[lane] = load_as<uint32_t>(format.codebook + lane % 4 * 4);
+    return [table = levels ^ 0x80808080](Words values)
+               TP_INLINE_LAMBDA { return kCodebook ? look_up(table, values) : values; };
   }
 };
 

@@ -99,7 +99,7 @@ class TiledProducts final : public Products {
     const Matrix& weight = first_weight();
     const size_t reordered = weight.format.column_orders ? sizeof(float) * Tile::kMostRows * weight.inputs : 0;
     if (most_rows <= kStreamedRows) return reordered;
-    if constexpr (kExpands<Tile>) return std::max(reordered, tile_.expanded_bytes());
+    if constexpr (kExpands<Tile>) return std::max(reordered, tile_.expanded().panel_bytes());
     return kCompressed ? panel_bytes_ : reordered;
   }
 
@@ -176,7 +176,7 @@ class TiledProducts final : public Products {
       char* expanded = pool_.own(thread).as<char>();
       tile_.expand(place.weights, expanded);
       panel.at[0] = expanded;
-      panel.stride = ceil_div(panel.stride * panel_bytes_, tile_.expanded_bytes());
+      panel.stride = ceil_div(panel.stride * panel_bytes_, tile_.expanded().panel_bytes());
       multiply_tiles(tile_.expanded());
     } else {
       multiply_tiles(tile_);
@@ -258,10 +258,10 @@ std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> pro
     if (format.is_plain() && format.bits == 8) return with_tile(IntegerTile<8>{weight.inputs, format.group_size});
     if (format.is_plain()) return with_tile(IntegerTile<4>{weight.inputs, format.group_size});
     if (format.is_float8) return with_tile(Float8Tile{{weight.inputs}, format});
-    const RoundedInputs inputs = RoundedInputs::of(weight);
-    if (format.has_codebook) return with_tile(GeneralTile<4, true>{inputs, format});
+    const auto runs = RunProducts::of(weight);
+    if (format.has_codebook) return with_tile(GeneralTile<4, true>{runs, format});
     return with_bits(format.bits,
-                     [&](auto bits) { return with_tile(GeneralTile<decltype(bits)::value>{inputs, format}); });
+                     [&](auto bits) { return with_tile(GeneralTile<decltype(bits)::value>{runs, format}); });
   }
   if constexpr (kCompresses) {
     if (weight.compressed()) return with_tile(CompressedTile{{weight.inputs}});
