@@ -5,8 +5,6 @@ import pytest
 from tokenplane_conformance.running.plugin import CASE
 
 GENERAL_FORMATS = ("affine", "codebook", "float8", "reordered")
-KEPT_OF_THE_ENVELOPE = ("test_a_format_of_real_files[", "_prefill-inputs]")
-"""Parts of the ids of those formats' tests that `make test` runs: each real format, and long rows."""
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m.
@@ -18,6 +16,6 @@ def pytest_collection_modifyitems(items):
 
 
 def _can_wait(case, backend):
-    if backend == "torch":  # It has none of these formats, so its tests would all run on the reference.
+    if backend in ("reference", "torch"):  # Both only widen such a weight, on the reference.
         return not case.essential
-    return case.family == "envelope" and not any(part in case.id for part in KEPT_OF_THE_ENVELOPE)
+    return case.family == "envelope" and case.function != "test_a_format_of_real_files"
