@@ -11,8 +11,13 @@ GENERAL_FORMATS = ("affine", "codebook", "float8", "reordered")
 def pytest_collection_modifyitems(items):
     for item in items:
         case = item.stash.get(CASE, None)
-        if case and case.feature in GENERAL_FORMATS and _can_wait(case, item.callspec.params["rig"]):
+        if case and _has_a_general_format(case) and _can_wait(case, item.callspec.params["rig"]):
             item.add_marker(pytest.mark.slow)
+
+
+def _has_a_general_format(case):
+    """Quantised experts are in the feature set `experts`, so only their ids tell."""
+    return any(name == case.feature or name in case.id for name in GENERAL_FORMATS)
 
 
 def _can_wait(case, backend):
