@@ -1,0 +1,1 @@
+from tests.support.fixtures import open_llm, tiny  # noqa: F401
