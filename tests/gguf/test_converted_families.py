@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.own_target]
 IDS = random_tokens(90)
 EXACT = {"kv_cache_dtype": "float32", "fallback": False}
 NOT_AS_IN_LLAMA_CPP = {
+    "gpt_oss": "it always truncates YaRN's ramp",
     "phi3": "it ignores the window that the file gives",
     "qwen3/yarn_settings": "it ignores the betas and the attention factor that the file gives",
     "qwen3_5_text/unequal_heads": "it does not load value heads of another size than the key heads",
@@ -148,7 +149,13 @@ def test_one_file_may_mix_every_named_type(open_llm, tmp_path):
     assert sum(isinstance(data, QuantizedArray) for data in ours.values()) == len(quantised)
 
 
-def test_gpt_osss_experts_stay_in_mxfp4(open_llm, folders, tmp_path):
+def test_gpt_oss_gives_llama_cpps_results_once_its_ramp_is_truncated(open_llm, folders, tmp_path):
+    keys, tensors = read_file(folders["gpt_oss"] / "f32.gguf")
+    file = write_file(tmp_path / "truncated.gguf", keys | {"gpt-oss.rope.scaling.yarn_truncate": True}, tensors)
+    np.testing.assert_allclose(engine_logprobs(open_llm(file, **EXACT), IDS), llama_cpp_logprobs(file, IDS), atol=2e-4)
+
+
+def test_the_experts_of_gpt_oss_stay_in_mxfp4(open_llm, folders, tmp_path):
     file = quantize(folders["gpt_oss"] / "f32.gguf", tmp_path / "quantised.gguf", "MXFP4_MOE")
     ours = assert_holds_the_decoded_weights(open_llm, file)
     experts = [data for name, data in ours.items() if re.search(r"experts.*weight", name)]

@@ -63,6 +63,10 @@ def older_smollm3(keys, tensors, original):
     del keys["smollm3.attention.rope_pattern"]
 
 
+def older_gpt_oss(keys, tensors, original):
+    del keys["gpt-oss.rope.scaling.yarn_truncate"]
+
+
 def with_a_prediction_layer(keys, tensors, original):
     keys |= {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
     tensors |= {name.replace("blk.1.", "blk.2."): tensor for name, tensor in tensors.items() if "blk.1." in name}
@@ -77,6 +81,7 @@ def with_a_prediction_layer(keys, tensors, original):
         ("qwen3_next", older_qwen3_next),
         ("qwen3_5_text", older_qwen3_5),
         ("smollm3", older_smollm3),
+        ("gpt_oss", older_gpt_oss),
         ("glm4_moe", with_a_prediction_layer),
     ],
 )

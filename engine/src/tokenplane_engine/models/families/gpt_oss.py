@@ -12,6 +12,8 @@ from tokenplane_engine.models import (
     Experts,
     Factor,
     Flag,
+    GgufKeys,
+    GgufLayout,
     LayerCount,
     Module,
     Parameter,
@@ -26,6 +28,7 @@ from tokenplane_engine.models import (
     Weight,
     take_tensor,
 )
+from tokenplane_engine.models.gguf.rope import rope_parameters
 
 _USUAL_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -92,9 +95,19 @@ class GptOssMixture(Module):
         return self.experts(x, self.router.route(x))
 
 
+def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
+    return keys.windows(period=2) | {
+        "sliding_window": keys.size("attention.sliding_window"),
+        "intermediate_size": keys.size("expert_feed_forward_length", keys.count("feed_forward_length", 0)),
+        # It was trained without truncation, which only the newest files record.
+        "rope_parameters": {"truncate": False} | rope_parameters(keys, keys.head_size),
+    }
+
+
 class GptOss(Transformer):
     model_types = ("gpt_oss",)
     config_class = GptOssConfig
+    gguf_layout = GgufLayout("gpt-oss", settings=_gguf_settings, names={"ffn_gate_inp": "mlp.router"})
     config: GptOssConfig
 
     def make_layer(self, index: int) -> Module:
