@@ -13,18 +13,20 @@ def stack_experts(tensors: dict[str, Weight], prefix: str, count: int, shapes: M
     """Replace the tensors of `count` experts with stacked matrices. `shapes` has each projection's, by its name.
 
     A checkpoint has either a matrix for each expert, such as `3.up_proj.weight`, or tensors of three axes, such as
-    `up_proj`. In `gate_up_proj`, each expert's gate comes before its up projection.
+    `up_proj`. In `gate_up_proj`, each expert's gate comes before its up projection. If such a tensor is quantised, it
+    comes as one matrix already.
     """
     if "gate_proj" in shapes and f"{prefix}gate_up_proj" in tensors:
         rows, columns = shape = shapes["gate_proj"]
         inner = rows // count
-        both = take_tensor(tensors, f"{prefix}gate_up_proj", (count, 2 * inner, columns))
-        gate, up = both.split([np.s_[:, :inner], np.s_[:, inner:]], shape)
+        both = _take_stack(tensors, f"{prefix}gate_up_proj", (count, 2 * inner, columns))
+        halves = np.arange(2 * rows).reshape(count, 2, inner)
+        gate, up = both.split([np.s_[halves[:, half].ravel(), :] for half in (0, 1)], shape)
         tensors[f"{prefix}gate_proj.weight"], tensors[f"{prefix}up_proj.weight"] = gate, up
     for name, shape in shapes.items():
         one = (shape[0] // count, shape[1])
         if prefix + name in tensors:
-            (stacked,) = take_tensor(tensors, prefix + name, (count, *one)).split([np.s_[:]], shape)
+            stacked = _take_stack(tensors, prefix + name, (count, *one))
         elif f"{prefix}{name}.weight" not in tensors:
             stacked = joined([take_tensor(tensors, f"{prefix}{index}.{name}.weight", one) for index in range(count)])
         else:
@@ -32,6 +34,14 @@ def stack_experts(tensors: dict[str, Weight], prefix: str, count: int, shapes: M
         tensors[f"{prefix}{name}.weight"] = stacked
     if extra := next((name for name in tensors if name.startswith(f"{prefix}{count}.")), None):
         raise InvalidInputError(f"it has {extra}, but config.json calls for only {count} experts")
+
+
+def _take_stack(tensors: dict[str, Weight], name: str, shape: tuple[int, ...]) -> Weight:
+    """Take a tensor of three axes, as one matrix."""
+    flat = (shape[0] * shape[1], shape[2])
+    if tensors[name].format:
+        return take_tensor(tensors, name, flat)
+    return take_tensor(tensors, name, shape).split([np.s_[:]], flat)[0]
 
 
 def joined(matrices: Sequence[Weight]) -> Weight:

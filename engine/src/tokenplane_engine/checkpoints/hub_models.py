@@ -9,14 +9,14 @@ from tokenplane_engine.checkpoints.downloads import first_line
 from tokenplane_engine.checkpoints.hub import Repository
 from tokenplane_engine.checkpoints.hub_cache import cached_snapshot, unknown_files
 from tokenplane_engine.checkpoints.layout import GRAPHS, TEXT_FILES, check_weight_format, has_only_onnx
-from tokenplane_engine.checkpoints.safetensors_reader import INDEX, weight_files
+from tokenplane_engine.checkpoints.safetensors_reader import AWQ_CONFIG, GPTQ_CONFIG, INDEX, weight_files
 from tokenplane_engine.files import read_json
 
 ConfigCheck = Callable[[Path], object]
 """Gets a folder that holds `config.json`, and raises if the model cannot be run."""
 
 _OPTIONAL_FILES = (*TEXT_FILES, "vocab_map.safetensors")
-_SMALL_FILES = ("config.json", *_OPTIONAL_FILES, INDEX)
+_SMALL_FILES = ("config.json", *_OPTIONAL_FILES, INDEX, GPTQ_CONFIG, AWQ_CONFIG)
 _OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
 """These are read only if there is no `tokenizer.json`."""
 

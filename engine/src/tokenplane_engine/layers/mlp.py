@@ -1,5 +1,7 @@
 """Feed-forward layers. `activation` is one of `kernels.ACTIVATIONS`."""
 
+from tokenplane_engine.checkpoints.expert_layouts import joined
+from tokenplane_engine.checkpoints.tensors import Weight, take_tensor
 from tokenplane_engine.graph import ops
 from tokenplane_engine.graph.recording import Value
 from tokenplane_engine.layers.linear import Linear, PackedLinear
@@ -34,6 +36,13 @@ class PackedGatedMLP(Module):
         self.activation = activation
         self.gate_up_proj = PackedLinear(width, {"gate": inner, "up": inner})
         self.down_proj = Linear(inner, width)
+
+    def from_checkpoint(self, tensors: dict[str, Weight], prefix: str) -> None:
+        """GPTQModel stores the two halves apart."""
+        if f"{prefix}gate_up_proj.weight" not in tensors and f"{prefix}gate_proj.weight" in tensors:
+            shape = self.down_proj.weight.shape[::-1]
+            halves = [take_tensor(tensors, f"{prefix}{name}.weight", shape) for name in ("gate_proj", "up_proj")]
+            tensors[f"{prefix}gate_up_proj.weight"] = joined(halves)
 
     def forward(self, x: Value) -> Value:
         gate, up = self.gate_up_proj.split(x)

@@ -13,6 +13,7 @@ from tokenplane_engine.graph.recording import Graph
 from tokenplane_engine.layers.embedding import Embedding
 from tokenplane_engine.layers.module import AnyModule
 from tokenplane_engine.models.description import DecoderDescription
+from tokenplane_engine.models.registry import refuse_quantized_drafter
 from tokenplane_engine.models.validation import Keys, validate
 from tokenplane_engine.speculation.drafter import DrafterContext
 from tokenplane_engine.weights.split_matrix import Matrix
@@ -26,6 +27,7 @@ class DrafterFiles:
         """`prefixes` maps the start of a tensor's name in other layouts to its start in the one that is expected."""
         self.folder = find_files(source, f"{kind} drafter", ("config.json", "*.safetensors"))
         self.config = read_json(self.folder / "config.json")
+        refuse_quantized_drafter(self.config)
         self.tensors: dict[str, StoredTensor] = {}
         """The weights that have been claimed."""
         self._kind = kind

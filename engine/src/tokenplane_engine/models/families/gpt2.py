@@ -90,9 +90,11 @@ class Gpt2Layer(Module):
 
     def from_checkpoint(self, tensors: dict[str, Weight], prefix: str) -> None:
         for name, linear in self.find(Linear).items():
-            shape = linear.weight.shape
-            stored = take_tensor(tensors, f"{prefix}{name}.weight", shape[::-1])
-            tensors[f"{prefix}{name}.weight"] = stored.mapped(lambda data: np.ascontiguousarray(data.T), shape)
+            key, shape = f"{prefix}{name}.weight", linear.weight.shape
+            if key in tensors and tensors[key].format:  # A quantised matrix is never stored transposed.
+                continue
+            stored = take_tensor(tensors, key, shape[::-1])
+            tensors[key] = stored.mapped(lambda data: np.ascontiguousarray(data.T), shape)
 
     def forward(self, x: Value) -> Value:
         h = x + self.attn(self.ln_1(x))
