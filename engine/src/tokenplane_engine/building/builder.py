@@ -4,12 +4,13 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
+import msgspec
 import numpy as np
 
-from tokenplane import Array, InvalidInputError, checks
+from tokenplane import Array, Backend, InvalidInputError, checks
 from tokenplane_engine.building.onnx import import_onnx
 from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
@@ -28,6 +29,9 @@ from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_fol
 from tokenplane_engine.models.loading import VOCAB_MAP_FILE, fetch_model, open_tokenizer, read_model
 from tokenplane_engine.runtime.profiles import make_profiles
 
+if TYPE_CHECKING:
+    from tokenplane_engine.building.calibration.plan import Calibration
+
 Location = str | os.PathLike[str]
 
 _DEFAULTS = BuilderConfig()
@@ -45,11 +49,15 @@ def build(
     *,
     revision: str | None = None,
     quantization: str | None = None,
+    calibration: Location | None = None,
+    backend: str | type[Backend] = "auto",
     vocab_map: Location | None = None,
 ) -> BuilderConfig:
     """Build `source`, a hub name, a model folder, a GGUF file or an ONNX folder, and return the limits that were set.
 
     `revision` is the branch, tag or commit of a source on the hub.
+    `calibration` guides the quantisation: it is a file of text, or "self" for text that the model writes.
+    The model then runs on `backend`, which the engine does not depend on.
     An EAGLE draft goes into the `engine_dir` of its base. `vocab_map` is a safetensors file of the ids to keep.
     """
     checks.require(isinstance(config, BuilderConfig | None), f"config must be a BuilderConfig, not {config!r:.40}")
@@ -60,6 +68,8 @@ def build(
     vocab_map_file = None if vocab_map is None else _as_path("vocab_map", vocab_map)
     config = config or _DEFAULTS
     checks.require(engine.name, f"{engine} cannot be an engine: name a new folder")
+    checks.require(calibration is None or not config.eagle_draft, "calibration belongs to the base, not to its draft")
+    plan = None if calibration is None else _plan_calibration(calibration, quantization, backend)
     target = engine / DRAFT if config.eagle_draft else engine
     with workspace(engine) as work:
         check_no_additions(target)
@@ -72,7 +82,7 @@ def build(
             checkpoint = _find_checkpoint(source, revision, work)
             _copy_text_files(checkpoint, finished)
             check_replaceable(target, finished)  # Before the weights, which take long. `place` checks again.
-            config = _write_engine(checkpoint, finished, config, quantization, vocab_map_file)
+            config = _write_engine(checkpoint, finished, config, quantization, plan, vocab_map_file)
         had_draft = (target / DRAFT).exists()
         place(finished, target)
     if had_draft:
@@ -83,6 +93,16 @@ def build(
 def _as_path(name: str, value: Location) -> Path:
     checks.require(isinstance(value, str | os.PathLike) and str(value), f"{name} must be a path, not {value!r:.40}")
     return Path(value).expanduser()
+
+
+def _plan_calibration(calibration: Location, quantization: str | None, backend: str | type[Backend]) -> "Calibration":
+    from tokenplane_engine.building.calibration.plan import Calibration  # Other builds start sooner without it.
+
+    if quantization is None:
+        raise InvalidInputError("calibration needs a quantization: add int4 or int8")
+    return Calibration.of(
+        None if calibration == "self" else _as_path("calibration", calibration), quantization, backend
+    )
 
 
 def _find_checkpoint(source: Location, revision: str | None, work: Path) -> ModelFolder:
@@ -110,7 +130,12 @@ def _copy_text_files(source: ModelFolder, folder: Path) -> None:
 
 
 def _write_engine(
-    source: ModelFolder, folder: Path, builder: BuilderConfig, quantization: str | None, vocab_map: Path | None
+    source: ModelFolder,
+    folder: Path,
+    builder: BuilderConfig,
+    quantization: str | None,
+    calibration: "Calibration | None",
+    vocab_map: Path | None,
 ) -> BuilderConfig:
     """Write an engine's weights and `config.json` into `folder`, and return the limits that it has."""
     model = read_model(source, vocab_map)
@@ -126,8 +151,13 @@ def _write_engine(
         raw["reduced_vocab_size"] = len(model.vocab_map)
     elif (source / VOCAB_MAP_FILE).exists():
         log.warning("%s is not used: config.json has no reduced_vocab_size", source / VOCAB_MAP_FILE)
-    write_engine_weights(folder, model.tensors, quantization)
-    _seal(folder, raw, builder, make_profiles(builder, model.description).to_dict(), quantization=quantization)
+    tensors = model.tensors
+    about: dict[str, Any] = {"quantization": quantization}
+    if calibration:
+        tensors, report = calibration.run(model, folder.parent)
+        about["calibration"] = msgspec.to_builtins(report)
+    write_engine_weights(folder, tensors, quantization)
+    _seal(folder, raw, builder, make_profiles(builder, model.description).to_dict(), **about)
     return builder
 
 

@@ -4,6 +4,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tokenplane import DTYPES, InvalidInputError
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.engine_folder import EngineFolder, read_engine
@@ -55,6 +57,8 @@ def describe(folder: Path) -> dict[str, Any]:
         "quantization": engine.quantization or _source_formats(files),
         **_limits(engine, profiles.to_dict()),
     }
+    if engine.calibration:
+        about["calibration"] = msgspec.to_builtins(engine.calibration)
     if draft := engine.draft():
         draft.verify()
         drafter = eagle3.read_draft(draft.path, model)

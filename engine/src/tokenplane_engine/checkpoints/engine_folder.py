@@ -19,12 +19,22 @@ FORMAT_VERSION = 2
 DRAFT = "draft"
 
 
+class CalibrationReport(msgspec.Struct, frozen=True):
+    """What a calibrated build was given, and what it measured."""
+
+    tokens: int
+    held_out_tokens: int
+    kl_divergence: float
+    """The mean over the held-out tokens, from the unquantised model, in nats."""
+
+
 class _Record(msgspec.Struct):
     """What `config.json` holds under `ENGINE_KEY`, beside the format's version."""
 
     fingerprint: str
     files: dict[str, str | None]
     quantization: str | None = None
+    calibration: CalibrationReport | None = None
     base_fingerprint: str | None = None
 
 
@@ -36,6 +46,7 @@ class EngineFolder:
     format_version: int
     builder: BuilderConfig
     quantization: str | None
+    calibration: CalibrationReport | None
     files: Mapping[str, str | None]
     """The checksum of each file as it was built. Format 1 has None for all but the files of tensors."""
     fingerprint: str
@@ -101,6 +112,7 @@ def read_engine(folder: Path) -> EngineFolder | None:
         format_version=version,
         builder=builder,
         quantization=record.quantization,
+        calibration=record.calibration,
         files=record.files,
         fingerprint=record.fingerprint,
         base_fingerprint=record.base_fingerprint,

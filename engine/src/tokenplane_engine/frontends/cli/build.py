@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from tokenplane_engine.building import builder
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig, own_names
+from tokenplane_engine.checkpoints.engine_folder import read_engine
 from tokenplane_engine.files import read_json
 from tokenplane_engine.frontends.cli.options import Revision, option_group
 
@@ -41,20 +43,38 @@ def _builder_keys(
 @option_group("keys", _builder_keys)
 def build(
     keys: dict[str, Any],
-    source: Annotated[str, typer.Argument(help="A hub name, a model folder or an ONNX folder.", show_default=False)],
+    source: Annotated[
+        str, typer.Argument(help="A hub name, a model folder, a GGUF file or an ONNX folder.", show_default=False)
+    ],
     engine_dir: EngineDir,
     revision: Revision = None,
     config: Annotated[Path | None, typer.Option(help="Limits and roles as JSON. Options win.", metavar="FILE")] = None,
     quantization: Annotated[str | None, typer.Option(help="Round the weights.", metavar="int8|int4")] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(help="Round with less loss, guided by text, JSONL or the model's own text.", metavar="FILE|self"),
+    ] = None,
+    backend: Annotated[str, typer.Option(help="Where calibration runs. The engine does not depend on it.")] = "auto",
     vocab_map: Annotated[Path | None, typer.Option(help="The ids that the LM head keeps.", metavar="FILE")] = None,
 ) -> None:
     """Make a self-contained engine folder, which runs on any backend."""
     stored = read_json(config) if config else {}
     from_file = own_names(stored.get("builder_config", stored))  # It may be an engine's own config.json.
     asked = BuilderConfig(**(from_file | keys))
-    built = builder.build(source, engine_dir, asked, revision=revision, quantization=quantization, vocab_map=vocab_map)
+    built = builder.build(
+        source,
+        engine_dir,
+        asked,
+        revision=revision,
+        quantization=quantization,
+        calibration=calibration,
+        backend=backend,
+        vocab_map=vocab_map,
+    )
     print(f"Built the draft of {engine_dir}" if built.eagle_draft else f"Built {engine_dir}")
     print("\n".join(_pairs(built.to_dict())))
+    if calibration and (engine := read_engine(engine_dir.expanduser())):
+        print(_render_calibration(msgspec.to_builtins(engine.calibration)))
 
 
 def render_engine(about: dict[str, Any]) -> list[str]:
@@ -65,6 +85,8 @@ def render_engine(about: dict[str, Any]) -> list[str]:
         f"{about['model_type']} engine, format version {about['format_version']}",
         f"Layers: {layers}. Tokens: {about['vocab_size']:,}{kept}. Weights: {about['quantization'] or 'not quantised'}",
     ]
+    if "calibration" in about:
+        lines.append(_render_calibration(about["calibration"]))
     lines += _render_limits("Engine", about)
     if "draft" in about:
         lines += _render_limits("Draft", about["draft"])
@@ -72,6 +94,13 @@ def render_engine(about: dict[str, Any]) -> list[str]:
     for name, size in about["memory_bytes"].items():
         lines.append(f"  {name:28}{size / 1e6:10,.1f} MB")
     return lines
+
+
+def _render_calibration(report: dict[str, Any]) -> str:
+    return (
+        f"Calibrated with {report['tokens']:,} tokens. KL divergence from the unquantised model: "
+        f"{report['kl_divergence']:.3g} nats, on {report['held_out_tokens']:,} held-out tokens"
+    )
 
 
 def _render_limits(title: str, part: dict[str, Any]) -> list[str]:
