@@ -44,15 +44,18 @@ class Calibration:
 
     def run(self, model: ModelFiles, folder: Path) -> tuple[dict[str, Weight], CalibrationReport]:
         """Return the model's tensors with its matrices rounded. Those are read from files in `folder`."""
-        windows = self._windows(model)
+        with open_device(self.backend) as device:  # It closes again, since writing text opens it too.
+            window = _window(device.capabilities, model.description.max_length)
+            backend = device.name if self.backend == "auto" else self.backend
+        windows = self._windows(model, backend, window)
         sample, held_out = _hold_out(windows)
         formats = choose_formats(model.description.graph, model.tensors, self.quantization)
 
         def work(stage: Stage) -> int:
             return sum(math.prod(model.tensors[name].shape) for name in stage.matrices)
 
-        with open_device(self.backend) as device:
-            runner = StageRunner(device, model.description, windows.shape[1])
+        with open_device(backend) as device:
+            runner = StageRunner(device, model.description, window)
             calibrator = Calibrator(runner, model.tensors, formats, folder)
             total = sum(map(work, calibrator.stages))
             with progress("Calibrating", total) as advance:
@@ -62,13 +65,11 @@ class Calibration:
         report = CalibrationReport(tokens=sample.size, held_out_tokens=held_out.size, kl_divergence=divergence)
         return calibrator.tensors, report
 
-    def _windows(self, model: ModelFiles) -> Array:
+    def _windows(self, model: ModelFiles, backend: str | type[Backend], window: int) -> Array:
         """Return the text as [windows, window] of tokens."""
-        with open_device(self.backend) as device:
-            window = _window(device.capabilities, model.description.max_length)
         if self.file is None:
             with progress("Writing text", own_text.WINDOWS * window) as advance:
-                return own_text.write_windows(Path(model.folder), self.quantization, self.backend, window, advance)
+                return own_text.write_windows(Path(model.folder), self.quantization, backend, window, advance)
         tokenizer = open_tokenizer(model.folder)
         return sample_windows(self.file, self.passages, tokenizer, ChatTemplate(model.folder, tokenizer), window)
 
