@@ -14,8 +14,9 @@ PART_SECONDS = 510
 """The time of one part, with the preparation. Stopping the last step leaves it under 9 minutes."""
 _DIMENSION_SECONDS = 30
 """A dimension that needs more is reported as partly proven. The slowest takes the host alone about 10 seconds."""
-_FEATURES = "dense,int8,int4,tree,lora,recurrent,experts,head_linear,softcap,sinks"
+_FEATURES = "dense,int8,int4,affine,codebook,float8,reordered,tree,lora,recurrent,experts,head_linear,softcap,sinks"
 _KERNEL_TESTS = ("tests/plugins/cuda/test_kernels.py", "tests/plugins/cuda/test_grouped_products.py")
+_FORMAT_TESTS = "tests/plugins/cuda/test_general_formats.py"
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,14 @@ def _experts(commands: Commands) -> list[Step]:
     return [commands.experiment("races-experts", 300, shown_lines=12)]
 
 
+def _formats(commands: Commands) -> list[Step]:
+    return [
+        Step("format-tests", commands.pytest(_FORMAT_TESTS), 120),
+        _envelope(commands, "formats", 200),
+        commands.experiment("speed-formats", 160, shown_lines=34),
+    ]
+
+
 def _conformance(commands: Commands) -> list[Step]:
     required = [] if commands.keyword else ["--require", _FEATURES]  # A few tests give no verdict.
     float16 = ["--backend-option", "dtype=float16", "-m", "essential and not envelope"]
@@ -126,7 +135,7 @@ def _decode(commands: Commands) -> list[Step]:
 
 
 def _sanitizer(commands: Commands) -> list[Step]:
-    tests = commands.pytest(*_KERNEL_TESTS, "tests/plugins/cuda/test_boxes.py")
+    tests = commands.pytest(*_KERNEL_TESTS, _FORMAT_TESTS, "tests/plugins/cuda/test_boxes.py")
     return [Step(tool, commands.sanitized(tool, tests), 155) for tool in ("memcheck", "racecheck", "synccheck")]
 
 
@@ -141,6 +150,7 @@ def _sanitizer_suite(commands: Commands) -> list[Step]:
 PARTS: dict[str, Callable[[Commands], list[Step]]] = {
     "kernels": _kernels,
     "experts": _experts,
+    "formats": _formats,
     "conformance": _conformance,
     "envelope-kernels": _envelope_kernels,
     "envelope-buffers": _envelope_buffers,

@@ -44,11 +44,12 @@ def profile(device: tp.Device, step: Sequence[kernels.Kernel], repeats: int) -> 
         for kind, members in kinds.items():
             device.replay(whole)  # A kernel that is repeated in place can overflow, so the activations are made anew.
             with device.capture(members) as trace:
-                by_kind[kind] = _seconds(device, trace, repeats)
-        return _seconds(device, whole, repeats), by_kind
+                by_kind[kind] = replay_seconds(device, trace, repeats)
+        return replay_seconds(device, whole, repeats), by_kind
 
 
-def _seconds(device: tp.Device, trace: tp.Trace, repeats: int) -> float:
+def replay_seconds(device: tp.Device, trace: tp.Trace, repeats: int) -> float:
+    """The mean time of one replay."""
     device.replay(trace)  # The first replay uploads the graph.
     device.wait()
     start = time.perf_counter()

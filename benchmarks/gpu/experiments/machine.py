@@ -13,7 +13,8 @@ from packaging.requirements import Requirement
 
 import tokenplane as tp
 from benchmarks.gpu.in_place import projects
-from tests.plugins.cuda.units import every_unit
+from tests.plugins.cuda.units import every_unit, weight_units
+from tokenplane_conformance.harness.formats import REAL_FORMATS
 from tokenplane_cuda.cards import find_cards
 from tokenplane_cuda.compiler import Unit, compile_unit, fingerprint
 from tokenplane_cuda.disk_cache import DiskCache, default_folder
@@ -58,7 +59,7 @@ def _version(needed: Requirement) -> str:
 def compile_kernels(most: int | None) -> dict[str, Any]:
     """Fill the disk cache on all cores, so that no later step spends its time in NVRTC."""
     target = find_cards()[0].target()
-    units = every_unit(target)[:most]
+    units = list(dict.fromkeys([*every_unit(target), *weight_units(REAL_FORMATS.values(), ["bfloat16"])]))[:most]
     cache = DiskCache(default_folder())
     missing = [unit for unit in units if not cache.get(fingerprint(unit, target))]
     workers = min(_MOST_COMPILERS, os.cpu_count() or 1)
