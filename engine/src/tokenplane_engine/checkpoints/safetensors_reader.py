@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError, checks
-from tokenplane_engine.checkpoints.stamps import Stamp, stamp
+from tokenplane_engine.checkpoints.stamps import Stamp, read_unchanged, stamp
 from tokenplane_engine.files import check_type, read_json
 
 SINGLE = "model.safetensors"
@@ -58,7 +58,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     code: str
     """The file's name for the dtype."""
-    file_stamp: Stamp | None = None
+    file_stamp: Stamp
     """The file's stamp when its header was read. The tensor is not read from a file that has changed since."""
 
     @property
@@ -95,18 +95,7 @@ class StoredTensor:
         """Read the tensor's bytes from `start` to `stop`."""
         if stop is None:
             stop = math.prod(self.shape) * _READ_AS[self.code].itemsize
-        data = np.empty(stop - start, np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start)
-                count = file.readinto(data.data)
-        except OSError as error:
-            raise InvalidInputError(f"cannot read {self.name} from {self.path}: {error.strerror}") from error
-        if count < len(data) or self.file_stamp not in (None, stamp(self.path)):
-            raise InvalidInputError(
-                f"{self.path} was truncated or changed while it was being loaded: try again once it is whole"
-            )
-        return data
+        return read_unchanged(self.path, self.file_stamp, self.offset + start, stop - start)
 
 
 def weight_files(folder: Path) -> list[Path]:
