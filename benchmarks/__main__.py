@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks import llama_cpp_peer, overheads, report
 from benchmarks.adapters import measure_adapters
+from benchmarks.gguf_speed import measure_gguf
 from benchmarks.models import MODELS, PRECISIONS, family_of, targets_of
 from benchmarks.quality import measure_quality
 from benchmarks.serving import find_llama_server, measure_serving
@@ -20,8 +21,8 @@ from tokenplane_engine import LLM
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.frontends.measure import WORKLOADS
 
-PARTS = ["speed", "quality", "overheads", "adapters", "serving", "sharing", "windows", "speculation"]
-WHOLE = ("speed", "quality")
+PARTS = ["speed", "quality", "gguf", "overheads", "adapters", "serving", "sharing", "windows", "speculation"]
+WHOLE = ("speed", "quality", "gguf")
 """The parts that run at every size. Speculation has sizes of its own, and the others run on the first SmolLM2."""
 
 
@@ -78,6 +79,8 @@ def _run(model: str, parts: list[str], arguments: argparse.Namespace, speed: Spe
         result["peaks"] = best_peaks(peaks)
     if "quality" in parts:
         result["quality"] = measure_quality(folder, cache, arguments.precisions, threads)
+    if "gguf" in parts:
+        result["gguf"] = measure_gguf(folder, cache, threads, arguments.rounds)
     if "adapters" in parts:
         result["adapters"] = measure_adapters(folder, cache, threads, arguments.rounds)
     if "serving" in parts:

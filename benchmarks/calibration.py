@@ -9,25 +9,19 @@ import hashlib
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import NamedTuple
 
-import numpy as np
 import torch
-import transformers
 
 from benchmarks import llama_cpp_peer
 from benchmarks.models import MODELS
-from benchmarks.quality import _LENGTH, _PASSAGE, _LogitsTap
-from tokenplane import Array, host_threads
-from tokenplane_engine import LLM, SamplingParams, build
-from tokenplane_engine.frontends.measure import Workload
-from tokenplane_engine.models.loading import fetch_model, read_model
+from benchmarks.quality import LENGTH, Reference
+from tokenplane import host_threads
+from tokenplane_engine import build
+from tokenplane_engine.building.calibration.own_text import write_windows
+from tokenplane_engine.models.loading import fetch_model, open_tokenizer
 
-_TEXT = Path(__file__).with_name("calibration_text.txt")
-"""SmolLM2-1.7B-Instruct wrote it from 32 openings. It shares nothing with the texts that are measured."""
 _PEER_FORMATS = ("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M")
 _SAME_SIZE = 1.02
 """A peer's file competes if it has at most so many times our bytes."""
@@ -40,26 +34,10 @@ class Result(NamedTuple):
     divergence: float
 
 
-class Reference:
-    """The unquantised model's predictions for the texts of `quality.py`."""
-
-    def __init__(self, folder: Path) -> None:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        texts = [_PASSAGE.read_text(), *(topics[name] for name in ("exceptions", "execmodel", "import"))]
-        self.samples = [tokenizer(text).input_ids[:_LENGTH] for text in texts]
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        with torch.no_grad():
-            self._truth = torch.cat([model(torch.tensor([ids])).logits[0, :-1] for ids in self.samples]).log_softmax(-1)
-
-    def divergence(self, logits: list[Array]) -> float:
-        found = torch.from_numpy(np.concatenate(logits)).log_softmax(-1)
-        return float((self._truth.exp() * (self._truth - found)).sum(dtype=torch.float64) / len(found))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", description=__doc__)
     parser.add_argument("--sizes", nargs="+", default=["135M", "1.7B"], choices=MODELS)
-    parser.add_argument("--text", type=Path, default=_TEXT, help="the calibration text")
+    parser.add_argument("--text", type=Path, help="the calibration text; by default, SmolLM2-135M writes it")
     parser.add_argument("--threads", type=int, default=host_threads())
     parser.add_argument("--cache", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
@@ -67,10 +45,23 @@ def main() -> None:
         if not shutil.which(tool):
             sys.exit(f"{tool} is not on PATH: install llama.cpp's tools")
     torch.set_num_threads(arguments.threads)
+    text = arguments.text or _written_text(arguments.cache)
     for size in arguments.sizes:
         name = MODELS[size].split("/")[-1]
-        results = _compare(fetch_model(MODELS[size]), arguments.text, arguments.cache / name, arguments.threads)
+        results = _compare(fetch_model(MODELS[size]), text, arguments.cache / name, arguments.threads)
         print(_markdown(name, *results), flush=True)
+
+
+def _written_text(cache: Path) -> Path:
+    """Half of what `--calibration self` has the smallest model write, as a file that llama.cpp can read too."""
+    path = cache / "calibration.txt"
+    if not path.exists():
+        folder = fetch_model(MODELS["135M"])
+        windows = write_windows(folder, "int8", "cpu", LENGTH, lambda _: None)[::2]
+        tokenizer = open_tokenizer(folder)
+        cache.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n\n".join(tokenizer.decode(window.tolist()) for window in windows), encoding="utf-8")
+    return path
 
 
 def _compare(folder: Path, text: Path, cache: Path, threads: int) -> tuple[Result, Result, list[Result]]:
@@ -84,11 +75,11 @@ def _compare(folder: Path, text: Path, cache: Path, threads: int) -> tuple[Resul
     files = [_peer_file(source, format, text, made, threads) for format in _PEER_FORMATS]
 
     reference = Reference(folder)
-    plain = _measure_engine("Tokenplane int4", made / "plain", reference, threads)
-    calibrated = _measure_engine("Tokenplane int4, calibrated", made / "calibrated", reference, threads)
+    plain = _result("Tokenplane int4", reference.measure_tokenplane(made / "plain", threads))
+    calibrated = _result("Tokenplane int4, calibrated", reference.measure_tokenplane(made / "calibrated", threads))
     peers = []
     for file in sorted(files, key=llama_cpp_peer.weight_bytes):
-        peers.append(_measure_peer(file, reference, threads))
+        peers.append(_result(f"llama.cpp {file.stem}", reference.measure_llama_cpp(file, threads)))
         if peers[-1].nbytes > _SAME_SIZE * calibrated.nbytes:
             break
     return plain, calibrated, peers
@@ -98,7 +89,7 @@ def _peer_file(source: Path, format: str, text: Path, folder: Path, threads: int
     """Have llama.cpp quantise `source`, with an importance matrix from the whole of `text`."""
     importance, path, partial = folder / "imatrix.gguf", folder / f"{format}.gguf", folder / "partial.gguf"
     if not importance.exists():
-        options = ["-c", _LENGTH, "-t", threads, "--process-output", "--no-ppl"]
+        options = ["-c", LENGTH, "-t", threads, "--process-output", "--parse-special", "--no-ppl"]
         _run("llama-imatrix", "-m", source, "-f", text, "-o", partial, *options)
         partial.rename(importance)
     if not path.exists():
@@ -113,26 +104,9 @@ def _run(*command: object) -> None:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
 
 
-def _measure_engine(name: str, engine: Path, reference: Reference, threads: int) -> Result:
-    tap = _LogitsTap()
-    with LLM(engine, backend="cpu", threads=threads, extensions=[tap]) as llm:
-        for ids in reference.samples:
-            llm.generate([ids], SamplingParams(temperature=0, repetition_penalty=1, max_tokens=1, prompt_logprobs=0))
-    nbytes = sum(tensor.nbytes for tensor in set(read_model(engine).tensors.values()))
-    return _noted(Result(name, nbytes, reference.divergence(tap.rows)))
-
-
-def _measure_peer(file: Path, reference: Reference, threads: int) -> Result:
-    workload = Workload(title="", prompt_tokens=_LENGTH, output_tokens=1)
-    # Without flash attention it keeps float32 sums, which is its more exact setting.
-    with closing(llama_cpp_peer.LlamaCpp(file, workload, threads, flash_attention=False, unified=False)) as peer:
-        divergence = reference.divergence([peer.logits(ids)[:-1] for ids in reference.samples])
-    return _noted(Result(f"llama.cpp {file.stem}", llama_cpp_peer.weight_bytes(file), divergence))
-
-
-def _noted(result: Result) -> Result:
-    print(f"  {result.name}: {result.divergence:.4f}", file=sys.stderr, flush=True)
-    return result
+def _result(name: str, measured: dict[str, float]) -> Result:
+    print(f"  {name}: {measured['kl']:.4f}", file=sys.stderr, flush=True)
+    return Result(name, int(measured["bytes"]), measured["kl"])
 
 
 def _markdown(title: str, plain: Result, calibrated: Result, peers: list[Result]) -> str:

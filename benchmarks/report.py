@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks import gguf_speed
 from benchmarks.models import targets_of
 from benchmarks.sharing import TARGET_STEPS
 from benchmarks.windows import WINDOW
@@ -83,6 +84,8 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             for precision, cell in quality.items()
         )
         yield _table(["Weights", "Mean KL", "llama.cpp's", "Ratio", "MB", "llama.cpp's", "Ratio"], rows)
+    if files := result.get("gguf"):
+        yield from _gguf(files)
     if overheads := result.get("overheads"):
         yield _table(["Overhead", "Measured", "Target"], _overheads(overheads))
     if adapters := result.get("adapters"):
@@ -125,6 +128,25 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             for case in cases
         )
         yield _table(["Work, in output tokens/s", "Plain", "Speculative", "Drafts accepted", "Ratio", "Target"], rows)
+
+
+def _gguf(files: dict[str, Any]) -> Iterator[str]:
+    rows = []
+    for file_type, found in files.items():
+        for work, rates in found["rates"].items():
+            ours, own, peer = (median(rates[name]) for name in ("file", "own", "llama.cpp"))
+            spreads = [_spread(rates[name]) for name in ("file", "llama.cpp")]
+            beside_own = [_spread(rates["own"]), f"{ours / own:.2f}"]
+            rows.append(
+                [file_type, WORKLOADS[work].title, *spreads, *_against(ours / peer, gguf_speed.TARGET), *beside_own]
+            )
+    headings = ["File", "Work, in tokens/s", "Tokenplane", "llama.cpp", "Ratio", "Target", "Our int4 or int8", "Ratio"]
+    yield _table(headings, rows)
+    sizes = (
+        [file_type, *(f"{found['bytes'][key] / 1e6:.0f}" for key in ("stored", "file", "own"))]
+        for file_type, found in files.items()
+    )
+    yield _table(["File", "MB of tensors", "MB in Tokenplane's memory", "MB of our int4 or int8"], sizes)
 
 
 def _sharing(found: dict[str, Any]) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """Calibrated builds, judged by transformers in float32."""
 
+from pydoc_data.topics import topics
+
 import gguf
 import numpy as np
 import pytest
 import transformers
 
 from tests.support.command import run
-from tests.support.paths import ROOT
 from tests.support.sound_backends import Plain, Tiled
 from tests.support.tiny_families import TINY, family_oracle, save_family
 from tests.support.tiny_gguf import save_gguf
@@ -170,7 +171,7 @@ def test_a_float_gguf_file_gives_the_weights_of_its_checkpoint_and_a_quantised_o
 @pytest.mark.slow
 def test_smollm_loses_under_half_of_what_plain_rounding_does(passage, tmp_path):
     text = tmp_path / "text.txt"
-    text.write_text((ROOT / "benchmarks/calibration_text.txt").read_text()[:20_000])
+    text.write_text(topics["specialnames"][:24_000])
     engine = calibrated(SMOLLM, tmp_path / "engine", text)
     build(SMOLLM, tmp_path / "plain", quantization="int4")
     ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(passage.read_text()).input_ids[:256]
