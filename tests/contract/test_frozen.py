@@ -13,6 +13,7 @@ from tokenplane_engine import LLM, SamplingParams
 
 FROZEN = Path(__file__).with_name("version_1")
 EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+EXPECTED |= json.loads((FROZEN.with_name("version_2") / "expected.json").read_text())
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
 
@@ -66,6 +67,12 @@ def test_the_packed_engine_speculates_with_its_draft():
     with LLM(FROZEN / "packed", backend="reference", kv_cache_dtype="float32") as llm:
         assert_as_expected(llm.generate(EXPECTED["packed"]["prompt"], PARAMS)[0], "packed")
         assert llm.stats().drafted_tokens
+
+
+@pytest.mark.parametrize("backend", ["reference", Version1])
+def test_an_engine_in_the_general_formats_has_its_weights_on_a_backend_of_either_version(backend):
+    with LLM(FROZEN.with_name("version_2") / "general", backend=backend, kv_cache_dtype="float32") as llm:
+        assert_as_expected(llm.generate(EXPECTED["general"]["prompt"], PARAMS)[0], "general")
 
 
 def test_an_engine_keeps_its_limits_and_profiles(command):  # noqa: F811
