@@ -21,6 +21,6 @@ def _has_a_general_format(case):
 
 
 def _can_wait(case, backend):
-    if backend in ("reference", "torch"):  # Both only widen such a weight, on the reference.
+    if backend in ("reference", "torch", "cuda"):  # The first two only widen such a weight, and cuda has its own tests.
         return not case.essential
     return case.family == "envelope" and case.function != "test_a_format_of_real_files"

@@ -219,7 +219,7 @@ class QuantizedArray:
     def levels(self) -> NDArray[np.float32]:
         """[rows, columns]: the number that each value stands for, in the order of `values`."""
         if self.format.float8:
-            return _FLOAT8_LEVELS[self.values.view(np.uint8)]
+            return np.asarray(_FLOAT8_LEVELS[self.values.view(np.uint8)])
         if self.format.codebook:
             return np.array(self.format.codebook, np.float32)[self.values]
         return self.values.astype(np.float32)

@@ -171,7 +171,7 @@ def _group_terms(format: tp.QuantFormat) -> list[str]:
 def _pack_groups(data: tp.QuantizedArray) -> tp.Array | None:
     terms: list[tp.Array] = [getattr(data, name).view(np.uint8) for name in _group_terms(data.format)]
     if data.format.factor_bits == 4:
-        return terms[0] | terms[1] << 4
+        return np.asarray(terms[0] | terms[1] << 4)
     return np.stack(terms, axis=-1) + np.uint8(128) if terms else None
 
 

@@ -73,7 +73,8 @@ class Calibrator:
     def _advance(self, stage: Stage, tensors: Mapping[str, Weight], rows: Rows) -> Rows:
         """Run a stage, and return all that the later ones need."""
         kept = {value: array for value, array in rows.items() if value is StepInput.TOKENS or value in stage.live}
-        return {**kept, **self._runner.run(stage.nodes, tensors, rows, stage.live)}
+        kept.update(self._runner.run(stage.nodes, tensors, rows, stage.live).items())
+        return kept
 
     def _round(self, stage: Stage, exact: Rows, rounded: Rows) -> None:
         first, tensors = stage.nodes[0], self._exact_tensors
@@ -90,8 +91,9 @@ class Calibrator:
         residual = residual_of(stage)
         rounder = Rounder(rounded[x], exact[x])
         for name in stage.matrices:
-            is_added = residual is not None and name == first.operands["weight"].name
-            residual_error = exact[residual] - rounded[residual] if is_added else None
+            residual_error = None
+            if residual is not None and name == first.operands["weight"].name:
+                residual_error = exact[residual] - rounded[residual]
             self._keep(name, rounder.round(tensors[name].load(), self._formats[name], residual_error))
 
     def _keep(self, name: str, matrix: QuantizedArray) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 from tokenplane import Array, QuantFormat, QuantizedArray
 from tokenplane_engine.building.calibration.rounding import Rounder
 from tokenplane_engine.building.calibration.stage_runner import Rows, StageRunner
-from tokenplane_engine.checkpoints.quantize import convert
 from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.recording import Node
@@ -51,7 +50,7 @@ def round_experts(
         rounder = Rounder(x * share, exact_x * share)
         for field in own_formats.keys() - {"down"}:
             results[field].append(rounder.round(before[field], own_formats[field]))
-            after[field] = convert(results[field][-1], None)
+            after[field] = results[field][-1].dequantize()
         if "down" in own_formats:
             hidden, exact_hidden = _hidden(runner, node, after, x), _hidden(runner, node, before, exact_x)
             rounder = Rounder(hidden * share, exact_hidden * share)

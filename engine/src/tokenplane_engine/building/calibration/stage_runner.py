@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -17,14 +17,14 @@ from tokenplane import (
     PageTableRequest,
     PageTableUse,
     Purpose,
+    QuantizedArray,
     kernels,
 )
 from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.caches.sizing import block_spec
 from tokenplane_engine.caches.specs import StateSpec
-from tokenplane_engine.checkpoints.quantize import convert
 from tokenplane_engine.checkpoints.tensors import Weight
-from tokenplane_engine.checkpoints.widening import format_on_device
+from tokenplane_engine.checkpoints.widening import format_on_device, widen
 from tokenplane_engine.graph.compiler import Compiler, StepKind
 from tokenplane_engine.graph.ops import CacheOperand, CacheRole
 from tokenplane_engine.graph.recording import Graph, Node, StepInput, Value
@@ -52,7 +52,8 @@ class StageRunner:
     ) -> dict[Value, Array]:
         """Return those of the `wanted` values that `nodes` compute."""
         count = len(next(iter(given.values())))
-        results = {node.out: np.empty((count, node.out.width), np.float32) for node in nodes if node.out in wanted}
+        computed = [node.out for node in nodes if node.out and node.out in wanted]
+        results = {value: np.empty((count, value.width), np.float32) for value in computed}
         for index, step in enumerate(self.steps(nodes, tensors, given, wanted)):
             for value, rows in step.items():
                 results[value][index * self.window :][: len(rows)] = rows
@@ -100,7 +101,7 @@ class StageRunner:
         format = format_on_device(weight.format, self.device.capabilities)
         if format is None:
             return weight.widened()
-        return Weight.quantized(format, weight.shape, lambda: convert(weight.load(), format))
+        return Weight.quantized(format, weight.shape, lambda: widen(cast(QuantizedArray, weight.load()), format))
 
 
 def _graph_of(nodes: Sequence[Node], wanted: Collection[Value]) -> Graph:
