@@ -32,9 +32,10 @@ from tokenplane_engine.speculation.config import METHODS
 RECORD = Path(__file__).with_name("version_1") / "surface.txt"
 MODULES = ["tokenplane", "tokenplane.checks", "tokenplane.kernels", "tokenplane_engine", "tokenplane_engine.models"]
 MODULES += [f"tokenplane_{name}" for name in ("reference", "cpu", "cuda", "ttnn")]
-GIVEN_OUT = {"GgufKeys", "GgufTensors", 
+GIVEN_OUT = {
     "BackendInfo", "Buffer", "CompletionOutput", "Device", "DriverError", "Piece", "RequestHandle", "RequestOutput",
     "Stats", "Stream", "Heads", "ModelConfig", "tokenplane_engine.models.Rope", "TransformerConfig", "Value", "Weight",
+    "GgufKeys", "GgufTensors",
 }  # fmt: skip
 """Only Tokenplane makes these, so their constructors are not public. A name that two classes share is given whole."""
 OPAQUE = {"Event", "Trace"}

@@ -39,7 +39,7 @@ def test_the_engine_was_seen_to_use_every_kernel():
 
 
 def test_the_limits_that_core_is_said_to_enforce_are_those_that_it_reads():
-    source = inspect.getsource(tp.Capabilities.check_buffer) + inspect.getsource(tp.Device)
+    source = "".join(map(inspect.getsource, (tp.Capabilities.check_buffer, tp.Capabilities.stores, tp.Device)))
     read = set(re.findall(r"(?=(?:self|capabilities)\.(\w+))", source)) & set(attrs.fields_dict(tp.Capabilities))
     with_whole_page_writes = {"whole_page_writes", "chunk_alignment"}
     assert read == {*ENFORCERS["Core refuses"][1], *ENFORCERS["Core falls back"][1], *with_whole_page_writes}
