@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 from tests.support.llama_cpp_files import decoded, read_file
 from tests.support.llama_cpp_tools import convert, quantize
@@ -46,7 +47,7 @@ def quantised_file(name, file_type):
 def decoded_oracle(name, file):
     """Return transformers' model of the original configuration, with the weights that the `gguf` package decodes."""
     config = transformers.AutoConfig.from_pretrained(MODELS[name])
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     model.tie_weights()
     keys, tensors = read_file(file)
