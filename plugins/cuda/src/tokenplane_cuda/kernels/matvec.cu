@@ -12,10 +12,11 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiproc
 
   // Padding rows are multiplied too, since that is free and the live count is then not waited for.
   const int live_rows = rows.live();
-  const InputRow upper = {static_cast<const u16*>(x.data) + size_t(group) * x.pitch, group < rows.count ? inputs : 0};
-  const InputRow lower = {upper.data + size_t(8) * x.pitch, group + 8 < rows.count ? inputs : 0};
+  const auto input_row = [&](int row) {
+    return InputRow{static_cast<const u16*>(x.data) + size_t(row) * x.pitch, row < rows.count ? inputs : 0};
+  };
   __shared__ Floats<4> of_thread[32 * kMaxWarps];
-  of_thread[threadIdx.x] = product.multiply(upper, lower);
+  of_thread[threadIdx.x] = product.multiply(input_row(group), input_row(group + 8));
   __syncthreads();
   if (warp_index() > 0) return;
   part.store(sum_of_warps(of_thread, warps), group, first_output + lane_index() % 4 * 2, live_rows);

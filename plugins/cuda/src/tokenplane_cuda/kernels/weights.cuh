@@ -5,9 +5,8 @@
 //   Piece::is_in_a_row(weights, index)    Whether a row has that many pieces.
 //   Piece::load(weights, row, index)      Starts the loads. A piece outside the matrix is all zeros.
 //   Piece::row_factor(weights, row)       A power of two that brings the row's weights into the range of `Half`.
-//   piece.pairs(eight, factor)            The eight weights from 8 * `eight`, times that, as the tensor cores take
-//   them. Piece::finish(weights, row, sums)     Divides a lane's tensor-core result by the factors of `row` and the
-//   next.
+//   piece.pairs(eight, factor)            The eight weights from 8 * `eight`, times that, for the tensor cores.
+//   Piece::finish(weights, row, sums)     Divides a lane's sums by the factors of `row` and of the next row.
 #pragma once
 
 #include "numbers.cuh"
