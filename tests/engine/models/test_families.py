@@ -15,6 +15,8 @@ from tokenplane_engine.models.registry import all_families
 
 SOURCE = ROOT / "engine/src/tokenplane_engine"
 FAMILIES = SOURCE / "models/families"
+# GGUF names its kinds of tokenizer after models. Any family may use any of them.
+TOKENIZER_KINDS = {("gguf_tokenizer.py", name) for name in ("llama", "gpt2", "gemma4", "phi3")}
 
 
 def test_no_code_outside_the_families_holds_a_model_type():
@@ -25,7 +27,7 @@ def test_no_code_outside_the_families_holds_a_model_type():
         for path in SOURCE.rglob("*.py")
         if path.parent != FAMILIES
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and node.value in names
+        if isinstance(node, ast.Constant) and node.value in names and (path.name, node.value) not in TOKENIZER_KINDS
     ]
     assert found == []
 
