@@ -9,7 +9,8 @@ import tokenplane as tp
 from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
-from tokenplane_engine.models import loading as model_files
+from tokenplane_engine.checkpoints.stamps import stamp
+from tokenplane_engine.models import checkpoint_weights
 from tokenplane_engine.models.description import read_description
 
 KEYS = (
@@ -61,10 +62,10 @@ def open_model(ttnn, tmp_path, monkeypatch, no_weight_transfers):
         config["num_hidden_layers"] = layers or config["num_hidden_layers"]
         (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
         checkpoint = {
-            name: Unwritten(name=name, path=tmp_path, code="BF16", shape=shape, offset=0)
+            name: Unwritten(name=name, path=tmp_path, code="BF16", shape=shape, offset=0, file_stamp=stamp(tmp_path))
             for name, shape in read_description(tmp_path).tensor_shapes.items()
         }
-        monkeypatch.setattr(model_files, "read_checkpoint", lambda folder: checkpoint)
+        monkeypatch.setattr(checkpoint_weights, "read_checkpoint", lambda folder: checkpoint)
         return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn)], **settings)
 
     return make
