@@ -192,7 +192,7 @@ def mixed_experts(rig, name, rows, **fields):
     [
         pytest.param(name, tile, rows, marks=() if tile <= 32 and name in ("alike", "an_order_for_each") else slow)
         for name in MIXTURES
-        for tile, rows in ((16, 5), (32, 40), (64, 100), (128, 210))
+        for tile, rows in ((16, 5), (32, 40), (64, 100), (128, 270))
     ],
 )
 @pytest.mark.usefixtures("few_multiprocessors")
@@ -206,7 +206,6 @@ def test_each_matrix_of_experts_has_a_format_of_its_own(open_rig, name, tile, ro
     rig.run(kernel)
 
 
-@slow
 @pytest.mark.parametrize("rows", [3, 40])
 def test_experts_in_float16_on_ampere(open_rig, rows):
     rig = open_rig({"dtype": "float16"}, capability=80, shared_bytes=99 << 10)

@@ -3,8 +3,9 @@
 #include "grouped.cuh"
 #include "thin_product.cuh"
 
-// From sm_100 this kernel would spill with two pieces of a general format.
-constexpr int kLoads = kIsGeneral && __CUDA_ARCH__ >= 1000 ? 1 : kUsualLoads;
+// Two pieces of a general format would spill from sm_100, and so would two large ones before sm_90.
+constexpr bool kTwoWouldSpill = __CUDA_ARCH__ >= 1000 || (__CUDA_ARCH__ < 900 && sizeof(Piece) > 24);
+constexpr int kLoads = kIsGeneral && kTwoWouldSpill ? 1 : kUsualLoads;
 
 extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
     grouped_matvec(const __grid_constant__ Grouped grouped) {

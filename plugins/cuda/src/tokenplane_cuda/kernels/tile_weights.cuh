@@ -42,7 +42,7 @@ struct TileWeights {
   static constexpr int kStepsAhead = 128 / kTile;  // A smaller tile has shorter steps, so it loads further ahead.
 
   const WeightRow own;
-  const float factor;
+  float factor = 1;
   Piece pieces[kStepsAhead];
 
   static DEVICE int own_row() { return threadIdx.x / kPiecesPerStep; }
@@ -51,9 +51,9 @@ struct TileWeights {
     return aligned_shared_memory() + kStages * kStageBytes + step % 2 * kInputBytes;
   }
 
-  DEVICE explicit TileWeights(const WeightRow& own)
-      : own(own), factor(Piece::row_factor(own.weights, own.row)), pieces{} {
-    if (!has_a_row()) return;
+  DEVICE explicit TileWeights(const WeightRow& own) : own(own), pieces{} {
+    if (!has_a_row()) return;  // Then `own` may be of a matrix that is left out.
+    factor = Piece::row_factor(own.weights, own.row);
 #pragma unroll
     for (int step = 0; step < kStepsAhead; ++step) pieces[step] = load(step);
   }
