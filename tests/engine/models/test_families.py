@@ -15,8 +15,9 @@ from tokenplane_engine.models.registry import all_families
 
 SOURCE = ROOT / "engine/src/tokenplane_engine"
 FAMILIES = SOURCE / "models/families"
-# GGUF names its kinds of tokenizer after models. Any family may use any of them.
-TOKENIZER_KINDS = {("gguf_tokenizer.py", name) for name in ("llama", "gpt2", "gemma4", "phi3")}
+# GGUF names three kinds of tokenizer after models, and any family may use any of them.
+# llama.cpp also finds Phi-3's rule for markers by the file's `general.name`, which is no model type either.
+GGUF_TOKENIZER_NAMES = {("gguf_tokenizer.py", name) for name in ("llama", "gpt2", "gemma4", "phi3")}
 
 
 def test_no_code_outside_the_families_holds_a_model_type():
@@ -27,7 +28,8 @@ def test_no_code_outside_the_families_holds_a_model_type():
         for path in SOURCE.rglob("*.py")
         if path.parent != FAMILIES
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and node.value in names and (path.name, node.value) not in TOKENIZER_KINDS
+        if isinstance(node, ast.Constant) and node.value in names
+        if (path.name, node.value) not in GGUF_TOKENIZER_NAMES
     ]
     assert found == []
 
