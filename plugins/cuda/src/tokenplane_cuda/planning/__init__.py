@@ -9,7 +9,7 @@ import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_cuda.known_values import ACTIVATIONS, PAGE_TABLE_USES, SCORINGS, require_known, require_known_spec
 from tokenplane_cuda.launches import Call
-from tokenplane_cuda.planning import attention, experts, grouped, linear, lora, recurrent, rowwise, selection
+from tokenplane_cuda.planning import attention, experts, grouped, linear, lora, recurrent, rope, rowwise, selection
 from tokenplane_cuda.planning.site import Site
 
 PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
@@ -25,9 +25,9 @@ PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
     kernels.MultiLinear: linear.multi_linear,
     kernels.HeadLinear: grouped.head_linear,
     kernels.Experts: experts.experts,
-    kernels.Rope: attention.rope,
-    kernels.KVWrite: attention.kv_write,
-    kernels.RopeKVWrite: attention.rope_kv_write,
+    kernels.Rope: rope.rope,
+    kernels.KVWrite: rope.kv_write,
+    kernels.RopeKVWrite: rope.rope_kv_write,
     kernels.PagedAttention: attention.paged_attention,
     kernels.KVMove: attention.kv_move,
     kernels.Lora: lora.lora,

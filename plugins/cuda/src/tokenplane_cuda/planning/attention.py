@@ -1,4 +1,4 @@
-"""The kernels that know positions and pages."""
+"""The kernels that read the paged KV cache."""
 
 import math
 
@@ -15,7 +15,6 @@ from tokenplane_cuda.planning.site import Site
 
 _LARGEST_COUNT = 2**30  # Of positions, and of a step's queries: the kernels add two such numbers in 32 bits.
 _MOST_SPLITS = 64
-_ROPE_THREADS = 128
 
 
 @attrs.frozen(kw_only=True)
@@ -72,18 +71,6 @@ TILINGS = (
     Tiling(phase="prefill", head=576, keys=16, queries=16, slices=4),
 )
 """The first that fits is used. The last for each head fits the 99 KiB of shared memory that every card has."""
-
-
-def rope(k: kernels.Rope, site: Site) -> list[Call]:
-    return [_rotate_and_write(k, None, k.positions, k.head_size)]
-
-
-def kv_write(k: kernels.KVWrite, site: Site) -> list[Call]:
-    return [_rotate_and_write(None, k, k.batch.positions, k.key_cache.shape[3])]
-
-
-def rope_kv_write(k: kernels.RopeKVWrite, site: Site) -> list[Call]:
-    return [_rotate_and_write(k.queries, k.write, k.queries.positions, k.queries.head_size)]
 
 
 def kv_move(k: kernels.KVMove, site: Site) -> list[Call]:
@@ -143,22 +130,3 @@ def _score_factors(k: kernels.PagedAttention) -> tuple[float, float]:
     if k.softcap is not None and k.scale / k.softcap > 1e-30:
         scale, cap_slope = k.softcap, k.scale / k.softcap
     return max(scale * math.log2(math.e), 1e-37), cap_slope
-
-
-def _rotate_and_write(
-    rope: kernels.Rope | None, write: kernels.KVWrite | None, positions: tp.Buffer, size: int
-) -> Call:
-    (count,), half = positions.shape, rope.cos.shape[1] if rope else 0
-    query_heads, kv_heads = rope.x.shape[1] // size if rope else 0, write.key_cache.shape[1] if write else 0
-    queries, out, cos, sin = (rope.x, rope.out, rope.cos, rope.sin) if rope else (None,) * 4
-    keys, values = (write.keys, write.values) if write else (None, None)
-    rotation = record(*map(matrix, (queries, out, keys, values, cos, sin)), ints(query_heads, size, half))
-    is_prefill = write is not None and write.batch.use is tp.PageTableUse.PREFILL_WRITE
-    live = rope.live if rope and not write else None  # A write goes by positions alone.
-    return Call(
-        unit=Unit("rope.cu"),
-        function="rope_and_write",
-        grid=(count, ceil_div((query_heads + 2 * kv_heads) * (size - half), _ROPE_THREADS)),
-        threads=_ROPE_THREADS,
-        arguments=(rotation, pointer(positions), pages(write), ints(is_prefill), rows(count, live)),
-    )

@@ -1,0 +1,42 @@
+"""The kernels that rotate queries and keys, and write keys and values into the cache."""
+
+import tokenplane as tp
+from tokenplane import kernels
+from tokenplane_cuda.compiler import Unit
+from tokenplane_cuda.launches import Call
+from tokenplane_cuda.layouts import ceil_div
+from tokenplane_cuda.planning.arguments import ints, matrix, pages, pointer, record, rows
+from tokenplane_cuda.planning.site import Site
+
+_ROPE_THREADS = 128
+
+
+def rope(k: kernels.Rope, site: Site) -> list[Call]:
+    return [_rotate_and_write(k, None, k.positions, k.head_size)]
+
+
+def kv_write(k: kernels.KVWrite, site: Site) -> list[Call]:
+    return [_rotate_and_write(None, k, k.batch.positions, k.key_cache.shape[3])]
+
+
+def rope_kv_write(k: kernels.RopeKVWrite, site: Site) -> list[Call]:
+    return [_rotate_and_write(k.queries, k.write, k.queries.positions, k.queries.head_size)]
+
+
+def _rotate_and_write(
+    rope: kernels.Rope | None, write: kernels.KVWrite | None, positions: tp.Buffer, size: int
+) -> Call:
+    (count,), half = positions.shape, rope.cos.shape[1] if rope else 0
+    query_heads, kv_heads = rope.x.shape[1] // size if rope else 0, write.key_cache.shape[1] if write else 0
+    queries, out, cos, sin = (rope.x, rope.out, rope.cos, rope.sin) if rope else (None,) * 4
+    keys, values = (write.keys, write.values) if write else (None, None)
+    rotation = record(*map(matrix, (queries, out, keys, values, cos, sin)), ints(query_heads, size, half))
+    is_prefill = write is not None and write.batch.use is tp.PageTableUse.PREFILL_WRITE
+    live = rope.live if rope and not write else None  # A write goes by positions alone.
+    return Call(
+        unit=Unit("rope.cu"),
+        function="rope_and_write",
+        grid=(count, ceil_div((query_heads + 2 * kv_heads) * (size - half), _ROPE_THREADS)),
+        threads=_ROPE_THREADS,
+        arguments=(rotation, pointer(positions), pages(write), ints(is_prefill), rows(count, live)),
+    )
