@@ -12,15 +12,13 @@ from tokenplane_cuda import boxes, cards, compiler
 from tokenplane_cuda.disk_cache import DiskCache, default_folder
 from tokenplane_cuda.graphs import Graph
 from tokenplane_cuda.known_values import MEMORIES, WEIGHT_FEATURES, WEIGHT_FORMATS
-from tokenplane_cuda.launches import Launch
+from tokenplane_cuda.launcher import Launcher
 from tokenplane_cuda.memory import Memory, Storage
 from tokenplane_cuda.peaks import measure_peaks
-from tokenplane_cuda.planning import plan, workspace_wanted
+from tokenplane_cuda.planning import plan
 from tokenplane_cuda.session import Session
 from tokenplane_cuda.streams import COPY_STREAMS, Ticket
 from tokenplane_cuda.tensor_maps import Im2colTensorMap, TiledTensorMap
-
-_REMEMBERED_LAUNCHES = 1 << 14
 
 
 @attrs.frozen(kw_only=True)
@@ -54,8 +52,7 @@ class CudaBackend(tp.Backend):
         self.context = session.context
         """Makes the device's context current, in a `with` block."""
         self._memory = Memory(options.memory_bytes, self._inputs)
-        # By the kernel's identity, until a buffer is freed or a policy changes.
-        self._launches: dict[int, tuple[tp.kernels.Kernel, list[Launch]]] = {}
+        self._launcher = Launcher(session)
 
     @classmethod
     def probe(cls) -> tp.Probe:
@@ -122,7 +119,7 @@ class CudaBackend(tp.Backend):
 
     @hookimpl
     def free(self, buffer: tp.Buffer) -> None:
-        self._launches.clear()
+        self._launcher.forget()
         self.synchronize()
         with self.context:
             self._memory.free(buffer.spec, buffer.handle)
@@ -196,7 +193,7 @@ class CudaBackend(tp.Backend):
     @hookimpl
     def launch(self, kernel: tp.kernels.Kernel) -> None:
         with self.context:
-            launches = self._prepare(kernel)
+            launches = self._launcher.prepare(kernel)
             self._inputs.flush()
             for launch in launches:
                 launch.run()
@@ -206,7 +203,7 @@ class CudaBackend(tp.Backend):
     @hookimpl
     def capture_trace(self, step: tp.Step) -> Graph:
         with self.context:
-            return Graph([launch for kernel in step.kernels for launch in self._prepare(kernel)], self._streams.main)
+            return self._launcher.capture(step)
 
     @hookimpl
     def replay_trace(self, record: Graph) -> None:
@@ -223,13 +220,13 @@ class CudaBackend(tp.Backend):
 
     @hookimpl
     def apply_l2_policy(self, policy: tp.L2Policy) -> tp.L2Grant:
-        self._launches.clear()
+        self._launcher.forget()
         with self.context:
             return self._policies.apply(policy)
 
     @hookimpl
     def restore_l2_policy(self) -> None:
-        self._launches.clear()
+        self._launcher.forget()
         with self.context:
             self._policies.restore()
 
@@ -237,14 +234,3 @@ class CudaBackend(tp.Backend):
     def l2_state(self) -> tp.L2State:
         with self.context:
             return self._policies.state()
-
-    def _prepare(self, kernel: tp.kernels.Kernel) -> list[Launch]:
-        if id(kernel) not in self._launches:
-            if len(self._launches) == _REMEMBERED_LAUNCHES:
-                self._launches.clear()
-            calls = plan(kernel, self._session.site_for(workspace_wanted(kernel)))
-            for buffer in kernel.writes:
-                self._inputs.note_device_write(buffer.handle.address)
-            window = self._policies.window_for(kernel.buffers)
-            self._launches[id(kernel)] = kernel, [self._session.prepare(planned, window) for planned in calls]
-        return self._launches[id(kernel)][1]
