@@ -92,6 +92,10 @@ class Capabilities:
     """The sizes to which a decode batch is padded. None: powers of two."""
     prefill_lengths: tuple[int, ...] | None = None
     """The lengths to which a prefill chunk is padded. None: powers of two."""
+    default_sequences: int = attrs.field(default=32, validator=checks.integer())
+    """The sequences that run at once, unless the user chooses."""
+    default_rows: int = attrs.field(default=2048, validator=checks.integer())
+    """The rows in a step, unless the user chooses. The engine lowers both defaults if a model leaves little memory."""
     step_work: int | None = None
     """The multiply-adds that take about a second. The default chunk is cut to it, so that steps stay short."""
     ridge_rows: int = attrs.field(default=8, validator=checks.integer())
@@ -106,6 +110,11 @@ class Capabilities:
     whole_page_writes: bool = False
     """A prefill may leave anything finite in the rest of a sequence's last page. A chunk must then start a page,
     so the block size divides `chunk_alignment`."""
+    overlaps_steps: bool = False
+    """Launches, replays and copies return before they have run, and a read of a "pinned" buffer waits only for the
+    work that writes that buffer. The engine then submits each step while the one before it runs."""
+    traces_prefill: bool = False
+    """Prefill and mixed steps are traced too, unless the user chooses."""
     capture_anytime: bool = True
     """It can capture a trace at any time. If not, the engine runs each shape of the warm-up once, allocates every
     input, and captures, all before it serves. Other shapes are then launched."""
@@ -115,6 +124,7 @@ class Capabilities:
         checks.require(
             self.max_prefill_sequences is None or not self.mixed_steps, "max_prefill_sequences needs mixed_steps=False"
         )
+        checks.require("pinned" in self.memories or not self.overlaps_steps, 'overlaps_steps needs "pinned" memory')
         checks.require(
             self.default_block_size % self.block_size_multiple == 0,
             f"default_block_size {self.default_block_size} is not a multiple of {self.block_size_multiple}",

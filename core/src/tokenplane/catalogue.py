@@ -227,6 +227,11 @@ _VERSION_2: Entries = {
         "gate_bias": _buffer_or_none,
         "first_expert": integers(0),
     },
+    kernels.Sample: _ROW_KERNEL | buffers("x", "settings", "top_k", "keys", "counters") | dict.fromkeys(
+        ("counts", "count_rows", "recent", "biases", "bias_rows", "masks", "mask_rows"), _buffer_or_none
+    ),
+    kernels.LogProbabilities: _ROW_KERNEL | buffers("x", "tokens", "wanted", "columns"),
+    kernels.Scatter: _KERNEL | buffers("out", "updates") | {"source": _buffer_or_none},
 }  # fmt: skip
 
 ADDED_IN: dict[int, Entries] = {1: _VERSION_1, 2: _VERSION_2}

@@ -28,7 +28,7 @@ from tokenplane.quantization import QuantizedArray
 from tokenplane.routing import Router, reads_page_table
 from tokenplane.tracing import Step, make_step
 from tokenplane.transfers import check_copy, check_rows, prepare
-from tokenplane.versions import need_of
+from tokenplane.versions import need_of, version_of
 
 _REMEMBERED_ROUTES = 1 << 14
 
@@ -48,6 +48,8 @@ class Device:
         """The plugin's own object, for an extension that uses the native handles that it publishes."""
         self.allows_fallback: bool = open_host is not None
         """Whether what the backend declines runs on the fallback backend. If not, it is an error."""
+        self.contract_version: int = min(map(version_of, (backend, *extensions)))
+        """The oldest version among its backend and extensions. One of them would be shown nothing newer."""
         manager = new_manager()
         self._hooks = manager.hook  # Of all plugins, for the hooks that show them no value.
         self._fallback = Fallback(self, open_host)

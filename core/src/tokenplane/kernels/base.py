@@ -25,6 +25,10 @@ class Kernel:
 
     _written: ClassVar[tuple[str, ...]] = ("out",)
     """The fields that it writes. It reads all others."""
+    _partly_written: ClassVar[tuple[str, ...]] = ()
+    """Those of them whose earlier contents matter. A cache need not be listed."""
+    _keeps_bounds: ClassVar[bool] = False
+    """Whether it checks what it writes against the buffer's bounds."""
     _in_place: ClassVar[tuple[str, ...]] = ()
     """The fields that `out` may alias."""
 
@@ -33,7 +37,7 @@ class Kernel:
         if self.decompose() is not None:
             return
         for buffer in self.writes:
-            if buffer.spec.purpose in READ_ONLY or buffer.spec.bounds is not None:
+            if buffer.spec.purpose in READ_ONLY or (buffer.spec.bounds is not None and not self._keeps_bounds):
                 self._refuse(f"cannot write {buffer}: it is a weight, a constant or a bounded index")
             for name, other in named_buffers(self):
                 if other is buffer and name not in self._written + self._in_place:
@@ -72,7 +76,7 @@ class Kernel:
             dict.fromkeys(
                 buffer
                 for name, buffer in named_buffers(self)
-                if name not in self._written or buffer.spec.purpose in CACHES
+                if name not in self._written or name in self._partly_written or buffer.spec.purpose in CACHES
             )
         )
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from tokenplane import Array, Buffer, InvalidInputError, PageTableUse, kernels
+from tokenplane_reference import sampling
+from tokenplane_reference.storage import array_of
 
 _ROWS_AT_ONCE = 256
 _erfc = np.vectorize(math.erfc, otypes=[np.float32])
@@ -40,11 +42,11 @@ def is_implemented(k: kernels.Kernel) -> bool:
 
 
 def embedding(k: kernels.Embedding) -> None:
-    _store(k.out, _array(k.table)[_array(k.ids)[_live(k.live)]])
+    _store(k.out, array_of(k.table)[array_of(k.ids)[_live(k.live)]])
 
 
 def gather(k: kernels.Gather) -> None:
-    _store(k.out, _array(k.x)[_array(k.indices)[_live(k.live)]])
+    _store(k.out, array_of(k.x)[array_of(k.indices)[_live(k.live)]])
 
 
 def rms_norm(k: kernels.RmsNorm) -> None:
@@ -91,8 +93,8 @@ def multiply(k: kernels.Multiply) -> None:
 
 def rope(k: kernels.Rope) -> None:
     x = _load(k.x, k.live)
-    positions = _array(k.positions)[_live(k.live)].clip(0)
-    cos, sin = (_array(table)[positions, None].astype(np.float32) for table in (k.cos, k.sin))
+    positions = array_of(k.positions)[_live(k.live)].clip(0)
+    cos, sin = (array_of(table)[positions, None].astype(np.float32) for table in (k.cos, k.sin))
     half = cos.shape[-1]
     heads = x.reshape(len(x), x.shape[1] // k.head_size, k.head_size)
     a, b, rest = np.split(heads, [half, 2 * half], axis=-1)
@@ -101,50 +103,50 @@ def rope(k: kernels.Rope) -> None:
 
 def kv_write(k: kernels.KVWrite) -> None:
     _, kv_heads, block_size, head_size = k.key_cache.shape
-    for sequence, rows, first in k.batch.spans(_array(k.batch.positions), _array(k.batch.starts)):
-        positions = _array(k.batch.positions)[rows]
+    for sequence, rows, first in k.batch.spans(array_of(k.batch.positions), array_of(k.batch.starts)):
+        positions = array_of(k.batch.positions)[rows]
         blocks = _blocks(k, sequence, first, len(positions))[positions // block_size - first // block_size]
         for new, cache in ((k.keys, k.key_cache), (k.values, k.value_cache)):
-            _array(cache)[blocks, :, positions % block_size] = _array(new)[rows].reshape(-1, kv_heads, head_size)
+            array_of(cache)[blocks, :, positions % block_size] = array_of(new)[rows].reshape(-1, kv_heads, head_size)
 
 
 def paged_attention(k: kernels.PagedAttention) -> None:
     _, kv_heads, block_size, head_size = k.key_cache.shape
-    for sequence, rows, first in k.batch.spans(_array(k.batch.positions), _array(k.batch.starts)):
+    for sequence, rows, first in k.batch.spans(array_of(k.batch.positions), array_of(k.batch.starts)):
         count = rows.stop - rows.start
         oldest = max(0, first - k.window + 1) if k.window else 0
         seen = np.arange(oldest, first + count)
         blocks = _blocks(k, sequence, first, count)[seen // block_size - oldest // block_size]
         keys, values = (  # [KV heads, 1, seen, head size]
-            _array(cache)[blocks, :, seen % block_size].astype(np.float32).transpose(1, 0, 2)[:, None]
+            array_of(cache)[blocks, :, seen % block_size].astype(np.float32).transpose(1, 0, 2)[:, None]
             for cache in (k.key_cache, k.value_cache)
         )
         for start in range(0, count, _ROWS_AT_ONCE):  # All the scores of a long chunk would take gigabytes.
             stop = min(count, start + _ROWS_AT_ONCE)
             part, length = slice(rows.start + start, rows.start + stop), first + stop - oldest
-            queries = _array(k.queries)[part].astype(np.float32)
+            queries = array_of(k.queries)[part].astype(np.float32)
             queries = queries.reshape(stop - start, kv_heads, -1, head_size).transpose(1, 2, 0, 3)
             scores = queries @ keys[:, :, :length].swapaxes(-1, -2) * np.float32(k.scale)
             weights = _attention_weights(k, scores, _visible(k, part, first, seen[:length]))
-            _array(k.out)[part] = (weights @ values[:, :, :length]).transpose(2, 0, 1, 3).reshape(stop - start, -1)
+            array_of(k.out)[part] = (weights @ values[:, :, :length]).transpose(2, 0, 1, 3).reshape(stop - start, -1)
 
 
 def kv_move(k: kernels.KVMove) -> None:
     size = k.key_cache.shape[2]
-    for source, target in zip(_array(k.sources)[_live(k.live)], _array(k.targets), strict=False):
-        for cache in (_array(k.key_cache), _array(k.value_cache)):
+    for source, target in zip(array_of(k.sources)[_live(k.live)], array_of(k.targets), strict=False):
+        for cache in (array_of(k.key_cache), array_of(k.value_cache)):
             cache[target // size, :, target % size] = cache[source // size, :, source % size]
 
 
 def lora(k: kernels.Lora) -> None:
-    x, out, choices = _load(k.x, k.live), _load(k.base, k.live).copy(), _array(k.choices)[_live(k.live)]
+    x, out, choices = _load(k.x, k.live), _load(k.base, k.live).copy(), array_of(k.choices)[_live(k.live)]
     inputs, outputs = x.shape[1], out.shape[1]
     for adapter in np.unique(choices[choices >= 0]):
-        slot, rank = (int(_array(table)[adapter, k.module]) for table in (k.pages.slots, k.pages.ranks))
+        slot, rank = (int(array_of(table)[adapter, k.module]) for table in (k.pages.slots, k.pages.ranks))
         if rank and (place := k.pages.locate(slot, rank * (inputs + outputs))):
             block, slots = place
-            a, b, _ = np.split(_array(block)[slots].astype(np.float32).ravel(), rank * np.cumsum([inputs, outputs]))
-            hidden = x[choices == adapter] @ a.reshape(rank, inputs).T * _array(k.pages.scales)[adapter, k.module]
+            a, b, _ = np.split(array_of(block)[slots].astype(np.float32).ravel(), rank * np.cumsum([inputs, outputs]))
+            hidden = x[choices == adapter] @ a.reshape(rank, inputs).T * array_of(k.pages.scales)[adapter, k.module]
             out[choices == adapter] += hidden @ b.reshape(rank, outputs)
     _store(k.out, out)
 
@@ -153,7 +155,7 @@ def causal_conv(k: kernels.CausalConv) -> None:
     weight, bias = _load(k.weight), 0 if k.bias is None else _load(k.bias)
     for state, row, x in _tokens(k):
         state[:] = np.column_stack([state[:, 1:], x])
-        _array(k.out)[row] = ACTIVATIONS["silu"]((state * weight).sum(axis=-1) + bias)
+        array_of(k.out)[row] = ACTIVATIONS["silu"]((state * weight).sum(axis=-1) + bias)
 
 
 def gated_delta(k: kernels.GatedDelta) -> None:
@@ -166,7 +168,7 @@ def gated_delta(k: kernels.GatedDelta) -> None:
         query, key = pair / np.sqrt((pair**2).sum(axis=-1, keepdims=True) + np.float32(1e-6))
         state *= decays[row]
         state += key.swapaxes(1, 2) * (betas[row] * (value.reshape(heads, 1, -1) - key @ state))
-        _array(k.out)[row] = (query @ state).ravel() / math.sqrt(key_size)
+        array_of(k.out)[row] = (query @ state).ravel() / math.sqrt(key_size)
 
 
 def selective_scan(k: kernels.SelectiveScan) -> None:
@@ -178,7 +180,7 @@ def selective_scan(k: kernels.SelectiveScan) -> None:
         b, c = x[heads * head_size :].reshape(2, k.groups, 1, state_size).repeat(heads // k.groups, axis=1)
         state *= decays[row]
         state += steps[row] * u * b
-        _array(k.out)[row] = (state @ c.swapaxes(1, 2) + _load(k.d)[:, None, None] * u).ravel()
+        array_of(k.out)[row] = (state @ c.swapaxes(1, 2) + _load(k.d)[:, None, None] * u).ravel()
 
 
 def argmax(k: kernels.Argmax) -> None:
@@ -214,6 +216,9 @@ IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Any], None]] = {
     kernels.SelectiveScan: selective_scan,
     kernels.Experts: experts,
     kernels.HeadLinear: head_linear,
+    kernels.Sample: sampling.sample,
+    kernels.LogProbabilities: sampling.log_probabilities,
+    kernels.Scatter: sampling.scatter,
 }
 
 
@@ -274,7 +279,7 @@ def _visible(k: kernels.PagedAttention, rows: slice, first: int, seen: Array) ->
     positions = seen[-(rows.stop - rows.start) :, None]
     visible: Array = positions >= seen
     if k.mask is not None:
-        mask = _array(k.mask)[rows, : seen[-1] + 1 - first] != 0
+        mask = array_of(k.mask)[rows, : seen[-1] + 1 - first] != 0
         masked = slice(first - seen[0], first - seen[0] + mask.shape[1])
         visible[:, masked] &= mask | (positions == seen[masked])
     if k.window:
@@ -283,7 +288,7 @@ def _visible(k: kernels.PagedAttention, rows: slice, first: int, seen: Array) ->
 
 
 def _blocks(k: kernels.KVWrite | kernels.PagedAttention, sequence: int, first: int, count: int) -> Array:
-    blocks = _array(k.batch.table)[sequence, k.columns(first, count)]
+    blocks = array_of(k.batch.table)[sequence, k.columns(first, count)]
     if (blocks < 0).any():
         raise InvalidInputError(f"{k.batch.table} holds padding where sequence {sequence} needs a block")
     return blocks
@@ -291,12 +296,14 @@ def _blocks(k: kernels.KVWrite | kernels.PagedAttention, sequence: int, first: i
 
 def _tokens(k: kernels.StateKernel) -> Iterator[tuple[Array, int, Array]]:
     """For each live row, in order: its sequence's state, to be changed in place, its index and its input."""
-    for slot, rows, first in k.batch.spans(_array(k.batch.positions), _array(k.batch.starts), _array(k.batch.slots)):
-        state = _array(k.state)[slot]
+    for slot, rows, first in k.batch.spans(
+        array_of(k.batch.positions), array_of(k.batch.starts), array_of(k.batch.slots)
+    ):
+        state = array_of(k.state)[slot]
         if first == 0:
             state[:] = 0
         for row in range(rows.start, rows.stop):
-            yield state, row, _array(k.x)[row].astype(np.float32)
+            yield state, row, array_of(k.x)[row].astype(np.float32)
 
 
 def _softplus(x: Array) -> Array:
@@ -308,18 +315,13 @@ def _softmax(x: Array) -> Array:
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
-def _array(buffer: Buffer) -> Array:
-    array: Array = buffer.handle.array
-    return array
-
-
 def _live(live: Buffer | None) -> slice:
-    return slice(None if live is None else int(_array(live)[0]))
+    return slice(None if live is None else int(array_of(live)[0]))
 
 
 def _load(buffer: Buffer, live: Buffer | None = None) -> Array:
-    return _array(buffer)[_live(live)].astype(np.float32, copy=False)
+    return array_of(buffer)[_live(live)].astype(np.float32, copy=False)
 
 
 def _store(buffer: Buffer, rows: Array) -> None:
-    _array(buffer)[: len(rows)] = rows
+    array_of(buffer)[: len(rows)] = rows

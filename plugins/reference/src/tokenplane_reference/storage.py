@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 
-from tokenplane import Array, BufferSpec, OutOfMemoryError, Purpose, QuantizedArray
+from tokenplane import Array, Buffer, BufferSpec, OutOfMemoryError, Purpose, QuantizedArray
 
 
 def footprint(spec: BufferSpec) -> int:
@@ -49,6 +49,12 @@ class Storage:
         if self._widened is None:
             self._widened = self.array.astype(np.float32, copy=False)
         return self._widened
+
+
+def array_of(buffer: Buffer) -> Array:
+    """The array that holds a buffer, which a kernel may change."""
+    array: Array = buffer.handle.array
+    return array
 
 
 def _untouched(spec: BufferSpec) -> Array:
