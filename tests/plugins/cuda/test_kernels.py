@@ -36,15 +36,6 @@ def test_float16_on_both_sides_of_the_switch_between_products(open_rig, bits, ro
     rig.run(kernel)
 
 
-def test_one_long_sequence_is_split_among_many_blocks_again_and_again(open_rig):
-    rig = open_rig()
-    kernel = attention(rig, [(9000, 1)], group=4, kv_heads=1)
-    assert plan(rig, kernel)[0].grid == (1, 1, 64)
-    for _ in range(2):  # The second run finds the counters as the first left them.
-        rig.write(kernel.queries, rig.normal(*kernel.queries.shape))
-        rig.run(kernel)
-
-
 @pytest.mark.parametrize("chunks", [[(300, 1), (5, 1)], [(130, 9), (0, 3)]], ids=["decode", "prefill"])
 @pytest.mark.parametrize(("group", "head_size", "window"), [(35, 64, None), (3, 7, 200), (2, 200, 140)])
 def test_large_groups_odd_heads_and_windows_over_several_splits(open_rig, chunks, group, head_size, window):
@@ -112,7 +103,7 @@ def test_a_convolution_in_segments_that_end_anywhere(open_rig, taps):
     assert plan(rig, step.kernel)[0].grid == (4, 1, 10)
 
 
-def test_the_grids_of_a_1b_model_fill_a_large_card_at_batch_1(open_rig):
+def test_the_narrowest_product_of_a_1b_model_fills_a_large_card_at_batch_1(open_rig):
     rig = open_rig()
     count = rig.device.backend._session.card.multiprocessors
 
@@ -120,8 +111,7 @@ def test_the_grids_of_a_1b_model_fill_a_large_card_at_batch_1(open_rig):
         return rig.allocate(tp.BufferSpec(shape=shape, dtype=dtype, purpose=purpose))
 
     narrowest = kernels.Linear(x=empty(1, 2048), weight=empty(2048, 2048, purpose=Purpose.WEIGHT), out=empty(1, 2048))
-    for kernel in (narrowest, attention(rig, [(4200, 1)], group=4, kv_heads=8)):
-        assert np.prod(plan(rig, kernel)[0].grid) >= count
+    assert np.prod(plan(rig, narrowest)[0].grid) >= count
 
 
 @pytest.mark.parametrize("chunks", [[(300, 1), (5, 1)], [(130, 9), (0, 3)]], ids=["decode", "prefill"])
@@ -145,8 +135,6 @@ def test_a_softcap_sinks_a_window_and_a_mask_together(open_rig, chunks, head_siz
     kernel = attention(rig, chunks, group=3, kv_heads=2, head_size=head_size, window=280)
     mask = rig.buffer(rig.rng.integers(0, 2, (kernel.out.shape[0], 8)), Purpose.INPUT, "int32")
     kernel = attrs.evolve(kernel, softcap=1.5, sinks=rig.constant(np.linspace(8, 2, 6)), mask=mask)
-    (call,) = plan(rig, kernel)
-    assert call.function == "attend_prefill" or call.grid[2] > 1  # The sink must count once, not in each split.
     rig.run(kernel)
 
 

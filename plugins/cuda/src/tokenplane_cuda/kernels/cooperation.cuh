@@ -53,6 +53,41 @@ DEVICE T reduce_block(T value, T neutral, Combine combine) {
   return reduce_lanes<32>(value, combine);
 }
 
+// Moves a value that all the block's threads have to shared memory, which frees its registers. One for each type.
+template <typename T>
+DEVICE const T& keep_in_shared_memory(const T& value) {
+  __shared__ T kept;
+  if (threadIdx.x == 0) kept = value;
+  __syncthreads();
+  return kept;
+}
+
+struct Scan {
+  u64 before, total;  // The sums of the earlier threads' values, and of all.
+};
+
+template <int kThreads>
+DEVICE Scan scan_block(u64 value) {
+  Scan in_warp = {0, value};
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const u64 other = __shfl_xor_sync(kWholeWarp, in_warp.total, step);
+    if (lane_index() & step) in_warp.before += other;
+    in_warp.total += other;
+  }
+  __shared__ u64 of_warp[kThreads / 32];
+  if (lane_index() == 0) of_warp[warp_index()] = in_warp.total;
+  __syncthreads();
+  Scan scan = {in_warp.before, 0};
+#pragma unroll
+  for (int warp = 0; warp < kThreads / 32; ++warp) {
+    if (warp < warp_index()) scan.before += of_warp[warp];
+    scan.total += of_warp[warp];
+  }
+  __syncthreads();
+  return scan;
+}
+
 // This lane's sum over `warps` warps, in their order. `of_thread` is in shared memory, with a value for each thread.
 DEVICE Floats<4> sum_of_warps(const Floats<4>* of_thread, int warps) {
   Floats<4> sums = of_thread[lane_index()];

@@ -11,10 +11,10 @@ from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div
 from tokenplane_cuda.planning.arguments import HALF_TYPES, ints, matrix, pages, pointer, real, record, rows
-from tokenplane_cuda.planning.site import Site
+from tokenplane_cuda.planning.site import COUNTERS, PART_BYTES, Site
 
 _LARGEST_COUNT = 2**30  # Of positions, and of a step's queries: the kernels add two such numbers in 32 bits.
-_MOST_SPLITS = 64
+_SCHEDULE_BYTES = 256  # Of shared memory, in which a block works out its task.
 
 
 @attrs.frozen(kw_only=True)
@@ -37,23 +37,17 @@ class Tiling:
         return 32 * teams * self.slices
 
     @property
-    def fewest_tiles(self) -> int:
-        """In a split of a decoding sequence. With slices, merging one split reads as much as a tile does."""
-        return 2 if self.slices == 1 else 8
-
-    @property
     def shared_bytes(self) -> int:
         """Two stages of keys and values, the queries, and room to align them."""
         return (4 * self.keys + self.queries) * 2 * self.head + 1024
 
     def fits(self, card: Card) -> bool:
         shares_of_scores = 2 * self.keys * self.threads if self.slices > 1 else 0
-        return self.shared_bytes + shares_of_scores <= card.shared_bytes
+        return self.shared_bytes + shares_of_scores + _SCHEDULE_BYTES <= card.shared_bytes
 
     def unit(self, dtype: str) -> Unit:
-        own = {"FEWEST_TILES": self.fewest_tiles} if self.phase == "decode" else {"QUERIES": self.queries}
-        sizes = {"HEAD": self.head, "KEYS": self.keys, "SLICES": self.slices}
-        return Unit.of(f"attention_{self.phase}.cu", HALF=HALF_TYPES[dtype], **sizes, **own)
+        sizes = {"HEAD": self.head, "KEYS": self.keys, "SLICES": self.slices, "QUERIES": self.queries}
+        return Unit.of(f"attention_{self.phase}.cu", HALF=HALF_TYPES[dtype], **sizes)
 
 
 TILINGS = (
@@ -94,26 +88,39 @@ def paged_attention(k: kernels.PagedAttention, site: Site) -> list[Call]:
         ints(group, head_size, window),
         *map(real, _score_factors(k)),
     )
-    grid: tuple[int, ...]
     if phase == "decode":  # A mask hides nothing here, since a row always sees itself.
-        head_tiles = kv_heads * ceil_div(group, tiling.queries)
-        useful = ceil_div(min(window, columns * block_size), tiling.fewest_tiles * tiling.keys)
-        part_bytes = tiling.queries * 4 * (tiling.head + 4)
-        splits = site.splits(count * head_tiles, most=min(useful, _MOST_SPLITS), part_bytes=part_bytes)
-        grid, last = (count, head_tiles, splits), site.workspace
+        jobs, masks = count * ceil_div(group, tiling.queries), []
     else:
-        grid = (count * group // tiling.queries + sequences, kv_heads)
-        last = record(pointer(k.mask), ints(k.mask.shape[1] if k.mask else 0))
+        jobs = count * group // tiling.queries + sequences
+        masks = [record(pointer(k.mask), ints(k.mask.shape[1] if k.mask else 0))]
+    longest = min(window + count - 1, columns * block_size)
+    spare_blocks, sharing = _sharing(tiling, site, jobs=jobs, kv_heads=kv_heads, longest=longest)
     return [
         Call(
             unit=tiling.unit(k.key_cache.dtype),
             function=f"attend_{phase}",
-            grid=grid,
+            grid=((spare_blocks + jobs) * kv_heads,),
             threads=tiling.threads,
             shared_bytes=tiling.shared_bytes,
-            arguments=(attention, pages(k), last),
+            arguments=(attention, pages(k), sharing, *masks),
         )
     ]
+
+
+def _sharing(tiling: Tiling, site: Site, *, jobs: int, kv_heads: int, longest: int) -> tuple[int, bytes]:
+    """The spare blocks for each KV head, and the `Sharing` of attention_splits.cuh.
+
+    `jobs` is the most tiles of queries for one KV head, and `longest` the most positions that a sequence's rows see.
+    """
+    # Two blocks a multiprocessor fill the card. Each spare block needs a counter.
+    wanted_blocks = min(2 * site.card.multiprocessors, COUNTERS // 2) // kv_heads
+    most_splits = ceil_div(longest, tiling.keys) // 2  # A split has at least two tiles.
+    if min(wanted_blocks, most_splits) < 2:
+        return 0, record(site.workspace, ints(0, 0, 0))
+    # Under `wanted_blocks` jobs can be over a fair share, and rounding up adds under one block for each.
+    spare_blocks = min(wanted_blocks + min(wanted_blocks, jobs) - 1, jobs * most_splits)
+    parts = min(site.part_bytes, PART_BYTES) // (kv_heads * 4 * (tiling.head + 4))
+    return spare_blocks, record(site.workspace, ints(wanted_blocks, spare_blocks, parts))
 
 
 def _tiling(phase: str, head_size: int, card: Card) -> Tiling:

@@ -1,0 +1,86 @@
+"""Attention steps of many sequences, and a count of the tiles of keys that each thread block takes in one."""
+
+from itertools import islice
+
+import numpy as np
+
+from tests.plugins.cuda.steps import plan, shrink_workspace
+from tokenplane import Purpose
+from tokenplane_conformance.harness.pages import Batch, Pool, Span, blocks_for
+from tokenplane_cuda import compiler
+from tokenplane_cuda.layouts import ceil_div
+from tokenplane_cuda.planning.site import PART_BYTES
+
+_LOG_BYTES = 1 << 16
+_SHARE = "const auto start_of = [&](u32 index) {"
+_LOG_THE_SHARE = "if (threadIdx.x == 0) log[blockIdx.x] = each + (split < left_over);"
+
+
+class AttentionStep:
+    """One launch's buffers. `load` fills them with other lengths, as the engine does between replays of a graph."""
+
+    def __init__(self, rig, chunks, *, group, window=None, tree=0, block_size=16, **pool_options):
+        """`chunks` has each sequence's (first position, rows). `tree` is the width of a random mask."""
+        self.rig, self._window = rig, window
+        self._pool = pool = Pool(
+            rig,
+            blocks_for(chunks, block_size),
+            block_size=block_size,
+            table_width=max(first + rows for first, rows in chunks) // block_size + 1,
+            **pool_options,
+        )
+        self._batch = Batch(pool, [rows for _, rows in chunks], decode=all(rows == 1 for _, rows in chunks))
+        self._width = group * pool.kv_heads * pool.head_size
+        queries = rig.buffer(np.zeros((self._batch.rows, self._width)), name="queries")
+        mask = rig.buffer(rig.rng.integers(0, 2, (self._batch.rows, tree)), Purpose.INPUT, "int32") if tree else None
+        self.kernel = self._batch.attention(queries, window=window, mask=mask)
+        self.load(chunks)
+
+    def load(self, chunks):
+        """Every slot that no row may see is NaN: those past a sequence's end, and those before its window."""
+        rig, pool = self.rig, self._pool
+        free = iter(rig.rng.permutation(pool.spare.start).tolist())
+        spans = [Span([*islice(free, ceil_div(first + rows, pool.block_size))], first, rows) for first, rows in chunks]
+        for cache in (pool.keys, pool.values):
+            contents = np.full(cache.shape, np.nan, np.float32)
+            for blocks, first, rows in spans:
+                seen = np.arange(max(0, first + 1 - self._window) if self._window else 0, first + rows)
+                columns, slots = np.divmod(seen, pool.block_size)
+                contents[np.array(blocks, int)[columns], :, slots] = pool.random(len(seen))
+            rig.write(cache, contents)
+        self._batch.load(spans)
+        queries, live = np.full(self.kernel.queries.shape, np.nan), self._batch.live_rows()
+        # Large enough for a few keys to dominate, so that a split that is lost or counted twice shows.
+        queries[live] = rig.normal(len(live), self._width, scale=3)
+        rig.write(self.kernel.queries, queries)
+
+
+def plant(monkeypatch, file, text, replacement):
+    files = dict(compiler.sources())
+    assert text.encode() in files[file]
+    files[file] = files[file].replace(text.encode(), replacement.encode())
+    monkeypatch.setattr(compiler, "sources", lambda: files)
+
+
+def log_tiles(monkeypatch):
+    """Make each block of the attention kernels note its tiles of keys at the end of the workspace."""
+    log = f"int* log = static_cast<int*>(sharing.workspace.parts) + {(PART_BYTES - _LOG_BYTES) // 4};"
+    plant(monkeypatch, "attention_splits.cuh", _SHARE, log + _LOG_THE_SHARE + _SHARE)
+    plant(monkeypatch, "attention_splits.cuh", "Span share(", "Span share(const Sharing& sharing, ")
+    for name, text in compiler.sources().items():
+        if b"task.share(" in text:
+            plant(monkeypatch, name, "task.share(", "task.share(sharing, ")
+
+
+def positions_of_blocks(rig, kernel):
+    """Run a kernel, after `log_tiles`. Returns the positions, in whole tiles, that each block that works takes."""
+    shrink_workspace(rig, PART_BYTES - _LOG_BYTES)
+    (call,), session = plan(rig, kernel), rig.device.backend._session
+    address, size = session.site.parts_address + session.site.part_bytes, 4 * call.grid[0]
+    assert size <= _LOG_BYTES
+    with session.context:
+        session.streams.upload(address, np.zeros(size, np.uint8))
+    rig.run(kernel)
+    with session.context:
+        tiles = session.streams.download(address, size).view(np.int32)
+    return tiles[tiles > 0] * dict(call.unit.macros)["KEYS"]
