@@ -1,13 +1,12 @@
-// Argmax and top-k over rows of logits.
+// Argmax, top-k and log-probabilities over rows of logits.
+#include "selection.h"
+
 #include <cmath>
-#include <optional>
 
 #include "program.h"
 
 namespace tp {
-namespace {
 
-// The largest value, or nothing if the row holds a NaN or an infinity.
 std::optional<float> finite_peak(const float* x, int width) {
   constexpr int kChains = 4;
   Floats peaks[kChains], zeros[kChains] = {};
@@ -25,12 +24,16 @@ std::optional<float> finite_peak(const float* x, int width) {
   return max_lanes(maximum(maximum(peaks[0], peaks[1]), maximum(peaks[2], peaks[3])));
 }
 
-int find(const float* x, int width, float value) {
-  int i = 0;
-  while (i + kLanes < width && !any(load(x + i) == value)) i += kLanes;
-  while (x[i] != value) ++i;
-  return i;
+int find(const float* x, int width, float value, int skipped) {
+  for (int start = 0;; start += kLanes) {
+    while (start + kLanes < width && !any(load(x + start) == value)) start += kLanes;
+    for (int i = start; i < start + kLanes; ++i) {
+      if (x[i] == value && skipped-- == 0) return i;
+    }
+  }
 }
+
+namespace {
 
 // Leaves the columns of the k largest values in `best`, in order. Until then it is a heap with the worst on top.
 void select(const float* x, int width, int32_t* best, int k) {
@@ -85,6 +88,23 @@ TP_EXPORT int tp_add_top_k(Program* program, Rows rows, int width, int k, const 
     const float gain = 1 / temperatures[row];
     const double total = softmax_total(logits, width, *peak, gain);
     for (int i = 0; i < k; ++i) probabilities[row * k + i] = std::exp((logits[best[i]] - *peak) * gain) / total;
+  });
+}
+
+// `size` is the width of `columns` and of `out`.
+TP_EXPORT int tp_add_log_probabilities(Program* program, Rows rows, int width, int size, const float* x,
+                                       const int32_t* tokens, const int32_t* wanted, int32_t* columns, float* out) {
+  return add_rows(program, rows, width, [=](int64_t row) {
+    if (wanted[row] < 0) return;
+    const float* logits = x + row * width;
+    int32_t* chosen = columns + row * size;
+    const auto peak = finite_peak(logits, width);
+    const bool is_valid = peak && tokens[row] >= 0 && tokens[row] < width;
+    chosen[0] = is_valid ? tokens[row] : -1;
+    if (!is_valid) return;
+    if (wanted[row]) select(logits, width, chosen + 1, wanted[row]);
+    const double log_total = std::log(softmax_total(logits, width, *peak, 1));
+    for (int i = 0; i <= wanted[row]; ++i) out[row * size + i] = double{logits[chosen[i]]} - *peak - log_total;
   });
 }
 

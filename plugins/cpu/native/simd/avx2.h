@@ -25,4 +25,24 @@ TP_INLINE void store_bytes(void* to, Ints x) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+// For each mask of eight bits, the lanes whose bits are set.
+struct ChosenLanes {
+  int8_t of[256][8] = {};
+
+  constexpr ChosenLanes() {
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int lane = 0, count = 0; lane < 8; ++lane) {
+        if (mask >> lane & 1) of[mask][count++] = lane;
+      }
+    }
+  }
+};
+inline constexpr ChosenLanes kChosenLanes;
+
+TP_INLINE int store_chosen(float* to, Floats x, Ints chosen) {
+  const unsigned mask = _mm256_movemask_ps((__m256)chosen);
+  store(to, _mm256_permutevar8x32_ps(x, (__m256i)load_bytes(kChosenLanes.of[mask])));
+  return __builtin_popcount(mask);
+}
+
 }  // namespace tp

@@ -30,6 +30,12 @@ TP_INLINE Ints load_bytes(const void* from) {
 
 TP_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_maskz_cvtepi32_epi8(kAllLanes, (__m512i)x)); }
 
+TP_INLINE int store_chosen(float* to, Floats x, Ints chosen) {
+  const __mmask16 mask = _mm512_movepi32_mask((__m512i)chosen);
+  store(to, _mm512_maskz_compress_ps(mask, x));
+  return __builtin_popcount(mask);
+}
+
 #if !defined(TP_HAS_ACCUMULATE)
 TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
   sums += (Words)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)weights, (__m512i)quad), (__m512i)steps);

@@ -82,7 +82,7 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 //   accumulate_quads(sums, weights, quad, steps)
 //                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
 //                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
-// x86 also has its own `accumulate`, `load_bytes` and `store_bytes`. VNNI adds
+// x86 also has its own `accumulate`, `load_bytes`, `store_bytes` and `store_chosen`. VNNI adds
 // `accumulate_bytes(sums, weights, quad)`, which is `accumulate_quads` for any signed bytes, with a step of 1.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
@@ -104,6 +104,16 @@ TP_INLINE void accumulate(Floats& sums, Floats a, Floats b) { sums = fma(a, b, s
 using FewBytes = int8_t __attribute__((vector_size(kLanes)));
 TP_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load_as<FewBytes>(from), Ints); }
 TP_INLINE void store_bytes(void* to, Ints x) { store(to, __builtin_convertvector(x, FewBytes)); }
+
+// Stores the lanes that a comparison chose, side by side, and returns their number. It may write a whole vector.
+TP_INLINE int store_chosen(float* to, Floats x, Ints chosen) {
+  int count = 0;
+  TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    to[count] = x[lane];
+    count -= chosen[lane];
+  }
+  return count;
+}
 #endif
 
 TP_INLINE Floats load(const float* from) { return load_as<Floats>(from); }

@@ -19,6 +19,7 @@ from tokenplane_cpu.native import (
     Projection,
     Routing,
     Rows,
+    Sampling,
     StateBatch,
 )
 
@@ -28,6 +29,7 @@ _STORED_WIDE = (Purpose.CONSTANT, Purpose.ACTIVATION, Purpose.INPUT, Purpose.REC
 _FUNCTION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "relu2": 4, "sigmoid": 5}
 _TABLE_USES = (PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUse.DECODE)
 _MAX_AXIS = 2**30  # The kernels count along an axis in 32 bits.
+_INT32 = range(-(2**31), 2**31)
 _SMALLEST_FLOAT = 2.0**-126  # A smaller softcap or limit would round to 0, which stands for none.
 
 
@@ -224,6 +226,28 @@ def _top_k(program: Program, kernel: k.TopK) -> None:
     program.add("top_k", _rows(kernel), kernel.x.shape[1], kernel.out.shape[1], *buffers)
 
 
+def _sample(program: Program, kernel: k.Sample) -> None:
+    sampling = Sampling(
+        *_at(kernel.x, kernel.settings, kernel.top_k, kernel.keys, kernel.counters),
+        *_at(kernel.counts, kernel.count_rows, kernel.recent),
+        *_at(kernel.biases, kernel.bias_rows, kernel.masks, kernel.mask_rows, kernel.out),
+        width=kernel.x.shape[1],
+        recent_width=kernel.recent.shape[1] if kernel.recent else 0,
+    )
+    program.add("sample", _rows(kernel), sampling)
+
+
+def _log_probabilities(program: Program, kernel: k.LogProbabilities) -> None:
+    buffers = _at(kernel.x, kernel.tokens, kernel.wanted, kernel.columns, kernel.out)
+    program.add("log_probabilities", _rows(kernel), kernel.x.shape[1], kernel.out.shape[1], *buffers)
+
+
+def _scatter(program: Program, kernel: k.Scatter) -> None:
+    bounds = kernel.out.spec.bounds or _INT32
+    sizes = kernel.updates.shape[0], math.prod(kernel.out.shape), kernel.source.shape[0] if kernel.source else 0
+    program.add("scatter", *sizes, bounds[0], bounds[-1], *_at(kernel.updates, kernel.source, kernel.out))
+
+
 def _parts(program: Program, kernel: k.Kernel) -> None:
     for part in kernel.decompose() or ():
         _lower(program, part)
@@ -242,6 +266,9 @@ _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.PagedAttention: _attention,
     k.Argmax: _argmax,
     k.TopK: _top_k,
+    k.Sample: _sample,
+    k.LogProbabilities: _log_probabilities,
+    k.Scatter: _scatter,
     k.KVMove: _kv_move,
     k.Lora: _lora,
     k.CausalConv: _causal_conv,

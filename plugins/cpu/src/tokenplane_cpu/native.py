@@ -72,10 +72,17 @@ class AdapterPages(ctypes.Structure):
     _fields_ = _fields("slots ranks scales", "dtype modules slot_width block_slots last_block_slots")
 
 
+class Sampling(ctypes.Structure):
+    _fields_ = _fields(
+        "x settings top_k keys counters counts count_rows recent biases bias_rows masks mask_rows out",
+        "width recent_width",
+    )
+
+
 _TYPES: dict[str, Any] = {
     "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages), "S": POINTER(StateBatch),
     "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch), "X": POINTER(Mixture),
-    "Q": POINTER(QuantizedArrays),
+    "Q": POINTER(QuantizedArrays), "D": POINTER(Sampling),
 }  # fmt: skip
 # Each function's arguments, a letter each.
 _SIGNATURES = {
@@ -88,6 +95,7 @@ _SIGNATURES = {
     "add_kv_move": "pRCpp", "add_lora": "pRApiiipppp", "add_causal_conv": "pSiippppp",
     "add_gated_delta": "pSiiiippppppp", "add_selective_scan": "pSiiiiffppppppp",
     "add_head_linear": "pRpJi", "add_experts": "pRXpp",
+    "add_sample": "pRD", "add_log_probabilities": "pRiippppp", "add_scatter": "piiiiippp",
     "add_read_probe": "piiiipp", "add_arithmetic_probe": "piipp",
 }  # fmt: skip
 

@@ -45,6 +45,14 @@ MOCK __mmask16 _mm512_movepi32_mask(__m512i a) {
   return signs;
 }
 
+MOCK __m512 _mm512_maskz_compress_ps(__mmask16 mask, __m512 a) {
+  __m512 packed{};
+  for (int i = 0, count = 0; i < 16; ++i) {
+    if (mask >> i & 1) packed[count++] = a[i];
+  }
+  return packed;
+}
+
 MOCK __m512 _mm512_maskz_cvtph_ps(__mmask16 mask, __m256i a) {
   return mock::by_lane<__m512>([&](int i) { return float(((mock::Halves)a)[i]); }, mask);
 }
