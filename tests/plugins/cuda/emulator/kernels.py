@@ -73,7 +73,10 @@ class Launch:
 def cuModuleLoadData(gpu: Gpu, image: int) -> int:
     text = cubins.ptx_at(image)
     target = ptx.target_of(text)
-    fits = target // 10 == gpu.capability // 10 and target <= gpu.capability
+    if target.endswith("a"):  # It has the features of that one architecture.
+        fits = int(target[:-1]) == gpu.capability
+    else:
+        fits = int(target) // 10 == gpu.capability // 10 and int(target) <= gpu.capability
     require(fits, f"a cubin for sm_{target} does not run on sm_{gpu.capability}", "NO_BINARY_FOR_GPU")
     functions = {
         name: gpu.add(Function(kernel, _SHARED_WITHOUT_OPT_IN - kernel.static_shared_bytes))

@@ -18,7 +18,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "machine_opcode": (c_void_p, [c_char_p]),
     "machine_map": (None, [c_uint64, c_uint64]),
     "machine_unmap": (None, [c_uint64, c_uint64]),
-    "machine_load": (c_void_p, [c_char_p, c_int, c_char_p, c_int, c_int, c_char_p, c_int]),
+    "machine_load": (c_void_p, [c_char_p, c_int, c_char_p, c_int, c_int, c_char_p, c_int, c_char_p, c_int]),
     "machine_unload": (None, [c_void_p]),
     "machine_run": (c_char_p, [c_void_p, c_void_p, c_uint64, c_uint32, c_uint32, c_char_p, c_uint64, c_int, c_void_p]),
 }

@@ -9,11 +9,14 @@ import weakref
 
 from tests.plugins.cuda.emulator import library
 from tests.plugins.cuda.emulator.gpu import Refusal, require
+from tests.plugins.cuda.emulator.statements import Statement, accumulator_count, with_watches
 
 SPECIAL_REGISTERS = (
     "%tid.x", "%ntid.x", "%ctaid.x", "%ctaid.y", "%ctaid.z", "%nctaid.x", "%nctaid.y", "%nctaid.z", "%globaltimer",
+    "%laneid",
 )  # fmt: skip
 _OPERANDS = 14
+_REGISTER_FILE = 65_536
 _RED_ZONE = 48  # Between shared variables. It also keeps dynamic memory from being aligned by luck.
 
 _ENTRY = re.compile(r"\.entry (\w+)\((.*?)\)(.*?)^\{$(.*?)(?=^\.(?:visible|section|file|func)|\Z)", re.S | re.M)
@@ -30,15 +33,22 @@ class Kernel:
         """The offset and the size of each."""
         bound = re.search(r"\.maxntid (\d+)", directives)
         self.max_threads = int(bound[1]) if bound else 1024
+        blocks = re.search(r"\.minnctapersm (\d+)", directives)
+        # A kernel that uses setmaxnreg starts with all the registers that its launch bounds allow.
+        self._first_registers = (
+            min(255, _REGISTER_FILE // (self.max_threads * int(blocks[1] if blocks else 1))) // 8 * 8
+        )
         self.static_shared_bytes = 0
         self._symbols: dict[str, int] = {}
         self._lay_out_parameters(parameters)
         shared = self._lay_out_shared(module_scope + body, body)
-        self._text: list[str] = []
-        code, literals, registers = self._decode(body)
+        statements = with_watches(self._parse(body))
+        self._text = [statement.text for statement in statements]
+        code, literals, registers, lists = self._encode(statements)
         machine = library.load()
         self._program = machine.machine_load(
             code, len(self._text), struct.pack(f"{len(literals)}Q", *literals), len(literals), registers,
+            struct.pack(f"{len(lists)}i", *lists), len(lists),
             struct.pack(f"{len(shared)}I", *shared), len(shared) // 2,
         )  # fmt: skip
         weakref.finalize(self, machine.machine_unload, self._program)
@@ -104,43 +114,48 @@ class Kernel:
         self._symbols |= dict.fromkeys(dynamic, end)
         return [*bounds, end, end]
 
-    def _decode(self, body: str) -> tuple[bytes, list[int], int]:
-        labels: dict[str, int] = {}
-        decoded: list[tuple[int, str | None, bool, list[str | int]]] = []
-        for statement in re.sub(r"//.*", "", body).split(";")[:-1]:
-            match = _STATEMENT.fullmatch(statement)
-            assert match, statement
-            names, negated, guard, opcode, operands = match.groups()
-            labels |= dict.fromkeys(re.findall(r"[\w$]+", names), len(decoded))
+    def _parse(self, body: str) -> list[Statement]:
+        statements = []
+        labels: list[str] = []
+        for text in re.sub(r"//.*", "", body).split(";")[:-1]:
+            match = _STATEMENT.fullmatch(text)
+            assert match, text
+            names, negated, guard, opcode, operand_text = match.groups()
+            labels += re.findall(r"[\w$]+", names)
             if opcode in (".reg", ".shared", ".pragma"):
                 continue
-            self._text.append(f"{opcode} {operands}")
-            if opcode.startswith("mov.") and "{" in operands:
-                opcode += ".split" if operands.startswith("{") else ".join"
-            handler = library.load().machine_opcode(opcode.encode())
-            require(handler, f"the emulator has no instruction {opcode}, in {self.name}", "NOT_SUPPORTED")
-            decoded.append((handler, guard, bool(negated), self._operands(operands, body)))
+            operands = self._operands(operand_text, body)
+            if opcode.startswith("setmaxnreg."):
+                operands.append(self._first_registers)
+            variant = opcode + _form(opcode, operand_text)
+            statements.append(Statement(variant, operands, f"{opcode} {operand_text}", guard, bool(negated), labels))
+            labels = []
+        return statements
 
-        literals = list(
-            dict.fromkeys(value for *_, operands in decoded for value in operands if isinstance(value, int))
-        )
+    def _encode(self, statements: list[Statement]) -> tuple[bytes, list[int], int, list[int]]:
+        """The instructions, the literals, the count of registers, and the lists of accumulators."""
+        labels = {label: index for index, statement in enumerate(statements) for label in statement.labels}
+        values = (value for statement in statements for value in statement.operands)
+        literals = list(dict.fromkeys(value for value in values if isinstance(value, int)))
         fixed: list[str | int] = [*SPECIAL_REGISTERS, *literals]
         registers = {name: index for index, name in enumerate(fixed)}
 
         def number(operand: str | int) -> int:
             return labels[operand] if operand in labels else registers.setdefault(operand, len(registers))
 
-        code = b"".join(
-            struct.pack(
-                f"Q2i{len(operands)}i{4 * (_OPERANDS - len(operands))}x",
-                handler,
-                number(guard) if guard else -1,
-                negated,
-                *map(number, operands),
-            )
-            for handler, guard, negated, operands in decoded
-        )
-        return code, literals, len(registers)
+        code = bytearray()
+        lists: list[int] = []
+        for statement in statements:
+            handler = library.load().machine_opcode(statement.opcode.encode())
+            require(handler, f"the emulator has no instruction {statement.opcode}, in {self.name}", "NOT_SUPPORTED")
+            operands = list(map(number, statement.operands))
+            if count := accumulator_count(statement):
+                accumulators, operands = operands[:count], [len(lists), *operands[count:]]
+                lists += accumulators
+            guard = number(statement.guard) if statement.guard else -1
+            layout = f"Q2i{len(operands)}i{4 * (_OPERANDS - len(operands))}x"
+            code += struct.pack(layout, handler, guard, statement.guard_is_negated, *operands)
+        return bytes(code), literals, len(registers), lists
 
     def _operands(self, text: str, body: str) -> list[str | int]:
         """Names of registers and labels, and the values of literals. An address gives a base and an offset."""
@@ -160,8 +175,21 @@ class Kernel:
         return operands
 
 
+def _form(opcode: str, operands: str) -> str:
+    """A suffix for the forms of an instruction that only their operands tell apart."""
+    if opcode.startswith("mov.") and "{" in operands:
+        return ".split" if operands.startswith("{") else ".join"
+    if opcode in ("bar.sync", "bar.arrive") and "," in operands:
+        return ".among"
+    if opcode.startswith("wgmma.mma_async") and operands.count("{") == 2:
+        return ".fragments"
+    return ""
+
+
 @functools.lru_cache(maxsize=64)
 def kernels_of(module: str) -> dict[str, Kernel]:
+    if hopper_only := re.search(r"^[\s{]*(wgmma|setmaxnreg)\.", module, re.M):
+        require(target_of(module) == "90a", f"{hopper_only[1]} needs the target sm_90a", "INVALID_PTX")
     scope = "\n".join(re.findall(r"^(?:\.extern )?\.shared .*", re.sub(_ENTRY, "", module), re.M))
     return {
         name: Kernel(name, parameters, directives, body, scope)
@@ -169,5 +197,6 @@ def kernels_of(module: str) -> dict[str, Kernel]:
     }
 
 
-def target_of(module: str) -> int:
-    return int(re.findall(r"^\.target sm_(\d+)", module, re.M)[0])
+def target_of(module: str) -> str:
+    """Such as "80" or "90a"."""
+    return str(re.findall(r"^\.target sm_(\w+)", module, re.M)[0])

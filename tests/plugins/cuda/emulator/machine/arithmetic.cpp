@@ -72,6 +72,7 @@ void add_integers(Opcodes& table, const std::string& type) {
     table["mul.wide." + type] = of([](T a, T b) { return Long(a) * Long(b); });
     table["mad.wide." + type] = of([](T a, T b, u64 c) { return Long(a) * Long(b) + c; });
   }
+  table["abs." + type] = of([](T a) { return a < 0 ? -u64(a) : u64(a); });
   table["cvt.rn.f32." + type] = of([](T a) { return float(a); });
   // A result is extended to 64 bits by its source's sign, and whoever reads it takes as many bits as it needs.
   for (const char* to : {"u16", "s16", "u32", "s32", "u64", "s64"}) {
@@ -122,14 +123,17 @@ void add_floats(Opcodes& table) {
   table["setp.leu.f32"] = of([](float a, float b) { return !(a > b); });
   table["setp.gtu.f32"] = of([](float a, float b) { return !(a <= b); });
   table["setp.geu.f32"] = of([](float a, float b) { return !(a < b); });
-  table["add.f32"] = of([](float a, float b) { return a + b; });
+  table["setp.equ.f32"] = of([](float a, float b) { return !(a < b || a > b); });
+  table["setp.nan.f32"] = of([](float a, float b) { return a != a || b != b; });
+  table["setp.num.f32"] = of([](float a, float b) { return a == a && b == b; });
+  table["add.f32"] = table["add.rn.f32"] = of([](float a, float b) { return a + b; });
   table["add.rz.f32"] = of([](float a, float b) {
     const float nearest = a + b, of_b = nearest - a, lost = (a - (nearest - of_b)) + (b - of_b);
     if (std::isinf(nearest) && std::isfinite(a) && std::isfinite(b)) return std::nextafter(nearest, 0.0f);
     return double{lost} * nearest < 0 ? std::nextafter(nearest, 0.0f) : nearest;
   });
-  table["sub.f32"] = of([](float a, float b) { return a - b; });
-  table["mul.f32"] = of([](float a, float b) { return a * b; });
+  table["sub.f32"] = table["sub.rn.f32"] = of([](float a, float b) { return a - b; });
+  table["mul.f32"] = table["mul.rn.f32"] = of([](float a, float b) { return a * b; });
   table["fma.rn.f32"] = of([](float a, float b, float c) { return std::fma(a, b, c); });
   table["fma.rm.f32"] = of([](float a, float b, float c) {
     const double product = double{a} * b, sum = product + c;  // The product is exact.
@@ -144,6 +148,9 @@ void add_floats(Opcodes& table) {
   table["rcp.approx.ftz.f32"] = of([](float a) { return flushed(1 / flushed(a)); });
   table["rsqrt.approx.f32"] = of([](float a) { return float(1 / std::sqrt(double{a})); });
   table["ex2.approx.ftz.f32"] = of([](float a) { return flushed(std::exp2(a)); });
+  table["lg2.approx.f32"] = of([](float a) { return std::log2(a); });
+  table["lg2.approx.ftz.f32"] = of([](float a) { return std::log2(flushed(a)); });
+  table["sqrt.rn.f32"] = of([](float a) { return std::sqrt(a); });
   table["neg.f32"] = of([](float a) { return -a; });
   table["abs.f32"] = of([](float a) { return std::fabs(a); });
   table["max.f32"] = of([](float a, float b) { return a > b || b != b ? a : b; });
@@ -162,6 +169,23 @@ void add_halves(Opcodes& table, const std::string& type) {
     };
     return at(16) << 16 | at(0);
   });
+}
+
+// cvt from a float saturates, and turns NaN into 0.
+template <typename T>
+T saturated(float whole) {
+  using Limits = std::numeric_limits<T>;
+  if (whole != whole) return 0;
+  return whole <= float(Limits::min()) ? Limits::min() : whole >= float(Limits::max()) ? Limits::max() : T(whole);
+}
+
+template <typename Round>
+void add_rounding(Opcodes& table, const std::string& mode, Round) {
+  table["cvt." + mode + ".f32.f32"] = of([](float a) { return Round{}(a); });
+  table["cvt." + mode + ".s32.f32"] = of([](float a) { return saturated<int32_t>(Round{}(a)); });
+  table["cvt." + mode + ".u32.f32"] = of([](float a) { return saturated<u32>(Round{}(a)); });
+  table["cvt." + mode + ".s64.f32"] = of([](float a) { return saturated<int64_t>(Round{}(a)); });
+  table["cvt." + mode + ".u64.f32"] = of([](float a) { return saturated<u64>(Round{}(a)); });
 }
 
 // mov between a register and a vector of its two halves.
@@ -191,9 +215,19 @@ void add_arithmetic(Opcodes& table) {
   }
   for (const std::string name : {"mov.", "and.", "or.", "xor.", "not."}) table[name + "pred"] = table[name + "b32"];
   table["prmt.b32"] = of([](u32 low, u32 high, u32 selectors) { return permute(low, high, selectors); });
+  table["popc.b32"] = of([](u32 a) { return std::popcount(a); });
+  table["popc.b64"] = of([](u64 a) { return std::popcount(a); });
+  table["clz.b32"] = of([](u32 a) { return std::countl_zero(a); });
+  table["clz.b64"] = of([](u64 a) { return std::countl_zero(a); });
+  table["shf.l.wrap.b32"] = of([](u32 low, u32 high, u32 by) { return u32((u64{high} << 32 | low) << by % 32 >> 32); });
+  table["shf.r.wrap.b32"] = of([](u32 low, u32 high, u32 by) { return u32((u64{high} << 32 | low) >> by % 32); });
   table["cvta.to.global.u64"] = table["cvta.global.u64"] = table["mov.u64"];
   table["cvta.param.u64"] = of([](u64 offset) { return kParameterWindow + offset; });
   add_floats(table);
+  add_rounding(table, "rni", [](float a) { return std::nearbyint(a); });
+  add_rounding(table, "rzi", [](float a) { return std::trunc(a); });
+  add_rounding(table, "rmi", [](float a) { return std::floor(a); });
+  add_rounding(table, "rpi", [](float a) { return std::ceil(a); });
   add_halves<Float16>(table, "f16");
   add_halves<Bfloat16>(table, "bf16");
   add_packing<u16>(table, "b32");

@@ -15,7 +15,7 @@ void start_copy(Warp& warp, const Instruction& in, u32 lanes) {
     if (bytes > 16) throw Fault{"cp.async reads more than it writes"};
     require_alignment(to | from, 16);
     find_allocation(from, bytes);
-    uint8_t* target = warp.block->shared.start_copy(to, 16, warp.first_thread + lane, warp.phases_seen);
+    uint8_t* target = warp.block->shared.start_copy(to, 16, warp.view, lane);
     std::memset(target, 0, 16);
     std::memcpy(target, reinterpret_cast<const void*>(from), bytes);
     warp.copies[lane].push_back({to, warp.copy_groups[lane]});
@@ -30,7 +30,7 @@ void await_copies(Warp& warp, const Instruction& in, u32 lanes) {
   for_lanes(lanes, [&](int lane) {
     std::erase_if(warp.copies[lane], [&](const PendingCopy& copy) {
       const bool is_due = copy.group + warp.operand(in, 0)[lane] < warp.copy_groups[lane];
-      if (is_due) warp.block->shared.finish_copy(copy.address, 16, warp.first_thread + lane);
+      if (is_due) warp.block->shared.finish_copy(copy.address, 16, warp.view, lane);
       return is_due;
     });
   });
@@ -38,7 +38,7 @@ void await_copies(Warp& warp, const Instruction& in, u32 lanes) {
 
 // Using a barrier counts as reading it, so that its initialisation must come first, by the usual rules.
 TransferBarrier& barrier_at(Warp& warp, u32 address, int lane) {
-  warp.block->shared.read(address, 8, warp.first_thread + lane, warp.phases_seen);
+  warp.block->shared.read(address, 8, warp.view, lane);
   const auto found = warp.block->barriers.find(address);
   if (found == warp.block->barriers.end()) throw Fault{"an mbarrier is used before mbarrier.init"};
   return found->second;
@@ -47,46 +47,68 @@ TransferBarrier& barrier_at(Warp& warp, u32 address, int lane) {
 void end_phase_if_complete(TransferBarrier& barrier) {
   if (barrier.pending || barrier.bytes_due) return;
   barrier.pending = barrier.arrivals;
-  ++barrier.phase;
+  barrier.released = barrier.arriving;
+  barrier.released.phases[barrier.number] = ++barrier.phase;
 }
 
 void initialize_barrier(Warp& warp, const Instruction& in, u32 lanes) {
   for_lanes(lanes, [&](int lane) {
     const u32 address = warp.address(in, 0, lane), arrivals = warp.operand(in, 2)[lane];
     require_alignment(address, 8);
-    warp.block->shared.write(address, 8, warp.first_thread + lane, warp.phases_seen);
-    warp.block->barriers[address] = {.arrivals = arrivals, .pending = arrivals};
+    warp.block->shared.write(address, 8, warp.view, lane);
+    auto& barriers = warp.block->barriers;
+    if (barriers.contains(address)) throw Fault{"an mbarrier is initialised twice"};
+    if (barriers.size() == kMostTransferBarriers) throw Fault{"only 64 mbarriers in a block are emulated"};
+    barriers.insert({address, {.number = uint8_t(barriers.size()), .arrivals = arrivals, .pending = arrivals}});
   });
 }
 
 void fence_proxy(Warp& warp, const Instruction&, u32 lanes) {
   for (auto& [address, barrier] : warp.block->barriers) barrier.fenced = true;
-  if (lanes == kAllLanes) warp.block->shared.fence_warp();
-  for_lanes(lanes, [&](int lane) { warp.block->shared.fence_thread(warp.first_thread + lane); });
+  warp.view.fence_proxy(lanes == kAllLanes);
 }
 
-// mbarrier.arrive.expect_tx _, [barrier], bytes
+void arrive_at(Warp& warp, u32 address, int lane, u32 bytes) {
+  TransferBarrier& barrier = barrier_at(warp, address, lane);
+  if (!barrier.pending--) throw Fault{"an mbarrier has more arrivals than it was made for"};
+  barrier.bytes_due += bytes;
+  warp.view.release_to(barrier.arriving);
+  end_phase_if_complete(barrier);
+}
+
+// mbarrier.arrive _, [barrier], and with .expect_tx also the bytes
+template <bool kExpects>
 void arrive_and_expect(Warp& warp, const Instruction& in, u32 lanes) {
   for_lanes(lanes, [&](int lane) {
-    TransferBarrier& barrier = barrier_at(warp, warp.address(in, 1, lane), lane);
-    if (!barrier.pending--) throw Fault{"an mbarrier has more arrivals than it was made for"};
-    barrier.bytes_due += u32(warp.operand(in, 3)[lane]);
-    end_phase_if_complete(barrier);
+    arrive_at(warp, warp.address(in, 1, lane), lane, kExpects ? warp.operand(in, 3)[lane] : 0);
+  });
+}
+
+// cp.async.mbarrier.arrive.noinc [barrier]. The thread arrives once its earlier cp.async have.
+void arrive_after_copies(Warp& warp, const Instruction& in, u32 lanes) {
+  for_lanes(lanes, [&](int lane) {
+    for (const PendingCopy& copy : warp.copies[lane])
+      warp.block->shared.finish_copy(copy.address, 16, warp.view, SharedMemory::kSeveralLanes);
+    warp.copies[lane].clear();
+    arrive_at(warp, warp.address(in, 0, lane), lane, 0);
   });
 }
 
 // mbarrier.try_wait.parity done, [barrier], parity. It suspends the lanes until the phase ends or their time is up.
 void await_phase(Warp& warp, const Instruction& in, u32 lanes) {
   const bool timed_out = std::exchange(warp.timed_out, false);
+  u64 last_wait = ~u64{0};
+  bool has_ended = false;
   for_lanes(lanes, [&](int lane) {
-    const u32 address = warp.address(in, 1, lane), phase = barrier_at(warp, address, lane).phase;
-    const bool has_ended = phase % 2 != u32(warp.operand(in, 3)[lane]);
-    warp.operand(in, 0)[lane] = has_ended;
-    if (has_ended) {
-      warp.phases_seen[address] = phase;
-    } else if (!timed_out) {
-      warp.stalled = warp.suspended = true;
+    const u32 address = warp.address(in, 1, lane), parity = warp.operand(in, 3)[lane];
+    if (const u64 wait = u64{address} << 32 | parity; wait != last_wait) {  // Mostly all lanes wait for the same.
+      last_wait = wait;
+      const TransferBarrier& barrier = barrier_at(warp, address, lane);
+      has_ended = barrier.phase % 2 != parity;
+      if (has_ended) warp.view.known.learn(barrier.released);
     }
+    warp.operand(in, 0)[lane] = has_ended;
+    if (!has_ended && !timed_out) warp.stalled = warp.suspended = true;
   });
 }
 
@@ -196,8 +218,7 @@ void copy_box(Warp& warp, const Instruction& in, u32 lanes) {
       fetch_row(map, start, row);
       for (size_t at = 0; at < row.size(); at += 16, to += 16) {
         const u32 place = to ^ (to >> 3 & swizzled_bits);
-        uint8_t* target = warp.block->shared.start_bulk_copy(place, 16, warp.first_thread + lane, warp.phases_seen,
-                                                             barrier_address, barrier.phase);
+        uint8_t* target = warp.block->shared.start_bulk_copy(place, 16, warp.view, barrier.number, barrier.phase);
         std::memcpy(target, &row[at], 16);
       }
       barrier.bytes_due -= row.size();
@@ -215,7 +236,12 @@ void add_async_copies(Opcodes& table) {
   table["cp.async.wait_group"] = {await_copies};
   table["fence.proxy.async"] = table["fence.proxy.async.shared::cta"] = {fence_proxy};
   table["mbarrier.init.shared::cta.b64"] = {initialize_barrier};
-  table["mbarrier.arrive.expect_tx.shared::cta.b64"] = {arrive_and_expect};
+  table["mbarrier.arrive.expect_tx.shared::cta.b64"] = {arrive_and_expect<true>};
+  table["mbarrier.arrive.shared::cta.b64"] = {arrive_and_expect<false>};
+  table["cp.async.mbarrier.arrive.noinc.shared::cta.b64"] = {arrive_after_copies};
+  table["prefetch.tensormap"] = {[](Warp& warp, const Instruction& in, u32 lanes) {
+    for_lanes(lanes, [&](int lane) { read_map(*warp.block, warp.address(in, 0, lane)); });
+  }};
   table["mbarrier.try_wait.parity.shared::cta.b64"] = {await_phase};
   for (int rank = 1; rank <= 5; ++rank) {
     const std::string head = "cp.async.bulk.tensor." + std::to_string(rank) + "d.shared::cta.global.";

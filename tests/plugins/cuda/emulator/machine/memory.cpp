@@ -37,9 +37,8 @@ class Access {
       if (address + size > block.parameter_bytes) throw Fault{"parameter address is out of bounds"};
       return const_cast<uint8_t*>(block.parameters + address);
     } else if constexpr (kSpace == Space::kShared) {
-      const int thread = warp_.first_thread + lane;
-      if (kWrites) return block.shared.write(address, size, thread, warp_.phases_seen);
-      return const_cast<uint8_t*>(block.shared.read(address, size, thread, warp_.phases_seen));
+      if (kWrites) return block.shared.write(address, size, warp_.view, lane);
+      return const_cast<uint8_t*>(block.shared.read(address, size, warp_.view, lane));
     }
     if (!last_ || address < last_->begin || address + size > last_->end) last_ = &find_allocation(address, size);
     if (kSpace == Space::kReadOnly && block.overlaps && last_->written_by_kernel) {
@@ -110,28 +109,44 @@ void increment_global(Warp& warp, const Instruction& in, u32 lanes) {
   });
 }
 
-void add_shared(Warp& warp, const Instruction& in, u32 lanes) {
+// atom.shared before, [address], value
+template <typename T, typename Combine>
+void update_shared(Warp& warp, const Instruction& in, u32 lanes) {
   for_lanes(lanes, [&](int lane) {
     const u32 address = warp.address(in, 1, lane);
-    require_alignment(address, 4);
-    u32& counter = *reinterpret_cast<u32*>(warp.block->shared.update(address, 4, warp.phases_seen));
-    const u32 before = counter;
-    counter += warp.operand(in, 3)[lane];
+    require_alignment(address, sizeof(T));
+    T& stored = *reinterpret_cast<T*>(warp.block->shared.update(address, sizeof(T), warp.view));
+    const T before = stored;
+    stored = Combine{}(before, T(warp.operand(in, 3)[lane]));
     warp.operand(in, 0)[lane] = before;
   });
+}
+
+template <typename T>
+void add_shared_atomics(Opcodes& table, const std::string& type) {
+  const auto add = [&](const std::string& name, auto combine) {
+    table["atom.shared." + name] = {update_shared<T, decltype(combine)>};
+  };
+  add("add." + type, [](T a, T b) { return T(u64(a) + u64(b)); });
+  add("min." + type, [](T a, T b) { return std::min(a, b); });
+  add("max." + type, [](T a, T b) { return std::max(a, b); });
+  add("or.b" + type.substr(1), [](T a, T b) { return a | b; });
 }
 
 }  // namespace
 
 void add_loads_and_stores(Opcodes& table) {
-  add_type<uint8_t>(table, "u8");
+  for (const char* type : {"u8", "b8"}) add_type<uint8_t>(table, type);
+  add_type<int8_t>(table, "s8");
   add_type<int16_t>(table, "s16");
   add_type<int32_t>(table, "s32");
   for (const char* type : {"u16", "b16"}) add_type<u16>(table, type);
   for (const char* type : {"u32", "b32", "f32"}) add_type<u32>(table, type);
   for (const char* type : {"u64", "b64"}) add_type<u64>(table, type);
   table["atom.global.inc.u32"] = {increment_global};
-  table["atom.shared.add.u32"] = {add_shared};
+  add_shared_atomics<int32_t>(table, "s32");
+  add_shared_atomics<u32>(table, "u32");
+  add_shared_atomics<u64>(table, "u64");
   table["membar.gl"] = {[](Warp& warp, const Instruction&, u32 lanes) { warp.unfenced_stores &= ~lanes; }};
   table["griddepcontrol.wait"] = {
       [](Warp& warp, const Instruction&, u32 lanes) { warp.awaited_previous_kernel |= lanes; }};

@@ -1,7 +1,6 @@
 // Runs a grid: its blocks one at a time, and each warp until it has to wait. Also the interface that library.py
 // declares.
 #include <algorithm>
-#include <bit>
 #include <climits>
 
 #include "machine.h"
@@ -18,7 +17,7 @@ void Warp::assign(const Instruction& in, int index, const Register& values, u32 
 namespace {
 
 // The first registers, in the order of SPECIAL_REGISTERS in ptx.py. The literals follow them.
-enum Special { kThread = 0, kThreads = 1, kBlock = 2, kBlocks = 5, kTimer = 8, kSpecials = 9 };
+enum Special { kThread = 0, kThreads = 1, kBlock = 2, kBlocks = 5, kTimer = 8, kLane = 9, kSpecials = 10 };
 
 constexpr u64 kSecond = 1'000'000'000;  // The timer counts nanoseconds.
 constexpr u64 kLongestStandstill = 60 * kSecond;
@@ -27,6 +26,7 @@ struct Program {
   std::vector<Instruction> code;
   std::vector<u64> literals;
   int register_count;
+  std::vector<int> register_lists;
   std::vector<SharedMemory::Range> shared;       // The last is the dynamic part.
   std::vector<std::vector<Register>> registers;  // For each warp. They are kept, since filling in literals is slow.
 };
@@ -35,12 +35,6 @@ struct Position {
   u32 block[3];
   int warp, instruction;
 } position;
-
-u32 lanes_where(const Register& predicate) {
-  u64 lanes = 0;
-  for (u64 lane = 0; lane < kLanes; ++lane) lanes |= (predicate[lane] & 1) << lane;
-  return lanes;
-}
 
 // Joins paths that have met. Returns the one to run, which is the furthest behind, and where it meets another.
 Warp::Path* choose_path(Warp& warp, int& meeting) {
@@ -58,8 +52,8 @@ Warp::Path* choose_path(Warp& warp, int& meeting) {
   return &*chosen;
 }
 
-// Runs up to a branch, a wait or the meeting. Returns whether any instruction ran.
-bool run_path(Warp& warp, Warp::Path& path, int meeting, const std::vector<Instruction>& code) {
+// Runs up to a branch, a wait or the meeting. Returns whether any instruction ran. Sets `yields` at a barrier.
+bool run_path(Warp& warp, Warp::Path& path, int meeting, const std::vector<Instruction>& code, bool& yields) {
   for (const int first = path.next; path.next != meeting; ++path.next) {
     const Instruction& in = code[position.instruction = path.next];
     u32 lanes = path.lanes;
@@ -77,8 +71,9 @@ bool run_path(Warp& warp, Warp::Path& path, int meeting, const std::vector<Instr
     if (flow != Flow::kPlain && lanes != kAllLanes) {
       warp.stalled = true;
     } else if (flow == Flow::kBarrier) {
-      warp.barrier = &in;
+      in.opcode->run(warp, in, lanes);
       ++path.next;
+      yields = true;
       return true;
     } else {
       in.opcode->run(warp, in, lanes);
@@ -93,48 +88,31 @@ bool run_path(Warp& warp, Warp::Path& path, int meeting, const std::vector<Instr
 }
 
 bool run_warp(Warp& warp, const std::vector<Instruction>& code) {
-  bool progressed = false;
-  warp.block->shared.switch_to_warp(warp.first_thread / kLanes);
+  bool progressed = false, yields = warp.is_blocked;
   warp.suspended = false;
   for (Warp::Path& path : warp.paths) path.parked = false;
   int meeting;
-  while (Warp::Path* path = warp.barrier ? nullptr : choose_path(warp, meeting)) {
-    progressed |= run_path(warp, *path, meeting, code);
+  while (Warp::Path* path = yields ? nullptr : choose_path(warp, meeting)) {
+    progressed |= run_path(warp, *path, meeting, code, yields);
   }
   return progressed;
 }
 
-// bar.red.popc count, 0, predicate also counts. Afterwards every warp knows of the copies that any has waited for.
-void release_barrier(Block& block) {
-  Register votes = {};
-  Phases seen;
-  for (Warp& warp : block.warps) {
-    if (warp.barrier->opcode->count) votes[0] += std::popcount(lanes_where(warp.operand(*warp.barrier, 2)));
-    for (const auto& [barrier, phases] : warp.phases_seen) seen[barrier] = std::max(seen[barrier], phases);
+void require_work_finished(const Block& block) {
+  Knowledge known;
+  for (const Warp& warp : block.warps) {
+    known.learn(warp.view.known);
+    if (known.products[warp.view.warp] < warp.products_issued) throw Fault{"a block ends with a wgmma in flight"};
   }
-  votes.fill(votes[0]);
-  for (Warp& warp : block.warps) {
-    if (warp.barrier->opcode->count) warp.operand(*warp.barrier, 0) = votes;
-    warp.phases_seen = seen;
-    warp.barrier = nullptr;
-  }
-  block.shared.pass_barrier();
-}
-
-void require_copies_finished(const Block& block) {
   for (const auto& [address, barrier] : block.barriers) {
-    const auto has_seen = [&, at = address, needed = barrier.phases_needed](const Warp& warp) {
-      return warp.phases_seen.contains(at) && warp.phases_seen.at(at) >= needed;
-    };
-    if (barrier.phases_needed && std::ranges::none_of(block.warps, has_seen))
-      throw Fault{"a block ends with a bulk copy in flight"};
+    if (known.phases[barrier.number] < barrier.phases_needed) throw Fault{"a block ends with a bulk copy in flight"};
   }
 }
 
 // Time passes only when no warp can go on. Each mbarrier.try_wait then reaches its time limit, and answers "not yet".
 void let_waits_time_out(Block& block, u64 now) {
   if (std::ranges::none_of(block.warps, &Warp::suspended)) {
-    throw Fault{"deadlock: some threads never reach a barrier or a warp-wide instruction"};
+    throw Fault{"deadlock: some threads never get past a barrier, a warp-wide instruction or setmaxnreg"};
   }
   if (now > kLongestStandstill) throw Fault{"the kernel would spin for ever on an mbarrier that never completes"};
   for (Warp& warp : block.warps) {
@@ -147,17 +125,14 @@ void run_block(Block& block, const Program& program) {
   u64 now = 0;
   while (true) {
     bool progressed = false;
-    size_t waiting = 0, finished = 0;
+    size_t finished = 0;
     for (Warp& warp : block.warps) {
-      position.warp = warp.first_thread / kLanes;
+      position.warp = warp.view.warp;
       progressed |= run_warp(warp, program.code);
-      waiting += warp.barrier != nullptr;
       finished += warp.paths.empty();
     }
-    if (finished == block.warps.size()) return require_copies_finished(block);
-    if (waiting == block.warps.size()) {
-      release_barrier(block);
-    } else if (!progressed) {
+    if (finished == block.warps.size()) return require_work_finished(block);
+    if (!progressed) {
       now += kSecond;
       let_waits_time_out(block, now);
     }
@@ -165,20 +140,27 @@ void run_block(Block& block, const Program& program) {
 }
 
 void start_block(Block& block, Program& program, const u32* grid, u32 threads) {
-  block.shared.begin_block(program.shared);
+  block.shared.begin_block(program.shared, threads / kLanes);
+  block.register_lists = program.register_lists.data();
+  block.spare_registers = 0;
   block.barriers.clear();
+  for (NamedBarrier& barrier : block.named_barriers) {
+    if (barrier.arrived) barrier = {};
+  }
   block.warps.clear();
   block.warps.resize(threads / kLanes);
   for (size_t index = 0; index < block.warps.size(); ++index) {
     if (index == program.registers.size()) {
       auto& added = program.registers.emplace_back(program.register_count);
       for (int lane = 0; lane < kLanes; ++lane) added[kThread][lane] = index * kLanes + lane;
+      for (int lane = 0; lane < kLanes; ++lane) added[kLane][lane] = lane;
       for (size_t i = 0; i < program.literals.size(); ++i) added[kSpecials + i].fill(program.literals[i]);
     }
     Warp& warp = block.warps[index];
     warp.block = &block;
     warp.registers = program.registers[index].data();
-    warp.first_thread = index * kLanes;
+    warp.view.warp = index;
+    if (!program.register_lists.empty()) warp.register_uses.resize(program.register_count);
     warp.paths = {{0, kAllLanes}};
     warp.registers[kThreads].fill(threads);
     warp.registers[kTimer].fill(0);
@@ -191,12 +173,13 @@ void start_block(Block& block, Program& program, const u32* grid, u32 threads) {
 
 Opcodes all_opcodes() {
   Opcodes table;
-  for (const auto add : {add_arithmetic, add_loads_and_stores, add_warp_operations, add_async_copies}) add(table);
+  for (const auto add : {add_arithmetic, add_loads_and_stores, add_warp_operations, add_async_copies, add_barriers,
+                         add_warpgroup_operations}) {
+    add(table);
+  }
   table["bra"] = table["bra.uni"] = {.flow = Flow::kBranch};
   table["ret"] = {.flow = Flow::kExit};
   table["trap"] = {[](Warp&, const Instruction&, u32) { throw Fault{"the kernel trapped"}; }};
-  table["bar.sync"] = {.flow = Flow::kBarrier, .count = 0};
-  table["bar.red.popc.u32"] = {.flow = Flow::kBarrier, .count = 1};
   return table;
 }
 
@@ -214,9 +197,13 @@ void machine_map(u64 address, u64 size) { allocations()[address + size] = {addre
 void machine_unmap(u64 address, u64 size) { allocations().erase(address + size); }
 
 Program* machine_load(const Instruction* code, int length, const u64* literals, int literal_count, int registers,
-                      const SharedMemory::Range* shared, int ranges) {
-  return new Program{
-      {code, code + length}, {literals, literals + literal_count}, registers, {shared, shared + ranges}, {}};
+                      const int* lists, int list_length, const SharedMemory::Range* shared, int ranges) {
+  return new Program{{code, code + length},
+                     {literals, literals + literal_count},
+                     registers,
+                     {lists, lists + list_length},
+                     {shared, shared + ranges},
+                     {}};
 }
 
 void machine_unload(Program* program) { delete program; }

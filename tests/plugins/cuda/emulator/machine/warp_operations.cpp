@@ -6,18 +6,47 @@
 
 namespace {
 
-// shfl.sync.bfly d|p, value, lane mask, clamp, members
-void shuffle_butterfly(Warp& warp, const Instruction& in, u32 lanes) {
+void require_whole_warp(u32 members) {
+  if (members != kAllLanes) throw Fault{"only shuffles and votes over a whole warp are emulated"};
+}
+
+enum class Shuffle { kUp, kDown, kButterfly, kIndex };
+
+// shfl.sync d|p, value, b, segment mask << 8 | clamp, members. A lane whose source is out of range keeps its value.
+template <Shuffle kMode>
+void shuffle(Warp& warp, const Instruction& in, u32 lanes) {
   Register values, in_range;
   for (int lane = 0; lane < kLanes; ++lane) {
-    if (u32(warp.operand(in, 5)[lane]) != kAllLanes || u32(warp.operand(in, 4)[lane]) != 31) {
-      throw Fault{"only shuffles over a whole warp are emulated"};
-    }
-    values[lane] = warp.operand(in, 2)[lane ^ (warp.operand(in, 3)[lane] & 31)];
-    in_range[lane] = 1;
+    require_whole_warp(warp.operand(in, 5)[lane]);
+    const int b = warp.operand(in, 3)[lane] & 31, c = warp.operand(in, 4)[lane], segment = c >> 8 & 31;
+    const int first = lane & segment, bound = first | (c & 31 & ~segment);
+    int source = first | (b & ~segment);
+    if (kMode == Shuffle::kUp) source = lane - b;
+    if (kMode == Shuffle::kDown) source = lane + b;
+    if (kMode == Shuffle::kButterfly) source = lane ^ b;
+    in_range[lane] = kMode == Shuffle::kUp ? source >= bound : source <= bound;
+    values[lane] = warp.operand(in, 2)[in_range[lane] ? source : lane];
   }
   warp.assign(in, 0, values, lanes);
   warp.assign(in, 1, in_range, lanes);
+}
+
+// vote.sync d, predicate, members
+template <typename Count>
+Opcode vote(Count) {
+  const auto run = [](Warp& warp, const Instruction& in, u32) {
+    require_whole_warp(warp.operand(in, 2)[0]);
+    warp.operand(in, 0).fill(Count{}(lanes_where(warp.operand(in, 1))));
+  };
+  return {run, Flow::kWholeWarp};
+}
+
+// elect.sync leader|is_leader, members. The manual does not say which lane leads, so it is not the first.
+void elect(Warp& warp, const Instruction& in, u32) {
+  constexpr int kLeader = 5;
+  require_whole_warp(warp.operand(in, 2)[0]);
+  warp.operand(in, 0).fill(kLeader);
+  for (int lane = 0; lane < kLanes; ++lane) warp.operand(in, 1)[lane] = lane == kLeader;
 }
 
 // Lanes 8m to 8m + 7 give the addresses of the rows of matrix m. Of each matrix, a lane gets elements 2 * lane and the
@@ -29,7 +58,8 @@ void load_matrices(Warp& warp, const Instruction& in, u32) {
     const u32 address = warp.address(in, 4, lane);
     require_alignment(address, 16);
     // A row goes to other lanes, so it is read in the name of no one thread.
-    std::memcpy(matrices[lane / 8][lane % 8], warp.block->shared.read(address, 16, 1024, warp.phases_seen), 16);
+    std::memcpy(matrices[lane / 8][lane % 8],
+                warp.block->shared.read(address, 16, warp.view, SharedMemory::kSeveralLanes), 16);
   }
   for (int m = 0; m < 4; ++m) {
     const auto element = [&](int i) -> u32 {
@@ -37,6 +67,17 @@ void load_matrices(Warp& warp, const Instruction& in, u32) {
     };
     for (int lane = 0; lane < kLanes; ++lane)
       warp.operand(in, m)[lane] = element(2 * lane + 1) << 16 | element(2 * lane);
+  }
+}
+
+// stmatrix [address], {four registers}. It is the inverse of ldmatrix.
+void store_matrices(Warp& warp, const Instruction& in, u32) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const u32 address = warp.address(in, 0, lane);
+    require_alignment(address, 16);
+    u32 row[4];
+    for (int i = 0; i < 4; ++i) row[i] = warp.operand(in, 2 + lane / 8)[lane % 8 * 4 + i];
+    std::memcpy(warp.block->shared.write(address, 16, warp.view, SharedMemory::kSeveralLanes), row, 16);
   }
 }
 
@@ -77,7 +118,15 @@ void multiply_matrices(Warp& warp, const Instruction& in, u32) {
 }  // namespace
 
 void add_warp_operations(Opcodes& table) {
-  table["shfl.sync.bfly.b32"] = {shuffle_butterfly, Flow::kWholeWarp};
+  table["shfl.sync.up.b32"] = {shuffle<Shuffle::kUp>, Flow::kWholeWarp};
+  table["shfl.sync.down.b32"] = {shuffle<Shuffle::kDown>, Flow::kWholeWarp};
+  table["shfl.sync.bfly.b32"] = {shuffle<Shuffle::kButterfly>, Flow::kWholeWarp};
+  table["shfl.sync.idx.b32"] = {shuffle<Shuffle::kIndex>, Flow::kWholeWarp};
+  table["vote.sync.ballot.b32"] = vote([](u32 ayes) { return ayes; });
+  table["vote.sync.any.pred"] = vote([](u32 ayes) { return ayes != 0; });
+  table["vote.sync.all.pred"] = vote([](u32 ayes) { return ayes == kAllLanes; });
+  table["elect.sync"] = {elect, Flow::kWholeWarp};
+  table["stmatrix.sync.aligned.m8n8.x4.shared.b16"] = {store_matrices, Flow::kWholeWarp};
   table["ldmatrix.sync.aligned.m8n8.x4.shared.b16"] = {load_matrices<false>, Flow::kWholeWarp};
   table["ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"] = {load_matrices<true>, Flow::kWholeWarp};
   table["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"] = {multiply_matrices<Float16>, Flow::kWholeWarp};
