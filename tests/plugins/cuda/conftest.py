@@ -31,6 +31,21 @@ def plug(monkeypatch):
     plug_in(None)
 
 
+@pytest.fixture(autouse=True)
+def wgmma_warnings(caplog):
+    """Takes the warnings of kernels that gave way. Any that a test leaves fail it, since mma.sync would hide them."""
+    taken = []
+
+    def take():
+        records = [record for record in caplog.get_records("call") if "wgmma kernel" in record.getMessage()]
+        new = records[len(taken) :]
+        taken.extend(new)
+        return [record.getMessage() for record in new]
+
+    yield take
+    assert not take()
+
+
 @pytest.fixture
 def gpu(plug):
     return plug()

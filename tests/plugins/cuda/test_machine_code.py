@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 
 from tests.plugins.cuda.units import every_unit
-from tokenplane_cuda.compiler import compile_unit, sources
+from tokenplane_cuda.compiler import compile_unit
 
 TARGETS = (80, 90, 100, 120)
 # By default the products are compiled for every card, and one variant of each other kernel for sm_90. The rest is slow.
@@ -95,13 +95,10 @@ def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit
     functions = disassemble(cubin, tmp_path)
     assert functions
     assert "warning" not in log
+    assert not re.search("wgmma.mma_async|warpgroup|setmaxnreg", log)  # The assembler serialised or mended something.
     assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * len(functions)
     for function, code in functions.items():
         assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []
         assert not re.search(FLOAT_ATOMIC, code)  # Its sums would depend on the order of the threads.
         if target >= 90:
             assert_only_weights_come_before_the_wait(function, dict(unit.macros), code)
-
-
-def test_every_source_is_among_the_units():
-    assert {unit.file for unit in every_unit(90)} == {name for name in sources() if name.endswith(".cu")}

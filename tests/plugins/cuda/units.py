@@ -5,7 +5,7 @@ from itertools import product
 
 from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
-from tokenplane_cuda.compiler import Unit
+from tokenplane_cuda.compiler import Unit, sources
 from tokenplane_cuda.planning.attention import TILINGS
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.grouped import with_stored_gates
@@ -14,10 +14,6 @@ from tokenplane_cuda.planning.recurrent import LENGTHS, TAPS, conv_unit, recurre
 from tokenplane_cuda.planning.rowwise import general_lookup_unit
 
 DTYPES = ("bfloat16", "float16")
-WITH_NO_VARIANTS = (
-    "lookup", "elementwise", "norm", "rope", "kv_move", "lora", "selection", "peaks", "routing", "plain_product",
-    "reorder",
-)  # fmt: skip
 HEAVIEST_FORMATS = (
     QuantFormat(bits=6, group_size=16, scale_dtype="float32", supergroup_size=64, offsets=True),
     QuantFormat(bits=8, group_size=16, scale_dtype="float32", zero_points=True),
@@ -38,14 +34,26 @@ def weight_units(formats: Iterable[QuantFormat | None], dtypes: Iterable[str] = 
 
 
 def every_unit(target: int) -> list[Unit]:
-    units = [Unit(f"{name}.cu") for name in WITH_NO_VARIANTS]
-    units += weight_units([None, QuantFormat(bits=8, group_size=32), QuantFormat(bits=4, group_size=32)])
+    """A source with no variants needs no mention here."""
+    variants = _variants()
+    varied = {unit.file for unit in variants}
+    units = [Unit(name) for name in sources() if name.endswith(".cu") and name not in varied]
+    return [unit for unit in units + variants if _builds_for(unit, target)]
+
+
+def _builds_for(unit: Unit, target: int) -> bool:
+    if unit.uses_wgmma:
+        return target == 90
+    return target >= 90 or unit.file != "box.cu"
+
+
+def _variants() -> list[Unit]:
+    units = weight_units([None, QuantFormat(bits=8, group_size=32), QuantFormat(bits=4, group_size=32)])
     units += weight_units(HEAVIEST_FORMATS)
     after_a_gate = weight_units([None, HEAVIEST_FORMATS[0]], ["bfloat16"])
     units += [with_stored_gates(unit) for unit in after_a_gate if unit.file.startswith("grouped")]
     units += [tiling.unit(dtype) for tiling, dtype in product(TILINGS, DTYPES)]
     units += [*map(conv_unit, TAPS), *map(recurrence_unit, LENGTHS)]
-    if target >= 90:
-        units += [box_unit(rank, im2col=False) for rank in range(1, 6)]
-        units += [box_unit(rank, im2col=True) for rank in range(3, 6)]
+    units += [box_unit(rank, im2col=False) for rank in range(1, 6)]
+    units += [box_unit(rank, im2col=True) for rank in range(3, 6)]
     return units

@@ -1,10 +1,7 @@
 """The hooks. Page tables are core's default: the kernels never read a table's padding."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
-
-import attrs
 
 import tokenplane as tp
 from tokenplane import checks, hookimpl
@@ -14,25 +11,12 @@ from tokenplane_cuda.graphs import Graph
 from tokenplane_cuda.known_values import MEMORIES, WEIGHT_FEATURES, WEIGHT_FORMATS
 from tokenplane_cuda.launcher import Launcher
 from tokenplane_cuda.memory import Memory, Storage
+from tokenplane_cuda.options import CudaOptions
 from tokenplane_cuda.peaks import measure_peaks
 from tokenplane_cuda.planning import plan
 from tokenplane_cuda.session import Session
 from tokenplane_cuda.streams import COPY_STREAMS, Ticket
 from tokenplane_cuda.tensor_maps import Im2colTensorMap, TiledTensorMap
-
-
-@attrs.frozen(kw_only=True)
-class CudaOptions:
-    dtype: str = attrs.field(default="bfloat16", validator=checks.one_of(("bfloat16", "float16")))
-    """Of activations and of weights that are not quantised."""
-    memory_bytes: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
-    """The most device memory that buffers may take. None: all that is free."""
-    cache_dir: str | os.PathLike[str] | None = attrs.field(
-        default=None, validator=checks.rule(lambda path: isinstance(path, str | os.PathLike), "a path", optional=True)
-    )
-    """Where compiled kernels are kept. None: $TOKENPLANE_CUDA_CACHE, or else in the user's cache folder."""
-    overlap_kernels: bool = attrs.field(default=True, validator=checks.flag)
-    """From sm_90, a kernel starts, and loads its first weights, while the one before it finishes."""
 
 
 class CudaBackend(tp.Backend):
@@ -47,7 +31,7 @@ class CudaBackend(tp.Backend):
             raise tp.PluginError(f"there is no device cuda:{index}: the driver sees {len(found)}")
         self._dtype = options.dtype
         cache = DiskCache(Path(options.cache_dir or default_folder()))
-        self._session = session = Session(found[index], cache, overlap=options.overlap_kernels)
+        self._session = session = Session(found[index], cache, overlap=options.overlap_kernels, wgmma=options.wgmma)
         self._streams, self._inputs, self._policies = session.streams, session.inputs, session.policies
         self.context = session.context
         """Makes the device's context current, in a `with` block."""

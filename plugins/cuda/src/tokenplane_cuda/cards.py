@@ -48,6 +48,11 @@ class Card:
     def has_tma(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Only Hopper does. Later cards have other instructions in its place."""
+        return self.capability == 90
+
     def target(self) -> int:
         """The architecture to compile for. Raises `UnsupportedError` if there is none."""
         if self.capability < _OLDEST_CAPABILITY:

@@ -26,6 +26,11 @@ class Unit(NamedTuple):
     def of(cls, file: str, **macros: int | str) -> "Unit":
         return cls(file, tuple(macros.items()))
 
+    @property
+    def uses_wgmma(self) -> bool:
+        """Such a unit is compiled for sm_90a, whose cubins run on compute capability 9.0 and on no later card."""
+        return "wgmma" in self.file
+
     def __str__(self) -> str:
         return " ".join([self.file, *(f"{name}={value}" for name, value in self.macros)])
 
@@ -70,7 +75,8 @@ def compile_unit(unit: Unit, target: int, files: Mapping[str, bytes] | None = No
     """`files` takes the place of the plugin's own sources."""
     files = files or sources()
     headers = {name.encode(): text for name, text in files.items() if name.endswith(".cuh")}
-    options = [*_OPTIONS, f"--gpu-architecture=sm_{target}", *(f"-D{name}={value}" for name, value in unit.macros)]
+    architecture = f"sm_{target}a" if unit.uses_wgmma else f"sm_{target}"
+    options = [*_OPTIONS, f"--gpu-architecture={architecture}", *(f"-D{name}={value}" for name, value in unit.macros)]
     (program,) = _call(
         "nvrtcCreateProgram", files[unit.file], unit.file.encode(), len(headers), list(headers.values()), list(headers)
     )
@@ -78,7 +84,7 @@ def compile_unit(unit: Unit, target: int, files: Mapping[str, bytes] | None = No
         (status,) = _nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise tp.PluginError(f"nvrtcCompileProgram failed with {status.name} on {unit}, for sm_{target}:\n{log}")
+            raise tp.PluginError(f"nvrtcCompileProgram failed with {status.name} on {unit}, for {architecture}:\n{log}")
         return Compiled(_fetch(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", program)

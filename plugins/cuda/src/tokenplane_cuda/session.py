@@ -13,13 +13,14 @@ from tokenplane_cuda.inputs import InputSlab
 from tokenplane_cuda.l2 import Policies
 from tokenplane_cuda.launches import Call, Launch, Library, Window
 from tokenplane_cuda.planning.site import COUNTER_BYTES, LARGE_PART_BYTES, PART_BYTES, Site
+from tokenplane_cuda.self_check import SelfCheck
 from tokenplane_cuda.streams import Streams
 
 
 class Session:
     """But for opening and closing, it is used inside `with session.context`."""
 
-    def __init__(self, card: Card, cache: DiskCache, *, overlap: bool) -> None:
+    def __init__(self, card: Card, cache: DiskCache, *, overlap: bool, wgmma: bool) -> None:
         target = card.target()
         self.card = card
         self._overlap = overlap and card.has_tma
@@ -37,11 +38,19 @@ class Session:
             resources.callback(releaser("cuMemFree", workspace))
             call("cuMemsetD8Async", workspace, 0, COUNTER_BYTES, self.streams.main)
             self.site = Site(card, workspace, workspace + COUNTER_BYTES)
+            """For asking what is supported. It has no wgmma, so planning with it compiles and runs nothing."""
             self._large_site: Site | None = None
+            self._self_check = (
+                SelfCheck(self.streams, self.prepare, cache, target) if wgmma and card.has_wgmma else None
+            )
             guard.pop_all()
         self.context.__exit__()
 
     def site_for(self, wanted_bytes: int) -> Site:
+        """The site for a plan that is going to be run, and that is best with a workspace of `wanted_bytes`."""
+        return attrs.evolve(self._site_with_room(wanted_bytes), wgmma=self._self_check)
+
+    def _site_with_room(self, wanted_bytes: int) -> Site:
         """The site with the large workspace, if the usual one is too small and the card has room.
 
         That is allocated when it is first wanted, and kept until the device closes, since graphs hold its address.

@@ -49,20 +49,30 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
-// Orders this thread's loads and stores of shared memory before later TMA copies. A barrier alone does not, since TMA
-// reaches memory by another path (the async proxy).
+// Orders this thread's loads and stores of shared memory before later TMA copies and wgmma. A barrier alone does not,
+// since those reach memory by another path (the async proxy).
 DEVICE void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// In shared memory. A phase ends when one thread has said how many bytes to expect, and they have all arrived.
+// In shared memory. A phase ends when its count of threads have arrived, and all the bytes that they expect have come.
 struct TransferBarrier {
   u64 state;
 
   // The block must synchronise before another thread uses it.
-  DEVICE void initialize() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  DEVICE void initialize(int arrivals = 1) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     asm volatile("fence.proxy.async;" ::: "memory");
   }
 
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // This thread arrives once its earlier cp.async have finished.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // It arrives too.
   DEVICE void expect(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");

@@ -6,6 +6,7 @@ import tokenplane as tp
 from tokenplane_cuda.cards import Card
 from tokenplane_cuda.layouts import ceil_div
 from tokenplane_cuda.planning.arguments import pointer
+from tokenplane_cuda.self_check import SelfCheck
 
 COUNTERS = 1024
 COUNTER_BYTES = 4 * COUNTERS
@@ -21,6 +22,12 @@ class Site:
     parts_address: int
     """The counters and the parts are the workspace. Kernels run one after another, so all share it."""
     part_bytes: int = PART_BYTES
+    wgmma: SelfCheck | None = None
+    """Says which wgmma units may be launched. None if none may, or if the plan is not going to be run."""
+
+    @property
+    def without_wgmma(self) -> "Site":
+        return attrs.evolve(self, wgmma=None)
 
     @property
     def workspace(self) -> bytes:
