@@ -74,7 +74,8 @@ ld.global.v4.u32 {{%r0, %r1, %r2, %r3}}, [%rd1];
 {lines(f"mov.f32 {name}, 0f3F800000;" for name in sums)}
 setp.ne.b32 %p0, {adds}, 0;
 wgmma.fence.sync.aligned;
-wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} {{{", ".join(sums)}}}, {a}, %rd4, %p0, {signs}, {transposes};
+wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}
+    {{{", ".join(sums)}}}, {a}, %rd4, %p0, {signs}, {transposes};
 wgmma.commit_group.sync.aligned;
 wgmma.wait_group.sync.aligned 0;
 {lines(f"st.global.f32 [%rd2+{4 * i}], {name};" for i, name in enumerate(sums))}

@@ -40,9 +40,8 @@ class Session:
             self.site = Site(card, workspace, workspace + COUNTER_BYTES)
             """For asking what is supported. It has no wgmma, so planning with it compiles and runs nothing."""
             self._large_site: Site | None = None
-            self._self_check = (
-                SelfCheck(self.streams, self.prepare, cache, target) if wgmma and card.has_wgmma else None
-            )
+            uses_wgmma = wgmma and card.has_wgmma
+            self._self_check = SelfCheck(self.streams, self.prepare, cache, target) if uses_wgmma else None
             guard.pop_all()
         self.context.__exit__()
 

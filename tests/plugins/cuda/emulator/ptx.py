@@ -35,9 +35,8 @@ class Kernel:
         self.max_threads = int(bound[1]) if bound else 1024
         blocks = re.search(r"\.minnctapersm (\d+)", directives)
         # A kernel that uses setmaxnreg starts with all the registers that its launch bounds allow.
-        self._first_registers = (
-            min(255, _REGISTER_FILE // (self.max_threads * int(blocks[1] if blocks else 1))) // 8 * 8
-        )
+        resident_threads = self.max_threads * (int(blocks[1]) if blocks else 1)
+        self._first_registers = min(255, _REGISTER_FILE // resident_threads) // 8 * 8
         self.static_shared_bytes = 0
         self._symbols: dict[str, int] = {}
         self._lay_out_parameters(parameters)
@@ -180,6 +179,8 @@ def _form(opcode: str, operands: str) -> str:
     if opcode.startswith("mov.") and "{" in operands:
         return ".split" if operands.startswith("{") else ".join"
     if opcode in ("bar.sync", "bar.arrive") and "," in operands:
+        return ".among"
+    if opcode.startswith("bar.red.") and operands.count(",") == 3:
         return ".among"
     if opcode.startswith("wgmma.mma_async") and operands.count("{") == 2:
         return ".fragments"

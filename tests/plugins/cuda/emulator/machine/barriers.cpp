@@ -42,12 +42,13 @@ void arrive_among(Warp& warp, const Instruction& in, u32) {
   arrive(warp, warp.operand(in, 0)[0], warp.operand(in, 1)[0], kWaits);
 }
 
-// bar.red.popc count, name, predicate
+// bar.red.popc count, name, predicate. A count of threads may come before the predicate.
+template <bool kAmong>
 void count_votes(Warp& warp, const Instruction& in, u32) {
   const u32 name = warp.operand(in, 1)[0];
-  warp.block->named_barriers[name % 16].votes += std::popcount(lanes_where(warp.operand(in, 2)));
+  warp.block->named_barriers[name % 16].votes += std::popcount(lanes_where(warp.operand(in, kAmong ? 3 : 2)));
   warp.votes = &warp.operand(in, 0);
-  arrive(warp, name, all_threads(warp), true);
+  arrive(warp, name, kAmong ? warp.operand(in, 2)[0] : all_threads(warp), true);
 }
 
 // bar.warp.sync members
@@ -63,6 +64,7 @@ void add_barriers(Opcodes& table) {
   table["bar.sync"] = {await_block, Flow::kBarrier};
   table["bar.sync.among"] = {arrive_among<true>, Flow::kBarrier};
   table["bar.arrive.among"] = {arrive_among<false>, Flow::kBarrier};
-  table["bar.red.popc.u32"] = {count_votes, Flow::kBarrier};
+  table["bar.red.popc.u32"] = {count_votes<false>, Flow::kBarrier};
+  table["bar.red.popc.u32.among"] = {count_votes<true>, Flow::kBarrier};
   table["bar.warp.sync"] = {join_lanes, Flow::kWholeWarp};
 }
