@@ -9,7 +9,18 @@ import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_cuda.known_values import ACTIVATIONS, PAGE_TABLE_USES, SCORINGS, require_known, require_known_spec
 from tokenplane_cuda.launches import Call
-from tokenplane_cuda.planning import attention, experts, grouped, linear, lora, recurrent, rope, rowwise, selection
+from tokenplane_cuda.planning import (
+    attention,
+    experts,
+    grouped,
+    linear,
+    lora,
+    recurrent,
+    rope,
+    rowwise,
+    sampling,
+    selection,
+)
 from tokenplane_cuda.planning.site import Site
 
 PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
@@ -36,6 +47,7 @@ PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
     kernels.SelectiveScan: recurrent.recurrence,
     kernels.Argmax: selection.argmax,
     kernels.TopK: selection.top_k,
+    kernels.Scatter: sampling.scatter,
 }
 """Each raises `UnsupportedError` for a value past its kernel's limits."""
 
