@@ -72,6 +72,12 @@ void add_integers(Opcodes& table, const std::string& type) {
     table["mul.wide." + type] = of([](T a, T b) { return Long(a) * Long(b); });
     table["mad.wide." + type] = of([](T a, T b, u64 c) { return Long(a) * Long(b) + c; });
   }
+  // The field ends at the operand's last bit if it would run past it, and is extended by T's sign.
+  table["bfe." + type] = of([](T a, uint8_t at, uint8_t length) {
+    if (!length) return T(0);
+    const int unused = 128 - std::min<int>(length, kBits);
+    return T(Wide(static_cast<unsigned __int128>(Wide(a) >> std::min<u32>(at, kBits)) << unused) >> unused);
+  });
   table["abs." + type] = of([](T a) { return a < 0 ? -u64(a) : u64(a); });
   table["cvt.rn.f32." + type] = of([](T a) { return float(a); });
   // A result is extended to 64 bits by its source's sign, and whoever reads it takes as many bits as it needs.
