@@ -60,7 +60,7 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
     [
         pytest.param(sound.Plain, FEATURES, marks=pytest.mark.slow),
         pytest.param(sound.Queued, FEATURES, marks=pytest.mark.slow),
-        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks"]),
+        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling"]),
         pytest.param(sound.Idle, [], marks=pytest.mark.slow),
     ],
 )

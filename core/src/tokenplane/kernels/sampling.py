@@ -28,6 +28,10 @@ class Sample(RowKernel):
     passes `u` times the sum of those that are kept.
 
     `u` is the high 32 bits of SplitMix64's output function of `key + counter * 0x9E3779B97F4A7C15`, divided by 2³².
+
+    Weights and their sums have at least float32's precision, or are multiples of 2⁻³², on any backend. Rounding may
+    move a boundary, but a column that is dropped, or whose weight underflows float32, is never the result. A row
+    gives the same column whatever its place and the other rows are.
     """
 
     x: Buffer
@@ -43,7 +47,8 @@ class Sample(RowKernel):
     """int32 [rows]: 0 or more in a live row."""
     counts: Buffer | None = None
     """int32 [any, width]: twice the times that an output holds each column, plus 1 if its prompt holds it.
-    Unless `recent` is given, 2 is added at each column that is drawn, and no two live rows may share a row of it."""
+    Unless `recent` is given, 2 is added at each live row's result, and no two live rows may share a row of it.
+    A result of -1 adds nothing."""
     count_rows: Buffer | None = None
     """[rows]: each row's row of `counts`. With -1 it has no penalties."""
     recent: Buffer | None = None
@@ -95,7 +100,8 @@ class LogProbabilities(RowKernel):
 
     The first of those is `tokens[r]`. The next `wanted[r]` hold the largest values of `x[r]`: largest first, then by
     column. The rest of both outputs is undefined. If the row holds a NaN or an infinity, or if `tokens[r]` is no
-    column, `columns[r, 0]` is -1 and all else is undefined.
+    column, `columns[r, 0]` is -1 and all else is undefined. It computes with at least float32's precision on any
+    backend.
     """
 
     x: Buffer

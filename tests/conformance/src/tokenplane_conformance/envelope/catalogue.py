@@ -17,13 +17,14 @@ from tokenplane_conformance.envelope import (
     row_kernels,
     state_kernels,
     tables,
+    token_kernels,
     traces,
 )
 from tokenplane_conformance.envelope.subject import Subject
 
 _KERNEL_SUBJECTS = [
     subject
-    for module in (row_kernels, projections, paged_kernels, adapters, state_kernels, experts)
+    for module in (row_kernels, projections, paged_kernels, adapters, state_kernels, experts, token_kernels)
     for subject in module.SUBJECTS
 ]
 

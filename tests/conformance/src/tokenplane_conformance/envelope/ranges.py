@@ -133,6 +133,9 @@ WINDOW = attrs.evolve(CONTEXT, largest=2**15 + 2)
 TREE_NODES = _count(2**10 + 1, 65)
 MOVES = _count(2**13 + 1, 257)
 TOP_K = Range(largest=2**10 + 1, small=129)
+SAMPLING_TABLE_ROWS = _index(2**12 + 2, 258)
+"""The rows of a `Sample`'s counts, biases and masks."""
+UPDATES = _count(2**16 + 1, 1100)
 
 # A model. Some backends take only whole tiles, so the last size of a width is a multiple of 64.
 
@@ -180,6 +183,8 @@ OFFSET = Range(largest=2**32, small=2**20, first=2**20, edges=powers_of_two)
 WEIGHT_OFFSET = _run(2**32, 2**20)
 """The same, for a product, which reads all of its weight."""
 PREFILL_WEIGHT_OFFSET = _run(2**31, 2**20)
+SCATTER_OFFSET = attrs.evolve(OFFSET, largest=2**30)
+"""The same, for a `Scatter`, whose indices are int32."""
 LOGITS_BYTES = _run(2**31, 2**22)
 """The logits of a prompt are the only activations that grow so large."""
 WRITTEN_BYTES = _run(2**29, 2**22)

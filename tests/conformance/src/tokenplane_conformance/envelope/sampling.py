@@ -27,9 +27,11 @@ def row_subject(
     return kernel_subject(name, partial(stage_sampled, stage), dimensions, **fields)
 
 
-def stage_sampled(stage: Callable[[Rig, Shape], Staged], rig: Rig, shape: Shape) -> Staged:
+def stage_sampled(
+    stage: Callable[[Rig, Shape], Staged], rig: Rig, shape: Shape, most_elements: int = _MOST_ELEMENTS
+) -> Staged:
     rows, others = shape["rows"], [size for name, size in shape.sizes.items() if name not in ("rows", "offset")]
-    if rows <= 4 * _SAMPLE or rows * max(others) <= _MOST_ELEMENTS:
+    if rows <= 4 * _SAMPLE or rows * max(others) <= most_elements:
         return stage(rig, shape)
     # No other axis has this size, so it tells which buffers have a row for each row of the kernel.
     count = next(count for count in itertools.count(_SAMPLE) if count not in others)
@@ -49,6 +51,6 @@ def _spread(rig: Rig, buffer: Buffer, places: Array, rows: int) -> Buffer:
         return buffer
     if spec.purpose is Purpose.ACTIVATION:
         return rig.sparse(attrs.evolve(spec, shape=(rows, *spec.shape[1:])), places, rig.contents(buffer))
-    data = np.resize(rig.contents(buffer), rows)  # Indices and temperatures must be valid in every row.
+    data = np.resize(rig.contents(buffer), (rows, *spec.shape[1:]))  # Indices and settings must be valid in every row.
     data[places] = rig.contents(buffer)
     return rig.buffer(data, Purpose.INPUT, spec.dtype, bounds=spec.bounds, name=spec.name)

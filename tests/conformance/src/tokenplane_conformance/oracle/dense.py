@@ -150,7 +150,7 @@ def argmax(k: kernels.Argmax, state: State, precision: Precision) -> Results:
 def top_k(k: kernels.TopK, state: State, precision: Precision) -> Results:
     (x, _), (temperatures, _) = (state[buffer][live_rows(k, state)] for buffer in (k.x, k.temperatures))
     width, finite = x.shape[1], np.isfinite(x).all(axis=1, keepdims=True)
-    columns = np.array([_largest(row, k.out.shape[1]) for row in x], int).reshape(len(x), k.out.shape[1])
+    columns = np.array([largest_columns(row, k.out.shape[1]) for row in x], int).reshape(len(x), k.out.shape[1])
     peak = x.max(axis=1, keepdims=True)
     exponents = np.where(finite, x - peak, np.nan) / temperatures[:, None]
     p = np.exp(exponents)
@@ -166,7 +166,9 @@ def top_k(k: kernels.TopK, state: State, precision: Precision) -> Results:
     }
 
 
-def _largest(row: Array, count: int) -> Array:
+def largest_columns(row: Array, count: int) -> Array:
     """The columns of the largest values, largest first and then by column. Only the candidates are sorted."""
+    if not count:
+        return np.zeros(0, int)
     candidates = np.flatnonzero(~(row < np.partition(row, -count)[-count]))
     return candidates[np.lexsort((candidates, -row[candidates]))][:count]

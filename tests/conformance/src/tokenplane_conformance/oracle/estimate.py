@@ -16,6 +16,14 @@ from tokenplane_conformance.rules import RuleBroken, expect
 _PIECE = 1 << 15  # Elements that are compared at one time, so that the temporaries stay in the processor's cache.
 
 
+class WrongElement(RuleBroken):
+    """`row` is the row of the worst element."""
+
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message)
+        self.row = row
+
+
 @attrs.frozen(eq=False)
 class Estimate:
     """Each element is within `slack` of `value`. An infinite slack means that it is undefined."""
@@ -30,6 +38,8 @@ class Estimate:
     """For a quantised weight with offsets: the largest in magnitude of each weight and of the two terms in it."""
     orders: Array | None = None
     """For a reordered weight: the stored order of the columns, for each equal run of rows."""
+    choices: Mapping[int, Array] = attrs.Factory(dict)
+    """For drawn tokens: the rows in which several are right, each with all of those."""
 
     @classmethod
     def exactly(cls, data: Array | QuantizedArray) -> Estimate:
@@ -77,6 +87,8 @@ class Estimate:
     def check(self, actual: Array, rule: str, what: object, margin: float = 1.0) -> None:
         """Raise `RuleBroken`, with the worst element, unless `actual` is within `margin` times the slack."""
         expect(actual.shape == self.value.shape, rule, f"{what} has shape {actual.shape}, not {self.value.shape}")
+        if self.choices:
+            return self._chosen_as(actual).check(actual, rule, what, margin)
         if self.allows(actual, margin):
             return
         wrong = self._wrong(actual, ..., margin)
@@ -88,13 +100,16 @@ class Estimate:
         index = [int(i) for i in at]
         if self.rows is not None:
             index[0] = int(self.rows[index[0]])
-        raise RuleBroken(
+        raise WrongElement(
             f"rule: {rule}\nworst element: {what} at {index} is {got[at]:.9g}, expected "
-            f"{want[at]:.9g} within {allowed[at]:.3g}; {wrong.sum()} of {wrong.size} elements are wrong"
+            f"{want[at]:.9g} within {allowed[at]:.3g}; {wrong.sum()} of {wrong.size} elements are wrong",
+            index[0],
         )
 
     def allows(self, actual: Array, margin: float = 1.0) -> bool:
         """Whether every element of `actual`, which has the right shape, is within `margin` times its slack."""
+        if self.choices:
+            return self._chosen_as(actual).allows(actual, margin)
         if actual.dtype == self.value.dtype:
             bits = f"u{actual.itemsize}"
             if np.array_equal(actual.view(bits), self.value.view(bits)):
@@ -102,6 +117,14 @@ class Estimate:
         step = max(1, _PIECE * len(actual) // max(1, actual.size))
         pieces = (slice(start, start + step) for start in range(0, len(actual), step))
         return not any(self._wrong(actual, piece, margin).any() for piece in pieces)
+
+    def _chosen_as(self, actual: Array) -> Estimate:
+        """The estimate that makes the same choices as `actual`, where those are right."""
+        value = self.value.copy()
+        for row, choices in self.choices.items():
+            if actual[row] in choices:
+                value[row] = actual[row]
+        return attrs.evolve(self, value=value, choices={})
 
     def _wrong(self, actual: Array, piece: Any, margin: float) -> Array:
         with np.errstate(all="ignore"):

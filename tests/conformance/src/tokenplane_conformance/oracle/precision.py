@@ -56,3 +56,7 @@ class Precision:
         text = f"{self.activation_dtype} activations, {self.accumulation_dtype} accumulation"
         bits = self.quantized_activation_bits
         return f"{text}, {bits}-bit inputs to quantised weights" if bits else text
+
+
+FLOAT32 = Precision(activation_dtype="float32", accumulation_dtype="float32", quantized_activation_bits=None)
+"""For the kernels that must compute in float32 on every backend."""

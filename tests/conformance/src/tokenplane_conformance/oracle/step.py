@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from tokenplane import Array, Buffer, Purpose, kernels
-from tokenplane_conformance.oracle import attention, dense, experts, lora, pages, recurrent
-from tokenplane_conformance.oracle.estimate import Estimate, Results, State
+from tokenplane_conformance.oracle import attention, dense, experts, lora, pages, recurrent, sampling
+from tokenplane_conformance.oracle.estimate import Estimate, Results, State, WrongElement
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.rules import RuleBroken
 
 _SEQUENCES_SHOWN = 8
 CACHES = (Purpose.PAGED_KV, Purpose.RECURRENT_STATE, Purpose.CONV_STATE)
-DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], Results], str]] = {
+Definition = tuple[Callable[[Any, State, Precision], Results], str]
+DEFINITIONS: dict[type[kernels.Kernel], Definition] = {
     kernels.Embedding: (dense.embedding, "out[r] = table[ids[r]]"),
     kernels.Gather: (dense.gather, "out[r] = x[indices[r]]"),
     kernels.RmsNorm: (dense.rms_norm, "out = x / sqrt(mean(x ** 2) + eps) * weight"),
@@ -36,7 +37,14 @@ DEFINITIONS: dict[type[kernels.Kernel], tuple[Callable[[Any, State, Precision], 
     ),
     kernels.Experts: (experts.experts, "the sum of each chosen expert's MLP, times its routing weight"),
     kernels.HeadLinear: (dense.head_linear, "out[:, h] = x[:, h] @ weight[h].T"),
+    kernels.Sample: (sampling.sample, "the column that u picks after the edits and the cuts, or -1 if there is none"),
+    kernels.LogProbabilities: (sampling.log_probabilities, "log(softmax(x)) at the token and at the largest columns"),
+    kernels.Scatter: (sampling.scatter, "each update that is within the buffers and the bounds, and no other change"),
 }
+_CONSEQUENCES: dict[type[kernels.Kernel], Definition] = {
+    kernels.Sample: (sampling.counted, "2 more in counts at each live row's draw, unless it has recent"),
+}
+"""Outputs that follow from a kernel's other output, of which several values may be right."""
 
 
 class WrongResult(RuleBroken):
@@ -66,19 +74,27 @@ def check_step(
     parts = basic_kernels(step)
     last_writer = {buffer: index for index, part in enumerate(parts) for buffer in part.writes}
     settled = {}
-    for index, part in enumerate(parts):
-        define, meaning = DEFINITIONS[type(part)]
+    stages = [
+        (index, part, *definition)
+        for index, part in enumerate(parts)
+        for definition in (DEFINITIONS[type(part)], _CONSEQUENCES.get(type(part)))
+        if definition
+    ]
+    for index, part, define, meaning in stages:
         with np.errstate(all="ignore"):
             results = define(part, state, precision)
         state.update(results)
         for buffer, estimate in results.items():
             if last_writer[buffer] != index or (actual := read(buffer)) is None:
                 continue
-            rule = f"{type(part).__name__} gives {meaning}, at the declared precision ({precision})"
+            rule = f"{type(part).__name__} gives {meaning}"
+            if part.feature != "sampling":
+                rule += f", at the declared precision ({precision})"
             try:
                 estimate.check(actual, rule, buffer, margin)
             except RuleBroken as error:
-                raise WrongResult(f"{error}{_describe_batch(part, state)}", part) from None
+                details = _describe_batch(part, state) + _describe_draw(part, buffer, state, error)
+                raise WrongResult(f"{error}{details}", part) from None
             undefined = np.isinf(estimate.slack)
             state[buffer] = settled[buffer] = Estimate(actual, np.where(undefined, np.inf, 0.0), rows=estimate.rows)
             # A fused step may hand on a result from before it was rounded, but never from before the cache.
@@ -86,6 +102,13 @@ def check_step(
                 size = np.abs(np.where(undefined, 0, estimate.value))
                 state[buffer] = Estimate(actual, settled[buffer].slack + ROUNDOFF[buffer.dtype] * size)
     state.update(settled)
+
+
+def _describe_draw(kernel: kernels.Kernel, buffer: Buffer, state: State, error: RuleBroken) -> str:
+    """For a wrong token, a line that gives its row's settings."""
+    if isinstance(kernel, kernels.Sample) and buffer is kernel.out and isinstance(error, WrongElement):
+        return f"\n{sampling.describe_row(kernel, state, error.row)}"
+    return ""
 
 
 def _describe_batch(kernel: kernels.Kernel, state: State) -> str:
