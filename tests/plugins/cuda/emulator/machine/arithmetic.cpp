@@ -75,8 +75,8 @@ void add_integers(Opcodes& table, const std::string& type) {
   // The field ends at the operand's last bit if it would run past it, and is extended by T's sign.
   table["bfe." + type] = of([](T a, uint8_t at, uint8_t length) {
     if (!length) return T(0);
-    const int unused = 128 - std::min<int>(length, kBits);
-    return T(Wide(static_cast<unsigned __int128>(Wide(a) >> std::min<u32>(at, kBits)) << unused) >> unused);
+    const int unused = 128 - std::min(u32{length}, u32{kBits});
+    return T(Wide(static_cast<unsigned __int128>(Wide(a) >> std::min(u32{at}, u32{kBits})) << unused) >> unused);
   });
   table["abs." + type] = of([](T a) { return a < 0 ? -u64(a) : u64(a); });
   table["cvt.rn.f32." + type] = of([](T a) { return float(a); });
