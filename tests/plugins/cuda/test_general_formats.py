@@ -105,7 +105,7 @@ def test_scales_far_outside_the_range_of_float16_keep_their_weights(open_rig, dt
     ],
 )
 @pytest.mark.parametrize(
-    ("tile", "rows", "outputs"), [(16, 13, 21), (32, 20, 45), pytest.param(64, 70, 100, marks=slow), (128, 200, 141)]
+    ("tile", "rows", "outputs"), [(16, 13, 21), (32, 20, 45), pytest.param(64, 50, 100, marks=slow), (128, 200, 141)]
 )
 @pytest.mark.usefixtures("few_multiprocessors")
 def test_each_tile_round_its_pipeline(open_rig, capability, dtype, format, tile, rows, outputs):

@@ -10,21 +10,6 @@ from tokenplane import Purpose, kernels
 from tokenplane_conformance.harness.states import Recurrence
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
-each_generation = pytest.mark.parametrize("capability", [80, 90])
-
-
-@each_generation
-@pytest.mark.parametrize("bits", [16, 8, 4])
-@pytest.mark.parametrize(("tile", "rows", "outputs"), [(32, 20, 45), (64, 70, 100), (128, 200, 141)])
-@pytest.mark.usefixtures("few_multiprocessors")
-def test_each_tile_of_the_matrix_product_round_its_pipeline(open_rig, capability, bits, tile, rows, outputs):
-    rig = open_rig(capability=capability)
-    inputs = 1120 + 3 * (bits == 16)  # Over twice the deepest pipeline, and a ragged end.
-    kernel = linear(
-        rig, rows, inputs, outputs, bits, bias=rig.constant(rig.normal(outputs)), live=rig.live(rows - 3, rows)
-    )
-    assert ("TILE", tile) in plan(rig, kernel)[0].unit.macros
-    rig.run(kernel)
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])

@@ -12,11 +12,13 @@ from tokenplane_cuda.compiler import compile_unit
 
 TARGETS = (80, 90, 100, 120)
 # By default the products are compiled for every card, and one variant of each other kernel for sm_90. The rest is slow.
-EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64"
+EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64 TILE_OUTPUTS=64"
 ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16 WEIGHT_BITS=\d+ RAGGED=0|attention.*Bfloat16 HEAD=64"
 ON_HOPPER += r"|box.*RANK=4 IM2COL=1|causal_conv.*TAPS=4|recurrence.*LENGTH=128|attention_decode.*Bfloat16 HEAD=576"
-ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128 STAGES=3)$"
-ON_HOPPER += r"|(matvec|general_lookup).*(?<!Float16) WEIGHT_BITS=6|matmul.*Bfloat16 WEIGHT_BITS=6.*TILE=128"
+ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128 .*STAGES=3)$"
+ON_HOPPER += (
+    r"|(matvec|general_lookup).*(?<!Float16) WEIGHT_BITS=6|matmul.*Bfloat16 WEIGHT_BITS=6.*TILE=128 TILE_OUTPUTS=128"
+)
 
 QUANTIZED = ("matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows", "decode_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"

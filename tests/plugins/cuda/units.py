@@ -6,12 +6,13 @@ from itertools import product
 from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
 from tokenplane_cuda.compiler import Unit, sources
+from tokenplane_cuda.planning import thin
 from tokenplane_cuda.planning.attention import TILINGS
 from tokenplane_cuda.planning.decoders import Decoder
-from tokenplane_cuda.planning.grouped import with_stored_gates
-from tokenplane_cuda.planning.linear import STAGES, matmul_unit, matvec_unit
+from tokenplane_cuda.planning.grouped import TILE_SIDES, with_stored_gates
 from tokenplane_cuda.planning.recurrent import LENGTHS, TAPS, conv_unit, recurrence_unit
 from tokenplane_cuda.planning.rowwise import general_lookup_unit
+from tokenplane_cuda.planning.tiled import TILES, Tile
 
 DTYPES = ("bfloat16", "float16")
 HEAVIEST_FORMATS = (
@@ -28,8 +29,9 @@ def weight_units(formats: Iterable[QuantFormat | None], dtypes: Iterable[str] = 
     units = [general_lookup_unit(decoder) for decoder in decoders if decoder.is_general]
     for dtype, decoder, prefix in product(dtypes, decoders, ("", "grouped_")):
         for ragged in (False, True) if decoder.bits == 16 else (False,):
-            units.append(matvec_unit(dtype, decoder, ragged=ragged, function=f"{prefix}matvec"))
-        units += [matmul_unit(dtype, decoder, tile, function=f"{prefix}matmul") for tile in STAGES]
+            units.append(thin.unit(dtype, decoder, ragged=ragged, function=f"{prefix}matvec"))
+        tiles = [Tile(side, side) for side in TILE_SIDES] if prefix else TILES
+        units += [tile.unit(dtype, decoder, function=f"{prefix}matmul") for tile in tiles]
     return units
 
 

@@ -3,7 +3,8 @@
 #include "grouped.cuh"
 #include "tiled_product.cuh"
 
-constexpr int kResultPitch = kTile + 8;  // So that a warp's stores fall in different banks.
+constexpr int kTile = kTileRows;
+static_assert(kTileOutputs == kTile);
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBits == 16 ? 2 : 1)
     grouped_matmul(const __grid_constant__ Grouped grouped) {
@@ -26,22 +27,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBits == 16 ? 2 : 1)
       [&](int row) { return RowSource::of(grouped.x, input_rows[row], row < tile.count ? grouped.inputs : 0); },
       weight_source);
   Sums sums = {};
-  multiply_tile(sums, feed, grouped.inputs, tile.count, weight_source);
+  multiply_tile(sums, feed, {0, ceil_div(grouped.inputs, kDepth)}, tile.count, weight_source);
 
-  // A gate is in another warp than its product, so the sums go through shared memory, in the place of the stages.
-  float* const results = reinterpret_cast<float*>(aligned_shared_memory());
-  const auto result = [&](int row, int column) { return results + row * kResultPitch + column; };
-  __syncthreads();
-  visit_sums(sums, [&](const Floats<4>& four, int row, int column) {
-    *reinterpret_cast<Floats<2>*>(result(row, column)) = {four[0], four[1]};
-    *reinterpret_cast<Floats<2>*>(result(row + 8, column)) = {four[2], four[3]};
-  });
-  __syncthreads();
+  // A gate is in another warp than its product, so the sums go through shared memory.
+  const float* const results = share_sums(sums);
 
   const int threads_per_row = outputs / 8, column = threadIdx.x % threads_per_row * 8;
 #pragma unroll 1
   for (int row = threadIdx.x / threads_per_row; row < tile.count; row += kThreads / threads_per_row) {
-    const Floats<8>* own = reinterpret_cast<Floats<8>*>(result(row, column));
+    const Floats<8>* own = reinterpret_cast<const Floats<8>*>(results + row * kResultPitch + column);
     grouped.finish(tile, pairs[row], first_output + column, *own, grouped.is_gated() ? own[kTile / 16] : Floats<8>{});
   }
 }

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiproc
   if (tile.count <= 0) return;
   const int warps = blockDim.x / (grouped.is_gated() ? 64 : 32), stack = warp_index() >= warps;
   const int first_output = 8 * grouped.output_part(), group = lane_index() / 4;
-  ThinProduct<kLoads> product(grouped.weights(stack, tile), first_output, warp_index() - stack * warps, warps);
+  ThinProduct<kLoads> product(grouped.weights(stack, tile), first_output + group, warp_index() - stack * warps, warps);
 
   const auto input = [&](int index) {
     const int row = grouped.input_row(grouped.pair(tile, index));
@@ -26,9 +26,11 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiproc
   __syncthreads();
   if (warp_index() > 0) return;
 
-  const Floats<4> sums = sum_of_warps(of_thread, warps);
-  const Floats<4> gates = grouped.is_gated() ? sum_of_warps(of_thread + 32 * warps, warps) : Floats<4>{};
+  Floats<4> sums = sum_of_warps(of_thread, warps);
+  Floats<4> gates = grouped.is_gated() ? sum_of_warps(of_thread + 32 * warps, warps) : Floats<4>{};
   const int column = first_output + lane_index() % 4 * 2;
+  Piece::finish(grouped.weights(0, tile), column, sums);
+  if (grouped.is_gated()) Piece::finish(grouped.weights(1, tile), column, gates);
   grouped.finish<2>(tile, grouped.pair(tile, group), column, {sums[0], sums[1]}, {gates[0], gates[1]});
   grouped.finish<2>(tile, grouped.pair(tile, group + 8), column, {sums[2], sums[3]}, {gates[2], gates[3]});
 }

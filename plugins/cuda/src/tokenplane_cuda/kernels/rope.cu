@@ -3,7 +3,7 @@
 // The heads of a row are numbered through its queries, keys and values. In each head a thread takes one rotated pair of
 // columns, or one column past the pairs.
 #include "cooperation.cuh"
-#include "pages.cuh"
+#include "rotation.cuh"
 
 struct Rotation {
   Matrix queries, rotated_queries, keys, values;  // Keys are rotated in place.
@@ -11,18 +11,6 @@ struct Rotation {
   int query_heads, head_size;
   int half;  // 0 for a plain KVWrite.
 };
-
-enum class Table { kDecode, kPrefillWrite };
-
-DEVICE long long cache_row(const Pages& pages, Table table, const int* positions, int row, int kv_head) {
-  const u32 position = positions[row];
-  int sequence = row, column = position / pages.block_size;
-  if (table == Table::kPrefillWrite) {
-    sequence = pages.find_sequence([&](int s) { return pages.starts[s] <= row; });
-    column -= max(0, positions[min(pages.starts[sequence], row)]) / pages.block_size;
-  }
-  return column < 0 ? -1 : pages.row(sequence, column, kv_head, position);
-}
 
 // __grid_constant__ lets a matrix be picked from a parameter without a copy of it on the stack.
 extern "C" __global__ void rope_and_write(const __grid_constant__ Rotation r, const int* positions,
@@ -41,11 +29,7 @@ extern "C" __global__ void rope_and_write(const __grid_constant__ Rotation r, co
   const bool is_pair = index < r.half;
   const Matrix from = is_query ? r.queries : is_value ? r.values : r.keys;
   float low = is_pair ? from.get(row, start + index) : 0, high = from.get(row, start + index + r.half);
-  if (is_pair && !is_value) {
-    const float cos = r.cos.get(position, index), sin = r.sin.get(position, index), old_low = low;
-    low = low * cos - high * sin;
-    high = high * cos + old_low * sin;
-  }
+  if (is_pair && !is_value) rotate(low, high, r.cos.get(position, index), r.sin.get(position, index));
 
   const auto store = [&](const Matrix to, size_t to_row, int to_start) {
     if (is_pair) to.set(to_row, to_start + index, low);

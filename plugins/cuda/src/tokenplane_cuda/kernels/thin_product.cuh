@@ -48,9 +48,9 @@ struct ThinProduct {
   Batch current, next;
   float factor;
 
-  // Starts to load the weights.
-  DEVICE ThinProduct(const Weights& weights, int first_output, int warp, int warps)
-      : weights(weights), output(first_output + lane_index() / 4), warp(warp), warps(warps) {
+  // Starts to load the weights. Lanes 4g to 4g + 3 name the row of weights that gives column g of the result.
+  DEVICE ThinProduct(const Weights& weights, int output, int warp, int warps)
+      : weights(weights), output(output), warp(warp), warps(warps) {
     current = load_batch(warp);
     next = load_batch(warp + warps);
     factor = Piece::row_factor(weights, output);
@@ -66,7 +66,7 @@ struct ThinProduct {
     return batch;
   }
 
-  // A lane gives rows g and g + 8 of the inputs, and gets its sums of a tensor-core result.
+  // A lane gives rows g and g + 8 of the inputs, and gets its sums of a tensor-core result, before `Piece::finish`.
   DEVICE Floats<4> multiply(InputRow upper_row, InputRow lower_row) {
     Floats<4> sums = {};
     for (int index = warp; Piece::is_in_a_row(weights, index * kBatchPieces); index += warps) {
@@ -85,7 +85,6 @@ struct ThinProduct {
       current = next;
       next = load_batch(index + 2 * warps);
     }
-    Piece::finish(weights, output - lane_index() / 4 + lane_index() % 4 * 2, sums);
     return sums;
   }
 };

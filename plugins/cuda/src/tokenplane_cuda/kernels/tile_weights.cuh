@@ -4,11 +4,11 @@
 #include "tensor_core.cuh"
 #include "weights.cuh"
 
-constexpr int kTile = TILE, kStages = STAGES, kDepth = 64;
-constexpr int kWarpsAcross = kTile == 128 ? 4 : 2, kThreads = 2 * kWarpsAcross * 32;
-constexpr int kSumsDown = kTile / 2 / 16, kSumsAcross = kTile / kWarpsAcross / 8;  // Of 16 x 8, in one warp.
+constexpr int kTileRows = TILE, kTileOutputs = TILE_OUTPUTS, kStages = STAGES, kDepth = 64;
+constexpr int kWarpsAcross = kTileOutputs == 128 ? 4 : 2, kThreads = 2 * kWarpsAcross * 32;
+constexpr int kSumsDown = kTileRows / 2 / 16, kSumsAcross = kTileOutputs / kWarpsAcross / 8;  // Of 16 x 8, in one warp.
 constexpr int kInputRowBytes = 2 * kDepth, kWeightRowBytes = kIsGeneral ? 0 : kDepth * kBits / 8;  // In a stage.
-constexpr int kInputBytes = kTile * kInputRowBytes, kStageBytes = kInputBytes + kTile * kWeightRowBytes;
+constexpr int kInputBytes = kTileRows * kInputRowBytes, kStageBytes = kInputBytes + kTileOutputs * kWeightRowBytes;
 
 using Sums = Floats<4>[kSumsDown][kSumsAcross];
 
@@ -39,19 +39,21 @@ DEVICE void load_half_operands(Operands& b, const char* tile, int output, int sl
 // step, and decodes it into a tile of 16-bit weights. Two such tiles follow the stages, and take turns.
 struct TileWeights {
   static constexpr int kPiecesPerStep = kDepth / Piece::kColumns;
-  static constexpr int kStepsAhead = 128 / kTile;  // A smaller tile has shorter steps, so it loads further ahead.
+  // A smaller tile has shorter steps, so it loads further ahead.
+  static constexpr int kStepsAhead = 128 / (kTileRows < kTileOutputs ? kTileRows : kTileOutputs);
 
   const WeightRow own;
+  const int first_step;
   float factor = 1;
   Piece pieces[kStepsAhead];
 
   static DEVICE int own_row() { return threadIdx.x / kPiecesPerStep; }
-  static DEVICE bool has_a_row() { return kThreads <= kTile * kPiecesPerStep || own_row() < kTile; }
+  static DEVICE bool has_a_row() { return kThreads <= kTileOutputs * kPiecesPerStep || own_row() < kTileOutputs; }
   static DEVICE char* tile(int step) {
-    return aligned_shared_memory() + kStages * kStageBytes + step % 2 * kInputBytes;
+    return aligned_shared_memory() + kStages * kStageBytes + step % 2 * kTileOutputs * kInputRowBytes;
   }
 
-  DEVICE explicit TileWeights(const WeightRow& own) : own(own), pieces{} {
+  DEVICE TileWeights(const WeightRow& own, int first_step) : own(own), first_step(first_step), pieces{} {
     if (!has_a_row()) return;  // Then `own` may be of a matrix that is left out.
     factor = Piece::row_factor(own.weights, own.row);
 #pragma unroll
@@ -59,7 +61,7 @@ struct TileWeights {
   }
 
   DEVICE Piece load(int step) const {
-    return Piece::load(own.weights, own.row, step * kPiecesPerStep + threadIdx.x % kPiecesPerStep);
+    return Piece::load(own.weights, own.row, (first_step + step) * kPiecesPerStep + threadIdx.x % kPiecesPerStep);
   }
 
   // Comes before the step's barrier. `turn` is the step modulo `kStepsAhead`, as a constant.
@@ -110,15 +112,18 @@ struct TileWeights {
   static constexpr int kStepsAhead = 1;  // Of the scales.
 
   const WeightRow first;  // Of this warp.
+  const int first_step;
   Scales scales, next_scales;
 
   static DEVICE int own_row() { return warp_output(); }
 
-  DEVICE explicit TileWeights(const WeightRow& first) : first(first) { next_scales.load(first.weights, first.row, 0); }
+  DEVICE TileWeights(const WeightRow& first, int first_step) : first(first), first_step(first_step) {
+    next_scales.load(first.weights, first.row, first_step);
+  }
 
   DEVICE void prepare(int step, int) {
     scales = next_scales;
-    next_scales.load(first.weights, first.row, step + 1);
+    next_scales.load(first.weights, first.row, first_step + step + 1);
   }
 
   DEVICE void load_operands(Operands& b, const char* stage, int, int output, int slice) const {

@@ -14,9 +14,9 @@ from tokenplane import kernels
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div, round_up
+from tokenplane_cuda.planning import thin
 from tokenplane_cuda.planning.arguments import ints, matrix, matrix_at, pointer, record, rows
 from tokenplane_cuda.planning.grouped import GroupedProduct, Tiles
-from tokenplane_cuda.planning.linear import MATVEC_ROWS
 from tokenplane_cuda.planning.reordering import Reordering, is_reordered, reordered_row_bytes
 from tokenplane_cuda.planning.site import Site
 
@@ -25,7 +25,7 @@ MOST_EXPERTS = 16_384
 _ROUTER_SHARED_BYTES = 96 << 10
 _ROUTER_WARPS = 8
 _COMBINE_THREADS = 128
-_FEW_PAIRS = 4  # For each expert, on average. Up to here few experts need a second tile of `MATVEC_ROWS`.
+_FEW_PAIRS = 4  # For each expert, on average. Up to here few experts need a second tile of `thin.MOST_ROWS`.
 _ALIGNMENT = 128
 
 
@@ -112,8 +112,8 @@ def _one_pass(k: kernels.Experts, first_row: int, count: int, site: Site) -> lis
 def _tile_rows(k: kernels.Experts, count: int, products: tuple[GroupedProduct, ...], site: Site) -> int:
     """The size of tile that suits `count` rows which choose their experts evenly."""
     pairs_each = ceil_div(count * k.routing.top_k, k.routing.logits.shape[1])
-    if count <= MATVEC_ROWS or pairs_each <= _FEW_PAIRS:
-        return MATVEC_ROWS
+    if count <= thin.MOST_ROWS or pairs_each <= _FEW_PAIRS:
+        return thin.MOST_ROWS
     return min(product.largest_tile(pairs_each, site.card) for product in products)
 
 

@@ -8,7 +8,7 @@ from tokenplane_cuda.cards import Card
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div
-from tokenplane_cuda.planning import linear
+from tokenplane_cuda.planning import linear, thin
 from tokenplane_cuda.planning.arguments import (
     LONGEST_AXIS,
     activation_code,
@@ -22,7 +22,9 @@ from tokenplane_cuda.planning.arguments import (
 )
 from tokenplane_cuda.planning.reordering import is_reordered
 from tokenplane_cuda.planning.site import Site
+from tokenplane_cuda.planning.tiled import Tile
 
+TILE_SIDES = (128, 64, 32)
 _SMALLEST_LIMIT = 1e-37  # One that rounded to 0 would mean no clamp.
 
 
@@ -77,7 +79,7 @@ class GroupedProduct:
         return [gate, attrs.evolve(self, gate=None, gate_bias=None, has_stored_gates=True)]
 
     def blocks_for_tile(self, tile_rows: int) -> int:
-        outputs_each = 8 if tile_rows == linear.MATVEC_ROWS else tile_rows // self.stacks
+        outputs_each = 8 if tile_rows == thin.MOST_ROWS else tile_rows // self.stacks
         return ceil_div(self.outputs, outputs_each)
 
     def call(self, tiles: Tiles, card: Card, *, x: bytes, out: bytes, pairs_per_input: int = 1) -> Call:
@@ -94,16 +96,15 @@ class GroupedProduct:
             real(max(self.clamp.limit, _SMALLEST_LIMIT)) + real(self.clamp.alpha) if self.clamp else bytes(8),
         )
         blocks = tiles.count * self.blocks_for_tile(tiles.rows)
-        if tiles.rows == linear.MATVEC_ROWS:
+        if tiles.rows == thin.MOST_ROWS:
             function, shared_bytes = "grouped_matvec", 0
-            unit = linear.matvec_unit(self.dtype, decoder, ragged=self.inputs % 8 > 0, function=function)
-            warps = min(linear.matvec_warps(self.inputs, decoder, blocks, card), linear.MATVEC_WARPS // self.stacks)
+            unit = thin.unit(self.dtype, decoder, ragged=self.inputs % 8 > 0, function=function)
+            warps = min(thin.warps(self.inputs, decoder, blocks, card), thin.MOST_WARPS // self.stacks)
             threads = 32 * warps * self.stacks
         else:
-            function, threads = "grouped_matmul", linear.matmul_threads(tiles.rows)
-            unit = linear.matmul_unit(self.dtype, decoder, tiles.rows, function=function)
-            results_bytes = 4 * tiles.rows * (tiles.rows + 8)  # They take the place of the stages.
-            shared_bytes = max(linear.stages_bytes(decoder, tiles.rows), results_bytes) + 1024
+            function, tile = "grouped_matmul", Tile(tiles.rows, tiles.rows)
+            unit = tile.unit(self.dtype, decoder, function=function)
+            threads, shared_bytes = tile.threads, tile.shared_bytes(decoder)
         return Call(
             unit=with_stored_gates(unit) if self.has_stored_gates else unit,
             function=function,
@@ -115,9 +116,9 @@ class GroupedProduct:
 
     def largest_tile(self, rows_each: int, card: Card) -> int:
         """For matrices of `rows_each` pairs: the largest tile that nearly fills the card, and is not half padding."""
-        for tile in linear.STAGES:
+        for tile in TILE_SIDES:
             blocks = self.matrices * ceil_div(rows_each, tile) * self.blocks_for_tile(tile)
-            if linear.suits(tile, rows_each, blocks, card):
+            if 2 * rows_each > tile and 8 * blocks >= 7 * card.multiprocessors:
                 break
         return tile
 
@@ -134,7 +135,7 @@ def head_linear(k: kernels.HeadLinear, site: Site) -> list[Call]:
         return [linear.plain_product(k, None, heads=k.heads)]
     if max(count * k.heads, k.x.shape[1]) > LONGEST_AXIS:
         raise tp.UnsupportedError(f"HeadLinear takes up to {LONGEST_AXIS:,} heads or columns, and {k.x} has more")
-    tile = linear.MATVEC_ROWS if count <= linear.MATVEC_ROWS else product.largest_tile(count, site.card)
+    tile = thin.MOST_ROWS if count <= thin.MOST_ROWS else product.largest_tile(count, site.card)
     tiles = Tiles(rows=tile, count=k.heads * ceil_div(count, tile), source=bytes(16) + rows(count, k.live))
     x = matrix_at(k.x.handle.address, product.inputs, k.x.dtype)
     out = matrix_at(k.out.handle.address, product.outputs, k.out.dtype)

@@ -4,7 +4,7 @@ import attrs
 
 import tokenplane as tp
 from tokenplane_cuda.cards import Card
-from tokenplane_cuda.layouts import ceil_div
+from tokenplane_cuda.layouts import ceil_div, round_up
 from tokenplane_cuda.planning.arguments import pointer
 from tokenplane_cuda.self_check import SelfCheck
 
@@ -32,6 +32,11 @@ class Site:
     @property
     def workspace(self) -> bytes:
         return pointer(self.parts_address) + pointer(self.counters_address)
+
+    def after(self, taken_bytes: int) -> "Site":
+        """The site with what is left of the parts, when the first `taken_bytes` are in use."""
+        skipped = min(round_up(taken_bytes, 128), self.part_bytes)
+        return attrs.evolve(self, parts_address=self.parts_address + skipped, part_bytes=self.part_bytes - skipped)
 
     def passes(self, count: int, row_bytes: int, fixed_bytes: int, what: str) -> list[tuple[int, int]]:
         """The first row and the rows of each pass, for `count` rows that each need `row_bytes` of the workspace."""
