@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks import llama_cpp_peer, overheads, report
 from benchmarks.adapters import measure_adapters
 from benchmarks.gguf_speed import measure_gguf
+from benchmarks.host.comparison import measure_host
 from benchmarks.models import MODELS, PRECISIONS, family_of, targets_of
 from benchmarks.quality import measure_quality
 from benchmarks.serving import find_llama_server, measure_serving
@@ -21,9 +22,11 @@ from tokenplane_engine import LLM
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.frontends.measure import WORKLOADS
 
-PARTS = ["speed", "quality", "gguf", "overheads", "adapters", "serving", "sharing", "windows", "speculation"]
+PARTS = ["speed", "quality", "gguf", "overheads", "adapters", "serving", "sharing", "windows", "speculation", "host"]
 WHOLE = ("speed", "quality", "gguf")
-"""The parts that run at every size. Speculation has sizes of its own, and the others run on the first SmolLM2."""
+"""The parts that run at every size."""
+OWN_MODELS = ("speculation", "host")
+"""The parts that have models of their own. The others run on the first SmolLM2."""
 
 
 def main() -> None:
@@ -47,12 +50,16 @@ def main() -> None:
     models = [MODELS[size] for size in arguments.sizes]
     first_smollm = next((model for model in models if family_of(model) == "SmolLM2"), None)
     for model in models:
-        parts = [part for part in arguments.parts if part != "speculation" and (model == first_smollm or part in WHOLE)]
+        parts = [
+            part for part in arguments.parts if part not in OWN_MODELS and (model == first_smollm or part in WHOLE)
+        ]
         if parts:
             print(model, file=sys.stderr)
             record(model, _run(model, parts, arguments, speed_tests[family_of(model)]))
     if "speculation" in arguments.parts:
         record("Speculation", {"speculation": measure_speculation(arguments.threads)})
+    if "host" in arguments.parts:
+        record("The host's time for a step on cuda", {"host": measure_host(arguments.rounds)})
     (arguments.out / "bench.md").write_text(report.markdown(results))
     if "speed" in arguments.parts:
         report.chart(results, arguments.out / "bench.png")

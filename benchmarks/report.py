@@ -1,13 +1,15 @@
 """The results as Markdown tables and as a chart."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks import gguf_speed
+from benchmarks.host.report import host_tables
 from benchmarks.models import targets_of
 from benchmarks.sharing import TARGET_STEPS
+from benchmarks.tables import table
 from benchmarks.windows import WINDOW
 from tokenplane_engine.frontends.measure import WORKLOADS
 
@@ -77,23 +79,23 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             for precision in speed
             for work, cell in speed[precision].items()
         )
-        yield _table(["Weights", "Work, in tokens/s", *engines, "Ratio", "Target"], rows)
+        yield table(["Weights", "Work, in tokens/s", *engines, "Ratio", "Target"], rows)
     if quality := result.get("quality"):
         rows = (
             [precision, *_pair(cell, "kl", 1, ".2g"), *_pair(cell, "bytes", 1e6, ".0f")]
             for precision, cell in quality.items()
         )
-        yield _table(["Weights", "Mean KL", "llama.cpp's", "Ratio", "MB", "llama.cpp's", "Ratio"], rows)
+        yield table(["Weights", "Mean KL", "llama.cpp's", "Ratio", "MB", "llama.cpp's", "Ratio"], rows)
     if files := result.get("gguf"):
         yield from _gguf(files)
     if overheads := result.get("overheads"):
-        yield _table(["Overhead", "Measured", "Target"], _overheads(overheads))
+        yield table(["Overhead", "Measured", "Target"], _overheads(overheads))
     if adapters := result.get("adapters"):
         rows = (
             [engine, *map(_spread, cell.values()), f"{median(cell['adapted']) / median(cell['base']):.0%}"]
             for engine, cell in adapters.items()
         )
-        yield _table(["16 requests, in tokens/s", "Base model", "16 adapters", "Kept"], rows)
+        yield table(["16 requests, in tokens/s", "Base model", "16 adapters", "Kept"], rows)
     if serving := result.get("serving"):
         rows = [(precision, *item) for precision, found in serving.items() for item in found["rates"].items()]
         for engine, title, target in _SERVING:
@@ -108,7 +110,7 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
                 if engine in rates
             ]
             if cells:
-                yield _table(["Weights", "Work, in tokens/s", "Served", title, "Ratio", "Target"], cells)
+                yield table(["Weights", "Work, in tokens/s", "Served", title, "Ratio", "Target"], cells)
     if sharing := result.get("sharing"):
         yield from _sharing(sharing)
     if windows := result.get("windows"):
@@ -116,7 +118,9 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             [f"{length:,}", f"{size / 1e6:.0f}", f"{full / 1e6:.0f}", f"{size / full:.2f}"]
             for (length, size), full in zip(windows["windowed"].items(), windows["full"].values(), strict=True)
         )
-        yield _table(["Tokens", f"MB with a window of {WINDOW}", "MB with full attention", "Ratio"], rows)
+        yield table(["Tokens", f"MB with a window of {WINDOW}", "MB with full attention", "Ratio"], rows)
+    if host := result.get("host"):
+        yield from host_tables(host)
     if cases := result.get("speculation"):
         rows = (
             [
@@ -127,7 +131,7 @@ def _sections(model: str, result: dict[str, Any]) -> Iterator[str]:
             ]
             for case in cases
         )
-        yield _table(["Work, in output tokens/s", "Plain", "Speculative", "Drafts accepted", "Ratio", "Target"], rows)
+        yield table(["Work, in output tokens/s", "Plain", "Speculative", "Drafts accepted", "Ratio", "Target"], rows)
 
 
 def _gguf(files: dict[str, Any]) -> Iterator[str]:
@@ -141,12 +145,12 @@ def _gguf(files: dict[str, Any]) -> Iterator[str]:
                 [file_type, WORKLOADS[work].title, *spreads, *_against(ours / peer, gguf_speed.TARGET), *beside_own]
             )
     headings = ["File", "Work, in tokens/s", "Tokenplane", "llama.cpp", "Ratio", "Target", "Our int4 or int8", "Ratio"]
-    yield _table(headings, rows)
+    yield table(headings, rows)
     sizes = (
         [file_type, *(f"{found['bytes'][key] / 1e6:.0f}" for key in ("stored", "file", "own"))]
         for file_type, found in files.items()
     )
-    yield _table(["File", "MB of tensors", "MB in Tokenplane's memory", "MB of our int4 or int8"], sizes)
+    yield table(["File", "MB of tensors", "MB in Tokenplane's memory", "MB of our int4 or int8"], sizes)
 
 
 def _sharing(found: dict[str, Any]) -> Iterator[str]:
@@ -160,11 +164,11 @@ def _sharing(found: dict[str, Any]) -> Iterator[str]:
         ]
         for title, cell in found["neighbours"].items()
     )
-    yield _table(["Beside", "Steps to a one-token answer", "Target", "Seconds", "A stream's tokens/s"], rows)
+    yield table(["Beside", "Steps to a one-token answer", "Target", "Seconds", "A stream's tokens/s"], rows)
     apart, together = found["throughput"]["apart"], found["throughput"]["together"]
     row = ["48 prompts of 32 to 512 in, 32 out", _spread(apart), _spread(together)]
     row += _against(median(apart) / median(together), 0.95)
-    yield _table(["Work, in tokens/s", "As 48 requests", "As one call", "Ratio", "Target"], [row])
+    yield table(["Work, in tokens/s", "As 48 requests", "As one call", "Ratio", "Target"], [row])
 
 
 def _against(value: float, target: float) -> list[str]:
@@ -211,7 +215,3 @@ def _spread(rates: list[float]) -> str:
 def _pair(cell: dict[str, Any], key: str, unit: float, form: str) -> list[str]:
     ours, theirs = cell["Tokenplane"][key], cell["llama.cpp"][key]
     return [f"{ours / unit:{form}}", f"{theirs / unit:{form}}", f"{ours / theirs:.2f}"]
-
-
-def _table(head: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])

@@ -17,7 +17,7 @@ NOT_QUICK = [
     # These try many random inputs in each case.
     "tests/feature_mixes/*",
     "tests/fuzz/*",
-    # These run much of the conformance suite, or of the GPU benchmark, in each case.
+    # These run much of the conformance suite, or of a benchmark, in each case.
     "*_conforms*",
     "tests/conformance_selftest/test_authoring.py::*",
     "tests/conformance_selftest/test_command.py::*",
@@ -25,6 +25,7 @@ NOT_QUICK = [
     "*::test_a_sound_backend_earns_*",
     "tests/plugins/cuda/test_engine.py::*",
     "tests/plugins/cuda/test_gpu_*",
+    "tests/plugins/cuda/test_host_benchmark.py::*",
 ]
 """Patterns for the ids of the tests that take too long for `--quick` even with one case."""
 
