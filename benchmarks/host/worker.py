@@ -27,6 +27,8 @@ def main(sources: str, library: str, model: str, steps: str) -> None:
     driver = Driver(Path(library))
     random = np.random.default_rng(0)
     with LLM(model, backend=backend_over(driver), fallback=False, **_SETTINGS) as llm:
+        # This meets nearly every token that the driver gives. Otherwise the first row would pay to fill text's caches.
+        Workload(llm, driver, ROWS["greedy-256"], steps=64).run(random)
         workloads: dict[str, Workload] = {}
         for line in sys.stdin:
             action, name = line.split()
