@@ -4,11 +4,12 @@ from itertools import islice
 
 import numpy as np
 
-from tests.plugins.cuda.steps import plan, shrink_workspace
+from tests.plugins.cuda.steps import shrink_workspace
 from tokenplane import Purpose
 from tokenplane_conformance.harness.pages import Batch, Pool, Span, blocks_for
 from tokenplane_cuda import compiler
 from tokenplane_cuda.layouts import ceil_div
+from tokenplane_cuda.planning import plan
 from tokenplane_cuda.planning.site import PART_BYTES
 
 _LOG_BYTES = 1 << 16
@@ -62,6 +63,14 @@ def plant(monkeypatch, file, text, replacement):
     monkeypatch.setattr(compiler, "sources", lambda: files)
 
 
+def launch_of(rig, kernel):
+    """The one launch that the device makes for an attention kernel, after any self-check."""
+    session = rig.device.backend._session
+    with session.context:
+        (call,) = plan(kernel, session.site_for(0))
+    return call
+
+
 def log_tiles(monkeypatch):
     """Make each block of the attention kernels note its tiles of keys at the end of the workspace."""
     log = f"int* log = static_cast<int*>(sharing.workspace.parts) + {(PART_BYTES - _LOG_BYTES) // 4};"
@@ -75,7 +84,7 @@ def log_tiles(monkeypatch):
 def positions_of_blocks(rig, kernel):
     """Run a kernel, after `log_tiles`. Returns the positions, in whole tiles, that each block that works takes."""
     shrink_workspace(rig, PART_BYTES - _LOG_BYTES)
-    (call,), session = plan(rig, kernel), rig.device.backend._session
+    call, session = launch_of(rig, kernel), rig.device.backend._session
     address, size = session.site.parts_address + session.site.part_bytes, 4 * call.grid[0]
     assert size <= _LOG_BYTES
     with session.context:

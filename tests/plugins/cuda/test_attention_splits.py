@@ -4,8 +4,8 @@ import attrs
 import numpy as np
 import pytest
 
-from tests.plugins.cuda.attention_steps import AttentionStep, log_tiles, positions_of_blocks
-from tests.plugins.cuda.steps import plan, shrink_workspace
+from tests.plugins.cuda.attention_steps import AttentionStep, launch_of, log_tiles, positions_of_blocks
+from tests.plugins.cuda.steps import shrink_workspace
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
 each_generation = pytest.mark.parametrize("capability", [80, 90])
@@ -77,8 +77,10 @@ def test_one_launch_serves_any_lengths_with_the_same_bits_each_time(open_rig, ca
 @pytest.mark.usefixtures("few_multiprocessors")
 def test_the_spare_blocks_suffice_when_every_sequence_is_just_over_its_share(open_counting_rig, capability):
     rig = open_counting_rig(capability=capability)
-    taken = positions_of_blocks(rig, AttentionStep(rig, [(510, 2)] * 7, group=2, kv_heads=1).kernel)
-    assert taken.tolist() == [256] * 14
+    uses_wgmma = rig.device.backend._session.card.has_wgmma
+    sequences = 3 if uses_wgmma else 7  # One fewer than the blocks that fill four multiprocessors.
+    taken = positions_of_blocks(rig, AttentionStep(rig, [(510, 2)] * sequences, group=2, kv_heads=1).kernel)
+    assert taken.tolist() == [256] * 2 * sequences
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_a_small_workspace_means_fewer_splits_and_is_never_overrun(open_rig, chu
 
 @pytest.mark.parametrize(
     ("capability", "head_size"),
-    [(80, 64), (90, 64), (90, 571), *(pytest.param(90, size, marks=slow) for size in (7, 128, 256, 300))],
+    [(80, 64), (90, 64), *(pytest.param(90, size, marks=slow) for size in (7, 128, 256, 300, 571))],
 )
 @pytest.mark.parametrize("chunks", [[(1400, 1), (5, 1)], [(5, 3), (1400, 9), (700, 1)]], ids=["decode", "mixed"])
 def test_a_window_a_mask_a_softcap_and_sinks_across_splits(open_counting_rig, capability, chunks, head_size):
@@ -131,5 +133,5 @@ def test_a_sequence_whose_rows_are_mostly_padding_is_split_like_a_decoding_one(o
 
 def test_a_step_that_cannot_be_long_has_no_spare_blocks(open_rig):
     rig = open_rig()
-    (call,) = plan(rig, AttentionStep(rig, [(100, 1)] * 5, group=2, kv_heads=2).kernel)
+    call = launch_of(rig, AttentionStep(rig, [(100, 1)] * 5, group=2, kv_heads=2).kernel)
     assert call.grid == (10,)

@@ -19,6 +19,7 @@ ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128 .*STAGES
 ON_HOPPER += (
     r"|(matvec|general_lookup).*(?<!Float16) WEIGHT_BITS=6|matmul.*Bfloat16 WEIGHT_BITS=6.*TILE=128 TILE_OUTPUTS=128"
 )
+ON_HOPPER += r"|attention_wgmma.*Bfloat16 HEAD=128"
 
 QUANTIZED = ("matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows", "decode_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
@@ -44,6 +45,14 @@ def meant(function, macros, target):
         "multiply_by_warp": ["SHFL"],
         "attend_decode": attention,
         "attend_prefill": attention,
+        "attend_wgmma": [
+            rf"HGMMA\.64x{macros.get('KEYS')}x16\.F32\S* R\d+, gdesc",
+            rf"HGMMA\.64x{macros.get('HEAD')}x16\.F32\S* R\d+, R\d+, gdesc\S*\.tnspB",
+            # The softmax comes between the waits for the two products, so it runs beside the second.
+            r"DEPBAR\.LE gsb0, 0x1(?:(?!DEPBAR)[\s\S])*FMNMX(?:(?!DEPBAR)[\s\S])*MUFU\.EX2",
+            "USETMAXREG",
+            *feed,
+        ],
         "load_box": [rf"UTMALDG\.{macros.get('RANK')}D" + r"\.IM2COL" * macros.get("IM2COL", 0), *bounded_wait],
         "multiply_in_registers": [product],
         "dequantize_rows": [WIDE_STORE],

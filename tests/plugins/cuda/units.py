@@ -7,7 +7,7 @@ from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
 from tokenplane_cuda.compiler import Unit, sources
 from tokenplane_cuda.planning import thin
-from tokenplane_cuda.planning.attention import TILINGS
+from tokenplane_cuda.planning.attention_tilings import TILINGS, WGMMA_TILINGS
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.grouped import TILE_SIDES, with_stored_gates
 from tokenplane_cuda.planning.recurrent import LENGTHS, TAPS, conv_unit, recurrence_unit
@@ -54,7 +54,7 @@ def _variants() -> list[Unit]:
     units += weight_units(HEAVIEST_FORMATS)
     after_a_gate = weight_units([None, HEAVIEST_FORMATS[0]], ["bfloat16"])
     units += [with_stored_gates(unit) for unit in after_a_gate if unit.file.startswith("grouped")]
-    units += [tiling.unit(dtype) for tiling, dtype in product(TILINGS, DTYPES)]
+    units += [tiling.unit(dtype) for tiling, dtype in product((*TILINGS, *WGMMA_TILINGS), DTYPES)]
     units += [*map(conv_unit, TAPS), *map(recurrence_unit, LENGTHS)]
     units += [box_unit(rank, im2col=False) for rank in range(1, 6)]
     units += [box_unit(rank, im2col=True) for rank in range(3, 6)]

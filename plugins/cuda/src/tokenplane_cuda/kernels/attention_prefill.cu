@@ -12,8 +12,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 256 / kThreads)
   const QueryTile tile = task.queries(a, pages, SequenceRows::of_any_step(a, pages, task.sequence));
   const int warp_query = 16 * team_index();
   const Sight sight(a, mask, tile, warp_query);
-  const int begin = sight.begin(a, mask);
-  const Span span = task.share(tile, begin, begin, sight.end());
+  const int begin = first_position_seen(a, mask, tile);
+  const Span span = task.share(tile, begin, begin, tile.last_position(a) + 1);
 
   char* const stages = aligned_shared_memory();
   char* const queries = stages + 2 * kStageBytes;

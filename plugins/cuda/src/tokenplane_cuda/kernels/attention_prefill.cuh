@@ -44,13 +44,18 @@ DEVICE Task find_prefill_task(const Attention& a, const Pages& pages, const Shar
   });
 }
 
-// The positions that a tile's queries see, and of those the ones that this lane's two queries see.
+// No query of the tile sees an earlier one. With a mask, any row's window may reach as far back as the first row's.
+DEVICE int first_position_seen(const Attention& a, const Mask& mask, const QueryTile& tile) {
+  return max(0, (mask.data ? tile.rows.first_position : tile.position(a, 0)) - (a.window - 1));
+}
+
+// Which keys this lane's two queries see.
 struct Sight {
   int step_start, earliest, latest;  // The positions of the sequence's first row, and of the tile's first and last.
   int rows[2], positions[2], oldest[2];
 
   DEVICE Sight(const Attention& a, const Mask& mask, const QueryTile& tile, int warp_query)
-      : step_start(tile.rows.first_position), earliest(tile.position(a, 0)), latest(tile.position(a, tile.live - 1)) {
+      : step_start(tile.rows.first_position), earliest(tile.position(a, 0)), latest(tile.last_position(a)) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int query = warp_query + lane_index() / 4 + 8 * which;
@@ -59,11 +64,6 @@ struct Sight {
       oldest[which] = mask.window_start(rows[which], positions[which], step_start, a.window);
     }
   }
-
-  DEVICE int begin(const Attention& a, const Mask& mask) const {
-    return max(0, (mask.data ? step_start : earliest) - (a.window - 1));
-  }
-  DEVICE int end() const { return latest + 1; }
 
   // In the tile of keys from position `first`.
   DEVICE Visible visible(const Attention& a, const Mask& mask, int first) const {

@@ -64,6 +64,7 @@ struct QueryTile {
 
   DEVICE int row_in_sequence(const Attention& a, int query) const { return u32(first_query + query) / a.group; }
   DEVICE int position(const Attention& a, int query) const { return rows.first_position + row_in_sequence(a, query); }
+  DEVICE int last_position(const Attention& a) const { return position(a, live - 1); }
 
   DEVICE Place locate(const Attention& a, int query) const {
     const int head = kv_head * a.group + u32(first_query + query) % a.group;

@@ -104,11 +104,14 @@ struct Workspace {
   void* parts;
   u32* counters;
 
+  // For one thread of each of the job's blocks. True in the last.
+  DEVICE bool count_block(int job, int blocks) const { return atomicInc(counters + job, blocks - 1) == blocks - 1; }
+
   // True in the last of the job's blocks to get here, which may then read all their parts with `__ldcg`.
   DEVICE bool finishes(int job, int blocks) const {
     __threadfence();
     __syncthreads();
-    const bool last = threadIdx.x == 0 && atomicInc(counters + job, blocks - 1) == blocks - 1;
+    const bool last = threadIdx.x == 0 && count_block(job, blocks);
     __threadfence();
     return __syncthreads_count(last);
   }

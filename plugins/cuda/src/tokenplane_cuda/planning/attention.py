@@ -1,70 +1,28 @@
 """The kernels that read the paged KV cache."""
 
 import math
-
-import attrs
+from functools import partial
 
 import tokenplane as tp
 from tokenplane import kernels
-from tokenplane_cuda.cards import Card
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div
-from tokenplane_cuda.planning.arguments import HALF_TYPES, ints, matrix, pages, pointer, real, record, rows
+from tokenplane_cuda.planning.arguments import ints, matrix, pages, pointer, real, record, rows
+from tokenplane_cuda.planning.attention_tilings import (
+    BOX_SLOTS,
+    PANEL_COLUMNS,
+    Tiling,
+    WgmmaTiling,
+    tiling_for,
+    wgmma_tiling_for,
+)
+from tokenplane_cuda.planning.attention_trial import trial_step
 from tokenplane_cuda.planning.site import COUNTERS, PART_BYTES, Site
+from tokenplane_cuda.self_check import Trial, TrialBuffers
+from tokenplane_cuda.tensor_maps import TiledTensorMap
 
 _LARGEST_COUNT = 2**30  # Of positions, and of a step's queries: the kernels add two such numbers in 32 bits.
-_SCHEDULE_BYTES = 256  # Of shared memory, in which a block works out its task.
-
-
-@attrs.frozen(kw_only=True)
-class Tiling:
-    """How one variant of an attention kernel shares out its work."""
-
-    phase: str
-    head: int
-    """The size that a head is padded to."""
-    keys: int
-    """In a tile."""
-    queries: int
-    """In a thread block."""
-    slices: int = 1
-    """The warps among which a head's columns are shared, so that their sums fit in registers."""
-
-    @property
-    def threads(self) -> int:
-        teams = (self.keys if self.phase == "decode" else self.queries) // 16
-        return 32 * teams * self.slices
-
-    @property
-    def shared_bytes(self) -> int:
-        """Two stages of keys and values, the queries, and room to align them."""
-        return (4 * self.keys + self.queries) * 2 * self.head + 1024
-
-    def fits(self, card: Card) -> bool:
-        shares_of_scores = 2 * self.keys * self.threads if self.slices > 1 else 0
-        return self.shared_bytes + shares_of_scores + _SCHEDULE_BYTES <= card.shared_bytes
-
-    def unit(self, dtype: str) -> Unit:
-        sizes = {"HEAD": self.head, "KEYS": self.keys, "SLICES": self.slices, "QUERIES": self.queries}
-        return Unit.of(f"attention_{self.phase}.cu", HALF=HALF_TYPES[dtype], **sizes)
-
-
-TILINGS = (
-    Tiling(phase="decode", head=64, keys=64, queries=16),
-    Tiling(phase="decode", head=128, keys=64, queries=16),
-    Tiling(phase="decode", head=256, keys=32, queries=16),
-    Tiling(phase="decode", head=512, keys=16, queries=16, slices=4),
-    Tiling(phase="decode", head=576, keys=16, queries=16, slices=4),
-    Tiling(phase="prefill", head=64, keys=64, queries=64),
-    Tiling(phase="prefill", head=128, keys=64, queries=64),
-    Tiling(phase="prefill", head=256, keys=32, queries=64),
-    Tiling(phase="prefill", head=512, keys=16, queries=64, slices=2),
-    Tiling(phase="prefill", head=512, keys=16, queries=16, slices=4),
-    Tiling(phase="prefill", head=576, keys=16, queries=64, slices=2),
-    Tiling(phase="prefill", head=576, keys=16, queries=16, slices=4),
-)
-"""The first that fits is used. The last for each head fits the 99 KiB of shared memory that every card has."""
 
 
 def kv_move(k: kernels.KVMove, site: Site) -> list[Call]:
@@ -76,44 +34,55 @@ def kv_move(k: kernels.KVMove, site: Site) -> list[Call]:
 
 
 def paged_attention(k: kernels.PagedAttention, site: Site) -> list[Call]:
+    if site.wgmma and (tiling := wgmma_tiling_for(k, site.card)):
+        dtype = k.key_cache.dtype
+        if site.wgmma.passes(tiling.unit(dtype), partial(_trial, tiling, dtype, site)):
+            return [_attend(k, tiling, site)]
+    return [_attend(k, tiling_for(k, site.card), site)]
+
+
+def _trial(tiling: WgmmaTiling, dtype: str, site: Site, buffers: TrialBuffers) -> Trial:
+    k = trial_step(tiling, dtype, buffers)
+    return Trial(wgmma=[_attend(k, tiling, site)], reference=[_attend(k, tiling_for(k, site.card), site)], out=k.out)
+
+
+def _attend(k: kernels.PagedAttention, tiling: Tiling | WgmmaTiling, site: Site) -> Call:
     (count, width), (_, kv_heads, block_size, head_size) = k.queries.shape, k.key_cache.shape
     (sequences, columns), group = k.batch.table.shape, width // (kv_heads * head_size)
     if max(columns * block_size, count * group) > _LARGEST_COUNT:
         raise tp.UnsupportedError(f"attention takes up to {_LARGEST_COUNT} positions")
-    phase = "decode" if k.batch.use is tp.PageTableUse.DECODE else "prefill"
-    tiling, window = _tiling(phase, head_size, site.card), min(k.window or _LARGEST_COUNT, _LARGEST_COUNT)
+    window = min(k.window or _LARGEST_COUNT, _LARGEST_COUNT)
     attention = record(
         *map(matrix, (k.queries, k.out, k.sinks)),
         pointer(k.batch.positions),
         ints(group, head_size, window),
         *map(real, _score_factors(k)),
     )
-    if phase == "decode":  # A mask hides nothing here, since a row always sees itself.
+    if k.batch.use is tp.PageTableUse.DECODE:  # A mask hides nothing here, since a row always sees itself.
         jobs, masks = count * ceil_div(group, tiling.queries), []
     else:
         jobs = count * group // tiling.queries + sequences
         masks = [record(pointer(k.mask), ints(k.mask.shape[1] if k.mask else 0))]
     longest = min(window + count - 1, columns * block_size)
     spare_blocks, sharing = _sharing(tiling, site, jobs=jobs, kv_heads=kv_heads, longest=longest)
-    return [
-        Call(
-            unit=tiling.unit(k.key_cache.dtype),
-            function=f"attend_{phase}",
-            grid=((spare_blocks + jobs) * kv_heads,),
-            threads=tiling.threads,
-            shared_bytes=tiling.shared_bytes,
-            arguments=(attention, pages(k), sharing, *masks),
-        )
-    ]
+    maps = [_cache_maps(k)] if isinstance(tiling, WgmmaTiling) else []
+    return Call(
+        unit=tiling.unit(k.key_cache.dtype),
+        function=tiling.function,
+        grid=((spare_blocks + jobs) * kv_heads,),
+        threads=tiling.threads,
+        shared_bytes=tiling.shared_bytes,
+        arguments=(*maps, attention, pages(k), sharing, *masks),
+    )
 
 
-def _sharing(tiling: Tiling, site: Site, *, jobs: int, kv_heads: int, longest: int) -> tuple[int, bytes]:
+def _sharing(tiling: Tiling | WgmmaTiling, site: Site, *, jobs: int, kv_heads: int, longest: int) -> tuple[int, bytes]:
     """The spare blocks for each KV head, and the `Sharing` of attention_splits.cuh.
 
     `jobs` is the most tiles of queries for one KV head, and `longest` the most positions that a sequence's rows see.
     """
-    # Two blocks a multiprocessor fill the card. Each spare block needs a counter.
-    wanted_blocks = min(2 * site.card.multiprocessors, COUNTERS // 2) // kv_heads
+    full_card = tiling.blocks_per_multiprocessor * site.card.multiprocessors
+    wanted_blocks = min(full_card, COUNTERS // 2) // kv_heads  # Each spare block needs a counter.
     most_splits = ceil_div(longest, tiling.keys) // 2  # A split has at least two tiles.
     if min(wanted_blocks, most_splits) < 2:
         return 0, record(site.workspace, ints(0, 0, 0))
@@ -123,11 +92,21 @@ def _sharing(tiling: Tiling, site: Site, *, jobs: int, kv_heads: int, longest: i
     return spare_blocks, record(site.workspace, ints(wanted_blocks, spare_blocks, parts))
 
 
-def _tiling(phase: str, head_size: int, card: Card) -> Tiling:
-    for tiling in TILINGS:
-        if tiling.phase == phase and tiling.head >= head_size and tiling.fits(card):
-            return tiling
-    raise tp.UnsupportedError(f"attention takes heads of up to {TILINGS[-1].head}, not {head_size}")
+def _cache_maps(k: kernels.PagedAttention) -> bytes:
+    """The `Maps` of attention_wgmma.cu. Columns past the head size arrive as zeros."""
+    *slots, head_size = k.key_cache.shape
+    return b"".join(
+        TiledTensorMap(
+            address=cache.handle.address,
+            dtype=cache.dtype,
+            shape=(head_size, math.prod(slots)),
+            strides=(2, 2 * cache.handle.layout.pitch),
+            box=(PANEL_COLUMNS, box_rows),
+            swizzle="128b",
+            l2_promotion="128b",
+        ).encode()
+        for cache, box_rows in ((k.key_cache, BOX_SLOTS), (k.value_cache, BOX_SLOTS), (k.value_cache, 1))
+    )
 
 
 def _score_factors(k: kernels.PagedAttention) -> tuple[float, float]:
