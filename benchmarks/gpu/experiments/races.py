@@ -1,6 +1,7 @@
 """Looks for races between kernels at a real model's size, which the emulator cannot show.
 
-Overlapping the kernels, or replaying them as a graph, must change no bit. The results must be near the reference's.
+Overlapping the kernels, or replaying them as a graph, must change no bit. Folding a norm into the products beside it
+rounds differently, so fused graphs are compared among themselves. Both kinds must be near the reference's results.
 """
 
 from pathlib import Path
@@ -15,8 +16,12 @@ from tokenplane_engine import LLM, SamplingParams
 SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {"backend_options": {"overlap_kernels": False}, "trace": "none"},
     "overlap": {"backend_options": {"overlap_kernels": True}, "trace": "none"},
-    "overlap and graphs": {"backend_options": {"overlap_kernels": True}, "trace": "all"},
+    "overlap and graphs": {"backend_options": {"overlap_kernels": True, "fuse_kernels": False}, "trace": "all"},
+    "fused graphs": {"backend_options": {"overlap_kernels": False}, "trace": "all"},
+    "overlap and fused graphs": {"backend_options": {"overlap_kernels": True}, "trace": "all"},
 }
+SAME_BITS = {"plain": ("overlap", "overlap and graphs"), "fused graphs": ("overlap and fused graphs",)}
+"""Each setting that is compared with the reference, and those that must give its bits."""
 LARGEST_GAP = 0.25
 """In log-probability, between bfloat16 and the reference's float32. It is an estimate, which no card has confirmed."""
 
@@ -51,16 +56,18 @@ EXPERTS_REHEARSAL = attrs.evolve(REHEARSAL, config=TOY_MOE, judged_share=0.75)
 
 def run(plan: Plan) -> dict[str, Any]:
     batches = [random_prompts(plan.config, lengths) for lengths in plan.batches]
-    differing = {}
+    differing, gaps = {}, []
     with random_model(plan.config) as folder:
-        plain = _generate(folder, plan, batches, "plain")
-        for setting in list(SETTINGS)[1:]:
-            pairs = zip(plain, _generate(folder, plan, batches, setting), strict=True)
-            differing[setting] = sum(expected.logprobs != found.logprobs for expected, found in pairs)
-            print(f"With {setting}, {differing[setting]} of {len(plain)} sequences differ from the plain run")
-        gap = float(np.quantile(_gaps_to_the_reference(folder, batches[0][0], plain[0]), plan.judged_share))
+        for baseline, others in SAME_BITS.items():
+            completions = _generate(folder, plan, batches, baseline)
+            for setting in others:
+                pairs = zip(completions, _generate(folder, plan, batches, setting), strict=True)
+                differing[setting] = count = sum(expected.logprobs != found.logprobs for expected, found in pairs)
+                print(f"With {setting}, {count} of {len(completions)} sequences differ from the run '{baseline}'")
+            gaps.append(np.quantile(_gaps_to_the_reference(folder, batches[0][0], completions[0]), plan.judged_share))
+    gap = float(np.max(gaps))
     print(f"{plan.judged_share:.0%} of log-probabilities are within {gap:.4f} of the reference's (limit {LARGEST_GAP})")
-    figures: dict[str, Any] = {"sequences": len(plain), "differing": differing, "gap": gap}
+    figures: dict[str, Any] = {"sequences": len(completions), "differing": differing, "gap": gap}
     if any(differing.values()):
         figures["error"] = "overlap or graphs changed the results"
     elif not gap < LARGEST_GAP:  # NaN fails too.

@@ -35,7 +35,7 @@ def test_a_decode_step_is_one_upload_one_graph_launch_and_one_read(folder, gpu):
 
 @pytest.mark.parametrize(
     ("policy", "covered"),
-    [("none", set()), ("kv", {"rope_and_write", "attend_decode"}), ("activations", {"copy_rows", "rms_norm"})],
+    [("none", set()), ("kv", {"matvec", "attend_decode"}), ("activations", {"copy_rows", "rms_norm", "matvec"})],
 )
 def test_the_engines_l2_policy_reaches_the_nodes_of_its_graph(folder, gpu, policy, covered):
     with LLM(folder, backend="cuda", l2_policy=policy, max_model_len=64) as llm:

@@ -14,6 +14,7 @@ from tests.support.tiny_models import oracle, oracle_logprobs
 from tokenplane import kernels
 from tokenplane_cuda import peaks
 from tokenplane_cuda.planning import PLANNERS, linear
+from tokenplane_cuda.planning.arguments import ints
 from tokenplane_cuda.session import Session
 from tokenplane_engine.models.description import read_description
 
@@ -82,7 +83,7 @@ def test_formats_finds_a_wrong_product(small_card, monkeypatch):
 @pytest.mark.parametrize("plan", [races.REHEARSAL, races.EXPERTS_REHEARSAL], ids=["dense", "experts"])
 def test_races_finds_none_in_the_plugin(gpu, plan):
     figures = races.run(plan)
-    assert figures["differing"] == {"overlap": 0, "overlap and graphs": 0}
+    assert figures["differing"] == {"overlap": 0, "overlap and graphs": 0, "overlap and fused graphs": 0}
     assert "error" not in figures
 
 
@@ -93,11 +94,14 @@ def test_races_finds_a_result_that_depends_on_overlap(gpu, monkeypatch):
         if session._overlap and planned.function == "elementwise":
             x, function, _, *rest = planned.arguments
             planned = attrs.evolve(planned, arguments=(x, function, x, *rest))
+        if session._overlap and planned.function == "matvec":  # Fused graphs have no element-wise kernel.
+            projections, x, width, rows = planned.arguments
+            planned = attrs.evolve(planned, arguments=(projections, x, ints(int.from_bytes(width, "little") - 8), rows))
         return prepare(session, planned, window)
 
     monkeypatch.setattr(Session, "prepare", with_stale_input)
     figures = races.run(races.REHEARSAL)
-    assert figures["differing"] == {"overlap": 3, "overlap and graphs": 3}
+    assert figures["differing"] == {"overlap": 3, "overlap and graphs": 3, "overlap and fused graphs": 3}
     assert "changed the results" in figures["error"]
 
 

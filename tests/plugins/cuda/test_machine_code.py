@@ -59,6 +59,7 @@ def meant(function, macros, target):
         "decode_rows": [r"LDG\.E\.NA\.128", WIDE_STORE],
         "reorder_columns": [WIDE_LOAD, WIDE_STORE],
         "rope_and_write": [],
+        "norm_rope_and_write": [r"LDG?\.E\.128", "SHFL"],
         "causal_conv": [WIDE_LOAD, WIDE_STORE],
         "gated_delta": [r"LDG\.E\S*\.64", r"STG\.E\S*\.64", r"LDS\.128", "SHFL"],
         "selective_scan": [WIDE_LOAD, WIDE_STORE, r"LDS\.128", "SHFL"],

@@ -36,7 +36,7 @@ class CudaBackend(tp.Backend):
         self.context = session.context
         """Makes the device's context current, in a `with` block."""
         self._memory = Memory(options.memory_bytes, self._inputs)
-        self._launcher = Launcher(session)
+        self._launcher = Launcher(session, fuse=options.fuse_kernels)
 
     @classmethod
     def probe(cls) -> tp.Probe:

@@ -19,5 +19,7 @@ class CudaOptions:
     """Where compiled kernels are kept. None: $TOKENPLANE_CUDA_CACHE, or else in the user's cache folder."""
     overlap_kernels: bool = attrs.field(default=True, validator=checks.flag)
     """From sm_90, a kernel starts, and loads its first weights, while the one before it finishes."""
+    fuse_kernels: bool = attrs.field(default=True, validator=checks.flag)
+    """In a trace, norms, rope, gates and residual adds are folded into their neighbours. A norm's last bits change."""
     wgmma: bool = attrs.field(default=True, validator=checks.flag)
     """On sm_90, prefill uses the wgmma kernels that pass their self-check. If False, it uses mma.sync."""

@@ -25,7 +25,7 @@ DEVICE void normalize(const Norm& norm, int row, int start) {
       norm.sum.store(row, start + column, values);
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) squares += values[i] * values[i];
+    for (int i = 0; i < kCount; ++i) squares = fmaf(values[i], values[i], squares);
     if (column == first) kept = values;
   }
   const float factor = rsqrtf(reduce_block(squares, 0.0f, Sum{}) / norm.size + norm.eps);

@@ -5,10 +5,11 @@ from tokenplane import kernels
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div
-from tokenplane_cuda.planning.arguments import ints, matrix, pages, pointer, record, rows
+from tokenplane_cuda.planning.arguments import ints, matrix, pages, pointer, real, record, rows
 from tokenplane_cuda.planning.site import Site
 
 _ROPE_THREADS = 128
+_LARGEST_NORMED_HEAD = 256
 
 
 def rope(k: kernels.Rope, site: Site) -> list[Call]:
@@ -23,20 +24,49 @@ def rope_kv_write(k: kernels.RopeKVWrite, site: Site) -> list[Call]:
     return [_rotate_and_write(k.queries, k.write, k.queries.positions, k.queries.head_size)]
 
 
+def can_take_on(norm: kernels.RmsNorm, k: kernels.RopeKVWrite) -> bool:
+    """Whether `norm_rope_and_write` can do this norm's work."""
+    size = k.keys.head_size
+    is_of_each_head = norm.out is norm.x and norm.weight.shape == (size,) and norm.live is k.keys.live
+    return is_of_each_head and size % 8 == 0 and size <= _LARGEST_NORMED_HEAD
+
+
+def norm_rope_and_write(k: kernels.RopeKVWrite, of_queries: kernels.RmsNorm, of_keys: kernels.RmsNorm) -> Call:
+    """One launch for both norms and then the kernel. A warp takes a head."""
+    heads, arguments = _arguments(k.queries, k.write, k.queries.positions, k.queries.head_size)
+    norms = b"".join(record(matrix(norm.weight), real(norm.eps)) for norm in (of_queries, of_keys))
+    return Call(
+        unit=Unit("rope.cu"),
+        function="norm_rope_and_write",
+        grid=(k.queries.x.shape[0], ceil_div(32 * heads, _ROPE_THREADS)),
+        threads=_ROPE_THREADS,
+        arguments=(*arguments, norms),
+    )
+
+
 def _rotate_and_write(
     rope: kernels.Rope | None, write: kernels.KVWrite | None, positions: tp.Buffer, size: int
 ) -> Call:
     (count,), half = positions.shape, rope.cos.shape[1] if rope else 0
+    heads, arguments = _arguments(rope, write, positions, size)
+    live = rope.live if rope and not write else None  # A write goes by positions alone.
+    return Call(
+        unit=Unit("rope.cu"),
+        function="rope_and_write",
+        grid=(count, ceil_div(heads * (size - half), _ROPE_THREADS)),
+        threads=_ROPE_THREADS,
+        arguments=(*arguments, rows(count, live)),
+    )
+
+
+def _arguments(
+    rope: kernels.Rope | None, write: kernels.KVWrite | None, positions: tp.Buffer, size: int
+) -> tuple[int, tuple[bytes, ...]]:
+    """The heads of a row, and the arguments that both kernels start with."""
+    half = rope.cos.shape[1] if rope else 0
     query_heads, kv_heads = rope.x.shape[1] // size if rope else 0, write.key_cache.shape[1] if write else 0
     queries, out, cos, sin = (rope.x, rope.out, rope.cos, rope.sin) if rope else (None,) * 4
     keys, values = (write.keys, write.values) if write else (None, None)
     rotation = record(*map(matrix, (queries, out, keys, values, cos, sin)), ints(query_heads, size, half))
     is_prefill = write is not None and write.batch.use is tp.PageTableUse.PREFILL_WRITE
-    live = rope.live if rope and not write else None  # A write goes by positions alone.
-    return Call(
-        unit=Unit("rope.cu"),
-        function="rope_and_write",
-        grid=(count, ceil_div((query_heads + 2 * kv_heads) * (size - half), _ROPE_THREADS)),
-        threads=_ROPE_THREADS,
-        arguments=(rotation, pointer(positions), pages(write), ints(is_prefill), rows(count, live)),
-    )
+    return query_heads + 2 * kv_heads, (rotation, pointer(positions), pages(write), ints(is_prefill))
