@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 import tokenplane as tp
 from benchmarks.gpu.in_place import projects
-from tests.plugins.cuda.units import every_unit, weight_units
+from tests.plugins.cuda.units import builds_for, every_unit, weight_units
 from tokenplane_conformance.harness.formats import REAL_FORMATS
 from tokenplane_cuda.cards import find_cards
 from tokenplane_cuda.compiler import Unit, compile_unit, fingerprint
@@ -59,7 +59,8 @@ def _version(needed: Requirement) -> str:
 def compile_kernels(most: int | None) -> dict[str, Any]:
     """Fill the disk cache on all cores, so that no later step spends its time in NVRTC."""
     target = find_cards()[0].target()
-    units = list(dict.fromkeys([*every_unit(target), *weight_units(REAL_FORMATS.values(), ["bfloat16"])]))[:most]
+    of_real_formats = [unit for unit in weight_units(REAL_FORMATS.values(), ["bfloat16"]) if builds_for(unit, target)]
+    units = list(dict.fromkeys([*every_unit(target), *of_real_formats]))[:most]
     cache = DiskCache(default_folder())
     missing = [unit for unit in units if not cache.get(fingerprint(unit, target))]
     workers = min(_MOST_COMPILERS, os.cpu_count() or 1)

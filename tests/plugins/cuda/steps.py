@@ -36,6 +36,12 @@ def plan(rig, kernel):
         return PLANNERS[type(kernel)](kernel, rig.device.backend._session.site)
 
 
+def launched_functions(rig, kernel):
+    """The names of the kernel's launches as they would run, which may be with wgmma."""
+    with rig.device.backend.context:
+        return [call.function for call in PLANNERS[type(kernel)](kernel, rig.device.backend._session.site_for(0))]
+
+
 def shrink_workspace(rig, part_bytes):
     own = rig.device.backend._session
     own.site = attrs.evolve(own.site, part_bytes=part_bytes)

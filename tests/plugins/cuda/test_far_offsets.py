@@ -123,9 +123,11 @@ def test_a_lookup_reads_the_end_of_a_huge_quantised_table(open_rig, bits):
     assert_tail_is(last_row_after(rig, kernel, kernel.out), last_rows[-1])
 
 
-@each_generation
-def test_the_product_writes_the_logits_of_a_long_prefill(open_rig, capability):
-    rig = open_rig(capability=capability, last_blocks=1)
+@pytest.mark.parametrize(("capability", "wgmma"), [(80, False), (90, False), (90, True)])
+def test_the_product_writes_the_logits_of_a_long_prefill(open_rig, capability, wgmma):
+    # A wgmma block takes one tile if the card has a multiprocessor for each. Its self-check needs a few whole grids.
+    figures = {"multiprocessors": 300_000, "last_blocks": 64} if wgmma else {"last_blocks": 1}
+    rig = open_rig({"wgmma": wgmma}, capability=capability, **figures)
     x, inputs = ending_in(rig, rig.normal(1, 64), ROWS)
     weight, last_weights = ending_in(rig, rig.normal(TAIL, 64), VOCABULARY, purpose=Purpose.WEIGHT)
     kernel = kernels.Linear(x=x, weight=weight, out=empty(rig, ROWS, VOCABULARY))

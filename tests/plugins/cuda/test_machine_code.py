@@ -20,8 +20,9 @@ ON_HOPPER += (
     r"|(matvec|general_lookup).*(?<!Float16) WEIGHT_BITS=6|matmul.*Bfloat16 WEIGHT_BITS=6.*TILE=128 TILE_OUTPUTS=128"
 )
 ON_HOPPER += r"|attention_wgmma.*Bfloat16 HEAD=128"
+ON_HOPPER += r"|wgmma_matmul.*Bfloat16 WEIGHT_BITS=(16|6) .*TILE=128"
 
-QUANTIZED = ("matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows", "decode_rows")
+QUANTIZED = ("wgmma_matmul", "matvec", "matmul", "grouped_matvec", "grouped_matmul", "dequantize_rows", "decode_rows")
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
 FLOAT_ATOMIC = r"\b(ATOM[GS]?|REDG?)\.\S*(F16|F32|CAS)"
 ASYNC_COPY, MATRIX_LOAD = r"LDGSTS\.E\S*\.128", r"LDSM\.16\.M88\.4"
@@ -34,9 +35,14 @@ def meant(function, macros, target):
     bounded_wait = [r"SYNCS\.PHASECHK", "GLOBALTIMER", r"BPT\.TRAP"]
     feed = [r"UTMALDG\.2D", r"FENCE\.VIEW\.ASYNC\.S", *bounded_wait] if target >= 90 else [ASYNC_COPY]
     decoding = [r"LDG\.E\.NA\.128", r"STS\.128"] if "SCALE_TYPE" in macros else []
+    wgmma_decoding = [r"LDG\.E\.NA\.128", r"STS\.128"] if macros.get("WEIGHT_BITS") != 16 else []
+    # The wait leaves one group running, which the assembler would not if it had serialised them.
+    wgmma = [r"HGMMA\.64x128x16\.F32" + (" " if macros.get("HALF") == "Float16" else r"\.BF16"), "USETMAXREG"]
+    wgmma += [r"WARPGROUP\.DEPBAR\.LE gsb0, 0x1"]
     return {
         "matvec": [r"LDG\.E\.NA\.128", product],
         "matmul": [*feed, *decoding, MATRIX_LOAD, product],
+        "wgmma_matmul": [*feed, *wgmma_decoding, *wgmma, WIDE_STORE],
         "grouped_matvec": [r"LDG\.E\.NA\.128", product],
         "grouped_matmul": [ASYNC_COPY, *decoding, MATRIX_LOAD, product, WIDE_STORE],
         "route": ["SHFL", r"ATOMS\.(ADD|POPC)"],
@@ -112,5 +118,7 @@ def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit
     for function, code in functions.items():
         assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []
         assert not re.search(FLOAT_ATOMIC, code)  # Its sums would depend on the order of the threads.
+        if "USETMAXREG" in code:  # With fewer at the launch, a warpgroup that asks for more would wait for ever.
+            assert "Used 168 registers" in log
         if target >= 90:
             assert_only_weights_come_before_the_wait(function, dict(unit.macros), code)

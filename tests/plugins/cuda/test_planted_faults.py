@@ -5,11 +5,11 @@ import re
 import pytest
 
 import tokenplane as tp
+from tests.plugins.cuda.planting import plant
 from tests.plugins.cuda.steps import attention, linear
 from tests.support.conformance_runs import failures, run_suite
 from tokenplane import kernels
 from tokenplane_conformance.rules import RuleBroken
-from tokenplane_cuda import compiler
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
 
@@ -24,10 +24,13 @@ STEPS = {
     "argmax": lambda rig: kernels.Argmax(x=rig.buffer(rig.normal(1, 5000)), out=rig.output(1, dtype="int32")),
     "matvec": lambda rig: after_a_kernel(rig, linear(rig, 1, 515, 16)),
     "matmul": lambda rig: linear(rig, 32, 700, 32),
+    "wgmma": lambda rig: linear(rig, 65, 32, 9000),
+    "wgmma_int4": lambda rig: linear(rig, 65, 32, 9000, bits=4),
     "decode": lambda rig: attention(rig, [(200, 1)], group=2),
 }
 WRONG = "elements are wrong"
 TRAPPED = "LAUNCH_FAILED: the kernel trapped"
+STILL_READ = "written while a wgmma may still read it"
 UNFENCED = "refills shared memory with no fence.proxy.async"
 
 # The step, the card, the file, the text and what replaces it, and words of the error.
@@ -53,7 +56,7 @@ FAULTS = {
     ),
     "wrong_swizzle": ("matmul", 90, "async_copy.cuh", "row % 8", "row % 4", WRONG),
     "tile_not_aligned": ("matmul", 90, "async_copy.cuh", "& 1023", "& 15", "MISALIGNED_ADDRESS"),
-    "no_proxy_fence": ("matmul", 90, "async_copy.cuh", "fence.proxy.async;", "", "no fence.proxy.async"),
+    "no_proxy_fence": ("matmul", 90, "async_copy.cuh", "    fence_before_tma();", "", "no fence.proxy.async"),
     "no_fence_before_a_refill": ("matmul", 90, "tiled_product.cuh", "feed.release();", "", UNFENCED),
     "fence_in_one_reader_only": (
         "matmul", 90, "tiled_product.cuh", "feed.release();", "if (warp_index() == 0) feed.release();", UNFENCED,
@@ -74,18 +77,28 @@ FAULTS = {
         "decode", 90, "attention.cuh", "await_copies<1>();\n    __syncthreads();",
         "await_copies<1>();", "race|wait_group|before it is written",
     ),
+    "sums_used_too_soon": ("wgmma", 90, "wgmma_matmul.cu", "wgmma_wait<0>", "wgmma_wait<1>", "before wgmma.wait"),
+    "stage_released_under_a_wgmma": ("wgmma", 90, "wgmma_matmul.cu", "wgmma_wait<1>", "wgmma_wait<2>", STILL_READ),
+    "stage_released_by_one_warp": (
+        "wgmma", 90, "wgmma_stages.cuh", "(lane_index() == 0) empty", "(threadIdx.x % 128 < 4) empty", STILL_READ,
+    ),
+    "no_wgmma_fence": ("wgmma", 90, "wgmma_matmul.cu", "wgmma_fence(sums);", "", "no wgmma.fence"),
+    "consumers_out_of_turn": ("wgmma", 90, "wgmma_matmul.cu", "if (turn > 0)", "if (false)", "before|trapped"),
+    "too_many_registers": ("wgmma", 90, "wgmma_matmul.cu", "(504 -", "(520 -", TRAPPED),
+    "slab_read_before_its_warp_meets": ("wgmma", 90, "wgmma_matmul.cu", "__syncwarp();", "", "race"),
+    "decoded_weights_not_fenced": (
+        "wgmma_int4", 90, "wgmma_stages.cuh", "fence_before_tma();", "", "no fence.proxy.async after its write",
+    ),
     "not_transposed": ("decode", 90, "tensor_core.cuh", '".trans"', '""', WRONG),
 }  # fmt: skip
 
 
-def plant(monkeypatch, file, text, replacement):
-    files = dict(compiler.sources())
-    assert text.encode() in files[file]
-    files[file] = files[file].replace(text.encode(), replacement.encode())
-    monkeypatch.setattr(compiler, "sources", lambda: files)
+def marks(step):
+    """A fault in the wgmma product costs two compilations. test_emulated_wgmma.py has quick ones of each kind."""
+    return pytest.mark.slow if step.startswith("wgmma") else ()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [pytest.param(name, marks=marks(fault[0])) for name, fault in FAULTS.items()])
 def test_a_planted_fault_is_caught(open_rig, plug, tmp_path, monkeypatch, fault):
     step, capability, file, text, replacement, words = FAULTS[fault]
     plant(monkeypatch, file, text, replacement)

@@ -1,12 +1,12 @@
 """Every unit that the plugin can ask NVRTC for. Of the general formats, which are too many, it has the heaviest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
 from tokenplane_cuda.compiler import Unit, sources
-from tokenplane_cuda.planning import thin
+from tokenplane_cuda.planning import thin, wgmma_product
 from tokenplane_cuda.planning.attention_tilings import TILINGS, WGMMA_TILINGS
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.grouped import TILE_SIDES, with_stored_gates
@@ -23,7 +23,7 @@ HEAVIEST_FORMATS = (
 """The two whose pieces take the most registers, and the largest of which the thin product still holds four."""
 
 
-def weight_units(formats: Iterable[QuantFormat | None], dtypes: Iterable[str] = DTYPES) -> list[Unit]:
+def weight_units(formats: Iterable[QuantFormat | None], dtypes: Sequence[str] = DTYPES) -> list[Unit]:
     """The units that read weights in these formats. None stands for 16-bit floats."""
     decoders = list(dict.fromkeys(map(Decoder.of, formats)))
     units = [general_lookup_unit(decoder) for decoder in decoders if decoder.is_general]
@@ -32,6 +32,8 @@ def weight_units(formats: Iterable[QuantFormat | None], dtypes: Iterable[str] = 
             units.append(thin.unit(dtype, decoder, ragged=ragged, function=f"{prefix}matvec"))
         tiles = [Tile(side, side) for side in TILE_SIDES] if prefix else TILES
         units += [tile.unit(dtype, decoder, function=f"{prefix}matmul") for tile in tiles]
+    for dtype, decoder, wgmma_tile in product(dtypes, decoders, wgmma_product.TILES):
+        units.append(wgmma_tile.unit(dtype, decoder))
     return units
 
 
@@ -40,10 +42,10 @@ def every_unit(target: int) -> list[Unit]:
     variants = _variants()
     varied = {unit.file for unit in variants}
     units = [Unit(name) for name in sources() if name.endswith(".cu") and name not in varied]
-    return [unit for unit in units + variants if _builds_for(unit, target)]
+    return [unit for unit in units + variants if builds_for(unit, target)]
 
 
-def _builds_for(unit: Unit, target: int) -> bool:
+def builds_for(unit: Unit, target: int) -> bool:
     if unit.uses_wgmma:
         return target == 90
     return target >= 90 or unit.file != "box.cu"

@@ -60,7 +60,7 @@ struct TransferBarrier {
   // The block must synchronise before another thread uses it.
   DEVICE void initialize(int arrivals = 1) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    asm volatile("fence.proxy.async;" ::: "memory");
+    fence_before_tma();
   }
 
   DEVICE void arrive() {

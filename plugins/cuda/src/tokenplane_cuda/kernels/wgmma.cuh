@@ -47,23 +47,25 @@ DEVICE void acquire_registers() {
 // A matrix descriptor. `kTransposed` says that the sum runs down the panels' columns, and not along their rows.
 template <bool kTransposed>
 struct SharedOperand {
-  u64 descriptor;
+  u32 low_word;  // Where it starts, and from bit 16 the distance between its panels. Both are in units of 16 bytes.
 
-  // The address and the distance between panels are given in units of 16 bytes.
-  DEVICE SharedOperand(u32 start, u32 panel_distance) {
+  // The same operand, so many bytes further on.
+  DEVICE SharedOperand after(u32 bytes) const { return {low_word + bytes / 16}; }
+
+  DEVICE u64 descriptor() const {
     constexpr u32 kEightRows = 8 * kPanelRowBytes / 16, kSwizzle128 = 1u << 30;
-    descriptor = u64{kSwizzle128 | kEightRows} << 32 | (start + (panel_distance << 16));
+    return u64{kSwizzle128 | kEightRows} << 32 | low_word;
   }
 };
 
 // Columns 16 * `slice` to 16 * `slice` + 15 of a panel: 64 rows as A, or N rows as B. `slice` is 0 to 3.
 DEVICE SharedOperand<false> summed_along_rows(const char* panel, int slice) {
-  return {shared_address(panel) / 16 + 2 * slice, 1};
+  return {shared_address(panel) / 16 + 2 * slice + (1 << 16)};
 }
 
 // As B, rows 16 * `slice` to 16 * `slice` + 15 and N columns, which go on in a next panel every `panel_bytes`.
 DEVICE SharedOperand<true> summed_down_columns(const char* panel, int slice, u32 panel_bytes) {
-  return {shared_address(panel) / 16 + slice * kPanelRowBytes, panel_bytes / 16};
+  return {shared_address(panel) / 16 + slice * kPanelRowBytes + (panel_bytes / 16 << 16)};
 }
 
 // The compiler does not know that a wgmma goes on after its statement. These stop it from moving a use of the registers
@@ -133,14 +135,14 @@ DEVICE void wgmma_wait(Registers&... registers) {
                     bool adds = true) {                                                                               \
     asm volatile(WGMMA_OPENING(N, type, adds_at) "%" #a0 ", %" #b_at ", adds, 1, 1, 0, %" #transposed_at "; }"        \
                  : WGMMA_SUMS_##N(0)                                                                                  \
-                 : "r"(int(adds)), "l"(b.descriptor), "n"(int(kTransposed)), "l"(a.descriptor));                      \
+                 : "r"(int(adds)), "l"(b.descriptor()), "n"(int(kTransposed)), "l"(a.descriptor()));                      \
   }                                                                                                                   \
   template <bool kTransposed>                                                                                         \
   DEVICE void wgmma(Half, Floats<4> (&sums)[N / 8], const Chunk& a, SharedOperand<kTransposed> b, bool adds = true) { \
     asm volatile(WGMMA_OPENING(N, type, adds_at) "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at                  \
                  ", adds, 1, 1, %" #transposed_at "; }"                                                               \
                  : WGMMA_SUMS_##N(0)                                                                                  \
-                 : "r"(int(adds)), "l"(b.descriptor), "n"(int(kTransposed)), "r"(a[0]), "r"(a[1]), "r"(a[2]),         \
+                 : "r"(int(adds)), "l"(b.descriptor()), "n"(int(kTransposed)), "r"(a[0]), "r"(a[1]), "r"(a[2]),         \
                    "r"(a[3]));                                                                                        \
   }
 // clang-format on

@@ -10,7 +10,7 @@ from tokenplane import kernels
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div, round_up
-from tokenplane_cuda.planning import thin, tiled
+from tokenplane_cuda.planning import thin, tiled, wgmma_product
 from tokenplane_cuda.planning.arguments import HALF_TYPES, ints, matrix, record, rows
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.epilogues import Epilogue
@@ -112,4 +112,4 @@ def _reordered(k: kernels.Linear, site: Site) -> list[Call]:
 def _call(product: Product, site: Site) -> Call:
     if product.x.count <= thin.MOST_ROWS:
         return thin.plan(product, site)
-    return tiled.plan(product, site)
+    return wgmma_product.plan(product, site) or tiled.plan(product, site)
