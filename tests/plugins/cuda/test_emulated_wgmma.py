@@ -152,6 +152,12 @@ def test_any_width_takes_any_slice_of_a_swizzled_row(columns, start):
     assert (sums == 1 - a.astype(np.float64) @ b.T).all()
 
 
+def test_a_register_declared_in_braces_leaves_the_kernels_own_alone():
+    inner = "{ .reg .pred %p0; setp.ne.b32 %p0, 0, 0; } wgmma.fence"
+    text = module(8, "bf16", FROM_REGISTERS, 0).replace("wgmma.fence", inner)
+    assert (run(text, 8, integers(IMAGE_BYTES // 2), descriptor(3, 1, 64)) == 1).all()
+
+
 FENCE, COMMIT, WAIT = (f"wgmma.{name}.sync.aligned" for name in ("fence", "commit_group", "wait_group"))
 MISUSES = {
     "another_target": ("sm_90a", "sm_90", "needs the target sm_90a"),

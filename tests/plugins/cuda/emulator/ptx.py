@@ -116,7 +116,8 @@ class Kernel:
     def _parse(self, body: str) -> list[Statement]:
         statements = []
         labels: list[str] = []
-        for text in re.sub(r"//.*", "", body).split(";")[:-1]:
+        body = _without_shadowing(re.sub(r"//.*", "", body))
+        for text in body.split(";")[:-1]:
             match = _STATEMENT.fullmatch(text)
             assert match, text
             names, negated, guard, opcode, operand_text = match.groups()
@@ -172,6 +173,16 @@ class Kernel:
             if bracket:
                 operands.append(int(offset or 0) % 2**64)
         return operands
+
+
+def _without_shadowing(body: str) -> str:
+    """Rename the registers that inline assembly declares in braces. That of __syncthreads_count has its own %p1."""
+
+    def renamed(scope: re.Match[str]) -> str:
+        own = set(re.findall(r"%\w+", " ".join(re.findall(r"\.reg [^;]*", scope[0]))))
+        return re.sub(r"%(\w+)", lambda name: f"inner_{name[1]}" if name[0] in own else name[0], scope[0])
+
+    return re.sub(r"\{\s*\.reg [^{}]*\}", renamed, body)
 
 
 def _form(opcode: str, operands: str) -> str:
