@@ -15,6 +15,7 @@ TARGETS = (80, 90, 100, 120)
 EVERYWHERE = r"matvec.*Bfloat16 WEIGHT_BITS=16 RAGGED=0|matmul.*Bfloat16 WEIGHT_BITS=16 TILE=64 TILE_OUTPUTS=64"
 ON_HOPPER = EVERYWHERE + r"|\S+$|matvec.*Bfloat16 WEIGHT_BITS=\d+ RAGGED=0|attention.*Bfloat16 HEAD=64"
 ON_HOPPER += r"|box.*RANK=4 IM2COL=1|causal_conv.*TAPS=4|recurrence.*LENGTH=128|attention_decode.*Bfloat16 HEAD=576"
+ON_HOPPER += r"|(sample|log_probabilities).*Bfloat16"
 ON_HOPPER += r"|grouped_mat.*Bfloat16 WEIGHT_BITS=16 (RAGGED=0|TILE=128 .*STAGES=3)$"
 ON_HOPPER += (
     r"|(matvec|general_lookup).*(?<!Float16) WEIGHT_BITS=6|matmul.*Bfloat16 WEIGHT_BITS=6.*TILE=128 TILE_OUTPUTS=128"
@@ -66,6 +67,9 @@ def meant(function, macros, target):
         "reorder_columns": [WIDE_LOAD, WIDE_STORE],
         "rope_and_write": [],
         "norm_rope_and_write": [r"LDG?\.E\.128", "SHFL"],
+        "scatter": [],
+        "sample": [WIDE_LOAD, r"ATOMS\.ADD"],
+        "log_probabilities": [WIDE_LOAD],
         "causal_conv": [WIDE_LOAD, WIDE_STORE],
         "gated_delta": [r"LDG\.E\S*\.64", r"STG\.E\S*\.64", r"LDS\.128", "SHFL"],
         "selective_scan": [WIDE_LOAD, WIDE_STORE, r"LDS\.128", "SHFL"],

@@ -6,7 +6,7 @@ from itertools import product
 from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
 from tokenplane_cuda.compiler import Unit, sources
-from tokenplane_cuda.planning import thin, wgmma_product
+from tokenplane_cuda.planning import sampling, thin, wgmma_product
 from tokenplane_cuda.planning.attention_tilings import TILINGS, WGMMA_TILINGS
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.grouped import TILE_SIDES, with_stored_gates
@@ -58,6 +58,7 @@ def _variants() -> list[Unit]:
     units += [with_stored_gates(unit) for unit in after_a_gate if unit.file.startswith("grouped")]
     units += [tiling.unit(dtype) for tiling, dtype in product((*TILINGS, *WGMMA_TILINGS), DTYPES)]
     units += [*map(conv_unit, TAPS), *map(recurrence_unit, LENGTHS)]
+    units += sampling.UNITS
     units += [box_unit(rank, im2col=False) for rank in range(1, 6)]
     units += [box_unit(rank, im2col=True) for rank in range(3, 6)]
     return units

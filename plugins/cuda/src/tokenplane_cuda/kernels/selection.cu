@@ -13,11 +13,6 @@ DEVICE Rank rank_of(float value, int column) {
 
 DEVICE bool is_finite(Rank rank) { return rank >> 32 != kNotFinite; }
 
-DEVICE float value_of(Rank rank) {
-  const u32 ordered = rank >> 32;
-  return __uint_as_float(ordered >> 31 ? ordered & 0x7fffffff : ~ordered);
-}
-
 // Calls `visit(value, column, is in the row)` for this block's part of the row, in step in all its threads.
 template <typename Visit>
 DEVICE void scan(const Matrix& x, int width, Visit visit) {
@@ -74,34 +69,11 @@ struct Shortlist {
 
   // Leaves the best k at the front, in order, with zeros if there are fewer.
   DEVICE void cut() {
-    int size = 2;
-    while (size < max(count, k)) size *= 2;
-#pragma unroll 1
-    for (int i = count + threadIdx.x; i < size; i += kThreads) listed[i] = 0;
-    __syncthreads();
-    sort(size);
+    sort_ranks(listed, count, k);
     count = min(count, k);
     to_beat = count == k ? listed[k - 1] : 0;
     if (threadIdx.x == 0) next_place = count;
     __syncthreads();
-  }
-
-  // A bitonic network, largest first.
-  static DEVICE void sort(int size) {
-    for (int run = 2; run <= size; run *= 2) {
-      for (int gap = run / 2; gap > 0; gap /= 2) {
-#pragma unroll 1
-        for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
-          const int low = 2 * pair - (pair & (gap - 1));
-          const Rank a = listed[low], b = listed[low + gap];
-          if ((a < b) == ((low & run) == 0)) {
-            listed[low] = b;
-            listed[low + gap] = a;
-          }
-        }
-        __syncthreads();
-      }
-    }
   }
 };
 

@@ -47,6 +47,8 @@ PLANNERS: dict[type[kernels.Kernel], Callable[[Any, Site], list[Call]]] = {
     kernels.SelectiveScan: recurrent.recurrence,
     kernels.Argmax: selection.argmax,
     kernels.TopK: selection.top_k,
+    kernels.Sample: sampling.sample,
+    kernels.LogProbabilities: sampling.log_probabilities,
     kernels.Scatter: sampling.scatter,
 }
 """Each raises `UnsupportedError` for a value past its kernel's limits."""
