@@ -18,12 +18,15 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_models,
     broken_page_tables,
     broken_paged,
+    broken_passing,
     broken_quantized,
     broken_recurrent,
+    broken_sample,
     broken_sizes,
     broken_softcap_and_sinks,
     broken_steps,
     broken_traces,
+    samplers,
 )
 from tests.conformance_selftest.backends.registry import BROKEN
 from tests.support import sound_backends as sound
@@ -75,6 +78,8 @@ def test_a_sound_backend_earns_the_verdicts_of_what_it_runs_itself(backend, nati
     ("backend", "selector"),
     [
         (sound.Arena, "kernels/test_elementwise.py"),
+        (samplers.Overlapping, "allocation"),
+        (broken_passing.MirrorsItsInputs, "kernels/test_scatter.py"),
         (broken_traces.KeepsRecordsOnTheDevice, "traces"),
         (broken_traces.NeverChecksItsTables, "traces/test_replay.py"),
     ],
@@ -93,7 +98,10 @@ def test_one_missing_kernel_of_a_llama_forfeits_native():
     assert report["features"]["dense"]["fallbacks"] == ["PagedAttention"]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in kernels.BASIC if kind not in (kernels.Argmax, kernels.TopK)])
+GIVE_INTEGERS = (kernels.Argmax, kernels.TopK, kernels.Sample, kernels.Scatter)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in kernels.BASIC if kind not in GIVE_INTEGERS])
 def test_the_lowest_declared_precision_does_not_hide_an_error_of_a_tenth(kind):
     class Inflating(sound.Tiled):
         @hookimpl
@@ -107,7 +115,7 @@ def test_the_lowest_declared_precision_does_not_hide_an_error_of_a_tenth(kind):
 
     file = {"Embedding": "lookups", "Gather": "lookups", "RmsNorm": "norm", "Linear": "linear", "Rope": "rope"}
     file |= {"KVWrite": "kv_write", "PagedAttention": "attention", "KVMove": "tree", "Lora": "lora"}
-    file |= {"Experts": "routing", "HeadLinear": "head_linear"}
+    file |= {"Experts": "routing", "HeadLinear": "head_linear", "LogProbabilities": "log_probabilities"}
     file |= dict.fromkeys(("CausalConv", "GatedDelta", "SelectiveScan"), "recurrent")
     report = run_suite(Inflating, f"kernels/test_{file.get(kind.__name__, 'elementwise')}.py", stop_at_failure=True)
     (message,) = failures(report).values()

@@ -19,6 +19,8 @@ from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.harness.rig import Rig
 
 KINDS = [*kernels.BASIC, *kernels.FUSED]
+FIXED_AXES = {(kernels.Sample, "settings", 1), (kernels.Sample, "keys", 1), (kernels.Scatter, "updates", 1)}
+"""The kernel's checks allow these only one size."""
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 
 
@@ -40,7 +42,8 @@ def measures(kernel):
     for path, member in fields_of(kernel):
         if isinstance(member, tp.Buffer):
             if not path.endswith("live"):  # It always has one element.
-                yield from ((path, axis, size) for axis, size in enumerate(member.shape))
+                sizes = enumerate(member.shape)
+                yield from ((path, axis, size) for axis, size in sizes if (type(kernel), path, axis) not in FIXED_AXES)
             if member.spec.bounds:
                 yield path, "values", int(held(member).max()) + 1
         elif isinstance(member, tuple):

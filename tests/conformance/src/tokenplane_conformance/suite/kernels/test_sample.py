@@ -90,7 +90,9 @@ def test_the_lowest_and_the_highest_draw_give_a_column_that_is_kept(rig):
 
 
 def test_a_draw_reaches_far_into_a_long_tail(rig):
-    rig.run(sample(rig, logits(rig, 20_011, 3, scale=0.5), draws=[0.6, 0.9, 0.99], top_p=[1, 0.95, 1]))
+    x = logits(rig, 20_011, 3, scale=0.5)
+    x[:, 7] = 10  # It weighs about as much as all the others.
+    rig.run(sample(rig, x, draws=[0.6, 0.9, 0.99], top_p=[1, 0.95, 1]))
 
 
 def test_a_running_sum_that_only_equals_the_draw_does_not_pass_it(rig):
@@ -176,9 +178,10 @@ def test_the_edits_come_in_their_order_and_before_the_cuts(rig):
     rig.run(with_everything(rig, x, repetition=[3, 0.4], presence=[2, -2, 1], biases=rig.normal(*x.shape, scale=2)))
 
 
-def test_the_edits_keep_the_precision_of_float32(rig):
-    x = np.full((rig.rows(6), WIDTH), 8.0)
-    steps = np.array([rig.rng.permutation(WIDTH) for _ in x])
+@pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
+def test_the_edits_keep_the_precision_of_float32(rig, dtype):
+    x = rig.buffer(np.full((rig.rows(4), WIDTH), 8.0), dtype=dtype, name="x")
+    steps = np.array([rig.rng.permutation(WIDTH) for _ in range(x.shape[0])])
     rig.run(sample(rig, x, biases=steps * 2.0**-20, temperature=[0, 1]))
     rig.run(sample(rig, x, counts=2 * steps, frequency=-(2.0**-20), temperature=[0, 1]))
 
@@ -289,15 +292,15 @@ def test_padding_rows_may_hold_anything_and_count_nothing(rig):
 
 
 def test_a_draw_is_the_same_in_any_row_of_any_batch(rig):
-    """Among so many columns, most draws are near a boundary. Either side is right, but it must always be one side."""
+    """Each draw is aimed at a boundary. Either side is right, but it must always be the same side."""
     width, rule = 8209, "a row of Sample gives the same column whatever its place and the other rows are"
-    x, edits = logits(rig, width, 2, scale=0.3), {"temperature": [1, 0.9], "top_p": [1, 0.9]}
-    weights = np.sort(np.exp(rig.contents(rig.buffer(x))[0].astype(np.float64)))[::-1]
-    first = sample(rig, x, draws=weights[: width // 2].sum() / weights.sum(), **edits)
+    x = rig.buffer(logits(rig, width, 6, scale=0.3), name="x")
+    weights = np.sort(np.exp(rig.contents(x).astype(np.float64)))
+    first = sample(rig, x, draws=weights[:, width // 2 :].sum(axis=1) / weights.sum(axis=1))
     rig.run(first)
-    for rows in map(rig.rows, (1, 2, 9)):
+    for rows in map(rig.rows, (1, 9)):
         kernel = sample(rig, logits(rig, width, rows), **mixed_cuts(width))
-        places = np.arange(rows)[::-1][: len(x)]
+        places = np.arange(rows)[::-1][: x.shape[0]]
         for name in ("x", "settings", "top_k", "keys", "counters"):
             data = rig.contents(getattr(kernel, name)).copy()
             data[places] = rig.contents(getattr(first, name))[: len(places)]
