@@ -4,10 +4,12 @@ import json
 from collections import Counter
 from itertools import pairwise
 
+import attrs
 import numpy as np
 import pytest
 
 import tokenplane as tp
+from tests.conformance_selftest.backends.samplers import Overlapping
 from tests.support import sound_backends as sound
 from tests.support.fake_backends import indices, paged_batch, put
 from tokenplane import PageTableUse, Purpose, hookimpl, kernels
@@ -51,7 +53,7 @@ class Cache:
         )
 
 
-@pytest.mark.parametrize("backend", [sound.Plain, sound.Tiled, sound.Queued, sound.Idle])
+@pytest.mark.parametrize("backend", [sound.Plain, sound.Tiled, sound.Queued, Overlapping, sound.Idle])
 def test_the_engine_passes_the_check_and_gives_the_same_tokens(tiny_folder, backend):
     prompts = [list(range(60)), list(range(62)), [5, 6, 7], list(range(40, 102))]
     settings = {"block_size": 32, "num_blocks": 5, "max_num_seqs": 4, "max_num_batched_tokens": 128, "trace": "all"}
@@ -192,6 +194,136 @@ def test_a_profile_counts_the_kernels_of_version_2(capsys):
         x = put(device, [[1.0]])
         device.replay(device.capture([one_expert(device, x, x, 1.0)]))
     assert ["Experts", "experts", "1"] in [line.split()[:3] for line in capsys.readouterr().err.splitlines()]
+
+
+def draw(device, count_rows=(0, 1), live=2, settings=(0, 1, 0, 1, 0, 2), counters=(0, 0)):
+    """Two greedy rows. Of three rows of counts, the last was never written."""
+    counts = device.allocate(tp.BufferSpec(shape=(3, 2), dtype="int32", purpose=Purpose.INPUT, name="counts"))
+    device.write(counts, [[0, 0], [0, 0]])
+    return kernels.Sample(
+        x=put(device, [[1.0, 2.0], [2.0, 1.0]]),
+        settings=put(device, [[0, 1, 0, 1, 0, 2], settings]),
+        top_k=indices(device, [0, 0], range(3)),
+        keys=indices(device, [[0, 0]] * 2, None),
+        counters=indices(device, counters, None),
+        counts=counts,
+        count_rows=indices(device, count_rows, range(-1, 3)),
+        biases=device.allocate(tp.BufferSpec(shape=(5, 2), purpose=Purpose.INPUT)),
+        bias_rows=indices(device, [-1, -1], range(-1, 5)),
+        out=device.allocate(tp.BufferSpec(shape=(2,), dtype="int32")),
+        live=indices(device, [live], range(3)),
+    )
+
+
+def scatter(out, updates, source=None):
+    return kernels.Scatter(out=out, updates=indices(out.device, updates, None), source=source)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ({"count_rows": [1, 1]}, "rows 0 and 1 both count in row 1"),
+        ({"count_rows": [0, 2]}, "row 1 uses row 2 of counts .* which nothing has written"),
+        ({"settings": [1e-7, 1, 0, 1, 0, 0]}, "temperature of row 1 is 1e-07"),
+        ({"settings": [1, 0, 0, 1, 0, 0]}, "top_p of row 1 is 0"),
+        ({"settings": [1e-6, 1, 0, 1e6, 0, np.nan]}, "frequency penalty of row 1 is nan"),
+        ({"counters": [0, -3]}, "counter of row 1 is -3"),
+    ],
+)
+def test_a_draw_whose_inputs_are_wrong_in_a_live_row(device, mistake, named):
+    device.launch(draw(device, live=1, **mistake))
+    with refused(named):
+        device.launch(draw(device, **mistake))
+
+
+def test_rows_with_recent_columns_may_share_their_counts(device):
+    kernel = attrs.evolve(draw(device, count_rows=[1, 1]), recent=indices(device, [[1], [-1]], range(-1, 2)))
+    device.launch(kernel)
+    assert device.read(kernel.out).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("updates", "named"),
+    [
+        ([[-1, 9], [4, 0]], "index 4 is outside"),
+        ([[1, 0], [1, 0]], "two updates store element 1"),
+        ([[1, 4]], "4 is outside the bounds"),
+    ],
+)
+def test_an_update_that_would_be_lost(device, updates, named):
+    with refused(named):
+        device.launch(scatter(indices(device, [[0, 0]] * 2, range(-1, 4)), updates))
+
+
+@pytest.mark.parametrize(("row", "named"), [(1, "row 1 of .* is padding"), (2, "index 2 is outside")])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_token_that_is_fed_from_a_row_that_drew_none(device, row, named, is_copied):
+    kernel, tokens = draw(device, live=1), indices(device, [0, 0], range(2))
+    device.launch(kernel)
+    source = device.allocate(kernel.out.spec) if is_copied else kernel.out
+    if is_copied:
+        device.copy(kernel.out, source)
+    device.launch(scatter(tokens, [[1, 0]], source))
+    assert device.read(tokens).tolist() == [0, 1]
+    with refused(named):
+        device.launch(scatter(tokens, [[0, row]], source))
+
+
+def test_the_pages_of_a_table_that_scatter_changes_are_followed(device):
+    cache = Cache(device)
+    cache.write([0, 1, 2], [0, 3], [[3, 1]])
+    batch = paged_batch(device, [2], [0, 1], [[3, -1]], PageTableUse.DECODE, 4, 2)
+    x, out = put(device, [[1.0, 1.0]]), put(device, [[0.0, 0.0]])
+    trace = device.capture([kernels.PagedAttention(queries=x, out=out, scale=1, batch=batch, **cache.caches)])
+    with refused("needs a block for page 1, but has padding"):
+        device.replay(trace)
+    device.launch(scatter(batch.table, [[1, 1]]))
+    device.replay(trace)
+    device.launch(scatter(batch.table, [[1, 3]]))
+    with refused("position 2 from a slot of block 3 that has been reused for position 0"):
+        device.replay(trace)
+
+
+def test_only_the_log_probabilities_that_are_wanted_must_be_finite():
+    class Spoiling(sound.Plain):
+        def compute(self, kernel):
+            super().compute(kernel)
+            sound.held(kernel.out)[:, 1] = np.nan
+
+    with tp.open_device(Spoiling, extensions=["check"]) as device:
+        kernel = kernels.LogProbabilities(
+            x=put(device, np.zeros((3, 2))),
+            tokens=put(device, [0, 0, -1], dtype="int32"),
+            wanted=indices(device, [0, -1, 1], range(-1, 2)),
+            out=put(device, np.full((3, 2), np.nan)),
+            columns=put(device, np.zeros((3, 2), int), dtype="int32"),
+        )
+        device.launch(kernel)
+        device.write(kernel.wanted, [0, 1, 1])
+        with refused(r"LogProbabilities gave nan at \[1, 1\]"):
+            device.launch(kernel)
+
+
+@pytest.mark.parametrize("backend", [Overlapping, sound.Idle])
+@pytest.mark.parametrize("extension", ["check", "profile", KernelJudge])
+def test_every_tool_lets_a_step_be_read_after_the_next_and_counts_a_draw_once(backend, extension):
+    tool = extension if isinstance(extension, str) else extension()
+    with tp.open_device(backend, extensions=[tool]) as device:
+        kernel, tokens = draw(device), indices(device, [0, 0], range(2))
+        results = [device.allocate(attrs.evolve(kernel.out.spec, memory="pinned")) for _ in range(2)]
+        for result in results:
+            device.launch(kernel)
+            device.copy(kernel.out, result)
+            device.launch(scatter(tokens, [[0, 1], [1, 0]], kernel.out))
+        assert [device.read(result).tolist() for result in results] == [[1, 0], [0, 1]]
+        assert (device.read(tokens).tolist(), device.read(kernel.counts, stop=2).tolist()) == ([1, 0], [[2, 2]] * 2)
+    assert getattr(tool, "divergence", None) is None
+
+
+def test_a_profile_counts_copies(capsys):
+    with tp.open_device(Overlapping, extensions=["profile"]) as device:
+        device.copy(put(device, [[1.0]]), put(device, [[0.0]], memory="pinned"))
+    assert ["copy", "activation", "1"] in [line.split()[:3] for line in capsys.readouterr().err.splitlines()]
 
 
 @pytest.mark.parametrize("call", ["read", "allocate", "wait"])

@@ -9,6 +9,7 @@ import tokenplane as tp
 from tokenplane import Array, Buffer, Purpose, hookimpl, kernels
 from tokenplane_conformance.oracle.step import CACHES, basic_kernels
 from tokenplane_conformance.tools.page_ledger import CheckError, PageLedger, kernel_name
+from tokenplane_conformance.tools.sampling_ledger import SamplingLedger, check_updates, tables_of, undefined_scores
 from tokenplane_conformance.tools.state_ledger import StateLedger
 
 Wrapper = Generator[None, Any, Any]
@@ -23,6 +24,7 @@ class Checker:
     def __init__(self) -> None:
         self._pages = PageLedger()
         self._states = StateLedger()
+        self._sampling = SamplingLedger()
         self._padding: dict[Buffer, Array] = {}  # For each buffer that has a value, its rows that are undefined.
         self._copies: list[tuple[Any, Rows, Rows]] = []  # Event, source and target of those in flight.
         self._steps: dict[int, tp.Step] = {}  # By the identity of the backend's record.
@@ -42,6 +44,7 @@ class Checker:
         self._padding.pop(buffer, None)
         self._pages.forget(buffer)
         self._states.forget(buffer)
+        self._sampling.forget(buffer)
         self._use(f"freeing {buffer}", writes=[_whole(buffer)])
         return result
 
@@ -64,6 +67,8 @@ class Checker:
         positions = self._states.positions(*read)
         event = yield
         self._note_written(target, target_start, count)
+        if source in self._padding and target in self._padding:
+            self._padding[target][target_start:][:count] = self._padding[source][source_start:][:count]
         self._states.note(*written, positions)
         if stream is not None and event is not True:
             self._copies.append((event, read, written))
@@ -140,6 +145,7 @@ class Checker:
             self._padding.setdefault(buffer, np.zeros(buffer.shape[0], bool))[start : start + count] = False
             self._pages.trust(buffer, range(start, start + count))
             self._states.note(buffer, range(start, start + count))
+            self._sampling.note(buffer, range(start, start + count))
 
     def _checked(self, kernel: kernels.Kernel) -> Wrapper:
         reads = [_whole(buffer) for buffer in kernel.reads if buffer.spec.purpose is not Purpose.LORA_PAGES]
@@ -147,7 +153,8 @@ class Checker:
             reads += self._adapter_slots(kernel)
         self._use(f"launching {kernel_name(kernel)}", reads, list(map(_whole, kernel.writes)))
         for buffer, _ in reads:
-            if buffer not in self._padding and buffer.device is self._device and not _is_cache(buffer):
+            has_a_ledger = _is_cache(buffer) or buffer in tables_of(kernel)
+            if buffer not in self._padding and buffer.device is self._device and not has_a_ledger:
                 raise CheckError(f"{kernel_name(kernel)} reads {buffer}, which nothing has written")
         parts = basic_kernels([kernel])
         for part in parts:
@@ -157,19 +164,31 @@ class Checker:
                 self._pages.move(part, self._device.read)
             elif isinstance(part, kernels.StateKernel):
                 self._states.admit(part, self._device.read)
+            elif isinstance(part, kernels.Sample):
+                self._sampling.admit(part, self._device.read)
+            elif isinstance(part, kernels.Scatter):
+                check_updates(part, self._device.read, self._padding)
         self._launching = True
         try:
             result = yield
         finally:
             self._launching = False
         for part in parts:
-            for buffer in (buffer for buffer in part.writes if not _is_cache(buffer)):
-                padding = self._padding[buffer] = self._padding_after(part, buffer)
-                values = self._device.read(buffer).astype(np.float32).reshape(len(padding), -1)
-                if len(wrong := np.argwhere(~np.isfinite(values) & ~padding[:, None])):
-                    row, column = wrong[0]
-                    raise CheckError(f"{kernel_name(part)} gave {values[row, column]} at [{row}, {column}] of {buffer}")
+            for buffer in part.writes:
+                if not (_is_cache(buffer) or buffer in tables_of(part) or isinstance(part, kernels.Scatter)):
+                    self._check_output(part, buffer)
         return result
+
+    def _check_output(self, kernel: kernels.Kernel, out: Buffer) -> None:
+        """Note which rows of an output are padding. The others must be finite."""
+        padding = self._padding[out] = self._padding_after(kernel, out)
+        undefined = padding[:, None]
+        if isinstance(kernel, kernels.LogProbabilities):
+            undefined = undefined | undefined_scores(kernel, self._device.read)
+        values = self._device.read(out).astype(np.float32).reshape(len(padding), -1)
+        if len(wrong := np.argwhere(~np.isfinite(values) & ~undefined)):
+            row, column = wrong[0]
+            raise CheckError(f"{kernel_name(kernel)} gave {values[row, column]} at [{row}, {column}] of {out}")
 
     def _adapter_slots(self, kernel: kernels.Lora) -> list[Rows]:
         """What the live rows read. Other adapters may be on their way to the same blocks."""

@@ -95,9 +95,11 @@ class KernelJudge:
             scope, _, name = error.kernel.label.partition(".")
             where = f"layer {name.partition('.')[0]}" if scope == "layers" else "outside the layers"
             whole = "" if error.kernel is kernel else f", within {type(kernel).__name__}"
+            # A Scatter prepares the inputs of a step, so it comes before the embedding that starts it.
+            step = self._step + isinstance(kernel, kernels.Scatter)
             self.divergence = (
                 f"First divergence: {where}, kernel {type(error.kernel).__name__} ({error.kernel.label}{whole}), "
-                f"in step {self._step}\n{error}"
+                f"in step {step}\n{error}"
             )
         self.checked += 1
         return result

@@ -63,6 +63,10 @@ class Profiler:
     def read(self, buffer: tp.Buffer) -> Wrapper:
         return (yield from self._timed("transfer", "read", buffer.spec.purpose.value))
 
+    @hookimpl(wrapper=True)
+    def copy(self, source: tp.Buffer) -> Wrapper:
+        return (yield from self._timed("transfer", "copy", source.spec.purpose.value))
+
     @hookimpl
     def close_device(self) -> None:
         if not self._calls:
