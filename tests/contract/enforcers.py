@@ -23,7 +23,7 @@ ENFORCERS = {
     "The backend keeps to it": (
         "It is a promise about results, which the conformance suite tests. With `whole_page_writes`, core also "
         "refuses a block size that does not divide `chunk_alignment`.",
-        ["accumulation_dtype", "quantized_activation_bits", "batch_invariant", "whole_page_writes"],
+        ["accumulation_dtype", "quantized_activation_bits", "batch_invariant", "whole_page_writes", "overlaps_steps"],
     ),
     "The backend refuses": (
         "The engine budgets by it, but only the backend's `allocate` raises `OutOfMemoryError`.",
@@ -33,7 +33,7 @@ ENFORCERS = {
         "It is no limit. It describes the device, or guides the engine's defaults and messages.",
         [
             "device_name", "sdk_version", "ran_on", "quantization_remedy", "lazy_memory", "default_block_size",
-            "step_work", "ridge_rows",
+            "step_work", "ridge_rows", "traces_prefill", "default_sequences", "default_rows",
         ],
     ),
 }  # fmt: skip

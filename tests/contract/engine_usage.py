@@ -70,6 +70,7 @@ def observe_engine():
     usage = Usage()
     greedy = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
     sampled = SamplingParams(top_k=5, seed=0, max_tokens=4, ignore_eos=True)
+    edited = SamplingParams(seed=0, max_tokens=4, frequency_penalty=1, logit_bias={1: 1}, regex="[a-z]{8}", logprobs=2)
 
     def engine(model, **settings):
         return LLM(model, backend=SixteenBit, extensions=[usage], num_blocks=16, max_model_len=128, **settings)
@@ -79,7 +80,7 @@ def observe_engine():
         qwen = save_model(folder / "qwen", "qwen2", tie_word_embeddings=True)
         adapter = save_adapter(qwen, folder / "adapter", copies=False)
         with engine(qwen, max_lora_rank=8) as llm:
-            for params in (greedy, sampled):
+            for params in (greedy, sampled, edited):
                 llm.generate("ab", params, lora=adapter)
 
         llama = save_model(folder / "llama", **tiny_drafters.SHAPE)
@@ -91,6 +92,7 @@ def observe_engine():
         with engine(llama, speculative={"method": "medusa", "model": heads, "adaptive": False}) as llm:
             # Every head drafts tokens 0, 1, 2 and so on. Token 1 is not on the tree's first path, so its slot moves.
             llm.generate("ab", attrs.evolve(greedy, max_tokens=8, logit_bias={1: 100}))
+            llm.generate("ab", attrs.evolve(greedy, frequency_penalty=1))  # Each draft token counts for those after it.
         for model in (qwen, llama):
             with engine(model, quantization="int8") as llm:
                 llm.generate("ab", greedy)

@@ -146,7 +146,32 @@ def version_2_kernels():
         "Experts(clamp)": attrs.evolve(experts, clamp=kernels.ClampedGate(limit=7.0, alpha=1.702)),
         "HeadLinear": kernels.HeadLinear(x=rows(), weight=weight(6, 4), out=rows(6), live=live()),
         "PagedAttention(sinks)": attrs.evolve(attention, softcap=30.0, sinks=constant(2)),
-    }
+    } | sampling_kernels()
+
+
+def sampling_kernels():
+    def given(*shape, dtype="int32"):
+        return buffer(*shape, purpose=Purpose.INPUT, dtype=dtype)
+
+    def table_rows():
+        return indices(ROWS, within=range(-1, 5))
+
+    return {
+        "Sample": kernels.Sample(
+            x=rows(), settings=given(ROWS, 6, dtype="float32"), top_k=indices(ROWS, within=range(WIDTH + 1)),
+            keys=given(ROWS, 2), counters=given(ROWS), counts=given(5, WIDTH), count_rows=table_rows(),
+            recent=indices(ROWS, 2, within=range(-1, WIDTH)), biases=given(5, WIDTH, dtype="float32"),
+            bias_rows=table_rows(), masks=given(5, 1), mask_rows=table_rows(), out=buffer(ROWS, dtype="int32"),
+            live=live(),
+        ),
+        "LogProbabilities": kernels.LogProbabilities(
+            x=rows(), tokens=buffer(ROWS, dtype="int32"), wanted=indices(ROWS, within=range(-1, WIDTH + 1)),
+            columns=buffer(ROWS, WIDTH + 1, dtype="int32"), out=rows(WIDTH + 1), live=live(),
+        ),
+        "Scatter": kernels.Scatter(
+            out=indices(ROWS, 2, within=range(-1, 5)), updates=given(4, 2), source=buffer(ROWS, dtype="int32")
+        ),
+    }  # fmt: skip
 
 
 def fused_kernels():

@@ -102,6 +102,47 @@ def test_only_the_touched_pages_move():
             device.launch(attention)
 
 
+def test_a_draw_that_falls_back_keeps_the_counts_that_it_does_not_change():
+    with tp.open_device(Adder) as device:
+        counts, out = indices(device, [[1, 2, 3], [0, 0, 0]], None), put(device, [9, 9], dtype="int32")
+        draw = kernels.Sample(
+            x=put(device, [[1.0, 2.0, 1.5], [0.0, 0.0, 5.0]]),
+            settings=put(device, [[0, 1, 0, 1, 0, 2]] * 2),  # Greedy, with a frequency penalty of 2.
+            top_k=indices(device, [0, 0], range(4)),
+            keys=indices(device, [[0, 0]] * 2, None),
+            counters=indices(device, [0, 0], None),
+            counts=counts,
+            count_rows=indices(device, [1, -1], range(-1, 2)),
+            out=out,
+        )
+        scores = kernels.LogProbabilities(
+            x=draw.x,
+            tokens=out,
+            wanted=indices(device, [0, 0], range(1)),
+            out=put(device, [[0.0]] * 2),
+            columns=put(device, [[0]] * 2, dtype="int32"),
+        )
+        trace = device.capture([draw, scores])
+        for token in (1, 2, 0):
+            device.replay(trace)
+            assert device.read(out).tolist() == device.read(scores.columns)[:, 0].tolist() == [token, 2]
+        assert device.read(counts).tolist() == [[1, 2, 3], [2, 2, 2]]
+        assert device.read(scores.out)[1] == pytest.approx(5 - np.log(2 + np.exp(5)))
+        assert (device.fallbacks, device.backend.offered) == ({"Sample": 3, "LogProbabilities": 3}, [])
+
+
+def test_a_scatter_that_falls_back_keeps_the_other_elements_and_the_bounds():
+    with tp.open_device(Adder) as device:
+        table = indices(device, [[1, 2, 3], [4, 5, 6]], range(-1, 10))
+        updates, source = (
+            indices(device, [[4, 0], [0, 1], [-1, 0], [2, 2]], None),
+            put(device, [9, 10, -1], dtype="int32"),
+        )
+        device.launch(kernels.Scatter(out=table, updates=updates, source=source))
+        assert device.read(table).tolist() == [[1, 2, -1], [4, 9, 6]]
+        assert (device.fallbacks, device.backend.offered) == ({"Scatter": 1}, [])
+
+
 def test_a_fallback_splits_a_trace_and_scratch_crosses_it():
     spy = Spy()
     with tp.open_device(Recorder, extensions=[spy]) as device:

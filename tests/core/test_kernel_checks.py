@@ -57,6 +57,15 @@ HEAD_LINEAR = kernels.HeadLinear(x=X, weight=weight(8, 4), out=OUT)
 ROUTING = kernels.Routing(logits=buffer(2, 6), top_k=2)
 EXPERTS = kernels.Experts(x=X, routing=ROUTING, gate=weight(15, 8), up=weight(15, 8), down=weight(24, 5), out=OUT)
 CLAMP = kernels.ClampedGate(limit=7, alpha=1.702)
+TOKENS, TABLE_ROWS = buffer(2, dtype="int32"), ints(range(-1, 3), 2)
+SAMPLE = kernels.Sample(
+    x=X, settings=buffer(2, 6), top_k=ints(range(9), 2), keys=ints(None, 2, 2), counters=ints(None, 2), out=TOKENS
+)
+COUNTING = attrs.evolve(SAMPLE, counts=ints(None, 3, 8), count_rows=TABLE_ROWS)
+SCORES = kernels.LogProbabilities(
+    x=X, tokens=TOKENS, wanted=ints(range(-1, 3), 2), out=buffer(2, 3), columns=buffer(2, 3, dtype="int32")
+)
+SCATTER = kernels.Scatter(out=BATCH.table, updates=ints(None, 4, 2), source=TOKENS)
 
 
 def routed(**changes):
@@ -141,6 +150,39 @@ def routed(**changes):
         (ROUTING, {"scoring": "tanh"}, "scoring"),
         (CLAMP, {"limit": 0}, "limit"),
         (TOP_K, {"out": buffer(2, 9, dtype="int32")}, "cannot take 9"),
+        (SAMPLE, {"out": buffer(2)}, "out to be int32"),
+        (SAMPLE, {"out": ints(range(8), 2)}, "cannot write .* a bounded index"),
+        (SAMPLE, {"out": SAMPLE.counters}, "while it reads it as counters"),
+        (SAMPLE, {"settings": buffer(2, 6, dtype="float16")}, "settings to be float32"),
+        (SAMPLE, {"settings": buffer(2, 5)}, r"settings to be .* \[2, 6\]"),
+        (SAMPLE, {"top_k": ints(range(10), 2)}, r"top_k to have bounds within range\(0, 9\)"),
+        (SAMPLE, {"keys": ints(None, 2)}, r"keys to be int32 \[2, 2\]"),
+        (SAMPLE, {"counters": ints(None, 3)}, r"counters to be int32 \[2\]"),
+        (SAMPLE, {"live": ints(range(4), 1)}, "live"),
+        (SAMPLE, {"counts": COUNTING.counts}, "counts and count_rows together"),
+        (SAMPLE, {"bias_rows": TABLE_ROWS}, "biases and bias_rows together"),
+        (SAMPLE, {"biases": buffer(3, 8), "bias_rows": TABLE_ROWS}, "biases to be for input"),
+        (SAMPLE, {"biases": ints(None, 3, 8), "bias_rows": TABLE_ROWS}, "biases to be float32"),
+        (SAMPLE, {"masks": ints(None, 3, 8), "mask_rows": TABLE_ROWS}, r"masks to be int32 \[any, 1\]"),
+        (SAMPLE, {"masks": ints(None, 2, 1), "mask_rows": TABLE_ROWS}, r"mask_rows .* within range\(-1, 2\)"),
+        (SAMPLE, {"recent": ints(range(8), 2, 1)}, "needs counts with recent"),
+        (COUNTING, {"recent": ints(range(9), 2, 1)}, r"recent to have bounds within range\(-1, 8\)"),
+        (COUNTING, {"counts": ints(None, 3, 7)}, r"counts to be int32 \[any, 8\]"),
+        (COUNTING, {"counts": ints(range(9), 3, 8)}, "cannot write .* a bounded index"),
+        (SCORES, {"out": buffer(2, 3, dtype="float16")}, "out to be float32"),
+        (SCORES, {"out": buffer(2, 10)}, "cannot take 9"),
+        (SCORES, {"columns": buffer(2, 2, dtype="int32")}, r"columns to be int32 \[2, 3\]"),
+        (SCORES, {"wanted": ints(range(4), 2)}, r"wanted to have bounds within range\(-1, 3\)"),
+        (SCORES, {"tokens": buffer(2)}, "tokens to be int32"),
+        (SCATTER, {"out": X}, "out to be int32"),
+        (SCATTER, {"out": None}, "needs a buffer as out"),
+        (SCATTER, {"out": ints(None, 2, 2, 2)}, r"out to be int32 \[any, any\]"),
+        (SCATTER, {"out": ints(None, 2**16, 2**15)}, "cannot index"),
+        (SCATTER, {"out": buffer(2, dtype="int32", purpose=Purpose.CONSTANT)}, "cannot write"),
+        (SCATTER, {"out": TOKENS}, "while it reads it as source"),
+        (SCATTER, {"out": SCATTER.updates}, "while it reads it as updates"),
+        (SCATTER, {"updates": ints(None, 4, 3)}, r"updates to be int32 \[any, 2\]"),
+        (SCATTER, {"source": ints(None, 2, 1)}, r"source to be int32 \[any\]"),
         (ADD_NORM, {"norm": attrs.evolve(NORM, x=Y)}, "add's output"),
         (GATE, {"multiply": kernels.Multiply(x=X, y=Y, out=OUT)}, "in place"),
         (ROPE_WRITE, {"queries": ROPE}, "of their own"),
@@ -165,6 +207,13 @@ def test_a_cache_that_is_written_is_also_read():
         assert (kernel.state in kernel.reads, set(kernel.writes)) == (True, {kernel.state, OUT})
 
 
+def test_a_buffer_that_is_only_partly_written_is_also_read():
+    assert (SAMPLE.writes, set(COUNTING.writes)) == ((TOKENS,), {TOKENS, COUNTING.counts})
+    assert (COUNTING.counts in COUNTING.reads, TOKENS in COUNTING.reads) == (True, False)
+    assert (SCATTER.writes, set(SCATTER.reads)) == ((BATCH.table,), {BATCH.table, SCATTER.updates, TOKENS})
+    assert (set(SCORES.writes), set(SCORES.reads)) == ({SCORES.out, SCORES.columns}, {X, TOKENS, SCORES.wanted})
+
+
 def test_the_feature_set_follows_from_the_value():
     int4 = attrs.evolve(LINEAR, weight=weight(8, 8, quantization=QuantFormat(bits=4, group_size=8)))
     masked = attrs.evolve(ATTENTION, mask=ints(None, 2, 2))
@@ -181,6 +230,7 @@ def test_a_kernel_with_a_field_of_version_2_belongs_to_no_older_feature_set():
     quantized = attrs.evolve(EXPERTS, up=weight(15, 8, quantization=INT4))
     every = (capped, attrs.evolve(capped, sinks=constant(2)), quantized, HEAD_LINEAR)
     assert [k.feature for k in every] == ["softcap", "sinks", "experts", "head_linear"]
+    assert {k.feature for k in (SAMPLE, SCORES, SCATTER)} == {"sampling"}
 
 
 def test_experts_read_the_buffers_of_their_routing():

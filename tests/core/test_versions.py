@@ -75,6 +75,20 @@ def test_an_older_backend_works_and_is_offered_nothing_newer(added_in_2, newer, 
         assert device.read(fused.norm.out).tolist() == [[2, -5]]
 
 
+@pytest.mark.parametrize(
+    ("backend", "extensions", "version"),
+    [
+        (ReferenceBackend, [], 2),
+        (ReferenceBackend, [NewWatcher], 2),
+        (ReferenceBackend, [NewWatcher, Watcher], 1),
+        (Old, [NewWatcher], 1),
+    ],
+)
+def test_a_device_has_the_contract_version_of_its_oldest_plugin(backend, extensions, version):
+    with tp.open_device(backend, extensions=[extension() for extension in extensions]) as device:
+        assert device.contract_version == version
+
+
 def activation(device, function="relu2"):
     return kernels.Activation(x=put(device, [[-1.0, 3.0]]), function=function, out=put(device, [[0.0, 0.0]]))
 

@@ -33,13 +33,14 @@ ttnn-quick-tests: $(TTNN_VENV)/.installed ## Test the ttnn plugin on the mock de
 	TTNN_VENV=$(TTNN_VENV) $(BIN)/pytest -p no:cacheprovider tests/plugins/ttnn/test_goldens.py
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn tests/core
 	$(call ttnn-conform,wormhole,ttnn-wormhole) --envelope small --require $(TTNN_NATIVE) \
-		-m "not (recurrent or softcap or affine or codebook or float8 or reordered) or (essential and not models)"
+		-m "not (recurrent or softcap or sampling or affine or codebook or float8 or reordered) or (essential and not models)"
 	$(call ttnn-conform,blackhole,ttnn-blackhole) -m "dense and not envelope and (essential or not models)"
 
 ttnn-slow-tests: $(TTNN_VENV)/.installed ## Run its slow tests on both chips, and the whole envelope
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn -m slow
 	TTNN_CHIP=blackhole $(TTNN_PYTEST) tests/plugins/ttnn -m "slow or not slow"
-	$(call ttnn-conform,blackhole,ttnn-blackhole) --envelope small --require $(TTNN_NATIVE),recurrent=fallback,softcap=fallback
+	$(call ttnn-conform,blackhole,ttnn-blackhole) --envelope small --require \
+		$(TTNN_NATIVE),recurrent=fallback,softcap=fallback,sampling=fallback
 	$(call ttnn-conform,wormhole,ttnn-envelope) envelope --dimension-seconds 10
 
 $(TTNN_VENV)/.installed: requirements/ttnn.txt $(TTNN_PARTS:%=%/pyproject.toml)
