@@ -70,7 +70,7 @@ def observe_engine():
     usage = Usage()
     greedy = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
     sampled = SamplingParams(top_k=5, seed=0, max_tokens=4, ignore_eos=True)
-    edited = SamplingParams(seed=0, max_tokens=4, frequency_penalty=1, logit_bias={1: 1}, regex="[a-z]{8}", logprobs=2)
+    edited = SamplingParams(seed=0, max_tokens=4, frequency_penalty=1, logit_bias={1: 1}, json_schema={}, logprobs=2)
 
     def engine(model, **settings):
         return LLM(model, backend=SixteenBit, extensions=[usage], num_blocks=16, max_model_len=128, **settings)
