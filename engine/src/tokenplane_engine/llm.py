@@ -84,7 +84,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         kv_cache: PagedKVCacheConfig | None = None,
         warmup: WarmupConfig | None = None,
-        trace: str | TraceConfig = "decode_only",
+        trace: str | TraceConfig | None = None,
         l2_policy: str | None = None,
         max_lora_rank: int = 0,
         lora_cache: LoraCacheConfig | Sequence[LoraCacheConfig] | None = None,
@@ -144,6 +144,7 @@ class LLM:
             generation=generation,
             heads=self._engine.heads,
             modes=self._engine.runner.modes,
+            device_samples=self._engine.device_samples,
             adapters=adapters,
         )
 
@@ -258,7 +259,7 @@ class LLM:
     def warmup(self, config: WarmupConfig | None = None) -> None:
         """Run and trace the shapes of steps ahead of use. A repeat does nothing, and a failure can be retried."""
         checks.require(isinstance(config, WarmupConfig | None), f"config must be a WarmupConfig, not {config!r}")
-        self._worker.call(lambda: self._engine.runner.warm_up(config or self._settings.default_warmup()))
+        self._worker.call(lambda: self._engine.warm_up(config or self._settings.default_warmup()))
 
     def stats(self) -> Stats:
         """Return the engine's counters."""

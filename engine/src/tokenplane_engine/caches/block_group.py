@@ -3,6 +3,7 @@
 This is bookkeeping on the host. `storage.py` holds the blocks themselves.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from tokenplane_engine.arithmetic import ceil_div
@@ -14,11 +15,13 @@ BlockKeys = Callable[[int], bytes]
 KEPT_FIRST_WINDOWS = 4
 """Of a long sequence, a windowed group keeps this many windows from its start for later prefixes."""
 
+_stamps = itertools.count()
+
 
 class BlockTable:
     """One sequence's blocks in one group."""
 
-    __slots__ = ("blocks", "first", "likely_hits")
+    __slots__ = ("blocks", "first", "likely_hits", "stamp")
 
     def __init__(self, first: int, blocks: list[int]) -> None:
         self.first = first
@@ -27,6 +30,8 @@ class BlockTable:
         """The blocks that follow those, in order."""
         self.likely_hits: Sequence[int] = ()
         """The positions at which later prompts are likely to part from this sequence."""
+        self.stamp = next(_stamps)
+        """It changes whenever the blocks do, and no other table ever has the same."""
 
     @property
     def end(self) -> int:
@@ -131,12 +136,14 @@ class BlockGroup:
         """Release the blocks that were reserved and not used, and those that are now behind the window."""
         while (table.end - 1) * self._block_size >= length:
             self.pool.release([table.blocks.pop()])
+            table.stamp = next(_stamps)
         if self.window is None:
             return
         while table.first < self._first_needed(computed):
             start = table.first * self._block_size
             block = table.blocks.pop(0)
             table.first += 1
+            table.stamp = next(_stamps)
             if self._is_likely_hit(table, start):
                 self.pool.release([block])
             else:
@@ -183,6 +190,8 @@ class BlockGroup:
         if blocks is None:
             return False
         table.blocks += blocks
+        if blocks:
+            table.stamp = next(_stamps)
         if self._unchecked:
             self.to_clear += (block for block in blocks if self._unchecked.pop(block, table) is not table)
         return True

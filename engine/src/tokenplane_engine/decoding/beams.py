@@ -1,11 +1,12 @@
 """Implements beam search. With a constant width, it gives the same beams as transformers."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenplane_engine.decoding.batch import BatchEntry
+from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.distribution import likeliest, log_probabilities, log_total
 from tokenplane_engine.decoding.output_text import OutputText
 from tokenplane_engine.decoding.sampler import Sampler
@@ -69,6 +70,10 @@ class BeamSearch:
         """Return the sampler that all the beams share."""
         return self._sampler
 
+    def plain_outputs(self) -> Mapping[TokenSequence, Completion]:
+        """Return none, because the beams are selected on the host."""
+        return {}
+
     def room(self, sequence: TokenSequence) -> int:
         """Return 0, because beam search accepts no draft tokens."""
         return 0
@@ -78,7 +83,7 @@ class BeamSearch:
         sequence = entry.sequence
         width = self._widths[min(entry.generation_step, len(self._widths) - 1)]
         logits = results.logits(entry.first_output + entry.prompt_rows)
-        scores = self._sampler.edit(logits - log_total(logits), sequence.tokens)
+        scores = self._sampler.edits.apply(logits - log_total(logits), sequence.tokens)
 
         # Take enough tokens that `width` beams can go on, even if every stop token is among the best.
         count = min(len(scores), width * max(2, 1 + len(self._stops)))

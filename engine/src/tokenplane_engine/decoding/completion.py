@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from tokenplane_engine.decoding.distribution import log_probabilities
 from tokenplane_engine.decoding.output_text import OutputText
-from tokenplane_engine.decoding.sampler import Sampler
+from tokenplane_engine.decoding.sampler import Sampler, read_logprobs
 from tokenplane_engine.outputs import CompletionOutput, Logprobs, Piece
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.running.results import StepResults
@@ -36,28 +35,45 @@ class Completion:
         self._text = text
         self._emit = emit
         self._texts: list[str] = []
-        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+        self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
 
-    def advance(self, results: StepResults, row: int, drawn: tuple[int, Proposal] | None = None) -> int:
-        """Choose a token from one row of logits, append it, and return it.
+    def choose(self, results: StepResults, row: int, drawn: tuple[int, Proposal] | None = None) -> int:
+        """Choose the next token from one row of a step's results.
 
         `drawn` is a draft token that was drawn at random, with the distribution that it came from. It is tried first.
         """
-        sequence = self.sequence
-        tokens = sequence.tokens
         if drawn:
-            token = self.sampler.verify(tokens, results, row, *drawn)
-        else:
-            token = self.sampler.choose(tokens, results, row)
-        if self._logprobs is not None:
-            self._logprobs.append(log_probabilities(results.logits(row), token, self._params.logprobs or 0))
-        sequence.append(token)
-        self._add(self._text.push(token, is_last=len(tokens) >= self.max_length), [token])
-        return token
+            return self.sampler.verify(self.sequence.tokens, results, row, *drawn)
+        return self.sampler.choose(self.sequence.tokens, results, row)
+
+    def advance(self, token: int, results: StepResults, row: int) -> None:
+        """Append a token that was chosen from that row."""
+        if self.logprobs is not None:
+            self.logprobs.append(read_logprobs(results, row, token, self._params.logprobs or 0, self.sampler.settings))
+        self.sequence.append(token)
+        self.settle(token)
+
+    def settle(self, token: int) -> bool:
+        """Make `token` the sequence's last, in place of a pending one. Return whether that ends the output."""
+        tokens = self.sequence.tokens
+        tokens[-1] = token
+        text = self._text.push(token, is_last=len(tokens) >= self.max_length)
+        self.finish_reason = reason = self._text.finish_reason
+        self._texts.append(text)
+        if self._emit:
+            logprobs = self.logprobs and self.logprobs[-1:]
+            self._emit(Piece(index=self._index, text=text, token_ids=[token], logprobs=logprobs, finish_reason=reason))
+        return reason is not None
 
     def cancel(self) -> None:
         """End the output where it stands."""
-        self._add(self._text.finish("cancelled"), [])
+        self.sequence.drop_pending()
+        text = self._text.finish("cancelled")
+        self.finish_reason = reason = self._text.finish_reason
+        self._texts.append(text)
+        if self._emit:
+            logprobs: list[Logprobs] | None = None if self.logprobs is None else []
+            self._emit(Piece(index=self._index, text=text, token_ids=[], logprobs=logprobs, finish_reason=reason))
 
     def output(self) -> CompletionOutput:
         """Return the whole output, which must have ended."""
@@ -66,15 +82,6 @@ class Completion:
             index=self._index,
             text="".join(self._texts),
             token_ids=self.sequence.tokens[self._prompt_length :],
-            logprobs=self._logprobs,
+            logprobs=self.logprobs,
             finish_reason=self.finish_reason,
         )
-
-    def _add(self, text: str, tokens: list[int]) -> None:
-        """Store the text that the newest `tokens` made final, and emit both as a piece."""
-        reason = self._text.finish_reason
-        self.finish_reason = reason
-        self._texts.append(text)
-        if self._emit:
-            logprobs = None if self._logprobs is None else self._logprobs[len(self._logprobs) - len(tokens) :]
-            self._emit(Piece(index=self._index, text=text, token_ids=tokens, logprobs=logprobs, finish_reason=reason))

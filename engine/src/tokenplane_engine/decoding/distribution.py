@@ -15,6 +15,9 @@ from tokenplane import Array
 from tokenplane_engine.outputs import Logprobs
 from tokenplane_engine.scheduling.tree import Proposal
 
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+"""What SplitMix64 adds to its state for each number."""
+
 
 class Truncation(NamedTuple):
     """Says which tokens may be drawn.
@@ -39,7 +42,7 @@ def uniforms(key: int, position: int) -> tuple[float, float]:
 
     They depend on nothing but the arguments, so a seeded request always repeats.
     """
-    bits = (key + position * 0x9E3779B97F4A7C15) % 2**64
+    bits = (key + position * GOLDEN_GAMMA) % 2**64
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
     bits ^= bits >> 31
@@ -63,7 +66,7 @@ def _weights(logits: Array, peak: float, rule: Truncation) -> Array:
 
 
 def probabilities_of(logits: Array, rule: Truncation) -> Array:
-    """Return the distribution that `draw_from_logits` draws from."""
+    """Return the distribution that a `Ranking` draws from."""
     ranked, sums, kept = _truncate(logits, rule)
     cutoff = ranked[kept - 1]
     dropped = logits < cutoff
@@ -87,30 +90,37 @@ def accept_or_redraw(target: Array, draft_token: int, proposal: Proposal, draws:
     return int(np.searchsorted(sums, draws[1] * sums[-1], side="right")) if sums[-1] else draft_token
 
 
-def draw_from_logits(logits: Array, rule: Truncation, draws: tuple[float, float], bound: float | None = None) -> int:
-    """Draw a token by inverting the cumulative distribution.
+class Ranking:
+    """A row of logits, sorted and truncated, from which any number of tokens can be drawn."""
 
-    `bound` is an upper bound on the probability of the kept tokens. If it is given, the first draw is scaled by it, and
-    the second draw is used only if the first lands past the kept tokens. The two together are exact.
-    """
-    ranked, sums, kept = _truncate(logits, rule)
-    point = draws[0] * (sums[kept - 1] if bound is None else bound * sums[-1])
-    if point >= sums[kept - 1]:
-        point = draws[1] * sums[kept - 1]
-    rank = int(np.searchsorted(sums, point, side="right"))
-    tied = np.flatnonzero(logits == ranked[rank])
-    return int(tied[rank - np.count_nonzero(ranked > ranked[rank])])
+    def __init__(self, logits: Array, rule: Truncation) -> None:
+        self._logits = logits
+        self._ranked, self._sums, self._kept = _truncate(logits, rule)
+
+    def draw(self, draws: tuple[float, float], bound: float | None = None) -> int:
+        """Draw a token by inverting the cumulative distribution.
+
+        `bound` is an upper bound on the probability of the kept tokens. If it is given, the first draw is scaled by
+        it, and the second draw is used only if the first lands past the kept tokens. The two together are exact.
+        """
+        ranked, sums, total = self._ranked, self._sums, self._sums[self._kept - 1]
+        point = draws[0] * (total if bound is None else bound * sums[-1])
+        if point >= total:
+            point = draws[1] * total
+        rank = int(np.searchsorted(sums, point, side="right"))
+        tied = np.flatnonzero(self._logits == ranked[rank])
+        return int(tied[rank - np.count_nonzero(ranked > ranked[rank])])
 
 
 def draw_from_candidates(
     ids: Array, probabilities: list[float], rule: Truncation, draws: tuple[float, float], logits: Callable[[], Array]
 ) -> int:
-    """Draw from the same distribution as `draw_from_logits`, but from the likeliest tokens alone if possible.
+    """Draw from the same distribution as a `Ranking`, but from the likeliest tokens alone if possible.
 
     `logits` fetches the whole row, and is called only if the draw needs a token past the candidates.
     """
     if rule.top_k > len(probabilities):
-        return draw_from_logits(logits(), rule, draws)
+        return Ranking(logits(), rule).draw(draws)
     sums = list(accumulate(probabilities[: rule.top_k or None]))
     kept = bisect_left(sums, rule.top_p * (sums[-1] if rule.top_k else 1)) + 1
     floor = rule.min_p * probabilities[0]
@@ -123,7 +133,7 @@ def draw_from_candidates(
     point = draws[0] * bound
     if point < sums[-1]:
         return int(ids.item(bisect_right(sums, point)))
-    return draw_from_logits(logits(), rule, draws, bound)
+    return Ranking(logits(), rule).draw(draws, bound)
 
 
 def likeliest(logits: Array, count: int) -> Array:

@@ -6,13 +6,14 @@ import json
 import re
 import threading
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError
+from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.decoding.schemas import MAX_PROPERTIES, as_mapping, check_complexity
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -46,25 +47,35 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 class Constraint:
-    """Masks the tokens that one output's grammar does not allow.
+    """Says which tokens one output's grammar allows.
 
     It finds its place in the grammar from the output's tokens each time, so the beams of a search can share one.
     """
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
+        self._vocab_size = vocab_size
         self._consumed: list[int] = []
+        self._for_drafts: Constraint | None = None
 
     def copy(self) -> Constraint:
-        """Return a copy for another output. This one must not have been used yet."""
-        return Constraint(self._matcher.deep_copy())
+        """Return a copy that goes on independently."""
+        other = Constraint(self._matcher.deep_copy(), self._vocab_size)
+        other._consumed = self._consumed
+        return other
 
-    def mask(self, logits: Array, output: list[int]) -> None:
-        """Rule out, in place, each token that cannot follow `output`."""
+    def allowed(self, output: list[int], draft: Sequence[int] = ()) -> Array:
+        """Return int32 words with a bit for each token that may follow `output` and then `draft`."""
+        if draft:
+            # A matcher does not recover from an error, so draft tokens, which may be rejected, go to a copy.
+            explorer, self._for_drafts = self._for_drafts or self.copy(), None
+            words = explorer.allowed([*output, *draft])
+            self._for_drafts = explorer
+            return words
         matcher = self._matcher
         started = time.thread_time()
         self._move_to(output)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        bits = matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidInputError(f"the structured output cannot go on: {_cause(matcher)}")
         if time.thread_time() - started > MAX_MASK_SECONDS:
@@ -72,10 +83,13 @@ class Constraint:
                 f"the structured output cannot go on: one token took over {MAX_MASK_SECONDS:g} s, so simplify the "
                 "schema or the grammar"
             )
-        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
-        np.putmask(logits, forbidden, -np.inf)
-        if logits.max() == -np.inf:
+        words = np.frombuffer(bits, np.int32, ceil_div(self._vocab_size, 32))
+        if spare_bits := self._vocab_size % 32:  # The tokenizer may have tokens that the model lacks.
+            words = words.copy()
+            words[-1] &= (1 << spare_bits) - 1
+        if not words.any():
             raise InvalidInputError("the structured output cannot go on: the model has no token that may come next")
+        return words
 
     def _move_to(self, output: list[int]) -> None:
         """Roll the matcher back to the prefix that it shares with `output`, and feed it the rest."""
@@ -111,7 +125,7 @@ class Grammars:
         if matcher.is_error():
             _, in_schema, cause = _cause(matcher).rpartition("failed to compile JSON schema: ")
             raise InvalidInputError(f"the {'JSON schema' if in_schema else 'grammar'} cannot be used: {cause}")
-        return Constraint(matcher)
+        return Constraint(matcher, self._vocab_size)
 
     def _compile_with_large_stack(self, grammar: str) -> LLMatcher:
         with ThreadPoolExecutor(1) as thread:

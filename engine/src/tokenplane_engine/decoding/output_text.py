@@ -54,6 +54,8 @@ class OutputText:
     def push(self, token: int, *, is_last: bool) -> str:
         """Add `token`, and return the text that is now final. `is_last` says that no token can follow."""
         self._token_count += 1
+        if not (is_last or token in self._stop_tokens) and (text := self._detokenizer.whole_text(token)):
+            return self._filtered(text) if self._filter else text
         stand_in = self._stand_ins.get(token, "")
         if token in self._stop_tokens:
             return self.finish("stop", stand_in)

@@ -1,52 +1,88 @@
 """Chooses one output's next token. How it does so never depends on the other requests in the step."""
 
-from collections.abc import Set
+import struct
+from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenplane import Array, InvalidInputError
+from tokenplane import Array
 from tokenplane_engine.decoding.distribution import (
+    GOLDEN_GAMMA,
+    Ranking,
     Truncation,
     accept_or_redraw,
     draw_from_candidates,
-    draw_from_logits,
+    log_probabilities,
     probabilities_of,
     stream_key,
     uniforms,
 )
-from tokenplane_engine.decoding.grammar import Constraint
+from tokenplane_engine.decoding.edits import Edits
+from tokenplane_engine.outputs import Logprobs
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.tree import Proposal
 
+MAX_DEVICE_LOGPROBS = 20
+"""The likeliest tokens that the device scores. For more, the host reads the row of logits."""
+
+_FLOATS = struct.Struct("=6f")
+_KEY = struct.Struct("<Q")
+
+
+class RowSettings(NamedTuple):
+    """What a step must compute from one row of logits. The defaults ask for nothing."""
+
+    mode: SamplingMode = SamplingMode.LOGITS
+    """The selection that ends the step's trace."""
+    temperature: float = 1.0
+    """For `TopK`."""
+    logprobs: int = -1
+    """For `LogProbabilities`."""
+    is_sampled: bool = False
+    """Whether it needs `Sample`. The other fields are for that kernel."""
+    floats: bytes = _FLOATS.pack(0, 1, 0, 1, 0, 0)
+    top_k: int = 0
+    key: bytes = _KEY.pack(0)
+    edits: Edits | None = None
+
+
+def scored_on_device(count: int | None, *, device_samples: bool) -> int:
+    """Return `RowSettings.logprobs` for a request that wants the `count` likeliest tokens."""
+    return count if device_samples and count is not None and count <= MAX_DEVICE_LOGPROBS else -1
+
+
+def read_logprobs(results: StepResults, row: int, token: int, count: int, settings: RowSettings) -> Logprobs:
+    """Return the log-probabilities of `token` and of the `count` likeliest tokens, from the device if it has them."""
+    if settings.logprobs >= 0:
+        columns, values = results.log_probabilities(count)
+        if columns[row][0] == token:
+            return dict(zip(columns[row][: 1 + count], values[row], strict=False))
+    return log_probabilities(results.logits(row), token, count)
+
 
 class Sampler:
-    """Holds one output's sampling settings and random numbers, and applies them to rows of logits."""
+    """Holds one output's sampling settings and random numbers. It has the device draw, or else draws on the host."""
 
     def __init__(
         self,
         params: SamplingParams,
+        edits: Edits,
         *,
         seed: int,
         index: int,
-        prompt_length: int,
-        stops: Set[int],
         modes: Set[SamplingMode],
-        constraint: Constraint | None = None,
-        placeholders: int = 0,
+        device_samples: bool,
     ) -> None:
         """Prepare to sample a request's output `index`.
 
-        `params` must have a temperature. `modes` are the sampling modes that the device runs. The first `placeholders`
-        tokens of the prompt stand for embeddings, so the repetition penalty skips them.
+        `params` must have a temperature. `modes` are the selections that the device runs, and `device_samples` says
+        whether it runs `Sample` too.
         """
-        self._params = params
-        self._placeholders = placeholders
+        self.edits = edits
         self._key = stream_key(seed, index)
-        self._prompt_length = prompt_length
-        self._stops = list(stops)
-        self._constraint = constraint.copy() if constraint and index else constraint
         self._greedy = not params.temperature or params.top_k == 1
         self.rule = Truncation(
             temperature=1.0 if self._greedy else min(max(params.temperature or 1, 1e-6), 1e6),
@@ -54,8 +90,14 @@ class Sampler:
             top_p=params.top_p or 1.0,
             min_p=params.min_p or 0.0,
         )
-        self.mode = self._choose_mode(modes)
-        """What each step must compute from the logits."""
+        self._on_device = device_samples and not beam_widths(params)
+        if self._on_device:
+            self.settings = self._for_device(params)
+        else:
+            self.settings = RowSettings(self._host_mode(params, modes), self.rule.temperature)
+        has_token = self._on_device or (self.settings.mode is SamplingMode.ARGMAX and not edits.shortest)
+        self.needs_logits = not has_token or (params.logprobs is not None and self.settings.logprobs < 0)
+        """Whether the host must read more of a step than each token and its log-probabilities."""
         self.wants_random_drafts = not self._greedy and params.seed is None
         """Whether draft tokens should be drawn at random and verified by rejection sampling.
 
@@ -75,58 +117,59 @@ class Sampler:
 
     def verify(self, tokens: list[int], results: StepResults, row: int, draft_token: int, proposal: Proposal) -> int:
         """Choose the next token, accepting `draft_token` as often as the target distribution allows."""
-        target = probabilities_of(self.edit(results.logits(row), tokens), self.rule)
+        target = probabilities_of(self.edits.apply(results.logits(row), tokens), self.rule)
         return accept_or_redraw(target, draft_token, proposal, uniforms(self._key, len(tokens)))
 
     def choose(self, tokens: list[int], results: StepResults, row: int) -> int:
         """Choose the token that follows `tokens`, from one row of a step's results."""
-        mode = self.mode
-        if len(tokens) - self._prompt_length < self._params.min_tokens:
-            mode = SamplingMode.LOGITS  # The stop tokens have to be masked.
-        if mode is SamplingMode.LOGITS:
-            logits = self.edit(results.logits(row), tokens)
-            if self._greedy:
-                return int(logits.argmax())
-            return draw_from_logits(logits, self.rule, uniforms(self._key, len(tokens)))
-        best = results.best(row)
-        if mode is SamplingMode.ARGMAX:
+        if self._on_device:
+            return results.token(row)
+        if self._reads_logits(tokens):
+            return self._draw_on_host([self], tokens, results.logits(row))[0]
+        best = results.token(row)
+        if self.settings.mode is SamplingMode.ARGMAX:
             return best
         ids, probabilities = results.candidates(row)
         draws = uniforms(self._key, len(tokens))
         return draw_from_candidates(ids, probabilities, self.rule, draws, lambda: results.logits(row))
 
-    def edit(self, logits: Array, tokens: list[int]) -> Array:
-        """Apply the penalties, the bias, the grammar and `min_tokens`, in place."""
-        params = self._params
-        output = tokens[self._prompt_length :]
-        penalty = params.repetition_penalty or 1
-        if penalty != 1:
-            seen = np.array(tokens[self._placeholders :], np.intp)
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        if output and (params.presence_penalty or params.frequency_penalty):
-            ids, counts = np.unique(output, return_counts=True)
-            logits[ids] -= params.presence_penalty + params.frequency_penalty * counts
-        if params.logit_bias:
-            logits[list(params.logit_bias)] += list(params.logit_bias.values())
-        if self._constraint:
-            self._constraint.mask(logits, output)
-        if len(output) < params.min_tokens:
-            self._mask_stop_tokens(logits)
-        return logits
+    def choose_for(self, siblings: Sequence["Sampler"], prompt: list[int], results: StepResults, row: int) -> list[int]:
+        """Choose the first tokens of a request's other outputs. The device draws once from a row, so the host does."""
+        if self._on_device and self._greedy:
+            return [results.token(row)] * len(siblings)
+        if self._on_device or self._reads_logits(prompt):
+            return siblings[0]._draw_on_host(siblings, prompt, results.logits(row))
+        return [sibling.choose(prompt, results, row) for sibling in siblings]
 
-    def _mask_stop_tokens(self, logits: Array) -> None:
-        if len(self._stops) == len(logits):
-            raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
-        stop_logits = logits[self._stops]
-        logits[self._stops] = -np.inf
-        if logits.max() == -np.inf:  # The grammar has ended, and so must the output.
-            logits[self._stops] = stop_logits
+    def _reads_logits(self, tokens: list[int]) -> bool:
+        return self.settings.mode is SamplingMode.LOGITS or len(tokens) < self.edits.shortest
 
-    def _choose_mode(self, modes: Set[SamplingMode]) -> SamplingMode:
-        """Return the cheapest of `modes` that serves this output. Editing logits needs the whole row on the host."""
-        params = self._params
-        has_penalty = params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty
-        if has_penalty or params.logit_bias or self._constraint or beam_widths(params):
+    def _draw_on_host(self, samplers: Sequence["Sampler"], tokens: list[int], logits: Array) -> list[int]:
+        """Draw once for each of `samplers`, which differ from this one only in their random numbers."""
+        logits = self.edits.apply(logits, tokens)
+        if self._greedy:
+            return [int(logits.argmax())] * len(samplers)
+        ranking = Ranking(logits, self.rule)
+        return [ranking.draw(uniforms(sampler._key, len(tokens))) for sampler in samplers]
+
+    def _for_device(self, params: SamplingParams) -> RowSettings:
+        rule, edits = self.rule, self.edits
+        has_edits = edits.are_lasting or edits.shortest > 0
+        top_p = max(rule.top_p, 1e-30)  # A smaller one would be 0 in float32, and keeps the same one token.
+        return RowSettings(
+            mode=SamplingMode.ARGMAX,
+            logprobs=scored_on_device(params.logprobs, device_samples=True),
+            is_sampled=has_edits or not self._greedy,
+            floats=_FLOATS.pack(0 if self._greedy else rule.temperature, top_p, rule.min_p, *edits.penalties),
+            top_k=min(rule.top_k, edits.vocab_size),
+            # The kernel's counter is the position of the row, and the host's is that of the token after it.
+            key=_KEY.pack((self._key + GOLDEN_GAMMA) % 2**64),
+            edits=edits if has_edits else None,
+        )
+
+    def _host_mode(self, params: SamplingParams, modes: Set[SamplingMode]) -> SamplingMode:
+        """Return the cheapest of `modes` that serves this output. Editing logits needs the whole row."""
+        if self.edits.are_lasting or beam_widths(params):
             return SamplingMode.LOGITS
         cheapest = SamplingMode.ARGMAX if self._greedy else SamplingMode.TOP_K
         return cheapest if cheapest in modes else SamplingMode.LOGITS

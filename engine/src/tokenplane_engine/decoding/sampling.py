@@ -1,5 +1,7 @@
 """Implements greedy and random decoding, with or without draft tokens to verify."""
 
+from collections.abc import Mapping
+
 from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import Sampler
@@ -23,6 +25,11 @@ class Sampling:
         """Return the sampler of the output that `sequence` belongs to."""
         return self._completions[sequence].sampler
 
+    def plain_outputs(self) -> Mapping[TokenSequence, Completion]:
+        """Return the outputs, once they have forked, unless the host draws their tokens."""
+        first = next(iter(self._completions.values()))
+        return {} if self._unstarted or first.sampler.needs_logits else self._completions
+
     def room(self, sequence: TokenSequence) -> int:
         """Return how many draft tokens fit after the sequence's last token. It is 0 until the outputs have forked."""
         if self._unstarted:
@@ -43,23 +50,20 @@ class Sampling:
             drawn = None
             if draft and node + 1 < len(draft.proposals):
                 drawn = draft.tokens[node + 1], draft.proposals[node + 1]
-            token = completion.advance(results, root_row + node + 1, drawn)
+            token = completion.choose(results, root_row + node + 1, drawn)
+            completion.advance(token, results, root_row + node + 1)
             changes.tokens += 1
             if completion.finish_reason:
                 changes.ended.append(sequence)
                 break
             child = draft.child(node, token) if draft else None
-            if child is None:
+            if child is None or root_row + child + 1 in (results.errors or ()):
                 break
             accepted.append(child)
             node = child
 
-        while self._unstarted:
-            sibling = self._unstarted.pop(0)
-            sibling.advance(results, root_row)
-            changes.tokens += 1
-            if not sibling.finish_reason:
-                changes.forks.append((sequence, sibling.sequence))
+        if self._unstarted:
+            self._fork(completion, results, root_row, changes)
 
     def cancel(self) -> None:
         """End each output that is still running."""
@@ -70,3 +74,14 @@ class Sampling:
     def outputs(self) -> list[CompletionOutput]:
         """Return the outputs, which must all have ended."""
         return [completion.output() for completion in self._completions.values()]
+
+    def _fork(self, first: Completion, results: StepResults, row: int, changes: Changes) -> None:
+        """Start the other outputs from the logits after the prompt."""
+        siblings, self._unstarted = self._unstarted, []
+        samplers = [sibling.sampler for sibling in siblings]
+        tokens = first.sampler.choose_for(samplers, siblings[0].sequence.tokens, results, row)
+        for sibling, token in zip(siblings, tokens, strict=True):
+            sibling.advance(token, results, row)
+            changes.tokens += 1
+            if not sibling.finish_reason:
+                changes.forks.append((first.sequence, sibling.sequence))

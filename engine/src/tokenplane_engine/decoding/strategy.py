@@ -1,8 +1,10 @@
 """Defines the interface that sampling and beam search both implement."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from tokenplane_engine.decoding.batch import BatchEntry
+from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import Sampler
 from tokenplane_engine.outputs import CompletionOutput
 from tokenplane_engine.running.results import StepResults
@@ -27,6 +29,9 @@ class Strategy(Protocol):
 
     def sampler(self, sequence: TokenSequence) -> Sampler:
         """Return the sampler of `sequence`, which says what a step must compute from its logits."""
+
+    def plain_outputs(self) -> Mapping[TokenSequence, Completion]:
+        """Return the outputs that now only need the device's token, which the engine may give them with no `take`."""
 
     def room(self, sequence: TokenSequence) -> int:
         """Return how many draft tokens could be accepted after the sequence's last token."""

@@ -52,10 +52,14 @@ class BufferStore:
             label="top_k",
         )
 
-    def put(self, buffer: Buffer, values: list[Any], padding: Any = 0) -> None:
-        """Write `values`, padded to the buffer's length, unless it holds them already."""
+    def put(self, buffer: Buffer, values: list[Any], padding: Any = 0, *, holding: list[Any] | None = None) -> None:
+        """Write `values`, padded to the buffer's length, unless it holds them already.
+
+        If a kernel will then change some of them, `holding` names the result, in place of `values`.
+        """
         if len(values) < buffer.shape[0]:
             values = values + [padding] * (buffer.shape[0] - len(values))
-        if self._contents.pop(buffer, None) != values:
+        contents = holding or values
+        if self._contents.pop(buffer, None) != contents:
             self._device.write(buffer, values)
-        self._contents[buffer] = values
+        self._contents[buffer] = contents

@@ -1,27 +1,44 @@
 """One cache group's page tables on the device."""
 
-from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
-from tokenplane import Buffer, Device, PageTableRequest, PageTableUse, kernels
+from tokenplane import Array, Buffer, Device, PageTableRequest, PageTableUse, kernels
 from tokenplane_engine.arithmetic import ceil_div
+from tokenplane_engine.caches.block_group import BlockTable
 from tokenplane_engine.caches.storage import BlockStorage
 from tokenplane_engine.running.buffer_store import BufferStore
-from tokenplane_engine.scheduling.sequence import Chunk
+from tokenplane_engine.running.patches import Patches
+from tokenplane_engine.scheduling.schedule import Schedule
 
-Rows = list[tuple[int, list[int]]]
-"""For each sequence of a step: how many blocks it has released behind its window, and those that follow."""
+RowKey = tuple[int, int, int]
+"""Names what a row of a table holds: a `BlockTable.stamp`, and the first and the end of the blocks that it lists."""
+_NO_ROW: RowKey = (-1, 0, 0)
+
+
+class _Sent:
+    """What one table on the device holds."""
+
+    def __init__(self, sequences: int, padding: int | None) -> None:
+        self.keys = [_NO_ROW] * sequences
+        self.padding = padding
+        """The value of every entry that is no sequence's. None if the table can only be written whole."""
+        self.entries: list[list[int]] = [[] for _ in range(sequences)]
 
 
 class PageTables:
-    def __init__(self, device: Device, store: BufferStore, storage: BlockStorage, group: int) -> None:
+    """Sends only the entries that changed, if the device can scatter them. If not, it sends a table that changed."""
+
+    def __init__(self, device: Device, store: BufferStore, patches: Patches, storage: BlockStorage, group: int) -> None:
         """`group` is the index of this group's table among each sequence's."""
         self._device = device
         self._store = store
+        self._patches = patches
         self._storage = storage
         self._group = group
-        self._uploaded: dict[Buffer, Rows] = {}
+        self._block_size = storage.layout.block_size
+        self._sent: dict[Buffer, _Sent] = {}
 
     def batch(self, use: PageTableUse, positions: Buffer, starts: Buffer) -> kernels.PagedBatch:
         """Return what a kernel needs to find its sequences' blocks."""
@@ -30,32 +47,82 @@ class PageTables:
         table = self._store.indices(name, range(-1, storage.allocated_blocks), sequences, storage.layout.width(use))
         return kernels.PagedBatch(positions=positions, starts=starts, table=table, use=use)
 
-    def upload(self, read: kernels.PagedBatch, write: kernels.PagedBatch, chunks: Sequence[Chunk]) -> None:
-        """Write a step's tables. The one that attention reads is skipped if it is as the last step left it."""
-        block_size = self._storage.layout.block_size
-        rows: Rows = []
-        for sequence, start, count, _, _ in chunks:
-            table = sequence.tables[self._group]
-            rows.append((table.first, table.blocks[: ceil_div(start + count, block_size) - table.first]))
-        if self._uploaded.get(read.table) != rows:
-            self._uploaded.pop(read.table, None)
-            self._write(read, rows, chunks)
-            self._uploaded[read.table] = rows
+    def upload(self, read: kernels.PagedBatch, write: kernels.PagedBatch, schedule: Schedule) -> None:
+        """Bring a step's tables up to date. If this fails, or its patches are not launched, call `forget`."""
+        size, group = self._block_size, self._group
+        keys = [
+            (sequence.tables[group].stamp, 0, (start + rows - 1) // size + 1)
+            for sequence, start, rows, _, _ in schedule.chunks
+        ]
+        self._update(read, keys, schedule)
         if write.table is not read.table:
-            self._write(write, rows, chunks)
+            keys = [(stamp, start // size, end) for (stamp, _, end), start in zip(keys, schedule.starts, strict=True)]
+            self._update(write, keys, schedule)
 
-    def _write(self, batch: kernels.PagedBatch, rows: Rows, chunks: Sequence[Chunk]) -> None:
+    def forget(self) -> None:
+        """Assume nothing about what the tables on the device hold."""
+        self._sent.clear()
+
+    def _update(self, batch: kernels.PagedBatch, keys: list[RowKey], schedule: Schedule) -> None:
+        sent = self._sent.get(batch.table) or self._first_use(batch)
+        keys = keys + [_NO_ROW] * (len(sent.keys) - len(keys))
+        if keys == sent.keys:
+            return
+        if sent.padding is None:
+            self._device.write(batch.table, self._filled(batch, schedule))
+        elif updates := self._changes(sent, keys, schedule, batch.table.shape[1]):
+            self._patches.add(batch.table, updates)
+        sent.keys = keys
+
+    def _first_use(self, batch: kernels.PagedBatch) -> _Sent:
+        """Ask the backend for a table of padding alone. If that is one value, single entries can be changed."""
+        sent = _Sent(batch.table.shape[0], None)
+        if self._patches.reaches(batch.table):
+            empty = self._filled(batch, Schedule([]))
+            self._device.write(batch.table, empty)
+            if empty.min() == empty.max():
+                sent.padding = int(empty.min())
+        else:
+            sent.keys = [(-2, 0, 0)] * len(sent.keys)  # No step has these, so even a step of padding is written.
+        self._sent[batch.table] = sent
+        return sent
+
+    def _changes(self, sent: _Sent, keys: list[RowKey], schedule: Schedule, width: int) -> list[int]:
+        """Return the index and the new value of each entry that changes, and record them in `sent`."""
+        updates: list[int] = []
+        for row in [row for row, (key, old) in enumerate(zip(keys, sent.keys, strict=True)) if key != old]:
+            _, first, end = keys[row]
+            new = _entries(schedule.sequences[row].tables[self._group], first, end) if end else []
+            old, sent.entries[row] = sent.entries[row], new
+            kept = len(old) if new[: len(old)] == old else 0  # Most often, a sequence has only gained a block.
+            pairs = zip_longest(new[kept:], old[kept:], fillvalue=sent.padding)
+            for index, (block, old_block) in enumerate(pairs, row * width + kept):
+                if block != old_block and block is not None:
+                    updates += index, block
+        return updates
+
+    def _filled(self, batch: kernels.PagedBatch, schedule: Schedule) -> Array:
+        """Return the whole table, as the backend pads it."""
         sequences = batch.table.shape[0]
-        width = max((released + len(held) for released, held in rows), default=0)
-        blocks = np.zeros((sequences, width), np.int32)
         spans = np.zeros((sequences, 2), np.int32)
-        for row, ((released, held), chunk) in enumerate(zip(rows, chunks, strict=True)):
-            blocks[row, released : released + len(held)] = held
-            if released:
-                # A backend may read behind the window before it masks. It must never find another sequence there.
-                blocks[row, :released] = held[0]
-            spans[row] = chunk.start, chunk.start + chunk.rows
+        rows = []
+        for row, (sequence, start, count, _, _) in enumerate(schedule.chunks):
+            spans[row] = start, start + count
+            rows.append(_entries(sequence.tables[self._group], 0, ceil_div(start + count, self._block_size)))
+        blocks = np.zeros((sequences, max(map(len, rows), default=0)), np.int32)
+        for row, entries in enumerate(rows):
+            blocks[row, : len(entries)] = entries
         request = PageTableRequest(
             use=batch.use, layout=self._storage.layout, blocks=blocks, first_positions=spans[:, 0], lengths=spans[:, 1]
         )
-        self._device.write(batch.table, self._device.fill_page_table(request))
+        return self._device.fill_page_table(request)
+
+
+def _entries(table: BlockTable, first: int, end: int) -> list[int]:
+    """Return a sequence's blocks from `first` to `end`.
+
+    Those behind its window repeat its oldest block. A backend may read there before it masks, and must never find
+    another sequence.
+    """
+    released = max(0, table.first - first)
+    return table.blocks[:1] * released + table.blocks[first + released - table.first : end - table.first]

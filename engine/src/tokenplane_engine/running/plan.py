@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenplane import Array
 from tokenplane_engine.running.shapes import Shape
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import Chunk
 
 
@@ -14,21 +15,23 @@ class StepPlan(NamedTuple):
     """The rows of one step. They are lists, which the runner compares with the last step's to skip an upload."""
 
     tokens: list[int]
+    """A pending token is negative, as in its sequence."""
     positions: list[int]
     live: int
     starts: list[int]
     output_rows: list[int]
 
 
-def make_plan(chunks: Sequence[Chunk], shape: Shape, *, packed: bool) -> StepPlan:
+def make_plan(schedule: Schedule, shape: Shape, *, packed: bool) -> StepPlan:
     """Lay chunks out in `shape`: end to end if `packed`, or else each at the start of an equal share of the rows."""
-    tokens = [0] * shape.rows
-    positions = [-1] * shape.rows
+    chunks = schedule.chunks
     share = shape.rows // shape.sequences if shape.decode or not packed else 0
-    starts: list[int] = []
-    output_rows: list[int] = []
-    live = 0
-    for sequence, start, rows, outputs, draft in chunks:
+    live = schedule.leading_decodes() if share <= 1 else 0  # These take a row each, so they are laid out at once.
+    tokens = [sequence.tokens[start] for sequence, start, _, _, _ in chunks[:live]] + [0] * (shape.rows - live)
+    positions = [*schedule.starts[:live]] + [-1] * (shape.rows - live)
+    starts = list(range(live))
+    output_rows = starts.copy()
+    for sequence, start, rows, outputs, draft in chunks[live:]:
         row = len(starts) * share if share else live
         live = row + rows
         stop = start + rows
@@ -46,8 +49,8 @@ def make_plan(chunks: Sequence[Chunk], shape: Shape, *, packed: bool) -> StepPla
 def adapter_rows(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
     """Return each row's adapter, or -1."""
     adapters = [-1] * len(plan.tokens)
-    for chunk, row in zip(chunks, plan.starts, strict=False):
-        adapters[row : row + chunk.rows] = [chunk.sequence.adapter_row] * chunk.rows
+    for (sequence, _, rows, _, _), row in zip(chunks, plan.starts, strict=False):
+        adapters[row : row + rows] = [sequence.adapter_row] * rows
     return adapters
 
 

@@ -1,6 +1,6 @@
 """What a step left on the device, read only when it is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ class NotFiniteError(TokenplaneError):
     """The model gave NaN or an infinity."""
 
 
-_NOT_FINITE = (
+NOT_FINITE = (
     "the model gave non-finite logits: its weights may be damaged, or its keys and values may overflow "
     'float16, which kv_cache_dtype="float32" avoids'
 )
@@ -26,32 +26,43 @@ class Reduction(NamedTuple):
     size: int
 
 
+class StepOutputs(NamedTuple):
+    """The buffers from which a shape's results are read, and those that a kernel over its logits needs."""
+
+    named: Mapping[str, Buffer]
+    """The graph's outputs and taps."""
+    live: Buffer
+    """How many output rows the step has."""
+    positions: Buffer | None
+    """Each output row's position. Only a decode step has them on the device."""
+    selection: kernels.Argmax | kernels.TopK | None
+
+
 class StepResults:
     """Reads a step's results from the device. It is valid until the next step runs.
 
     A `row` counts the step's output rows, in the order of its chunks.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        buffers: Mapping[str, Buffer],
-        selection: kernels.Argmax | kernels.TopK | None,
-        reduction: Reduction | None,
-    ) -> None:
+    def __init__(self, device: Device, outputs: StepOutputs, reduction: Reduction | None) -> None:
+        self.outputs = outputs
+        self.chosen = outputs.selection.out if outputs.selection else None
+        """Each row's token, or its likeliest ones. Sampling on the device sets it, and the next two."""
+        self.scores: tuple[Buffer, Buffer] | None = None
+        """The `columns` and the `out` of `LogProbabilities`."""
+        self.errors: Mapping[int, Exception] | None = None
+        """Why some rows could not be sampled."""
         self._reduction = reduction
-        self._buffers = buffers
         self._device = device
-        self._logits = buffers[LOGITS]
-        self._selection = selection
         self._ids: Array | None = None
         self._probabilities: Array | None = None
+        self._scores: tuple[list[list[int]], list[list[float]]] | None = None
 
     def logits(self, row: int) -> Array:
-        """Return a float32 copy of one row. Like `best`, it raises if the model gave a value that is not finite."""
-        logits = self._device.read(self._logits, start=row, stop=row + 1).astype(np.float32, copy=False).reshape(-1)
+        """Return a float32 copy of one row. Like `token`, it raises if the model gave a value that is not finite."""
+        logits = self.rows(LOGITS, row, row + 1).reshape(-1)
         if not np.isfinite(logits).all():
-            raise NotFiniteError(_NOT_FINITE)
+            raise NotFiniteError(NOT_FINITE)
         if self._reduction is None:
             return logits
         whole = np.full(self._reduction.size, -np.inf, np.float32)
@@ -60,27 +71,56 @@ class StepResults:
 
     def rows(self, name: str, start: int, stop: int) -> Array:
         """Read some rows of one of the graph's outputs or taps."""
-        return self._device.read(self._buffers[name], start=start, stop=stop).astype(np.float32, copy=False)
+        return self._device.read(self.outputs.named[name], start=start, stop=stop).astype(np.float32, copy=False)
 
-    def best(self, row: int) -> int:
-        """Return the likeliest token."""
+    def tokens(self) -> list[int]:
+        """Return the token that the device chose for each row. It is -1 where the logits are not finite."""
+        ids = self._read_ids()
+        tokens: list[int] = ids.tolist() if ids.ndim == 1 else ids[:, 0].tolist()
+        return tokens
+
+    def token(self, row: int) -> int:
+        """Return the token that the device chose. Unless it sampled, that is the likeliest."""
+        if self.errors and row in self.errors:
+            raise self.errors[row]
         ids = self._read_ids()
         token: int = ids.item(row) if ids.ndim == 1 else ids.item(row, 0)
         if token < 0:
-            raise NotFiniteError(_NOT_FINITE)
+            raise NotFiniteError(NOT_FINITE)
         return token
 
     def candidates(self, row: int) -> tuple[Array, list[float]]:
         """Return the likeliest tokens in order, and their probabilities at the row's temperature."""
-        assert isinstance(self._selection, kernels.TopK)
+        assert isinstance(self.outputs.selection, kernels.TopK)
         if self._probabilities is None:
-            self._probabilities = self._device.read(self._selection.probabilities)
+            self._probabilities = self._device.read(self.outputs.selection.probabilities)
         return self._read_ids()[row], self._probabilities[row].tolist()
+
+    def log_probabilities(self, most: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Return the columns and the values of `LogProbabilities`, for each row's token and `most` others."""
+        assert self.scores is not None
+        if self._scores is None or len(self._scores[0][0]) <= most:
+            columns, values = (self._device.read(buffer)[:, : 1 + most].tolist() for buffer in self.scores)
+            self._scores = columns, values
+        return self._scores
+
+    def keep(self, pinned: Callable[[Buffer], Buffer]) -> None:
+        """Copy the tokens and their scores into the buffers that `pinned` gives, where they outlast the next step."""
+
+        def copied(buffer: Buffer) -> Buffer:
+            target = pinned(buffer)
+            self._device.copy(buffer, target)
+            return target
+
+        if self.chosen is not None:
+            self.chosen = copied(self.chosen)
+        if self.scores is not None:
+            self.scores = copied(self.scores[0]), copied(self.scores[1])
 
     def _read_ids(self) -> Array:
         if self._ids is None:
-            assert self._selection is not None
-            self._ids = self._device.read(self._selection.out)
+            assert self.chosen is not None
+            self._ids = self._device.read(self.chosen)
             if self._reduction:  # Padding rows hold anything.
                 self._ids = np.where(self._ids < 0, -1, self._reduction.tokens.take(self._ids, mode="clip"))
         return self._ids

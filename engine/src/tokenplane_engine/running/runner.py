@@ -13,10 +13,10 @@ from tokenplane_engine.graph.recording import LOGITS, layer_input
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.plan import make_plan
 from tokenplane_engine.running.program import Program
-from tokenplane_engine.running.results import Reduction, StepResults
+from tokenplane_engine.running.results import Reduction, StepOutputs, StepResults
 from tokenplane_engine.running.shapes import DraftKind, Feed, SamplingMode, Shape, Shapes
 from tokenplane_engine.running.step_inputs import StepBuffers, StepInputs
-from tokenplane_engine.scheduling.sequence import Chunk
+from tokenplane_engine.scheduling.schedule import Schedule
 
 TOP_K = 64
 """The candidates that the device hands to the sampler. A draw beyond them reads the row's logits."""
@@ -35,7 +35,7 @@ class _Body(NamedTuple):
 
 class _Step(NamedTuple):
     body: _Body
-    selection: Selection
+    outputs: StepOutputs
     program: Program
 
 
@@ -51,8 +51,13 @@ class Runner:
         shapes: Shapes,
         trace: TraceConfig,
         vocab_map: Array | None = None,
+        *,
+        device_samples: bool = False,
     ) -> None:
-        """`vocab_map` gives the token of each column of the logits, if those are fewer than the vocabulary."""
+        """`vocab_map` gives the token of each column of the logits, if those are fewer than the vocabulary.
+
+        If the `device_samples`, no step needs `TopK`.
+        """
         self.model = model
         self.weights = compiler.weights
         self.limits = shapes.limits
@@ -70,7 +75,8 @@ class Runner:
         self._steps: dict[tuple[Shape, SamplingMode], _Step] = {}
         self._warm: set[tuple[Shape, SamplingMode]] = set()
         self._policies = ExitStack()
-        selections = {mode: self._selection(shapes.decode[0], mode) for mode in SamplingMode}
+        wanted = [mode for mode in SamplingMode if not (device_samples and mode is SamplingMode.TOP_K)]
+        selections = {mode: self._selection(shapes.decode[0], mode) for mode in wanted}
         self.modes = frozenset(mode for mode, kernel in selections.items() if kernel is None or device.supports(kernel))
         """The sampling modes that the device runs natively. In place of the others, the host samples from logits."""
 
@@ -80,26 +86,29 @@ class Runner:
 
     def run(
         self,
-        chunks: list[Chunk],
+        schedule: Schedule,
         mode: SamplingMode,
-        temperatures: list[float],
+        temperatures: Sequence[float],
         given: Mapping[str, Array] | None = None,
+        drawn: Buffer | None = None,
     ) -> StepResults:
-        """Submit one step. `temperatures` has an entry for each output row, and `given` the graph's own inputs."""
-        shape = self._shapes.choose(chunks)
+        """Submit one step. `temperatures` has an entry for each output row, and `given` the graph's own inputs.
+
+        `drawn` holds the pending tokens, if the step before is still running.
+        """
+        shape = self._shapes.choose(schedule)
         if mode is SamplingMode.ARGMAX and not (shape.decode or shape.drafts):
             mode = self._prefill_mode
         step = self._steps.get((shape, mode)) or self._build(shape, mode)
-        buffers = step.body.compiled.buffers
-        self._upload(step, chunks, shape, temperatures)
+        self._upload(step, schedule, shape, temperatures, drawn)
         if given:
             for name, rows in given.items():
-                self._device.write(buffers[name], rows)
+                self._device.write(step.outputs.named[name], rows)
         if step.program.run():
             self.replays += 1
         elif step.program.traced:
             self.misses += 1
-        return StepResults(self._device, buffers, step.selection, self._reduction)
+        return StepResults(self._device, step.outputs, self._reduction)
 
     def runs_trees(self) -> bool:
         """Whether the device has masked attention of its own."""
@@ -115,7 +124,7 @@ class Runner:
         if cold and self.captures and not capture_anytime:
             raise UnsupportedError(f"{self._device.name} captures only before serving: give LLM the warmup instead")
         for shape, mode in cold:
-            self._upload(steps[shape, mode], [], shape, [])
+            self._upload(steps[shape, mode], Schedule([]), shape, [], None)
             steps[shape, mode].program.launch()
             self._warm.add((shape, mode))
         if not capture_anytime:
@@ -177,7 +186,9 @@ class Runner:
         selection = self._selection(shape, mode)
         traced = self._trace.decode_enabled if shape.decode or shape.drafts else self._trace.prefill_enabled
         step_kernels = [*body.compiled.kernels, selection] if selection else body.compiled.kernels
-        step = self._steps[shape, mode] = _Step(body, selection, Program(self._device, step_kernels, traced=traced))
+        positions = body.inputs.positions if shape.decode else None
+        outputs = StepOutputs(body.compiled.buffers, body.inputs.trimmed.live, positions, selection)
+        step = self._steps[shape, mode] = _Step(body, outputs, Program(self._device, step_kernels, traced=traced))
         return step
 
     def _selection(self, shape: Shape, mode: SamplingMode) -> Selection:
@@ -200,7 +211,9 @@ class Runner:
             for feed in Feed:
                 self._buffers.inputs(shape._replace(feed=feed))
 
-    def _upload(self, step: _Step, chunks: Sequence[Chunk], shape: Shape, temperatures: list[float]) -> None:
-        self._buffers.upload(step.body.inputs, chunks, make_plan(chunks, shape, packed=self._shapes.mixed))
-        if isinstance(step.selection, kernels.TopK):
-            self._buffers.put(step.selection.temperatures, temperatures, 1.0)
+    def _upload(
+        self, step: _Step, schedule: Schedule, shape: Shape, temperatures: Sequence[float], drawn: Buffer | None
+    ) -> None:
+        if isinstance(step.outputs.selection, kernels.TopK):
+            self._buffers.put(step.outputs.selection.temperatures, list(temperatures), 1.0)
+        self._buffers.upload(step.body.inputs, schedule, make_plan(schedule, shape, packed=self._shapes.mixed), drawn)

@@ -2,14 +2,16 @@
 
 import enum
 from bisect import bisect_left
+from operator import attrgetter
 from typing import NamedTuple
 
 from tokenplane import Capabilities, UnsupportedError, WarmupConfig
 from tokenplane_engine.arithmetic import round_down, round_up
 from tokenplane_engine.scheduling.limits import StepLimits
-from tokenplane_engine.scheduling.sequence import Chunk
+from tokenplane_engine.scheduling.schedule import Schedule
 
 _MIN_OUTPUTS = 64  # The rows of logits that one step may give for a prompt's log-probabilities.
+_embeddings_of = attrgetter("embedded")
 
 
 class SamplingMode(enum.IntEnum):
@@ -103,19 +105,22 @@ class Shapes:
             prefill_fits=None if self.mixed else self._prefill_fits,
         )
 
-    def choose(self, chunks: list[Chunk]) -> Shape:
+    def choose(self, schedule: Schedule) -> Shape:
         """Return the smallest shape that holds a step."""
-        is_decode = True
+        chunks = schedule.chunks
+        if schedule.is_decode:
+            shape = self.decode[bisect_left(self._decode_batches, len(chunks))]
+        else:
+            shape = self._choose_long(schedule)
+        if not any(map(_embeddings_of, schedule.sequences)):
+            return shape
         feed = Feed.TOKENS
-        for sequence, start, rows, outputs, _ in chunks:
-            if rows > 1 or not outputs:
-                is_decode = False
+        for sequence, start, _, _, _ in chunks:
             if sequence.embedded and start < sequence.embedded.length:
                 feed = Feed.EMBEDDINGS
             elif sequence.embedded and sequence.embedded.shift:
                 feed = max(feed, Feed.SHIFTED)
-        shape = self.decode[bisect_left(self._decode_batches, len(chunks))] if is_decode else self._choose_long(chunks)
-        return shape._replace(feed=feed) if feed else shape
+        return shape._replace(feed=feed)
 
     def with_drafts(self, sequences: int, rows: int, drafts: DraftKind) -> Shape:
         """Return the shape of a step that verifies draft tokens. `rows` counts those and the sequences' own."""
@@ -148,14 +153,14 @@ class Shapes:
         shapes = [shape for shape in shapes if shape.rows <= self._max_rows]
         return self.decode + shapes + [shape._replace(outputs=self._max_outputs) for shape in shapes]
 
-    def _choose_long(self, chunks: list[Chunk]) -> Shape:
-        lengths = [chunk.rows for chunk in chunks]
-        length = sum(lengths) if self.mixed else max(lengths)
-        if drafts := [chunk.draft for chunk in chunks if chunk.draft]:
+    def _choose_long(self, schedule: Schedule) -> Shape:
+        chunks = schedule.chunks
+        length = sum(schedule.rows) if self.mixed else max(schedule.rows)
+        if drafts := list(filter(None, schedule.drafts)):
             kind = DraftKind.CHAINS if all(draft.is_chain for draft in drafts) else DraftKind.TREES
             return self.with_drafts(len(chunks), length, kind)
 
-        outputs = sum(chunk.outputs for chunk in chunks)
+        outputs = sum(schedule.outputs)
 
         def holds_the_step(shape: Shape) -> bool:
             room = shape.rows if self.mixed else shape.rows // shape.sequences

@@ -15,10 +15,12 @@ from tokenplane_engine.layers.rope import RotaryTable
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.page_tables import PageTables
+from tokenplane_engine.running.patches import Patches
 from tokenplane_engine.running.plan import StepPlan, adapter_rows, rotary_positions, tree_mask
 from tokenplane_engine.running.prompt_rows import position_axes, prompt_inputs
 from tokenplane_engine.running.rotary_tables import upload_rotary_table
 from tokenplane_engine.running.shapes import DraftKind, Feed, Shape
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import Chunk
 
 
@@ -77,7 +79,11 @@ class StepBuffers(BufferStore):
         self._adapters = adapters
         self._needs_zeros = StepInput.ZEROS in model.graph.operands(StepInput)
         groups = dict.fromkeys(cache.group_of[layer] for layer in model.kv_caches)
-        self._page_tables = {group: PageTables(device, self, cache.block_storage[group], group) for group in groups}
+        self.patches = Patches(device, self)
+        self._page_tables = {
+            group: PageTables(device, self, self.patches, cache.block_storage[group], group) for group in groups
+        }
+        self._fed: tuple[list[int], list[int], list[int]] = [], [], []  # See `_feed`.
         self._rotary: dict[RotaryTable, Buffer] = {}
         for table in dict.fromkeys(model.graph.operands(RotaryTable)):
             self._rotary[table] = upload_rotary_table(
@@ -166,15 +172,42 @@ class StepBuffers(BufferStore):
             return self._cache.state_storage.buffers[operand]
         return operand
 
-    def upload(self, inputs: StepInputs, chunks: Sequence[Chunk], plan: StepPlan) -> None:
-        """Write one step's inputs. What is as the last step left it is skipped."""
-        put = self.put
-        put(inputs.tokens, plan.tokens)
+    def upload(self, inputs: StepInputs, schedule: Schedule, plan: StepPlan, drawn: Buffer | None = None) -> None:
+        """Write one step's inputs. What is as the last step left it is skipped.
+
+        `drawn` holds the pending tokens, if the step before is still running.
+        """
+        try:
+            if drawn is None:
+                self.put(inputs.tokens, plan.tokens)
+            else:
+                self._feed(inputs.tokens, plan.tokens, drawn)
+            self._upload_rows(inputs, schedule, plan)
+            self.patches.launch()
+        except BaseException:
+            self.patches.discard()
+            for tables in self._page_tables.values():
+                tables.forget()
+            raise
+
+    def _feed(self, buffer: Buffer, tokens: list[int], drawn: Buffer) -> None:
+        """Write the tokens that the host knows, and have the device copy the pending ones from `drawn`."""
+        if tokens != self._fed[0]:
+            known = [token if token >= 0 else 0 for token in tokens]
+            updates = [number for row, token in enumerate(tokens) if token < 0 for number in (row, ~token)]
+            self._fed = tokens, known, updates
+        _, known, updates = self._fed
+        self.put(buffer, known, holding=tokens)
+        if updates:
+            self.patches.add(buffer, updates, drawn)
+
+    def _upload_rows(self, inputs: StepInputs, schedule: Schedule, plan: StepPlan) -> None:
+        put, chunks = self.put, schedule.chunks
         put(inputs.positions, plan.positions)
         put(inputs.starts, plan.starts)
         put(inputs.all_rows.live, [plan.live])
         for group, tables in self._page_tables.items():
-            tables.upload(inputs.reads[group], inputs.writes[group], chunks)
+            tables.upload(inputs.reads[group], inputs.writes[group], schedule)
         if inputs.output_rows is not None:
             put(inputs.output_rows, plan.output_rows)
             put(inputs.trimmed.live, [len(plan.output_rows)])
@@ -186,7 +219,7 @@ class StepBuffers(BufferStore):
         if inputs.mask is not None:
             self._device.write(inputs.mask, tree_mask(chunks, plan))
         if inputs.state is not None:
-            put(inputs.state.slots, [chunk.sequence.state_slot for chunk in chunks], -1)
+            put(inputs.state.slots, [sequence.state_slot for sequence in schedule.sequences], -1)
         if inputs.prompt:
             self._upload_prompt(inputs, chunks, plan)
         if inputs.all_rows.adapters is not None:

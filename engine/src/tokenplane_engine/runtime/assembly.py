@@ -15,6 +15,7 @@ from tokenplane import DTYPES, Device, LoraCacheConfig, UnsupportedError, checks
 from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.checkpoints.quantize import refuse_second_rounding
 from tokenplane_engine.checkpoints.tensors import HEAD
+from tokenplane_engine.decoding.device_sampler import DeviceSampler
 from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.graph.passes import Adapted
 from tokenplane_engine.models.description import ModelDescription
@@ -69,7 +70,10 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     compiler = Compiler(
         model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels
     )
-    reserved_bytes = _reserved_bytes(device, compiler, drafter, limits)
+    sampler: DeviceSampler | None = None
+    if files.vocab_map is None:  # The columns of a reduced LM head are not tokens.
+        sampler = DeviceSampler.open(device, limits.max_sequences, model.vocab_size, drafts=drafter is not None)
+    reserved_bytes = _reserved_bytes(device, compiler, drafter, limits) + (sampler.most_bytes if sampler else 0)
     cache = Cache(
         sizing,
         model.states,
@@ -79,7 +83,8 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     )
 
     # Connect the parts that run.
-    runner = Runner(device, model, compiler, cache, shapes, settings.trace, files.vocab_map)
+    trace = settings.trace_config(capabilities)
+    runner = Runner(device, model, compiler, cache, shapes, trace, files.vocab_map, device_samples=bool(sampler))
     if settings.l2_policy in ("kv", "activations"):
         runner.keep_in_fast_memory(settings.l2_policy)
     allocator = CacheAllocator(
@@ -93,13 +98,16 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     speculation = Speculation()
     if drafter:
         speculation = _build_speculation(device, drafter, model, runner, cache, shapes, allocator, settings)
+    scheduler = Scheduler(allocator, limits, adapters, model.short_context)
+    # A drafter needs each step's tokens on the host. With `finite_kv`, a row that is run in vain must be checked too.
+    overlaps = bool(capabilities.overlaps_steps and sampler and not drafter and not capabilities.finite_kv)
+    engine = Engine(device, cache, heads, scheduler, runner, adapters, speculation, sampler, overlaps=overlaps)
 
     if settings.warmup is not None or not capabilities.capture_anytime:
-        runner.warm_up(settings.default_warmup())
+        engine.warm_up(settings.default_warmup())
     elif not device.allows_fallback:
         runner.check_kernels()
-    scheduler = Scheduler(allocator, limits, adapters, model.short_context)
-    return Engine(device, cache, heads, scheduler, runner, adapters, speculation)
+    return engine
 
 
 def _without_impossible_speculation(device: Device, settings: Settings) -> Settings:
@@ -175,7 +183,7 @@ def _build_speculation(
         cache=cache,
         shapes=shapes,
         quantization=settings.quantization,
-        traced=settings.trace.decode_enabled,
+        traced=settings.trace_config(device.capabilities).decode_enabled,
         labels=settings.labels,
     )
     speculator = Speculator(settings.speculative, drafter.build(context), context, runner, allocator)

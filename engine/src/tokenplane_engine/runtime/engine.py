@@ -5,24 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from tokenplane import Device, DeviceLostError, TokenplaneError
+from tokenplane import Device, DeviceLostError, TokenplaneError, WarmupConfig
 from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.decoding.batch import assemble
+from tokenplane_engine.decoding.device_sampler import DeviceSampler
+from tokenplane_engine.decoding.output_rows import OutputRows, settle_tokens
 from tokenplane_engine.decoding.strategy import Changes
 from tokenplane_engine.outputs import Stats
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import SamplingMode
+from tokenplane_engine.runtime.overlap import PinnedResults, StepInFlight
 from tokenplane_engine.runtime.request import Request
 from tokenplane_engine.scheduling.adapters import Adapters
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Chunk, RequestGroup, TokenSequence
 from tokenplane_engine.speculation.interface import Speculation
 
 
 class Engine:
-    """Runs requests one step at a time. A failure ends the requests that it touches. Only a lost device is raised."""
+    """Runs requests one step at a time. A failure ends the requests that it touches. Only a lost device is raised.
+
+    Where steps overlap, a plain step stays in flight when `step` returns, and the next call collects it.
+    """
 
     def __init__(
         self,
@@ -33,7 +40,12 @@ class Engine:
         runner: Runner,
         adapters: Adapters,
         speculation: Speculation,
+        sampler: DeviceSampler | None,
+        *,
+        overlaps: bool,
     ) -> None:
+        """Without a `sampler`, the host samples."""
+        self.device_samples = sampler is not None
         self.cache = cache
         self.heads = heads
         self.runner = runner
@@ -41,6 +53,10 @@ class Engine:
         self._device = device
         self._scheduler = scheduler
         self._speculation = speculation
+        self._sampler = sampler
+        self._pinned = PinnedResults(device) if overlaps else None
+        self._in_flight: StepInFlight | None = None
+        self._rows: OutputRows | None = None  # Of the last step, until a sequence ends.
         self._owners: dict[TokenSequence, Request] = {}
         self._loading: dict[Request, None] = {}  # They join the scheduler once their adapter is on the host.
         self._steps = 0
@@ -54,7 +70,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._owners)
+        return bool(self._owners or self._in_flight)
 
     def add(self, requests: list[Request], group: RequestGroup) -> None:
         for request in requests:
@@ -80,14 +96,22 @@ class Engine:
         if self._loading:
             self._start_loaded()
         if not (chunks := self._schedule()):
-            return
+            return self._drain()
         chunks = self.heads.select(chunks)
-        requests = [self._owners[chunk.sequence] for chunk in chunks]
         try:
-            chunks = self._speculation.add_drafts(chunks, (request.strategy for request in requests))
-            self._collect(chunks, self._submit(chunks, requests))
+            if self._speculation.is_on:
+                strategies = (self._owners[chunk.sequence].strategy for chunk in chunks)
+                chunks = self._speculation.add_drafts(chunks, strategies)
+            self._run(Schedule(chunks))
         except Exception as error:
-            self._fail(requests, error)
+            self._drain()  # The failed step may have overwritten its tokens on the device.
+            self._fail_sequences([chunk.sequence for chunk in chunks], error)
+
+    def warm_up(self, config: WarmupConfig) -> None:
+        self._drain()
+        self.runner.warm_up(config)
+        if self._sampler:
+            self._sampler.warm_up()
 
     def abandon(self, error: TokenplaneError) -> None:
         """End every request with `error`, without touching the device."""
@@ -132,7 +156,7 @@ class Engine:
     def _schedule(self) -> list[Chunk]:
         scheduler = self._scheduler
         try:
-            if not (chunks := scheduler.schedule()):
+            if not (chunks := scheduler.schedule()) and not self._in_flight:
                 self.adapters.wait()
         except Exception as error:  # Only moving an adapter for a waiting sequence touches the device.
             self._fail([self._owners[scheduler.last_tried]] if scheduler.last_tried else [], error)
@@ -148,21 +172,70 @@ class Engine:
             return False
         return True
 
-    def _submit(self, chunks: list[Chunk], requests: list[Request]) -> StepResults:
+    def _run(self, schedule: Schedule) -> None:
+        """Submit a step, and then collect the one before it. The new one stays in flight if it may."""
+        if self._rows is None or not self._rows.serves(schedule):
+            self._rows = OutputRows(schedule, self._owners, may_be_plain=not self._speculation.is_on)
+        rows = self._rows
+        results = self._submit(schedule, rows)
+        if rows.completions is None:
+            self._drain()
+            return self._collect(schedule.chunks, results)
+        drawn = results.chosen
+        if self._pinned:
+            self._pinned.keep(results)
+        self._drain()
+        self._advance(schedule, rows)
+        self._in_flight = StepInFlight(rows, results, drawn)
+        if not self._pinned:
+            self._drain()
+
+    def _submit(self, schedule: Schedule, rows: OutputRows) -> StepResults:
         """Start a step on the device."""
-        mode = SamplingMode.LOGITS
-        temperatures: list[float] = []
-        for chunk, request in zip(chunks, requests, strict=True):
-            sampler = request.strategy.sampler(chunk.sequence)
-            mode = max(mode, sampler.mode)
-            temperatures += [sampler.rule.temperature] * chunk.outputs
-            self._computed_tokens += chunk.rows
+        self._computed_tokens += sum(schedule.rows)
         if self._speculation.is_on:
             self.cache.flush()  # The drafts may have taken blocks that must be cleared.
         self.heads.switch()
-        results = self.runner.run(chunks, mode, temperatures)
+        mode = rows.mode if rows.mode in self.runner.modes else SamplingMode.LOGITS
+        drawn = self._in_flight.drawn if self._in_flight else None
+        results = self.runner.run(schedule, mode, rows.temperatures, None, drawn)
         self._steps += 1
+        if self._sampler and (rows.is_sampled or rows.most_logprobs >= 0):
+            if rows.has_grammar:
+                self._drain()  # A mask depends on the last token. The model runs meanwhile.
+            self._sampler.run(schedule, rows, results, self._owners)
         return results
+
+    def _advance(self, schedule: Schedule, rows: OutputRows) -> None:
+        """Record a plain step as done, with a pending token for each output, so that the next can be scheduled."""
+        assert rows.completions is not None
+        owners, chunks = self._owners, schedule.chunks
+        if self._rows is not rows:  # Some of its sequences have ended since it was scheduled.
+            chunks = [chunk for chunk in chunks if chunk.sequence in owners]
+        self._scheduler.commit(chunks)
+        self.cache.save_states()
+        for row, completion in enumerate(rows.completions):
+            sequence = completion.sequence
+            if sequence in owners:
+                sequence.append(~row)
+                if self._pinned and len(sequence.tokens) >= completion.max_length:
+                    self._scheduler.remove(sequence)
+
+    def _drain(self) -> None:
+        """Wait for the step in flight, if there is one, and give each of its outputs its token."""
+        if self._in_flight is None:
+            return
+        (rows, results, _), self._in_flight = self._in_flight, None
+        changes = Changes()
+        try:
+            errors = settle_tokens(rows, results, self._owners, changes)
+        except Exception as error:
+            return self._fail_sequences(rows.sequences, error)
+        self._generated_tokens += changes.tokens
+        for sequence, cause in errors.items():
+            self._fail_sequences([sequence], cause)
+        if changes.ended:
+            self._branch(changes)
 
     def _collect(self, chunks: list[Chunk], results: StepResults) -> None:
         """Give each request its rows of a step, and then tell the scheduler what they made of them."""
@@ -171,14 +244,15 @@ class Engine:
         errors: dict[Request, Exception] = {}
         for step in batch.steps:
             for entry, rows in step:
-                request = self._owners[entry.sequence]
-                if request not in errors:
+                request = self._owners.get(entry.sequence)  # It may have ended in the step before.
+                if request and request not in errors:
                     try:
                         request.take(entry, rows, results, changes)
                     except Exception as error:
                         errors[request] = error
         self._generated_tokens += changes.tokens
-        self._scheduler.commit(self._speculation.keep_accepted(chunks, batch.entries, changes.accepted, results))
+        kept = self._speculation.keep_accepted(chunks, batch.entries, changes.accepted, results)
+        self._scheduler.commit([chunk for chunk in kept if chunk.sequence in self._owners])
         self.cache.save_states()
         for request, cause in errors.items():
             self._fail([request], cause)
@@ -191,6 +265,7 @@ class Engine:
         for parent, child in forks:
             self._adopt(self._owners[parent], child)
         self._scheduler.branch(forks, ended)
+        self._forget_rows()
         for sequence in ended:
             request = self._owners.pop(sequence)
             del request.sequences[sequence]
@@ -207,9 +282,18 @@ class Engine:
             sequence, _ = request.sequences.popitem()
             del self._owners[sequence]
             self._scheduler.remove(sequence, spoiled=error is not None)
+        self._forget_rows()
         self._loading.pop(request, None)
         self.adapters.let_go(request.adapter)
         request.finish(error)
+
+    def _forget_rows(self) -> None:
+        self._rows = None
+        if self._sampler:
+            self._sampler.release()
+
+    def _fail_sequences(self, sequences: Iterable[TokenSequence], error: Exception) -> None:
+        self._fail([self._owners[sequence] for sequence in sequences if sequence in self._owners], error)
 
     def _fail(self, requests: Iterable[Request], error: Exception) -> None:
         if isinstance(error, DeviceLostError):

@@ -1,6 +1,5 @@
 """Checks a prompt and its settings, and makes the request that the engine runs."""
 
-import functools
 import os
 from collections.abc import Callable, Set
 from typing import Any
@@ -13,9 +12,10 @@ from tokenplane_engine.adapters.peft import AdapterReader
 from tokenplane_engine.checkpoints.generation_config import GenerationConfig
 from tokenplane_engine.decoding.beams import BeamSearch
 from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.decoding.edits import Edits
 from tokenplane_engine.decoding.grammar import Grammars
 from tokenplane_engine.decoding.output_text import OutputText
-from tokenplane_engine.decoding.sampler import Sampler
+from tokenplane_engine.decoding.sampler import RowSettings, Sampler, scored_on_device
 from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.models.description import ModelDescription
@@ -39,6 +39,7 @@ class Intake:
     generation: GenerationConfig
     heads: LMHeads
     modes: Set[SamplingMode]
+    device_samples: bool
     adapters: AdapterReader
     grammars: Grammars = attrs.field(init=False)
 
@@ -69,7 +70,9 @@ class Intake:
         sequence = TokenSequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
         outbox = Outbox(notify)
         strategy = self._strategy(prompt, sequence, params, outbox.put if streamed else None)
-        return Request(prompt.text, sequence, strategy, outbox, params.prompt_logprobs)
+        scored = scored_on_device(params.prompt_logprobs, device_samples=self.device_samples)
+        scoring = RowSettings(mode=SamplingMode.ARGMAX, logprobs=scored) if scored >= 0 else RowSettings()
+        return Request(prompt.text, sequence, strategy, outbox, params.prompt_logprobs, scoring)
 
     def _strategy(self, prompt: Prompt, sequence: TokenSequence, params: SamplingParams, emit: Any) -> Strategy:
         """Return the request's decoding strategy: a beam search, or `params.n` sampled completions."""
@@ -84,16 +87,19 @@ class Intake:
         # The last token is never run, so it needs no room in the KV cache.
         max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + max_tokens)
         constraint = self.grammars.constraint(params)
-        make_sampler = functools.partial(
-            Sampler,
-            params,
-            seed=seed,
-            prompt_length=length,
-            stops=stops,
-            modes=self.modes,
-            constraint=constraint,
-            placeholders=placeholders,
-        )
+
+        def make_sampler(index: int) -> Sampler:
+            own_constraint = constraint.copy() if constraint and index else constraint
+            edits = Edits(
+                params,
+                vocab_size=encoder.vocab_size,
+                prompt_length=length,
+                stops=stops,
+                constraint=own_constraint,
+                placeholders=placeholders,
+            )
+            return Sampler(params, edits, seed=seed, index=index, modes=self.modes, device_samples=self.device_samples)
+
         context = [] if starts_reply(prompt) else sequence.tokens[placeholders:]
         text = OutputText(encoder.tokenizer, params, context, stops)
         shared: dict[str, Any] = {"max_length": max_length, "emit": emit}

@@ -8,12 +8,13 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from tokenplane import TokenplaneError
 from tokenplane_engine.decoding.batch import BatchEntry
-from tokenplane_engine.decoding.distribution import log_probabilities
+from tokenplane_engine.decoding.completion import Completion
+from tokenplane_engine.decoding.sampler import RowSettings, read_logprobs
 from tokenplane_engine.decoding.strategy import Changes, Strategy
 from tokenplane_engine.outputs import Logprobs, Piece, RequestOutput
 from tokenplane_engine.running.results import StepResults
@@ -64,6 +65,7 @@ class Request:
         strategy: Strategy,
         pieces: Outbox,
         prompt_logprobs: int | None,
+        prompt_settings: RowSettings,
     ) -> None:
         self.text = text
         self.token_ids = list(prompt.tokens)
@@ -81,6 +83,10 @@ class Request:
         self._prompt_scores: list[Logprobs | None] = [None]
         if prompt_logprobs is not None:
             prompt.logits_from = 0
+        self.prompt_settings = prompt_settings
+        """What a step computes from the rows that score the prompt."""
+        self.completions = self._plain_outputs()
+        """The outputs that now need nothing of a step but a token and its log-probabilities."""
 
     def take(self, entry: BatchEntry, rows: range, results: StepResults, changes: Changes) -> None:
         """Use some of an entry's rows of logits. The first ones score the prompt, and the strategy gets the rest."""
@@ -88,12 +94,14 @@ class Request:
         if prompt_rows:
             for row in range(rows.start, min(rows.stop, prompt_rows)):
                 self.prompt.logits_from += 1
-                logits = results.logits(entry.first_output + row)
-                token = self.token_ids[self.prompt.logits_from]
-                self._prompt_scores.append(log_probabilities(logits, token, self._prompt_top_count or 0))
+                token, count = self.token_ids[self.prompt.logits_from], self._prompt_top_count or 0
+                scores = read_logprobs(results, entry.first_output + row, token, count, self.prompt_settings)
+                self._prompt_scores.append(scores)
             rows = range(max(0, rows.start - prompt_rows), rows.stop - prompt_rows)
         if rows:
             self.strategy.take(entry, rows, results, changes)
+        if not self.completions:
+            self.completions = self._plain_outputs()
 
     @property
     def prompt_logprobs(self) -> list[Logprobs | None] | None:
@@ -132,6 +140,10 @@ class Request:
             self.check_waiter()
         assert self.outcome is not None
         return self.outcome
+
+    def _plain_outputs(self) -> Mapping[TokenSequence, Completion]:
+        is_scoring = self._prompt_top_count is not None and len(self._prompt_scores) < len(self.token_ids)
+        return {} if is_scoring else self.strategy.plain_outputs()
 
 
 class RequestHandle:

@@ -21,7 +21,6 @@ from tokenplane_engine.graph.compiler import Labels
 from tokenplane_engine.runtime.profiles import Profiles
 from tokenplane_engine.speculation.config import SpeculativeConfig, read_speculative
 
-DEFAULT_MAX_NUM_SEQS = 32
 MAX_NUM_BATCHED_TOKENS = 1 << 17
 
 _positive = checks.integer(optional=True)
@@ -36,8 +35,8 @@ def _instance(kind: type) -> checks.Validator:
     return checks.rule(lambda value: isinstance(value, kind), f"a {kind.__name__}", optional=True)
 
 
-def _as_trace(value: Any) -> TraceConfig:
-    return value if isinstance(value, TraceConfig) else TraceConfig(mode=value)
+def _as_trace(value: Any) -> TraceConfig | None:
+    return value if isinstance(value, TraceConfig | None) else TraceConfig(mode=value)
 
 
 def _as_tiers(value: Any) -> tuple[LoraCacheConfig, ...]:
@@ -66,7 +65,7 @@ class Settings:
     enable_prefix_caching: bool = attrs.field(validator=checks.flag)
     kv_cache: PagedKVCacheConfig | None = attrs.field(validator=_instance(PagedKVCacheConfig))
     warmup: WarmupConfig | None = attrs.field(validator=_instance(WarmupConfig))
-    trace: TraceConfig = attrs.field(converter=_as_trace)
+    trace: TraceConfig | None = attrs.field(converter=_as_trace)
     l2_policy: str | None = attrs.field(validator=checks.one_of(("none", "kv", "activations"), optional=True))
     max_lora_rank: int = attrs.field(validator=checks.integer(0, kernels.MAX_LORA_RANK))
     lora_cache: tuple[LoraCacheConfig, ...] = attrs.field(converter=_as_tiers)
@@ -99,6 +98,10 @@ class Settings:
         """The rows, draft tokens included, that one step must be able to verify."""
         tree = self.speculative.max_verify_tree_size if self.speculative else 1
         return max(tree, self.profiles.batch * self.profiles.tree_size) if self.profiles else tree
+
+    def trace_config(self, capabilities: Capabilities) -> TraceConfig:
+        """Return the steps to trace: those that the caller chose, or else the device's default."""
+        return self.trace or TraceConfig(mode="all" if capabilities.traces_prefill else "decode_only")
 
     def default_warmup(self) -> WarmupConfig:
         """Return the warm-up that the caller gave, or else the engine folder's, or else the default."""
@@ -149,14 +152,14 @@ class Settings:
         ):
             if value and value > most:
                 raise UnsupportedError(f"{name} {value} is not supported by {backend}: use {most} or less")
-        default_sequences = self.profiles.batch if self.profiles else min(DEFAULT_MAX_NUM_SEQS, affordable)
+        default_sequences = self.profiles.batch if self.profiles else min(capabilities.default_sequences, affordable)
         sequences = self.max_num_seqs or default_sequences
         rows = self.max_num_batched_tokens or min(self._default_rows(capabilities, parameters), most_rows)
         return min(sequences, most_sequences, rows), rows
 
     def _default_rows(self, capabilities: Capabilities, parameters: int) -> int:
         """Choose the rows in a step when `max_num_batched_tokens` is not given."""
-        rows = 2048
+        rows = capabilities.default_rows
         if capabilities.step_work:
             affordable_rows = max(64, capabilities.step_work // parameters)
             rows = min(512, 1 << (affordable_rows.bit_length() - 1))  # Round down to a power of two.

@@ -26,11 +26,16 @@ class AdmissionPolicy:
 
         The caller appends to `running` between turns.
         """
-        most_running = max(group.running for group in groups)
-        # For each group, the tokens that each of its running sequences has yet to compute.
+        most_running = max([group.running for group in groups])
+        is_full = pool_is_short or len(running) >= self._limits.max_sequences
+        # For each group that has started and waits, the tokens that each of its running sequences has yet to compute.
         remaining: defaultdict[RequestGroup, list[int]] = defaultdict(list)
-        for sequence in running:
-            remaining[sequence.group].append(sequence.remaining)
+        if started := {group for group in groups if group.running and group.waiting}:
+            for sequence in running:
+                if sequence.group in started:
+                    remaining[sequence.group].append(len(sequence.tokens) - sequence.computed)
+        elif is_full and most_running <= 1:
+            return  # No group has a sequence to spare.
 
         def may_try(group: RequestGroup) -> bool:
             if not group.waiting:
@@ -44,7 +49,9 @@ class AdmissionPolicy:
             goes_last = not (group.has_started or self._may_preempt(group, most_running))
             return goes_last, group.running
 
-        queue = [(rank(group), arrival, group) for arrival, group in enumerate(groups) if may_try(group)]
+        queue = [
+            (rank(group), arrival, group) for arrival, group in enumerate(groups) if group.waiting and may_try(group)
+        ]
         heapq.heapify(queue)
         while queue:
             _, arrival, group = heapq.heappop(queue)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenplane_engine.arithmetic import ceil_div, round_down
 from tokenplane_engine.caches.block_group import BlockGroup, BlockKeys
 from tokenplane_engine.caches.state_group import StateGroup
-from tokenplane_engine.scheduling.sequence import TokenSequence
+from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 
 _REWRITTEN_TOKENS = 8
 """A prompt's state is saved at least this far before its end. At the next turn, chat templates rewrite those tokens."""
@@ -41,7 +41,8 @@ class CacheAllocator:
         self._block_size = block_size
         self._prefix_caching = prefix_caching
         self._saves_states = prefix_caching and states is not None
-        self._has_windows = any(group.window for group in groups)
+        # The offsets in a block at which a decoding sequence fills a block, or leaves one behind a window.
+        self._eventful = {0, *(group.window % block_size for group in groups if group.window)}
         self._reserved: set[TokenSequence] = set()  # They may hold blocks past their tokens.
         self._recomputed_blocks = ceil_div(recomputed_tokens, block_size)
         self._edge = math.lcm(block_size, alignment)  # A hit ends at a multiple of it.
@@ -131,6 +132,15 @@ class CacheAllocator:
         sequence.computed = 0
         sequence.drafted = 0
 
+    def forget(self, sequence: TokenSequence) -> None:
+        """Let nothing that a stopped sequence computed serve a later prefix."""
+        for index in range((len(sequence.tokens) - 1) // self._block_size):
+            key = sequence.key(index, self._block_size)
+            for group in self.groups:
+                group.pool.discard(key)
+            if self._states:
+                self._states.discard(key)
+
     # Each step
 
     def grow(self, sequence: TokenSequence) -> bool:
@@ -157,12 +167,16 @@ class CacheAllocator:
         if self._states:
             self._states.restore_backup(sequence.state_slot)
 
-    def commit(self, sequence: TokenSequence, start: int, stop: int) -> None:
-        """Record that a step has computed a sequence's positions from `start` to `stop`."""
-        sequence.computed = stop
+    def commit(self, chunks: list[Chunk]) -> None:
+        """Record that a step has computed these chunks."""
+        size, eventful, reserved = self._block_size, self._eventful, self._reserved
+        for sequence, start, rows, _, _ in chunks:
+            sequence.computed = stop = start + rows
+            if rows != 1 or stop % size in eventful or (reserved and sequence in reserved):
+                self._commit_blocks(sequence, start, stop)
+
+    def _commit_blocks(self, sequence: TokenSequence, start: int, stop: int) -> None:
         filled = range(start // self._block_size, stop // self._block_size)
-        if not (filled or self._has_windows or sequence in self._reserved):
-            return
         self._reserved.discard(sequence)
         for group, table in zip(self.groups, sequence.tables, strict=True):
             if filled and self._prefix_caching:

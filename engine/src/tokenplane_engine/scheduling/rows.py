@@ -21,34 +21,35 @@ class RowSharing:
         """The group whose prefill had waited longest when the last step was planned."""
         self._oldest_goes_first = False
         self._last_step_had_prefill = False
+        self._decodes: list[TokenSequence] = []
+        """The sequences that were decoding at the last step, in the order of admission."""
+        self._seated: list[TokenSequence] = []
+        """The same, in the order of their rows."""
 
     def plan(self, running: list[TokenSequence]) -> list[Chunk]:
         """Return the chunks of the next step. `running` is in the order of admission."""
-        decodes: list[TokenSequence] = []
-        backlogs: dict[RequestGroup, int] = {}  # The prefill tokens that each group has yet to compute.
-        prefills: list[TokenSequence] = []
-        for sequence in running:
-            remaining = sequence.remaining
-            if remaining == 1:
-                decodes.append(sequence)
-            elif remaining:
-                prefills.append(sequence)
-                backlogs[sequence.group] = backlogs.get(sequence.group, 0) + remaining
-        self._oldest = next(iter(backlogs), None)
+        decodes = [sequence for sequence in running if len(sequence.tokens) - sequence.computed == 1]
+        prefills = []
+        if len(decodes) < len(running):
+            prefills = [sequence for sequence in running if len(sequence.tokens) - sequence.computed > 1]
         if not prefills:
+            self._oldest = None
             return self._decode(decodes)
 
+        backlogs: dict[RequestGroup, int] = {}  # The prefill tokens that each group has yet to compute.
+        for sequence in prefills:
+            backlogs[sequence.group] = backlogs.get(sequence.group, 0) + sequence.remaining
+        self._oldest = next(iter(backlogs))
         prefills = self._in_order(prefills, backlogs)
         has_decoding_group = any(sequence.group not in backlogs for sequence in decodes)
         if self._limits.prefill_fits is None:
-            rows = len(decodes) + self._prefill_rows(backlogs, has_decoding_group)
-            chunks = self._fill(decodes + prefills, min(rows, self._limits.max_rows))
-            if len(chunks) > len(decodes):
-                return chunks
+            rows = min(self._prefill_rows(backlogs, has_decoding_group), self._limits.max_rows - len(decodes))
+            if rows > 0 and (chunks := self._fill(prefills, rows, self._limits.max_outputs - len(decodes))):
+                return self._decode(decodes) + chunks
         # Prefill and decode cannot share this step. They take turns if some group only decodes.
         if has_decoding_group and self._last_step_had_prefill:
             return self._decode(decodes)
-        return self._fill(prefills, self._limits.max_rows)
+        return self._fill(prefills, self._limits.max_rows, self._limits.max_outputs)
 
     def record(self, chunks: list[Chunk]) -> None:
         """Record a step that has run, so that the oldest prefill is not starved.
@@ -82,14 +83,16 @@ class RowSharing:
     def _decode(self, sequences: list[TokenSequence]) -> list[Chunk]:
         if self._limits.prefill_fits is None:
             sequences = sequences[: self._limits.max_rows]
-        return [Chunk(sequence, sequence.computed, 1, 1) for sequence in sequences]
+        if sequences != self._decodes:
+            self._decodes, self._seated = sequences, _in_same_rows(sequences, self._seated)
+        # This takes a third of the time of `Chunk(...)`, and is done for every token.
+        return [tuple.__new__(Chunk, (sequence, sequence.computed, 1, 1, None)) for sequence in self._seated]
 
-    def _fill(self, sequences: list[TokenSequence], rows: int) -> list[Chunk]:
+    def _fill(self, sequences: list[TokenSequence], rows: int, outputs_left: int) -> list[Chunk]:
         """Give each sequence in turn as long a chunk as still fits, and stop at the first that gets none."""
         limits = self._limits
         prefill_fits = limits.prefill_fits
         chunks: list[Chunk] = []
-        outputs_left = limits.max_outputs
         longest = 0
         for sequence in sequences:
             start = sequence.computed
@@ -110,3 +113,11 @@ class RowSharing:
             chunks.append(Chunk(sequence, start, count, outputs))
             outputs_left -= outputs
         return chunks
+
+
+def _in_same_rows(sequences: list[TokenSequence], before: list[TokenSequence]) -> list[TokenSequence]:
+    """Order `sequences` so that as many as can have the rows that they had `before`. Their page tables then stay."""
+    rows = before[: len(sequences)]
+    present, kept = set(sequences), set(rows)
+    others = iter([sequence for sequence in sequences if sequence not in kept])
+    return [sequence if sequence in present else next(others) for sequence in rows] + list(others)

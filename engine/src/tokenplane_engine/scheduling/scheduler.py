@@ -50,6 +50,8 @@ class Scheduler:
         """Drop a sequence. Nothing that a `spoiled` one computed serves a later prefix."""
         if sequence.is_running:
             self._stop(sequence, spoiled=spoiled)
+        elif spoiled and sequence.tokens[-1] < 0:  # It gave up its blocks before its last step's results were read.
+            self.allocator.forget(sequence)
         self.waiting.discard(sequence)
         if sequence is self.last_tried:
             self.last_tried = None
@@ -85,13 +87,15 @@ class Scheduler:
     def commit(self, chunks: list[Chunk]) -> None:
         """Record that a step has run, and that these rows of it are kept."""
         self._rows.record(chunks)
-        for sequence, start, rows, _, _ in chunks:
-            self._not_yet_run.pop(sequence, None)
-            self.allocator.commit(sequence, start, start + rows)
+        if self._not_yet_run:
+            for chunk in chunks:
+                self._not_yet_run.pop(chunk.sequence, None)
+        self.allocator.commit(chunks)
 
     def _plan(self) -> list[Chunk]:
-        for sequence in [sequence for sequence in self.running if self._outgrows_short_context(sequence)]:
-            self._preempt(sequence)
+        if self._short_context < math.inf:
+            for sequence in [sequence for sequence in self.running if self._outgrows_short_context(sequence)]:
+                self._preempt(sequence)
         preemptions = self.preemptions
         self._grow()
         for sequence in self._not_yet_run:
@@ -102,9 +106,7 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Give each running sequence blocks for its next tokens, and preempt others if there are none."""
-        for sequence in list(self.running):
-            if len(sequence.tokens) <= sequence.chunk_end:
-                continue
+        for sequence in [sequence for sequence in self.running if len(sequence.tokens) > sequence.chunk_end]:
             while sequence.is_running and sequence.remaining and not self.allocator.grow(sequence):
                 self._preempt(first_to_preempt(self.running))
 

@@ -31,7 +31,11 @@ class RequestGroup:
 
 
 class TokenSequence:
-    """A prompt and the tokens generated after it. The first `computed` of them are in the cache."""
+    """A prompt and the tokens generated after it. The first `computed` of them are in the cache.
+
+    The last token may be *pending*: the device is still choosing it. It is then `~row`, a negative number that names
+    its row among that step's results.
+    """
 
     def __init__(
         self,
@@ -94,6 +98,10 @@ class TokenSequence:
     def append(self, token: int) -> None:
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
+
+    def drop_pending(self) -> None:
+        if self.tokens[-1] < 0:
+            self.tokens.pop()
 
     def become_long(self) -> None:
         """Take the rotations of a long context. Its blocks then differ from a short sequence's of the same tokens."""

@@ -9,6 +9,7 @@ from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.models.loading import ModelFiles, fetch_model, open_tokenizer, read_model
 from tokenplane_engine.running.results import NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import SamplingMode
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
@@ -91,7 +92,7 @@ class DraftModel(Drafter):
         """Add a token to a chain. Returns whether the chain should grow further."""
         budget, tree, extended = chain
         try:
-            token = results.best(row)
+            token = results.token(row)
         except NotFiniteError:
             return False
         if token >= self._vocabulary:
@@ -134,7 +135,7 @@ class DraftModel(Drafter):
         for sequence, start, rows, _, _ in chunks:
             for index in range(start // self._block_size, ceil_div(start + rows, self._block_size)):
                 self._filled.pop(self._block(sequence, index), None)
-        return self._runner.run(chunks, mode, temperatures)
+        return self._runner.run(Schedule(chunks), mode, temperatures)
 
     def _note_filled(self, sequence: TokenSequence, start: int) -> None:
         """Record the blocks that were completed from position `start` on."""

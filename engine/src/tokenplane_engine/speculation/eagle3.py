@@ -15,6 +15,7 @@ from tokenplane_engine.layers.embedding import Embedding
 from tokenplane_engine.models.description import DecoderDescription, ModelDescription
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.shapes import SamplingMode
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.scheduling.tree import DraftTree
 from tokenplane_engine.speculation.config import SpeculativeConfig
@@ -186,7 +187,9 @@ class Eagle3(Drafter):
     def _predict(self, chunks: list[Chunk], features: Array) -> Iterator[Prediction]:
         """Run one step, and return a prediction for each output row."""
         count = sum(chunk.outputs for chunk in chunks)
-        results = self._runner.run(chunks, SamplingMode.TOP_K, [self._temperature] * count, {"feature": features})
+        results = self._runner.run(
+            Schedule(chunks), SamplingMode.TOP_K, [self._temperature] * count, {"feature": features}
+        )
         if not count:
             return iter(())
         predictions = []

@@ -21,6 +21,10 @@ class Detokenizer:
         """Return whether `token` is left out of the text."""
         return token in self._tokenizer.special_ids and token not in self._shown
 
+    def whole_text(self, token: int) -> str | None:
+        """Return the next token's text if that needs no decoding, as for most. If not, `spell` and `decode` it."""
+        return None if self.incomplete or self._is_at_start else self._tokenizer.whole_texts[token]
+
     def spell(self, token: int) -> bytes:
         """Return the bytes that the next token adds to the text."""
         if self.is_hidden(token):

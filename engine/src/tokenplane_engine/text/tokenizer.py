@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from tokenplane import InvalidInputError
@@ -34,6 +35,19 @@ def _refusing_unknown_text() -> Iterator[None]:
         raise InvalidInputError(f"this model's tokenizer cannot encode the text: {error!s:.200}") from None
 
 
+class _WholeTexts(dict[int, str | None]):
+    """Each token's text, found when it is first looked up."""
+
+    def __init__(self, find: Callable[[int], str | None]) -> None:
+        self._find = weakref.WeakMethod(find)  # A cycle would keep a large vocabulary in memory.
+
+    def __missing__(self, id: int) -> str | None:
+        find = self._find()
+        assert find is not None
+        self[id] = text = find(id)
+        return text
+
+
 class Tokenizer:
     """Encodes and decodes text with a model folder's tokenizer.
 
@@ -51,6 +65,8 @@ class Tokenizer:
         """The tokens that are never split, special or not, by their text."""
         self._swallows_spaces = any(token.lstrip or token.rstrip for token in added.values())
         self._token_bytes: dict[int, bytes] = {}
+        self.whole_texts = _WholeTexts(self._find_whole_text)
+        """What each token adds to a text. None for a special token, and for one that holds a part of a character."""
         self._chat_encoders: dict[frozenset[str], ChatEncoder] = {}
 
     @_refusing_unknown_text()
@@ -114,6 +130,10 @@ class Tokenizer:
         if id not in self._token_bytes:
             self._token_bytes[id] = self._find_bytes(id)
         return self._token_bytes[id]
+
+    def _find_whole_text(self, id: int) -> str | None:
+        text = self.token_bytes(id).decode(errors="replace")
+        return None if id in self.special_ids or "\ufffd" in text else text
 
     def _find_bytes(self, id: int) -> bytes:
         name: str = (self._backend and self._backend.id_to_token(id)) or ""

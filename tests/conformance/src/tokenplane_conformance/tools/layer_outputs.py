@@ -17,6 +17,7 @@ from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.runtime.assembly import assemble
 from tokenplane_engine.runtime.engine import Engine
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import TokenSequence
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -121,7 +122,7 @@ def _generate(engine: Engine, sequence: TokenSequence, positions: int, names: Se
         if chunk.start == 0:  # With longrope, a sequence that grows long is computed again.
             rows.clear()
         engine.cache.flush()
-        results = engine.runner.run([chunk], SamplingMode.LOGITS, [1.0] * chunk.outputs)
+        results = engine.runner.run(Schedule([chunk]), SamplingMode.LOGITS, [1.0] * chunk.outputs)
         for name in names:
             rows[name].append(results.rows(name, 0, chunk.rows))
         engine.scheduler.commit([chunk])

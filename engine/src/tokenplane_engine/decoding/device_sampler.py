@@ -1,0 +1,163 @@
+"""Launches the kernels that turn a step's logits into tokens and log-probabilities."""
+
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from tokenplane import Buffer, Device, Purpose, kernels
+from tokenplane_engine.decoding.edit_tables import EditTables, Fields, table_bytes
+from tokenplane_engine.decoding.output_rows import OutputRows
+from tokenplane_engine.decoding.sampler import MAX_DEVICE_LOGPROBS
+from tokenplane_engine.graph.recording import LOGITS
+from tokenplane_engine.running.buffer_store import BufferStore
+from tokenplane_engine.running.patches import Patches, may_sample
+from tokenplane_engine.running.results import StepOutputs, StepResults
+from tokenplane_engine.scheduling.schedule import Schedule
+from tokenplane_engine.scheduling.sequence import TokenSequence
+
+
+class DeviceSampler:
+    """They are launched after the step's trace, and are no part of it. So one trace serves every kind of request,
+    and a grammar's mask can be made while the model runs."""
+
+    def __init__(self, device: Device, sequences: int, vocab_size: int, *, drafts: bool) -> None:
+        """`sequences` is the most in one step. `drafts` says whether steps may hold draft tokens."""
+        self._device = device
+        self._vocab_size = vocab_size
+        self.most_bytes = 2 * table_bytes(sequences, vocab_size)
+        """The memory that its tables of counts and of biases may come to take."""
+        self._store = BufferStore(device)
+        self._patches = Patches(device, self._store)
+        self._tables = EditTables(device, self._store, sequences, vocab_size, drafts=drafts)
+        self._kernels: dict[tuple[Any, ...], Any] = {}
+        self._sent: tuple[OutputRows, StepOutputs] | None = None  # Whose settings the device holds.
+        self._lasting: Fields = {}  # The tables that those rows use.
+        self._sample: kernels.Sample | None = None
+        self._score: kernels.LogProbabilities | None = None
+
+    @classmethod
+    def open(cls, device: Device, sequences: int, vocab_size: int, *, drafts: bool) -> "DeviceSampler | None":
+        """Return a sampler, or None if the device lacks one of the kernels, or a buffer as large as a table."""
+        limit = device.capabilities.max_buffer_bytes
+        if not may_sample(device) or (limit is not None and table_bytes(sequences, vocab_size) > limit):
+            return None
+        sampler = cls(device, sequences, vocab_size, drafts=drafts)
+        sample, score = sampler._idle_kernels()
+        argmax = kernels.Argmax(x=sample.x, out=sample.out, live=sample.live)
+        is_native = all(map(device.supports, (argmax, sample, score))) and sampler._patches.reaches(sample.out)
+        return sampler if is_native else None
+
+    def warm_up(self) -> None:
+        """Run each kernel on no rows, so that the backend has loaded it before the first request."""
+        sample, score = self._idle_kernels()
+        self._patches.add(sample.out, [])
+        self._patches.launch()
+        self._device.launch(sample)
+        self._device.launch(score)
+
+    def run(
+        self, schedule: Schedule, rows: OutputRows, results: StepResults, running: Container[TokenSequence]
+    ) -> None:
+        """Launch what `rows` need, and tell `results` where to read it. A grammar needs its output's last token."""
+        try:
+            if self._sent is None or self._sent[0] is not rows or self._sent[1] is not results.outputs:
+                self._send_settings(rows, results)
+            if self._sample:
+                results.chosen = self._sample.out
+                self._launch_sample(self._sample, schedule, rows, results, running)
+            if self._score:
+                results.scores = self._score.columns, self._score.out
+                self._launch_score(self._score, rows)
+        except BaseException:
+            self._sent = None
+            self._patches.discard()
+            self._tables.forget()
+            raise
+
+    def release(self) -> None:
+        """Let go of the last step's requests."""
+        self._sent = None
+
+    def _send_settings(self, rows: OutputRows, results: StepResults) -> None:
+        """Write all that stays the same for as long as the same outputs share the steps."""
+        outputs, write = results.outputs, self._device.write
+        size = outputs.named[LOGITS].shape[0]
+        self._sample = self._score = None
+        if rows.is_sampled:
+            self._lasting = self._tables.counts(rows, size) if rows.penalised else {}
+            self._lasting |= self._tables.biases(rows, size) if rows.biased else {}
+            self._sample = sample = self._sample_kernel(outputs, self._lasting)
+            write(sample.settings, np.frombuffer(b"".join(rows.floats), np.float32).reshape(-1, 6))
+            write(sample.keys, np.frombuffer(b"".join(rows.keys), np.int32).reshape(-1, 2))
+            self._store.put(sample.top_k, list(rows.top_k))
+        if rows.most_logprobs >= 0:
+            tokens = self._sample.out if self._sample else results.chosen
+            assert tokens is not None
+            self._score = self._score_kernel(outputs, tokens)
+            self._store.put(self._score.wanted, list(rows.logprobs), -1)
+        self._sent = rows, outputs
+
+    def _launch_sample(
+        self,
+        sample: kernels.Sample,
+        schedule: Schedule,
+        rows: OutputRows,
+        results: StepResults,
+        running: Container[TokenSequence],
+    ) -> None:
+        if results.outputs.positions is None:
+            self._store.put(sample.counters, rows.positions(schedule))
+        if rows.masked:
+            masks, results.errors = self._tables.masks(rows, sample.out.shape[0], running)
+            sample = self._sample_kernel(results.outputs, self._lasting | masks)
+        self._device.launch(sample)
+
+    def _launch_score(self, score: kernels.LogProbabilities, rows: OutputRows) -> None:
+        if rows.prompt_tokens:
+            self._patches.add(score.tokens, [number for update in rows.prompt_tokens.items() for number in update])
+            self._patches.launch()
+        self._device.launch(score)
+
+    def _sample_kernel(self, outputs: StepOutputs, tables: Fields) -> kernels.Sample:
+        logits, store = outputs.named[LOGITS], self._store
+        key = (kernels.Sample, logits, outputs.live, outputs.positions, *tables)
+        if key not in self._kernels:
+            size = logits.shape[0]
+            self._kernels[key] = kernels.Sample(
+                x=logits,
+                out=store.get("drawn", (size,), "int32", Purpose.ACTIVATION),
+                settings=store.get("sampling_settings", (size, 6), "float32", Purpose.INPUT),
+                top_k=store.indices("top_k", range(self._vocab_size + 1), size),
+                keys=store.get("keys", (size, 2), "int32", Purpose.INPUT),
+                counters=outputs.positions or store.indices("counters", range(2**31), size),
+                live=outputs.live,
+                label="sample",
+                **tables,
+            )
+        sample: kernels.Sample = self._kernels[key]
+        return sample
+
+    def _score_kernel(self, outputs: StepOutputs, tokens: Buffer) -> kernels.LogProbabilities:
+        logits, store = outputs.named[LOGITS], self._store
+        key = (kernels.LogProbabilities, logits, outputs.live, tokens)
+        if key not in self._kernels:
+            shape = (logits.shape[0], 1 + min(MAX_DEVICE_LOGPROBS, self._vocab_size))
+            self._kernels[key] = kernels.LogProbabilities(
+                x=logits,
+                tokens=tokens,
+                wanted=store.indices("wanted_logprobs", range(-1, shape[1]), shape[0]),
+                columns=store.get("scored_tokens", shape, "int32", Purpose.ACTIVATION),
+                out=store.get("logprobs", shape, "float32", Purpose.ACTIVATION),
+                live=outputs.live,
+                label="logprobs",
+            )
+        score: kernels.LogProbabilities = self._kernels[key]
+        return score
+
+    def _idle_kernels(self) -> tuple[kernels.Sample, kernels.LogProbabilities]:
+        """Return the two kernels over one row, which is padding."""
+        logits = self._store.activation("idle_logits", 1, self._vocab_size, persistent=True)
+        outputs = StepOutputs({LOGITS: logits}, self._store.indices("no_rows", range(1), 1), None, None)
+        sample = self._sample_kernel(outputs, {})
+        return sample, self._score_kernel(outputs, sample.out)
