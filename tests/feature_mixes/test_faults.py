@@ -8,6 +8,7 @@ import pytest
 
 import tokenplane as tp
 from tests.support import tiny_drafters as toy
+from tests.support.overlapping import Overlapping
 from tests.support.sound_backends import Queued
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_models import greedy, save_model
@@ -17,6 +18,13 @@ from tokenplane_engine import LLM
 HOOKS = [name for name, spec in vars(hookspecs).items() if hasattr(spec, "tokenplane_spec")]
 PROMPTS = [toy.sentences(1, length, seed)[0].tolist() for seed, length in ((0, 14), (0, 18), (1, 5), (2, 9))]
 PARAMS = [greedy(7), greedy(5, beam_width=2), greedy(6, n=2, temperature=1.0, seed=1), greedy(8)]
+OVERLAPPED_PARAMS = [
+    greedy(7, logprobs=2),
+    greedy(9, repetition_penalty=1.5, logit_bias={toy.FIRST: 1}),
+    greedy(6, n=2, temperature=1.0, seed=1),
+    greedy(8, grammar="start: /[b-k]{3,30}/", ignore_eos=False),
+]
+STEP_HOOKS = ["allocate", "write", "read", "copy", "launch", "capture_trace", "replay_trace", "fill_page_table"]
 
 
 class Troubled(Queued):
@@ -29,6 +37,8 @@ class Troubled(Queued):
 
 class Saboteur:
     """Counts the calls of each hook, and raises `error` in place of call number `at` of one."""
+
+    contract_version = 2
 
     def __init__(self, hook=None, at=0, error=None):
         self.calls, self.struck = collections.Counter(), False
@@ -47,6 +57,8 @@ for _hook in HOOKS:
 
 class Ledger:
     """What the backend has given and not been asked to take back."""
+
+    contract_version = 2
 
     def __init__(self):
         self.held = collections.Counter()
@@ -79,20 +91,25 @@ def scene(tmp_path_factory):
     return model, [adapters[0], None, adapters[1], adapters[0]]
 
 
-def live(scene, saboteur):
+def live(scene, saboteur, *, overlapped=False):
     """An engine's whole life. Returns the outcomes of two rounds of requests, or None if it did not open."""
     (model, adapters), ledger, threads = scene, Ledger(), set(threading.enumerate())
     settings = {"block_size": 4, "num_blocks": 12, "max_num_seqs": 3, "max_num_batched_tokens": 16, "l2_policy": "kv"}
     settings |= {"max_lora_rank": 2, "lora_cache": tp.LoraCacheConfig(total_num_pages=1), "trace": "decode_only"}
-    settings |= {"speculative": {"method": "draft", "model": model, "num_speculative_tokens": 2, "adaptive": False}}
+    if overlapped:
+        settings |= {"backend": Overlapping, "threads": 1}
+    else:
+        settings["backend"] = Troubled
+        settings["speculative"] = {"method": "draft", "model": model, "num_speculative_tokens": 2, "adaptive": False}
+    params = OVERLAPPED_PARAMS if overlapped else PARAMS
     rounds = None
     with contextlib.ExitStack() as stack:
         try:
-            llm = stack.enter_context(LLM(model, backend=Troubled, extensions=[saboteur, ledger], **settings))
+            llm = stack.enter_context(LLM(model, extensions=[saboteur, ledger], **settings))
         except (RuntimeError, tp.TokenplaneError) as error:
             assert "sabotage" in str(error)  # noqa: PT017
         else:
-            rounds = [serve(llm, adapters), serve(llm, adapters)]
+            rounds = [serve(llm, params, adapters), serve(llm, params, adapters)]
     lost = saboteur.struck and saboteur.error is tp.DeviceLostError
     assert lost or set(ledger.held.values()) <= {0}, ledger.held
     assert saboteur.calls["close_device"] == 1
@@ -100,12 +117,12 @@ def live(scene, saboteur):
     return rounds
 
 
-def serve(llm, adapters):
+def serve(llm, params, adapters):
     for probe in (llm.device.measure_peaks, llm.device.l2_state, llm.device.wait):
         with contextlib.suppress(RuntimeError, tp.TokenplaneError):
             probe()
     try:
-        outcomes = llm.generate(PROMPTS, PARAMS, lora=adapters, return_errors=True)
+        outcomes = llm.generate(PROMPTS, params, lora=adapters, return_errors=True)
     except tp.DeviceLostError as error:
         outcomes = [error] * len(PROMPTS)
     stats = llm.stats()
@@ -116,8 +133,17 @@ def serve(llm, adapters):
 
 @pytest.fixture(scope="module")
 def sound(scene):
+    return without_faults(scene)
+
+
+@pytest.fixture(scope="module")
+def sound_overlapped(scene):
+    return without_faults(scene, overlapped=True)
+
+
+def without_faults(scene, **options):
     """The answers with no fault, and how often each hook was called."""
-    first, second = live(scene, saboteur := Saboteur())
+    first, second = live(scene, saboteur := Saboteur(), **options)
     assert first == second
     assert not any(isinstance(outcome, Exception) for outcome in first)
     return first, saboteur.calls
@@ -127,10 +153,22 @@ def sound(scene):
 @pytest.mark.parametrize("error", [RuntimeError, tp.OutOfMemoryError, tp.DeviceLostError])
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_failure_at_a_hook(scene, sound, hook, error, times):
+    strike_each(scene, sound, hook, error, times)
+
+
+@pytest.mark.parametrize("times", [6, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("error", [RuntimeError, tp.DeviceLostError])
+@pytest.mark.parametrize("hook", STEP_HOOKS)
+def test_a_failure_while_steps_overlap(scene, sound_overlapped, hook, error, times):
+    strike_each(scene, sound_overlapped, hook, error, times, overlapped=True)
+
+
+def strike_each(scene, sound, hook, error, times, **options):
+    """Fail at `times` calls of a hook, spread over an engine's life, one at a time."""
     expected, calls = sound
     struck = 0
     for at in sorted({1 + index * calls[hook] // times for index in range(times)}):
-        rounds = live(scene, saboteur := Saboteur(hook, at, error))
+        rounds = live(scene, saboteur := Saboteur(hook, at, error), **options)
         struck += saboteur.struck
         for outcomes in rounds or ():
             for outcome, answer in zip(outcomes, expected, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.feature_mixes.mixes import draw_ask, draw_settings
+from tests.support.overlapping import Overlapping
 from tokenplane import InvalidInputError, hookimpl
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 
@@ -21,6 +22,9 @@ OTHER_PAIRS = [
     ("qwen3_5_text", "medusa"), ("nemotron_h", "eagle3"),
 ]  # fmt: skip
 CASES = [*EACH_METHOD_ONCE, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in OTHER_PAIRS)]
+OVERLAPPED = [
+    "llama", "mistral", "qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.slow),
+]  # fmt: skip
 REFUSED_PAIRS = [
     ("temperature", "beam_width"), ("top_p", "beam_width"), ("n", "beam_width"),
     ("ignore_eos", "json_schema"), ("ignore_eos", "grammar"),
@@ -33,7 +37,8 @@ MANY_SEEDS = pytest.param(range(4, 60), marks=[pytest.mark.slow, pytest.mark.tim
 class Canceller:
     """Holds the engine's first step until all is submitted, and then cancels each request at its own read."""
 
-    def __init__(self):
+    def __init__(self, contract_version):
+        self.contract_version = contract_version
         self.submitted = threading.Event()
         self.due = collections.defaultdict(list)
         self._reads = 0
@@ -49,8 +54,8 @@ class Canceller:
             handle.cancel()
 
 
-def open_engine(model, **settings):
-    llm = LLM(model, backend="cpu", fallback=False, **LIMITS, **settings)
+def open_engine(model, backend="cpu", **settings):
+    llm = LLM(model, backend=backend, fallback=False, **LIMITS, **settings)
     llm.bind_lm_head(0, np.random.default_rng(0).normal(size=llm.lm_head_shape))
     return llm
 
@@ -82,7 +87,15 @@ def assert_as_alone(handle, alone, ask):
     return True
 
 
-def run_mix(model, method, seed, scratch):
+class Older:
+    """An extension of version 1, beside which the host samples."""
+
+    @hookimpl
+    def synchronize(self):
+        pass
+
+
+def run_mix(model, method, seed, scratch, backend="cpu", *, host_samples=False):
     """Returns how often each thing happened."""
     rng, seen = random.Random(f"{method} {seed}"), collections.Counter()
     quantization, settings, source = rng.choice([None, "int8", "int4"]), draw_settings(rng), model.folder
@@ -92,12 +105,13 @@ def run_mix(model, method, seed, scratch):
         build(model.folder, source := scratch / "engine", limits, quantization=quantization)
     speculative = model.speculative[method] | ({"adaptive": False} if method != "none" and rng.random() < 0.5 else {})
     with (
-        open_engine(model.folder, quantization=quantization, **PLAIN) as plain,
+        open_engine(model.folder, quantization=quantization, extensions=[Older()] * host_samples, **PLAIN) as plain,
         open_engine(
             source,
+            backend,
             quantization=quantization,
             speculative=speculative,
-            extensions=[canceller := Canceller()],
+            extensions=[canceller := Canceller(1 if host_samples else 2)],
             **settings,
         ) as mixed,
     ):
@@ -110,6 +124,7 @@ def run_mix(model, method, seed, scratch):
         for (ask, params), handle in zip(allowed, handles, strict=True):
             seen["cancelled"] += assert_as_alone(handle, plain.generate(ask.prompt, params, lora=ask.lora)[0], ask)
         stats = mixed.stats()
+        seen["overlapped"] += getattr(mixed.device.backend, "reads_ahead_of_a_step", 0)
     assert (stats.running, stats.waiting, stats.free_blocks) == (0, 0, stats.total_blocks)
     assert stats.free_adapter_pages == stats.total_adapter_pages
     return seen + collections.Counter(attrs.asdict(stats), refused=len(asks) - len(allowed))
@@ -123,3 +138,17 @@ def test_each_request_gives_what_it_gives_alone(models, family, method, seeds, t
     if family == "llama":
         wanted |= {"prefix_hit_tokens", "accepted_tokens"} if method != "none" else {"prefix_hit_tokens"}
     assert wanted <= seen.keys()
+
+
+@pytest.mark.parametrize("seeds", [range(4), MANY_SEEDS], ids=["few", "many"])
+@pytest.mark.parametrize("family", OVERLAPPED)
+def test_each_request_gives_what_it_gives_alone_when_steps_overlap(models, family, seeds, tmp_path):
+    runs = (run_mix(models[family], "none", seed, tmp_path, Overlapping) for seed in seeds)
+    assert {"overlapped", "cancelled", "preemptions", "adapter_evictions"} <= sum(runs, collections.Counter()).keys()
+
+
+@pytest.mark.parametrize("seeds", [range(2), MANY_SEEDS], ids=["few", "many"])
+@pytest.mark.parametrize("method", ["none", "medusa"])
+def test_each_request_gives_what_it_gives_alone_when_the_host_samples(models, method, seeds, tmp_path):
+    runs = (run_mix(models["llama"], method, seed, tmp_path, host_samples=True) for seed in seeds)
+    assert {"cancelled", "preemptions"} <= sum(runs, collections.Counter()).keys()

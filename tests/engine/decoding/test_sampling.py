@@ -8,7 +8,7 @@ from tests.support.distributions import exact_distribution
 from tests.support.tiny_models import EOS, VOCAB, edit_json, greedy, oracle, oracle_logits, random_tokens, tokens_of
 from tokenplane import InvalidInputError
 from tokenplane_engine import SamplingParams
-from tokenplane_engine.decoding.distribution import Truncation, draw_from_candidates, draw_from_logits
+from tokenplane_engine.decoding.distribution import Ranking, Truncation, draw_from_candidates
 
 RULES = [
     Truncation(1.0, 0, 1.0, 0.0),
@@ -30,18 +30,18 @@ def test_an_even_grid_of_draws_gives_the_exact_distribution(rule, source):
     probabilities = torch.tensor(logits / rule.temperature).softmax(-1)[ids].tolist()
     count, drawn = 5000, []
     for index in range(count):
-        draws = ((index + 0.5) / count, index * 0.6180339887 % 1)
+        uniform = (index + 0.5) / count
         if source == "logits":
-            drawn.append(draw_from_logits(logits, rule, draws))
+            drawn.append(Ranking(logits, rule).draw(uniform))
         else:
-            drawn.append(draw_from_candidates(ids, probabilities, rule, draws, lambda: logits))
+            drawn.append(draw_from_candidates(ids, probabilities, rule, uniform, lambda: logits))
     found, expected = np.bincount(drawn, minlength=50) / count, exact_distribution(logits, rule)
     np.testing.assert_allclose(found, expected, atol=1e-3)
     assert not found[expected == 0].any()
 
 
 def test_tied_logits_are_equally_likely():
-    drawn = [draw_from_logits(np.zeros(4, np.float32), RULES[0], (u, 0)) for u in (0.1, 0.3, 0.6, 0.9)]
+    drawn = [Ranking(np.zeros(4, np.float32), RULES[0]).draw(u) for u in (0.1, 0.3, 0.6, 0.9)]
     assert drawn == [0, 1, 2, 3]
 
 
@@ -71,9 +71,9 @@ def test_a_seeded_request_repeats_beside_unseeded_ones_which_do_not(open_llm):
     "sharp",
     [{"temperature": 1e-4}, {"temperature": 1e-300}, {"top_p": 1e-4}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 1}],
 )
-@pytest.mark.parametrize("on_host", [{}, {"logit_bias": {0: 0}}])
-def test_a_very_sharp_setting_is_greedy(open_llm, sharp, on_host):
-    llm, params = open_llm(), greedy(20, **{"temperature": 1, "seed": 0} | sharp | on_host)
+@pytest.mark.parametrize("edit", [{}, {"logit_bias": {0: 0}}])
+def test_a_very_sharp_setting_is_greedy(open_llm, sharp, edit):
+    llm, params = open_llm(), greedy(20, **{"temperature": 1, "seed": 0} | sharp | edit)
     assert tokens_of(llm.generate("hi", params)) == tokens_of(llm.generate("hi", greedy(20)))
 
 

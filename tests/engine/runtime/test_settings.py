@@ -165,12 +165,11 @@ def test_the_limits_set_the_page_tables_widths(watch, length, blocks, chunk, wid
 @pytest.mark.parametrize(
     ("policy", "purposes"), [("none", set()), ("kv", {"paged_kv"}), ("activations", {"activation"})]
 )
-def test_an_l2_policy_is_applied_and_changes_no_result(watch, open_llm, policy, purposes):
+def test_an_l2_policy_is_applied_and_changes_no_result(watch, policy, purposes):
     llm, recorder = watch(backend="reference", l2_policy=policy)
     assert {applied.buffer.spec.purpose.value for applied in recorder.of("apply_l2_policy")} == purposes
-    assert llm.generate("hi", greedy(4, logprobs=2)) == open_llm(backend="reference").generate(
-        "hi", greedy(4, logprobs=2)
-    )
+    plain, _ = watch(backend="reference")
+    assert llm.generate("hi", greedy(4, logprobs=2)) == plain.generate("hi", greedy(4, logprobs=2))
 
 
 class NoRope(ReferenceBackend):

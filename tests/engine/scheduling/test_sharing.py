@@ -22,11 +22,11 @@ class Steps:
         runner = Internals.of(llm).engine.runner
         run = runner.run
 
-        def watched(chunks, *more):
-            self.rows.append(sum(chunk.rows for chunk in chunks))
+        def watched(schedule, *more):
+            self.rows.append(sum(schedule.rows))
             for submit in self._plan.pop(len(self.rows), ()):
                 submit()
-            return run(chunks, *more)
+            return run(schedule, *more)
 
         runner.run = watched
 

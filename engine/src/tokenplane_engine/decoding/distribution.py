@@ -97,43 +97,37 @@ class Ranking:
         self._logits = logits
         self._ranked, self._sums, self._kept = _truncate(logits, rule)
 
-    def draw(self, draws: tuple[float, float], bound: float | None = None) -> int:
-        """Draw a token by inverting the cumulative distribution.
-
-        `bound` is an upper bound on the probability of the kept tokens. If it is given, the first draw is scaled by
-        it, and the second draw is used only if the first lands past the kept tokens. The two together are exact.
-        """
-        ranked, sums, total = self._ranked, self._sums, self._sums[self._kept - 1]
-        point = draws[0] * (total if bound is None else bound * sums[-1])
-        if point >= total:
-            point = draws[1] * total
-        rank = int(np.searchsorted(sums, point, side="right"))
+    def draw(self, uniform: float) -> int:
+        """Draw a token by inverting the cumulative distribution, as the `Sample` kernel does."""
+        ranked, sums = self._ranked, self._sums
+        rank = int(np.searchsorted(sums, uniform * sums[self._kept - 1], side="right"))
         tied = np.flatnonzero(self._logits == ranked[rank])
         return int(tied[rank - np.count_nonzero(ranked > ranked[rank])])
 
 
 def draw_from_candidates(
-    ids: Array, probabilities: list[float], rule: Truncation, draws: tuple[float, float], logits: Callable[[], Array]
+    ids: Array, probabilities: list[float], rule: Truncation, uniform: float, logits: Callable[[], Array]
 ) -> int:
-    """Draw from the same distribution as a `Ranking`, but from the likeliest tokens alone if possible.
+    """Draw the token that a `Ranking` would, but from the likeliest tokens alone if they decide it.
 
-    `logits` fetches the whole row, and is called only if the draw needs a token past the candidates.
+    `logits` fetches the whole row, and is called only if they do not.
     """
     if rule.top_k > len(probabilities):
-        return Ranking(logits(), rule).draw(draws)
+        return Ranking(logits(), rule).draw(uniform)
     sums = list(accumulate(probabilities[: rule.top_k or None]))
     kept = bisect_left(sums, rule.top_p * (sums[-1] if rule.top_k else 1)) + 1
     floor = rule.min_p * probabilities[0]
     if probabilities[-1] < floor:
         kept = min(kept, sum(probability >= floor for probability in probabilities))
     if kept <= len(sums):
-        return int(ids.item(bisect_right(sums, draws[0] * sums[kept - 1])))
+        return int(ids.item(bisect_right(sums, uniform * sums[kept - 1])))
     # The kept tokens go on past the candidates, and the one that crosses top_p is no likelier than the last.
-    bound = min(1.0, rule.top_p + probabilities[-1])
-    point = draws[0] * bound
-    if point < sums[-1]:
-        return int(ids.item(bisect_right(sums, point)))
-    return Ranking(logits(), rule).draw(draws, bound)
+    least_total = sums[-1] if rule.min_p else rule.top_p
+    most_total = min(1.0, rule.top_p + probabilities[-1])
+    rank = bisect_right(sums, uniform * most_total)
+    if rank < len(sums) and rank == bisect_right(sums, uniform * least_total):
+        return int(ids.item(rank))
+    return Ranking(logits(), rule).draw(uniform)
 
 
 def likeliest(logits: Array, count: int) -> Array:

@@ -130,8 +130,8 @@ class Sampler:
         if self.settings.mode is SamplingMode.ARGMAX:
             return best
         ids, probabilities = results.candidates(row)
-        draws = uniforms(self._key, len(tokens))
-        return draw_from_candidates(ids, probabilities, self.rule, draws, lambda: results.logits(row))
+        uniform, _ = uniforms(self._key, len(tokens))
+        return draw_from_candidates(ids, probabilities, self.rule, uniform, lambda: results.logits(row))
 
     def choose_for(self, siblings: Sequence["Sampler"], prompt: list[int], results: StepResults, row: int) -> list[int]:
         """Choose the first tokens of a request's other outputs. The device draws once from a row, so the host does."""
@@ -150,7 +150,7 @@ class Sampler:
         if self._greedy:
             return [int(logits.argmax())] * len(samplers)
         ranking = Ranking(logits, self.rule)
-        return [ranking.draw(uniforms(sampler._key, len(tokens))) for sampler in samplers]
+        return [ranking.draw(uniforms(sampler._key, len(tokens))[0]) for sampler in samplers]
 
     def _for_device(self, params: SamplingParams) -> RowSettings:
         rule, edits = self.rule, self.edits

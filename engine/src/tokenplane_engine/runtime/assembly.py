@@ -21,6 +21,7 @@ from tokenplane_engine.graph.passes import Adapted
 from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.running.lm_heads import LMHeads
+from tokenplane_engine.running.patches import SAMPLING_VERSION
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.runtime.engine import Engine
@@ -52,7 +53,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     settings = _without_impossible_speculation(device, settings)
     max_length = settings.context_length(model.max_length)
     drafter = _plan_drafter(tokenizer, model, settings)
-    shapes = plan_shapes(device, model, drafter, model.layer_parameters, settings)
+    shapes = plan_shapes(device, model, drafter, tensors, settings)
     limits = shapes.limits
     settings.check_quantization(capabilities, device.name)
     if not settings.stored_quantized:  # An engine folder's setting only says how it was built.
@@ -70,9 +71,7 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     compiler = Compiler(
         model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels
     )
-    sampler: DeviceSampler | None = None
-    if files.vocab_map is None:  # The columns of a reduced LM head are not tokens.
-        sampler = DeviceSampler.open(device, limits.max_sequences, model.vocab_size, drafts=drafter is not None)
+    sampler = _open_sampler(device, files, limits, drafts=drafter is not None)
     reserved_bytes = _reserved_bytes(device, compiler, drafter, limits) + (sampler.most_bytes if sampler else 0)
     cache = Cache(
         sizing,
@@ -151,6 +150,21 @@ def _make_adapter_cache(
     sizes = {weight.module: (weight.shape[1], weight.shape[0]) for weight in weights}
     cache = AdapterCache(device, sizes, settings.max_lora_rank, settings.lora_cache, limits.max_sequences)
     return cache, Adapted(cache.pages, {weight.name: number for number, weight in enumerate(weights)})
+
+
+def _open_sampler(device: Device, files: ModelFiles, limits: StepLimits, *, drafts: bool) -> DeviceSampler | None:
+    """Return what samples on the device, or None if the host must. Warn where that keeps a fast device waiting."""
+    if files.vocab_map is not None:
+        reason = "the LM head has a reduced vocabulary"
+    elif device.contract_version < SAMPLING_VERSION:
+        reason = f"a plugin has no contract_version of {SAMPLING_VERSION} or more"
+    elif sampler := DeviceSampler.open(device, limits.max_sequences, files.description.vocab_size, drafts=drafts):
+        return sampler
+    else:
+        reason = f"{device.name} cannot run the sampling kernels for this model"
+    if device.capabilities.overlaps_steps:
+        log.warning("the host samples, and steps do not overlap, because %s", reason)
+    return None
 
 
 def _reserved_bytes(device: Device, compiler: Compiler, drafter: DrafterPlan | None, limits: StepLimits) -> int:

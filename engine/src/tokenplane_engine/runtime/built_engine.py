@@ -18,7 +18,7 @@ from tokenplane_engine.speculation.config import TREE_METHODS
 class BasicKernelsOnly:
     """An extension that declines each fused kernel, so that core decomposes it into basic ones."""
 
-    contract_version = 1
+    contract_version = 2
 
     @hookimpl(tryfirst=True)
     def supports(self, kernel: kernels.Kernel) -> bool | None:

@@ -8,35 +8,44 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from tokenplane import BufferSpec, Device, PagedKVCacheConfig, UnsupportedError
+from tokenplane import DTYPES, BufferSpec, Capabilities, Device, PagedKVCacheConfig, UnsupportedError
 from tokenplane_engine.caches.sizing import PoolSizing, block_spec, group_layers
 from tokenplane_engine.caches.specs import KVCacheSpec
 from tokenplane_engine.caches.state_group import slots_per_sequence
 from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.decoding.edit_tables import table_bytes
 from tokenplane_engine.device_limits import free_memory, past_the_limit
+from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.models.kv_ranges import kv_fits_float16
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.running.step_ceiling import step_ceiling
-from tokenplane_engine.runtime.settings import Settings
+from tokenplane_engine.runtime.settings import MODEST_ROWS, MODEST_SEQUENCES, Settings
+from tokenplane_engine.weights.upload import weight_bytes
 
 if TYPE_CHECKING:
     from tokenplane_engine.speculation.drafter import DrafterPlan
 
 _SHARE_FOR_STATE = 0.25
 """Of the free memory, what the running sequences' recurrent states may take by default."""
+_SHARE_FOR_STEPS = 0.25
+"""Of the memory that the weights leave, what the activations and the sequences of a default step may take."""
 
 log = logging.getLogger("tokenplane")
 
 
 def plan_shapes(
-    device: Device, model: DecoderDescription, drafter: DrafterPlan | None, parameters: int, settings: Settings
+    device: Device,
+    model: DecoderDescription,
+    drafter: DrafterPlan | None,
+    weights: Mapping[str, Weight],
+    settings: Settings,
 ) -> Shapes:
     """Choose the steps' shapes. A drafter that has a cache runs in the same ones."""
-    capabilities = device.capabilities
     state_bytes = model.state_bytes * slots_per_sequence(speculates=drafter is not None)
     affordable = max(1, int(free_memory(device).size * _SHARE_FOR_STATE) // max(1, state_bytes))
-    sequences, rows = settings.step_size(capabilities, device.name, parameters, affordable)
+    capabilities = _with_affordable_defaults(device, model, drafter, weights, settings, state_bytes)
+    sequences, rows = settings.step_size(capabilities, device.name, model.layer_parameters, affordable)
     ceiling = step_ceiling(device, _decoders(model, drafter), speculates=drafter is not None)
     if ceiling:
         for name, asked, most in (
@@ -88,6 +97,33 @@ def plan_cache(
     )
     sizing.check_buffer_limit()
     return sizing
+
+
+def _with_affordable_defaults(
+    device: Device,
+    model: DecoderDescription,
+    drafter: DrafterPlan | None,
+    weights: Mapping[str, Weight],
+    settings: Settings,
+    state_bytes: int,
+) -> Capabilities:
+    """Halve the device's default step until it leaves the KV cache most of the memory that the weights leave."""
+    capabilities = device.capabilities
+    sequences, rows = capabilities.default_sequences, capabilities.default_rows
+    if sequences <= MODEST_SEQUENCES and rows <= MODEST_ROWS:
+        return capabilities
+    taken = weight_bytes(device, weights, settings.quantization) + (drafter.weight_bytes if drafter else 0)
+    budget = (free_memory(device).size - taken) * _SHARE_FOR_STEPS
+    compiler, element_bytes = Compiler(model.graph, {}), DTYPES[capabilities.activation_dtype].itemsize
+
+    def needed_bytes() -> int:
+        per_sequence = state_bytes + 2 * table_bytes(1, model.vocab_size)
+        return compiler.activation_bytes(rows, min(sequences, rows), element_bytes) + sequences * per_sequence
+
+    while (sequences > MODEST_SEQUENCES or rows > MODEST_ROWS) and needed_bytes() > budget:
+        sequences = min(sequences, max(MODEST_SEQUENCES, sequences // 2))
+        rows = min(rows, max(MODEST_ROWS, rows // 2))
+    return attrs.evolve(capabilities, default_sequences=sequences, default_rows=rows)
 
 
 def _decoders(model: DecoderDescription, drafter: DrafterPlan | None) -> list[DecoderDescription]:

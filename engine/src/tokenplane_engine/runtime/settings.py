@@ -22,6 +22,8 @@ from tokenplane_engine.runtime.profiles import Profiles
 from tokenplane_engine.speculation.config import SpeculativeConfig, read_speculative
 
 MAX_NUM_BATCHED_TOKENS = 1 << 17
+MODEST_SEQUENCES, MODEST_ROWS = 32, 2048
+"""A device's larger defaults are lowered towards these, if a model leaves too little memory for them."""
 
 _positive = checks.integer(optional=True)
 

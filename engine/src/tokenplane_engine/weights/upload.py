@@ -21,13 +21,8 @@ def load_weights(
 
     The free memory is checked before any tensor is read. Without `read` none is, and the buffers stay unwritten.
     """
-    is_tied = HEAD in tensors and tensors[HEAD] is tensors.get(EMBEDDING)
-    shares_head = is_tied and device.capabilities.tied_embeddings
-    specs = {
-        name: _spec(device, name, tensor, shares_head, quantization)
-        for name, tensor in tensors.items()
-        if not (shares_head and name == HEAD)
-    }
+    shares_head = _shares_head(device, tensors)
+    specs = _specs(device, tensors, quantization)
     _warn_of_widening(device, tensors, specs)
     _check_memory(device, specs)
 
@@ -60,6 +55,25 @@ def load_weights(
     if shares_head:
         weights[HEAD] = weights[EMBEDDING]
     return weights
+
+
+def weight_bytes(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> int:
+    """Return the memory that `load_weights` will take, if every matrix can be quantised as asked."""
+    return sum(map(device.capabilities.stored_bytes, _specs(device, tensors, quantization).values()))
+
+
+def _shares_head(device: Device, tensors: Mapping[str, Weight]) -> bool:
+    is_tied = HEAD in tensors and tensors[HEAD] is tensors.get(EMBEDDING)
+    return is_tied and device.capabilities.tied_embeddings
+
+
+def _specs(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> dict[str, BufferSpec]:
+    shares_head = _shares_head(device, tensors)
+    return {
+        name: _spec(device, name, tensor, shares_head, quantization)
+        for name, tensor in tensors.items()
+        if not (shares_head and name == HEAD)
+    }
 
 
 def _warn_of_widening(device: Device, tensors: Mapping[str, Weight], specs: Mapping[str, BufferSpec]) -> None:

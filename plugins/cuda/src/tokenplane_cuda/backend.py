@@ -13,10 +13,14 @@ from tokenplane_cuda.launcher import Launcher
 from tokenplane_cuda.memory import Memory, Storage
 from tokenplane_cuda.options import CudaOptions
 from tokenplane_cuda.peaks import measure_peaks
+from tokenplane_cuda.pinned import PinnedReads
 from tokenplane_cuda.planning import plan
 from tokenplane_cuda.session import Session
 from tokenplane_cuda.streams import COPY_STREAMS, Ticket
 from tokenplane_cuda.tensor_maps import Im2colTensorMap, TiledTensorMap
+
+_STEP_SIZES = ((64 << 30, 512, 8192), (32 << 30, 256, 4096), (12 << 30, 128, 2048), (0, 32, 2048))
+"""The default sequences and rows in a step, for a card with at least so many bytes."""
 
 
 class CudaBackend(tp.Backend):
@@ -37,6 +41,8 @@ class CudaBackend(tp.Backend):
         """Makes the device's context current, in a `with` block."""
         self._memory = Memory(options.memory_bytes, self._inputs)
         self._launcher = Launcher(session, fuse=options.fuse_kernels)
+        self._pinned = PinnedReads(self._streams)
+        self._overlaps_steps = options.overlap_steps
 
     @classmethod
     def probe(cls) -> tp.Probe:
@@ -49,6 +55,7 @@ class CudaBackend(tp.Backend):
         checks.require(not buffer.freed and buffer.device.backend is self, f"{buffer} is freed or another device's")
         storage: Storage = buffer.handle
         self._inputs.note_device_write(storage.address)
+        self._pinned.stop_following([buffer])
         return storage.address
 
     def stream(self) -> int:
@@ -70,6 +77,9 @@ class CudaBackend(tp.Backend):
     @hookimpl
     def capabilities(self) -> tp.Capabilities:
         card = self._session.card
+        with self.context:
+            memory = self._memory.info("device").total
+        _, sequences, rows = next(size for size in _STEP_SIZES if memory >= size[0])
         return tp.Capabilities(
             device_name=f"{card.name}, sm_{card.capability}",
             sdk_version=f"CUDA driver {cards.driver_version()}, {compiler.toolchain()}",
@@ -82,7 +92,11 @@ class CudaBackend(tp.Backend):
             kv_dtypes=tuple(dict.fromkeys((self._dtype, "float16"))),
             memories=MEMORIES,
             copy_streams=COPY_STREAMS,
+            default_sequences=sequences,
+            default_rows=rows,
             ridge_rows=128,
+            overlaps_steps=self._overlaps_steps,
+            traces_prefill=True,
         )
 
     @hookimpl
@@ -104,6 +118,7 @@ class CudaBackend(tp.Backend):
     @hookimpl
     def free(self, buffer: tp.Buffer) -> None:
         self._launcher.forget()
+        self._pinned.forget(buffer)
         self.synchronize()
         with self.context:
             self._memory.free(buffer.spec, buffer.handle)
@@ -114,6 +129,7 @@ class CudaBackend(tp.Backend):
         address, packed = storage.address + start * storage.layout.row_bytes, storage.layout.pack(data)
         if address in self._inputs:
             return self._inputs.write(address, packed)
+        self._pinned.note_write(buffer)
         with self.context:
             self._streams.upload(address, packed)
 
@@ -122,6 +138,8 @@ class CudaBackend(tp.Backend):
         storage: Storage = buffer.handle
         offset, size = storage.layout.extent(start, stop)
         with self.context:
+            if buffer in self._pinned:
+                return storage.layout.unpack(self._pinned.read(buffer, offset, size))
             self._inputs.flush()
             return storage.layout.unpack(self._streams.download(storage.address + offset, size))
 
@@ -139,8 +157,10 @@ class CudaBackend(tp.Backend):
             self._inputs.flush()
             self._inputs.note_device_write(destination.address)
             if stream is not None:
+                self._pinned.note_write(target)
                 return self._streams.copy_beside(to, origin.address + offset, size, stream)
             self._streams.copy(to, origin.address + offset, size)
+            self._pinned.note_copy(target)
         return True
 
     @hookimpl
@@ -176,6 +196,7 @@ class CudaBackend(tp.Backend):
 
     @hookimpl
     def launch(self, kernel: tp.kernels.Kernel) -> None:
+        self._pinned.stop_following(kernel.writes)
         with self.context:
             launches = self._launcher.prepare(kernel)
             self._inputs.flush()
@@ -186,6 +207,7 @@ class CudaBackend(tp.Backend):
 
     @hookimpl
     def capture_trace(self, step: tp.Step) -> Graph:
+        self._pinned.stop_following(step.outputs)
         with self.context:
             return self._launcher.capture(step)
 

@@ -72,7 +72,9 @@ class Context:
         call("cuCtxPushCurrent", self.handle)
 
     def __exit__(self, *_: object) -> None:
-        releaser("cuCtxPopCurrent")()
+        status, _ = api.cuCtxPopCurrent()
+        if status and not isinstance(error := error_of("cuCtxPopCurrent", status), tp.DeviceLostError):
+            raise error
 
     def release(self) -> None:
         releaser("cuDevicePrimaryCtxRelease", self._device)()

@@ -1,5 +1,6 @@
 """A step's small inputs, side by side in one allocation, so that all their changes travel in one copy."""
 
+from bisect import bisect_left, insort
 from contextlib import ExitStack
 
 import numpy as np
@@ -24,7 +25,7 @@ class InputSlab:
         self._mirror = np.zeros(_SLAB_BYTES, np.uint8)
         self._taken: dict[int, int] = {}  # The end of each input, by its offset.
         self._changed: list[tuple[int, int]] = []
-        self._stale: set[int] = set()  # The offsets of inputs that the device may write, unseen by the mirror.
+        self._stale: list[int] = []  # In order, the offsets of inputs that the device may write, unseen by the mirror.
 
     def __contains__(self, address: int) -> bool:
         return 0 <= address - self._base < _SLAB_BYTES
@@ -43,7 +44,7 @@ class InputSlab:
 
     def free(self, address: int) -> None:
         del self._taken[address - self._base]
-        self._stale.discard(address - self._base)
+        self._stale = [offset for offset in self._stale if offset in self._taken]
 
     def write(self, address: int, data: tp.Array) -> None:
         start = address - self._base
@@ -52,19 +53,27 @@ class InputSlab:
 
     def note_device_write(self, address: int) -> None:
         """A kernel or a copy writes the buffer at `address`, so no upload may pass over it."""
-        if address in self:
-            self._stale.add(address - self._base)
+        if address in self and address - self._base not in self._stale:
+            insort(self._stale, address - self._base)
 
     def flush(self) -> None:
         if not self._changed:
             return
-        gap = 0 if self._stale else _LARGEST_GAP
         runs: list[list[int]] = []
         for start, stop in sorted(self._changed):
-            if runs and start - runs[-1][1] <= gap:
+            if runs and self._may_bridge(runs[-1][1], start):
                 runs[-1][1] = max(runs[-1][1], stop)
             else:
                 runs.append([start, stop])
         for start, stop in runs:
             self._streams.upload(self._base + start, self._mirror[start:stop])
         self._changed.clear()
+
+    def _may_bridge(self, start: int, stop: int) -> bool:
+        """Whether one copy may also send the unchanged bytes from `start` to `stop`."""
+        if stop <= start:
+            return True
+        if stop - start > _LARGEST_GAP:
+            return False
+        last = bisect_left(self._stale, stop) - 1  # Inputs do not overlap, so no earlier one reaches further.
+        return last < 0 or self._taken[self._stale[last]] <= start

@@ -17,6 +17,8 @@ class CudaOptions:
         default=None, validator=checks.rule(lambda path: isinstance(path, str | os.PathLike), "a path", optional=True)
     )
     """Where compiled kernels are kept. None: $TOKENPLANE_CUDA_CACHE, or else in the user's cache folder."""
+    overlap_steps: bool = attrs.field(default=True, validator=checks.flag)
+    """The engine submits each step while the one before it runs."""
     overlap_kernels: bool = attrs.field(default=True, validator=checks.flag)
     """From sm_90, a kernel starts, and loads its first weights, while the one before it finishes."""
     fuse_kernels: bool = attrs.field(default=True, validator=checks.flag)

@@ -120,7 +120,9 @@ def _engine_settings(
     max_num_seqs: Annotated[int | None, _engine("The most sequences that run at once.")] = None,
     max_num_batched_tokens: Annotated[int | None, _engine("The most tokens in one step.")] = None,
     enable_prefix_caching: Annotated[bool, _engine("Reuse the blocks of a prompt's known start.")] = True,
-    trace: Annotated[str, _engine("Steps to replay: none, decode_only or all.", metavar="MODE")] = "decode_only",
+    trace: Annotated[
+        str | None, _engine("Steps to replay: none, decode_only or all.", metavar="MODE", show_default="the backend's")
+    ] = None,
     l2_policy: Annotated[str | None, _engine("Keep in fast memory: none, kv or activations.", metavar="WHAT")] = None,
     max_lora_rank: Annotated[int, _engine("The largest rank of an adapter.", show_default="that of --lora")] = 0,
     speculative: Annotated[

@@ -17,7 +17,7 @@ from tokenplane_engine.frontends.batch.job import Work
 from tokenplane_engine.frontends.batch.records import Record
 from tokenplane_engine.frontends.cluster.placement import Placement, place
 from tokenplane_engine.frontends.openai.service import Service
-from tokenplane_engine.runtime.settings import DEFAULT_MAX_NUM_SEQS
+from tokenplane_engine.runtime.settings import MODEST_SEQUENCES
 
 _CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 8
@@ -36,7 +36,7 @@ def answer_on_replicas(work: Work, *, replicas: int, address: str | None) -> Gen
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # No other way limits the retries.
         _configure(ray.data.DataContext.get_current())
         # A short job is cut finer, so that every replica gets a part.
-        lines = (work.config.settings.get("max_num_seqs") or DEFAULT_MAX_NUM_SEQS) // 2
+        lines = (work.config.settings.get("max_num_seqs") or MODEST_SEQUENCES) // 2
         lines = max(1, min(lines, (work.total - work.done) // (replicas * _CHUNKS_AT_ONCE)))
         pool = ray.data.ActorPoolStrategy(
             size=replicas,
