@@ -75,6 +75,12 @@ def _kernels(commands: Commands) -> list[Step]:
     ]
 
 
+def _wgmma(commands: Commands) -> list[Step]:
+    """A kernel that gives way to mma.sync fails these tests."""
+    tests = commands.pytest("tests/plugins/cuda/test_wgmma_product.py", "tests/plugins/cuda/test_attention_wgmma.py")
+    return [Step("wgmma-tests", tests, 200), commands.experiment("speed-wgmma", 200, shown_lines=30)]
+
+
 def _experts(commands: Commands) -> list[Step]:
     return [commands.experiment("races-experts", 300, shown_lines=12)]
 
@@ -149,6 +155,7 @@ def _sanitizer_suite(commands: Commands) -> list[Step]:
 
 PARTS: dict[str, Callable[[Commands], list[Step]]] = {
     "kernels": _kernels,
+    "wgmma": _wgmma,
     "experts": _experts,
     "formats": _formats,
     "conformance": _conformance,

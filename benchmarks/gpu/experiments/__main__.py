@@ -13,7 +13,7 @@ from benchmarks.gpu.in_place import ROOT
 
 
 def _experiments(rehearsal: bool) -> dict[str, Callable[[], dict[str, Any]]]:
-    from benchmarks.gpu.experiments import decode, formats, machine, model, questions, races, speed
+    from benchmarks.gpu.experiments import decode, formats, machine, model, questions, races, speed, wgmma
 
     def sized(real: Any, toy: Any) -> Any:
         return toy if rehearsal else real
@@ -27,6 +27,7 @@ def _experiments(rehearsal: bool) -> dict[str, Callable[[], dict[str, Any]]]:
         "speed-1b": partial(speed.run, sized(speed.Plan(config=model.LLAMA_1B), speed.REHEARSAL)),
         "speed-8b": partial(speed.run, sized(speed.Plan(config=model.LLAMA_8B), speed.REHEARSAL)),
         "speed-formats": partial(formats.run, sized(formats.Plan(), formats.REHEARSAL)),
+        "speed-wgmma": partial(wgmma.run, sized(wgmma.Plan(), wgmma.REHEARSAL)),
         "decode": partial(decode.run, sized(decode.Plan(config=model.LLAMA_1B), decode.REHEARSAL)),
     }
 

@@ -1,5 +1,7 @@
 """The engine on the emulated card."""
 
+from collections import deque
+
 import pytest
 
 from tests.support.conformance_runs import all_cases, failures, run_suite, verdicts
@@ -7,6 +9,7 @@ from tests.support.tiny_models import SMOLLM
 from tokenplane import open_device
 from tokenplane_conformance.harness.tiny_model import TinyModel
 from tokenplane_cuda import peaks
+from tokenplane_cuda.planning import wgmma_product
 from tokenplane_engine import LLM, SamplingParams
 
 
@@ -73,6 +76,16 @@ def test_the_whole_suite_on_ampere_and_in_float16(plug, capability, options):
 
 
 @pytest.mark.slow
+def test_the_whole_suite_with_wgmma_wherever_it_can_be_used(plug, monkeypatch):
+    monkeypatch.setattr(wgmma_product, "_LEAST_ROWS", 17)
+    gpu = plug(multiprocessors=1, kernels_run=deque())
+    report = run_suite("cuda")
+    assert failures(report) == {}
+    assert set(verdicts(report).values()) == {"native"}
+    assert {launch.name for launch in gpu.kernels_run} >= {"wgmma_matmul", "attend_wgmma"}
+
+
+@pytest.mark.slow
 def test_smollm2_gives_the_cpu_backends_first_tokens_through_a_graph(card):
     card()
     tokens = {}
@@ -85,11 +98,12 @@ def test_smollm2_gives_the_cpu_backends_first_tokens_through_a_graph(card):
     assert "Paris" in result.outputs[0].text
 
 
-def test_peaks_are_measured_with_nothing_left_allocated(plug, monkeypatch):
-    gpu = plug(multiprocessors=1, l2_bytes=1 << 14)
+@pytest.mark.parametrize(("capability", "loop"), [(80, "multiply_in_registers"), (90, "multiply_in_warpgroups")])
+def test_peaks_are_measured_with_nothing_left_allocated(plug, monkeypatch, capability, loop):
+    gpu = plug(capability=capability, multiprocessors=1, l2_bytes=1 << 14)
     monkeypatch.setattr(peaks, "_ROUNDS", 4)
     with open_device("cuda") as device:
         before, measured = device.memory_info(), device.measure_peaks()
         assert device.memory_info() == before
     assert measured.read_bytes_per_second > 0 < measured.flops
-    assert {launch.name for launch in gpu.kernels_run} == {"read_memory", "multiply_in_registers"}
+    assert {launch.name for launch in list(gpu.kernels_run)[-10:]} == {"read_memory", loop}

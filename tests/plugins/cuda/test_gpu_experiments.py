@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.experiments import decode, formats, questions, races, speed
+from benchmarks.gpu.experiments import decode, formats, questions, races, speed, wgmma
 from benchmarks.gpu.experiments.model import LLAMA_1B, LLAMA_8B, TOY, save_random_model
 from benchmarks.gpu.experiments.torch_peer import TorchDecoder
 from tests.support.tiny_models import oracle, oracle_logprobs
@@ -73,6 +73,12 @@ def test_formats_times_each_format_and_counts_its_bytes(small_card, capsys):
     assert figures["formats"]["Q4_K"]["bytes"] == 8 * 256 * 4.625 / 8
     assert list(figures["formats"]["Q4_K"]["seconds"]) == [1, 17]
     assert "| int4_desc_act |" in capsys.readouterr().out
+
+
+def test_wgmma_times_both_products(small_card, capsys):
+    assert list(wgmma.run(wgmma.REHEARSAL)["products"]) == ["70 x 136 x 64"]
+    assert "| 70 x 136 x 64 |" in capsys.readouterr().out
+    assert [launch.name for launch in small_card.kernels_run][-4:] == ["wgmma_matmul"] * 2 + ["matmul"] * 2
 
 
 def test_formats_finds_a_wrong_product(small_card, monkeypatch):

@@ -61,6 +61,7 @@ def meant(function, macros, target):
             *feed,
         ],
         "load_box": [rf"UTMALDG\.{macros.get('RANK')}D" + r"\.IM2COL" * macros.get("IM2COL", 0), *bounded_wait],
+        "multiply_in_warpgroups": [r"HGMMA\.64x256x16\.F32\.BF16"],
         "multiply_in_registers": [product],
         "dequantize_rows": [WIDE_STORE],
         "decode_rows": [r"LDG\.E\.NA\.128", WIDE_STORE],
@@ -117,7 +118,7 @@ def test_a_unit_compiles_with_no_spills_to_the_instructions_that_were_meant(unit
     functions = disassemble(cubin, tmp_path)
     assert functions
     assert "warning" not in log
-    assert not re.search("wgmma.mma_async|warpgroup|setmaxnreg", log)  # The assembler serialised or mended something.
+    assert not re.search(r"wgmma.mma_async|warpgroup\.|setmaxnreg", log)  # The assembler objects to nothing.
     assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * len(functions)
     for function, code in functions.items():
         assert [wanted for wanted in meant(function, dict(unit.macros), target) if not re.search(wanted, code)] == []

@@ -1,4 +1,4 @@
-// Loops that reach the card's limits, for benchmarks. Their results are stored only so that they are not compiled away.
+// Loops that reach the card's limits, for benchmarks. They store a result, so that they are not compiled away.
 #include "tensor_core.cuh"
 
 // `count` is a multiple of four times the threads.
@@ -17,7 +17,7 @@ extern "C" __global__ void read_memory(const Chunk* data, int count, u32* sink) 
 }
 
 // Each warp does 8 independent products a round.
-extern "C" __global__ void multiply_in_registers(int rounds, u32* sink) {
+extern "C" __global__ void multiply_in_registers(int rounds, float* total) {
   await_previous_kernel();
   constexpr u32 kOne = Bfloat16::kOne;
   Floats<4> sums[8];
@@ -27,8 +27,8 @@ extern "C" __global__ void multiply_in_registers(int rounds, u32* sink) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) multiply_add(Bfloat16{}, sums[i], {kOne, kOne, kOne, kOne}, kOne, kOne);
   }
-  float total = 0;
+  float of_thread = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) total += sums[i][0];
-  if (total < 0) *sink = 1;
+  for (int i = 0; i < 8; ++i) of_thread += sums[i][0];
+  if (blockIdx.x == 0 && threadIdx.x == 0) *total = of_thread;
 }
