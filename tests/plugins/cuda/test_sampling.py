@@ -108,6 +108,14 @@ def test_a_draw_does_not_depend_on_the_other_rows_or_on_the_split(open_rig):
     assert checked_draws(rig, rows[::-1], "float32") == alone[::-1]
 
 
+@pytest.mark.parametrize("step", [1, -1], ids=["falling", "rising"])
+def test_each_cut_when_the_best_columns_are_neighbours_and_overflow_the_list(open_rig, step):
+    """A tokenizer numbers its tokens roughly by frequency."""
+    rig = open_rig()
+    logits = rig.normal(6000, scale=0.3) - np.log(np.arange(1, 6001))
+    checked_draws(rig, with_each_cut(rig, logits[::step]) + with_each_cut(rig, logits[::step], temperature=0.5))
+
+
 @pytest.mark.parametrize("width", [8, 4096])
 def test_ties_are_ranked_by_column_and_both_zeros_tie(open_rig, width):
     rig = open_rig()

@@ -1,18 +1,6 @@
 // LogProbabilities. Macros: DTYPE, of the logits.
 #include "logit_row.cuh"
 
-// Leaves the row's best `count` ranks at the front of `listed`, in order. `count` is at most half its capacity.
-DEVICE void list_best(const LogitRow<NoEdits>& row, Rank top, int count) {
-  row.rank_segments();
-  RankRange range = {row.floor_of_best(count), top};
-  while (true) {
-    const int found = row.list(range);
-    sort_ranks(listed, min(found, kListCapacity));
-    if (found <= kListCapacity) return;
-    range.low = listed[count - 1];  // Some were lost, but those that were kept give a higher floor.
-  }
-}
-
 // `columns` has `size` entries for each row.
 extern "C" __global__ void __launch_bounds__(kMostThreads, 1)
     log_probabilities(Logits logits, const int* tokens, const int* wanted, Matrix out, int* columns, int size,
@@ -32,7 +20,10 @@ extern "C" __global__ void __launch_bounds__(kMostThreads, 1)
     return;
   }
   const float log_total = logf(row.total(peak, kLog2E));
-  if (count > 0) list_best(row, top, count);
+  if (count > 0) {
+    row.rank_segments();
+    row.list_best({row.floor_of_best(count), top}, count);
+  }
 #pragma unroll 1
   for (int i = threadIdx.x; i <= count; i += blockDim.x) {
     const float value = i == 0 ? logits.x.get(index, token) : value_of(listed[i - 1]);

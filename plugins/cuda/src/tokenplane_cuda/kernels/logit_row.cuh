@@ -12,6 +12,7 @@ constexpr int kMostThreads = 896;   // With 72 registers each, which Sample need
 constexpr int kMostSegments = 512;  // A block has a thread for each of its row's segments.
 constexpr int kWarpColumns = 256;   // What a warp takes in one load.
 constexpr int kListCapacity = 1024;
+constexpr int kMostListed = kListCapacity / 2;  // That a caller can ask for.
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
@@ -129,8 +130,21 @@ class LogitRow {
     }
   }
 
+  // Sorts the range's ranks into `listed`, and returns their number. If they do not fit, only the best are listed, but
+  // at least `least` of those, which is up to kMostListed. How many more may depend on timing.
+  DEVICE int list_best(RankRange range, int least) const {
+#pragma unroll 1
+    while (true) {
+      const int count = gather(range);
+      sort_ranks(listed, min(count, kListCapacity));
+      if (count <= kListCapacity) return count;
+      range.low = listed[least - 1];  // Some were lost, but those that were kept give a higher floor.
+    }
+  }
+
+ private:
   // Puts the range's ranks into `listed`, in any order, and returns their number. Those past the capacity are lost.
-  DEVICE int list(RankRange range) const {
+  DEVICE int gather(const RankRange& range) const {
     __syncthreads();
     if (threadIdx.x == 0) listed_count = 0;
     __syncthreads();
@@ -144,7 +158,6 @@ class LogitRow {
     return listed_count;
   }
 
- private:
   DEVICE Summary own_summary() const {
     return threadIdx.x < segments() ? summaries[threadIdx.x] : Summary{-infinity(), 0};
   }

@@ -9,7 +9,8 @@
 
 constexpr int kValueBins = 2048;
 constexpr int kRankBinBits = 10;
-constexpr int kHeadColumns = 64;  // At least, for a row with no top-k.
+// For a row with no top-k, the head reaches down to the peaks of so many segments, or has so many columns.
+constexpr int kHeadSegments = 64, kHeadColumns = 256;
 
 __shared__ Bin value_bins[kValueBins];
 __shared__ Bin rank_bins[1 << kRankBinBits];
@@ -22,10 +23,10 @@ struct Weights {
   float scale;  // The peak's weight. It is a power of two, so that ties with the peak add up exactly.
 
   Weights() = default;
-  DEVICE Weights(float peak, float temperature, float sharpness, float total)
+  DEVICE Weights(float peak, float temperature, float total)
       : peak(peak),
         temperature(temperature),
-        sharpness(sharpness),
+        sharpness(kLog2E / temperature),
         scale(0x1p40f / round_down_to_power_of_two(total)) {}
 
   DEVICE Tally tally_of(float value) const {
@@ -88,37 +89,39 @@ class Ranking {
     u64 mass;  // Of the ranking down to this column, with it.
   };
 
-  DEVICE Ranking(const LogitRow<Edits>& row, const Weights& of_row, Rank top, int top_k) : row_(row) {
+  // `total` is the sum of the weights, with the peak's as 1.
+  DEVICE Ranking(const LogitRow<Edits>& row, Rank top, float temperature, float total, int top_k)
+      : row_(row), head_columns_(top_k > 0 ? top_k : kHeadColumns) {
     row.rank_segments();
     if (threadIdx.x == 0) {
-      weights = of_row;
+      weights = Weights(value_of(top), temperature, total);
       whole_range = {weights.floor_of_share(1 / weights.scale), top};
-      const int head_columns = min(top_k > 0 ? top_k : kHeadColumns, row.segments());
-      const Rank head_floor = row.width() > kListCapacity ? row.floor_of_best(head_columns) : 0;
+      const int head_segments = min(top_k > 0 ? top_k : kHeadSegments, row.segments());
+      const Rank head_floor = row.width() > kListCapacity ? row.floor_of_best(head_segments) : 0;
       slice = {{max(whole_range.low, head_floor), top}, 0};
     }
     __syncthreads();
+    const bool is_flat = top_k == 0 && total > 4 * kHeadColumns;  // The head holds too little to be worth a try.
+    is_slice_due_ = !is_flat && head_columns_ <= kMostListed;
   }
 
   // The first column at which the goal is met, or else the last column.
   DEVICE Place find(const Goal& goal) {
 #pragma unroll 1
     for (bool is_narrowed = false;; is_narrowed = true) {
-      if (listed_ == 0) {
-        listed_ = row_.list(slice.range);
-        if (listed_ <= kListCapacity) sort_ranks(listed, listed_);
-      }
-      if (listed_ <= kListCapacity && !goal.is_met_by(slice.before)) {
+      if (is_slice_due_) listed_ = row_.list_best(slice.range, head_columns_);  // Only the head may not fit.
+      is_slice_due_ = false;
+      if (listed_ > 0 && !goal.is_met_by(slice.before)) {
         const auto tally_of = [](int item) { return weights.tally_of(value_of(listed[item])); };
         const Stop stop = find_stop(listed_, slice.before, goal, tally_of);
         const Tally through = stop.before + tally_of(stop.item);
-        const bool is_last_slice = is_narrowed || slice.range.low == whole_range.low;
-        if (goal.is_met_by(through) || is_last_slice) return {column_of(listed[stop.item]), mass_of(through)};
+        const bool is_last = is_narrowed || (listed_ < head_columns_ && slice.range.low == whole_range.low);
+        if (is_last || goal.is_met_by(through)) return {column_of(listed[stop.item]), mass_of(through)};
       }
       int count = narrow_by_value(goal);
 #pragma unroll 1
       while (count > kListCapacity) count = narrow_by_rank(goal);
-      listed_ = 0;
+      is_slice_due_ = true;
     }
   }
 
@@ -171,6 +174,8 @@ class Ranking {
   }
 
   const LogitRow<Edits>& row_;
-  int listed_ = 0;  // The columns in the slice, or 0 until it is listed. It is never empty.
+  int head_columns_;
+  int listed_ = 0;     // The columns in `listed`, which are the first of the slice.
+  bool is_slice_due_;  // To be listed.
   bool has_value_bins_ = false;
 };

@@ -20,7 +20,7 @@ DEVICE int draw(const LogitRow<Edits>& row, Rank top, float sharpness, const Dra
   const Settings& settings = draws.settings[blockIdx.x];
   const int top_k = draws.top_k[blockIdx.x] < row.width() ? draws.top_k[blockIdx.x] : 0;
   const float total = row.total(value_of(top), sharpness);
-  Ranking ranking(row, Weights(value_of(top), settings.temperature, sharpness, total), top, top_k);
+  Ranking ranking(row, top, settings.temperature, total, top_k);
 
   // The stages are a loop, so that the search's long code is there only once.
   enum Stage { kTopK, kTopP, kDraw };
