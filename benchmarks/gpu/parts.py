@@ -14,8 +14,14 @@ PART_SECONDS = 510
 """The time of one part, with the preparation. Stopping the last step leaves it under 9 minutes."""
 _DIMENSION_SECONDS = 30
 """A dimension that needs more is reported as partly proven. The slowest takes the host alone about 10 seconds."""
-_FEATURES = "dense,int8,int4,affine,codebook,float8,reordered,tree,lora,recurrent,experts,head_linear,softcap,sinks"
+_FEATURES = (
+    "dense,int8,int4,affine,codebook,float8,reordered,tree,lora,recurrent,experts,head_linear,softcap,sinks,sampling"
+)
 _KERNEL_TESTS = ("tests/plugins/cuda/test_kernels.py", "tests/plugins/cuda/test_grouped_products.py")
+_SAMPLING_TESTS = ("tests/plugins/cuda/test_sampling.py", "tests/plugins/cuda/test_scatter.py")
+_PRODUCT_TESTS = ("tests/plugins/cuda/test_tiled_product.py", "tests/plugins/cuda/test_folding.py")
+_ATTENTION_TESTS = ("tests/plugins/cuda/test_attention_splits.py", "tests/plugins/cuda/test_attention_wgmma.py")
+_WGMMA_PRODUCT_TESTS = "tests/plugins/cuda/test_wgmma_product.py"
 _FORMAT_TESTS = "tests/plugins/cuda/test_general_formats.py"
 
 
@@ -69,16 +75,22 @@ def preparation(commands: Commands) -> list[Step]:
 def _kernels(commands: Commands) -> list[Step]:
     return [
         Step("kernel-tests", commands.pytest(*_KERNEL_TESTS), 120),
+        Step("product-tests", commands.pytest(*_PRODUCT_TESTS), 100),
+        Step("attention-tests", commands.pytest(*_ATTENTION_TESTS), 90),
+        Step("sampling-tests", commands.pytest(*_SAMPLING_TESTS, "-m", "slow or not slow"), 50),
         Step("offset-tests", commands.pytest("tests/plugins/cuda/test_far_offsets.py"), 60),
         Step("box-tests", commands.pytest("tests/plugins/cuda/test_boxes.py"), 60),
-        commands.experiment("races", 240, shown_lines=12),
     ]
 
 
 def _wgmma(commands: Commands) -> list[Step]:
     """A kernel that gives way to mma.sync fails these tests."""
-    tests = commands.pytest("tests/plugins/cuda/test_wgmma_product.py", "tests/plugins/cuda/test_attention_wgmma.py")
+    tests = commands.pytest(_WGMMA_PRODUCT_TESTS, "tests/plugins/cuda/test_attention_wgmma.py")
     return [Step("wgmma-tests", tests, 200), commands.experiment("speed-wgmma", 200, shown_lines=30)]
+
+
+def _races(commands: Commands) -> list[Step]:
+    return [commands.experiment("races", 240, shown_lines=12)]
 
 
 def _experts(commands: Commands) -> list[Step]:
@@ -141,8 +153,14 @@ def _decode(commands: Commands) -> list[Step]:
 
 
 def _sanitizer(commands: Commands) -> list[Step]:
-    tests = commands.pytest(*_KERNEL_TESTS, _FORMAT_TESTS, "tests/plugins/cuda/test_boxes.py")
+    tests = commands.pytest(*_KERNEL_TESTS, *_SAMPLING_TESTS, _FORMAT_TESTS, "tests/plugins/cuda/test_boxes.py")
     return [Step(tool, commands.sanitized(tool, tests), 155) for tool in ("memcheck", "racecheck", "synccheck")]
+
+
+def _sanitizer_layers(commands: Commands) -> list[Step]:
+    tests = commands.pytest(*_PRODUCT_TESTS, _WGMMA_PRODUCT_TESTS, *_ATTENTION_TESTS)
+    tools = {"layers-memory": "memcheck", "layers-hazards": "racecheck", "layers-barriers": "synccheck"}
+    return [Step(name, commands.sanitized(tool, tests), 155) for name, tool in tools.items()]
 
 
 def _sanitizer_suite(commands: Commands) -> list[Step]:
@@ -156,6 +174,7 @@ def _sanitizer_suite(commands: Commands) -> list[Step]:
 PARTS: dict[str, Callable[[Commands], list[Step]]] = {
     "kernels": _kernels,
     "wgmma": _wgmma,
+    "races": _races,
     "experts": _experts,
     "formats": _formats,
     "conformance": _conformance,
@@ -166,6 +185,7 @@ PARTS: dict[str, Callable[[Commands], list[Step]]] = {
     "speed": _speed,
     "decode": _decode,
     "sanitizer": _sanitizer,
+    "sanitizer-layers": _sanitizer_layers,
     "sanitizer-suite": _sanitizer_suite,
 }
 

@@ -22,6 +22,8 @@ def plug(monkeypatch):
         plug_in(gpu := Gpu(**figures))
         return gpu
 
+    if ON_GPU:
+        pytest.skip("it needs the emulator, which would take the real driver's place")
     try:
         library.load()
     except library.DriverAlreadyLoaded as error:
