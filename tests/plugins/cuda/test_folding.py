@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
+from tests.plugins.cuda.steps import launched_functions
 from tokenplane import kernels
 from tokenplane_conformance.harness.experts import random_matrices
 from tokenplane_conformance.harness.formats import REAL_FORMATS
@@ -146,6 +147,15 @@ def test_a_rotation_that_is_not_of_whole_runs_keeps_its_launch(open_rig, replay,
     assert replay(rig, *attention_inputs(rig, chunks_of(rows), rotated=rotated, head_size=head_size)) == 2
 
 
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_keys_or_values_that_are_read_again_keep_the_launch_of_their_rope(open_rig, replay, name):
+    rig = open_rig()
+    projections, rope = attention_inputs(rig, chunks_of(3))
+    x = getattr(rope.write, name)
+    reader = kernels.Activation(x=x, function="relu", out=rig.output(*x.shape), live=rope.keys.live)
+    assert replay(rig, projections, rope, reader) == 3
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("rows", "head_size", "rotated", "launches"), [(3, 128, 1, 2), (27, 256, 0.25, 2), (3, 24, 1, 2), (3, 264, 1, 4)]
@@ -175,7 +185,7 @@ def around_a_norm(rig, hidden, weight, formats=(None, None), live=None, inputs=W
     return (
         update,
         add_and_norm(hidden, update.out, hidden, rig.constant(weight), normed, live, eps),
-        project(rig, normed, 70, formats[1], live=live, scratch=False),
+        project(rig, normed, 140, formats[1], live=live, scratch=False),
     )
 
 
@@ -197,6 +207,23 @@ def test_a_folded_norm_shares_the_workspace_with_split_products(open_rig, replay
     monkeypatch.setattr(tiled, "_choices", lambda *_: [(tile, 3)])
     rig = open_rig()
     assert replay(rig, *around_a_norm(rig, rows_of_many_sizes(rig, 70, 1096), rig.normal(1096), inputs=512)) == 2
+
+
+@pytest.mark.parametrize(("dtype", "format"), [("bfloat16", None), pytest.param("float16", GENERAL, marks=slow)])
+@pytest.mark.usefixtures("few_multiprocessors")
+def test_the_wgmma_product_takes_every_epilogue(open_rig, replay, dtype, format):
+    rig, rows, width = open_rig({"dtype": dtype}), 140, 2 * WIDTH
+    x = rig.buffer(rig.normal(rows, WIDTH))
+    gate, up = (project(rig, x, 77, format) for _ in range(2))
+    gate_step = kernels.MultiLinear(linears=(gate, up)), gated(gate.out, up.out, rig.output(rows, 77))
+    rope_step = attention_inputs(rig, chunks_of(rows), (format,) * 3, head_size=128)
+    norm_step = around_a_norm(rig, rows_of_many_sizes(rig, rows, width), rig.normal(width), (format, format))
+    if rig.device.backend._session.card.has_wgmma:  # A real card may not.
+        for product in (gate_step[0], rope_step[0], norm_step[0], norm_step[2]):
+            assert launched_functions(rig, product) == ["wgmma_matmul"]
+    assert replay_with_the_bits_of_launches(replay, rig, *gate_step) == 1
+    assert replay_with_the_bits_of_launches(replay, rig, *rope_step) == 1
+    assert replay(rig, *norm_step) == 2
 
 
 def test_one_warp_sums_the_squares_of_16_wide_rows(open_rig, replay):
@@ -223,6 +250,17 @@ def test_a_replay_reads_the_present_weight_of_a_folded_norm(open_rig):
         for gain in (1, 200):
             rig.write(step[1].norm.weight, rig.normal(WIDTH, scale=gain))
             rig.replay(trace, step)
+
+
+@pytest.mark.parametrize("changed", ["dtype", "live"])
+def test_a_kernel_of_another_dtype_or_other_live_rows_is_not_folded(open_rig, replay, changed):
+    rig = open_rig()
+    dtype, live = ("float32", None) if changed == "dtype" else (None, rig.live(1, 2))
+    x, hidden = rig.buffer(rig.normal(2, WIDTH)), rig.buffer(rig.normal(2, 40), dtype=dtype)
+    gate, up, update = (project(rig, x, 40) for _ in range(3))
+    step = [kernels.MultiLinear(linears=(gate, up)), gated(gate.out, up.out, rig.output(2, 40, dtype=dtype), live=live)]
+    step += [update, kernels.Add(x=hidden, y=update.out, out=rig.output(2, 40), live=live)]
+    assert replay(rig, *step) == 4
 
 
 def test_nothing_is_folded_if_the_option_says_so(open_rig, replay):

@@ -4,8 +4,11 @@
 #include "tiled_product.cuh"
 
 constexpr int kPairs = kTileOutputs / (2 * kTiledRunOutputs);
-// Two blocks of 256 threads leave each 128 registers, which the largest tile of a quantised format would spill.
-constexpr int kBlocksPerMultiprocessor = kBits < 16 && kThreads == 256 && kTileRows == 128 ? 1 : 2;
+// Two blocks of 256 threads leave each 128 registers. A quantised format would then spill in the largest tile. So would
+// a general one in the others, except on sm_90, and int8 where cp.async needs registers for its addresses.
+constexpr bool kNeedsMoreRegisters =
+    (kBits < 16 && kTileRows == 128) || (kIsGeneral && __CUDA_ARCH__ != 900) || (kBits == 8 && __CUDA_ARCH__ < 900);
+constexpr int kBlocksPerMultiprocessor = kThreads == 256 && kNeedsMoreRegisters ? 1 : 2;
 
 // The runs of weights in one tile: low, high, low, high.
 struct TileRuns {
