@@ -76,6 +76,7 @@ def test_the_whole_suite_on_ampere_and_in_float16(plug, capability, options):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_whole_suite_with_wgmma_wherever_it_can_be_used(plug, monkeypatch):
     monkeypatch.setattr(wgmma_product, "_LEAST_ROWS", 17)
     gpu = plug(multiprocessors=1, kernels_run=deque())

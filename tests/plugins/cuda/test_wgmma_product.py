@@ -11,6 +11,7 @@ from tokenplane_conformance.harness.experts import random_matrices
 from tokenplane_conformance.harness.formats import REAL_FORMATS
 from tokenplane_cuda.layouts import round_up
 from tokenplane_cuda.planning import wgmma_product
+from tokenplane_cuda.planning.decoders import Decoder
 
 pytestmark = pytest.mark.usefixtures("nan_padding", "few_multiprocessors")
 FORMATS = {
@@ -40,10 +41,9 @@ def run_on_wgmma(rig, kernel):
 
 
 def variants():
-    """Every format in the taller tile, and those of each kind of producer in the shorter one too."""
-    for name in FORMATS:
+    for name, format in FORMATS.items():
         for dtype in ("bfloat16", "float16"):
-            for tile in wgmma_product.TILES if name in ("16_bits", "simple_int8") else wgmma_product.TILES[:1]:
+            for tile in wgmma_product.tiles_for(Decoder.of(format)):
                 marks = () if (name, dtype, tile.rows) in QUICK else pytest.mark.slow
                 yield pytest.param(name, dtype, tile, id=f"{name}-{dtype}-{tile.rows}", marks=marks)
 

@@ -32,8 +32,8 @@ def weight_units(formats: Iterable[QuantFormat | None], dtypes: Sequence[str] = 
             units.append(thin.unit(dtype, decoder, ragged=ragged, function=f"{prefix}matvec"))
         tiles = [Tile(side, side) for side in TILE_SIDES] if prefix else TILES
         units += [tile.unit(dtype, decoder, function=f"{prefix}matmul") for tile in tiles]
-    for dtype, decoder, wgmma_tile in product(dtypes, decoders, wgmma_product.TILES):
-        units.append(wgmma_tile.unit(dtype, decoder))
+    for dtype, decoder in product(dtypes, decoders):
+        units += [tile.unit(dtype, decoder) for tile in wgmma_product.tiles_for(decoder)]
     return units
 
 

@@ -58,14 +58,17 @@ struct SharedOperand {
   }
 };
 
+// The bits of a shared address above these name a block in its cluster, and would spill into the next field.
+DEVICE u32 descriptor_address(const char* panel) { return (shared_address(panel) & 0x3ffff) / 16; }
+
 // Columns 16 * `slice` to 16 * `slice` + 15 of a panel: 64 rows as A, or N rows as B. `slice` is 0 to 3.
 DEVICE SharedOperand<false> summed_along_rows(const char* panel, int slice) {
-  return {shared_address(panel) / 16 + 2 * slice + (1 << 16)};
+  return {descriptor_address(panel) + 2 * slice + (1 << 16)};
 }
 
 // As B, rows 16 * `slice` to 16 * `slice` + 15 and N columns, which go on in a next panel every `panel_bytes`.
 DEVICE SharedOperand<true> summed_down_columns(const char* panel, int slice, u32 panel_bytes) {
-  return {shared_address(panel) / 16 + slice * kPanelRowBytes + (panel_bytes / 16 << 16)};
+  return {descriptor_address(panel) + slice * kPanelRowBytes + (panel_bytes / 16 << 16)};
 }
 
 // The compiler does not know that a wgmma goes on after its statement. These stop it from moving a use of the registers

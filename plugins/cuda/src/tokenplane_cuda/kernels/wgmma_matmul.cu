@@ -6,7 +6,7 @@
 
 constexpr int kConsumers = 2, kThreads = (1 + kConsumers) * kWarpgroupThreads;
 // A thread starts with 168 registers, so the three warpgroups share 504.
-constexpr int kProducerRegisters = kBits == 16 ? 40 : kTileRows == 128 ? 104 : 136;
+constexpr int kProducerRegisters = kBits == 16 ? 40 : 104;
 constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumers;
 constexpr int kProductRows = 64, kProductsDown = kTileRows / kProductRows;
 // A slab is one warp's 16 rows of one pair of runs. The padding puts the rows of a store in different banks.

@@ -43,6 +43,11 @@ TILES = (Tile(rows=128, stages=5), Tile(rows=64, stages=7))
 """Each has as many stages as fit Hopper's 227 KiB."""
 
 
+def tiles_for(decoder: Decoder) -> tuple[Tile, ...]:
+    """Decoding a stage takes about as long as the taller tile's products, so the shorter would gain nothing there."""
+    return TILES if decoder.bits == 16 else TILES[:1]
+
+
 def plan(product: Product, site: Site) -> Call | None:
     """None if the mma.sync product should take it."""
     if site.wgmma is None or (tile := _choose_tile(product, site.card)) is None:
@@ -60,7 +65,7 @@ def _choose_tile(product: Product, card: Card) -> Tile | None:
     """
     if product.x.count < _LEAST_ROWS:
         return None
-    for tile in TILES:
+    for tile in tiles_for(product.decoder):
         tiles = ceil_div(product.x.count, tile.rows) * product.plain_tiles(_TILE_OUTPUTS)
         if card.multiprocessors < 2 * tiles <= _MOST_TILES and tile.shared_bytes + _BARRIERS_BYTES <= card.shared_bytes:
             return tile
