@@ -6,6 +6,7 @@ import pytest
 
 from tests.plugins.cuda.attention_steps import AttentionStep, launch_of, log_tiles, positions_of_blocks
 from tests.plugins.cuda.steps import shrink_workspace
+from tokenplane_cuda.planning.site import PART_BYTES
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
 each_generation = pytest.mark.parametrize("capability", [80, 90])
@@ -135,3 +136,29 @@ def test_a_step_that_cannot_be_long_has_no_spare_blocks(open_rig):
     rig = open_rig()
     call = launch_of(rig, AttentionStep(rig, [(100, 1)] * 5, group=2, kv_heads=2).kernel)
     assert call.grid == (10,)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=slow if seed >= 4 else ()) for seed in range(40)])
+def test_random_steps_on_random_cards(open_rig, seed):
+    random = np.random.default_rng(seed)
+
+    def one_of(*choices):
+        return choices[random.integers(len(choices))]
+
+    rig = open_rig(capability=one_of(80, 90), multiprocessors=one_of(2, 7, 132, 400))
+    shrink_workspace(rig, one_of(20_000, 200_000, PART_BYTES))
+    most_rows = one_of(1, 4, 40)
+    chunks = [
+        (int(random.integers(one_of(30, 400, 2500))), int(random.integers(1, one_of(1, most_rows) + 1)))
+        for _ in range(one_of(1, 2, 5, 9))
+    ]
+    step = AttentionStep(
+        rig,
+        chunks,
+        group=one_of(1, 4, 19),
+        kv_heads=one_of(1, 3),
+        window=one_of(None, int(random.integers(1, 1500))),
+        tree=one_of(0, most_rows),
+        block_size=one_of(5, 16, 16, 32),
+    )
+    rig.run(step.kernel)
