@@ -1,20 +1,32 @@
-"""Attention steps of many sequences, and a count of the tiles of keys that each thread block takes in one."""
+"""Attention steps of many sequences, and a log of what each thread block does in one."""
 
 from itertools import islice
 
 import numpy as np
 
 from tests.plugins.cuda.steps import shrink_workspace
+from tests.plugins.cuda.test_planted_faults import plant
 from tokenplane import Purpose
 from tokenplane_conformance.harness.pages import Batch, Pool, Span, blocks_for
 from tokenplane_cuda import compiler
 from tokenplane_cuda.layouts import ceil_div
 from tokenplane_cuda.planning import plan
-from tokenplane_cuda.planning.site import PART_BYTES
+from tokenplane_cuda.planning.site import COUNTERS, PART_BYTES
 
-_LOG_BYTES = 1 << 16
-_SHARE = "const auto start_of = [&](u32 index) {"
-_LOG_THE_SHARE = "if (threadIdx.x == 0) log[blockIdx.x] = each + (split < left_over);"
+_LOG_OFFSET = PART_BYTES - (1 << 17)
+_TASK = np.dtype([(field, np.int32) for field in ("tiles", "splits", "counter", "offset", "bytes")])
+_IN_SHARE = "const auto start_of = [&](u32 index) {"
+_LOG_THE_TASK = f"""
+if (threadIdx.x == 0) {{
+  char* const workspace = static_cast<char*>(sharing.workspace.parts);
+  int* const log = reinterpret_cast<int*>(workspace + {_LOG_OFFSET} + {_TASK.itemsize} * blockIdx.x);
+  log[0] = each + (split < left_over);
+  log[1] = splits;
+  log[2] = counter(tile, sharing);
+  log[3] = reinterpret_cast<char*>(parts(sharing, tile, split)) - workspace;
+  log[4] = tile.live * sizeof(Part);
+}}
+"""
 
 
 class AttentionStep:
@@ -56,13 +68,6 @@ class AttentionStep:
         rig.write(self.kernel.queries, queries)
 
 
-def plant(monkeypatch, file, text, replacement):
-    files = dict(compiler.sources())
-    assert text.encode() in files[file]
-    files[file] = files[file].replace(text.encode(), replacement.encode())
-    monkeypatch.setattr(compiler, "sources", lambda: files)
-
-
 def launch_of(rig, kernel):
     """The one launch that the device makes for an attention kernel, after any self-check."""
     session = rig.device.backend._session
@@ -71,25 +76,33 @@ def launch_of(rig, kernel):
     return call
 
 
-def log_tiles(monkeypatch):
-    """Make each block of the attention kernels note its tiles of keys at the end of the workspace."""
-    log = f"int* log = static_cast<int*>(sharing.workspace.parts) + {(PART_BYTES - _LOG_BYTES) // 4};"
-    plant(monkeypatch, "attention_splits.cuh", _SHARE, log + _LOG_THE_SHARE + _SHARE)
+def log_tasks(monkeypatch):
+    """Make each block of the attention kernels note its task at the end of the workspace."""
+    plant(monkeypatch, "attention_splits.cuh", _IN_SHARE, _LOG_THE_TASK + _IN_SHARE)
     plant(monkeypatch, "attention_splits.cuh", "Span share(", "Span share(const Sharing& sharing, ")
     for name, text in compiler.sources().items():
         if b"task.share(" in text:
             plant(monkeypatch, name, "task.share(", "task.share(sharing, ")
 
 
-def positions_of_blocks(rig, kernel):
-    """Run a kernel, after `log_tiles`. Returns the positions, in whole tiles, that each block that works takes."""
-    shrink_workspace(rig, PART_BYTES - _LOG_BYTES)
+def positions_of_blocks(rig, kernel, part_bytes=_LOG_OFFSET):
+    """Run a kernel, after `log_tasks`. Returns the positions, in whole tiles, that each block that works takes."""
+    shrink_workspace(rig, part_bytes)
     call, session = launch_of(rig, kernel), rig.device.backend._session
-    address, size = session.site.parts_address + session.site.part_bytes, 4 * call.grid[0]
-    assert size <= _LOG_BYTES
+    address, log = session.site.parts_address + _LOG_OFFSET, np.zeros(call.grid[0], _TASK)
+    assert log.nbytes <= PART_BYTES - _LOG_OFFSET
     with session.context:
-        session.streams.upload(address, np.zeros(size, np.uint8))
+        session.streams.upload(address, log.view(np.uint8))
     rig.run(kernel)
     with session.context:
-        tiles = session.streams.download(address, size).view(np.int32)
-    return tiles[tiles > 0] * dict(call.unit.macros)["KEYS"]
+        log = session.streams.download(address, log.nbytes).view(_TASK)
+    _assert_splits_keep_apart(log[log["splits"] > 1], part_bytes)
+    return log["tiles"][log["tiles"] > 0] * dict(call.unit.macros)["KEYS"]
+
+
+def _assert_splits_keep_apart(tasks, part_bytes):
+    """The emulator runs one block at a time, so its results would not show two jobs that share a part or a counter."""
+    tasks = np.sort(tasks, order="offset")
+    assert (tasks["offset"] + tasks["bytes"] <= np.append(tasks["offset"][1:], part_bytes)).all()
+    assert (tasks["counter"] < COUNTERS).all()
+    assert (np.bincount(tasks["counter"])[tasks["counter"]] == tasks["splits"]).all()

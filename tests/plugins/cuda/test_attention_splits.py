@@ -4,9 +4,8 @@ import attrs
 import numpy as np
 import pytest
 
-from tests.plugins.cuda.attention_steps import AttentionStep, launch_of, log_tiles, positions_of_blocks
+from tests.plugins.cuda.attention_steps import AttentionStep, launch_of, log_tasks, positions_of_blocks
 from tests.plugins.cuda.steps import shrink_workspace
-from tokenplane_cuda.planning.site import PART_BYTES
 
 pytestmark = pytest.mark.usefixtures("nan_padding")
 each_generation = pytest.mark.parametrize("capability", [80, 90])
@@ -15,7 +14,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def open_counting_rig(open_rig, monkeypatch):
-    log_tiles(monkeypatch)
+    log_tasks(monkeypatch)
     return open_rig
 
 
@@ -139,14 +138,13 @@ def test_a_step_that_cannot_be_long_has_no_spare_blocks(open_rig):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=slow if seed >= 4 else ()) for seed in range(40)])
-def test_random_steps_on_random_cards(open_rig, seed):
+def test_random_steps_on_random_cards(open_counting_rig, seed):
     random = np.random.default_rng(seed)
 
     def one_of(*choices):
         return choices[random.integers(len(choices))]
 
-    rig = open_rig(capability=one_of(80, 90), multiprocessors=one_of(2, 7, 132, 400))
-    shrink_workspace(rig, one_of(20_000, 200_000, PART_BYTES))
+    rig = open_counting_rig(capability=one_of(80, 90), multiprocessors=one_of(2, 7, 132, 400))
     most_rows = one_of(1, 4, 40)
     chunks = [
         (int(random.integers(one_of(30, 400, 2500))), int(random.integers(1, one_of(1, most_rows) + 1)))
@@ -161,4 +159,4 @@ def test_random_steps_on_random_cards(open_rig, seed):
         tree=one_of(0, most_rows),
         block_size=one_of(5, 16, 16, 32),
     )
-    rig.run(step.kernel)
+    assert len(positions_of_blocks(rig, step.kernel, part_bytes=one_of(20_000, 200_000, 8_000_000))) >= len(chunks)
