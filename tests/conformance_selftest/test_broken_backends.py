@@ -79,6 +79,7 @@ def test_a_sound_backend_earns_the_verdicts_of_what_it_runs_itself(backend, nati
     [
         (sound.Arena, "kernels/test_elementwise.py"),
         (samplers.Overlapping, "allocation"),
+        (samplers.Overlapping, "models/test_sampling.py"),
         (broken_passing.MirrorsItsInputs, "kernels/test_scatter.py"),
         (broken_traces.KeepsRecordsOnTheDevice, "traces"),
         (broken_traces.NeverChecksItsTables, "traces/test_replay.py"),

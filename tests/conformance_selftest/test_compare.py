@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.conformance_selftest.backends import broken_paged, broken_traces
+from tests.conformance_selftest.backends import broken_paged, broken_passing, broken_traces, samplers
 from tests.conformance_selftest.near_ties import FavoursTheRunnerUp, tie_experts
 from tests.support import sound_backends as sound
 from tests.support.sound_backends import Plain, held
@@ -34,7 +34,18 @@ class DropsTheLastRowOfAWeight(Plain):
         super().write(buffer, data[:-1] if buffer.spec.name.endswith("0.mlp.up_proj.weight") else data, start)
 
 
+class ScattersEveryBlockAsBlock0(Plain):
+    def compute(self, kernel):
+        super().compute(kernel)
+        if isinstance(kernel, kernels.Scatter):
+            held(kernel.out)[:] = held(kernel.out).clip(max=0)
+
+
 class ReadsEveryPageFromBlock0(Plain):
+    @hookimpl
+    def supports(self, kernel):
+        return not isinstance(kernel, kernels.Scatter)  # So that the hook fills every table.
+
     @hookimpl
     def fill_page_table(self, request):
         table = request.table(0)
@@ -42,7 +53,14 @@ class ReadsEveryPageFromBlock0(Plain):
 
 
 @pytest.mark.parametrize(
-    ("backend", "quantization"), [(sound.Plain, None), (sound.Tiled, None), (sound.Queued, "int8"), (sound.Idle, None)]
+    ("backend", "quantization"),
+    [
+        (sound.Plain, None),
+        (sound.Tiled, None),
+        (sound.Queued, "int8"),
+        (samplers.Overlapping, None),
+        (sound.Idle, None),
+    ],
 )
 def test_a_sound_backend_does_not_diverge(tiny_folder, backend, quantization):
     assert compare_with_reference(tiny_folder, PROMPT, backend=backend, quantization=quantization).divergence is None
@@ -56,6 +74,11 @@ def test_a_sound_backend_does_not_diverge(tiny_folder, backend, quantization):
         (DropsTheLastRowOfAWeight, "the weight model.layers.0.mlp.up_proj.weight"),
         (broken_traces.FreezesTheLengths, "suspect trace capture"),
         (ReadsEveryPageFromBlock0, "suspect page tables"),
+        (ScattersEveryBlockAsBlock0, "_table.0), in step 1\nrule: Scatter gives"),
+        (
+            broken_passing.does_not_list_the_token_twice,
+            "kernel LogProbabilities (logprobs), in step 1",
+        ),
     ],
 )
 def test_the_first_divergence_is_named(tiny_folder, backend, named):

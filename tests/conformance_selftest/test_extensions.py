@@ -65,6 +65,26 @@ def test_the_engine_passes_the_check_and_gives_the_same_tokens(tiny_folder, back
     assert runs[0] == runs[1]
 
 
+@pytest.mark.parametrize("speculative", [None, {"method": "ngram", "adaptive": False}])
+def test_sampling_on_the_device_passes_the_check_and_is_right_kernel_by_kernel(tiny_folder, speculative):
+    same = {"max_tokens": 8, "ignore_eos": True, "seed": 1}
+    params = [
+        SamplingParams(temperature=0, logprobs=2, prompt_logprobs=1, **same),
+        SamplingParams(top_p=0.9, repetition_penalty=1.3, n=2, **same),
+        SamplingParams(frequency_penalty=0.1, logit_bias={5: 30, 6: 30}, logprobs=0, **same),
+        SamplingParams(top_k=4, min_tokens=3, stop_token_ids=[7], logit_bias={7: 30}, **same),
+    ]
+    prompts = [list(range(29)), list(range(30)), [5, 6] * 7, [9]]
+    settings = {"block_size": 16, "num_blocks": 6, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+    runs, judge = [], KernelJudge()
+    for extensions in ([], ["check"], [judge]):
+        with LLM(tiny_folder, backend=Overlapping, extensions=extensions, speculative=speculative, **settings) as llm:
+            runs.append([output.token_ids for result in llm.generate(prompts, params) for output in result.outputs])
+            assert llm.stats().preemptions
+    assert runs[0] == runs[1] == runs[2]
+    assert judge.divergence is None
+
+
 def test_a_page_that_is_read_after_another_sequence_took_it(device):
     cache = Cache(device)
     cache.write([0, 1, 2], [0, 3], [[3, 1]])

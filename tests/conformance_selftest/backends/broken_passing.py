@@ -235,6 +235,25 @@ class ReadsAPinnedBufferWithNoWait(Overlapping):
         pass
 
 
+@caught_by("models/test_sampling.py")
+class ReadsTheSourceOfAPinnedBuffer(Overlapping):
+    """Right if each result is read before the next step is submitted."""
+
+    def __init__(self, index, options):
+        super().__init__(index, options)
+        self.sources = {}
+
+    @hookimpl
+    def copy(self, source, target, source_start, target_start, count, stream):
+        if target.spec.memory == "pinned":
+            self.sources[target] = source
+        return super().copy(source, target, source_start, target_start, count, stream)
+
+    @hookimpl
+    def read(self, buffer, start, stop):
+        return super().read(self.sources.get(buffer, buffer), start, stop)
+
+
 @caught_by("allocation/test_overlap.py")
 class CopiesToAPinnedBufferOutOfOrder(Overlapping):
     """The copy is on a stream of its own, for which later work does not wait."""

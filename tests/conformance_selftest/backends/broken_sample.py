@@ -269,6 +269,12 @@ def leaves_recent_out_of_the_repetition_penalty(row):
     return row.counts > 0
 
 
+@replaces("count", "models/test_sampling.py")
+def counts_nothing_under_the_engine(row, token):
+    if not row.k.label:
+        SOUND.count(row, token)
+
+
 # Other rows
 
 

@@ -72,15 +72,21 @@ class TinyModel:
                 yield llm
                 self._rig.fallbacks.update(llm.device.fallbacks)
 
-    def verify(
-        self, llm: LLM, results: Sequence[RequestOutput], *, quantized: bool = False, greedy: bool = True
-    ) -> None:
-        """Compare every log-probability that `results` report, and check that each greedy token was the likeliest."""
+    def expected(
+        self, llm: LLM, results: Sequence[RequestOutput], *, quantized: bool = False
+    ) -> tuple[list[Array], float]:
+        """The log-probabilities after each position of each result's text, and the error that they may have."""
         noise = Noise.of(self._rig.precision, str(llm.kv_cache.dtype), quantized=quantized)
         texts = [[*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]] for result in results]
         exact = [self.oracle(self.config, self.weights, text, Noise()) for text in texts]
         noisy = [self.oracle(self.config, self.weights, text, noise) for text in texts]
-        slack = _MARGIN * max(np.abs(a - b).max() for a, b in zip(exact, noisy, strict=True))
+        return exact, _MARGIN * max(np.abs(a - b).max() for a, b in zip(exact, noisy, strict=True))
+
+    def verify(
+        self, llm: LLM, results: Sequence[RequestOutput], *, quantized: bool = False, greedy: bool = True
+    ) -> None:
+        """Compare every log-probability that `results` report, and check that each greedy token was the likeliest."""
+        exact, slack = self.expected(llm, results, quantized=quantized)
         rule = f"a model's log-probabilities are those of float64, at the declared precision ({self._rig.precision})"
         for index, (result, expected) in enumerate(zip(results, exact, strict=True)):
             found, chosen = reported(result), result.outputs[0].token_ids
