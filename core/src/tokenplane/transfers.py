@@ -7,6 +7,8 @@ from tokenplane.buffers import DTYPES, Array, BufferSpec
 from tokenplane.errors import InvalidInputError
 from tokenplane.quantization import QuantizedArray
 
+_SHORT_LIST = 64
+
 
 def check_rows(spec: BufferSpec, start: int, stop: int) -> None:
     """Refuse a range that is not within the first axis."""
@@ -28,12 +30,13 @@ def prepare(spec: BufferSpec, data: object, start: int) -> Array | QuantizedArra
     """`data` as the `write` hook takes it for the rows from `start`, or an error."""
     bounds = spec.bounds
     # Each decode step writes short lists of indices, with cold caches, where every NumPy call is dear.
-    if type(data) is list and bounds and type(start) is int and not start and spec.shape == (len(data),):
+    if type(data) is list and len(data) <= _SHORT_LIST and bounds and type(start) is int and not start:
         for value in data:
             if type(value) is not int or value not in bounds:
                 break
         else:
-            return np.array(data, DTYPES["int32"])
+            if spec.shape == (len(data),):
+                return np.array(data, DTYPES["int32"])
     if spec.quantization is not None:
         if not isinstance(data, QuantizedArray) or (data.format, data.shape) != (spec.quantization, spec.shape):
             raise InvalidInputError(f"{spec} takes a QuantizedArray of its shape, in {spec.quantization}")

@@ -13,6 +13,7 @@ from tokenplane_engine.caches.state_group import StateGroup
 from tokenplane_engine.scheduling.adapters import Adapters
 from tokenplane_engine.scheduling.allocator import CacheAllocator
 from tokenplane_engine.scheduling.limits import StepLimits
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
@@ -98,7 +99,9 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.step(children, drafts)
 
     def step(self, children=0, drafts=0):
-        chunks, limits = self.scheduler.schedule(), self.limits
+        chunks, limits = (schedule := self.scheduler.schedule()).chunks, self.limits
+        if drafts:  # As with speculation, where a decoding sequence may hold more blocks than it needs.
+            schedule = Schedule(chunks)
         self.make_copies()
         assert 0 < len(chunks) <= limits.max_sequences
         assert sum(chunk.rows for chunk in chunks) <= limits.max_rows
@@ -113,7 +116,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             length = min(len(sequence.tokens) + drafts, self.capacity)
             if drafts and start + rows == len(sequence.tokens) and self.allocator.reserve(sequence, length):
                 self.write(sequence, range(len(sequence.tokens), length))
-        self.scheduler.commit(chunks)
+        self.scheduler.commit(schedule)
         while self.state_group and self.state_group.saves:
             source, target = self.state_group.saves.pop(0)
             self.states[target] = self.states[source]

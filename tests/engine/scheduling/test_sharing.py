@@ -23,7 +23,7 @@ class Steps:
         run = runner.run
 
         def watched(schedule, *more):
-            self.rows.append(sum(schedule.rows))
+            self.rows.append(schedule.rows)
             for submit in self._plan.pop(len(self.rows), ()):
                 submit()
             return run(schedule, *more)

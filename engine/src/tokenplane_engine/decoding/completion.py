@@ -10,6 +10,9 @@ from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import TokenSequence
 from tokenplane_engine.scheduling.tree import Proposal
 
+_TOKENS_AT_ONCE = 32
+"""Text that is neither streamed nor searched for stop strings is made from so many tokens at a time."""
+
 
 class Completion:
     """Generates one of a request's `n` outputs, and streams its pieces to `emit` if that is given."""
@@ -35,6 +38,10 @@ class Completion:
         self._text = text
         self._emit = emit
         self._texts: list[str] = []
+        self._stop_tokens = text.stop_tokens
+        self._lag = 1 if emit or text.has_stop_strings else _TOKENS_AT_ONCE
+        self._decoded = self._prompt_length  # The tokens before this have given their text.
+        self._due = 0  # The length at which the next text is made.
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
 
     def choose(self, results: StepResults, row: int, drawn: tuple[int, Proposal] | None = None) -> int:
@@ -57,7 +64,14 @@ class Completion:
         """Make `token` the sequence's last, in place of a pending one. Return whether that ends the output."""
         tokens = self.sequence.tokens
         tokens[-1] = token
-        text = self._text.push(token, is_last=len(tokens) >= self.max_length)
+        length = len(tokens)
+        if length < self._due and token not in self._stop_tokens:
+            return False
+        if self._decoded < length - 1:
+            self._texts.append(self._text.push_many(tokens[self._decoded : -1]))
+        self._decoded = length
+        self._due = min(length + self._lag, self.max_length)
+        text = self._text.push(token, is_last=length >= self.max_length)
         self.finish_reason = reason = self._text.finish_reason
         self._texts.append(text)
         if self._emit:
@@ -68,6 +82,8 @@ class Completion:
     def cancel(self) -> None:
         """End the output where it stands."""
         self.sequence.drop_pending()
+        if undecoded := self.sequence.tokens[self._decoded :]:
+            self._texts.append(self._text.push_many(undecoded))
         text = self._text.finish("cancelled")
         self.finish_reason = reason = self._text.finish_reason
         self._texts.append(text)

@@ -12,7 +12,7 @@ from tokenplane_engine.decoding.sampler import MAX_DEVICE_LOGPROBS
 from tokenplane_engine.graph.recording import LOGITS
 from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.patches import Patches, may_sample
-from tokenplane_engine.running.results import StepOutputs, StepResults
+from tokenplane_engine.running.results import Scores, StepOutputs, StepResults
 from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import TokenSequence
 
@@ -67,7 +67,7 @@ class DeviceSampler:
                 results.chosen = self._sample.out
                 self._launch_sample(self._sample, schedule, rows, results, running)
             if self._score:
-                results.scores = self._score.columns, self._score.out
+                results.scores = Scores(self._score.columns, self._score.out, rows.logprobs)
                 self._launch_score(self._score, rows)
         except BaseException:
             self._sent = None
@@ -88,14 +88,15 @@ class DeviceSampler:
             self._lasting = self._tables.counts(rows, size) if rows.penalised else {}
             self._lasting |= self._tables.biases(rows, size) if rows.biased else {}
             self._sample = sample = self._sample_kernel(outputs, self._lasting)
-            write(sample.settings, np.frombuffer(b"".join(rows.floats), np.float32).reshape(-1, 6))
-            write(sample.keys, np.frombuffer(b"".join(rows.keys), np.int32).reshape(-1, 2))
-            self._store.put(sample.top_k, list(rows.top_k))
+            floats, keys = b"".join([row.floats for row in rows.settings]), b"".join([row.key for row in rows.settings])
+            write(sample.settings, np.frombuffer(floats, np.float32).reshape(-1, 6))
+            write(sample.keys, np.frombuffer(keys, np.int32).reshape(-1, 2))
+            self._store.put(sample.top_k, [row.top_k for row in rows.settings])
         if rows.most_logprobs >= 0:
             tokens = self._sample.out if self._sample else results.chosen
             assert tokens is not None
             self._score = self._score_kernel(outputs, tokens)
-            self._store.put(self._score.wanted, list(rows.logprobs), -1)
+            self._store.put(self._score.wanted, rows.logprobs, -1)
         self._sent = rows, outputs
 
     def _launch_sample(

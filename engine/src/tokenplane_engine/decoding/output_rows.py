@@ -6,7 +6,7 @@ from typing import Protocol
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import RowSettings
 from tokenplane_engine.decoding.strategy import Changes, Strategy
-from tokenplane_engine.running.results import StepResults
+from tokenplane_engine.running.results import NOT_FINITE, NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import TokenSequence
@@ -40,10 +40,10 @@ class OutputRows:
         """For each row of a draft token, the draft tokens down to it."""
         self.parents: dict[int, int] = {}
         """For each of those rows, the row that comes before it."""
-        self._key = schedule.sequences, schedule.outputs
+        self._decodes = None if schedule.others else schedule.decodes
 
-        if not schedule.is_decode:
-            self.sequences = [sequence for sequence, _, _, outputs, _ in schedule.chunks if outputs]
+        if schedule.others:
+            self.sequences = schedule.decodes + [chunk.sequence for chunk in schedule.others if chunk.outputs]
         if may_be_plain:
             found = [owners[sequence].completions.get(sequence) for sequence in self.sequences]
             if all(found):
@@ -53,13 +53,16 @@ class OutputRows:
         else:
             settings = [completion.sampler.settings for completion in self.completions]
 
-        columns = zip(*settings, strict=False) if settings else [()] * len(RowSettings._fields)
-        modes, self.temperatures, self.logprobs, sampled, self.floats, self.top_k, self.keys, self.edits = columns
-        self.is_sampled = any(sampled)
+        self.settings = settings
+        self.is_sampled = True in [row.is_sampled for row in settings]
         """Whether the step needs `Sample`, which then chooses every row's token."""
-        self.most_logprobs: int = max(self.logprobs, default=-1)
-        self.mode: SamplingMode = SamplingMode.LOGITS if self.is_sampled else max(modes, default=SamplingMode.ARGMAX)
-        edited = [(row, edits) for row, edits in enumerate(self.edits) if edits] if any(self.edits) else []
+        self.logprobs = [row.logprobs for row in settings]
+        self.most_logprobs = max(self.logprobs, default=-1)
+        self.mode = max([row.mode for row in settings], default=SamplingMode.ARGMAX)
+        if self.is_sampled:
+            self.mode = SamplingMode.LOGITS
+        self.temperatures = [row.temperature for row in settings] if self.mode is SamplingMode.TOP_K else []
+        edited = [(index, row.edits) for index, row in enumerate(settings) if row.edits]
         self.penalised = [(row, edits) for row, edits in edited if edits.has_penalties]
         self.biased = [(row, edits) for row, edits in edited if edits.biases]
         self.masked = [(row, edits) for row, edits in edited if edits.constraint or edits.shortest]
@@ -67,13 +70,12 @@ class OutputRows:
 
     def serves(self, schedule: Schedule) -> bool:
         """Whether it describes another step too."""
-        return self.completions is not None and self._key == (schedule.sequences, schedule.outputs)
+        return schedule.decodes is self._decodes and not schedule.others and self.completions is not None
 
     def positions(self, schedule: Schedule) -> list[int]:
         """Return the position of each row. A draft token follows its ancestors."""
-        decodes = schedule.leading_decodes()
-        positions = list(schedule.starts[:decodes])
-        for _, start, rows, outputs, draft in schedule.chunks[decodes:]:
+        positions = schedule.positions.copy()
+        for _, start, rows, outputs, draft in schedule.others:
             if draft:
                 positions += [start, *(start + depth for depth in draft.depths)]
             else:
@@ -106,23 +108,23 @@ def settle_tokens(
     errors: dict[TokenSequence, Exception] = {}
     if not rows.completions:
         return errors
+    scores = results.log_probabilities() if results.scores else []
     tokens = results.tokens()
-    columns, values = results.log_probabilities(rows.most_logprobs) if results.scores else ([], [])
-    for row in results.errors or ():
+    failures = results.errors or {}
+    for row in failures:
         tokens[row] = -1
-    settled = 0
+    ended = changes.ended
     for row, completion in enumerate(rows.completions):
         if completion.sequence not in running:
             continue
         try:
             if (token := tokens[row]) < 0:
-                token = results.token(row)  # It raises the row's error.
+                raise failures.get(row) or NotFiniteError(NOT_FINITE)
             if completion.logprobs is not None:
-                completion.logprobs.append(dict(zip(columns[row][: 1 + rows.logprobs[row]], values[row], strict=False)))
+                completion.logprobs.append(scores[row])
             if completion.settle(token):
-                changes.ended.append(completion.sequence)
-            settled += 1
+                ended.append(completion.sequence)
+            changes.tokens += 1
         except Exception as error:
             errors[completion.sequence] = error
-    changes.tokens += settled
     return errors

@@ -42,7 +42,7 @@ class OutputText:
     ) -> None:
         """`context` is the text that the output continues, which is empty for a chat's reply."""
         self._detokenizer = Detokenizer(tokenizer, context, params.shown_token_ids)
-        self._stop_tokens = stop_tokens
+        self.stop_tokens = stop_tokens
         self._min_tokens = params.min_tokens
         self._token_count = 0
         self._stand_ins: dict[int, str] = {}
@@ -51,13 +51,22 @@ class OutputText:
         self._filter: StopFilter | None = self._make_filter(self._stops) if self._stops else None
         self.finish_reason: str | None = None
 
+    @property
+    def has_stop_strings(self) -> bool:
+        return self._filter is not None
+
+    def push_many(self, tokens: Sequence[int]) -> str:
+        """Add tokens that do not end the output, and return their text. There must be no stop strings."""
+        self._token_count += len(tokens)
+        return self._detokenizer.decode_many(tokens)
+
     def push(self, token: int, *, is_last: bool) -> str:
         """Add `token`, and return the text that is now final. `is_last` says that no token can follow."""
         self._token_count += 1
-        if not (is_last or token in self._stop_tokens) and (text := self._detokenizer.whole_text(token)):
+        if not (is_last or token in self.stop_tokens) and (text := self._detokenizer.whole_text(token)):
             return self._filtered(text) if self._filter else text
         stand_in = self._stand_ins.get(token, "")
-        if token in self._stop_tokens:
+        if token in self.stop_tokens:
             return self.finish("stop", stand_in)
         text = self._detokenizer.decode(self._detokenizer.spell(token)) + stand_in
         return self.finish("length", text) if is_last else self._filtered(text)

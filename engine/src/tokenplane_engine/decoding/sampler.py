@@ -57,9 +57,9 @@ def scored_on_device(count: int | None, *, device_samples: bool) -> int:
 def read_logprobs(results: StepResults, row: int, token: int, count: int, settings: RowSettings) -> Logprobs:
     """Return the log-probabilities of `token` and of the `count` likeliest tokens, from the device if it has them."""
     if settings.logprobs >= 0:
-        columns, values = results.log_probabilities(count)
-        if columns[row][0] == token:
-            return dict(zip(columns[row][: 1 + count], values[row], strict=False))
+        scores = results.log_probabilities()[row]
+        if next(iter(scores)) == token:
+            return scores.copy()  # A request's outputs may start from one row.
     return log_probabilities(results.logits(row), token, count)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenplane import Buffer, BufferSpec, Device, Purpose, kernels
+from tokenplane import Array, Buffer, BufferSpec, Device, Purpose, kernels
 
 
 class BufferStore:
@@ -52,14 +52,14 @@ class BufferStore:
             label="top_k",
         )
 
-    def put(self, buffer: Buffer, values: list[Any], padding: Any = 0, *, holding: list[Any] | None = None) -> None:
+    def put(self, buffer: Buffer, values: list[Any], padding: Any = 0, *, data: Array | None = None) -> None:
         """Write `values`, padded to the buffer's length, unless it holds them already.
 
-        If a kernel will then change some of them, `holding` names the result, in place of `values`.
+        If a kernel will then change some of them, `values` only names the result, and `data` is written.
         """
         if len(values) < buffer.shape[0]:
             values = values + [padding] * (buffer.shape[0] - len(values))
-        contents = holding or values
-        if self._contents.pop(buffer, None) != contents:
-            self._device.write(buffer, values)
-        self._contents[buffer] = contents
+        if self._contents.get(buffer) != values:
+            self._contents[buffer] = None  # In case the write fails.
+            self._device.write(buffer, values if data is None else data)
+            self._contents[buffer] = values

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenplane import Array, Device, InvalidInputError, checks
 from tokenplane_engine.checkpoints.quantize import convert
-from tokenplane_engine.scheduling.sequence import Chunk
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.weights.split_matrix import Matrix, allocate_like, copy_matrix, write_matrix
 
 
@@ -55,16 +55,16 @@ class LMHeads:
             self._check_index(index)
             checks.require(index in self._turns, f"lm_head {index} is not bound: call bind_lm_head first")
 
-    def select(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Choose the head that has waited longest, and return the chunks that want it. A step has only one head."""
+    def select(self, schedule: Schedule) -> Schedule:
+        """Choose the head that has waited longest, and return the part of a step that wants it. A step has one head."""
         if not self._count:
-            return chunks
-        wanted = [chunk.sequence.lm_head for chunk in chunks]
+            return schedule
+        wanted = [sequence.lm_head for sequence in schedule.sequences]
         head = min(wanted, key=self._turns.__getitem__)
         self._clock += 1
         self._turns[head] = self._clock
         self._wanted = self._stored[head]
-        return [chunk for chunk, own in zip(chunks, wanted, strict=True) if own == head]
+        return schedule.of({sequence for sequence in schedule.sequences if sequence.lm_head == head})
 
     def switch(self) -> None:
         """Put the chosen head where the traces read it."""

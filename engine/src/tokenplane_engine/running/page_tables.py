@@ -1,6 +1,7 @@
 """One cache group's page tables on the device."""
 
-from itertools import zip_longest
+from itertools import compress, count, zip_longest
+from operator import ne
 
 import numpy as np
 
@@ -12,16 +13,18 @@ from tokenplane_engine.running.buffer_store import BufferStore
 from tokenplane_engine.running.patches import Patches
 from tokenplane_engine.scheduling.schedule import Schedule
 
-RowKey = tuple[int, int, int]
-"""Names what a row of a table holds: a `BlockTable.stamp`, and the first and the end of the blocks that it lists."""
-_NO_ROW: RowKey = (-1, 0, 0)
+RowKey = int | tuple[int, int, int] | None
+"""Names what a row of a table holds: a `BlockTable.stamp`, with the first and the end of the blocks that it lists.
+
+For a decoding sequence the stamp decides those, and stands alone. None is a row of padding.
+"""
 
 
 class _Sent:
     """What one table on the device holds."""
 
     def __init__(self, sequences: int, padding: int | None) -> None:
-        self.keys = [_NO_ROW] * sequences
+        self.keys: list[RowKey] = [None] * sequences
         self.padding = padding
         """The value of every entry that is no sequence's. None if the table can only be written whole."""
         self.entries: list[list[int]] = [[] for _ in range(sequences)]
@@ -50,14 +53,15 @@ class PageTables:
     def upload(self, read: kernels.PagedBatch, write: kernels.PagedBatch, schedule: Schedule) -> None:
         """Bring a step's tables up to date. If this fails, or its patches are not launched, call `forget`."""
         size, group = self._block_size, self._group
-        keys = [
-            (sequence.tables[group].stamp, 0, (start + rows - 1) // size + 1)
-            for sequence, start, rows, _, _ in schedule.chunks
-        ]
+        keys: list[RowKey] = [sequence.tables[group].stamp for sequence in schedule.decodes]
+        write_keys = keys.copy()
+        for sequence, start, rows, _, _ in schedule.others:
+            stamp, end = sequence.tables[group].stamp, ceil_div(start + rows, size)
+            keys.append((stamp, 0, end))
+            write_keys.append((stamp, start // size, end))
         self._update(read, keys, schedule)
         if write.table is not read.table:
-            keys = [(stamp, start // size, end) for (stamp, _, end), start in zip(keys, schedule.starts, strict=True)]
-            self._update(write, keys, schedule)
+            self._update(write, write_keys, schedule)
 
     def forget(self) -> None:
         """Assume nothing about what the tables on the device hold."""
@@ -65,12 +69,12 @@ class PageTables:
 
     def _update(self, batch: kernels.PagedBatch, keys: list[RowKey], schedule: Schedule) -> None:
         sent = self._sent.get(batch.table) or self._first_use(batch)
-        keys = keys + [_NO_ROW] * (len(sent.keys) - len(keys))
+        keys += [None] * (len(sent.keys) - len(keys))
         if keys == sent.keys:
             return
         if sent.padding is None:
             self._device.write(batch.table, self._filled(batch, schedule))
-        elif updates := self._changes(sent, keys, schedule, batch.table.shape[1]):
+        elif updates := self._changes(batch, sent, keys, schedule):
             self._patches.add(batch.table, updates)
         sent.keys = keys
 
@@ -78,21 +82,29 @@ class PageTables:
         """Ask the backend for a table of padding alone. If that is one value, single entries can be changed."""
         sent = _Sent(batch.table.shape[0], None)
         if self._patches.reaches(batch.table):
-            empty = self._filled(batch, Schedule([]))
+            empty = self._filled(batch, Schedule())
             self._device.write(batch.table, empty)
             if empty.min() == empty.max():
                 sent.padding = int(empty.min())
         else:
-            sent.keys = [(-2, 0, 0)] * len(sent.keys)  # No step has these, so even a step of padding is written.
+            sent.keys = [-1] * len(sent.keys)  # No step has these, so even a step of padding is written.
         self._sent[batch.table] = sent
         return sent
 
-    def _changes(self, sent: _Sent, keys: list[RowKey], schedule: Schedule, width: int) -> list[int]:
+    def _changes(self, batch: kernels.PagedBatch, sent: _Sent, keys: list[RowKey], schedule: Schedule) -> list[int]:
         """Return the index and the new value of each entry that changes, and record them in `sent`."""
         updates: list[int] = []
-        for row in [row for row, (key, old) in enumerate(zip(keys, sent.keys, strict=True)) if key != old]:
-            _, first, end = keys[row]
-            new = _entries(schedule.sequences[row].tables[self._group], first, end) if end else []
+        width = batch.table.shape[1]
+        for row in compress(count(), map(ne, keys, sent.keys)):
+            new = []
+            if (key := keys[row]) is not None:
+                table = schedule.sequences[row].tables[self._group]
+                if isinstance(key, tuple):
+                    new = _entries(table, key[1], key[2])
+                else:
+                    new = (
+                        table.blocks[-1:] if batch.use is PageTableUse.PREFILL_WRITE else _entries(table, 0, table.end)
+                    )
             old, sent.entries[row] = sent.entries[row], new
             kept = len(old) if new[: len(old)] == old else 0  # Most often, a sequence has only gained a block.
             pairs = zip_longest(new[kept:], old[kept:], fillvalue=sent.padding)
@@ -106,9 +118,9 @@ class PageTables:
         sequences = batch.table.shape[0]
         spans = np.zeros((sequences, 2), np.int32)
         rows = []
-        for row, (sequence, start, count, _, _) in enumerate(schedule.chunks):
-            spans[row] = start, start + count
-            rows.append(_entries(sequence.tables[self._group], 0, ceil_div(start + count, self._block_size)))
+        for row, (sequence, start, length, _, _) in enumerate(schedule.chunks):
+            spans[row] = start, start + length
+            rows.append(_entries(sequence.tables[self._group], 0, ceil_div(start + length, self._block_size)))
         blocks = np.zeros((sequences, max(map(len, rows), default=0)), np.int32)
         for row, entries in enumerate(rows):
             blocks[row, : len(entries)] = entries

@@ -24,14 +24,13 @@ class StepPlan(NamedTuple):
 
 def make_plan(schedule: Schedule, shape: Shape, *, packed: bool) -> StepPlan:
     """Lay chunks out in `shape`: end to end if `packed`, or else each at the start of an equal share of the rows."""
-    chunks = schedule.chunks
     share = shape.rows // shape.sequences if shape.decode or not packed else 0
-    live = schedule.leading_decodes() if share <= 1 else 0  # These take a row each, so they are laid out at once.
-    tokens = [sequence.tokens[start] for sequence, start, _, _, _ in chunks[:live]] + [0] * (shape.rows - live)
-    positions = [*schedule.starts[:live]] + [-1] * (shape.rows - live)
+    live = len(schedule.decodes)
+    tokens = [sequence.tokens[-1] for sequence in schedule.decodes] + [0] * (shape.rows - live)
+    positions = schedule.positions + [-1] * (shape.rows - live)
     starts = list(range(live))
     output_rows = starts.copy()
-    for sequence, start, rows, outputs, draft in chunks[live:]:
+    for sequence, start, rows, outputs, draft in schedule.others:
         row = len(starts) * share if share else live
         live = row + rows
         stop = start + rows
@@ -42,14 +41,18 @@ def make_plan(schedule: Schedule, shape: Shape, *, packed: bool) -> StepPlan:
         positions[row:live] = range(start, stop)
         starts.append(row)
         output_rows += range(live - outputs, live)
-    starts += [index * share if share else live for index in range(len(chunks), shape.sequences + 1)]
+    if share:
+        starts += range(len(starts) * share, shape.rows + 1, share)
+    else:
+        starts += [live] * (shape.sequences + 1 - len(starts))
     return StepPlan(tokens, positions, live, starts, output_rows)
 
 
-def adapter_rows(chunks: Sequence[Chunk], plan: StepPlan) -> list[int]:
+def adapter_rows(schedule: Schedule, plan: StepPlan) -> list[int]:
     """Return each row's adapter, or -1."""
-    adapters = [-1] * len(plan.tokens)
-    for (sequence, _, rows, _, _), row in zip(chunks, plan.starts, strict=False):
+    adapters = [sequence.adapter_row for sequence in schedule.decodes]
+    adapters += [-1] * (len(plan.tokens) - len(adapters))
+    for (sequence, _, rows, _, _), row in zip(schedule.others, plan.starts[len(schedule.decodes) :], strict=False):
         adapters[row : row + rows] = [sequence.adapter_row] * rows
     return adapters
 

@@ -1,6 +1,7 @@
 """What a step left on the device, read only when it is asked for."""
 
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,14 @@ class StepOutputs(NamedTuple):
     selection: kernels.Argmax | kernels.TopK | None
 
 
+class Scores(NamedTuple):
+    """The two outputs of `LogProbabilities`, and the `wanted` of each live row."""
+
+    columns: Buffer
+    values: Buffer
+    wanted: list[int]
+
+
 class StepResults:
     """Reads a step's results from the device. It is valid until the next step runs.
 
@@ -48,15 +57,14 @@ class StepResults:
         self.outputs = outputs
         self.chosen = outputs.selection.out if outputs.selection else None
         """Each row's token, or its likeliest ones. Sampling on the device sets it, and the next two."""
-        self.scores: tuple[Buffer, Buffer] | None = None
-        """The `columns` and the `out` of `LogProbabilities`."""
+        self.scores: Scores | None = None
         self.errors: Mapping[int, Exception] | None = None
         """Why some rows could not be sampled."""
         self._reduction = reduction
         self._device = device
         self._ids: Array | None = None
         self._probabilities: Array | None = None
-        self._scores: tuple[list[list[int]], list[list[float]]] | None = None
+        self._log_probabilities: list[dict[int, float]] | None = None
 
     def logits(self, row: int) -> Array:
         """Return a float32 copy of one row. Like `token`, it raises if the model gave a value that is not finite."""
@@ -96,13 +104,25 @@ class StepResults:
             self._probabilities = self._device.read(self.outputs.selection.probabilities)
         return self._read_ids()[row], self._probabilities[row].tolist()
 
-    def log_probabilities(self, most: int) -> tuple[list[list[int]], list[list[float]]]:
-        """Return the columns and the values of `LogProbabilities`, for each row's token and `most` others."""
-        assert self.scores is not None
-        if self._scores is None or len(self._scores[0][0]) <= most:
-            columns, values = (self._device.read(buffer)[:, : 1 + most].tolist() for buffer in self.scores)
-            self._scores = columns, values
-        return self._scores
+    def log_probabilities(self) -> list[dict[int, float]]:
+        """Return what the device scored in each row: its token first, and then the likeliest, in order."""
+        if self._log_probabilities is None:
+            assert self.scores is not None
+            columns, values, wanted = self.scores
+            count, width = len(wanted), 1 + max(wanted)
+            ids = self._device.read(columns)
+            pairs = zip(
+                ids[:count, :width].ravel().tolist(),
+                self._device.read(values)[:count, :width].ravel().tolist(),
+                strict=True,
+            )
+            if min(wanted) == width - 1:
+                self._log_probabilities = [dict(islice(pairs, width)) for _ in wanted]
+            else:
+                self._log_probabilities = [dict(list(islice(pairs, width))[: 1 + own]) for own in wanted]
+            if self.chosen is None:
+                self._ids = ids
+        return self._log_probabilities
 
     def keep(self, pinned: Callable[[Buffer], Buffer]) -> None:
         """Copy the tokens and their scores into the buffers that `pinned` gives, where they outlast the next step."""
@@ -112,10 +132,12 @@ class StepResults:
             self._device.copy(buffer, target)
             return target
 
+        if self.scores is not None and min(self.scores.wanted) >= 0:
+            self.chosen = None  # Every token is the first of its row's scored columns.
         if self.chosen is not None:
             self.chosen = copied(self.chosen)
         if self.scores is not None:
-            self.scores = copied(self.scores[0]), copied(self.scores[1])
+            self.scores = Scores(copied(self.scores.columns), copied(self.scores.values), self.scores.wanted)
 
     def _read_ids(self) -> Array:
         if self._ids is None:

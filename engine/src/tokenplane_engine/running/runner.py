@@ -124,7 +124,7 @@ class Runner:
         if cold and self.captures and not capture_anytime:
             raise UnsupportedError(f"{self._device.name} captures only before serving: give LLM the warmup instead")
         for shape, mode in cold:
-            self._upload(steps[shape, mode], Schedule([]), shape, [], None)
+            self._upload(steps[shape, mode], Schedule(), shape, [], None)
             steps[shape, mode].program.launch()
             self._warm.add((shape, mode))
         if not capture_anytime:

@@ -107,15 +107,14 @@ class Shapes:
 
     def choose(self, schedule: Schedule) -> Shape:
         """Return the smallest shape that holds a step."""
-        chunks = schedule.chunks
-        if schedule.is_decode:
-            shape = self.decode[bisect_left(self._decode_batches, len(chunks))]
-        else:
+        if schedule.others and not all(chunk.rows == chunk.outputs == 1 for chunk in schedule.others):
             shape = self._choose_long(schedule)
+        else:
+            shape = self.decode[bisect_left(self._decode_batches, len(schedule.sequences))]
         if not any(map(_embeddings_of, schedule.sequences)):
             return shape
         feed = Feed.TOKENS
-        for sequence, start, _, _, _ in chunks:
+        for sequence, start, _, _, _ in schedule.chunks:
             if sequence.embedded and start < sequence.embedded.length:
                 feed = Feed.EMBEDDINGS
             elif sequence.embedded and sequence.embedded.shift:
@@ -154,19 +153,19 @@ class Shapes:
         return self.decode + shapes + [shape._replace(outputs=self._max_outputs) for shape in shapes]
 
     def _choose_long(self, schedule: Schedule) -> Shape:
-        chunks = schedule.chunks
-        length = sum(schedule.rows) if self.mixed else max(schedule.rows)
-        if drafts := list(filter(None, schedule.drafts)):
+        count = len(schedule.sequences)
+        length = schedule.rows if self.mixed else max(chunk.rows for chunk in schedule.others)
+        if drafts := [chunk.draft for chunk in schedule.others if chunk.draft]:
             kind = DraftKind.CHAINS if all(draft.is_chain for draft in drafts) else DraftKind.TREES
-            return self.with_drafts(len(chunks), length, kind)
+            return self.with_drafts(count, length, kind)
 
-        outputs = sum(schedule.outputs)
+        outputs = len(schedule.decodes) + sum(chunk.outputs for chunk in schedule.others)
 
         def holds_the_step(shape: Shape) -> bool:
             room = shape.rows if self.mixed else shape.rows // shape.sequences
-            return len(chunks) <= shape.sequences and outputs <= shape.outputs and length <= room
+            return count <= shape.sequences and outputs <= shape.outputs and length <= room
 
-        shape = min(filter(holds_the_step, self.preferred), default=self._prefill(len(chunks), length))
+        shape = min(filter(holds_the_step, self.preferred), default=self._prefill(count, length))
         return shape if outputs <= shape.outputs else shape._replace(outputs=self._max_outputs)
 
     def _prefill_fits(self, count: int, length: int) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
-from tokenplane import Buffer, Device, PageTableUse, kernels
+from tokenplane import Array, Buffer, Device, PageTableUse, kernels
 from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.caches.specs import StateSpec
 from tokenplane_engine.graph.compiler import StepKind
@@ -83,7 +84,8 @@ class StepBuffers(BufferStore):
         self._page_tables = {
             group: PageTables(device, self, self.patches, cache.block_storage[group], group) for group in groups
         }
-        self._fed: tuple[list[int], list[int], list[int]] = [], [], []  # See `_feed`.
+        self._fed: tuple[list[int], Array, list[int]] = [], np.zeros(0), []
+        """The last tokens that `_feed` was given, with the known ones and the updates that it made of them."""
         self._rotary: dict[RotaryTable, Buffer] = {}
         for table in dict.fromkeys(model.graph.operands(RotaryTable)):
             self._rotary[table] = upload_rotary_table(
@@ -193,16 +195,18 @@ class StepBuffers(BufferStore):
     def _feed(self, buffer: Buffer, tokens: list[int], drawn: Buffer) -> None:
         """Write the tokens that the host knows, and have the device copy the pending ones from `drawn`."""
         if tokens != self._fed[0]:
-            known = [token if token >= 0 else 0 for token in tokens]
-            updates = [number for row, token in enumerate(tokens) if token < 0 for number in (row, ~token)]
+            known = np.array(tokens, np.int32)
+            pending = np.flatnonzero(known < 0)
+            updates = np.stack([pending, ~known[pending]], axis=1).reshape(-1).tolist()
+            known[pending] = 0
             self._fed = tokens, known, updates
         _, known, updates = self._fed
-        self.put(buffer, known, holding=tokens)
+        self.put(buffer, tokens, data=known)
         if updates:
             self.patches.add(buffer, updates, drawn)
 
     def _upload_rows(self, inputs: StepInputs, schedule: Schedule, plan: StepPlan) -> None:
-        put, chunks = self.put, schedule.chunks
+        put = self.put
         put(inputs.positions, plan.positions)
         put(inputs.starts, plan.starts)
         put(inputs.all_rows.live, [plan.live])
@@ -212,18 +216,19 @@ class StepBuffers(BufferStore):
             put(inputs.output_rows, plan.output_rows)
             put(inputs.trimmed.live, [len(plan.output_rows)])
         if inputs.rotary_positions is not inputs.positions and not inputs.prompt_rotary:
-            put(inputs.rotary_positions, rotary_positions(chunks, plan, self._long_offset))
+            put(inputs.rotary_positions, rotary_positions(schedule.chunks, plan, self._long_offset))
         if inputs.position_ids is not None and (learnt := self._model.learnt_positions):
             # Only a draft model can be asked for a position past its table, and its drafts are then merely poor.
-            put(inputs.position_ids, [min(max(position, 0), learnt - 1) for position in rotary_positions(chunks, plan)])
+            positions = rotary_positions(schedule.chunks, plan)
+            put(inputs.position_ids, [min(max(position, 0), learnt - 1) for position in positions])
         if inputs.mask is not None:
-            self._device.write(inputs.mask, tree_mask(chunks, plan))
+            self._device.write(inputs.mask, tree_mask(schedule.chunks, plan))
         if inputs.state is not None:
             put(inputs.state.slots, [sequence.state_slot for sequence in schedule.sequences], -1)
         if inputs.prompt:
-            self._upload_prompt(inputs, chunks, plan)
+            self._upload_prompt(inputs, schedule.chunks, plan)
         if inputs.all_rows.adapters is not None:
-            choices = adapter_rows(chunks, plan)
+            choices = adapter_rows(schedule, plan)
             put(inputs.all_rows.adapters, choices)
             if inputs.output_rows is not None and inputs.trimmed.adapters is not None:
                 put(inputs.trimmed.adapters, [choices[row] for row in plan.output_rows], -1)

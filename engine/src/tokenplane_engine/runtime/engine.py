@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from tokenplane import Device, DeviceLostError, TokenplaneError, WarmupConfig
 from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.decoding.batch import assemble
+from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.device_sampler import DeviceSampler
 from tokenplane_engine.decoding.output_rows import OutputRows, settle_tokens
-from tokenplane_engine.decoding.strategy import Changes
+from tokenplane_engine.decoding.strategy import Changes, Strategy
 from tokenplane_engine.outputs import Stats
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.results import StepResults
@@ -95,17 +96,13 @@ class Engine:
     def step(self) -> None:
         if self._loading:
             self._start_loaded()
-        if not (chunks := self._schedule()):
+        if (schedule := self._schedule()) is None:
             return self._drain()
-        chunks = self.heads.select(chunks)
         try:
-            if self._speculation.is_on:
-                strategies = (self._owners[chunk.sequence].strategy for chunk in chunks)
-                chunks = self._speculation.add_drafts(chunks, strategies)
-            self._run(Schedule(chunks))
+            self._run(self._speculation.add_drafts(schedule, self._strategy_of))
         except Exception as error:
             self._drain()  # The failed step may have overwritten its tokens on the device.
-            self._fail_sequences([chunk.sequence for chunk in chunks], error)
+            self._fail_sequences(schedule.sequences, error)
 
     def warm_up(self, config: WarmupConfig) -> None:
         self._drain()
@@ -153,15 +150,18 @@ class Engine:
                 if error:
                     self._fail([request], error)
 
-    def _schedule(self) -> list[Chunk]:
+    def _strategy_of(self, sequence: TokenSequence) -> Strategy:
+        return self._owners[sequence].strategy
+
+    def _schedule(self) -> Schedule | None:
         scheduler = self._scheduler
         try:
-            if not (chunks := scheduler.schedule()) and not self._in_flight:
+            if not (schedule := scheduler.schedule()).sequences and not self._in_flight:
                 self.adapters.wait()
         except Exception as error:  # Only moving an adapter for a waiting sequence touches the device.
             self._fail([self._owners[scheduler.last_tried]] if scheduler.last_tried else [], error)
-            return []
-        return chunks if self._flush_cache() else []
+            return None
+        return self.heads.select(schedule) if self._flush_cache() and schedule.sequences else None
 
     def _flush_cache(self) -> bool:
         """Make the cache's pending copies. If that fails, so does every running request, and it returns False."""
@@ -192,7 +192,7 @@ class Engine:
 
     def _submit(self, schedule: Schedule, rows: OutputRows) -> StepResults:
         """Start a step on the device."""
-        self._computed_tokens += sum(schedule.rows)
+        self._computed_tokens += schedule.rows
         if self._speculation.is_on:
             self.cache.flush()  # The drafts may have taken blocks that must be cleared.
         self.heads.switch()
@@ -209,17 +209,18 @@ class Engine:
     def _advance(self, schedule: Schedule, rows: OutputRows) -> None:
         """Record a plain step as done, with a pending token for each output, so that the next can be scheduled."""
         assert rows.completions is not None
-        owners, chunks = self._owners, schedule.chunks
+        outputs: Iterable[tuple[int, Completion]] = enumerate(rows.completions)
         if self._rows is not rows:  # Some of its sequences have ended since it was scheduled.
-            chunks = [chunk for chunk in chunks if chunk.sequence in owners]
-        self._scheduler.commit(chunks)
+            schedule = schedule.of(self._owners)
+            outputs = [(row, completion) for row, completion in outputs if completion.sequence in self._owners]
+        self._scheduler.commit(schedule)
         self.cache.save_states()
-        for row, completion in enumerate(rows.completions):
+        for row, completion in outputs:
             sequence = completion.sequence
-            if sequence in owners:
-                sequence.append(~row)
-                if self._pinned and len(sequence.tokens) >= completion.max_length:
-                    self._scheduler.remove(sequence)
+            sequence.logits_from = length = sequence.computed
+            sequence.tokens.append(~row)
+            if length + 1 >= completion.max_length and self._pinned:
+                self._scheduler.remove(sequence)  # That token is its last, so another sequence can have its place.
 
     def _drain(self) -> None:
         """Wait for the step in flight, if there is one, and give each of its outputs its token."""
@@ -252,7 +253,7 @@ class Engine:
                         errors[request] = error
         self._generated_tokens += changes.tokens
         kept = self._speculation.keep_accepted(chunks, batch.entries, changes.accepted, results)
-        self._scheduler.commit([chunk for chunk in kept if chunk.sequence in self._owners])
+        self._scheduler.commit(Schedule(kept).of(self._owners))
         self.cache.save_states()
         for request, cause in errors.items():
             self._fail([request], cause)

@@ -16,7 +16,7 @@ from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.decoding.edit_tables import table_bytes
 from tokenplane_engine.device_limits import free_memory, past_the_limit
 from tokenplane_engine.graph.compiler import Compiler
-from tokenplane_engine.models.description import DecoderDescription
+from tokenplane_engine.models.description import DecoderDescription, ModelDescription
 from tokenplane_engine.models.kv_ranges import kv_fits_float16
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.running.step_ceiling import step_ceiling
@@ -36,7 +36,7 @@ log = logging.getLogger("tokenplane")
 
 def plan_shapes(
     device: Device,
-    model: DecoderDescription,
+    model: ModelDescription,
     drafter: DrafterPlan | None,
     weights: Mapping[str, Weight],
     settings: Settings,

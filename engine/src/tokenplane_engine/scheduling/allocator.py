@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tokenplane_engine.arithmetic import ceil_div, round_down
 from tokenplane_engine.caches.block_group import BlockGroup, BlockKeys
 from tokenplane_engine.caches.state_group import StateGroup
-from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
+from tokenplane_engine.scheduling.schedule import Schedule
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 _REWRITTEN_TOKENS = 8
 """A prompt's state is saved at least this far before its end. At the next turn, chat templates rewrite those tokens."""
@@ -167,12 +168,16 @@ class CacheAllocator:
         if self._states:
             self._states.restore_backup(sequence.state_slot)
 
-    def commit(self, chunks: list[Chunk]) -> None:
-        """Record that a step has computed these chunks."""
-        size, eventful, reserved = self._block_size, self._eventful, self._reserved
-        for sequence, start, rows, _, _ in chunks:
+    def commit(self, schedule: Schedule) -> None:
+        """Record that a step has computed these rows."""
+        size, eventful = self._block_size, self._eventful
+        for sequence in schedule.decodes:
+            sequence.computed = stop = sequence.computed + 1
+            if stop % size in eventful:
+                self._commit_blocks(sequence, stop - 1, stop)
+        for sequence, start, rows, _, _ in schedule.others:
             sequence.computed = stop = start + rows
-            if rows != 1 or stop % size in eventful or (reserved and sequence in reserved):
+            if rows != 1 or stop % size in eventful or sequence in self._reserved:
                 self._commit_blocks(sequence, start, stop)
 
     def _commit_blocks(self, sequence: TokenSequence, start: int, stop: int) -> None:

@@ -1,7 +1,10 @@
 """Shares a step's rows between the sequences that run."""
 
+from collections.abc import Sequence
+
 from tokenplane_engine.arithmetic import round_down
 from tokenplane_engine.scheduling.limits import StepLimits
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import Chunk, RequestGroup, TokenSequence
 
 
@@ -26,8 +29,8 @@ class RowSharing:
         self._seated: list[TokenSequence] = []
         """The same, in the order of their rows."""
 
-    def plan(self, running: list[TokenSequence]) -> list[Chunk]:
-        """Return the chunks of the next step. `running` is in the order of admission."""
+    def plan(self, running: list[TokenSequence]) -> Schedule:
+        """Return the next step. `running` is in the order of admission."""
         decodes = [sequence for sequence in running if len(sequence.tokens) - sequence.computed == 1]
         prefills = []
         if len(decodes) < len(running):
@@ -45,13 +48,13 @@ class RowSharing:
         if self._limits.prefill_fits is None:
             rows = min(self._prefill_rows(backlogs, has_decoding_group), self._limits.max_rows - len(decodes))
             if rows > 0 and (chunks := self._fill(prefills, rows, self._limits.max_outputs - len(decodes))):
-                return self._decode(decodes) + chunks
+                return self._decode(decodes, chunks)
         # Prefill and decode cannot share this step. They take turns if some group only decodes.
         if has_decoding_group and self._last_step_had_prefill:
             return self._decode(decodes)
-        return self._fill(prefills, self._limits.max_rows, self._limits.max_outputs)
+        return Schedule(self._fill(prefills, self._limits.max_rows, self._limits.max_outputs))
 
-    def record(self, chunks: list[Chunk]) -> None:
+    def record(self, schedule: Schedule) -> None:
         """Record a step that has run, so that the oldest prefill is not starved.
 
         If it got less than half of this step's prefill rows, it goes first in the next step.
@@ -60,7 +63,9 @@ class RowSharing:
             self._last_step_had_prefill = False
             self._oldest_goes_first = False
             return
-        prefills = [chunk for chunk in chunks if chunk.rows > 1 or chunk.start + 1 < chunk.sequence.prompt_length]
+        prefills = [
+            chunk for chunk in schedule.others if chunk.rows > 1 or chunk.start + 1 < chunk.sequence.prompt_length
+        ]
         self._last_step_had_prefill = bool(prefills)
         if prefills:
             oldest_rows = sum(chunk.rows for chunk in prefills if chunk.sequence.group is self._oldest)
@@ -80,13 +85,12 @@ class RowSharing:
             return self._limits.max_rows
         return sum(short) + self._small_chunk * (len(backlogs) - len(short))
 
-    def _decode(self, sequences: list[TokenSequence]) -> list[Chunk]:
+    def _decode(self, sequences: list[TokenSequence], prefills: Sequence[Chunk] = ()) -> Schedule:
         if self._limits.prefill_fits is None:
             sequences = sequences[: self._limits.max_rows]
         if sequences != self._decodes:
             self._decodes, self._seated = sequences, _in_same_rows(sequences, self._seated)
-        # This takes a third of the time of `Chunk(...)`, and is done for every token.
-        return [tuple.__new__(Chunk, (sequence, sequence.computed, 1, 1, None)) for sequence in self._seated]
+        return Schedule(prefills, self._seated)
 
     def _fill(self, sequences: list[TokenSequence], rows: int, outputs_left: int) -> list[Chunk]:
         """Give each sequence in turn as long a chunk as still fits, and stop at the first that gets none."""

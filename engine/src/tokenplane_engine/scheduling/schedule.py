@@ -1,29 +1,38 @@
-"""The chunks of one step, arranged so that most work on them needs no loop in Python."""
+"""What one step computes."""
+
+from collections.abc import Container, Sequence
 
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
-from tokenplane_engine.scheduling.tree import DraftTree
 
 
 class Schedule:
-    """Holds a step's chunks, and each field of theirs as a column."""
+    """Holds a step's decoding sequences, which come first and take a row each, and its other chunks.
 
-    __slots__ = ("chunks", "drafts", "is_decode", "outputs", "rows", "sequences", "starts")
+    A step may decode hundreds of sequences. They are kept as two lists, with no object for each.
+    """
 
-    sequences: tuple[TokenSequence, ...]
-    starts: tuple[int, ...]
-    rows: tuple[int, ...]
-    outputs: tuple[int, ...]
-    drafts: tuple[DraftTree | None, ...]
+    __slots__ = ("decodes", "others", "positions", "sequences")
 
-    def __init__(self, chunks: list[Chunk]) -> None:
-        self.chunks = chunks
-        columns = zip(*chunks, strict=False) if chunks else [()] * len(Chunk._fields)
-        self.sequences, self.starts, self.rows, self.outputs, self.drafts = columns
-        self.is_decode = self.rows.count(1) == self.outputs.count(1) == len(chunks)
-        """Whether every chunk is one row, whose logits are wanted."""
+    def __init__(self, others: Sequence[Chunk] = (), decodes: list[TokenSequence] | None = None) -> None:
+        self.decodes = decodes = decodes or []
+        """Each has only its last token left to compute, and no block beyond that."""
+        self.positions = [sequence.computed for sequence in decodes]
+        """The position of each one's row."""
+        self.others = others
+        self.sequences = decodes + [chunk.sequence for chunk in others] if others else decodes
+        """All of the step's, in order."""
 
-    def leading_decodes(self) -> int:
-        """Return how many of the first chunks are one row, whose logits are wanted."""
-        if self.is_decode:
-            return len(self.chunks)
-        return next(index for index, rows in enumerate(self.rows) if rows != 1 or not self.outputs[index])
+    @property
+    def chunks(self) -> list[Chunk]:
+        """A chunk for each sequence."""
+        pairs = zip(self.decodes, self.positions, strict=True)
+        return [*(Chunk(sequence, position, 1, 1) for sequence, position in pairs), *self.others]
+
+    @property
+    def rows(self) -> int:
+        return len(self.decodes) + sum(chunk.rows for chunk in self.others)
+
+    def of(self, kept: Container[TokenSequence]) -> "Schedule":
+        """Return the part that belongs to the `kept` sequences. The step must not have been committed."""
+        others = [chunk for chunk in self.others if chunk.sequence in kept]
+        return Schedule(others, [sequence for sequence in self.decodes if sequence in kept])

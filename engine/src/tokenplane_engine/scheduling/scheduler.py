@@ -11,7 +11,8 @@ from tokenplane_engine.scheduling.allocator import CacheAllocator, PrefixHit
 from tokenplane_engine.scheduling.limits import StepLimits
 from tokenplane_engine.scheduling.queue import GroupQueue
 from tokenplane_engine.scheduling.rows import RowSharing
-from tokenplane_engine.scheduling.sequence import Chunk, RequestGroup, TokenSequence
+from tokenplane_engine.scheduling.schedule import Schedule
+from tokenplane_engine.scheduling.sequence import RequestGroup, TokenSequence
 
 
 class Scheduler:
@@ -77,22 +78,22 @@ class Scheduler:
         for sequence in ended:
             self.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> Schedule:
         """Return the next step. It is empty only when nothing runs or waits, or the next adapter is on its way."""
-        while not (chunks := self._plan()) and self.running and self.waiting:
+        while not (schedule := self._plan()).sequences and self.running and self.waiting:
             # Every running beam waits for a queued sibling. Preempt one to break the deadlock.
             self._preempt(self.running[-1])
-        return chunks
+        return schedule
 
-    def commit(self, chunks: list[Chunk]) -> None:
+    def commit(self, schedule: Schedule) -> None:
         """Record that a step has run, and that these rows of it are kept."""
-        self._rows.record(chunks)
+        self._rows.record(schedule)
         if self._not_yet_run:
-            for chunk in chunks:
-                self._not_yet_run.pop(chunk.sequence, None)
-        self.allocator.commit(chunks)
+            for sequence in self._not_yet_run.keys() & schedule.sequences:
+                del self._not_yet_run[sequence]
+        self.allocator.commit(schedule)
 
-    def _plan(self) -> list[Chunk]:
+    def _plan(self) -> Schedule:
         if self._short_context < math.inf:
             for sequence in [sequence for sequence in self.running if self._outgrows_short_context(sequence)]:
                 self._preempt(sequence)

@@ -1,6 +1,6 @@
 """The mechanism that every method shares: add draft tokens to a decode step, then keep the accepted ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 from tokenplane_engine.decoding.batch import BatchEntry
@@ -9,6 +9,7 @@ from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import DraftKind, Shape
 from tokenplane_engine.scheduling.allocator import CacheAllocator
+from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.speculation.compaction import Compaction, Move
 from tokenplane_engine.speculation.config import SpeculativeConfig
@@ -53,16 +54,17 @@ class Speculator(Speculation):
         kind = DraftKind.TREES if self._compaction else DraftKind.CHAINS
         return [self._shapes.with_drafts(count, count * rows, kind) for count, rows in sizes if rows > 1]
 
-    def add_drafts(self, chunks: list[Chunk], strategies: Iterable[Strategy]) -> list[Chunk]:
-        """Append draft tokens to each decode chunk. Skip steps that contain a prefill."""
+    def add_drafts(self, schedule: Schedule, strategy_of: Callable[[TokenSequence], Strategy]) -> Schedule:
+        """Append draft tokens to each decoding sequence. Skip steps that contain a prefill."""
+        chunks = schedule.chunks
         if any(chunk.start + 1 < len(chunk.sequence.tokens) for chunk in chunks):
-            return chunks
+            return schedule
         budgets = []
-        for chunk, strategy in zip(chunks, strategies, strict=True):
-            if budget := self._budget(chunk.sequence, strategy, len(chunks)):
+        for sequence in schedule.sequences:
+            if budget := self._budget(sequence, strategy_of(sequence), len(chunks)):
                 budgets.append(budget)
         if not budgets:
-            return chunks
+            return Schedule(chunks)  # A budget that failed may have left a sequence more blocks than it needs.
         drafts = dict(zip((budget.sequence for budget in budgets), self._drafter.propose(budgets), strict=True))
         extended = []
         for chunk in chunks:
@@ -70,7 +72,7 @@ class Speculator(Speculation):
                 chunk = Chunk(chunk.sequence, chunk.start, 1 + len(draft), 1 + len(draft), draft)
                 self._allocator.back_up_state(chunk.sequence)
             extended.append(chunk)
-        return extended
+        return Schedule(extended)
 
     def keep_accepted(
         self, chunks: list[Chunk], entries: list[BatchEntry], accepted: AcceptedNodes, results: StepResults

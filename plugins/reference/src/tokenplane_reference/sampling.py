@@ -74,7 +74,7 @@ def _draw(k: kernels.Sample, row: int, logits: Array) -> int:
     columns = _ranked(logits)[: array_of(k.top_k)[row] or None]
     weights = np.exp((logits[columns].astype(np.float64) - logits.max()) / temperature)
     sums = np.cumsum(weights)
-    kept = min(int(np.searchsorted(sums, top_p * sums[-1])) + 1, np.count_nonzero(weights >= min_p))
+    kept = min(int(np.searchsorted(sums, top_p * sums[-1])) + 1, int(np.count_nonzero(weights >= min_p)))
     return int(columns[np.searchsorted(sums, _uniform(k, row) * sums[kept - 1], side="right")])
 
 

@@ -17,7 +17,6 @@ from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.runtime.assembly import assemble
 from tokenplane_engine.runtime.engine import Engine
-from tokenplane_engine.scheduling.schedule import Schedule
 from tokenplane_engine.scheduling.sequence import TokenSequence
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -118,12 +117,13 @@ def _generate(engine: Engine, sequence: TokenSequence, positions: int, names: Se
         if not sequence.remaining:
             sequence.append(int(rows[LOGITS][-1][-1].argmax()))
         sequence.logits_from = 0
-        (chunk,) = engine.scheduler.schedule()
+        schedule = engine.scheduler.schedule()
+        (chunk,) = schedule.chunks
         if chunk.start == 0:  # With longrope, a sequence that grows long is computed again.
             rows.clear()
         engine.cache.flush()
-        results = engine.runner.run(Schedule([chunk]), SamplingMode.LOGITS, [1.0] * chunk.outputs)
+        results = engine.runner.run(schedule, SamplingMode.LOGITS, [1.0] * chunk.outputs)
         for name in names:
             rows[name].append(results.rows(name, 0, chunk.rows))
-        engine.scheduler.commit([chunk])
+        engine.scheduler.commit(schedule)
     return {name: np.concatenate(parts) for name, parts in rows.items()}
