@@ -1,7 +1,8 @@
 """Which of a device's plugins a hook call reaches: those that know its arguments, and core's own."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import pluggy
@@ -11,6 +12,21 @@ from tokenplane.defaults import Defaults, Relauncher
 from tokenplane.versions import Need, need_of, version_of
 
 log = logging.getLogger("tokenplane")
+
+_EVERY_STEP = ("write", "read", "launch")
+"""The hooks whose cost counts, since each step calls them."""
+
+
+def shortcut(hook: pluggy.HookCaller, *, silent: object = None) -> Callable[..., Any]:
+    """The hook's one implementation, if it can be called in the hook's place. Otherwise the hook itself.
+
+    That saves a third of the Python in a step on a CPU. A `silent` plugin is known to answer None and do nothing.
+    """
+    found = [one for one in hook.get_hookimpls() if one.plugin is not silent]
+    if len(found) != 1 or found[0].wrapper or found[0].hookwrapper:
+        return hook
+    assert hook.spec is not None
+    return found[0].function if set(found[0].argnames) == set(hook.spec.argnames) else hook
 
 
 @attrs.frozen(eq=False)
@@ -76,5 +92,7 @@ class Audiences:
         others = [Defaults(manager.hook), self._fallback, *backends, self._relauncher]
         for plugin in (*others, *extensions):  # The last is asked first.
             register(manager, plugin)
+        for name in _EVERY_STEP:
+            setattr(manager.hook, name, shortcut(getattr(manager.hook, name)))
         claims = manager.subset_hook_caller("supports", others) if extensions else None
         return Audience(manager.hook, bool(backends), claims, self._older_than(version))

@@ -13,7 +13,7 @@ import numpy as np
 import pluggy
 
 from tokenplane import checks
-from tokenplane.audiences import Audiences
+from tokenplane.audiences import Audiences, shortcut
 from tokenplane.backend import Backend, new_manager, register
 from tokenplane.buffers import Array, Buffer, BufferSpec, MemoryInfo
 from tokenplane.capabilities import Capabilities, Peaks
@@ -262,7 +262,7 @@ class Device:
                 if isinstance(segment, Launch):
                     self._call(segment.hook, kernel=segment.kernel)
                 else:
-                    self._call(segment.hooks.replay_trace, record=segment.record)
+                    self._call(segment.replay, record=segment.record)
 
     def release(self, trace: Trace) -> None:
         """Release a trace. Releasing it again does nothing."""
@@ -338,7 +338,8 @@ class Device:
     def _answer(self, kind: type, hook: Any, **arguments: Any) -> Any:
         answer = self._call(hook, **arguments)
         if answer is None or not isinstance(answer, kind):
-            raise PluginError(f"{self.name} answered {hook.name} with {answer!r:.60}, not {kind.__name__}")
+            name = getattr(hook, "name", None) or hook.__name__
+            raise PluginError(f"{self.name} answered {name} with {answer!r:.60}, not {kind.__name__}")
         return answer
 
     def _undo(self, hook: Any, **arguments: Any) -> None:
@@ -377,7 +378,8 @@ class Device:
         """Capture a step with the plugins that know all of it. Without the backend, the record is the step itself."""
         hooks = self._audiences.knowing(self._router.need(step)).hooks
         record = self._call(hooks.capture_trace, step=step)
-        trace.segments.append(Recording(record, hooks))
+        replay = shortcut(hooks.replay_trace, silent=None if isinstance(record, Step) else self._relauncher)
+        trace.segments.append(Recording(record, hooks, replay))
         if isinstance(record, Step):
             self._relauncher.launches[record] = launches if record is step else self._router.admit(record.kernels)
 

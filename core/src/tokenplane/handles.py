@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -52,6 +53,8 @@ class Recording:
     record: Any
     hooks: pluggy.HookRelay
     """Of the plugins that were shown the step."""
+    replay: Callable[..., Any]
+    """Their `replay_trace`."""
 
 
 @attrs.define(eq=False)

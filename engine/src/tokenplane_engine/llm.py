@@ -144,7 +144,7 @@ class LLM:
             generation=generation,
             heads=self._engine.heads,
             modes=self._engine.runner.modes,
-            device_samples=self._engine.device_samples,
+            device_samples=self._engine.sampler is not None,
             adapters=adapters,
         )
 

@@ -20,15 +20,17 @@ class Steps:
         self.tokens_at = {}
         self._plan = {}
         runner = Internals.of(llm).engine.runner
-        run = runner.run
+        runner.run = self._watched(runner.run, lambda schedule: schedule.rows)
+        runner.repeat = self._watched(runner.repeat, len)
 
-        def watched(schedule, *more):
-            self.rows.append(schedule.rows)
+    def _watched(self, start, count_rows):
+        def watched(step, *more):
+            self.rows.append(count_rows(step))
             for submit in self._plan.pop(len(self.rows), ()):
                 submit()
-            return run(schedule, *more)
+            return start(step, *more)
 
-        runner.run = watched
+        return watched
 
     def submit(self, name, prompt, params, during):
         """`during` is a step's number, counted from 1."""

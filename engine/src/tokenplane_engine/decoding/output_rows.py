@@ -5,7 +5,7 @@ from typing import Protocol
 
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import RowSettings
-from tokenplane_engine.decoding.strategy import Changes, Strategy
+from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.running.results import NOT_FINITE, NotFiniteError, StepResults
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.scheduling.schedule import Schedule
@@ -58,6 +58,7 @@ class OutputRows:
         """Whether the step needs `Sample`, which then chooses every row's token."""
         self.logprobs = [row.logprobs for row in settings]
         self.most_logprobs = max(self.logprobs, default=-1)
+        self.needs_sampler = self.is_sampled or self.most_logprobs >= 0
         self.mode = max([row.mode for row in settings], default=SamplingMode.ARGMAX)
         if self.is_sampled:
             self.mode = SamplingMode.LOGITS
@@ -102,18 +103,22 @@ class OutputRows:
 
 
 def settle_tokens(
-    rows: OutputRows, results: StepResults, running: Container[TokenSequence], changes: Changes
-) -> dict[TokenSequence, Exception]:
-    """Give each output of a plain step its token, in place of the pending one. Return the errors of those that fail."""
-    errors: dict[TokenSequence, Exception] = {}
+    rows: OutputRows, results: StepResults, running: Container[TokenSequence]
+) -> tuple[int, list[TokenSequence], list[tuple[TokenSequence, Exception]]]:
+    """Give each output of a plain step its token, in place of the pending one.
+
+    Return how many got one, the sequences that have ended, and those that have failed, each with its error.
+    """
+    count = 0
+    ended: list[TokenSequence] = []
+    errors: list[tuple[TokenSequence, Exception]] = []
     if not rows.completions:
-        return errors
+        return count, ended, errors
     scores = results.log_probabilities() if results.scores else []
     tokens = results.tokens()
     failures = results.errors or {}
     for row in failures:
         tokens[row] = -1
-    ended = changes.ended
     for row, completion in enumerate(rows.completions):
         if completion.sequence not in running:
             continue
@@ -124,7 +129,7 @@ def settle_tokens(
                 completion.logprobs.append(scores[row])
             if completion.settle(token):
                 ended.append(completion.sequence)
-            changes.tokens += 1
+            count += 1
         except Exception as error:
-            errors[completion.sequence] = error
-    return errors
+            errors.append((completion.sequence, error))
+    return count, ended, errors

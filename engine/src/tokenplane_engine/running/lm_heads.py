@@ -17,6 +17,7 @@ class LMHeads:
     def __init__(self, device: Device, own: Matrix, count: int, vocab_size: int, vocab_map: Array | None) -> None:
         self._device = device
         self._count = count
+        self.are_swappable = count > 0
         self.shape = (vocab_size, own.shape[1])
         self._vocab_map = vocab_map
         self._stored: dict[int | None, Matrix] = {None: own}
@@ -57,7 +58,7 @@ class LMHeads:
 
     def select(self, schedule: Schedule) -> Schedule:
         """Choose the head that has waited longest, and return the part of a step that wants it. A step has one head."""
-        if not self._count:
+        if not self.are_swappable:
             return schedule
         wanted = [sequence.lm_head for sequence in schedule.sequences]
         head = min(wanted, key=self._turns.__getitem__)

@@ -17,6 +17,7 @@ from tokenplane_engine.running.results import Reduction, StepOutputs, StepResult
 from tokenplane_engine.running.shapes import DraftKind, Feed, SamplingMode, Shape, Shapes
 from tokenplane_engine.running.step_inputs import StepBuffers, StepInputs
 from tokenplane_engine.scheduling.schedule import Schedule
+from tokenplane_engine.scheduling.sequence import TokenSequence
 
 TOP_K = 64
 """The candidates that the device hands to the sampler. A draw beyond them reads the row's logits."""
@@ -75,6 +76,7 @@ class Runner:
         self._steps: dict[tuple[Shape, SamplingMode], _Step] = {}
         self._warm: set[tuple[Shape, SamplingMode]] = set()
         self._policies = ExitStack()
+        self._last: _Step | None = None
         wanted = [mode for mode in SamplingMode if not (device_samples and mode is SamplingMode.TOP_K)]
         selections = {mode: self._selection(shapes.decode[0], mode) for mode in wanted}
         self.modes = frozenset(mode for mode, kernel in selections.items() if kernel is None or device.supports(kernel))
@@ -104,11 +106,24 @@ class Runner:
         if given:
             for name, rows in given.items():
                 self._device.write(step.outputs.named[name], rows)
-        if step.program.run():
-            self.replays += 1
-        elif step.program.traced:
-            self.misses += 1
-        return StepResults(self._device, step.outputs, self._reduction)
+        self._last = step
+        return self._start(step)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether, of all the last step's inputs, only its tokens and positions depend on where its rows are."""
+        if self._last is None:
+            return False
+        inputs = self._last.body.inputs
+        return inputs.rotary_positions is inputs.positions and inputs.position_ids is None and not inputs.prompt
+
+    def repeat(self, sequences: Sequence[TokenSequence]) -> StepResults:
+        """Submit the last step again, for the next token of the same decoding sequences, in the same blocks."""
+        assert self._last is not None
+        inputs = self._last.body.inputs
+        self._buffers.put(inputs.tokens, [sequence.tokens[-1] for sequence in sequences])
+        self._buffers.put(inputs.positions, [sequence.computed for sequence in sequences], -1)
+        return self._start(self._last)
 
     def runs_trees(self) -> bool:
         """Whether the device has masked attention of its own."""
@@ -158,6 +173,13 @@ class Runner:
 
     def close(self) -> None:
         self._policies.close()
+
+    def _start(self, step: _Step) -> StepResults:
+        if step.program.run():
+            self.replays += 1
+        elif step.program.traced:
+            self.misses += 1
+        return StepResults(self._device, step.outputs, self._reduction)
 
     @property
     def _prefill_mode(self) -> SamplingMode:

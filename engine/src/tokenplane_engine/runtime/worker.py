@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from tokenplane import DeviceLostError, TokenplaneError
-from tokenplane_engine.runtime.engine import Engine, as_tokenplane_error
+from tokenplane_engine.runtime.engine import Engine
 from tokenplane_engine.runtime.request import Request
+from tokenplane_engine.runtime.roster import as_tokenplane_error
 from tokenplane_engine.scheduling.sequence import RequestGroup
 
 _TICK_SECONDS = 0.25

@@ -168,6 +168,11 @@ class CacheAllocator:
         if self._states:
             self._states.restore_backup(sequence.state_slot)
 
+    def uneventful_steps(self, sequence: TokenSequence) -> int:
+        """Return how many steps a decoding sequence can take before it needs, fills or releases a block."""
+        to_event = min((offset - sequence.computed - 1) % self._block_size for offset in self._eventful)
+        return min(to_event, sequence.chunk_end - sequence.computed)
+
     def commit(self, schedule: Schedule) -> None:
         """Record that a step has computed these rows."""
         size, eventful = self._block_size, self._eventful

@@ -71,6 +71,10 @@ class RowSharing:
             oldest_rows = sum(chunk.rows for chunk in prefills if chunk.sequence.group is self._oldest)
             self._oldest_goes_first = 2 * oldest_rows < sum(chunk.rows for chunk in prefills)
 
+    def forget(self) -> None:
+        """Let go of the last step's sequences."""
+        self._decodes, self._seated = [], []
+
     def _in_order(self, prefills: list[TokenSequence], backlogs: dict[RequestGroup, int]) -> list[TokenSequence]:
         """Sort the prefills by their group's backlog, the smallest first, unless it is the oldest group's turn."""
         order = dict(backlogs)

@@ -85,6 +85,20 @@ class Scheduler:
             self._preempt(self.running[-1])
         return schedule
 
+    def repeats(self, schedule: Schedule) -> int:
+        """Return how many more steps would be just like `schedule`, which is committed, one position further each.
+
+        The caller may run them with no `schedule` or `commit`, and advance `computed` itself, until it adds or
+        removes a sequence.
+        """
+        if schedule.others or self.waiting or len(schedule.decodes) != len(self.running):
+            return 0
+        steps = min(map(self.allocator.uneventful_steps, self.running), default=0)
+        if self._short_context < math.inf:
+            short = [self._short_context - sequence.computed for sequence in self.running if not sequence.is_long]
+            steps = int(min([steps, *short]))
+        return max(0, steps)
+
     def commit(self, schedule: Schedule) -> None:
         """Record that a step has run, and that these rows of it are kept."""
         self._rows.record(schedule)
@@ -185,6 +199,8 @@ class Scheduler:
     def _stop(self, sequence: TokenSequence, *, spoiled: bool = False) -> None:
         """Take away all that a running sequence holds."""
         self.running.remove(sequence)
+        if not self.running:
+            self._rows.forget()
         self._not_yet_run.pop(sequence, None)
         sequence.group.running -= 1
         self._adapters.release(sequence.adapter)

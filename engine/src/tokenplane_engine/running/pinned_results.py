@@ -1,21 +1,9 @@
-"""Holds the step that is still running on the device while the next one is prepared."""
-
-from typing import NamedTuple
+"""Keeps a step's results readable while the next step runs."""
 
 import attrs
 
 from tokenplane import Buffer, Device
-from tokenplane_engine.decoding.output_rows import OutputRows
 from tokenplane_engine.running.results import StepResults
-
-
-class StepInFlight(NamedTuple):
-    """A plain step whose tokens have not been read. Each of its sequences ends with a pending token."""
-
-    rows: OutputRows
-    results: StepResults
-    drawn: Buffer | None
-    """Its tokens on the device, from which the next step is fed."""
 
 
 class PinnedResults:
