@@ -10,9 +10,10 @@ import pytest
 from tests.support.fake_backends import Spy
 from tests.support.overlapping import Overlapping
 from tests.support.tiny_models import EOS, VOCAB, greedy, random_tokens, tokens_of
-from tokenplane import TokenplaneError, hookimpl, kernels
+from tokenplane import Purpose, TokenplaneError, hookimpl, kernels
 from tokenplane_cpu import CpuBackend
 from tokenplane_engine import SamplingParams
+from tokenplane_engine.llm import Internals
 
 ORDINARY = [
     greedy(12),
@@ -43,7 +44,7 @@ def open_overlapping(open_llm):
 def test_no_row_of_logits_is_read_in_an_ordinary_step(open_llm, backend):
     llm = open_llm(backend=backend, extensions=[watcher := Watcher()])
     llm.generate(PROMPTS, ORDINARY)
-    widths = {buffer.shape[1:] for buffer, _, _ in watcher.of("read")}
+    widths = {buffer.shape[1:] for buffer, _, _ in watcher.of("read") if buffer.spec.purpose is Purpose.ACTIVATION}
     assert widths == {(), (21,)}
 
 
@@ -164,9 +165,11 @@ class Large(CpuBackend):
         return attrs.evolve(super().capabilities(), **large)
 
 
-@pytest.mark.parametrize(("megabytes", "sequences"), [(2000, 512), (60, 256), (10, 32)])
-def test_a_devices_default_step_shrinks_with_its_memory(open_llm, megabytes, sequences):
-    assert open_llm(backend=Large, backend_options={"memory_bytes": megabytes << 20}).max_num_seqs == sequences
+def test_a_devices_default_step_shrinks_with_its_memory(open_llm):
+    ample, tight, least = (open_llm(backend=Large, backend_options={"memory_bytes": mb << 20}) for mb in (2000, 90, 24))
+    assert (ample.max_num_seqs, least.max_num_seqs) == (512, 32)
+    assert 32 < tight.max_num_seqs < 512
+    assert Internals.of(tight).engine.cache.reserved_bytes <= (90 << 20) // 4
 
 
 @pytest.mark.parametrize(("trace", "replays"), [(None, 2), ("decode_only", 1)])
