@@ -147,6 +147,12 @@ def test_a_cold_draw_among_many_neighbouring_floats(open_rig, peak):
     checked_draws(rig, with_each_cut(rig, logits, temperature=1e-6), "float32")
 
 
+def test_min_p_cuts_between_two_neighbouring_floats(open_rig):
+    """The lower one weighs exp(-2^-19 / 1e-6), which is 0.148."""
+    row = Row(logits=np.array([20 - 2**-19, 20]), temperature=1e-6).drawing(LAST_UNIFORM)
+    assert checked_draws(open_rig(), [attrs.evolve(row, min_p=min_p) for min_p in (0.14, 0.16)], "float32") == [0, 1]
+
+
 def test_the_last_uniform_draws_no_column_that_was_dropped(open_rig):
     rig = open_rig()
     for width in (40, 3001):
