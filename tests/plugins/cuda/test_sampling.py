@@ -306,5 +306,5 @@ def test_values_past_the_limits_are_declined(open_rig):
     rig = open_rig()
     wide = rig.allocate(tp.BufferSpec(shape=(1, WIDEST_ROW + 1), dtype="bfloat16"))
     assert not rig.device.supports(attrs.evolve(sample_kernel(rig, [Row(logits=np.zeros(8))]), x=wide))
-    many = log_probabilities_kernel(rig, np.zeros((1, 600)), [0], [0], MOST_LOG_PROBABILITIES + 1)
+    many = log_probabilities_kernel(rig, np.zeros((1, 2000)), [0], [0], MOST_LOG_PROBABILITIES + 1)
     assert not rig.device.supports(many)

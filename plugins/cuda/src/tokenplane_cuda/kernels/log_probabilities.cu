@@ -1,4 +1,4 @@
-// LogProbabilities. Macros: DTYPE, of the logits.
+// LogProbabilities. Its grid and macros are those of logit_row.cuh.
 #include "logit_row.cuh"
 
 // `columns` has `size` entries for each row.

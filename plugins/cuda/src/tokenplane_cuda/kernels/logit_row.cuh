@@ -3,6 +3,8 @@
 // The row's blocks share one pass, which finds each segment's largest value and its sum of weights. The last block to
 // finish goes on alone, and reads again only the segments that are high enough to matter.
 // The segments and the block's size depend only on the width, so no result depends on the grid.
+//
+// Macros: DTYPE, of the logits, and LIST_CAPACITY, the ranks that a block can sort, which is a power of two.
 #pragma once
 
 #include "cooperation.cuh"
@@ -11,7 +13,7 @@
 constexpr int kMostThreads = 896;   // With 72 registers each, which Sample needs.
 constexpr int kMostSegments = 512;  // A block has a thread for each of its row's segments.
 constexpr int kWarpColumns = 256;   // What a warp takes in one load.
-constexpr int kListCapacity = 1024;
+constexpr int kListCapacity = LIST_CAPACITY;
 constexpr int kMostListed = kListCapacity / 2;  // That a caller can ask for.
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }

@@ -1,4 +1,4 @@
-// Sample. Macros: DTYPE, of the logits.
+// Sample. Its grid and macros are those of logit_row.cuh.
 #include "ranking.cuh"
 
 struct Draws {

@@ -12,8 +12,9 @@ from tokenplane_cuda.planning.site import Site
 
 WIDEST_ROW = 2**22 - 1
 """`Sample` counts columns in 22 bits."""
-MOST_LOG_PROBABILITIES = 512
+MOST_LOG_PROBABILITIES = 1024
 
+_LIST_CAPACITIES = {"sample": 1024, "log_probabilities": 2 * MOST_LOG_PROBABILITIES}
 _MOST_WARPS = 28
 _MOST_SEGMENTS = 512
 _SEGMENT_MULTIPLE = 512
@@ -23,13 +24,13 @@ _EVERY_INT32 = range(-(2**31), 2**31)
 
 
 def _row_unit(function: str, dtype: str) -> Unit:
-    return Unit.of(f"{function}.cu", DTYPE=f"k{dtype.capitalize()}")
+    return Unit.of(f"{function}.cu", DTYPE=f"k{dtype.capitalize()}", LIST_CAPACITY=_LIST_CAPACITIES[function])
 
 
 _SCATTER = Unit("scatter.cu")
 UNITS = (
     _SCATTER,
-    *(_row_unit(function, dtype) for function in ("sample", "log_probabilities") for dtype in DTYPE_CODES),
+    *(_row_unit(function, dtype) for function in _LIST_CAPACITIES for dtype in DTYPE_CODES),
 )
 
 
