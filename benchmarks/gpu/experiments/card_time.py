@@ -13,6 +13,8 @@ from tokenplane import hookimpl, kernels
 class ReplayWatcher:
     """An extension that notes when each trace is replayed, and which one was the last."""
 
+    contract_version = 2  # Beside an older extension, steps would not overlap.
+
     def __init__(self) -> None:
         self.times: list[float] = []
         self.last_kernels: Sequence[kernels.Kernel] = ()

@@ -1,7 +1,7 @@
 """Looks for races between kernels at a real model's size, which the emulator cannot show.
 
-Overlapping the kernels, or replaying them as a graph, must change no bit. Folding a norm into the products beside it
-rounds differently, so fused graphs are compared among themselves. Both kinds must be near the reference's results.
+Overlapping the kernels and the steps, or replaying a graph, must change no bit. Folding a norm into the products beside
+it rounds differently, so fused graphs are compared among themselves. Both kinds must be near the reference's results.
 """
 
 from pathlib import Path
@@ -14,7 +14,7 @@ from benchmarks.gpu.experiments.model import LLAMA_1B, QWEN3_MOE, TOY, TOY_MOE, 
 from tokenplane_engine import LLM, SamplingParams
 
 SETTINGS: dict[str, dict[str, Any]] = {
-    "plain": {"backend_options": {"overlap_kernels": False}, "trace": "none"},
+    "plain": {"backend_options": {"overlap_kernels": False, "overlap_steps": False}, "trace": "none"},
     "overlap": {"backend_options": {"overlap_kernels": True}, "trace": "none"},
     "overlap and graphs": {"backend_options": {"overlap_kernels": True, "fuse_kernels": False}, "trace": "all"},
     "fused graphs": {"backend_options": {"overlap_kernels": False}, "trace": "all"},

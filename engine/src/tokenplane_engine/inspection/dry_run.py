@@ -8,6 +8,7 @@ import attrs
 
 import tokenplane as tp
 from tokenplane import Buffer, Device, Purpose, hookimpl, kernels
+from tokenplane_engine.decoding.device_sampler import DeviceSampler
 from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.runtime.assembly import assemble
 from tokenplane_engine.runtime.settings import Settings
@@ -48,10 +49,12 @@ class _EmptyBackend(tp.Backend):
     class Options:
         real: Device
         memory_bytes: int | None
+        samples: bool
 
     def __init__(self, index: int, options: Any) -> None:
         self._real: Device = options.real
         self._memory_bytes = options.memory_bytes
+        self._samples: bool = options.samples
         self._buffers: list[Buffer] = []
         self.launched: dict[int, kernels.Kernel] = {}  # By identity, since each sampling mode launches the same ones.
 
@@ -92,13 +95,13 @@ class _EmptyBackend(tp.Backend):
         return self._real.spare_blocks(geometry, layout)
 
     @hookimpl
-    def supports(self) -> bool:
-        return True
+    def supports(self, kernel: kernels.Kernel) -> bool:
+        return self._samples or kernel.feature != "sampling"
 
     @hookimpl
     def launch(self, kernel: kernels.Kernel) -> None:
         # These never fall back: where a device lacks them, the engine samples on the host.
-        if not isinstance(kernel, kernels.Argmax | kernels.TopK):
+        if kernel.feature != "sampling" and not isinstance(kernel, kernels.Argmax | kernels.TopK):
             self.launched[id(kernel)] = kernel
 
 
@@ -106,7 +109,9 @@ def dry_run(
     real: Device, memory_bytes: int | None, files: ModelFiles, tokenizer: Tokenizer, settings: Settings
 ) -> DryRun:
     """Assemble an engine as if `real` had `memory_bytes` free (None: unknown). It raises what a real load would."""
-    with tp.open_device(_EmptyBackend, options={"real": real, "memory_bytes": memory_bytes}) as device:
+    samples = DeviceSampler.open(real, 1, files.description.vocab_size, drafts=False) is not None
+    options = {"real": real, "memory_bytes": memory_bytes, "samples": samples}
+    with tp.open_device(_EmptyBackend, options=options) as device:
         device.name = real.name  # For the engine's refusals.
         backend = device.backend
         assert isinstance(backend, _EmptyBackend)
