@@ -21,7 +21,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "int4": {"quantization": "int4"},
 }
 PEER = "PyTorch with CUDA graphs"
-AIM = 0.6
+AIM = 0.7
 
 
 @attrs.frozen(kw_only=True)
