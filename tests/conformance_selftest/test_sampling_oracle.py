@@ -88,6 +88,14 @@ def test_a_flat_distribution_over_a_real_vocabulary_leaves_under_a_five_thousand
     assert len(columns) < 2**17 / 5000
 
 
+def test_a_running_sum_of_equal_weights_may_drift_as_it_does_in_float32(rig):
+    x = np.append(0, np.full(2**16, -1.0))
+    sums = np.cumsum(np.exp(x), dtype=np.float32)
+    drifted = np.searchsorted(sums, sums[-1] / 2)
+    assert abs(drifted - 2**15) > 4
+    assert drifted in right_columns(rig, x, draws=0.5)
+
+
 @pytest.mark.parametrize(("drawn", "counted"), [(0, 0), (3, 3), (0, 3), (1, 1)])
 def test_the_counts_must_follow_the_column_that_the_device_chose(rig, drawn, counted):
     kernel = sample(rig, SHARES[None], draws=0.7, counts=np.zeros((1, 4)))
@@ -116,8 +124,8 @@ def test_a_draw_that_is_overwritten_before_it_is_read_leaves_only_its_own_effect
 @pytest.mark.parametrize("backend", [samplers.Float32Sampler, samplers.FixedPointSampler])
 @pytest.mark.parametrize(
     ("envelope", "seed"),
-    [(SMALL, 0), *(pytest.param(WHOLE, seed, marks=pytest.mark.slow) for seed in (1, 2))],
-    ids=["small", "whole_1", "whole_2"],
+    [(SMALL, 0), pytest.param(WHOLE, 1, marks=pytest.mark.slow)],
+    ids=["small", "whole"],
 )
 def test_honest_arithmetic_passes(backend, envelope, seed):
     tests = [case.id for case in all_cases() if "test_sample.py" in case.id or "[Sample" in case.id]

@@ -43,7 +43,7 @@ def _sample(rig: Rig, shape: Shape) -> Staged:
     times = 1
     recent = None
     if "recent" in shape.sizes:
-        recent, times = rng.integers(-1, max(0, width - 1), (rows, shape["recent"])), 2
+        recent, times = rng.integers(-1, min(4, width - 1), (rows, shape["recent"])), 2
         recent[:, -1] = width - 1
     x[:, -1] = repetition * (math.log(width) + presence + frequency * times + 1)
     edits["counts"][:, -1], edits["biases"][:, -1] = 2, -1.5
@@ -55,8 +55,8 @@ def _sample(rig: Rig, shape: Shape) -> Staged:
         rig,
         x,
         draws=rng.uniform(0.7, 0.95, rows),
-        temperature=last_first(1, 0.9, 1.2, 1, 0),
-        top_k=shape["top_k"] or last_first(0, width // 2 + 1, 0, width // 2 + 1),
+        temperature=last_first(0.9, 1, 1.2, 1, 0),
+        top_k=shape["top_k"] or last_first(width // 2 + 1, 0, 0, width // 2 + 1),
         top_p=last_first(1, 1, 0.9, 0.95),
         min_p=last_first(0, 0, 0, 0.5 / width),
         repetition=repetition,

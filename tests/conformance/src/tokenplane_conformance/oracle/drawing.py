@@ -98,4 +98,6 @@ def sum_error(weights: Array) -> float:
     below_the_last_bit = weights[weights < 2 * FLOAT32.computed * total].sum()
     cut_to_fixed_point = np.minimum(weights, _FIXED_POINT_STEP).sum()
     terms = int(np.count_nonzero(weights > UNDERFLOW["float32"]))
-    return float(FLOAT32.summed(terms) * total + below_the_last_bit + cut_to_fixed_point)
+    # Weights that are nearly equal all round the same way, so their errors are no random walk. Measure that drift.
+    drift = np.abs(np.cumsum(weights, dtype=np.float32) - np.cumsum(weights)).max()
+    return float(FLOAT32.summed(terms) * total + max(below_the_last_bit, 2 * drift) + cut_to_fixed_point)
