@@ -1,5 +1,6 @@
 """The device: its checks, core's defaults, extensions and its life."""
 
+import functools
 import threading
 
 import attrs
@@ -246,3 +247,18 @@ def test_hooks_are_called_from_one_thread_at_a_time():
         device.wait()
         other.join()
         assert not device.backend.met
+
+
+def test_a_hook_may_take_its_arguments_by_position_alone():
+    def logged(hook):
+        return functools.wraps(hook)(lambda *arguments: hook(*arguments))
+
+    class Positional(Minimal):
+        write = hookimpl(logged(Minimal.write))
+
+        @hookimpl
+        def read(self, buffer, start, stop, /):
+            return super().read(buffer, start, stop)
+
+    with tp.open_device(Positional) as device:
+        assert device.read(put(device, [1, 2])).tolist() == [1, 2]

@@ -10,6 +10,7 @@ import pytest
 
 from tests.feature_mixes.mixes import draw_ask, draw_settings
 from tests.support.overlapping import Overlapping
+from tests.support.stand_ins import OlderExtension
 from tokenplane import InvalidInputError, hookimpl
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 
@@ -87,14 +88,6 @@ def assert_as_alone(handle, alone, ask):
     return True
 
 
-class Older:
-    """An extension of version 1, beside which the host samples."""
-
-    @hookimpl
-    def synchronize(self):
-        pass
-
-
 def run_mix(model, method, seed, scratch, backend="cpu", *, host_samples=False):
     """Returns how often each thing happened."""
     rng, seen = random.Random(f"{method} {seed}"), collections.Counter()
@@ -105,7 +98,9 @@ def run_mix(model, method, seed, scratch, backend="cpu", *, host_samples=False):
         build(model.folder, source := scratch / "engine", limits, quantization=quantization)
     speculative = model.speculative[method] | ({"adaptive": False} if method != "none" and rng.random() < 0.5 else {})
     with (
-        open_engine(model.folder, quantization=quantization, extensions=[Older()] * host_samples, **PLAIN) as plain,
+        open_engine(
+            model.folder, quantization=quantization, extensions=[OlderExtension()] * host_samples, **PLAIN
+        ) as plain,
         open_engine(
             source,
             backend,

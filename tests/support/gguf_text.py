@@ -93,6 +93,6 @@ class Opened:
         while not ends.intersection(output[-1:]):
             logits = rng.random(size, np.float32)
             logits[[*self.tokenizer.added_ids.values(), *range(self.tokenizer.size, size)]] += 1
-            constraint.mask(logits, output)
+            logits[np.unpackbits(constraint.allowed(output).view(np.uint8), count=size, bitorder="little") == 0] = -1
             output = [*output, int(logits.argmax())]
         return self.streamed(output[:-1])

@@ -13,6 +13,8 @@ from tokenplane_reference import ReferenceBackend
 class Recorder:
     """Keeps each hook call as (name, argument)."""
 
+    contract_version = 2
+
     def __init__(self):
         self.calls = []
 
@@ -77,6 +79,8 @@ class Gate:
 class Fault:
     """Raises `error` from the next `times` calls of one hook."""
 
+    contract_version = 2
+
     def __init__(self, hook, error, times=1):
         self.hook, self.error, self.times = hook, error, times
 
@@ -100,6 +104,8 @@ class Fault:
 
 class Poison:
     """Fills each recurrent state with NaN as it is made."""
+
+    contract_version = 2
 
     @hookimpl
     def buffer_allocated(self, buffer):
@@ -203,3 +209,11 @@ class Rigid(ReferenceBackend):
             assert batch.table.shape[0] <= 2
             assert set(np.diff(starts)) in ({64}, {128})
             assert all(first % 64 == 0 for _, _, first in batch.spans(positions, starts))
+
+
+class OlderExtension:
+    """It does nothing, but is of contract version 1, so the host samples."""
+
+    @hookimpl
+    def device_opened(self):
+        pass

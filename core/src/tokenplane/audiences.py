@@ -1,5 +1,6 @@
 """Which of a device's plugins a hook call reaches: those that know its arguments, and core's own."""
 
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,10 @@ def shortcut(hook: pluggy.HookCaller, *, silent: object = None) -> Callable[...,
     if len(found) != 1 or found[0].wrapper or found[0].hookwrapper:
         return hook
     assert hook.spec is not None
-    return found[0].function if set(found[0].argnames) == set(hook.spec.argnames) else hook
+    # pluggy passes arguments by position, and only those that are taken. Core passes them all, by name.
+    parameters = inspect.signature(found[0].function, follow_wrapped=False).parameters.values()
+    by_name = {parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD}
+    return found[0].function if by_name == set(hook.spec.argnames) else hook
 
 
 @attrs.frozen(eq=False)

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.puppet import Strings
 from tests.support.server_process import Server, until
+from tests.support.stand_ins import OlderExtension
 from tests.support.tiny_chat_model import save_adapter, save_model
 from tokenplane_engine import LLM
 
@@ -19,7 +20,8 @@ def adapter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def offline(folder):
     """The same model with no server. Other tests hold it to transformers."""
-    with LLM(folder, backend="cpu", threads=1, max_lora_rank=4) as llm:
+    # Beside an extension of version 1, as the server's puppet is, the host computes the log-probabilities.
+    with LLM(folder, backend="cpu", threads=1, max_lora_rank=4, extensions=[OlderExtension()]) as llm:
         yield llm
 
 

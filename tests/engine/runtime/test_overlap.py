@@ -9,8 +9,9 @@ import pytest
 
 from tests.support.fake_backends import Spy
 from tests.support.overlapping import Overlapping
-from tests.support.tiny_models import EOS, VOCAB, greedy, random_tokens, tokens_of
-from tokenplane import Purpose, TokenplaneError, hookimpl, kernels
+from tests.support.server_process import until
+from tests.support.tiny_models import EOS, VOCAB, greedy, random_tokens, save_model, tokens_of
+from tokenplane import DeviceLostError, Purpose, TokenplaneError, hookimpl, kernels
 from tokenplane_cpu import CpuBackend
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.llm import Internals
@@ -24,6 +25,7 @@ ORDINARY = [
     SamplingParams(temperature=0, max_tokens=12, min_tokens=9, logit_bias={EOS: 100}),
     greedy(12, n=3),
 ]
+MODEST = {"max_num_seqs": 32, "max_num_batched_tokens": 2048}
 PROMPTS = [[5 + index, *random_tokens(3 * index + 2)] for index in range(len(ORDINARY))]
 
 
@@ -177,3 +179,54 @@ def test_a_device_may_ask_for_traced_prefills_and_the_user_may_refuse(open_llm, 
     llm = open_llm(backend=Large, trace=trace)
     llm.generate([[5, 6, 7]], greedy(2))
     assert llm.stats().trace_replays == replays
+
+
+def test_a_devices_defaults_leave_room_for_the_cache_that_was_asked_for(open_llm):
+    memory = {"backend_options": {"memory_bytes": 2000 << 20}}
+    assert open_llm(backend=Large, kv_cache_memory_bytes=1980 << 20, **memory).max_num_seqs == 32
+
+
+def test_a_devices_defaults_take_nothing_from_the_main_pool_for_windows_or_adapters(open_llm, tmp_path):
+    windowed = save_model(tmp_path, "gemma2", sliding_window=8)
+    large, modest = (open_llm(windowed, backend=Large, max_lora_rank=2, **size) for size in ({}, MODEST))
+    assert large.stats().total_adapter_pages == modest.stats().total_adapter_pages
+    (_, large_pool), (_, modest_pool) = (Internals.of(llm).engine.cache.sizing.pools(10_000) for llm in (large, modest))
+    assert large_pool.blocks <= modest_pool.blocks < 10_000
+
+
+class WithoutPenalties(CpuBackend):
+    @hookimpl
+    def supports(self, kernel):
+        return super().supports(kernel) and not (isinstance(kernel, kernels.Sample) and kernel.counts)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"backend": WithoutPenalties}, {"max_num_seqs": 2048, "backend_options": {"memory_bytes": 27 << 20}}],
+    ids=["kernel", "memory"],
+)
+def test_the_host_samples_for_a_device_that_cannot_apply_penalties(open_llm, settings):
+    llm = open_llm(fallback=False, **settings)
+    assert Internals.of(llm).engine.sampler is None
+    assert tokens_of(llm.generate(PROMPTS, ORDINARY)) == tokens_of(open_llm().generate(PROMPTS, ORDINARY))
+
+
+def test_a_device_that_is_lost_in_a_warm_up_fails_the_request_in_flight(open_overlapping):
+    class Loser:
+        contract_version = 2
+
+        @hookimpl
+        def replay_trace(self):
+            # The warm-up is queued behind this step, whose token is the request's last.
+            self.thread = threading.Thread(target=pytest.raises, args=(DeviceLostError, llm.warmup))
+            self.thread.start()
+            until(lambda: not llm._worker._inbox.empty())
+
+        @hookimpl
+        def read(self):
+            raise DeviceLostError("the card fell off the bus")
+
+    llm = open_overlapping(trace="all", extensions=[loser := Loser()])
+    with pytest.raises(DeviceLostError):
+        llm.submit([5, 6], greedy(1)).result(timeout=60)
+    loser.thread.join()

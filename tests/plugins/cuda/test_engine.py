@@ -11,6 +11,7 @@ from tokenplane_conformance.harness.tiny_model import TinyModel
 from tokenplane_cuda import peaks
 from tokenplane_cuda.planning import wgmma_product
 from tokenplane_engine import LLM, SamplingParams
+from tokenplane_engine.llm import Internals
 
 
 def greedy(tokens):
@@ -25,15 +26,38 @@ def folder(open_rig, tmp_path):
     return tmp_path
 
 
-def test_a_decode_step_is_one_upload_one_graph_launch_and_one_read(folder, gpu):
+def test_a_decode_step_is_submitted_before_the_last_one_is_waited_for(folder, gpu):
     with LLM(folder, backend="cuda", fallback=False, max_model_len=256, enable_prefix_caching=False) as llm:
-        llm.generate([[1, 2, 3]], greedy(3))
+        llm.generate([[1, 2, 3]], greedy(21))
         gpu.calls.clear()
-        llm.generate([[1, 2, 3]], greedy(21))  # It crosses into a second page.
+        llm.generate([[1, 2, 3]], greedy(13))
         calls = [name for name in gpu.calls if not name.startswith("cuCtxP")]  # Push and pop.
-    decoding = calls[calls.index("cuGraphLaunch") - 1 :]
-    assert decoding == ["cuMemcpyAsync", "cuGraphLaunch", "cuMemcpyAsync", "cuStreamSynchronize"] * 20
+    feed, keep = ["cuMemcpyAsync", "cuLaunchKernelEx"], ["cuMemcpyAsync", "cuEventRecord"]
+    step = [*feed, "cuGraphLaunch", *keep, "cuEventSynchronize"]
+    assert calls[-1 - 11 * len(step) :] == [*step * 11, "cuEventSynchronize"]
     assert not gpu.leaked
+
+
+def test_overlapping_steps_changes_no_bit(folder, gpu):
+    prompts = [[1, 2, 3], list(range(14)), [4]]
+    params = [
+        SamplingParams(temperature=1, top_p=0.9, seed=1, max_tokens=6, ignore_eos=True, logprobs=2),
+        SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, frequency_penalty=1, logit_bias={5: 2}),
+        greedy(6),
+    ]
+    results = []
+    for wanted in (True, False):
+        with LLM(folder, backend="cuda", backend_options={"overlap_steps": wanted}, max_model_len=64) as llm:
+            gpu.calls.clear()
+            results.append(llm.generate(prompts, params))
+            assert ("cuEventRecord" in gpu.calls, llm.stats().fallbacks) == (wanted, 0)
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("gibibytes", "sequences", "rows"), [(80, 512, 8192), (40, 256, 4096), (8, 32, 2048)])
+def test_the_default_step_follows_the_cards_memory(folder, gpu, gibibytes, sequences, rows):
+    with LLM(folder, backend="cuda", backend_options={"memory_bytes": gibibytes << 30}, max_model_len=64) as llm:
+        assert (llm.max_num_seqs, Internals.of(llm).engine.runner.limits.max_rows) == (sequences, rows)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +67,7 @@ def test_a_decode_step_is_one_upload_one_graph_launch_and_one_read(folder, gpu):
 def test_the_engines_l2_policy_reaches_the_nodes_of_its_graph(folder, gpu, policy, covered):
     with LLM(folder, backend="cuda", l2_policy=policy, max_model_len=64) as llm:
         llm.generate([[1, 2, 3]], greedy(2))
-        assert llm.stats().trace_replays == 1
+        assert llm.stats().trace_replays == 2
     launches = list(gpu.kernels_run)
     step = launches[max(index for index, launch in enumerate(launches) if launch.name == "copy_rows") :]
     assert {launch.name for launch in step if launch.window} == covered
@@ -94,7 +118,7 @@ def test_smollm2_gives_the_cpu_backends_first_tokens_through_a_graph(card):
         with LLM(SMOLLM, backend=backend, fallback=False, max_model_len=256) as llm:
             (result,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
             tokens[backend] = result.outputs[0].token_ids
-            assert llm.stats().trace_replays == 7
+            assert llm.stats().trace_replays == 8
     assert tokens["cuda"] == tokens["cpu"]
     assert "Paris" in result.outputs[0].text
 

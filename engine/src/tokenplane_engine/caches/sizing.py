@@ -105,6 +105,9 @@ class PoolSizing:
     table_rows: int
     """The sequences of the largest step, padding included."""
     max_chunk: int
+    usual_sequences: int
+    usual_chunk: int
+    """What the windowed pools are sized for. Sized for a GPU's default step, they would starve the main pool."""
 
     @property
     def block_size(self) -> int:
@@ -223,11 +226,12 @@ class PoolSizing:
 
     @cached_property
     def _enough(self) -> list[int]:
-        """For each group but the first, the blocks for `max_sequences` and for what they keep for later prefixes."""
+        """For each group but the first, the blocks for `usual_sequences` and for what they keep for later prefixes."""
         counts = []
         for group in self.groups[1:]:
             kept = ceil_div(KEPT_FIRST_WINDOWS * (group.window or 0), self.block_size)
-            counts.append(max(self.max_sequences * (self.span(group) + kept), self._blocks_for_one(group)))
+            for_each = self.span(group, self.usual_chunk) + kept
+            counts.append(max(self.usual_sequences * for_each, self._blocks_for_one(group)))
         return counts
 
     def _blocks_for_one(self, group: LayerGroup) -> int:

@@ -1,11 +1,13 @@
 """Launches the kernels that turn a step's logits into tokens and log-probabilities."""
 
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
+import attrs
 import numpy as np
 
-from tokenplane import Buffer, Device, Purpose, kernels
+from tokenplane import Buffer, Device, OutOfMemoryError, Purpose, kernels
 from tokenplane_engine.decoding.edit_tables import EditTables, Fields, table_bytes
 from tokenplane_engine.decoding.output_rows import OutputRows
 from tokenplane_engine.decoding.sampler import MAX_DEVICE_LOGPROBS
@@ -21,15 +23,13 @@ class DeviceSampler:
     """They are launched after the step's trace, and are no part of it. So one trace serves every kind of request,
     and a grammar's mask can be made while the model runs."""
 
-    def __init__(self, device: Device, sequences: int, vocab_size: int, *, drafts: bool) -> None:
+    def __init__(self, device: Device, store: BufferStore, sequences: int, vocab_size: int, *, drafts: bool) -> None:
         """`sequences` is the most in one step. `drafts` says whether steps may hold draft tokens."""
         self._device = device
         self._vocab_size = vocab_size
-        self.most_bytes = 2 * table_bytes(sequences, vocab_size)
-        """The memory that its tables of counts and of biases may come to take."""
-        self._store = BufferStore(device)
-        self._patches = Patches(device, self._store)
-        self._tables = EditTables(device, self._store, sequences, vocab_size, drafts=drafts)
+        self._store = store
+        self._patches = Patches(device, store)
+        self._tables = EditTables(device, store, sequences, vocab_size, drafts=drafts)
         self._kernels: dict[tuple[Any, ...], Any] = {}
         self._sent: tuple[OutputRows, StepOutputs] | None = None  # Whose settings the device holds.
         self._lasting: Fields = {}  # The tables that those rows use.
@@ -38,15 +38,17 @@ class DeviceSampler:
 
     @classmethod
     def open(cls, device: Device, sequences: int, vocab_size: int, *, drafts: bool) -> "DeviceSampler | None":
-        """Return a sampler, or None if the device lacks one of the kernels, or a buffer as large as a table."""
+        """Return a sampler, or None if the device lacks one of the kernels, or the room for their tables."""
         limit = device.capabilities.max_buffer_bytes
-        if not may_sample(device) or (limit is not None and table_bytes(sequences, vocab_size) > limit):
+        if not may_sample(device) or (limit is not None and table_bytes(sequences, vocab_size) > 2 * limit):
             return None
-        sampler = cls(device, sequences, vocab_size, drafts=drafts)
-        sample, score = sampler._idle_kernels()
-        argmax = kernels.Argmax(x=sample.x, out=sample.out, live=sample.live)
-        is_native = all(map(device.supports, (argmax, sample, score))) and sampler._patches.reaches(sample.out)
-        return sampler if is_native else None
+        store = BufferStore(device)
+        with suppress(OutOfMemoryError):
+            sampler = cls(device, store, sequences, vocab_size, drafts=drafts)
+            if sampler._is_native():
+                return sampler
+        store.free()
+        return None
 
     def warm_up(self) -> None:
         """Run each kernel on no rows, so that the backend has loaded it before the first request."""
@@ -155,6 +157,14 @@ class DeviceSampler:
             )
         score: kernels.LogProbabilities = self._kernels[key]
         return score
+
+    def _is_native(self) -> bool:
+        """Whether the device runs each kernel that a step may need, in its simplest and in its fullest form."""
+        sample, score = self._idle_kernels()
+        argmax = kernels.Argmax(x=sample.x, out=sample.out, live=sample.live)
+        fullest = attrs.evolve(sample, **self._tables.every_field())  # type: ignore[arg-type]
+        feeds = self._patches.reaches(sample.top_k, source=sample.out) and self._patches.reaches(sample.out)
+        return feeds and all(map(self._device.supports, (argmax, sample, fullest, score)))
 
     def _idle_kernels(self) -> tuple[kernels.Sample, kernels.LogProbabilities]:
         """Return the two kernels over one row, which is padding."""

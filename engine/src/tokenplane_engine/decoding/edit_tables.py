@@ -1,5 +1,6 @@
 """The tables on the device from which `Sample` edits logits: counts of tokens, biases and masks."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Container, Iterable
 
@@ -15,14 +16,16 @@ from tokenplane_engine.scheduling.sequence import TokenSequence
 _UNCOUNTED_TOKENS = 32
 """With speculation, an output's counts are written again when they lack more of its tokens than this."""
 _RECENT_TOKENS = 2 * _UNCOUNTED_TOKENS  # A draft is no deeper than the other half.
+_DRAFT_MASK_SECONDS = 0.05
+"""Once one draft's masks have taken this long, the rest of it is rejected. That changes only the speed."""
 
 Fields = dict[str, Buffer]
 """Some fields of a `Sample` kernel."""
 
 
 def table_bytes(sequences: int, vocab_size: int) -> int:
-    """Return the size of the table of counts, and of that of biases."""
-    return 4 * sequences * vocab_size
+    """Return the size of the tables of counts and of biases together."""
+    return 8 * sequences * vocab_size
 
 
 class _Leases:
@@ -47,7 +50,7 @@ class _Leases:
 
 
 class EditTables:
-    """Each table is allocated when a request first needs it.
+    """The two large tables are allocated at once, so that no step can fail for lack of room for them.
 
     `Sample` counts the tokens that it draws, so a penalty costs the host nothing after an output's first step.
     With speculation a draw may be rejected. The kernel then counts nothing, and is given the latest tokens instead.
@@ -58,6 +61,8 @@ class EditTables:
         self._store = store
         self._shape = (sequences, vocab_size)
         self._has_drafts = drafts
+        self._counts = store.get("counts", self._shape, "int32", Purpose.INPUT)
+        self._biases = store.get("biases", self._shape, "float32", Purpose.INPUT)
         self.forget()
 
     def forget(self) -> None:
@@ -67,9 +72,16 @@ class EditTables:
         self._counted: dict[int, int] = {}  # How many tokens each row of the counts was written from.
         self._masks: tuple[Buffer | None, list[Array]] = None, []  # The last ones that were written.
 
+    def every_field(self) -> Fields:
+        """Return all the fields that a step may use, for one row that uses none of the tables."""
+        fields = {"counts": self._counts, "biases": self._biases, "masks": self._mask_table(1)}
+        for name, table in zip(("count_rows", "bias_rows", "mask_rows"), list(fields.values()), strict=True):
+            fields[name] = self._choices(name, table, [-1])
+        return fields | ({"recent": self._recent(1)} if self._has_drafts else {})
+
     def counts(self, rows: OutputRows, size: int) -> Fields:
         """Return the fields for the penalties of a step that is padded to `size` rows."""
-        table = self._store.get("counts", self._shape, "int32", Purpose.INPUT)
+        table = self._counts
         new = self._count_leases.lend(edits.number for _, edits in rows.penalised)
         choices = [-1] * size
         recent = np.full((size, _RECENT_TOKENS), -1, np.int32) if self._has_drafts else None
@@ -85,12 +97,12 @@ class EditTables:
                 recent[row, : len(uncounted)] = uncounted
         fields = {"counts": table, "count_rows": self._choices("count_rows", table, choices)}
         if recent is not None:
-            fields["recent"] = self._store.indices("recent", range(-1, self._shape[1]), *recent.shape)
+            fields["recent"] = self._recent(size)
             self._device.write(fields["recent"], recent)
         return fields
 
     def biases(self, rows: OutputRows, size: int) -> Fields:
-        table = self._store.get("biases", self._shape, "float32", Purpose.INPUT)
+        table = self._biases
         new = self._bias_leases.lend(edits.number for _, edits in rows.biased)
         choices = [-1] * size
         for row, edits in rows.biased:
@@ -106,11 +118,16 @@ class EditTables:
         """Return the fields for this step's masks, and the error of each row whose mask could not be made."""
         masks: dict[int, Array] = {}
         errors: dict[int, Exception] = {}
+        started = 0.0
         for row, edits in rows.masked:
             if rows.sequences[row] not in running:
                 continue
             try:
-                if row in rows.paths:
+                if row not in rows.paths:
+                    started = time.thread_time()
+                elif time.thread_time() - started > _DRAFT_MASK_SECONDS:
+                    raise TokenplaneError("the masks of this draft take too long")
+                else:
                     _check_reachable(edits, rows.paths[row][-1], rows.parents[row], masks, errors)
                 if (mask := edits.mask(rows.sequences[row].tokens, rows.paths.get(row, ()))) is not None:
                     masks[row] = mask
@@ -120,7 +137,7 @@ class EditTables:
 
     def _write_masks(self, masks: dict[int, Array], size: int) -> Fields:
         """Send each distinct mask once, and none if they are those of the last step."""
-        table = self._store.get("masks", (size, ceil_div(self._shape[1], 32)), "int32", Purpose.INPUT)
+        table = self._mask_table(size)
         distinct = {id(mask): mask for mask in masks.values()}
         last_table, last_masks = self._masks
         if table is not last_table or list(distinct) != list(map(id, last_masks)):
@@ -131,6 +148,12 @@ class EditTables:
         for row, mask in masks.items():
             choices[row] = places[id(mask)]
         return {"masks": table, "mask_rows": self._choices("mask_rows", table, choices)}
+
+    def _mask_table(self, size: int) -> Buffer:
+        return self._store.get("masks", (size, ceil_div(self._shape[1], 32)), "int32", Purpose.INPUT)
+
+    def _recent(self, size: int) -> Buffer:
+        return self._store.indices("recent", range(-1, self._shape[1]), size, _RECENT_TOKENS)
 
     def _choices(self, name: str, table: Buffer, choices: list[int]) -> Buffer:
         buffer = self._store.indices(name, range(-1, table.shape[0]), len(choices))

@@ -9,6 +9,7 @@ import attrs
 import tokenplane as tp
 from tokenplane import Buffer, Device, Purpose, hookimpl, kernels
 from tokenplane_engine.decoding.device_sampler import DeviceSampler
+from tokenplane_engine.decoding.edit_tables import table_bytes
 from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.runtime.assembly import assemble
 from tokenplane_engine.runtime.settings import Settings
@@ -123,6 +124,7 @@ def dry_run(
             lengths = tuple({2, runner.limits.max_rows})
             runner.warm_up(tp.WarmupConfig(prefill_seq_lens=lengths, prefill_batch_sizes=(1,)))
             weights, caches = backend.held(*WEIGHT_PURPOSES), backend.held(Purpose.PAGED_KV)
+            sampling_bytes = table_bytes(runner.limits.max_sequences, runner.model.vocab_size) if engine.sampler else 0
             rotary = set(backend.held(Purpose.CONSTANT)) - set(runner.weights.values())
 
         def size(buffers: Iterable[Buffer]) -> int:
@@ -131,7 +133,7 @@ def dry_run(
         return DryRun(
             weights=[buffer.spec for buffer in weights if buffer not in rotary],
             rotary_bytes=size(rotary),
-            activation_bytes=max(cache.reserved_bytes, size(early_activations)),
+            activation_bytes=max(cache.reserved_bytes, size(early_activations)) + sampling_bytes,
             token_bytes=sizing.token_bytes,
             context_bytes=sizing.context_bytes,
             cache_bytes=size(caches),

@@ -27,6 +27,12 @@ class BufferStore:
             self._made[key] = self._device.allocate(spec)
         return self._made[key]
 
+    def free(self) -> None:
+        """Free every buffer."""
+        while self._made:
+            self._device.free(self._made.popitem()[1])
+        self._contents.clear()
+
     def activation(self, name: str, rows: int, width: int, *, persistent: bool = False) -> Buffer:
         dtype = self._device.capabilities.activation_dtype
         return self.get(name, (rows, width), dtype, Purpose.ACTIVATION, scratch=not persistent)

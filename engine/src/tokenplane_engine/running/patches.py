@@ -30,12 +30,12 @@ class Patches:
         self._written: dict[Buffer, list[int]] = {}
         self._due: list[kernels.Scatter] = []
 
-    def reaches(self, out: Buffer) -> bool:
+    def reaches(self, out: Buffer, source: Buffer | None = None) -> bool:
         """Whether the device can update any elements of `out` with no fallback."""
         limit = self._device.capabilities.max_buffer_bytes
         if not may_sample(self._device) or (limit is not None and 2 * out.spec.nbytes > limit):
             return False
-        return self._device.supports(self._kernel(out, None, 1))
+        return self._device.supports(self._kernel(out, source, 1))
 
     def add(self, out: Buffer, updates: list[int], source: Buffer | None = None) -> None:
         """Send `updates`, in which each index is followed by its value. `launch` then applies them."""

@@ -16,6 +16,8 @@ from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.checkpoints.quantize import refuse_second_rounding
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.decoding.device_sampler import DeviceSampler
+from tokenplane_engine.decoding.edit_tables import table_bytes
+from tokenplane_engine.device_limits import free_memory
 from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.graph.passes import Adapted
 from tokenplane_engine.models.description import ModelDescription
@@ -25,7 +27,7 @@ from tokenplane_engine.running.patches import SAMPLING_VERSION
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.runtime.engine import Engine
-from tokenplane_engine.runtime.planning import plan_cache, plan_shapes
+from tokenplane_engine.runtime.planning import asked_cache_bytes, plan_cache, plan_shapes
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.scheduling.adapters import Adapters
 from tokenplane_engine.scheduling.allocator import CacheAllocator
@@ -37,6 +39,9 @@ from tokenplane_engine.weights.upload import load_weights
 
 if TYPE_CHECKING:
     from tokenplane_engine.speculation.drafter import DrafterPlan
+
+_SHARE_FOR_SAMPLING = 0.5
+"""Of the memory that nothing else has been promised, the most that the sampler's tables may take."""
 
 log = logging.getLogger("tokenplane")
 
@@ -71,8 +76,9 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     compiler = Compiler(
         model.graph, weights | {HEAD: heads.current}, taps=taps, adapted=adapted, labels=settings.labels
     )
-    sampler = _open_sampler(device, files, limits, drafts=drafter is not None)
-    reserved_bytes = _reserved_bytes(device, compiler, drafter, limits) + (sampler.most_bytes if sampler else 0)
+    reserved_bytes = _reserved_bytes(device, compiler, drafter, limits)
+    promised_bytes = reserved_bytes + asked_cache_bytes(capabilities, model, drafter, settings)
+    sampler = _open_sampler(device, files, limits.max_sequences, promised_bytes, drafts=drafter is not None)
     cache = Cache(
         sizing,
         model.states,
@@ -148,17 +154,23 @@ def _make_adapter_cache(
 
     weights = [projection.weight for projection in model.projections]
     sizes = {weight.module: (weight.shape[1], weight.shape[0]) for weight in weights}
-    cache = AdapterCache(device, sizes, settings.max_lora_rank, settings.lora_cache, limits.max_sequences)
+    sequences, _ = settings.usual_step(limits.max_sequences, limits.max_rows)
+    cache = AdapterCache(device, sizes, settings.max_lora_rank, settings.lora_cache, sequences)
     return cache, Adapted(cache.pages, {weight.name: number for number, weight in enumerate(weights)})
 
 
-def _open_sampler(device: Device, files: ModelFiles, limits: StepLimits, *, drafts: bool) -> DeviceSampler | None:
+def _open_sampler(
+    device: Device, files: ModelFiles, sequences: int, promised_bytes: int, *, drafts: bool
+) -> DeviceSampler | None:
     """Return what samples on the device, or None if the host must. Warn where that keeps a fast device waiting."""
+    vocab_size, free = files.description.vocab_size, free_memory(device)
     if files.vocab_map is not None:
         reason = "the LM head has a reduced vocabulary"
     elif device.contract_version < SAMPLING_VERSION:
         reason = f"a plugin has no contract_version of {SAMPLING_VERSION} or more"
-    elif sampler := DeviceSampler.open(device, limits.max_sequences, files.description.vocab_size, drafts=drafts):
+    elif table_bytes(sequences, vocab_size) > (free.size - promised_bytes) * _SHARE_FOR_SAMPLING:
+        reason = "the tables of penalties and biases do not fit: lower max_num_seqs, or the size of the KV cache"
+    elif sampler := DeviceSampler.open(device, sequences, vocab_size, drafts=drafts):
         return sampler
     else:
         reason = f"{device.name} cannot run the sampling kernels for this model"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from tokenplane import Buffer
+from tokenplane import Buffer, DeviceLostError
 from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.decoding.batch import assemble
 from tokenplane_engine.decoding.completion import Completion
@@ -97,9 +97,13 @@ class Pipeline:
 
     def drain(self) -> None:
         """Wait for the step in flight, if there is one, and give each of its outputs its token."""
-        if self.in_flight is not None:
-            (rows, results, _), self.in_flight = self.in_flight, None
-            self._settle(rows, results)
+        step, self.in_flight = self.in_flight, None
+        try:
+            if step is not None:
+                self._settle(step.rows, step.results)
+        except DeviceLostError:
+            self.in_flight = step  # The caller may be a warm-up, so the next step must find that out too.
+            raise
 
     def forget(self) -> None:
         """Let go of the last step, and so of its requests."""

@@ -83,6 +83,7 @@ def plan_cache(
     if drafter and drafter.decoder:
         # A drafter's cache has a dtype of its own, so that it changes no bit of the model's.
         _, draft_layers = _plan_layers(device, drafter.decoder, drafter.decoder_weights, asked)
+    usual_sequences, usual_chunk = settings.usual_step(shapes.limits.max_sequences, shapes.limits.max_rows)
     sizing = PoolSizing(
         device=device,
         config=config,
@@ -94,9 +95,24 @@ def plan_cache(
         max_sequences=shapes.limits.max_sequences,
         table_rows=shapes.decode[-1].sequences,
         max_chunk=shapes.limits.max_rows,
+        usual_sequences=usual_sequences,
+        usual_chunk=usual_chunk,
     )
     sizing.check_buffer_limit()
     return sizing
+
+
+def asked_cache_bytes(
+    capabilities: Capabilities, model: DecoderDescription, drafter: DrafterPlan | None, settings: Settings
+) -> int:
+    """Estimate, from above, the KV cache that the settings demand. It is 0 if they leave its size to the engine."""
+    config = settings.kv_cache_config()
+    tokens = settings.max_model_len or 0
+    if config.num_blocks:
+        tokens = config.num_blocks * (config.block_size or capabilities.default_block_size)
+    layers = [layer for decoder in _decoders(model, drafter) for layer in decoder.kv_caches]
+    elements = 2 * tokens * sum(layer.kv_heads * layer.head_size for layer in layers)
+    return settings.kv_cache_memory_bytes or elements * DTYPES[config.dtype or capabilities.kv_dtypes[0]].itemsize
 
 
 def _with_affordable_defaults(
@@ -113,11 +129,12 @@ def _with_affordable_defaults(
     if sequences <= MODEST_SEQUENCES and rows <= MODEST_ROWS:
         return capabilities
     taken = weight_bytes(device, weights, settings.quantization) + (drafter.weight_bytes if drafter else 0)
-    budget = (free_memory(device).size - taken) * _SHARE_FOR_STEPS
+    left = free_memory(device).size - taken
+    budget = min(left * _SHARE_FOR_STEPS, left - asked_cache_bytes(capabilities, model, drafter, settings))
     compiler, element_bytes = Compiler(model.graph, {}), DTYPES[capabilities.activation_dtype].itemsize
 
     def needed_bytes() -> int:
-        per_sequence = state_bytes + 2 * table_bytes(1, model.vocab_size)
+        per_sequence = state_bytes + table_bytes(1, model.vocab_size)
         return compiler.activation_bytes(rows, min(sequences, rows), element_bytes) + sequences * per_sequence
 
     while (sequences > MODEST_SEQUENCES or rows > MODEST_ROWS) and needed_bytes() > budget:

@@ -159,6 +159,12 @@ class Settings:
         rows = self.max_num_batched_tokens or min(self._default_rows(capabilities, parameters), most_rows)
         return min(sequences, most_sequences, rows), rows
 
+    def usual_step(self, sequences: int, rows: int) -> tuple[int, int]:
+        """Return the step that other memory is sized for: the largest, less what only the device's defaults add."""
+        if not (self.max_num_seqs or self.profiles):
+            sequences = min(sequences, MODEST_SEQUENCES)
+        return sequences, rows if self.max_num_batched_tokens else min(rows, MODEST_ROWS)
+
     def _default_rows(self, capabilities: Capabilities, parameters: int) -> int:
         """Choose the rows in a step when `max_num_batched_tokens` is not given."""
         rows = capabilities.default_rows

@@ -51,4 +51,6 @@ class PinnedReads:
     def read(self, buffer: tp.Buffer, offset: int, size: int) -> tp.Array:
         """Wait for the buffer's copy, and return some of its bytes."""
         call("cuEventSynchronize", self._copied[buffer])
-        return np.frombuffer(ctypes.string_at(buffer.handle.address + offset, size), np.uint8).copy()
+        data = np.empty(size, np.uint8)
+        data.data[:] = memoryview((ctypes.c_uint8 * size).from_address(buffer.handle.address + offset)).cast("B")
+        return data

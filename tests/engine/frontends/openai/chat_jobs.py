@@ -2,8 +2,6 @@
 
 import json
 
-import numpy as np
-
 from tests.support.tiny_chat_model import EOS, make_tokenizer
 from tokenplane_engine.decoding.grammar import Grammars
 from tokenplane_engine.frontends.openai.chat import ChatJob
@@ -34,8 +32,7 @@ class Allowed:
     def __contains__(self, reply):
         ids = [*self._tokenizer.encode(reply, add_special_tokens=False), EOS]
         for at, token in enumerate(ids):
-            self._constraint.mask(logits := np.zeros(self._tokenizer.size), ids[:at])
-            if logits[token]:
+            if not int(self._constraint.allowed(ids[:at])[token // 32]) >> token % 32 & 1:
                 return False
         return True
 
