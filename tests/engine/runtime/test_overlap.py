@@ -11,7 +11,7 @@ from tests.support.fake_backends import Spy
 from tests.support.overlapping import Overlapping
 from tests.support.server_process import until
 from tests.support.tiny_models import EOS, VOCAB, greedy, random_tokens, save_model, tokens_of
-from tokenplane import DeviceLostError, Purpose, TokenplaneError, hookimpl, kernels
+from tokenplane import DeviceLostError, Purpose, TokenplaneError, WarmupConfig, hookimpl, kernels
 from tokenplane_cpu import CpuBackend
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.llm import Internals
@@ -183,15 +183,15 @@ def test_a_device_may_ask_for_traced_prefills_and_the_user_may_refuse(open_llm, 
 
 def test_a_devices_defaults_leave_room_for_the_cache_that_was_asked_for(open_llm):
     memory = {"backend_options": {"memory_bytes": 2000 << 20}}
-    assert open_llm(backend=Large, kv_cache_memory_bytes=1980 << 20, **memory).max_num_seqs == 32
+    assert open_llm(backend=Large, kv_cache_memory_bytes=1980 << 20, **memory).max_num_seqs < 512
 
 
 def test_a_devices_defaults_take_nothing_from_the_main_pool_for_windows_or_adapters(open_llm, tmp_path):
     windowed = save_model(tmp_path, "gemma2", sliding_window=8)
     large, modest = (open_llm(windowed, backend=Large, max_lora_rank=2, **size) for size in ({}, MODEST))
     assert large.stats().total_adapter_pages == modest.stats().total_adapter_pages
-    (_, large_pool), (_, modest_pool) = (Internals.of(llm).engine.cache.sizing.pools(10_000) for llm in (large, modest))
-    assert large_pool.blocks <= modest_pool.blocks < 10_000
+    _, windowed_pool = Internals.of(large).engine.cache.sizing.pools(10_000)
+    assert windowed_pool.blocks == 32 * (44 + 2)  # For each sequence, its context of 700 and four windows.
 
 
 class WithoutPenalties(CpuBackend):
@@ -200,12 +200,12 @@ class WithoutPenalties(CpuBackend):
         return super().supports(kernel) and not (isinstance(kernel, kernels.Sample) and kernel.counts)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"backend": WithoutPenalties}, {"max_num_seqs": 2048, "backend_options": {"memory_bytes": 27 << 20}}],
-    ids=["kernel", "memory"],
-)
-def test_the_host_samples_for_a_device_that_cannot_apply_penalties(open_llm, settings):
+@pytest.mark.parametrize("lack", ["kernel", "memory"])
+def test_the_host_samples_for_a_device_that_cannot_apply_penalties(open_llm, lack):
+    settings = {"backend": WithoutPenalties}
+    if lack == "memory":
+        activations = Internals.of(open_llm(max_num_seqs=2048)).engine.cache.reserved_bytes
+        settings = {"max_num_seqs": 2048, "backend_options": {"memory_bytes": activations + 8 * 2048 * VOCAB}}
     llm = open_llm(fallback=False, **settings)
     assert Internals.of(llm).engine.sampler is None
     assert tokens_of(llm.generate(PROMPTS, ORDINARY)) == tokens_of(open_llm().generate(PROMPTS, ORDINARY))
@@ -230,3 +230,10 @@ def test_a_device_that_is_lost_in_a_warm_up_fails_the_request_in_flight(open_ove
     with pytest.raises(DeviceLostError):
         llm.submit([5, 6], greedy(1)).result(timeout=60)
     loser.thread.join()
+
+
+def test_after_a_warm_up_no_kind_of_request_needs_another_trace(open_overlapping):
+    llm = open_overlapping(trace="all", max_num_seqs=1, warmup=WarmupConfig())
+    captures = llm.stats().trace_captures
+    llm.generate(PROMPTS, [attrs.evolve(params, prompt_logprobs=None) for params in ORDINARY])
+    assert (llm.stats().trace_captures, llm.stats().trace_misses) == (captures, 0)

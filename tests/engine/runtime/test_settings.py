@@ -28,6 +28,7 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2  # Layers, K and V, heads, slots, head siz
 def watch(open_llm):
     def make(**settings):
         recorder = Recorder()
+        recorder.contract_version = 1  # So the host samples. test_overlap.py has the device do it.
         return open_llm(extensions=[recorder], **settings), recorder
 
     return make

@@ -32,6 +32,7 @@ class DeviceSampler:
         self._tables = EditTables(device, store, sequences, vocab_size, drafts=drafts)
         self._kernels: dict[tuple[Any, ...], Any] = {}
         self._sent: tuple[OutputRows, StepOutputs] | None = None  # Whose settings the device holds.
+        self._is_warm = False
         self._lasting: Fields = {}  # The tables that those rows use.
         self._sample: kernels.Sample | None = None
         self._score: kernels.LogProbabilities | None = None
@@ -52,11 +53,14 @@ class DeviceSampler:
 
     def warm_up(self) -> None:
         """Run each kernel on no rows, so that the backend has loaded it before the first request."""
+        if self._is_warm:
+            return
         sample, score = self._idle_kernels()
         self._patches.add(sample.out, [])
         self._patches.launch()
         self._device.launch(sample)
         self._device.launch(score)
+        self._is_warm = True
 
     def run(
         self, schedule: Schedule, rows: OutputRows, results: StepResults, running: Container[TokenSequence]
@@ -132,7 +136,7 @@ class DeviceSampler:
                 out=store.get("drawn", (size,), "int32", Purpose.ACTIVATION),
                 settings=store.get("sampling_settings", (size, 6), "float32", Purpose.INPUT),
                 top_k=store.indices("top_k", range(self._vocab_size + 1), size),
-                keys=store.get("keys", (size, 2), "int32", Purpose.INPUT),
+                keys=store.get("draw_keys", (size, 2), "int32", Purpose.INPUT),
                 counters=outputs.positions or store.indices("counters", range(2**31), size),
                 live=outputs.live,
                 label="sample",

@@ -86,9 +86,9 @@ class Engine:
     def warm_up(self, config: WarmupConfig) -> None:
         self._pipeline.drain()
         self._pipeline.forget()
-        self.runner.warm_up(config)
         if self.sampler:
             self.sampler.warm_up()
+        self.runner.warm_up(config)
 
     def abandon(self, error: TokenplaneError) -> None:
         """End every request with `error`, without touching the device."""
