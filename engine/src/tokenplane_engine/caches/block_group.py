@@ -15,7 +15,7 @@ BlockKeys = Callable[[int], bytes]
 KEPT_FIRST_WINDOWS = 4
 """Of a long sequence, a windowed group keeps this many windows from its start for later prefixes."""
 
-_stamps = itertools.count()
+_stamps = itertools.count(step=1 << 40)
 
 
 class BlockTable:
@@ -31,7 +31,8 @@ class BlockTable:
         self.likely_hits: Sequence[int] = ()
         """The positions at which later prompts are likely to part from this sequence."""
         self.stamp = next(_stamps)
-        """It changes whenever the blocks do, and no other table ever has the same."""
+        """It rises by one for each block that is appended. Any other change takes a new stamp, which is far
+        from all that any table has had."""
 
     @property
     def end(self) -> int:
@@ -119,6 +120,7 @@ class BlockGroup:
             if not self._extend(table, 1):
                 return False
             del table.blocks[-2]
+            table.stamp = next(_stamps)
             self.copies.append((shared, table.blocks[-1]))
             self.pool.release([shared])
         return True
@@ -190,8 +192,7 @@ class BlockGroup:
         if blocks is None:
             return False
         table.blocks += blocks
-        if blocks:
-            table.stamp = next(_stamps)
+        table.stamp += len(blocks)
         if self._unchecked:
             self.to_clear += (block for block in blocks if self._unchecked.pop(block, table) is not table)
         return True

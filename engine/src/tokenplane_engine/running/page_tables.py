@@ -87,7 +87,7 @@ class PageTables:
             if empty.min() == empty.max():
                 sent.padding = int(empty.min())
         else:
-            sent.keys = [-1] * len(sent.keys)  # No step has these, so even a step of padding is written.
+            sent.keys = [(-1, 0, 0)] * len(sent.keys)  # No step has these, so even a step of padding is written.
         self._sent[batch.table] = sent
         return sent
 
@@ -95,18 +95,22 @@ class PageTables:
         """Return the index and the new value of each entry that changes, and record them in `sent`."""
         updates: list[int] = []
         width = batch.table.shape[1]
+        is_whole = batch.use is not PageTableUse.PREFILL_WRITE
         for row in compress(count(), map(ne, keys, sent.keys)):
-            new = []
-            if (key := keys[row]) is not None:
-                table = schedule.sequences[row].tables[self._group]
-                if isinstance(key, tuple):
-                    new = _entries(table, key[1], key[2])
-                else:
-                    new = (
-                        table.blocks[-1:] if batch.use is PageTableUse.PREFILL_WRITE else _entries(table, 0, table.end)
-                    )
-            old, sent.entries[row] = sent.entries[row], new
-            kept = len(old) if new[: len(old)] == old else 0  # Most often, a sequence has only gained a block.
+            key, old_key, old = keys[row], sent.keys[row], sent.entries[row]
+            table = None if key is None else schedule.sequences[row].tables[self._group]
+            if table and is_whole and type(key) is int and old_key == key - 1:  # It has only gained a block.
+                updates += row * width + len(old), table.blocks[-1]
+                old.append(table.blocks[-1])
+                continue
+            if table is None:
+                new = []
+            elif isinstance(key, tuple):
+                new = _entries(table, key[1], key[2])
+            else:
+                new = _entries(table, 0, table.end) if is_whole else table.blocks[-1:]
+            sent.entries[row] = new
+            kept = len(old) if new[: len(old)] == old else 0
             pairs = zip_longest(new[kept:], old[kept:], fillvalue=sent.padding)
             for index, (block, old_block) in enumerate(pairs, row * width + kept):
                 if block != old_block and block is not None:

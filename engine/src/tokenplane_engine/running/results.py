@@ -1,7 +1,7 @@
 """What a step left on the device, read only when it is asked for."""
 
 from collections.abc import Callable, Mapping
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +117,7 @@ class StepResults:
                 strict=True,
             )
             if min(wanted) == width - 1:
-                self._log_probabilities = [dict(islice(pairs, width)) for _ in wanted]
+                self._log_probabilities = list(map(dict, map(islice, repeat(pairs, count), repeat(width))))
             else:
                 self._log_probabilities = [dict(list(islice(pairs, width))[: 1 + own]) for own in wanted]
             if self.chosen is None:

@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import Any
 
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -24,14 +23,12 @@ class Detokenizer:
 
     def whole_text(self, token: int) -> str | None:
         """Return the next token's text if that needs no decoding, as for most. If not, `spell` and `decode` it."""
-        return None if self.incomplete or self._is_at_start else self._tokenizer.whole_texts[token]
+        return None if self.incomplete or self._is_at_start else self._tokenizer.whole_text(token)
 
     def decode_many(self, tokens: Sequence[int]) -> str:
         """Return the characters that the next tokens complete."""
-        texts: list[Any] = list(map(self._tokenizer.whole_texts.__getitem__, tokens))
-        if self.incomplete or self._is_at_start or None in texts:
-            return self.decode(b"".join(map(self.spell, tokens)))
-        return "".join(texts)
+        is_ordinary = not self._is_at_start and self._tokenizer.special_ids.isdisjoint(tokens)
+        return self.decode(b"".join(map(self._tokenizer.token_bytes if is_ordinary else self.spell, tokens)))
 
     def spell(self, token: int) -> bytes:
         """Return the bytes that the next token adds to the text."""

@@ -5,12 +5,15 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import TypeVar
 
 from tokenplane import InvalidInputError
 from tokenplane_engine.files import Folder, read_json
 from tokenplane_engine.text.control_tokens import ChatEncoder, RenderedChat
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 from tokenplane_engine.text.tokenizer_files import VOCABULARY_FILES, load_tokenizer
+
+Found = TypeVar("Found")
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """A text with more than this for each token of the context is too long, unless the vocabulary has longer tokens."""
@@ -35,17 +38,17 @@ def _refusing_unknown_text() -> Iterator[None]:
         raise InvalidInputError(f"this model's tokenizer cannot encode the text: {error!s:.200}") from None
 
 
-class _WholeTexts(dict[int, str | None]):
-    """Each token's text, found when it is first looked up."""
+class _Memo(dict[int, Found]):
+    """What a method finds for each token. Looking up a known one runs no Python."""
 
-    def __init__(self, find: Callable[[int], str | None]) -> None:
+    def __init__(self, find: Callable[[int], Found]) -> None:
         self._find = weakref.WeakMethod(find)  # A cycle would keep a large vocabulary in memory.
 
-    def __missing__(self, id: int) -> str | None:
+    def __missing__(self, id: int) -> Found:
         find = self._find()
         assert find is not None
-        self[id] = text = find(id)
-        return text
+        self[id] = found = find(id)
+        return found
 
 
 class Tokenizer:
@@ -64,9 +67,10 @@ class Tokenizer:
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         """The tokens that are never split, special or not, by their text."""
         self._swallows_spaces = any(token.lstrip or token.rstrip for token in added.values())
-        self._token_bytes: dict[int, bytes] = {}
-        self.whole_texts = _WholeTexts(self._find_whole_text)
-        """What each token adds to a text. None for a special token, and for one that holds a part of a character."""
+        self.token_bytes: Callable[[int], bytes] = _Memo(self._find_bytes).__getitem__
+        """Returns the bytes that a token adds to a text, which may be a part of a character."""
+        self.whole_text: Callable[[int], str | None] = _Memo(self._find_whole_text).__getitem__
+        """Returns those as text. None for a special token, and for one that holds a part of a character."""
         self._chat_encoders: dict[frozenset[str], ChatEncoder] = {}
 
     @_refusing_unknown_text()
@@ -124,12 +128,6 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         """Return the text of `ids`, with any special tokens."""
         return "" if self._backend is None else str(self._backend.decode(ids, skip_special_tokens=False))
-
-    def token_bytes(self, id: int) -> bytes:
-        """Return the bytes that a token adds to a text, which may be a part of a character."""
-        if id not in self._token_bytes:
-            self._token_bytes[id] = self._find_bytes(id)
-        return self._token_bytes[id]
 
     def _find_whole_text(self, id: int) -> str | None:
         text = self.token_bytes(id).decode(errors="replace")

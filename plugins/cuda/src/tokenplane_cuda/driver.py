@@ -69,7 +69,9 @@ class Context:
         self.handle = call("cuDevicePrimaryCtxRetain", self._device)
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self.handle)
+        (status,) = api.cuCtxPushCurrent(self.handle)  # Not through `call`: every hook of every step comes here.
+        if status:
+            raise error_of("cuCtxPushCurrent", status)
 
     def __exit__(self, *_: object) -> None:
         status, _ = api.cuCtxPopCurrent()

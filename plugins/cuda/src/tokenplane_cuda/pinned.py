@@ -18,6 +18,7 @@ class PinnedReads:
         self._streams = streams
         self._copied: dict[tp.Buffer, Any] = {}  # The event after a copy that was a buffer's last write.
         self._unfollowed: set[tp.Buffer] = set()
+        self._bytes: dict[tp.Buffer, tp.Array] = {}
         self._spare_events: list[Any] = []
 
     def __contains__(self, buffer: tp.Buffer) -> bool:
@@ -47,10 +48,12 @@ class PinnedReads:
         """`buffer` is being freed."""
         self.note_write(buffer)
         self._unfollowed.discard(buffer)
+        self._bytes.pop(buffer, None)
 
     def read(self, buffer: tp.Buffer, offset: int, size: int) -> tp.Array:
         """Wait for the buffer's copy, and return some of its bytes."""
         call("cuEventSynchronize", self._copied[buffer])
-        data = np.empty(size, np.uint8)
-        data.data[:] = memoryview((ctypes.c_uint8 * size).from_address(buffer.handle.address + offset)).cast("B")
-        return data
+        if buffer not in self._bytes:
+            memory = (ctypes.c_uint8 * buffer.handle.layout.nbytes).from_address(buffer.handle.address)
+            self._bytes[buffer] = np.ctypeslib.as_array(memory)
+        return self._bytes[buffer][offset : offset + size].copy()
