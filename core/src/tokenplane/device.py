@@ -139,7 +139,8 @@ class Device:
         """A copy of the rows from `start` to `stop`. It waits for queued work."""
         if buffer.spec.quantization is not None:
             raise InvalidInputError(f"{buffer} is quantised: use read_quantized")
-        return cast(Array, self._read(np.ndarray, buffer, start, stop))
+        rows: Array = self._read(np.ndarray, buffer, start, stop)
+        return rows
 
     def read_quantized(self, buffer: Buffer) -> QuantizedArray:
         """A copy of the whole of a quantised buffer."""
@@ -349,8 +350,10 @@ class Device:
 
     def _read(self, kind: type, buffer: Buffer, start: int, stop: int | None) -> Any:
         spec = buffer.spec
+        is_whole = stop is None and type(start) is int and not start
         stop = spec.shape[0] if stop is None else stop
-        check_rows(spec, start, stop)
+        if not is_whole:
+            check_rows(spec, start, stop)
         with self._lock:
             owner = self._owner(buffer)
             return owner._answer(kind, owner._buffers[buffer].read, buffer=buffer, start=start, stop=stop)

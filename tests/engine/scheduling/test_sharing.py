@@ -20,15 +20,15 @@ class Steps:
         self.tokens_at = {}
         self._plan = {}
         runner = Internals.of(llm).engine.runner
-        runner.run = self._watched(runner.run, lambda schedule: schedule.rows)
-        runner.repeat = self._watched(runner.repeat, len)
+        runner.run = self._watched(runner.run, lambda schedule, *_: schedule.rows)
+        runner.repeat = self._watched(runner.repeat, lambda: self.rows[-1])
 
     def _watched(self, start, count_rows):
-        def watched(step, *more):
-            self.rows.append(count_rows(step))
+        def watched(*arguments):
+            self.rows.append(count_rows(*arguments))
             for submit in self._plan.pop(len(self.rows), ()):
                 submit()
-            return start(step, *more)
+            return start(*arguments)
 
         return watched
 

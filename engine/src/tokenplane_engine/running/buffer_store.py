@@ -27,6 +27,11 @@ class BufferStore:
             self._made[key] = self._device.allocate(spec)
         return self._made[key]
 
+    def forget(self, *buffers: Buffer) -> None:
+        """Assume nothing about what these inputs hold, since a kernel will change them."""
+        for buffer in buffers:
+            self._contents.pop(buffer, None)
+
     def free(self) -> None:
         """Free every buffer."""
         while self._made:

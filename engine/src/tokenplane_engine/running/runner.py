@@ -11,13 +11,13 @@ from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.graph.compiler import CompiledStep, Compiler
 from tokenplane_engine.graph.recording import LOGITS, layer_input
 from tokenplane_engine.models.description import DecoderDescription
+from tokenplane_engine.running.advance import Advance
 from tokenplane_engine.running.plan import make_plan
 from tokenplane_engine.running.program import Program
 from tokenplane_engine.running.results import Reduction, StepOutputs, StepResults
 from tokenplane_engine.running.shapes import DraftKind, Feed, SamplingMode, Shape, Shapes
 from tokenplane_engine.running.step_inputs import StepBuffers, StepInputs
 from tokenplane_engine.scheduling.schedule import Schedule
-from tokenplane_engine.scheduling.sequence import TokenSequence
 
 TOP_K = 64
 """The candidates that the device hands to the sampler. A draw beyond them reads the row's logits."""
@@ -77,6 +77,8 @@ class Runner:
         self._warm: set[tuple[Shape, SamplingMode]] = set()
         self._policies = ExitStack()
         self._last: _Step | None = None
+        self._advances: dict[Buffer, Advance] = {}
+        self._advance: Program | None = None  # For the last step.
         wanted = [mode for mode in SamplingMode if not (device_samples and mode is SamplingMode.TOP_K)]
         selections = {mode: self._selection(shapes.decode[0], mode) for mode in wanted}
         self.modes = frozenset(mode for mode, kernel in selections.items() if kernel is None or device.supports(kernel))
@@ -109,20 +111,28 @@ class Runner:
         self._last = step
         return self._start(step)
 
-    @property
-    def can_repeat(self) -> bool:
-        """Whether, of all the last step's inputs, only its tokens and positions depend on where its rows are."""
-        if self._last is None:
-            return False
-        inputs = self._last.body.inputs
-        return inputs.rotary_positions is inputs.positions and inputs.position_ids is None and not inputs.prompt
+    def prepare_repeats(self, chosen: Buffer, count: int) -> bool:
+        """Get ready to `repeat` the last step, which decoded `count` sequences and left their tokens in `chosen`.
 
-    def repeat(self, sequences: Sequence[TokenSequence]) -> StepResults:
-        """Submit the last step again, for the next token of the same decoding sequences, in the same blocks."""
+        Return False if more of its inputs than the tokens and the positions would have to change.
+        """
         assert self._last is not None
         inputs = self._last.body.inputs
-        self._buffers.put(inputs.tokens, [sequence.tokens[-1] for sequence in sequences])
-        self._buffers.put(inputs.positions, [sequence.computed for sequence in sequences], -1)
+        if inputs.rotary_positions is not inputs.positions or inputs.position_ids is not None or inputs.prompt:
+            return False
+        if chosen not in self._advances:
+            traced = self._trace.decode_enabled
+            advance = Advance(self._device, self._buffers, inputs.tokens, inputs.positions, chosen, traced=traced)
+            self._advances[chosen] = advance
+        self._advance = self._advances[chosen].prepare(count)
+        self._buffers.forget(inputs.tokens, inputs.positions)
+        return True
+
+    def repeat(self) -> StepResults:
+        """Submit the last step again, for the next token of the same sequences, in the same blocks."""
+        assert self._last is not None
+        assert self._advance is not None
+        self._advance.run()
         return self._start(self._last)
 
     def runs_trees(self) -> bool:

@@ -24,6 +24,8 @@ from tokenplane_engine.scheduling.scheduler import Scheduler
 from tokenplane_engine.scheduling.sequence import Chunk, TokenSequence
 from tokenplane_engine.speculation.interface import Speculation
 
+_REPEATED = Schedule()  # The sampler needs no schedule in a decode step, whose positions are on the device.
+
 
 class _InFlight(NamedTuple):
     """A plain step whose tokens have not been read. Each of its outputs ends with a pending token."""
@@ -41,8 +43,8 @@ class Pipeline:
     - Where steps overlap, a plain step is committed at once, with pending tokens, and stays in flight. It is
       collected after the next step has been submitted. An output that turns out to have stopped has then run one row
       in vain, which is dropped.
-    - Elsewhere a plain step is collected at once. It is then repeated, with no scheduling, for as long as nothing
-      happens but that each sequence gains a token.
+    - Elsewhere a plain step is collected at once. If the device samples, the step is then repeated, with no
+      scheduling and no upload, for as long as nothing happens but that each sequence gains a token.
     - Any other step goes through the decoder batch and the requests' strategies, before the next is scheduled.
     """
 
@@ -83,16 +85,18 @@ class Pipeline:
         self.steps += 1
         self.computed_tokens += len(rows.sequences)
         try:
-            results = self.runner.repeat(rows.sequences)
+            results = self.runner.repeat()
             if self.sampler and rows.needs_sampler:
-                self.sampler.run(Schedule(), rows, results, self.roster.owners)
+                self.sampler.run(_REPEATED, rows, results, self.roster.owners)
+            if self._repeats:
+                for row, sequence in enumerate(rows.sequences):
+                    sequence.computed = sequence.logits_from = sequence.computed + 1
+                    sequence.tokens.append(~row)
+            else:
+                self._advance(Schedule(decodes=list(rows.sequences)), rows.completions or [])
+            self._settle(rows, results)
         except Exception as error:
             self.roster.fail(rows.sequences, error)
-            return True
-        for row, sequence in enumerate(rows.sequences):
-            sequence.computed += 1
-            sequence.append(~row)
-        self._settle(rows, results)
         return True
 
     def drain(self) -> None:
@@ -129,8 +133,7 @@ class Pipeline:
         else:
             self._advance(schedule, rows.completions)
             self._settle(rows, results)
-            if self.runner.can_repeat and not self.heads.are_swappable:
-                self._repeats = self.scheduler.repeats(schedule)
+            self._plan_repeats(schedule, results)
 
     def _submit(self, schedule: Schedule, rows: OutputRows) -> StepResults:
         """Start a step on the device."""
@@ -163,6 +166,13 @@ class Pipeline:
             sequence.tokens.append(~row)
             if length + 1 >= completion.max_length and self.pinned:
                 self.scheduler.remove(sequence)  # That token is its last, so another sequence can have its place.
+
+    def _plan_repeats(self, schedule: Schedule, results: StepResults) -> None:
+        if self.sampler is None or self.heads.are_swappable or results.chosen is None:
+            return
+        repeats = self.scheduler.repeats(schedule) if self._rows_version == self.roster.version else 0
+        if repeats and self.runner.prepare_repeats(results.chosen, len(schedule.decodes)):
+            self._repeats = repeats
 
     def _settle(self, rows: OutputRows, results: StepResults) -> None:
         """Read a plain step's tokens, and put them in place of the pending ones."""

@@ -168,9 +168,9 @@ class CacheAllocator:
         if self._states:
             self._states.restore_backup(sequence.state_slot)
 
-    def uneventful_steps(self, sequence: TokenSequence) -> int:
-        """Return how many steps a decoding sequence can take before it needs, fills or releases a block."""
-        to_event = min((offset - sequence.computed - 1) % self._block_size for offset in self._eventful)
+    def steps_in_same_blocks(self, sequence: TokenSequence) -> int:
+        """Return how many steps a decoding sequence can take as it is. Only the last may fill or release a block."""
+        to_event = 1 + min((offset - sequence.computed - 1) % self._block_size for offset in self._eventful)
         return min(to_event, sequence.chunk_end - sequence.computed)
 
     def commit(self, schedule: Schedule) -> None:

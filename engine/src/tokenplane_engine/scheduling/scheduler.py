@@ -88,12 +88,12 @@ class Scheduler:
     def repeats(self, schedule: Schedule) -> int:
         """Return how many more steps would be just like `schedule`, which is committed, one position further each.
 
-        The caller may run them with no `schedule` or `commit`, and advance `computed` itself, until it adds or
-        removes a sequence.
+        Until it adds or removes a sequence, the caller may run them with no `schedule`. It must `commit` the last.
+        For the others, it need only advance `computed`.
         """
         if schedule.others or self.waiting or len(schedule.decodes) != len(self.running):
             return 0
-        steps = min(map(self.allocator.uneventful_steps, self.running), default=0)
+        steps = min(map(self.allocator.steps_in_same_blocks, self.running), default=0)
         if self._short_context < math.inf:
             short = [self._short_context - sequence.computed for sequence in self.running if not sequence.is_long]
             steps = int(min([steps, *short]))

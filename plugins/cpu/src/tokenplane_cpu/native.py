@@ -117,6 +117,7 @@ def load(isa: str) -> ctypes.CDLL:
         function = getattr(library, f"tp_{name}")
         function.argtypes = [_TYPES[letter] for letter in letters]
         function.restype = _check
+    library.tp_program_run.restype = ctypes.c_int  # Every step calls it, so `Program.run` checks its status itself.
     return library
 
 
@@ -146,7 +147,8 @@ class Program:
         getattr(self._library, f"tp_add_{kernel}")(self._handle, *arguments)
 
     def run(self) -> None:
-        self._library.tp_program_run(self._handle)
+        if status := self._library.tp_program_run(self._handle):
+            _check(status)
 
     def close(self) -> None:
         self._library.tp_program_free(self._handle)
