@@ -33,7 +33,7 @@ def keeps_the_residual_in_float16(k):
     held(k.out)[:] = rounded(held(k.out), "float16")
 
 
-@wrong(kernels.Rope, "models", base=Tiled)
+@wrong(kernels.Rope, "models/test_schedules.py", base=Tiled)
 def rotates_from_the_start_of_each_chunk_behind_low_precision(k):
     positions = held(k.positions)
     run(k, positions=np.where(positions < 0, -1, positions % 64))

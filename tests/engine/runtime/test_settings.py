@@ -104,7 +104,7 @@ def test_a_warm_up_can_be_retried_and_then_does_nothing(open_llm):
     with pytest.raises(OutOfMemoryError):
         llm.warmup()
     llm.warmup()
-    assert len(recorder.of("capture_trace")) == 2
+    assert len(recorder.of("capture_trace")) == 3  # With and without argmax, and what advances a repeated step.
     recorder.calls.clear()
     llm.warmup()
     assert recorder.calls == []

@@ -60,7 +60,7 @@ def test_speed_profiles_the_kernels_of_a_whole_step(small_card):
     figures = speed.run(speed.REHEARSAL)
     (decoding,), (prefill,) = figures["decode"], figures["prefill"]
     assert {"attention", "o_proj", "lm_head", "argmax"} <= set(decoding["by_kind"])
-    assert {"attention", "o_proj", "lm_head", "top_k"} <= set(prefill["by_kind"])
+    assert {"attention", "o_proj", "lm_head", "argmax"} <= set(prefill["by_kind"])
     layer = 64 * (256 + 128 + 128 + 256) + 3 * 64 * 128 + 2 * 64  # Attention, the MLP and two norms.
     weights = 2 * (2 * layer + 64 + 128 * 64)
     positions = (17 + 2) + (18 + 2)  # Each prompt, and the two tokens that were fed back.

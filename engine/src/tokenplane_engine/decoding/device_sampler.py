@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tokenplane import Buffer, Device, OutOfMemoryError, Purpose, kernels
+from tokenplane import Device, OutOfMemoryError, Purpose, kernels
 from tokenplane_engine.decoding.edit_tables import EditTables, Fields, table_bytes
 from tokenplane_engine.decoding.output_rows import OutputRows
 from tokenplane_engine.decoding.sampler import MAX_DEVICE_LOGPROBS
@@ -99,9 +99,7 @@ class DeviceSampler:
             write(sample.keys, np.frombuffer(keys, np.int32).reshape(-1, 2))
             self._store.put(sample.top_k, [row.top_k for row in rows.settings])
         if rows.most_logprobs >= 0:
-            tokens = self._sample.out if self._sample else results.chosen
-            assert tokens is not None
-            self._score = self._score_kernel(outputs, tokens)
+            self._score = self._score_kernel(outputs)
             self._store.put(self._score.wanted, rows.logprobs, -1)
         self._sent = rows, outputs
 
@@ -130,10 +128,11 @@ class DeviceSampler:
         logits, store = outputs.named[LOGITS], self._store
         key = (kernels.Sample, logits, outputs.live, outputs.positions, *tables)
         if key not in self._kernels:
+            assert outputs.tokens is not None
             size = logits.shape[0]
             self._kernels[key] = kernels.Sample(
                 x=logits,
-                out=store.get("drawn", (size,), "int32", Purpose.ACTIVATION),
+                out=outputs.tokens,
                 settings=store.get("sampling_settings", (size, 6), "float32", Purpose.INPUT),
                 top_k=store.indices("top_k", range(self._vocab_size + 1), size),
                 keys=store.get("draw_keys", (size, 2), "int32", Purpose.INPUT),
@@ -145,14 +144,15 @@ class DeviceSampler:
         sample: kernels.Sample = self._kernels[key]
         return sample
 
-    def _score_kernel(self, outputs: StepOutputs, tokens: Buffer) -> kernels.LogProbabilities:
+    def _score_kernel(self, outputs: StepOutputs) -> kernels.LogProbabilities:
         logits, store = outputs.named[LOGITS], self._store
-        key = (kernels.LogProbabilities, logits, outputs.live, tokens)
+        key = (kernels.LogProbabilities, logits, outputs.live)
         if key not in self._kernels:
+            assert outputs.tokens is not None
             shape = (logits.shape[0], 1 + min(MAX_DEVICE_LOGPROBS, self._vocab_size))
             self._kernels[key] = kernels.LogProbabilities(
                 x=logits,
-                tokens=tokens,
+                tokens=outputs.tokens,
                 wanted=store.indices("wanted_logprobs", range(-1, shape[1]), shape[0]),
                 columns=store.get("scored_tokens", shape, "int32", Purpose.ACTIVATION),
                 out=store.get("logprobs", shape, "float32", Purpose.ACTIVATION),
@@ -173,6 +173,6 @@ class DeviceSampler:
     def _idle_kernels(self) -> tuple[kernels.Sample, kernels.LogProbabilities]:
         """Return the two kernels over one row, which is padding."""
         logits = self._store.activation("idle_logits", 1, self._vocab_size, persistent=True)
-        outputs = StepOutputs({LOGITS: logits}, self._store.indices("no_rows", range(1), 1), None, None)
-        sample = self._sample_kernel(outputs, {})
-        return sample, self._score_kernel(outputs, sample.out)
+        tokens = self._store.get("idle_tokens", (1,), "int32", Purpose.ACTIVATION)
+        outputs = StepOutputs({LOGITS: logits}, self._store.indices("no_rows", range(1), 1), None, None, tokens)
+        return self._sample_kernel(outputs, {}), self._score_kernel(outputs)

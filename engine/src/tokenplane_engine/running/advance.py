@@ -15,11 +15,10 @@ class Advance:
     ) -> None:
         assert positions.spec.bounds is not None
         self._device = device
-        self._count = 0
+        self._count = -1
         shape, capacity = (tokens.shape[0], 2), positions.spec.bounds.stop
         self._same_rows, self._to_values, self._moves = (
-            store.get(f"advance.{chosen.spec.name}.{name}", shape, "int32", Purpose.INPUT)
-            for name in ("same_rows", "to_values", "moves")
+            store.get(f"advance.{name}", shape, "int32", Purpose.INPUT) for name in ("same_rows", "to_values", "moves")
         )
         successors = store.get("successors", (capacity,), "int32", Purpose.INPUT)
         device.write(successors, np.arange(1, capacity + 1))
@@ -31,10 +30,17 @@ class Advance:
         ]
         self._program = Program(device, step, traced=traced)
 
+    def warm_up(self) -> None:
+        """Run it once on no rows, and trace it."""
+        if self._count < 0:
+            self.prepare(0).launch()
+        if self._program.traced and self._program.trace is None:
+            self._program.capture()
+
     def prepare(self, count: int) -> Program:
         """Return what advances the first `count` rows."""
         if count != self._count:
-            self._count = 0
+            self._count = -1
             rows = np.arange(self._moves.shape[0])
             indices = np.where(rows < count, rows, -1)
             self._device.write(self._same_rows, np.stack([indices, rows], axis=1))

@@ -64,5 +64,6 @@ class Patches:
         if key not in self._kernels:
             shape = (min(size, out.spec.nbytes // 4), 2)
             updates = self._store.get(f"{out.spec.name}.updates", shape, "int32", Purpose.INPUT)
-            self._kernels[key] = kernels.Scatter(out=out, updates=updates, source=source, label=out.spec.name)
+            label = out.spec.name.partition(".")[0]  # Without the number of a cache group.
+            self._kernels[key] = kernels.Scatter(out=out, updates=updates, source=source, label=label)
         return self._kernels[key]

@@ -37,6 +37,8 @@ class StepOutputs(NamedTuple):
     positions: Buffer | None
     """Each output row's position. Only a decode step has them on the device."""
     selection: kernels.Argmax | kernels.TopK | None
+    tokens: Buffer | None
+    """Where `Argmax` or `Sample` leaves each row's token. None if the host samples."""
 
 
 class Scores(NamedTuple):

@@ -69,6 +69,7 @@ class Runner:
         self._cache = cache
         self._shapes = shapes
         self._trace = trace
+        self._device_samples = device_samples
         self._reduction = None if vocab_map is None else Reduction(vocab_map, model.vocab_size)
         adapters = compiler.adapted.pages.slots.shape[0] if compiler.adapted else 0
         self._buffers = StepBuffers(device, cache, model, adapters)
@@ -111,21 +112,13 @@ class Runner:
         self._last = step
         return self._start(step)
 
-    def prepare_repeats(self, chosen: Buffer, count: int) -> bool:
-        """Get ready to `repeat` the last step, which decoded `count` sequences and left their tokens in `chosen`.
-
-        Return False if more of its inputs than the tokens and the positions would have to change.
-        """
+    def prepare_repeats(self, count: int) -> bool:
+        """Get ready to `repeat` the last step, which decoded `count` sequences. Return False if it cannot be."""
         assert self._last is not None
-        inputs = self._last.body.inputs
-        if inputs.rotary_positions is not inputs.positions or inputs.position_ids is not None or inputs.prompt:
+        if (advance := self._advance_of(self._last)) is None:
             return False
-        if chosen not in self._advances:
-            traced = self._trace.decode_enabled
-            advance = Advance(self._device, self._buffers, inputs.tokens, inputs.positions, chosen, traced=traced)
-            self._advances[chosen] = advance
-        self._advance = self._advances[chosen].prepare(count)
-        self._buffers.forget(inputs.tokens, inputs.positions)
+        self._advance = advance.prepare(count)
+        self._buffers.forget(self._last.body.inputs.tokens, self._last.body.inputs.positions)
         return True
 
     def repeat(self) -> StepResults:
@@ -157,6 +150,9 @@ class Runner:
         for step in steps.values():
             if step.program.traced and step.program.trace is None:
                 step.program.capture()
+        for step in steps.values():
+            if advance := self._advance_of(step):
+                advance.warm_up()
         self._shapes.preferred.update(self._shapes.prefill(config))
 
     def check_kernels(self) -> None:
@@ -218,8 +214,9 @@ class Runner:
         selection = self._selection(shape, mode)
         traced = self._trace.decode_enabled if shape.decode or shape.drafts else self._trace.prefill_enabled
         step_kernels = [*body.compiled.kernels, selection] if selection else body.compiled.kernels
+        tokens = self._best(shape) if self._device_samples else None
         positions = body.inputs.positions if shape.decode else None
-        outputs = StepOutputs(body.compiled.buffers, body.inputs.trimmed.live, positions, selection)
+        outputs = StepOutputs(body.compiled.buffers, body.inputs.trimmed.live, positions, selection, tokens)
         step = self._steps[shape, mode] = _Step(body, outputs, Program(self._device, step_kernels, traced=traced))
         return step
 
@@ -229,11 +226,26 @@ class Runner:
         logits: Buffer = buffers.activation(LOGITS, shape.outputs, self.model.logits_size, persistent=True)
         live = buffers.inputs(shape).trimmed.live
         if mode is SamplingMode.ARGMAX:
-            best = buffers.get("best", (shape.outputs,), "int32", Purpose.ACTIVATION)
-            return kernels.Argmax(x=logits, out=best, live=live, label="argmax")
+            return kernels.Argmax(x=logits, out=self._best(shape), live=live, label="argmax")
         if mode is SamplingMode.TOP_K:
             return buffers.top_k(logits, TOP_K, live)
         return None
+
+    def _best(self, shape: Shape) -> Buffer:
+        return self._buffers.get("best", (shape.outputs,), "int32", Purpose.ACTIVATION)
+
+    def _advance_of(self, step: _Step) -> Advance | None:
+        """Return what moves a decode step on by one token. None if that takes more than tokens and positions."""
+        inputs, chosen = step.body.inputs, step.outputs.tokens
+        if chosen is None or step.outputs.positions is None or inputs.prompt:
+            return None
+        if inputs.rotary_positions is not inputs.positions or inputs.position_ids is not None:
+            return None
+        if chosen not in self._advances:
+            traced = self._trace.decode_enabled
+            advance = Advance(self._device, self._buffers, inputs.tokens, inputs.positions, chosen, traced=traced)
+            self._advances[chosen] = advance
+        return self._advances[chosen]
 
     def _reserve_persistent_buffers(self) -> None:
         """Allocate every shape's buffers now. On some devices a replay may overwrite one made after the capture."""

@@ -133,7 +133,7 @@ class Pipeline:
         else:
             self._advance(schedule, rows.completions)
             self._settle(rows, results)
-            self._plan_repeats(schedule, results)
+            self._plan_repeats(schedule)
 
     def _submit(self, schedule: Schedule, rows: OutputRows) -> StepResults:
         """Start a step on the device."""
@@ -167,11 +167,11 @@ class Pipeline:
             if length + 1 >= completion.max_length and self.pinned:
                 self.scheduler.remove(sequence)  # That token is its last, so another sequence can have its place.
 
-    def _plan_repeats(self, schedule: Schedule, results: StepResults) -> None:
-        if self.sampler is None or self.heads.are_swappable or results.chosen is None:
+    def _plan_repeats(self, schedule: Schedule) -> None:
+        if self.sampler is None or self.heads.are_swappable or self._rows_version != self.roster.version:
             return
-        repeats = self.scheduler.repeats(schedule) if self._rows_version == self.roster.version else 0
-        if repeats and self.runner.prepare_repeats(results.chosen, len(schedule.decodes)):
+        repeats = self.scheduler.repeats(schedule)
+        if repeats and self.runner.prepare_repeats(len(schedule.decodes)):
             self._repeats = repeats
 
     def _settle(self, rows: OutputRows, results: StepResults) -> None:
