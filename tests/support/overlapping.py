@@ -26,6 +26,10 @@ class Overlapping(CpuBackend):
         return attrs.evolve(super().capabilities(), ran_on="mock", overlaps_steps=True)
 
     @hookimpl
+    def measure_peaks(self):
+        """A mock has none, and measuring cpu's takes a second."""
+
+    @hookimpl
     def synchronize(self):
         while self._queue:
             self._queue.popleft()[2]()

@@ -118,7 +118,7 @@ def test_smollm2_gives_the_cpu_backends_first_tokens_through_a_graph(card):
         with LLM(SMOLLM, backend=backend, fallback=False, max_model_len=256) as llm:
             (result,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
             tokens[backend] = result.outputs[0].token_ids
-            assert llm.stats().trace_replays == 8
+            assert llm.stats().trace_replays == {"cpu": 7, "cuda": 8}[backend]  # cuda traces the prefill too.
     assert tokens["cuda"] == tokens["cpu"]
     assert "Paris" in result.outputs[0].text
 
