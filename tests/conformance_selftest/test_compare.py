@@ -74,7 +74,7 @@ def test_a_sound_backend_does_not_diverge(tiny_folder, backend, quantization):
         (DropsTheLastRowOfAWeight, "the weight model.layers.0.mlp.up_proj.weight"),
         (broken_traces.FreezesTheLengths, "suspect trace capture"),
         (ReadsEveryPageFromBlock0, "suspect page tables"),
-        (ScattersEveryBlockAsBlock0, "_table.0), in step 1\nrule: Scatter gives"),
+        (ScattersEveryBlockAsBlock0, "_table), in step 1\nrule: Scatter gives"),
         (
             broken_passing.does_not_list_the_token_twice,
             "kernel LogProbabilities (logprobs), in step 1",
