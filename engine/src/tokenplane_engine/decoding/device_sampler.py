@@ -20,8 +20,10 @@ from tokenplane_engine.scheduling.sequence import TokenSequence
 
 
 class DeviceSampler:
-    """They are launched after the step's trace, and are no part of it. So one trace serves every kind of request,
-    and a grammar's mask can be made while the model runs."""
+    """Launches `Sample` and `LogProbabilities` after a step's trace.
+
+    They are no part of it, so one trace serves every kind of request, and a mask can be made while the model runs.
+    """
 
     def __init__(self, device: Device, store: BufferStore, sequences: int, vocab_size: int, *, drafts: bool) -> None:
         """`sequences` is the most in one step. `drafts` says whether steps may hold draft tokens."""
@@ -32,8 +34,8 @@ class DeviceSampler:
         self._tables = EditTables(device, store, sequences, vocab_size, drafts=drafts)
         self._kernels: dict[tuple[Any, ...], Any] = {}
         self._sent: tuple[OutputRows, StepOutputs] | None = None  # Whose settings the device holds.
-        self._is_warm = False
         self._lasting: Fields = {}  # The tables that those rows use.
+        self._is_warm = False
         self._sample: kernels.Sample | None = None
         self._score: kernels.LogProbabilities | None = None
 

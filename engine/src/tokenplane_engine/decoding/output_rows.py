@@ -54,7 +54,7 @@ class OutputRows:
             settings = [completion.sampler.settings for completion in self.completions]
 
         self.settings = settings
-        self.is_sampled = True in [row.is_sampled for row in settings]
+        self.is_sampled = any(row.is_sampled for row in settings)
         """Whether the step needs `Sample`, which then chooses every row's token."""
         self.logprobs = [row.logprobs for row in settings]
         self.most_logprobs = max(self.logprobs, default=-1)
@@ -89,15 +89,16 @@ class OutputRows:
         for sequence, start, rows, outputs, draft in schedule.chunks:
             owner, first_row = owners[sequence], len(settings)
             sequences += [sequence] * outputs
-            for token in () if draft else sequence.tokens[start + rows - outputs + 1 : start + rows + 1]:
-                self.prompt_tokens[len(settings)] = token
-                settings.append(owner.prompt_settings)
+            if draft:
+                for node, parent in enumerate(draft.parents):
+                    row, parent_row = first_row + 1 + node, first_row + 1 + parent
+                    self.paths[row] = [*self.paths.get(parent_row, ()), draft.tokens[node]]
+                    self.parents[row] = parent_row
+            else:
+                for token in sequence.tokens[start + rows - outputs + 1 : start + rows + 1]:
+                    self.prompt_tokens[len(settings)] = token
+                    settings.append(owner.prompt_settings)
             settings += [owner.strategy.sampler(sequence).settings] * (len(sequences) - len(settings))
-            for node, parent in enumerate(draft.parents if draft else ()):
-                assert draft is not None
-                row, parent_row = first_row + 1 + node, first_row + 1 + parent
-                self.paths[row] = [*self.paths.get(parent_row, ()), draft.tokens[node]]
-                self.parents[row] = parent_row
         self.sequences = sequences
         return settings
 

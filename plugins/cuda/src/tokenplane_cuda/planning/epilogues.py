@@ -65,11 +65,15 @@ class Epilogue:
             write = self.rope.write
             roles = {self.rope.queries.x: Role.QUERIES, write.keys: Role.KEYS, write.values: Role.VALUES}
             return roles.get(part.out, Role.PLAIN)
-        return Role.GATE if self.gate else Role.RESIDUAL if self.add else Role.PLAIN
+        if self.gate:
+            return Role.GATE
+        return Role.RESIDUAL if self.add else Role.PLAIN
 
     def target_of(self, part: kernels.Linear) -> tp.Buffer:
         """The buffer that the launch writes in place of the projection's own output."""
-        return self.gate.multiply.out if self.gate else self.add.out if self.add else part.out
+        if self.gate:
+            return self.gate.multiply.out
+        return self.add.out if self.add else part.out
 
     def distance(self, run: int) -> int:
         """The outputs from a low run to its high run, for runs of that length."""

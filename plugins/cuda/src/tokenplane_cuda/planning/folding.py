@@ -59,8 +59,11 @@ class _Step:
 
     def projections(self, index: int) -> tuple[kernels.Linear, ...]:
         """Those of the kernel there, if it is a product that can have an epilogue."""
-        one, several = self.at(index, kernels.Linear), self.at(index, kernels.MultiLinear)
-        parts = (one,) if one else several.linears if several else ()
+        parts: tuple[kernels.Linear, ...] = ()
+        if one := self.at(index, kernels.Linear):
+            parts = (one,)
+        elif several := self.at(index, kernels.MultiLinear):
+            parts = several.linears
         return parts if all(map(linear.is_direct, parts)) else ()
 
     def is_live_after(self, index: int, buffer: tp.Buffer) -> bool:

@@ -64,7 +64,8 @@ def _arguments(
 ) -> tuple[int, tuple[bytes, ...]]:
     """The heads of a row, and the arguments that both kernels start with."""
     half = rope.cos.shape[1] if rope else 0
-    query_heads, kv_heads = rope.x.shape[1] // size if rope else 0, write.key_cache.shape[1] if write else 0
+    query_heads = rope.x.shape[1] // size if rope else 0
+    kv_heads = write.key_cache.shape[1] if write else 0
     queries, out, cos, sin = (rope.x, rope.out, rope.cos, rope.sin) if rope else (None,) * 4
     keys, values = (write.keys, write.values) if write else (None, None)
     rotation = record(*map(matrix, (queries, out, keys, values, cos, sin)), ints(query_heads, size, half))
