@@ -10,8 +10,9 @@ from tokenplane import checks, hookimpl
 from tokenplane_cpu import lowering
 from tokenplane_cpu.memory import Memory
 from tokenplane_cpu.native import ISAS, Pool, Program, usable_isas
+from tokenplane_cpu.pages import Pages
 from tokenplane_cpu.peaks import measure_peaks
-from tokenplane_cpu.storage import Pages, Panels, Plain
+from tokenplane_cpu.storage import Panels, Plain
 
 _REMEMBERED_LAUNCHES = 1 << 14
 
