@@ -4,6 +4,7 @@
 #include "compressed_tile.h"
 #include "float8_tile.h"
 #include "general_tile.h"
+#include "run_products.h"
 
 namespace tp {
 namespace {
@@ -259,9 +260,10 @@ std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> pro
     if (format.is_plain()) return with_tile(IntegerTile<4>{weight.inputs, format.group_size});
     if (format.is_float8) return with_tile(Float8Tile{{weight.inputs}, format});
     const auto runs = RunProducts::of(weight);
-    if (format.has_codebook) return with_tile(GeneralTile<4, true>{runs, format});
-    return with_bits(format.bits,
-                     [&](auto bits) { return with_tile(GeneralTile<decltype(bits)::value>{runs, format}); });
+    if (format.has_codebook) return with_tile(GeneralTile<RunProducts, 4, true>{runs, format});
+    return with_bits(format.bits, [&](auto bits) {
+      return with_tile(GeneralTile<RunProducts, decltype(bits)::value>{runs, format});
+    });
   }
   if constexpr (kCompresses) {
     if (weight.compressed()) return with_tile(CompressedTile{{weight.inputs}});
