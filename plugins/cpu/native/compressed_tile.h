@@ -7,9 +7,10 @@ namespace tp {
 
 struct CompressedTile : FloatTile<BFloat> {
   // If more tiles than this use a panel, it is faster to expand the panel once and give it to the plain tile.
-  static constexpr int kMostTiles = 4;
+  static constexpr int kMostDirectTiles = 4;
 
-  const FloatTile<BFloat>& plain() const { return *this; }
+  const FloatTile<BFloat>& expanded() const { return *this; }
+  void expand(const char* panel, char* to) const { expand_panel(PanelReader::of(panel, inputs), inputs, to); }
 
   template <int kRows, int kPanels>
   __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {

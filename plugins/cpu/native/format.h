@@ -40,13 +40,15 @@ struct Format {
   }
 
   // What a stored value is above the contract's.
-  int value_bias() const { return has_offsets || has_codebook || is_float8 ? 0 : 1 << (bits - 1); }
-  int block_groups() const { return block_size / group_size; }
-  int scales_bytes() const { return kPanel * (scale_dtype == Dtype::kFloat32 ? 4 : 2); }
-  int floats_bytes() const { return scales_bytes() * (has_offsets ? 2 : 1); }
-  int group_terms_bytes() const { return kPanel * (has_offsets ? factor_bits / 4 : has_zeros || factor_bits); }
-  size_t header_bytes() const { return floats_bytes() + size_t(block_groups()) * group_terms_bytes(); }
-  size_t block_bytes() const { return header_bytes() + size_t{kPanel} * block_size * bits / 8; }
+  constexpr int value_bias() const { return has_offsets || has_codebook || is_float8 ? 0 : 1 << (bits - 1); }
+  constexpr int block_groups() const { return block_size / group_size; }
+  constexpr int scales_bytes() const { return kPanel * (scale_dtype == Dtype::kFloat32 ? 4 : 2); }
+  constexpr int floats_bytes() const { return scales_bytes() * (has_offsets ? 2 : 1); }
+  constexpr int group_terms_bytes() const {
+    return kPanel * (has_offsets ? factor_bits / 4 : has_zeros || factor_bits);
+  }
+  constexpr size_t header_bytes() const { return floats_bytes() + size_t(block_groups()) * group_terms_bytes(); }
+  constexpr size_t block_bytes() const { return header_bytes() + size_t{kPanel} * block_size * bits / 8; }
 };
 
 // Calls `action` with a format's bits, as a compile-time constant.

@@ -39,7 +39,7 @@ struct ExpandedTile : Arithmetic {
 
 template <class Arithmetic, int kBits, bool kCodebook = false>
 struct GeneralTile : Arithmetic {
-  static constexpr bool kExpands = true;
+  static constexpr int kMostDirectTiles = 0;  // Only the few rows that stream read a panel as it is stored.
 
   static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
 

@@ -5,6 +5,7 @@
 #include "float8_tile.h"
 #include "general_tile.h"
 #include "run_products.h"
+#include "short_tile.h"
 
 namespace tp {
 namespace {
@@ -12,14 +13,16 @@ namespace {
 // The activations of a block of tiles stay in the second-level cache while the panels pass by.
 constexpr int kBlockBytes = 256 << 10;
 constexpr int kMinBlockTiles = 8;
+// A panel is expanded once for each block, which costs more than reading the activations from further away.
+constexpr int kExpandedBlockRows = 256;
 // So few rows leave a product waiting for memory, which is fastest when a core reads several streams from it.
 constexpr int kStreamedRows = 3;
 
-// Whether a tile reads a panel as it is stored only for the few rows that stream.
+// Whether a tile expands a panel that more than its `kMostDirectTiles` tiles share.
 template <class Tile, class = void>
 constexpr bool kExpands = false;
 template <class Tile>
-constexpr bool kExpands<Tile, std::enable_if_t<Tile::kExpands>> = true;
+constexpr bool kExpands<Tile, std::void_t<decltype(Tile::kMostDirectTiles)>> = true;
 
 // The group that holds a task or a tile, given the field that counts them.
 const RowGroup& find_group(const RowGroup* groups, int count, int RowGroup::* first, int index) {
@@ -37,7 +40,7 @@ class TiledProducts final : public Products {
         tile_(tile),
         placement_(placement),
         panel_bytes_(projections[0].weight.panel_bytes()),
-        block_tiles_(std::max<int>(kMinBlockTiles, kBlockBytes / Tile::kMostRows / tile.row_bytes())) {
+        block_tiles_(count_block_tiles(tile)) {
     for (const Projection& projection : projections) stacks_.push_back({projection, projection.weight.outputs / parts});
     pool.shared().reserve(most_rows * tile.row_bytes());
     for (int thread = 0; thread < pool.threads(); ++thread) pool.own(thread).reserve(own_bytes(most_rows));
@@ -95,13 +98,19 @@ class TiledProducts final : public Products {
 
   const Matrix& first_weight() const { return stacks_[0].weight; }
 
+  static int count_block_tiles(const Tile& tile) {
+    const int cached = kBlockBytes / Tile::kMostRows / tile.row_bytes();
+    if (kExpands<Tile> && !kCompressed) return std::max(cached, ceil_div(kExpandedBlockRows, Tile::kMostRows));
+    return std::max(cached, kMinBlockTiles);
+  }
+
   // What a thread needs for a tile's reordered inputs, and then for an expanded panel.
   size_t own_bytes(int most_rows) const {
     const Matrix& weight = first_weight();
     const size_t reordered = weight.format.column_orders ? sizeof(float) * Tile::kMostRows * weight.inputs : 0;
     if (most_rows <= kStreamedRows) return reordered;
     if constexpr (kExpands<Tile>) return std::max(reordered, tile_.expanded().panel_bytes());
-    return kCompressed ? panel_bytes_ : reordered;
+    return reordered;
   }
 
   void split(RowGroup& group) const {
@@ -165,22 +174,17 @@ class TiledProducts final : public Products {
         });
       }
     };
-    if constexpr (kCompressed) {
-      if (length > Tile::kMostTiles) {
-        char* expanded = pool_.own(thread).as<char>();
-        expand_panel(PanelReader::of(place.weights, tile_.inputs), tile_.inputs, expanded);
-        panel.at[0] = expanded;
-        return multiply_tiles(tile_.plain());
+    if constexpr (!kExpands<Tile>) {
+      multiply_tiles(tile_);
+    } else {
+      if constexpr (Tile::kMostDirectTiles > 0) {
+        if (length <= Tile::kMostDirectTiles) return multiply_tiles(tile_);
       }
-    }
-    if constexpr (kExpands<Tile>) {
       char* expanded = pool_.own(thread).as<char>();
       tile_.expand(place.weights, expanded);
       panel.at[0] = expanded;
-      panel.stride = ceil_div(panel.stride * panel_bytes_, tile_.expanded().panel_bytes());
+      panel.stride = ceil_div(panel.stride * panel_bytes_, std::max(panel_bytes_, tile_.expanded().panel_bytes()));
       multiply_tiles(tile_.expanded());
-    } else {
-      multiply_tiles(tile_);
     }
   }
 
@@ -247,6 +251,25 @@ class TiledProducts final : public Products {
   std::vector<Stack> stacks_;
 };
 
+// Returns `with_tile(tile)` for a matrix of integers or of a codebook.
+template <class WithTile>
+std::unique_ptr<Products> with_integer_tile(const Matrix& weight, WithTile with_tile) {
+  const Format& format = weight.format;
+  if (format.is_plain() && format.bits == 8) return with_tile(IntegerTile<8>{weight.inputs, format.group_size});
+  const auto runs = RunProducts::of(weight);
+#if defined(TOKENPLANE_AVX512_VNNI)
+  if (format.is_plain()) return with_tile(IntegerTile<4>{weight.inputs, format.group_size});
+  if (format.has_codebook) return with_tile(GeneralTile<RunProducts, 4, true>{runs, format});
+  return with_bits(format.bits,
+                   [&](auto bits) { return with_tile(GeneralTile<RunProducts, decltype(bits)::value>{runs, format}); });
+#else
+  if (const auto shorts = ShortProducts::of(weight); shorts.run_size) return with_short_tile(shorts, format, with_tile);
+  if (format.has_codebook) return with_tile(GeneralTile<RunProducts, 4, true>{runs, format});
+  if (format.bits == 6) return with_tile(GeneralTile<RunProducts, 6>{runs, format});
+  return with_tile(GeneralTile<RunProducts, 8>{runs, format});
+#endif
+}
+
 }  // namespace
 
 std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> projections, int parts, int most_rows,
@@ -255,16 +278,8 @@ std::unique_ptr<Products> Products::make(Pool& pool, std::vector<Projection> pro
     return std::make_unique<TiledProducts<decltype(tile)>>(pool, tile, projections, parts, most_rows, placement);
   };
   const Matrix& weight = projections[0].weight;
-  if (const Format& format = weight.format; weight.quantized()) {
-    if (format.is_plain() && format.bits == 8) return with_tile(IntegerTile<8>{weight.inputs, format.group_size});
-    if (format.is_plain()) return with_tile(IntegerTile<4>{weight.inputs, format.group_size});
-    if (format.is_float8) return with_tile(Float8Tile{{weight.inputs}, format});
-    const auto runs = RunProducts::of(weight);
-    if (format.has_codebook) return with_tile(GeneralTile<RunProducts, 4, true>{runs, format});
-    return with_bits(format.bits, [&](auto bits) {
-      return with_tile(GeneralTile<RunProducts, decltype(bits)::value>{runs, format});
-    });
-  }
+  if (weight.format.is_float8) return with_tile(Float8Tile{{weight.inputs}, weight.format});
+  if (weight.quantized()) return with_integer_tile(weight, with_tile);
   if constexpr (kCompresses) {
     if (weight.compressed()) return with_tile(CompressedTile{{weight.inputs}});
   }

@@ -16,6 +16,18 @@ struct Terms {
     TP_UNROLL for (int p = 0; p < kPanels; ++p) action(p, 0), action(p, 1);
   }
 
+  static TP_INLINE Terms of_block(const Format& format, const char* const (&headers)[kPanels]) {
+    Terms block;
+    block.read_block(format, headers);
+    return block;
+  }
+
+  TP_INLINE Terms of_group(const Format& format, const char* const (&headers)[kPanels], size_t at) const {
+    Terms group{};
+    group.read_group(format, *this, headers, at);
+    return group;
+  }
+
   // Reads what a block stores once.
   TP_INLINE void read_block(const Format& format, const char* const (&headers)[kPanels]) {
     const auto read = [&](auto type) TP_INLINE_LAMBDA {

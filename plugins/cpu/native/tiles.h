@@ -41,6 +41,13 @@ struct Panels {
     }
   }
 
+  // As `prefetch`, for a panel that is in the cache and that many tiles share, so that one line is enough.
+  template <int kBytes>
+  TP_INLINE void prefetch_once() {
+    prefetch_near<2>(ahead, 0);
+    ahead += stride * ceil_div(kBytes, kLine);
+  }
+
   template <int kAhead>
   TP_INLINE void prefetch_streams(size_t offset) const {
     TP_UNROLL for (int p = 0; p < kCount; ++p) prefetch_near(at[p], offset + kAhead);
@@ -83,6 +90,7 @@ struct FloatTile {
 
   int inputs;
 
+  size_t panel_bytes() const { return sizeof(T) * kPanel * inputs; }
   size_t row_bytes() const { return ceil_div(inputs, kChunk) * kChunk * sizeof(float); }
 
   void pack(const float* const* x, int rows, char* packed) const {

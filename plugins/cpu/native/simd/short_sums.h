@@ -1,0 +1,54 @@
+// Products of bytes that are summed in 16 bits, for short_products.h.
+#pragma once
+
+#include "vector.h"
+
+namespace tp {
+
+#if defined(__AVX2__) && (defined(TOKENPLANE_AVX2) || (defined(TOKENPLANE_AVX512) && defined(__AVX512BW__)))
+// As in x86_tiles.h, the instructions are spelled out, so that the compiler keeps each sum in one register.
+
+TP_INLINE Words multiply_pairs(Words weights, Words quad) {
+  Words products;
+  asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(weights), "v"(quad));
+  return products;
+}
+
+TP_INLINE void add_shorts(Words& sums, Words more) { asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(more)); }
+
+TP_INLINE void accumulate_pairs(Words (&sums)[2], Words low, Words high, Words quad) {
+  Words products;
+  asm("vpmaddubsw %[quad], %[low], %[products]\n\t"
+      "vpmaddubsw %[quad], %[high], %[quad]\n\t"
+      "vpaddw %[products], %[first], %[first]\n\t"
+      "vpaddw %[quad], %[second], %[second]"
+      : [first] "+v"(sums[0]), [second] "+v"(sums[1]), [products] "=&v"(products), [quad] "+&v"(quad)
+      : [low] "v"(low), [high] "v"(high));
+}
+
+TP_INLINE Ints widen_shorts(Words sums, Words steps) {
+  asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "v"(steps));
+  return (Ints)sums;
+}
+
+#else
+
+// Unsigned bytes of `weights` times signed bytes of `quad`, with each two neighbouring products added.
+TP_INLINE Words multiply_pairs(Words weights, Words quad) { return (Words)multiply_byte_pairs(weights, quad); }
+
+// The sums wrap around.
+TP_INLINE void add_shorts(Words& sums, Words more) { sums = (Words)((UnsignedShorts)sums + (UnsignedShorts)more); }
+
+TP_INLINE void accumulate_pairs(Words (&sums)[2], Words low, Words high, Words quad) {
+  add_shorts(sums[0], multiply_pairs(low, quad));
+  add_shorts(sums[1], multiply_pairs(high, quad));
+}
+
+// Adds each lane's two signed sums, and multiplies by a step that fills both halves of `steps`.
+TP_INLINE Ints widen_shorts(Words sums, Words steps) {
+  return (((Ints)(sums << 16) >> 16) + ((Ints)sums >> 16)) * (Ints)(steps >> 16);
+}
+
+#endif
+
+}  // namespace tp
