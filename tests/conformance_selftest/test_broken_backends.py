@@ -13,6 +13,7 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_head_linear,
     broken_hidden,
     broken_indices,
+    broken_int8_kv,
     broken_l2,
     broken_lora,
     broken_models,

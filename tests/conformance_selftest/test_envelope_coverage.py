@@ -135,6 +135,8 @@ def blind_past(buffer, what, edge):
 
 def blind_backend(kind, path, what, edge):
     class Blind(Plain):
+        declared = {"kv_dtypes": tp.FLOAT_DTYPES}  # noqa: RUF012  (`blind_past` needs a cache that is one array)
+
         def compute(self, kernel):
             found = [member for name, member in fields_of(kernel) if name == path and isinstance(member, tp.Buffer)]
             if type(kernel) is not kind or not found:

@@ -118,7 +118,7 @@ def _shared_dtypes(kernel):
     """Some buffers must have one dtype, as keys and values do. So change all those of a purpose together."""
     for purpose in dict.fromkeys(buffer.spec.purpose for buffer in kernel.buffers):
         group = [buffer for buffer in kernel.buffers if buffer.spec.purpose is purpose]
-        for dtype in tp.DTYPES if len(group) > 1 else ():
+        for dtype in (*tp.DTYPES, "int8") if len(group) > 1 else ():
             with suppress(tp.InvalidInputError):
                 changed = {old: attrs.evolve(old, spec=attrs.evolve(old.spec, dtype=dtype)) for old in group}
                 every = {buffer: buffer for buffer in kernel.buffers} | changed

@@ -261,6 +261,8 @@ def accepted_buffers(sample, path, variants):
     specs = [buffer.spec for kernel in every for found, buffer in buffers_by_path(kernel) if found == path]
     dtypes = [dtype for dtype in tp.DTYPES if any(spec.dtype == dtype for spec in specs)]
     words = ["float"] if dtypes == list(tp.FLOAT_DTYPES) else dtypes
+    if any(spec.dtype == "int8" for spec in specs):
+        words.append("int8")
     if any(spec.quantization for spec in specs):
         words.append("quantised")
     text = " or ".join(words) + (", bounded" if all(spec.bounds for spec in specs) else "")

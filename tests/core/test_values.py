@@ -49,7 +49,7 @@ def test_a_padded_last_chunk_fits_the_prefill_width(block, length, blocks, chunk
         (tp.WarmupConfig, {"prefill_batch_sizes": None}, "prefill_batch_sizes"),
         (tp.WarmupConfig, {"include_decode_top_k": 1}, "True or False"),
         *((tp.PagedKVCacheConfig, {"block_size": bad}, "block_size") for bad in (0, -1, True, 16.0, "16")),
-        (tp.PagedKVCacheConfig, {"dtype": "int8"}, "dtype"),
+        (tp.PagedKVCacheConfig, {"dtype": "int4"}, "dtype"),
         (tp.PagedKVCacheConfig, {"num_blocks": 9, "max_num_blocks": 8}, "9 is above max_num_blocks 8"),
         (
             tp.PageTableLayout,

@@ -2,7 +2,7 @@
 
 from tokenplane import checks, kernels
 from tokenplane.backend import Backend, Probe
-from tokenplane.buffers import DTYPES, FLOAT_DTYPES, Array, Buffer, BufferSpec, MemoryInfo, Purpose
+from tokenplane.buffers import DTYPES, FLOAT_DTYPES, KV_DTYPES, Array, Buffer, BufferSpec, MemoryInfo, Purpose
 from tokenplane.capabilities import Capabilities, Peaks
 from tokenplane.device import Device
 from tokenplane.discovery import BackendInfo, find_backend, inspect_backend, list_backends
@@ -17,6 +17,7 @@ from tokenplane.errors import (
 from tokenplane.handles import Event, Trace
 from tokenplane.hookspecs import hookimpl
 from tokenplane.host import host_memory_available, host_threads
+from tokenplane.kv_quantization import dequantize_kv, quantize_kv
 from tokenplane.l2 import L2Grant, L2Policy, L2State
 from tokenplane.lora import LoraCacheConfig
 from tokenplane.opening import open_device
@@ -26,11 +27,11 @@ from tokenplane.tracing import Step, TraceConfig, WarmupConfig
 from tokenplane.versions import CONTRACT_VERSION
 
 __all__ = [
-    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "FORMAT_FEATURES", "Array", "Backend", "BackendInfo", "Buffer",
-    "BufferSpec", "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant", "L2Policy",
-    "L2State", "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout",
+    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "FORMAT_FEATURES", "KV_DTYPES", "Array", "Backend", "BackendInfo",
+    "Buffer", "BufferSpec", "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant",
+    "L2Policy", "L2State", "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout",
     "PageTableRequest", "PageTableUse", "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat",
     "QuantizedArray", "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks",
-    "find_backend", "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends",
-    "open_device",
+    "dequantize_kv", "find_backend", "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels",
+    "list_backends", "open_device", "quantize_kv",
 ]  # fmt: skip

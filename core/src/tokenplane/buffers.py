@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tokenplane import checks
 from tokenplane.errors import InvalidInputError
+from tokenplane.kv_quantization import SCALE_DTYPE
 from tokenplane.quantization import QuantFormat
 
 if TYPE_CHECKING:
@@ -29,7 +30,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "int32": np.dtype(np.int32),
 }
-"""The NumPy dtype for each name that `BufferSpec.dtype` may take."""
+"""The NumPy dtype for each name that the `dtype` of any buffer may take."""
+KV_DTYPES = (*FLOAT_DTYPES, "int8")
+"""The dtypes of a KV cache. An int8 one is written and read as float32, and rounds as `quantize_kv` does."""
 
 
 class Purpose(enum.Enum):
@@ -74,8 +77,8 @@ class BufferSpec:
 
     shape: tuple[int, ...] = attrs.field(validator=checks.rule(_is_shape, "a tuple of positive integers"))
     """The size of each axis. A row is one index of the first."""
-    dtype: str = attrs.field(default="float32", validator=checks.one_of(DTYPES))
-    """The type of its elements: one of `DTYPES`."""
+    dtype: str = attrs.field(default="float32", validator=checks.one_of((*DTYPES, "int8")))
+    """The type of its elements: one of `DTYPES`, or for a KV cache "int8"."""
     purpose: Purpose = attrs.field(default=Purpose.ACTIVATION, validator=checks.one_of(tuple(Purpose)))
     """What it is for."""
     memory: str = "device"
@@ -94,6 +97,8 @@ class BufferSpec:
             raise InvalidInputError(f"{self} must have {_RANKS[self.purpose]} axes")
         if self.scratch and self.purpose is not Purpose.ACTIVATION:
             raise InvalidInputError(f"{self} cannot be scratch: only an activation can")
+        if self.dtype == "int8" and self.purpose is not Purpose.PAGED_KV:
+            raise InvalidInputError(f"{self} cannot have the dtype int8: only a KV cache can")
         if self.bounds is not None and not (
             self.dtype == "int32"
             and not self.scratch
@@ -117,13 +122,15 @@ class BufferSpec:
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
         """The NumPy dtype of the arrays that are written to it and read from it."""
-        return DTYPES[self.dtype]
+        return DTYPES["float32" if self.dtype == "int8" else self.dtype]
 
     @property
     def nbytes(self) -> int:
-        """The size with no padding."""
+        """The size with any scales, and no padding."""
         if self.quantization is not None:
             return self.quantization.nbytes(self.shape)
+        if self.dtype == "int8":
+            return math.prod(self.shape[:-1]) * (self.shape[-1] + SCALE_DTYPE.itemsize)
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
     def __str__(self) -> str:

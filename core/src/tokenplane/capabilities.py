@@ -5,13 +5,17 @@ import math
 import attrs
 
 from tokenplane import checks
-from tokenplane.buffers import FLOAT_DTYPES, BufferSpec, Purpose
+from tokenplane.buffers import FLOAT_DTYPES, KV_DTYPES, BufferSpec, Purpose
 from tokenplane.errors import UnsupportedError
 from tokenplane.quantization import FORMAT_FEATURES, QuantFormat
 
 _float_dtypes = checks.rule(
     lambda names: isinstance(names, tuple) and bool(names) and set(names) <= set(FLOAT_DTYPES),
     f"a non-empty tuple of {', '.join(FLOAT_DTYPES)}",
+)
+_kv_dtypes = checks.rule(
+    lambda names: isinstance(names, tuple) and bool(names) and set(names) <= set(KV_DTYPES) and names[0] != "int8",
+    f"a non-empty tuple of {', '.join(KV_DTYPES)} that starts with a float dtype",
 )
 _format_features = checks.rule(
     lambda names: isinstance(names, tuple) and set(names) <= set(FORMAT_FEATURES),
@@ -40,8 +44,8 @@ class Capabilities:
     A buffer in a format that it does not store lives on the fallback backend."""
     quantization_remedy: str = ""
     """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
-    kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_float_dtypes)
-    """The dtypes in which it can hold a KV cache. The first is the default."""
+    kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_kv_dtypes)
+    """Those of `KV_DTYPES` in which it can hold a KV cache. The first is the default, and is a float dtype."""
     activation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
     """The dtype of activations, logits and constants."""
     accumulation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
@@ -67,7 +71,7 @@ class Capabilities:
     weight_bits: float | None = attrs.field(default=None, validator=checks.number(0, above=True, optional=True))
     """If set, it packs each element of an unquantised `WEIGHT` into so many bits, and the engine budgets for that."""
     kv_bits: float | None = attrs.field(default=None, validator=checks.number(0, above=True, optional=True))
-    """If set, it packs each element of the KV cache into so many bits, and the engine budgets for that."""
+    """If set, it packs each element of a float KV cache into so many bits, and the engine budgets for that."""
     lazy_memory: bool = False
     """An allocation costs nothing until it is written, so the engine reuses pages before it takes new ones."""
     tied_embeddings: bool = True
@@ -141,7 +145,9 @@ class Capabilities:
     def stored_bytes(self, spec: BufferSpec) -> int:
         """What a buffer takes on the device, but for padding."""
         bits = {Purpose.WEIGHT: self.weight_bits, Purpose.PAGED_KV: self.kv_bits}.get(spec.purpose)
-        return spec.nbytes if bits is None or spec.quantization else math.ceil(math.prod(spec.shape) * bits / 8)
+        if bits is None or spec.quantization or spec.dtype == "int8":
+            return spec.nbytes
+        return math.ceil(math.prod(spec.shape) * bits / 8)
 
     def check_buffer(self, spec: BufferSpec, backend: str) -> None:
         """Raise `UnsupportedError` if `spec` is past a declared limit."""

@@ -194,6 +194,7 @@ _VERSION_1: Entries = {
 }  # fmt: skip
 
 _VERSION_2: Entries = {
+    BufferSpec: {"dtype": one_of("int8")},
     QuantFormat: {
         "bits": one_of(2, 3, 5, 6),
         "scale_dtype": one_of("bfloat16"),

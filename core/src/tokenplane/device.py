@@ -15,7 +15,7 @@ import pluggy
 from tokenplane import checks
 from tokenplane.audiences import Audiences, shortcut
 from tokenplane.backend import Backend, new_manager, register
-from tokenplane.buffers import Array, Buffer, BufferSpec, MemoryInfo
+from tokenplane.buffers import Array, Buffer, BufferSpec, MemoryInfo, Purpose
 from tokenplane.capabilities import Capabilities, Peaks
 from tokenplane.defaults import MemoryCounter, Relauncher
 from tokenplane.errors import DeviceLostError, InvalidInputError, OutOfMemoryError, PluginError, UnsupportedError
@@ -86,6 +86,8 @@ class Device:
             format = spec.quantization
             has_format = format is None or self.capabilities.stores(format) or self.backend.runs_fallbacks
             if not (audience.has_backend and has_format):
+                if spec.purpose is Purpose.PAGED_KV:  # A cache that it does not declare is refused, and never moved.
+                    self.capabilities.check_buffer(spec, self.name)
                 kind = spec.quantization or f"{spec.dtype} {spec.purpose.value} buffers"
                 return self._fallback.host_for(str(kind), need_of(spec)).allocate(spec)
             self.capabilities.check_buffer(spec, self.name)

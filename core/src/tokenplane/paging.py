@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from tokenplane import checks
-from tokenplane.buffers import FLOAT_DTYPES, Array
+from tokenplane.buffers import KV_DTYPES, Array
 from tokenplane.errors import InvalidInputError
 
 _positive = checks.integer()
@@ -23,7 +23,7 @@ class PagedKVCacheConfig:
     """The tokens in a block."""
     max_num_blocks: int | None = attrs.field(default=None, validator=_positive_or_none)
     """A ceiling on the pool, however much memory is free."""
-    dtype: str | None = attrs.field(default=None, validator=checks.one_of(FLOAT_DTYPES, optional=True))
+    dtype: str | None = attrs.field(default=None, validator=checks.one_of(KV_DTYPES, optional=True))
     """The dtype of keys and values: one of the backend's `Capabilities.kv_dtypes`."""
     memory_config: str = attrs.field(default="device", validator=checks.rule(lambda v: isinstance(v, str), "a name"))
     """Where the cache is placed: one of the backend's `Capabilities.memories`."""

@@ -51,7 +51,7 @@ def prepare(spec: BufferSpec, data: object, start: int) -> Array | QuantizedArra
     check_rows(spec, start, start + len(array))
     if spec.dtype == "int32":
         _check_integers(spec, array)
-    return np.ascontiguousarray(array, DTYPES[spec.dtype])
+    return np.ascontiguousarray(array, spec.numpy_dtype)
 
 
 def _check_integers(spec: BufferSpec, array: Array) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from tokenplane import checks
-from tokenplane.buffers import Array, Buffer, Purpose
+from tokenplane.buffers import KV_DTYPES, Array, Buffer, Purpose
 from tokenplane.kernels.base import Kernel, RowKernel
 from tokenplane.paging import PageTableUse
 
@@ -78,9 +78,17 @@ class CacheKernel(Kernel):
     value_cache: Buffer
     """It has the shape and the dtype of `key_cache`."""
 
+    @property
+    def feature(self) -> str:
+        return "int8_kv" if self.key_cache.dtype == "int8" else self._feature_with_floats()
+
+    def _feature_with_floats(self) -> str:
+        """The feature set that it belongs to if its cache has a float dtype."""
+        return "dense"
+
     def _expect_cache(self) -> tuple[int, ...]:
         paged = (Purpose.PAGED_KV,)
-        shape = self._expect("key_cache", self.key_cache, None, None, None, None, purposes=paged)
+        shape = self._expect("key_cache", self.key_cache, None, None, None, None, dtypes=KV_DTYPES, purposes=paged)
         self._expect("value_cache", self.value_cache, *shape, dtypes=(self.key_cache.dtype,), purposes=paged)
         if self.key_cache is self.value_cache:
             self._refuse("needs keys and values in buffers of their own")
@@ -116,6 +124,7 @@ class KVWrite(PagedKernel):
 
     Position p goes to slot `p % block_size` of the block in column `p // block_size`. Under
     `PREFILL_WRITE` the columns count from the block of the sequence's first row. Nothing else changes.
+    An int8 cache rounds each head of a row by itself, as `quantize_kv` does.
     """
 
     keys: Buffer
@@ -163,8 +172,7 @@ class PagedAttention(PagedKernel):
     """[heads], of the `sinks` feature set: one more score in each head's softmax, whose value is zero.
     It is neither scaled nor capped."""
 
-    @property
-    def feature(self) -> str:
+    def _feature_with_floats(self) -> str:
         if self.sinks is not None:
             return "sinks"
         if self.softcap is not None:
@@ -204,8 +212,7 @@ class KVMove(CacheKernel):
 
     _written = ("key_cache", "value_cache")
 
-    @property
-    def feature(self) -> str:
+    def _feature_with_floats(self) -> str:
         return "tree"
 
     def _check(self) -> None:

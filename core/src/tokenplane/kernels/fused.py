@@ -78,6 +78,10 @@ class RopeKVWrite(Kernel):
     def decompose(self) -> tuple[Kernel, ...]:
         return (self.queries, self.keys, self.write)
 
+    @property
+    def feature(self) -> str:
+        return self.write.feature
+
     def _check(self) -> None:
         queries, keys, write = self.queries, self.keys, self.write
         if queries.out is not queries.x or keys.out is not keys.x or write.keys is not keys.x:

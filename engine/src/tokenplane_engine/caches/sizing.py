@@ -12,7 +12,6 @@ from typing import NamedTuple
 import attrs
 
 from tokenplane import (
-    DTYPES,
     BufferSpec,
     Device,
     InvalidInputError,
@@ -316,6 +315,7 @@ class PoolSizing:
         return BufferSpec(shape=shape, dtype=self.device.capabilities.activation_dtype)
 
     def _narrower_dtype_hint(self) -> str:
-        own_bytes = DTYPES[self.config.dtype or self.device.capabilities.kv_dtypes[0]].itemsize
-        narrower = [name for name in self.device.capabilities.kv_dtypes if DTYPES[name].itemsize < own_bytes]
+        block = next(iter(self.groups[0].layers.values()))
+        dtypes = self.device.capabilities.kv_dtypes
+        narrower = [dtype for dtype in dtypes if attrs.evolve(block, dtype=dtype).nbytes < block.nbytes]
         return f", or kv_cache_dtype {narrower[0]}" if narrower else ""

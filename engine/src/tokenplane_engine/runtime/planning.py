@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from tokenplane import DTYPES, BufferSpec, Capabilities, Device, PagedKVCacheConfig, UnsupportedError
+from tokenplane import DTYPES, BufferSpec, Capabilities, Device, PagedKVCacheConfig, Purpose, UnsupportedError
 from tokenplane_engine.caches.sizing import PoolSizing, block_spec, group_layers
 from tokenplane_engine.caches.specs import KVCacheSpec
 from tokenplane_engine.caches.state_group import slots_per_sequence
@@ -111,8 +111,12 @@ def asked_cache_bytes(
     if config.num_blocks:
         tokens = config.num_blocks * (config.block_size or capabilities.default_block_size)
     layers = [layer for decoder in _decoders(model, drafter) for layer in decoder.kv_caches]
-    elements = 2 * tokens * sum(layer.kv_heads * layer.head_size for layer in layers)
-    return settings.kv_cache_memory_bytes or elements * DTYPES[config.dtype or capabilities.kv_dtypes[0]].itemsize
+    dtype = config.dtype or capabilities.kv_dtypes[0]
+    one_token = [
+        BufferSpec(shape=(1, layer.kv_heads, 1, layer.head_size), dtype=dtype, purpose=Purpose.PAGED_KV)
+        for layer in layers
+    ]
+    return settings.kv_cache_memory_bytes or 2 * tokens * sum(keys.nbytes for keys in one_token)
 
 
 def _with_affordable_defaults(

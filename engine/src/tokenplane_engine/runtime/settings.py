@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from tokenplane import (
-    FLOAT_DTYPES,
+    KV_DTYPES,
     Capabilities,
     InvalidInputError,
     LoraCacheConfig,
@@ -57,7 +57,7 @@ class Settings:
     """The validated keywords of `LLM`."""
 
     quantization: str | None = attrs.field(validator=checks.one_of(("int8", "int4"), optional=True))
-    kv_cache_dtype: str | None = attrs.field(validator=checks.one_of(FLOAT_DTYPES, optional=True))
+    kv_cache_dtype: str | None = attrs.field(validator=checks.one_of(KV_DTYPES, optional=True))
     block_size: int | None = attrs.field(validator=checks.integer(1, 1 << 16, optional=True))
     num_blocks: int | None = attrs.field(validator=_positive)
     kv_cache_memory_bytes: int | None = attrs.field(validator=_positive)

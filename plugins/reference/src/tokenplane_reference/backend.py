@@ -43,6 +43,7 @@ class ReferenceBackend(tp.Backend):
             sdk_version=f"NumPy {np.__version__}",
             weight_formats=(tp.QuantFormat(bits=8, group_size=32), tp.QuantFormat(bits=4, group_size=32)),
             weight_features=tp.FORMAT_FEATURES,
+            kv_dtypes=tp.KV_DTYPES,
             memories=("device", "host", "pinned"),
             copy_streams=4,
             lazy_memory=True,

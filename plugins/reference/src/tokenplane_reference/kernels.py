@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu2": lambda x: np.maximum(x, 0) ** 2,
     "sigmoid": _sigmoid,
 }
-DTYPES = {"float32", "float16", "bfloat16", "int32"}
+DTYPES = {"float32", "float16", "bfloat16", "int32", "int8"}
 TABLE_USES = {PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUse.DECODE}
 
 

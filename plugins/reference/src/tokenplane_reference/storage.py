@@ -3,10 +3,12 @@
 import copy
 import math
 import mmap
+from typing import cast
 
 import numpy as np
 
 from tokenplane import Array, Buffer, BufferSpec, OutOfMemoryError, Purpose, QuantizedArray
+from tokenplane_reference.int8_cache import Int8Cache
 
 
 def footprint(spec: BufferSpec) -> int:
@@ -65,4 +67,7 @@ def _untouched(spec: BufferSpec) -> Array:
         pages = mmap.mmap(-1, spec.nbytes, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise OutOfMemoryError(f"reference cannot map {spec}: {error}") from error
-    return np.frombuffer(pages, np.uint8).view(spec.numpy_dtype).reshape(spec.shape)
+    memory = np.frombuffer(pages, np.uint8)
+    if spec.dtype == "int8":
+        return cast(Array, Int8Cache(memory, spec.shape))  # Transfers and kernels only index a cache.
+    return memory.view(spec.numpy_dtype).reshape(spec.shape)

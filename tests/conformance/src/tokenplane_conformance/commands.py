@@ -109,7 +109,9 @@ def compare(
     ),
     max_tokens: Annotated[int, typer.Option(help="The tokens to generate.", min=1)] = 3,
     quantization: Annotated[str | None, typer.Option(help="Round the weights.", metavar="int8|int4")] = None,
-    kv_cache_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", metavar="DTYPE")] = None,
+    kv_cache_dtype: Annotated[
+        str | None, typer.Option(help="float16, bfloat16, float32 or int8.", metavar="DTYPE")
+    ] = None,
     block_size: Annotated[int | None, typer.Option(help="Tokens in a block of the KV cache.")] = None,
 ) -> None:
     """Run a prompt beside the reference backend or transformers, and name the first layer that diverges."""

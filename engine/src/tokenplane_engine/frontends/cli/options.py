@@ -112,7 +112,7 @@ def _engine_settings(
     check: Annotated[bool, _debugging("Check indices, blocks, copies and values at each kernel.", "--check")] = False,
     profile: Annotated[str | None, _debugging("Time each kernel, and write a Chrome trace.", metavar="FILE")] = None,
     quantization: Annotated[str | None, _engine("Round the weights as they load.", metavar="int8|int4")] = None,
-    kv_cache_dtype: Annotated[str | None, _engine("float16, bfloat16 or float32.", metavar="DTYPE")] = None,
+    kv_cache_dtype: Annotated[str | None, _engine("float16, bfloat16, float32 or int8.", metavar="DTYPE")] = None,
     block_size: Annotated[int | None, _engine("Tokens in a block of the KV cache.")] = None,
     num_blocks: Annotated[int | None, _engine("Blocks in the KV cache.", show_default="from free memory")] = None,
     kv_cache_memory_bytes: Annotated[int | None, _engine("The KV cache's size, in place of --num-blocks.")] = None,

@@ -9,6 +9,7 @@ from tokenplane import Purpose
 from tokenplane_conformance.envelope import ranges
 from tokenplane_conformance.envelope.contents import (
     edge_rows,
+    float_kv_dtypes,
     narrowest_first,
     noise,
     rows_at_every_edge,
@@ -49,7 +50,7 @@ def _dtypes(rig: Rig, purpose: Purpose) -> tuple[str, ...]:
     if purpose in (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.LORA_PAGES):
         return rig.capabilities.weight_dtypes
     if purpose is Purpose.PAGED_KV:
-        return rig.capabilities.kv_dtypes
+        return float_kv_dtypes(rig)
     if purpose in (Purpose.ACTIVATION, Purpose.CONSTANT):
         return (rig.capabilities.activation_dtype,)
     return ("int32",) if purpose is Purpose.INPUT else ("float32",)

@@ -75,6 +75,11 @@ def sparse_noise(
     return rig.sparse(spec, rows, noise(rig, len(rows), *shape[1:], scale=scale, dtype=dtype))
 
 
+def float_kv_dtypes(rig: Rig) -> tuple[str, ...]:
+    """An int8 cache is a feature set of its own, so only that set's subjects use one."""
+    return tuple(dtype for dtype in rig.capabilities.kv_dtypes if dtype in tp.FLOAT_DTYPES)
+
+
 def narrowest_first(dtypes: tuple[str, ...]) -> list[str]:
     """A narrow dtype reaches a given element in less memory."""
     return sorted(dtypes, key=lambda dtype: tp.DTYPES[dtype].itemsize)

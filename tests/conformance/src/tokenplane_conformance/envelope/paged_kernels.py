@@ -13,6 +13,7 @@ from tokenplane_conformance.envelope import ranges
 from tokenplane_conformance.envelope.contents import (
     edge_rows,
     exact_enough_terms,
+    float_kv_dtypes,
     narrowest_first,
     noise,
     rows_to_reach,
@@ -34,9 +35,9 @@ _SOFTCAP = 30.0  # A lower cap would give weight back to the positions that are 
 class SparsePool(PoolShape):
     """A cache of which only the blocks that a kernel should touch are written and checked."""
 
-    def __init__(self, rig: Rig, shape: Shape, owned: Sequence[int], max_chunk: int = 128) -> None:
+    def __init__(self, rig: Rig, shape: Shape, owned: Sequence[int], feature: str, max_chunk: int = 128) -> None:
         """`owned` is the number of blocks of each sequence."""
-        size, dtypes = block_size(rig, shape), rig.capabilities.kv_dtypes
+        size = block_size(rig, shape)
         width = max(owned)
         page = (shape["kv_heads"], size, head_size(rig, shape))
         far = rows_to_reach(shape["offset"], *page)
@@ -46,7 +47,7 @@ class SparsePool(PoolShape):
             block_size=size,
             kv_heads=shape["kv_heads"],
             head_size=page[2],
-            dtype=shape.choose("kv_dtype", narrowest_first(dtypes) if shape["offset"] else dtypes),
+            dtype=_cache_dtype(rig, shape, feature),
             max_chunk=max_chunk,
             table_width=width,
         )
@@ -69,7 +70,14 @@ class SparsePool(PoolShape):
         self.keys, self.values = caches
 
     def random_pages(self, count: int) -> Array:
-        return noise(self.rig, count, *self.page, dtype=self.dtype)
+        return noise(self.rig, count, *self.page, dtype="float32" if self.dtype == "int8" else self.dtype)
+
+
+def _cache_dtype(rig: Rig, shape: Shape, feature: str) -> str:
+    if feature == "int8_kv":
+        return "int8"
+    dtypes = float_kv_dtypes(rig)
+    return shape.choose("kv_dtype", narrowest_first(dtypes) if shape["offset"] else dtypes)
 
 
 def block_size(rig: Rig, shape: Shape) -> int:
@@ -84,9 +92,9 @@ def reaching_the_ends(rig: Rig, shape: Shape) -> Shape:
     return shape.at_least(context=2 * shape["block_size"]) if shape["block_size"] > shape["context"] else shape
 
 
-def _pool_for(rig: Rig, shape: Shape, chunks: Sequence[Chunk]) -> SparsePool:
+def _pool_for(rig: Rig, shape: Shape, chunks: Sequence[Chunk], feature: str) -> SparsePool:
     owned = [math.ceil((first + rows) / block_size(rig, shape)) for first, rows in chunks]
-    return SparsePool(rig, shape, owned, max_chunk=max(128, *(rows for _, rows in chunks)))
+    return SparsePool(rig, shape, owned, feature, max_chunk=max(128, *(rows for _, rows in chunks)))
 
 
 def _load(pool: SparsePool, chunks: Sequence[Chunk], *, decode: bool) -> Batch:
@@ -99,10 +107,10 @@ def _new_rows(batch: Batch, pool: SparsePool, heads: int, name: str) -> Buffer:
     return batch.activations(noise(pool.rig, len(batch.live_rows()), heads * pool.head_size), name)
 
 
-def _stage_write(rig: Rig, shape: Shape, *, decode: bool) -> tuple[SparsePool, Batch, kernels.KVWrite]:
+def _stage_write(rig: Rig, shape: Shape, feature: str, *, decode: bool) -> tuple[SparsePool, Batch, kernels.KVWrite]:
     shape = reaching_the_ends(rig, shape)
     chunks = draw_chunks(rig, shape, decode=decode)
-    pool = _pool_for(rig, shape, chunks)
+    pool = _pool_for(rig, shape, chunks, feature)
     written = np.concatenate(
         [own[first // pool.block_size :] for own, (first, _) in zip(pool.blocks, chunks, strict=True)]
     )
@@ -111,14 +119,14 @@ def _stage_write(rig: Rig, shape: Shape, *, decode: bool) -> tuple[SparsePool, B
     return pool, batch, batch.kv_write(*(_new_rows(batch, pool, pool.kv_heads, name) for name in ("keys", "values")))
 
 
-def kv_write(rig: Rig, shape: Shape, *, decode: bool) -> Staged:
-    _, _, write = _stage_write(rig, shape, decode=decode)
+def kv_write(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -> Staged:
+    _, _, write = _stage_write(rig, shape, feature, decode=decode)
     return Staged(write)
 
 
 def rope_kv_write(rig: Rig, shape: Shape, *, decode: bool) -> Staged:
     shape = both_grouped(shape, "kv_heads")
-    pool, batch, write = _stage_write(rig, shape, decode=decode)
+    pool, batch, write = _stage_write(rig, shape, "dense", decode=decode)
     tables = rotary_tables(rig, rig.contents(batch.positions), pool.capacity, pool.head_size // 2)
     queries, keys = (
         kernels.Rope(x=x, out=x, positions=batch.positions, head_size=pool.head_size, live=batch.live, **tables)
@@ -133,7 +141,7 @@ def attention(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -
     if nodes:  # Two more rows: the mask's last column hides its node from one of them.
         shape = shape.at_least(chunk=nodes + 2)
     chunks = draw_chunks(rig, shape, decode=decode)
-    pool, (first, rows) = _pool_for(rig, shape, chunks), chunks[-1]
+    pool, (first, rows) = _pool_for(rig, shape, chunks, feature), chunks[-1]
     owned = np.concatenate(pool.blocks)
     keys, values = pool.random_pages(len(owned)), pool.random_pages(len(owned))
     length = first + rows
@@ -181,10 +189,10 @@ def _mask(rig: Rig, rows: int, columns: int) -> Buffer:
     return rig.buffer(mask, Purpose.INPUT, "int32", name="mask")
 
 
-def kv_move(rig: Rig, shape: Shape) -> Staged:
+def kv_move(rig: Rig, shape: Shape, feature: str = "tree") -> Staged:
     """No slot is the target of two moves. The pool's last slot is read and written."""
     moves, size = shape["moves"], block_size(rig, shape)
-    pool = SparsePool(rig, shape, [2 * math.ceil(moves / size) + 1])
+    pool = SparsePool(rig, shape, [2 * math.ceil(moves / size) + 1], feature)
     (blocks,) = pool.blocks
     pool.fill(blocks, pool.random_pages(len(blocks)), pool.random_pages(len(blocks)))
     slots = (blocks[:, None] * size + np.arange(size)).ravel()
@@ -210,6 +218,8 @@ CACHE = {
     "head_size": HEAD_SIZE,
     "offset": OFFSET,
 }
+_MOVES = {"moves": Dimension(ranges.MOVES, 4), **CACHE}
+_INT8_LAYOUT = ("block_size", "head_size", "offset")  # What decides where an integer and its scale lie.
 
 
 def _subjects(phase: str) -> list[Subject]:
@@ -238,6 +248,11 @@ def _subjects(phase: str) -> list[Subject]:
     for feature, own in (("softcap", context), ("sinks", [*context, "kv_heads", "group"])):
         stage = partial(attention, decode=decode, feature=feature)
         subjects.append(kernel_subject(f"PagedAttention_{feature}_{phase}", stage, attend, feature=feature, swept=own))
+    if decode:
+        stage = partial(kv_write, decode=True, feature="int8_kv")
+        subjects.append(kernel_subject("KVWrite_int8_kv", stage, write, feature="int8_kv", swept=_INT8_LAYOUT))
+    stage, own = partial(attention, decode=decode, feature="int8_kv"), [*context, *_INT8_LAYOUT]
+    subjects.append(kernel_subject(f"PagedAttention_int8_kv_{phase}", stage, attend, feature="int8_kv", swept=own))
     if not decode:
         tree = {**attend, "mask_width": Dimension(ranges.TREE_NODES, 2)}
         # A step with a mask never holds a long prefill.
@@ -250,5 +265,6 @@ def _subjects(phase: str) -> list[Subject]:
 SUBJECTS = [
     *_subjects("decode"),
     *_subjects("prefill"),
-    kernel_subject("KVMove", kv_move, {"moves": Dimension(ranges.MOVES, 4), **CACHE}, feature="tree"),
+    kernel_subject("KVMove", kv_move, _MOVES, feature="tree"),
+    kernel_subject("KVMove_int8_kv", partial(kv_move, feature="int8_kv"), _MOVES, feature="int8_kv", swept=["offset"]),
 ]

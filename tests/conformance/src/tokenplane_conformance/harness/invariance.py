@@ -21,7 +21,7 @@ def expect_same_bits(expected: Array, found: Array, what: str) -> None:
     Estimate.exactly(expected).check(found, _RULE, what)
 
 
-def attend_in_any_chunks(rig: Rig, **options: Any) -> None:
+def attend_in_any_chunks(rig: Rig, kv_dtype: str | None = None, **options: Any) -> None:
     """Attend from the same positions in several steps. `options` go to the kernel, which has two heads."""
     capabilities = rig.capabilities
     needs(capabilities.batch_invariant, "it does not declare batch_invariant")
@@ -37,7 +37,7 @@ def attend_in_any_chunks(rig: Rig, **options: Any) -> None:
     ):
         block, decode = block_size_near(capabilities, block), all(rows == 1 for _, rows in chunks)
         chunks = fitted(capabilities, chunks, decode=decode)
-        pool = Pool(rig, blocks_for(chunks, block), block_size=block)
+        pool = Pool(rig, blocks_for(chunks, block), block_size=block, dtype=kv_dtype)
         batch = Batch(pool, [rows for _, rows in chunks], decode=decode)
         batch.load([pool.span(first, rows, keys[: first + rows], values[: first + rows]) for first, rows in chunks])
         positions = rig.contents(batch.positions)[batch.live_rows()]

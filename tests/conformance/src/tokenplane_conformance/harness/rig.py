@@ -15,6 +15,7 @@ import tokenplane as tp
 from tokenplane import Array, Buffer, BufferSpec, Purpose, QuantizedArray, kernels
 from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.oracle.estimate import Estimate
+from tokenplane_conformance.oracle.int8_kv import as_stored
 from tokenplane_conformance.oracle.page_tails import open_page_tails
 from tokenplane_conformance.oracle.precision import Precision
 from tokenplane_conformance.oracle.step import DEFINITIONS, check_step
@@ -95,7 +96,7 @@ class Rig:
     def sparse(self, spec: BufferSpec, rows: Array, data: Array) -> Buffer:
         """A checked buffer of which only `rows`, in rising order, are written and read. So it may be huge."""
         buffer = self.allocate(spec)
-        held = attrs.evolve(Estimate.exactly(data.astype(spec.numpy_dtype, copy=False)), rows=rows)
+        held = attrs.evolve(Estimate.exactly(as_stored(spec, data)), rows=rows)
         self.restore({buffer: held})
         return buffer
 
@@ -129,7 +130,7 @@ class Rig:
         if isinstance(data, QuantizedArray):
             self.note_quantized(buffer, data)
         else:
-            data = np.asarray(data).astype(buffer.spec.numpy_dtype, copy=False)
+            data = as_stored(buffer.spec, data)
             self.note(buffer, data, start)
         self.device.write(buffer, data, start=start)
 

@@ -20,6 +20,7 @@ class Noise:
     stored: float = 0.0
     computed: float = 0.0
     cached: float = 0.0
+    has_int8_cache: bool = False
     quantized: float = 0.0
     rng: np.random.Generator = attrs.Factory(lambda: np.random.default_rng(0))
 
@@ -30,11 +31,18 @@ class Noise:
             stored=precision.stored,
             computed=precision.computed,
             cached=ROUNDOFF[kv_dtype],
+            has_int8_cache=kv_dtype == "int8",
             quantized=2.0 ** (1 - bits) if bits and quantized else 0.0,
         )
 
     def rounded(self, x: Array, roundoff: float) -> Array:
         return x * (1 + roundoff / 2 * self.rng.standard_normal(x.shape))
+
+    def in_cache(self, heads: Array) -> Array:
+        if not self.has_int8_cache:
+            return self.rounded(heads, self.cached)
+        largest = np.abs(heads).max(axis=-1, keepdims=True)
+        return np.asarray(heads + self.cached * largest * self.rng.uniform(-1, 1, heads.shape))
 
     def spread(self, x: Array, share: float) -> Array:
         """An error in each element that is relative to its whole row."""
@@ -79,7 +87,7 @@ class Pass:
 
     def attend(self, q: Array, k: Array, v: Array, window: int | None = None) -> Array:
         noise, (heads, count, size) = self.noise, q.shape
-        k, v = (noise.rounded(cached, noise.cached).repeat(heads // len(cached), axis=0) for cached in (k, v))
+        k, v = (noise.in_cache(cached).repeat(heads // len(cached), axis=0) for cached in (k, v))
         out = np.empty(q.shape)
         for start in range(0, count, _QUERIES):
             stop = min(count, start + _QUERIES)

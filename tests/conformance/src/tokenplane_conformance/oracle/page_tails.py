@@ -19,4 +19,4 @@ def open_page_tails(step: Sequence[kernels.Kernel], state: dict[Buffer, Estimate
             for sequence, rows, _ in k.batch.spans(state[k.batch.positions].value, state[k.batch.starts].value):
                 column, last = divmod(rows.stop - rows.start - 1, size)
                 tail = (after.locate(table[sequence, column]), slice(None), slice(last + 1, None))
-                after.value[tail], after.slack[tail] = 0, LARGEST[cache.dtype]
+                after.value[tail], after.slack[tail] = 0, LARGEST[cache.spec.numpy_dtype.name]

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from tokenplane import Array, PageTableUse, kernels
+from tokenplane_conformance.oracle import int8_kv
 from tokenplane_conformance.oracle.dense import live_rows
 from tokenplane_conformance.oracle.estimate import Results, State, computed, conversion_slack
 from tokenplane_conformance.oracle.precision import Precision
@@ -35,8 +36,11 @@ def kv_write(k: kernels.KVWrite, state: State, precision: Precision) -> Results:
             blocks = table[sequence, positions // block_size - skipped]
             slots = np.s_[after.locate(blocks), :, positions % block_size]
             new, slack = (array.reshape(-1, kv_heads, head_size) for array in state[source][rows])
-            after.value[slots] = new
-            after.slack[slots] = np.where(np.isfinite(new), slack + conversion_slack(cache, new), np.inf)
+            if cache.dtype == "int8":
+                after.value[slots], after.slack[slots] = int8_kv.written(new, slack)
+            else:
+                after.value[slots] = new
+                after.slack[slots] = np.where(np.isfinite(new), slack + conversion_slack(cache, new), np.inf)
     return results
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenplane import Array, Capabilities
 
-ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8, "int32": 0.0}
-"""The largest relative error of rounding to nearest."""
+ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8, "int32": 0.0, "int8": 2.0**-8}
+"""The largest relative error of rounding to nearest. In an int8 KV cache it is relative to a head's largest value."""
 UNDERFLOW = {"float32": 2.0**-126, "float16": 2.0**-24, "bfloat16": 2.0**-126, "int32": 0.0}
 """What may be lost near zero. Hardware may flush the subnormals of float32's range, but not float16's."""
 LARGEST = {"float32": (2 - 2.0**-23) * 2.0**127, "float16": 65504.0, "bfloat16": (2 - 2.0**-7) * 2.0**127}

@@ -83,6 +83,14 @@ def test_cache_dtypes(rig, dtype):
     crowd(rig, TinyModel(rig, "llama"), kv_cache_dtype=dtype)
 
 
+@pytest.mark.essential
+@pytest.mark.int8_kv
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_an_int8_cache(rig, family):
+    needs("int8" in rig.capabilities.kv_dtypes, "it does not declare an int8 cache")
+    crowd(rig, TinyModel(rig, family), kv_cache_dtype="int8", trace="all")
+
+
 @pytest.mark.parametrize("covered", ["kv", "activations"])
 def test_under_an_l2_policy(rig, covered):
     needs(rig.device.l2_state().capacity_bytes, "it declares no fast memory")
@@ -108,11 +116,21 @@ def test_a_prompt_of_whole_pages_gives_the_same_twice(rig):
 
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.recurrent) for name in HYBRIDS)])
 def test_the_same_bits_under_any_schedule(rig, family):
+    run_under_each_schedule(rig, family)
+
+
+@pytest.mark.int8_kv
+def test_the_same_bits_with_an_int8_cache(rig):
+    needs("int8" in rig.capabilities.kv_dtypes, "it does not declare an int8 cache")
+    run_under_each_schedule(rig, "llama", kv_cache_dtype="int8")
+
+
+def run_under_each_schedule(rig, family, **settings):
     needs(rig.capabilities.batch_invariant, "it does not declare batch_invariant")
     model, (_, unit) = HYBRIDS.get(family, TinyModel)(rig, family), small_engine(rig)
     prompts, runs = [model.tokens(length) for length in (2 * unit + 5, 3, unit)], []
     for shape, trace in (((8, 64, 1), "none"), ((5, 7, 4), "all"), ((32, 24, 2), "decode_only")):
-        with model.engine(**small_engine(rig, *shape)[0], trace=trace) as llm:
+        with model.engine(**small_engine(rig, *shape)[0], trace=trace, **settings) as llm:
             results = llm.generate(prompts, greedy(5, whole_prompt=True))
             needs(not llm.stats().fallbacks, "kernels fall back, and the fallback makes no such promise")
         runs.append(np.concatenate([reported(result) for result in results]))
