@@ -24,7 +24,7 @@ struct CompressedTile : FloatTile<BFloat> {
         if constexpr (kPanels == 1) panels.template prefetch<sizeof(Words), 0>(k * sizeof(Words));
         Floats low, high;
         widen_pairs(weights, low, high);
-        add_input(sums[p], values + k, low, high);
+        add_input(sums[p], values, k, low, high);
       };
     };
     for (int left = inputs / kChunk; left > 0; --left, values += kChunk * kRows) {

@@ -1,5 +1,5 @@
 // Finds out which instruction sets this processor and its operating system can run.
-#include "program.h"
+#include <cstring>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -47,7 +47,7 @@ bool has_i8mm() { return false; }
 }  // namespace
 
 // Whether the library of that name can run here. Asked of the portable one.
-TP_EXPORT int tp_can_run(const char* isa) {
+extern "C" __attribute__((visibility("default"))) int tp_can_run(const char* isa) {
   const auto is = [isa](const char* name) { return std::strcmp(isa, name) == 0; };
 #if defined(__x86_64__)
   if (is("avx2")) return has_avx2();

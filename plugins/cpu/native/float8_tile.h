@@ -37,9 +37,9 @@ struct Float8Tile : FloatTile<float> {
             const auto pairs = load_as<UnsignedShorts>(panels.at[p] + k * kPanel);
             Floats low, high;
             widen_high_bytes((Shorts)(pairs << 8), low, high);
-            add_input(sums[p], values + k, low, high);
+            add_input(sums[p], values, k, low, high);
             widen_high_bytes((Shorts)pairs, low, high);
-            add_input(sums[p], values + k + 1, low, high);
+            add_input(sums[p], values, k + 1, low, high);
           }
         }
         panels.skip(kChunk * kPanel);

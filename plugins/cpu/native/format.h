@@ -80,7 +80,11 @@ TP_INLINE Bytes load_values(const char* chunk, int vector) {
   Bytes values{};
   for_each_plane<kBits>(vector, [&](size_t offset, int shift, int low_bit, uint32_t mask) TP_INLINE_LAMBDA {
     const Bytes plane = load_as<Bytes>(chunk + offset);
-    values |= (shift > low_bit ? plane >> (shift - low_bit) : plane << (low_bit - shift)) & mask;
+    if (low_bit == 0 && (mask << shift & 0x80)) {
+      values |= top_bits(plane, shift);
+    } else {
+      values |= (shift > low_bit ? plane >> (shift - low_bit) : plane << (low_bit - shift)) & mask;
+    }
   });
   return values;
 }

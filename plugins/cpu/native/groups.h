@@ -37,11 +37,10 @@ TP_INLINE float group_peak(const float* x, int size) {
   return std::max(load_as<float>(&bits), 1e-33f);  // The floor keeps its inverse finite.
 }
 
-// The weights of one half of a panel's outputs, for four inputs.
+// Stored values as the instruction takes them. One that needs signed bytes gets 128 less, where they fill a byte.
 template <int kBits>
-TP_INLINE Words load_quad(const char* quad, int half) {
-  if constexpr (kBits == 8) return load_as<Words>(quad + half * sizeof(Words));
-  return load_as<Words>(quad) >> 4 * half & 0x0f0f0f0f;
+TP_INLINE Words as_multiplied(Words values) {
+  return kBits == 8 && kDotsTakeSignedWeights ? values ^ 0x80808080 : values;
 }
 
 // Scales one group's sums for one panel, and adds them to the outputs.

@@ -1,11 +1,16 @@
-// Shares matrix products out as tasks. This is the only file that differs with VNNI.
+// Shares matrix products out as tasks. This is the only file that uses dot-product instructions.
 #include "products.h"
 
 #include "compressed_tile.h"
 #include "float8_tile.h"
 #include "general_tile.h"
+
+#if defined(TP_HAS_DOTS)
+#include "dot_tile.h"
+#else
 #include "run_products.h"
 #include "short_tile.h"
+#endif
 
 namespace tp {
 namespace {
@@ -255,14 +260,16 @@ class TiledProducts final : public Products {
 template <class WithTile>
 std::unique_ptr<Products> with_integer_tile(const Matrix& weight, WithTile with_tile) {
   const Format& format = weight.format;
-  if (format.is_plain() && format.bits == 8) return with_tile(IntegerTile<8>{weight.inputs, format.group_size});
-  const auto runs = RunProducts::of(weight);
-#if defined(TOKENPLANE_AVX512_VNNI)
-  if (format.is_plain()) return with_tile(IntegerTile<4>{weight.inputs, format.group_size});
-  if (format.has_codebook) return with_tile(GeneralTile<RunProducts, 4, true>{runs, format});
+#if defined(TP_HAS_DOTS)
+  const auto runs = DotProducts::of(weight);
+  if (format.is_plain() && format.bits == 8) return with_tile(DotTile<8>{runs, format.group_size});
+  if (format.is_plain()) return with_tile(DotTile<4>{runs, format.group_size});
+  if (format.has_codebook) return with_tile(GeneralTile<DotProducts, 4, true>{runs, format});
   return with_bits(format.bits,
-                   [&](auto bits) { return with_tile(GeneralTile<RunProducts, decltype(bits)::value>{runs, format}); });
+                   [&](auto bits) { return with_tile(GeneralTile<DotProducts, decltype(bits)::value>{runs, format}); });
 #else
+  if (format.is_plain() && format.bits == 8) return with_tile(SteppedTile{weight.inputs, format.group_size});
+  const auto runs = RunProducts::of(weight);
   if (const auto shorts = ShortProducts::of(weight); shorts.run_size) return with_short_tile(shorts, format, with_tile);
   if (format.has_codebook) return with_tile(GeneralTile<RunProducts, 4, true>{runs, format});
   if (format.bits == 6) return with_tile(GeneralTile<RunProducts, 6>{runs, format});

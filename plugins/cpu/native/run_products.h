@@ -3,13 +3,8 @@
 
 #include <numeric>
 
-#include "terms.h"
-
-#if defined(TOKENPLANE_AVX512_VNNI)
-#include "vnni_tile.h"
-#else
 #include "stepped_tile.h"
-#endif
+#include "terms.h"
 
 namespace tp {
 

@@ -50,9 +50,8 @@ struct Rounding {
   }
 };
 
-// For the plain formats.
-template <int kBits>
-struct IntegerTile {
+// For the plain formats of 8 bits.
+struct SteppedTile {
   using Chunk = Rounding::Chunk;
   static constexpr int kMostRows = Rounding::kMostRows;
 
@@ -71,15 +70,14 @@ struct IntegerTile {
     Group* group = reinterpret_cast<Group*>(chunks + inputs / kChunk * rows);
     for (int64_t start = 0; start < inputs; start += group_size) {
       for (int64_t r = 0; r < rows; ++r) {
-        *group++ =
-            Group::of(Rounding::round(x[r] + start, group_size, chunks + start / kChunk * rows + r, rows), kBits);
+        *group++ = Group::of(Rounding::round(x[r] + start, group_size, chunks + start / kChunk * rows + r, rows), 8);
       }
     }
   }
 
   template <int kRows, int kPanels>
   __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
-    constexpr int kQuadBytes = 4 * kPanel * kBits / 8;
+    constexpr int kQuadBytes = 4 * kPanel;
     const Chunk* chunk = reinterpret_cast<const Chunk*>(packed);
     const Group* group = reinterpret_cast<const Group*>(chunk + inputs / kChunk * kRows);
     const int group_chunks = group_size / kChunk;
@@ -97,8 +95,7 @@ struct IntegerTile {
         TP_UNROLL for (int q = 0; q < kChunk / 4; ++q) {
           panels.template prefetch<kQuadBytes, kIntegersAhead>(q * kQuadBytes);
           TP_UNROLL for (int p = 0; p < kPanels; ++p) {
-            const Words low = load_quad<kBits>(panels.at[p] + q * kQuadBytes, 0),
-                        high = load_quad<kBits>(panels.at[p] + q * kQuadBytes, 1);
+            const Words low = load_values<8>(panels.at[p], 2 * q), high = load_values<8>(panels.at[p], 2 * q + 1);
             TP_UNROLL for (int r = 0; r < kRows; ++r) Rounding::accumulate(sums[p][r], low, high, chunk[r], q);
           }
         }

@@ -61,11 +61,11 @@ TP_INLINE void widen_pairs(Words bfloats, Floats& low, Floats& high) {
   high = (Floats)(bfloats & 0xffff0000);
 }
 
-// Adds one input's share to each row's sums. `values` points at the first row's input, in a packed chunk.
+// Adds the share of input `k` of a packed chunk to each row's sums.
 template <int kRows>
-TP_INLINE void add_input(Floats (&sums)[kRows][2], const float* values, Floats low, Floats high) {
+TP_INLINE void add_input(Floats (&sums)[kRows][2], const float* values, int k, Floats low, Floats high) {
   TP_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Floats value = splat(values[r * kChunk]);
+    const Floats value = splat_element(values + r * kChunk, k);
     accumulate(sums[r][0], value, low);
     accumulate(sums[r][1], value, high);
   }
@@ -114,7 +114,7 @@ struct FloatTile {
       TP_UNROLL for (int p = 0; p < kPanels; ++p) {
         Floats low, high;
         load_weights(reinterpret_cast<const T*>(panels.at[p]) + k * kPanel, low, high);
-        add_input(sums[p], values + k, low, high);
+        add_input(sums[p], values, k, low, high);
       }
     };
     for (int chunks = inputs / kChunk; chunks > 0; --chunks, values += kChunk * kRows) {

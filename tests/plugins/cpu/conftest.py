@@ -10,11 +10,11 @@ from tokenplane_conformance.running.catalogue import FEATURES
 
 @pytest.fixture
 def conform(tmp_path):
-    """Runs the conformance suite, requires the native verdict for every feature set, and gives the report."""
+    """Runs the conformance suite, requires the native verdict for each of `features`, and gives the report."""
 
-    def run(backend, *arguments, python=(sys.executable,), **environment):
+    def run(backend, *arguments, python=(sys.executable,), features=FEATURES, **environment):
         report = tmp_path / "report.json"
-        required = [f"--require={feature}" for feature in FEATURES]
+        required = [f"--require={feature}" for feature in features]
         command = [*python, "-m", "tokenplane_engine", "conform", "--backend", backend, "--report", report, *required]
         done = subprocess.run([*command, *arguments], env=os.environ | environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]

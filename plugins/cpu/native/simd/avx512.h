@@ -41,8 +41,10 @@ TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words st
   sums += (Words)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)weights, (__m512i)quad), (__m512i)steps);
 }
 
-TP_INLINE void accumulate_bytes(Words& sums, Words weights, Words quad) {
-  sums = (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)quad);
+TP_INLINE void accumulate_dots(Words (&sums)[2], Words low, Words high, const char* inputs, int quad) {
+  const auto spread = (__m512i)(load_as<uint32_t>(inputs + 4 * quad) + Words{});
+  sums[0] = (Words)_mm512_dpbusd_epi32((__m512i)sums[0], (__m512i)low, spread);
+  sums[1] = (Words)_mm512_dpbusd_epi32((__m512i)sums[1], (__m512i)high, spread);
 }
 #endif
 

@@ -14,9 +14,39 @@ TP_INLINE Words look_up(Words table, Words indices) {
   return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
+// A shift of each byte brings in zeros, so it needs no mask.
+TP_INLINE Words top_bits(Words x, int shift) { return (Words)((uint8x16_t)x >> shift); }
+
 TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
   const int32x4_t dots = vpaddlq_s16(multiply_byte_pairs(weights, quad));
   sums += (Words)dots * (steps >> 16);
 }
+
+#if defined(TP_HAS_DOTS)
+template <int kQuad>
+TP_INLINE void add_dots(Words& sums, Words weights, int8x16_t inputs) {
+#if defined(TOKENPLANE_NEON_I8MM)
+  sums = (Words)vusdotq_laneq_s32((int32x4_t)sums, (uint8x16_t)weights, inputs, kQuad);
+#else
+  sums = (Words)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)weights, inputs, kQuad);
+#endif
+}
+
+// The instruction picks its quad from a register, so the four quads share one load. Unrolling settles the choice.
+TP_INLINE void accumulate_dots(Words (&sums)[2], Words low, Words high, const char* inputs, int quad) {
+  const auto quads = load_as<int8x16_t>(inputs);
+  if (quad == 0) add_dots<0>(sums[0], low, quads), add_dots<0>(sums[1], high, quads);
+  if (quad == 1) add_dots<1>(sums[0], low, quads), add_dots<1>(sums[1], high, quads);
+  if (quad == 2) add_dots<2>(sums[0], low, quads), add_dots<2>(sums[1], high, quads);
+  if (quad == 3) add_dots<3>(sums[0], low, quads), add_dots<3>(sums[1], high, quads);
+}
+#endif
+
+#if defined(TOKENPLANE_NEON_I8MM)
+// Adds to lane 2i + j eight unsigned bytes, half i of `weights`, times eight signed ones, half j of `inputs`.
+TP_INLINE void accumulate_block(Words& sums, Words weights, Words inputs) {
+  sums = (Words)vusmmlaq_s32((int32x4_t)sums, (uint8x16_t)weights, (int8x16_t)inputs);
+}
+#endif
 
 }  // namespace tp

@@ -10,14 +10,29 @@
 #define TP_INLINE_LAMBDA __attribute__((always_inline))
 #define TP_UNROLL _Pragma("GCC unroll 16")
 
+// Whether one instruction adds four products of bytes to each 32-bit lane.
+#if defined(TOKENPLANE_AVX512_VNNI) || defined(TOKENPLANE_AVX2_VNNI) || defined(TOKENPLANE_NEON_DOTPROD) || \
+    defined(TOKENPLANE_NEON_I8MM)
+#define TP_HAS_DOTS
+#endif
+
 namespace tp {
 
-#if defined(TOKENPLANE_AVX512)
-constexpr int kLanes = 16;
-#elif defined(TOKENPLANE_AVX2)
-constexpr int kLanes = 8;
+// The other instruction sets multiply unsigned bytes of weights by signed bytes of inputs.
+#if defined(TOKENPLANE_NEON_DOTPROD)
+constexpr bool kDotsTakeSignedWeights = true;
 #else
-constexpr int kLanes = 4;
+constexpr bool kDotsTakeSignedWeights = false;
+#endif
+
+#if defined(TOKENPLANE_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(TOKENPLANE_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(TOKENPLANE_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -51,6 +66,14 @@ TP_INLINE void prefetch_near(Address near, uintptr_t distance) {
   __builtin_prefetch(reinterpret_cast<const void*>((uintptr_t)near + distance), 0, kLocality);
 }
 
+// The same pointer, but the compiler forgets what it has read or written there. It would otherwise keep that in
+// registers which a tile cannot spare, and then spill it.
+template <class T>
+TP_INLINE T* afresh(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // Zeroes an array of vectors one by one, which lets it live in registers. `= {}` goes through memory.
 template <class T>
 TP_INLINE void clear(T& value) {
@@ -82,8 +105,10 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 //   accumulate_quads(sums, weights, quad, steps)
 //                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
 //                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
-// x86 also has its own `accumulate`, `load_bytes`, `store_bytes` and `store_chosen`. VNNI adds
-// `accumulate_bytes(sums, weights, quad)`, which is `accumulate_quads` for any signed bytes, with a step of 1.
+// x86 also has its own `accumulate`, `load_bytes`, `store_bytes` and `store_chosen`. With TP_HAS_DOTS there is:
+//   accumulate_dots(sums, low, high, inputs, quad)
+//                            adds to each lane of sums[0] its four bytes of `low`, and of sums[1] those of `high`,
+//                            times four signed bytes: quad `quad` of the 16 at `inputs`
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
@@ -115,6 +140,24 @@ TP_INLINE int store_chosen(float* to, Floats x, Ints chosen) {
   return count;
 }
 #endif
+
+// Each byte's bits from `shift` up, moved down.
+template <class Bytes>
+TP_INLINE Bytes top_bits(Bytes x, int shift) {
+  return x >> shift & (0xffu >> shift) * 0x01010101;
+}
+
+// Spreads one of the floats at `values` over the lanes. The whole vector that holds it must be readable.
+TP_INLINE Floats splat_element(const float* values, int index) {
+#if defined(TOKENPLANE_NEON)
+  // Its multiply-add picks a lane from a register, so four elements share one load.
+  Floats four = load_as<Floats>(values + index / 4 * 4);
+  asm("" : "+w"(four));
+  return splat(four[index % 4]);
+#else
+  return splat(values[index]);
+#endif
+}
 
 TP_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
 

@@ -20,9 +20,18 @@ TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words st
       : [weights] "v"(weights), [quad] "v"(quad), [steps] "v"(steps));
 }
 
-#if defined(TOKENPLANE_AVX512_VNNI)
-TP_INLINE void accumulate_bytes(Words& sums, Words weights, Words quad) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(quad));
+#if defined(TOKENPLANE_AVX2_VNNI)
+#define TP_DOT "%{vex%} vpdpbusd"  // The assembler otherwise chooses AVX-512's encoding, which these processors lack.
+#else
+#define TP_DOT "vpdpbusd"
+#endif
+
+#if defined(TP_HAS_DOTS)
+TP_INLINE void accumulate_dots(Words (&sums)[2], Words low, Words high, const char* inputs, int quad) {
+  const Words spread = load_as<uint32_t>(inputs + 4 * quad) + Words{};
+  asm volatile(TP_DOT " %[spread], %[low], %0\n\t" TP_DOT " %[spread], %[high], %1"
+               : "+&v"(sums[0]), "+v"(sums[1])
+               : [low] "v"(low), [high] "v"(high), [spread] "v"(spread));
 }
 #endif
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenplane import OutOfMemoryError, PluginError
 
-ISAS = ("avx512_vnni", "avx512", "avx2", "neon", "portable")
+ISAS = ("avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_i8mm", "neon_dotprod", "neon", "portable")
 """The fastest first."""
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
 KEY_TILE = 16
