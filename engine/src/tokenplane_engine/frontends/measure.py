@@ -1,6 +1,7 @@
 """Times standard workloads through `LLM.generate`, with sampling and detokenising included."""
 
 import math
+import statistics
 import time
 
 import attrs
@@ -80,8 +81,28 @@ def decode_bytes(llm: LLM) -> float:
     return total
 
 
-def prefill_flops(llm: LLM, tokens: int) -> int:
-    """Count the arithmetic that a prefill really does: the last layer's MLP and the LM head see only one row."""
+def kv_bytes(llm: LLM, length: int) -> float:
+    """Return the size of the keys and values that a decode step reads, in a sequence of `length` tokens."""
+    sizing, total = Internals.of(llm).engine.cache.sizing, 0.0
+    for group in sizing.groups:
+        token_bytes = 2 * sum(keys.nbytes for keys in group.layers.values()) / sizing.block_size
+        total += token_bytes * min(length, group.window or length)
+    return total
+
+
+def cost_per_token(llm: LLM, workload: Workload) -> float:
+    """Return the mean cost of a counted token: bytes read in a decode workload, and operations in any other."""
+    first, end = workload.prompt_tokens, workload.prompt_tokens + workload.output_tokens
+    if workload.decode_only:
+        keys_and_values = statistics.fmean(kv_bytes(llm, length) for length in range(first, end))
+        return decode_bytes(llm) / workload.requests + keys_and_values
+    decode = sum(prefill_flops(llm, 1, cached) for cached in range(first, end - 1))
+    return workload.requests * (prefill_flops(llm, first) + decode) / counted_tokens(workload)
+
+
+def prefill_flops(llm: LLM, tokens: int, cached: int = 0) -> int:
+    """Count the arithmetic for `tokens` that follow `cached` ones. The last MLP and the LM head see only one row."""
+    end = cached + tokens
     multiply_adds = 0
     for node in trim_rows(Internals.of(llm).model.graph).nodes:
         rows = 1 if node.trimmed else tokens
@@ -91,6 +112,6 @@ def prefill_flops(llm: LLM, tokens: int) -> int:
             elements = sum(math.prod(matrix.shape) for matrix in expert_matrices(node))
             multiply_adds += round(elements * chosen_share(node)) * rows
         elif node.kernel is kernels.PagedAttention:
-            seen = sum(min(position + 1, node.operands["window"] or tokens) for position in range(tokens))
+            seen = sum(min(position + 1, node.operands["window"] or end) for position in range(cached, end))
             multiply_adds += 2 * node.operands["queries"].width * seen
     return 2 * multiply_adds

@@ -47,8 +47,17 @@ def test_bench_reports_rates_beside_the_measured_limits(tiny):
     decode = report["results"]["decode"]
     # The float32 weights of two layers and the head, and five norms.
     weight_bytes = 4 * (2 * (2 * 96 * 96 + 2 * 32 * 96 + 3 * 160 * 96) + 258 * 96 + 5 * 96)
-    expected = decode["tokens_per_second"] * weight_bytes / report["read_bytes_per_second"]
+    # The 128 steps see 64.5 positions on average. Each has float16 keys and values, 32 wide, in two layers.
+    kv_bytes = 64.5 * 2 * 2 * 32 * 2
+    expected = decode["tokens_per_second"] * (weight_bytes + kv_bytes) / report["read_bytes_per_second"]
     assert decode["share_of_bandwidth"] == pytest.approx(expected)
+    # A request's 191 rows meet the first layer, and the last one's attention. Only the 64 that give a token go on.
+    attention_inputs, the_rest = 96 * 96 + 2 * 32 * 96, 96 * 96 + 3 * 160 * 96
+    products = 191 * (2 * attention_inputs + the_rest) + 64 * (the_rest + 258 * 96)
+    scores_and_values = 2 * 2 * 96 * sum(range(1, 192))
+    batch = report["results"]["batch"]
+    expected = batch["tokens_per_second"] * 2 * (products + scores_and_values) / 191 / report["flops"]
+    assert batch["share_of_peak"] == pytest.approx(expected)
 
 
 def test_bench_counts_only_the_experts_that_a_token_chooses(tmp_path):
@@ -58,7 +67,9 @@ def test_bench_counts_only_the_experts_that_a_token_chooses(tmp_path):
     # Each layer has attention, a router over four experts, and the two experts that it chooses.
     layer = 2 * 96 * 96 + 2 * 32 * 96 + 4 * 96 + 2 * 3 * 64 * 96
     weight_bytes = 4 * (2 * layer + 258 * 96 + 5 * 96)
-    expected = decode["tokens_per_second"] * weight_bytes / report["read_bytes_per_second"]
+    # Of the 128 steps, all but the first ten see a whole window of 11 positions.
+    kv_bytes = (sum(range(1, 11)) + 118 * 11) / 128 * 2 * 2 * 32 * 2
+    expected = decode["tokens_per_second"] * (weight_bytes + kv_bytes) / report["read_bytes_per_second"]
     assert decode["share_of_bandwidth"] == pytest.approx(expected)
 
 

@@ -59,7 +59,7 @@ def _run(llm: LLM, names: list[str], rounds: int) -> dict[str, Any]:
 
 
 def _report(llm: LLM, rates: dict[str, list[float]], peaks: list[Peaks]) -> dict[str, Any]:
-    """Summarise the rates, and give decode and prefill as shares of the device's peaks."""
+    """Summarise the rates, and give each as a share of the device's read bandwidth or multiply-add peak."""
     results = {
         name: {"tokens_per_second": statistics.median(values), "low": min(values), "high": max(values)}
         for name, values in rates.items()
@@ -67,11 +67,11 @@ def _report(llm: LLM, rates: dict[str, list[float]], peaks: list[Peaks]) -> dict
     # Each probe keeps its best pass. On a shared machine the limits drift, so they get a median, as the rates do.
     bandwidth = statistics.median(peak.read_bytes_per_second for peak in peaks) if peaks else None
     flops = statistics.median(peak.flops for peak in peaks) if peaks else None
-    if bandwidth and (decode := results.get("decode")):
-        decode["share_of_bandwidth"] = decode["tokens_per_second"] * measure.decode_bytes(llm) / bandwidth
-    if flops and (prefill := results.get("prefill")):
-        length = measure.WORKLOADS["prefill"].prompt_tokens
-        prefill["share_of_peak"] = prefill["tokens_per_second"] / length * measure.prefill_flops(llm, length) / flops
+    for name, result in results.items():
+        workload = measure.WORKLOADS[name]
+        key, limit = ("share_of_bandwidth", bandwidth) if workload.decode_only else ("share_of_peak", flops)
+        if limit:
+            result[key] = result["tokens_per_second"] * measure.cost_per_token(llm, workload) / limit
     capabilities = llm.device.capabilities
     return {
         "backend": llm.backend,
@@ -91,7 +91,7 @@ def _render(report: dict[str, Any]) -> str:
     for name, result in report["results"].items():
         line = f"{measure.WORKLOADS[name].title:30} {result['tokens_per_second']:8.1f} tokens/s"
         line += f"  ({result['low']:.1f} to {result['high']:.1f})"
-        for key, limit in (("share_of_bandwidth", "read bandwidth"), ("share_of_peak", "multiply-add peak")):
+        for key, limit in (("share_of_bandwidth", "read bandwidth"), ("share_of_peak", "the float32 peak")):
             if key in result:
                 line += f"  {result[key]:.0%} of {limit}"
         lines.append(line)
