@@ -15,8 +15,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import llama_cpp_peer
+from benchmarks.goal import at_most, goal_list
 from benchmarks.models import MODELS
 from benchmarks.quality import LENGTH, Reference
+from benchmarks.tables import table
 from tokenplane import host_threads
 from tokenplane_engine import build
 from tokenplane_engine.building.calibration.own_text import write_windows
@@ -110,20 +112,26 @@ def _result(name: str, measured: dict[str, float]) -> Result:
 
 
 def _markdown(title: str, plain: Result, calibrated: Result, peers: list[Result]) -> str:
-    same_size = [peer for peer in peers if peer.nbytes <= _SAME_SIZE * calibrated.nbytes]
+    rows = [
+        [
+            each.name,
+            f"{each.nbytes / 1e6:,.1f}",
+            f"{each.divergence:.4f}",
+            f"{calibrated.divergence / each.divergence:.2f}",
+        ]
+        for each in (calibrated, plain, *peers)
+    ]
     targets = {plain: _TARGET_OVER_PLAIN}
-    if same_size:
+    if same_size := [peer for peer in peers if peer.nbytes <= _SAME_SIZE * calibrated.nbytes]:
         targets[min(same_size, key=lambda peer: peer.divergence)] = _TARGET_OVER_PEER
-    lines = [f"### {title}", "", "| Weights | MB | Mean KL | Calibrated int4 over it | Target |", "|---" * 5 + "|"]
-    for result in (calibrated, plain, *peers):
-        ratio = calibrated.divergence / result.divergence
-        target = ""
-        if result in targets:
-            target = f"{targets[result]} (missed)" if ratio > targets[result] else f"{targets[result]}"
-        lines.append(
-            f"| {result.name} | {result.nbytes / 1e6:,.1f} | {result.divergence:.4f} | {ratio:.2f} | {target} |"
+    goals = [
+        at_most(
+            "Calibrated int4's divergence", target, {f"over {other.name}": calibrated.divergence / other.divergence}
         )
-    return "\n".join(lines) + "\n"
+        for other, target in targets.items()
+    ]
+    figures = table(["Weights", "MB", "Mean KL", "Calibrated int4 over it"], rows)
+    return f"### {title}\n\n{figures}\n\n{goal_list(goals)}\n"
 
 
 if __name__ == "__main__":

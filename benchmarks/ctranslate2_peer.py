@@ -7,15 +7,16 @@ from pathlib import Path
 
 import ctranslate2
 
+from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.frontends.measure import Workload, counted_tokens
 
-COMPUTE_TYPES = {"16-bit": "float32", "int8": "int8"}
+COMPUTE_TYPES = {"16-bit": "float32", "int8": "int8_float32"}
 """It has no 16-bit arithmetic on a CPU, and no 4-bit weights."""
 
 
 def can_run(folder: Path) -> bool:
-    """It has no mixtures of experts."""
-    return "num_local_experts" not in json.loads((folder / "config.json").read_text())
+    """It has no converter for SmolLM3 or for mixtures of experts."""
+    return json.loads((folder / "config.json").read_text())["model_type"] == "llama"
 
 
 def converted(folder: Path, cache: Path) -> Path:
@@ -23,9 +24,8 @@ def converted(folder: Path, cache: Path) -> Path:
     path = cache / "ctranslate2"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        ctranslate2.converters.TransformersConverter(str(folder)).convert(
-            str(partial), quantization="float32", force=True
-        )
+        converter = ctranslate2.converters.TransformersConverter(str(folder), load_as_float16=True)
+        converter.convert(str(partial), quantization="float16", force=True)  # It is widened or rounded as it loads.
         partial.rename(path)
     return path
 
@@ -40,30 +40,25 @@ class CTranslate2:
             intra_threads=threads // replicas,
         )
         self._tokens = json.loads((path / "vocabulary.json").read_text())
-        self._workload = workload
-        self._batch_size = -(-workload.requests // replicas)
+        self.workload = workload
+        self.replicas = replicas
 
     def warm_up(self) -> None:
-        self._generate([self._tokens[5:7]] * self._workload.requests, None, 1)
+        self._generate([self._tokens[5:7]] * self.workload.requests, 1)
 
     def tokens_per_second(self, prompts: list[list[int]]) -> float:
-        workload = self._workload
-        batch, prefix = [[self._tokens[token] for token in prompt] for prompt in prompts], None
-        if workload.decode_only and workload.prompt_tokens > 1:
-            batch, prefix = [batch[0][-1:]], batch[0][:-1]
-            self._generate(batch, prefix, 1)  # It keeps a static prompt's keys and values.
+        batch = [[self._tokens[token] for token in prompt] for prompt in prompts]
         start = time.perf_counter()
-        self._generate(batch, prefix, workload.output_tokens)
-        return counted_tokens(workload) / (time.perf_counter() - start)
+        self._generate(batch, self.workload.output_tokens)
+        return counted_tokens(self.workload) / (time.perf_counter() - start)
 
     def close(self) -> None:
         del self._generator
 
-    def _generate(self, batch: list[list[str]], prefix: list[str] | None, count: int) -> None:
+    def _generate(self, batch: list[list[str]], count: int) -> None:
         results = self._generator.generate_batch(
             batch,
-            static_prompt=prefix,
-            max_batch_size=self._batch_size,
+            max_batch_size=ceil_div(len(batch), self.replicas),
             max_length=count,
             min_length=count,
             include_prompt_in_result=False,

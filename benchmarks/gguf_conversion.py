@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 or Granite MoE checkpoint as GGUF, with the dtypes that llama.cpp's own converter chooses.
+"""Writes a SmolLM2, SmolLM3 or Granite MoE checkpoint as GGUF, with the dtypes that llama.cpp's own converter chooses.
 
 That converter is not part of any installed package. The quality check shows that the result is the same model.
 """
@@ -14,8 +14,12 @@ import numpy as np
 from tokenplane import DTYPES, Array
 from tokenplane_engine.checkpoints.safetensors_reader import read_checkpoint
 
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
-_PRE_TOKENIZERS = {"llama": "smollm", "granitemoe": "refact"}
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+}
+_PRE_TOKENIZERS = {"llama": "smollm", "smollm3": "llama-bpe", "granitemoe": "refact"}
 _DTYPES = {"F16": "float16", "BF16": "bfloat16"}
 
 

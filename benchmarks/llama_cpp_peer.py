@@ -12,8 +12,7 @@ from benchmarks.gguf_conversion import convert
 from tokenplane import Array
 from tokenplane_engine.frontends.measure import Workload, counted_tokens
 
-FORMATS = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
-"""The speed test tries each format of a precision. The other parts use the first."""
+_USUAL_TYPES = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
 _silence = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_silence, None)
@@ -21,17 +20,21 @@ llama_cpp.llama_backend_init()
 
 
 def gguf_file(folder: Path, precision: str, cache: Path, format: str | None = None) -> Path:
-    """The model in llama.cpp's format, quantised by llama.cpp itself. It is made once."""
-    format = format or FORMATS[precision][0]
-    path = cache / f"{format}.gguf"
+    """Return the model's file for a precision, of the type `format` or else of the usual one."""
+    return file_of_type(folder, format or _USUAL_TYPES[precision], cache)
+
+
+def file_of_type(folder: Path, file_type: str, cache: Path) -> Path:
+    """Return the model in llama.cpp's format, quantised by llama.cpp itself. It is made once."""
+    path = cache / f"{file_type}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        if precision == "16-bit":
-            convert(folder, partial, format)
+        if file_type in ("F16", "BF16"):
+            convert(folder, partial, file_type)
         else:
             params = llama_cpp.llama_model_quantize_default_params()
-            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
-            source = gguf_file(folder, "16-bit", cache)
+            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+            source = file_of_type(folder, "F16", cache)
             if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(params)):
                 raise RuntimeError(f"llama.cpp could not quantise {source}")
         partial.rename(path)
@@ -43,7 +46,7 @@ def weight_bytes(path: Path) -> int:
 
 
 class LlamaCpp:
-    """One context. Its settings are what the benchmark tunes."""
+    """A model and one context. Its settings are what the benchmark tunes."""
 
     def __init__(self, path: Path, workload: Workload, threads: int, *, flash_attention: bool, unified: bool) -> None:
         loading = llama_cpp.llama_model_default_params()
@@ -52,6 +55,14 @@ class LlamaCpp:
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load {path}")
+        self._new_context(workload, threads, flash_attention, unified)
+
+    def configure(self, workload: Workload, threads: int, *, flash_attention: bool, unified: bool) -> None:
+        """Replace the context, and keep the model."""
+        self._free_context()
+        self._new_context(workload, threads, flash_attention, unified)
+
+    def _new_context(self, workload: Workload, threads: int, flash_attention: bool, unified: bool) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max = workload.requests
         params.n_ctx = workload.requests * (workload.prompt_tokens + workload.output_tokens + 1)
@@ -91,9 +102,12 @@ class LlamaCpp:
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(tokens), size)).copy()
 
     def close(self) -> None:
+        self._free_context()
+        llama_cpp.llama_model_free(self._model)
+
+    def _free_context(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
 
     def _decode(self, rows: list[tuple[int, int, int, bool]]) -> float:
         """The seconds that llama.cpp takes over rows of (sequence, position, token, wants logits)."""

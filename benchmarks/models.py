@@ -1,28 +1,42 @@
-"""The models that the benchmarks run, and the speed that we aim for with each."""
+"""The models that the benchmarks run."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenplane_engine.checkpoints.source import find_model
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "3B": "HuggingFaceTB/SmolLM3-3B",
     "1B-A400M": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-PRECISIONS = ["16-bit", "int8", "int4"]
-
-_TARGETS = {
-    "SmolLM2": {
-        "16-bit": {"decode": 1.3, "long": 1.5, "prefill": 1.15, "batch": 1.6},
-        "int8": {"decode": 1.4, "long": 1.5, "prefill": 1.1, "batch": 2.0},
-        "int4": {"decode": 1.5, "prefill": 1.3},
-    },
-    "granite": {precision: {"decode": 1.3, "prefill": 1.3} for precision in PRECISIONS},
-}
+HEADLINE = ("1.7B", "3B", "1B-A400M")
+PRECISIONS = ("16-bit", "int8", "int4")
+CACHE = Path(__file__).resolve().parents[1] / "build" / "bench"
+"""It holds what is made once: the peers' files, earlier commits, and the outcomes of trials."""
 
 
-def family_of(model: str) -> str:
-    """The first word of the model's name."""
-    return model.split("/")[-1].split("-")[0]
+class Model(NamedTuple):
+    size: str
+    """Its key in `MODELS`."""
+    folder: Path
+    cache: Path
+    """The folder for the files that are made from it."""
 
 
-def targets_of(model: str) -> dict[str, dict[str, float]]:
-    """The work that is run at each precision, and the ratio over the faster peer that we aim for."""
-    return _TARGETS[family_of(model)]
+def open_model(size: str) -> Model:
+    cache = CACHE / MODELS[size].split("/")[-1]
+    cache.mkdir(parents=True, exist_ok=True)
+    return Model(size, find_model(MODELS[size]), cache)
+
+
+def title_of(size: str) -> str:
+    if size == "1B-A400M":
+        return "Granite MoE"
+    return MODELS[size].split("/")[-1].removesuffix("-Instruct")
+
+
+def quantization_of(precision: str) -> str | None:
+    return None if precision == "16-bit" else precision

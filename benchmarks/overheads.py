@@ -1,6 +1,5 @@
-"""What the engine costs around its kernels: Python, scheduling, start-up, memory, idling and sharing a core."""
+"""What the engine costs around its kernels: Python, scheduling, memory, idling and sharing a core."""
 
-import functools
 import gc
 import os
 import statistics
@@ -9,24 +8,16 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from benchmarks import llama_cpp_peer
+from benchmarks.models import Model, quantization_of
 from tokenplane_cpu.native import Program
-from tokenplane_engine import LLM, SamplingParams, build
+from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.frontends import measure
 
 _STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
-_OURS = """
-from tokenplane_engine import LLM, SamplingParams
-llm = LLM({model!r}, backend="cpu", threads={threads}, quantization={quantization!r})
-print(llm.generate("Hello", SamplingParams(max_tokens=1))[0].outputs[0].token_ids, flush=True)
-"""
-_THEIRS = """
-from llama_cpp import Llama
-llm = Llama({path!r}, n_threads={threads}, n_threads_batch={threads}, verbose=False)
-print(repr(llm("Hello", max_tokens=1)["choices"][0]["text"]), flush=True)
-"""
 _MEMORY = """
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.frontends import measure
@@ -37,6 +28,20 @@ peak = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if
 cache = Internals.of(llm).engine.cache
 print(peak, measure.weight_bytes(llm), cache.sizing.nbytes(16 * 192 // cache.block_size))
 """
+
+
+def measure_overheads(model: Model, precisions: list[str], threads: int) -> dict[str, Any]:
+    found: dict[str, Any] = {"python": {}, "memory": {}}
+    for precision in precisions:
+        quantization = quantization_of(precision)
+        found["memory"][precision] = peak_memory(str(model.folder), quantization, threads)
+        with LLM(model.folder, backend="cpu", threads=threads, quantization=quantization) as llm:
+            found["python"][precision] = python_share(llm)
+    gguf = llama_cpp_peer.gguf_file(model.folder, "16-bit", model.cache)
+    with LLM(model.folder, backend="cpu", threads=threads) as llm:
+        found["idle"], found["neighbour"] = idle_share(llm), busy_neighbour(llm, gguf, threads)
+    found["scheduler"] = scheduler_cost(model.folder)
+    return found
 
 
 def python_share(llm: LLM) -> dict[str, float]:
@@ -82,34 +87,6 @@ def scheduler_cost(folder: Path) -> dict[int, float]:
 
         gc.freeze()  # Or each full collection would walk the peers' and the oracle's modules too.
         return {queued: statistics.median(cost(queued) for _ in range(5)) for queued in (100, 1000, 10_000)}
-
-
-def start_up(model: str, gguf: Path, threads: int) -> dict[str, list[float]]:
-    """Seconds from starting a process to its first token, with the model cached."""
-    ours = _OURS.format(model=model, threads=threads, quantization=None)
-    return _first_tokens({"Tokenplane": ours, "llama-cpp-python": _THEIRS.format(path=str(gguf), threads=threads)})
-
-
-def engine_start_up(model: str, quantization: str | None, cache: Path, threads: int) -> dict[str, list[float]]:
-    """The same for a checkpoint, and for an engine that was built from it."""
-    build(model, engine := cache / f"engine-{quantization}", quantization=quantization)
-    script = functools.partial(_OURS.format, threads=threads, quantization=quantization)
-    return _first_tokens({"source": script(model=model), "engine": script(model=str(engine))})
-
-
-def _first_tokens(scripts: dict[str, str]) -> dict[str, list[float]]:
-    # The first round, which is not counted, leaves the bytecode that an ordinary install comes with.
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-
-    def seconds(script: str) -> float:
-        start = time.perf_counter()
-        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as process:
-            if not process.stdout.readline():
-                raise RuntimeError(f"no token came from {script}")
-            return time.perf_counter() - start
-
-    rounds = [{engine: seconds(script) for engine, script in scripts.items()} for _ in range(16)][1:]
-    return {engine: [times[engine] for times in rounds] for engine in scripts}
 
 
 def peak_memory(model: str, quantization: str | None, threads: int) -> dict[str, int]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from tokenplane_engine import LLM, SamplingParams
 
-TARGET_STEPS = 3
 _TRIALS = 5
 _WIDE = SamplingParams(n=128, max_tokens=2000, ignore_eos=True)
 _ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)

@@ -2,9 +2,11 @@
 
 import argparse
 
+from benchmarks.goal import goal_list
 from benchmarks.host.comparison import STEPS, measure_host, profile_host
-from benchmarks.host.report import host_tables
-from benchmarks.host.rows import RELEASE, ROWS
+from benchmarks.host.report import host_goals, host_tables
+from benchmarks.host.rows import ROWS
+from benchmarks.release import RELEASE
 
 _MOST_STEPS = 1000  # The KV cache has room for no more.
 
@@ -26,7 +28,7 @@ def main() -> None:
         return
     against = None if arguments.no_baseline else arguments.against
     results = measure_host(arguments.rounds, rows=arguments.rows, against=against, steps=arguments.steps)
-    print(*host_tables(results), sep="\n\n")
+    print(*host_tables(results), goal_list(host_goals(results)), sep="\n\n")
 
 
 main()

@@ -12,7 +12,8 @@ from typing import Any
 
 from benchmarks.host import driver
 from benchmarks.host.model import save_model
-from benchmarks.host.rows import RELEASE, ROWS
+from benchmarks.host.rows import ROWS
+from benchmarks.release import RELEASE, extract
 
 STEPS = 64
 """How many are measured in a round, by default."""
@@ -29,7 +30,7 @@ def measure_host(
     with tempfile.TemporaryDirectory() as folder, ExitStack() as workers:
         trees = {"current": _ROOT}
         if against:
-            trees["earlier"] = _extract(against, Path(folder) / "earlier")
+            trees["earlier"] = extract(against, Path(folder) / "earlier", _SOURCES)
         save_model(Path(folder))
         asks = {version: workers.enter_context(_worker(tree, Path(folder), steps)) for version, tree in trees.items()}
         found: dict[str, Any] = {row: {version: [] for version in asks} for row in rows}
@@ -48,17 +49,6 @@ def profile_host(rows: Sequence[str], steps: int) -> Iterator[str]:
         with _worker(_ROOT, Path(folder), steps) as ask:
             for row in rows:
                 yield f"{row}, over {steps} steps:\n{ask('profile', row)}"
-
-
-def _extract(commit: str, folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", "--end-of-options", commit, *_SOURCES], cwd=_ROOT, capture_output=True)
-    if archive.returncode:
-        reason = archive.stderr.decode().strip()
-        remedy = "fetch it, or run python -m benchmarks.host --no-baseline"
-        raise SystemExit(f"git cannot give the sources of {commit} ({reason}): {remedy}")
-    folder.mkdir()
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
 
 
 @contextmanager

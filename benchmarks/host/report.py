@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from benchmarks.host.rows import BUSY_SHARE, DEVICE_MS, RELEASE, ROWS, SHARE_OF_RELEASE, TIMES_GREEDY
+from benchmarks.goal import Goal, at_least, at_most
+from benchmarks.host.rows import BUSY_SHARE, DEVICE_MS, ROWS, SHARE_OF_RELEASE, TIMES_GREEDY
+from benchmarks.release import RELEASE
 from benchmarks.tables import table
 
 Rounds = list[dict[str, float]]
@@ -24,8 +26,23 @@ def host_tables(results: dict[str, Any]) -> Iterator[str]:
         head = ["Bytes for a step", *(f"{way}, {version}" for way in ("Up", "Down") for version in versions)]
         yield table(head, (_bytes(name, found) for name, found in timed.items()))
     if simulated:
-        head = [f"Busy share of a device that takes {DEVICE_MS} ms a step", *versions, "Target"]
+        head = [f"Busy share of a device that takes {DEVICE_MS} ms a step", *versions]
         yield table(head, (_shares(name, found) for name, found in simulated.items()))
+
+
+def host_goals(results: dict[str, Any]) -> Iterator[Goal]:
+    rows = results["rows"]
+    for name, found in rows.items():
+        title, greedy = ROWS[name].title, f"greedy-{ROWS[name].batch}"
+        if name in SHARE_OF_RELEASE and results["against"] == RELEASE:
+            ratio = _median(found["current"], "host_ms") / _median(found["earlier"], "host_ms")
+            yield at_most(f"Host time over {RELEASE}'s", SHARE_OF_RELEASE[name], {title: ratio})
+        if name in TIMES_GREEDY and greedy in rows:
+            ratio = _median(found["current"], "host_ms") / _median(rows[greedy]["current"], "host_ms")
+            yield at_most("Host time over greedy's", TIMES_GREEDY[name], {title: ratio})
+        if name in BUSY_SHARE:
+            busy = _median(found["current"], "busy")
+            yield at_least("Busy share of a simulated device", BUSY_SHARE[name], {title: busy}, ".0%")
 
 
 def _times(name: str, timed: dict[str, list[Rounds]], against: str | None) -> list[str]:
@@ -34,12 +51,11 @@ def _times(name: str, timed: dict[str, list[Rounds]], against: str | None) -> li
     cells = [row.title, *(_spread(each, "host_ms", ".3g") for each in timed[name])]
     cells.append(f"{_median(current, 'wall_ms'):.3g}")
     if against:
-        target = SHARE_OF_RELEASE.get(name) if against == RELEASE else None
-        cells.append(_ratio(time / _median(timed[name][0], "host_ms"), target))
+        cells.append(f"{time / _median(timed[name][0], 'host_ms'):.3g}")
     greedy = f"greedy-{row.batch}"
     if greedy == name or greedy not in timed:
         return [*cells, ""]
-    return [*cells, _ratio(time / _median(timed[greedy][-1], "host_ms"), TIMES_GREEDY.get(name))]
+    return [*cells, f"{time / _median(timed[greedy][-1], 'host_ms'):.3g}"]
 
 
 def _bytes(name: str, found: list[Rounds]) -> list[str]:
@@ -47,18 +63,7 @@ def _bytes(name: str, found: list[Rounds]) -> list[str]:
 
 
 def _shares(name: str, found: list[Rounds]) -> list[str]:
-    cells = [ROWS[name].title, *(_spread(each, "busy", ".1%") for each in found)]
-    if name not in BUSY_SHARE:
-        return [*cells, ""]
-    missed = " (missed)" if _median(found[-1], "busy") < BUSY_SHARE[name] else ""
-    return [*cells, f"{BUSY_SHARE[name]:.0%}{missed}"]
-
-
-def _ratio(value: float, most: float | None) -> str:
-    if most is None:
-        return f"{value:.3g}"
-    missed = ", missed" if value > most else ""
-    return f"**{value:.3g}** (target {most}{missed})"
+    return [ROWS[name].title, *(_spread(each, "busy", ".1%") for each in found)]
 
 
 def _median(rounds: Rounds, key: str) -> float:

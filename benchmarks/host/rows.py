@@ -38,10 +38,8 @@ ROWS = {
     "turnover-busy": Row("Greedy with turnover, batch 256", 256, _GREEDY, has_turnover=True, device_ms=DEVICE_MS),
 }
 
-RELEASE = "27a08e7"
-"""The commit that it is compared with by default."""
 SHARE_OF_RELEASE = {"greedy-256": 0.2}
-"""The most host time that we aim for, as a share of that commit's."""
+"""The most host time that we aim for, as a share of the release's."""
 TIMES_GREEDY = {"top-p": 1.25, "penalties": 1.5}
 """The same, as a multiple of the greedy row of the same batch."""
 BUSY_SHARE = {"busy": 0.95}

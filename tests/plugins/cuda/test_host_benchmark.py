@@ -1,7 +1,7 @@
 """The host benchmark runs. Nothing here depends on how long a step takes."""
 
 from benchmarks.host.comparison import measure_host
-from benchmarks.host.report import host_tables
+from benchmarks.host.report import host_goals, host_tables
 
 
 def test_the_host_benchmark_measures_steps_of_the_whole_batch():
@@ -14,3 +14,4 @@ def test_the_host_benchmark_measures_steps_of_the_whole_batch():
     times, _, shares = host_tables(results)
     assert "Greedy, batch 64" in times
     assert "Greedy, batch 256" in shares
+    assert [list(goal.cases) for goal in host_goals(results)] == [["Greedy, batch 256"]]

@@ -1,0 +1,1 @@
+"""Tokens a second, beside other runtimes, an earlier commit and the limits of the machine."""
