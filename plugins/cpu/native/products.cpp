@@ -15,11 +15,14 @@
 namespace tp {
 namespace {
 
-// The activations of a block of tiles stay in the second-level cache while the panels pass by.
-constexpr int kBlockBytes = 256 << 10;
-constexpr int kMinBlockTiles = 8;
-// A panel is expanded once for each block, which costs more than reading the activations from further away.
-constexpr int kExpandedBlockRows = 256;
+// A strip of panels stays in the second-level cache while a block of rows passes by, a tile at a time. Each tile stays
+// in the first-level cache for the whole strip, and its results are stored side by side.
+constexpr int kStripBytes = 192 << 10;
+constexpr int kMostStripPanels = 8;
+constexpr int kBlockRows = 256;
+// Strips and blocks shrink to give each thread this many tasks, so that all the threads finish at about the same time.
+constexpr int kTasksPerThread = 24;
+constexpr int kLeastBlockTiles = 8;
 // So few rows leave a product waiting for memory, which is fastest when a core reads several streams from it.
 constexpr int kStreamedRows = 3;
 
@@ -35,17 +38,13 @@ const RowGroup& find_group(const RowGroup* groups, int count, int RowGroup::* fi
   return std::upper_bound(groups + 1, groups + count, index, before)[-1];
 }
 
-// A task is one panel for one block of tiles; or, for a few rows, one panel from each stream.
+// A task is one strip of panels for one block of tiles; or, for a few rows, one panel from each stream.
 template <class Tile>
 class TiledProducts final : public Products {
  public:
   TiledProducts(Pool& pool, Tile tile, const std::vector<Projection>& projections, int parts, int most_rows,
                 Placement placement)
-      : pool_(pool),
-        tile_(tile),
-        placement_(placement),
-        panel_bytes_(projections[0].weight.panel_bytes()),
-        block_tiles_(count_block_tiles(tile)) {
+      : pool_(pool), tile_(tile), placement_(placement), panel_bytes_(projections[0].weight.panel_bytes()) {
     for (const Projection& projection : projections) stacks_.push_back({projection, projection.weight.outputs / parts});
     pool.shared().reserve(most_rows * tile.row_bytes());
     for (int thread = 0; thread < pool.threads(); ++thread) pool.own(thread).reserve(own_bytes(most_rows));
@@ -56,7 +55,7 @@ class TiledProducts final : public Products {
   void run(RowGroup* groups, int count, const Inputs& inputs) override {
     int packed_rows = 0, tiles = 0, tasks = 0;
     for (RowGroup* group = groups; group < groups + count; ++group) {
-      split(*group);
+      split(*group, ceil_div(kTasksPerThread * pool_.threads(), count));
       const bool repeats = group->repeats && first_weight().format.column_orders <= 1;
       group->first_packed_row = repeats ? group[-1].first_packed_row : packed_rows;
       group->first_tile = tiles;
@@ -103,30 +102,37 @@ class TiledProducts final : public Products {
 
   const Matrix& first_weight() const { return stacks_[0].weight; }
 
-  static int count_block_tiles(const Tile& tile) {
-    const int cached = kBlockBytes / Tile::kMostRows / tile.row_bytes();
-    if (kExpands<Tile> && !kCompressed) return std::max(cached, ceil_div(kExpandedBlockRows, Tile::kMostRows));
-    return std::max(cached, kMinBlockTiles);
+  // The size of a panel as the tiles of a large block read it.
+  size_t read_bytes() const {
+    if constexpr (kExpands<Tile>) return tile_.expanded().panel_bytes();
+    return panel_bytes_;
   }
 
-  // What a thread needs for a tile's reordered inputs, and then for an expanded panel.
+  int most_strip_panels() const { return std::clamp<int>(kStripBytes / read_bytes(), 1, kMostStripPanels); }
+
+  // What a thread needs for a tile's reordered inputs, and then for an expanded strip.
   size_t own_bytes(int most_rows) const {
     const Matrix& weight = first_weight();
     const size_t reordered = weight.format.column_orders ? sizeof(float) * Tile::kMostRows * weight.inputs : 0;
-    if (most_rows <= kStreamedRows) return reordered;
-    if constexpr (kExpands<Tile>) return std::max(reordered, tile_.expanded().panel_bytes());
-    return reordered;
+    if (most_rows <= kStreamedRows || !kExpands<Tile>) return reordered;
+    return std::max(reordered, most_strip_panels() * read_bytes());
   }
 
-  void split(RowGroup& group) const {
-    group.tiles = EvenSplit(group.rows, Tile::kMostRows);
-    group.blocks = EvenSplit(group.tiles.runs(), block_tiles_);
+  // `tasks` is how many the group should have, if it is large enough.
+  void split(RowGroup& group, int tasks) const {
     group.panels = 0;
     for (const Stack& stack : stacks_) group.panels += stack.panels(group.part);
+    group.tiles = EvenSplit(group.rows, Tile::kMostRows);
+    const int tiles = group.tiles.runs(), wanted_blocks = ceil_div(tasks, group.panels);
+    const int block_tiles = std::min(ceil_div(tiles, wanted_blocks), ceil_div(kBlockRows, Tile::kMostRows));
+    group.blocks = EvenSplit(tiles, std::max(block_tiles, kLeastBlockTiles));
+    // A few tiles stay in the cache anyway.
+    const int widest = tiles < kLeastBlockTiles ? 1 : most_strip_panels();
+    group.strips = EvenSplit(group.panels, std::clamp(group.panels * group.blocks.runs() / tasks, 1, widest));
   }
 
   int count_tasks(const RowGroup& group) const {
-    if (group.rows == 0 || group.rows > kStreamedRows) return group.blocks.runs() * group.panels;
+    if (group.rows == 0 || group.rows > kStreamedRows) return group.blocks.runs() * group.strips.runs();
     return ceil_div(group.panels, Tile::streams(group.rows));
   }
 
@@ -165,31 +171,43 @@ class TiledProducts final : public Products {
   }
 
   void multiply_block(const RowGroup& group, int task, [[maybe_unused]] int thread) const {
-    const EvenSplit tiles = group.tiles, blocks = group.blocks;
-    const int panels = group.panels, block = task / panels, length = blocks.length(block);
-    const Place place = find_panel(group, task % panels);
-    // Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
-    Panels<1> panel{
-        {place.weights}, reinterpret_cast<uintptr_t>(place.weights) + panel_bytes_, size_t(ceil_div(kUsed, length))};
-    const size_t share = panel_bytes_ * kUsed / kLine / length;
-    const auto multiply_tiles = [&](const auto& multiplier) {
-      for (int tile = blocks.start(block); tile < blocks.start(block + 1); ++tile, panel.ahead += share) {
-        with_constant<Tile::kMostRows>(tiles.length(tile), [&](auto rows) {
-          multiply<decltype(rows)::value>(multiplier, group, tiles.start(tile), panel, &place);
-        });
+    const int block = task / group.strips.runs(), strip = task % group.strips.runs();
+    const int width = group.strips.length(strip);
+    Place places[kMostStripPanels];
+    for (int p = 0; p < width; ++p) places[p] = find_panel(group, group.strips.start(strip) + p);
+    if constexpr (kExpands<Tile>) {
+      if (group.blocks.length(block) > Tile::kMostDirectTiles) {
+        char* expanded = pool_.own(thread).as<char>();
+        for (int p = 0; p < width; ++p) tile_.expand(places[p].weights, expanded + p * read_bytes());
+        return multiply_strip(tile_.expanded(), group, block, places, width, expanded);
       }
-    };
-    if constexpr (!kExpands<Tile>) {
-      multiply_tiles(tile_);
-    } else {
-      if constexpr (Tile::kMostDirectTiles > 0) {
-        if (length <= Tile::kMostDirectTiles) return multiply_tiles(tile_);
-      }
-      char* expanded = pool_.own(thread).as<char>();
-      tile_.expand(place.weights, expanded);
-      panel.at[0] = expanded;
-      panel.stride = ceil_div(panel.stride * panel_bytes_, std::max(panel_bytes_, tile_.expanded().panel_bytes()));
-      multiply_tiles(tile_.expanded());
+    }
+    if constexpr (reads_stored_panels()) multiply_strip(tile_, group, block, places, width, nullptr);
+  }
+
+  static constexpr bool reads_stored_panels() {
+    if constexpr (kExpands<Tile>) return Tile::kMostDirectTiles > 0;
+    return true;
+  }
+
+  // Reads the strip's panels from `expanded`, unless that is null.
+  template <class Multiplier>
+  void multiply_strip(const Multiplier& multiplier, const RowGroup& group, int block, const Place* places, int width,
+                      const char* expanded) const {
+    const int length = group.blocks.length(block);
+    const size_t bytes = expanded ? std::max(panel_bytes_, read_bytes()) : panel_bytes_;
+    // Each tile fetches its share of the next strip, so that memory is busy for as long as the arithmetic is.
+    const size_t share = panel_bytes_ * kUsed / kLine / length, stride = ceil_div(panel_bytes_ * kUsed, bytes * length);
+    for (int index = 0; index < length; ++index) {
+      const int tile = group.blocks.start(block) + index;
+      with_constant<Tile::kMostRows>(group.tiles.length(tile), [&](auto rows) {
+        for (int p = 0; p < width; ++p) {
+          const char* weights = expanded ? expanded + p * read_bytes() : places[p].weights;
+          const uintptr_t ahead = uintptr_t(places[p].weights) + width * panel_bytes_ + index * share;
+          multiply<decltype(rows)::value>(multiplier, group, group.tiles.start(tile),
+                                          Panels<1>{{weights}, ahead, stride}, places + p);
+        }
+      });
     }
   }
 
@@ -211,9 +229,10 @@ class TiledProducts final : public Products {
   template <int kRows, int kPanels, class Multiplier>
   TP_INLINE void multiply(const Multiplier& multiplier, const RowGroup& group, int row, Panels<kPanels> panels,
                           const Place* places) const {
-    if constexpr (kPanels == 1) {  // The outputs' lines arrive while the sums are made.
+    // The outputs' lines arrive while the sums are made.
+    for (const Place* place = places; place < places + kPanels; ++place) {
       TP_UNROLL for (int r = 0; r < kRows; ++r) {
-        const float* out = places->out + (row + r) * places->out_stride + std::max(0, places->column);
+        const float* out = place->out + (row + r) * place->out_stride + std::max(0, place->column);
         TP_UNROLL for (size_t line = 0; line < kPanel * sizeof(float); line += kLine) prefetch_near(out, line);
       }
     }
@@ -252,7 +271,6 @@ class TiledProducts final : public Products {
   Tile tile_;
   Placement placement_;
   size_t panel_bytes_;
-  int block_tiles_;
   std::vector<Stack> stacks_;
 };
 

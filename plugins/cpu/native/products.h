@@ -31,7 +31,7 @@ struct RowGroup {
   // `Products::run` fills these in.
   int first_packed_row = 0, first_tile = 0, first_task = 0;
   int panels = 0;
-  EvenSplit tiles{0, 1}, blocks{0, 1};  // Of the rows, and of the tiles.
+  EvenSplit tiles{0, 1}, blocks{0, 1}, strips{0, 1};  // Of the rows, of the tiles and of the panels.
 };
 
 class Products {
