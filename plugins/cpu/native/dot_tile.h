@@ -48,9 +48,10 @@ struct DotProducts {
     return ceil_div<size_t>(inputs + size_t(inputs / run_size) * fields_bytes(has_offsets), kLine) * kLine;
   }
 
-  void pack(const float* const* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, Slice slice, char* packed) const {
     const int row_fields = fields_bytes(has_offsets);
-    for (int start = 0; start < inputs; start += run_size, packed += rows * (row_fields + run_size)) {
+    packed += int64_t{slice.first} / run_size * rows * (row_fields + run_size);
+    for (int start = slice.first; start < slice.end; start += run_size, packed += rows * (row_fields + run_size)) {
       for (int r = 0; r < rows; ++r) {
         const auto field = [&](Field name) { return packed + (name * rows + r) * sizeof(float); };
         const Rounded rounded = round(x[r] + start, r, rows, packed + rows * row_fields);

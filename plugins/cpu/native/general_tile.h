@@ -104,7 +104,7 @@ struct GeneralTile : Arithmetic {
     for (int lane = 0; lane < kLanes; ++lane) levels[lane] = load_as<uint32_t>(format.codebook + lane % 4 * 4);
     using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
     return [table = (Words)((Bytes)levels + uint8_t(this->bias))](Words values)
-               TP_INLINE_LAMBDA { return kCodebook ? look_up(table, values) : values; };
+               TP_INLINE_LAMBDA { return kCodebook ? look_up(table, values) : as_multiplied<kBits>(values); };
   }
 };
 

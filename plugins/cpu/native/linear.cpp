@@ -14,6 +14,7 @@ class Linear final : public Operation {
 
   void execute(Pool&) override {
     RowGroup all{0, 0, rows_.count()};
+    all.stored = true;
     products_->run(&all, 1, [this](const RowGroup&, int row) { return x_ + row * width_; });
   }
 

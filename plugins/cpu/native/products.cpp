@@ -23,6 +23,8 @@ constexpr int kBlockRows = 256;
 // Strips and blocks shrink to give each thread this many tasks, so that all the threads finish at about the same time.
 constexpr int kTasksPerThread = 24;
 constexpr int kLeastBlockTiles = 8;
+// Fewer activations than this are packed sooner than another thread could be started on them.
+constexpr int kLeastSliceValues = 4096;
 // So few rows leave a product waiting for memory, which is fastest when a core reads several streams from it.
 constexpr int kStreamedRows = 3;
 
@@ -55,7 +57,7 @@ class TiledProducts final : public Products {
   void run(RowGroup* groups, int count, const Inputs& inputs) override {
     int packed_rows = 0, tiles = 0, tasks = 0;
     for (RowGroup* group = groups; group < groups + count; ++group) {
-      split(*group, ceil_div(kTasksPerThread * pool_.threads(), count));
+      split(*group, count);
       const bool repeats = group->repeats && first_weight().format.column_orders <= 1;
       group->first_packed_row = repeats ? group[-1].first_packed_row : packed_rows;
       group->first_tile = tiles;
@@ -65,13 +67,15 @@ class TiledProducts final : public Products {
       packed_rows += group->rows;
       tiles += group->tiles.runs();
     }
-    pool_.for_each(tiles, [&inputs, this, groups, count](int tile, int thread) {
+    const int slices = count == 1 ? count_slices(*groups) : 1;
+    pool_.for_each(tiles * slices, [&inputs, this, groups, count, slices](int task, int thread) {
+      const int tile = task / slices;
       const RowGroup& group = find_group(groups, count, &RowGroup::first_tile, tile);
-      pack(group, tile - group.first_tile, inputs, thread);
+      pack(group, tile - group.first_tile, Slice::of(first_weight().inputs, task % slices, slices), inputs, thread);
     });
     pool_.for_each(tasks, [this, groups, count](int task, int thread) {
       const RowGroup& group = find_group(groups, count, &RowGroup::first_task, task);
-      if (group.rows > kStreamedRows) return multiply_block(group, task - group.first_task, thread);
+      if (!group.streams) return multiply_block(group, task - group.first_task, thread);
       with_constant<kStreamedRows>(group.rows,
                                    [&](auto rows) { stream<decltype(rows)::value>(group, task - group.first_task); });
     });
@@ -118,8 +122,9 @@ class TiledProducts final : public Products {
     return std::max(reordered, most_strip_panels() * read_bytes());
   }
 
-  // `tasks` is how many the group should have, if it is large enough.
-  void split(RowGroup& group, int tasks) const {
+  // Cuts a group, which is one of `groups`, into tasks.
+  void split(RowGroup& group, int groups) const {
+    const int tasks = ceil_div(kTasksPerThread * pool_.threads(), groups);
     group.panels = 0;
     for (const Stack& stack : stacks_) group.panels += stack.panels(group.part);
     group.tiles = EvenSplit(group.rows, Tile::kMostRows);
@@ -129,18 +134,30 @@ class TiledProducts final : public Products {
     // A few tiles stay in the cache anyway.
     const int widest = tiles < kLeastBlockTiles ? 1 : most_strip_panels();
     group.strips = EvenSplit(group.panels, std::clamp(group.panels * group.blocks.runs() / tasks, 1, widest));
+    group.streams = group.rows > 0 && group.rows <= kStreamedRows;
+    if (group.streams &&
+        reads_stored_panels()) {  // Side by side, the panels must still make two tasks for each thread.
+      group.streams = group.panels * groups >= 2 * pool_.threads() * Tile::streams(group.rows);
+    }
   }
 
   int count_tasks(const RowGroup& group) const {
-    if (group.rows == 0 || group.rows > kStreamedRows) return group.blocks.runs() * group.strips.runs();
-    return ceil_div(group.panels, Tile::streams(group.rows));
+    if (group.streams) return ceil_div(group.panels, Tile::streams(group.rows));
+    return group.blocks.runs() * group.strips.runs();
+  }
+
+  // With fewer tiles than threads, several threads pack each tile.
+  int count_slices(const RowGroup& group) const {
+    if (!group.stored || group.rows == 0 || first_weight().format.column_orders) return 1;
+    const int64_t worthwhile = int64_t{group.tiles.length(0)} * first_weight().inputs / kLeastSliceValues;
+    return std::clamp<int64_t>(std::min<int64_t>(pool_.threads() / group.tiles.runs(), worthwhile), 1, Slice::kMost);
   }
 
   char* packed(const RowGroup& group, int row) const {
     return pool_.shared().as<char>() + (group.first_packed_row + row) * tile_.row_bytes();
   }
 
-  void pack(const RowGroup& group, int tile, const Inputs& inputs, int thread) const {
+  void pack(const RowGroup& group, int tile, Slice slice, const Inputs& inputs, int thread) const {
     const EvenSplit tiles = group.tiles;
     const float* rows[Tile::kMostRows];
     for (int r = 0; r < tiles.length(tile); ++r) rows[r] = inputs(group, tiles.start(tile) + r);
@@ -152,7 +169,7 @@ class TiledProducts final : public Products {
         rows[r] = reordered;
       }
     }
-    tile_.pack(rows, tiles.length(tile), packed(group, tiles.start(tile)));
+    tile_.pack(rows, tiles.length(tile), slice, packed(group, tiles.start(tile)));
   }
 
   // A group's panels are numbered through all the projections.

@@ -27,16 +27,18 @@ struct RowGroup {
   int first_row;  // The rows of the groups before it.
   int rows;
   bool repeats = false;  // Whether its inputs are those of the group before it.
+  bool stored = false;   // Whether its inputs are only looked up, so that several tasks may ask for a row.
 
   // `Products::run` fills these in.
   int first_packed_row = 0, first_tile = 0, first_task = 0;
   int panels = 0;
+  bool streams = false;                               // Whether a task reads several panels side by side.
   EvenSplit tiles{0, 1}, blocks{0, 1}, strips{0, 1};  // Of the rows, of the tiles and of the panels.
 };
 
 class Products {
  public:
-  // Gives a group's row of inputs. It is called at most once for each row, on any thread.
+  // Gives a group's row of inputs. It is called on any thread, and at most once for each row unless they are `stored`.
   using Inputs = std::function<const float*(const RowGroup& group, int row)>;
 
   // A run takes at most `most_rows` rows, in all its groups together.

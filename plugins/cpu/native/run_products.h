@@ -35,10 +35,10 @@ struct RunProducts {
     return ceil_div<size_t>(bytes, kLine) * kLine;
   }
 
-  void pack(const float* const* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, Slice slice, char* packed) const {
     auto* chunks = reinterpret_cast<Rounding::Chunk*>(packed);
-    Run* run = reinterpret_cast<Run*>(chunks + int64_t{inputs} / kChunk * rows);
-    for (int64_t start = 0; start < inputs; start += run_size) {
+    Run* run = reinterpret_cast<Run*>(chunks + int64_t{inputs} / kChunk * rows) + slice.first / run_size * rows;
+    for (int64_t start = slice.first; start < slice.end; start += run_size) {
       for (int64_t r = 0; r < rows; ++r) {
         const Rounded rounded = Rounding::round(x[r] + start, run_size, chunks + start / kChunk * rows + r, rows);
         *run++ = {rounded.scale, -uint32_t(rounded.total) * bias, rounded.total * rounded.scale};

@@ -17,6 +17,7 @@ namespace tp {
 
 struct ShortProducts {
   static constexpr int kMostRows = kTileRows;
+  static constexpr int kAhead = kLanes == 8 ? 256 : kIntegersAhead;  // How far ahead each stream is fetched.
   static constexpr int kLargest = 127, kLargestStep = INT16_MAX;
   // A whole step below this would waste too much of the inputs' range. Such a run gets a fraction instead.
   static constexpr int kSmallestStep = 16;
@@ -24,8 +25,10 @@ struct ShortProducts {
   // A packed tile is this header, and then for each run its [row] of `Run` and its [row][run_size] values.
   struct alignas(16) Header {
     float scales[kMostRows];
-    bool has_fractions;
+    bool has_fractions[Slice::kMost];  // For each slice that it was packed in.
   };
+
+  static_assert(sizeof(Header::has_fractions) == sizeof(uint64_t));
 
   struct Run {
     uint32_t start;  // For each half of a lane, what cancels the bias that made the weights unsigned.
@@ -59,12 +62,13 @@ struct ShortProducts {
     return ceil_div<size_t>(sizeof(Header) + inputs + inputs / run_size * sizeof(Run), kLine) * kLine;
   }
 
-  void pack(const float* const* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, Slice slice, char* packed) const {
     Header& header = *reinterpret_cast<Header*>(packed);
-    header.has_fractions = false;
+    header.has_fractions[slice.index] = false;
+    if (slice.index == 0) std::fill(header.has_fractions + slice.count, std::end(header.has_fractions), false);
     for (int r = 0; r < rows; ++r) {
       with_constant<2>(run_size / kChunk,
-                       [&](auto chunks) TP_INLINE_LAMBDA { pack_row<chunks * kChunk>(x[r], r, rows, header); });
+                       [&](auto chunks) TP_INLINE_LAMBDA { pack_row<chunks * kChunk>(x[r], r, rows, slice, header); });
     }
   }
 
@@ -72,7 +76,8 @@ struct ShortProducts {
   template <int kBits, int kRows, int kPanels, class Level, class ForEachRun>
   TP_INLINE void multiply_runs(const char* packed, Panels<kPanels>& panels, Level level, Floats (*out)[kRows][2],
                                ForEachRun for_each_run) const {
-    with_constant<2>(run_size / kChunk, [&](auto chunks) TP_INLINE_LAMBDA {
+    constexpr int kMostChunks = kBits == 6 ? 1 : 2;
+    with_constant<kMostChunks>(run_size / kChunk, [&](auto chunks) TP_INLINE_LAMBDA {
       multiply_runs_of<chunks * kChunk, kBits>(
           packed, panels, level, out, has_offsets, bias != 0, [&](auto take) TP_INLINE_LAMBDA {
             for_each_run([&](const Terms<kPanels>& terms) TP_INLINE_LAMBDA {
@@ -87,7 +92,7 @@ struct ShortProducts {
   TP_INLINE void multiply_runs_of(const char* packed, Panels<kPanels>& panels, Level level, Floats (*out)[kRows][2],
                                   bool with_offsets, bool with_bias, ForEachRun for_each_run) const {
     const Header& header = *reinterpret_cast<const Header*>(packed);
-    const bool with_fractions = header.has_fractions;
+    const bool with_fractions = load_as<uint64_t>(header.has_fractions) != 0;
     const char* at = packed + sizeof(Header);
     Floats totals[kPanels][kRows][2];
     clear(totals);
@@ -115,18 +120,18 @@ struct ShortProducts {
 
  private:
   template <int kSize>
-  TP_INLINE void pack_row(const float* x, int row, int rows, Header& header) const {
+  TP_INLINE void pack_row(const float* x, int row, int rows, Slice slice, Header& header) const {
     const float row_peak = group_peak(x, inputs), to_steps = kLargestStep / row_peak;
-    header.scales[row] = row_peak * (1.0f / kLargest / kLargestStep);
-    char* at = reinterpret_cast<char*>(&header + 1);
-    for (int k = 0; k < inputs; k += kSize, at += rows * (sizeof(Run) + kSize)) {
+    if (slice.index == 0) header.scales[row] = row_peak * (1.0f / kLargest / kLargestStep);
+    char* at = reinterpret_cast<char*>(&header + 1) + slice.first / kSize * rows * (sizeof(Run) + kSize);
+    for (int k = slice.first; k < slice.end; k += kSize, at += rows * (sizeof(Run) + kSize)) {
       const float peak = group_peak(x + k, kSize), exact_step = peak * to_steps;
       // Written so that NaN, which spoils the row through its scale, gives a step too.
       int step = exact_step < kLargestStep ? int(exact_step) + 1 : kLargestStep;
       float fraction = 1, inverse = kLargest / (step / to_steps);
       if (exact_step < kSmallestStep) {
         step = 1, fraction = exact_step, inverse = kLargest / peak;
-        header.has_fractions = true;
+        header.has_fractions[slice.index] = true;
       }
       char* values = at + rows * sizeof(Run) + row * kSize;
       Words totals{};
@@ -154,7 +159,7 @@ struct ShortProducts {
     TP_UNROLL for (int k = kFrom; k < kTo; k += 4) {
       const int q = k % kChunk / 4;
       if (q == 0 && kBits == 8) panels.template prefetch_once<kBits * sizeof(Words)>();
-      if (q == 0 && kBits < 8) panels.template prefetch<kBits * sizeof(Words), kIntegersAhead>(0);
+      if (q == 0 && kBits < 8) panels.template prefetch<kBits * sizeof(Words), kAhead>(0);
       TP_UNROLL for (int p = 0; p < kPanels; ++p) {
         const Words low = level(load_values<kBits>(panels.at[p], 2 * q));
         const Words high = level(load_values<kBits>(panels.at[p], 2 * q + 1));

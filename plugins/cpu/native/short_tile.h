@@ -21,6 +21,8 @@ struct ShortTile : GeneralTile<ShortProducts, kFormat.bits> {
   // If more tiles than this use a panel, it is faster to expand it once.
   static constexpr int kMostDirectTiles = kFormat.bits == 4 ? 6 : 2;
 
+  static constexpr int streams(int rows) { return std::min(kLanes == 8 ? 4 : 3, kTileRows / rows); }
+
   static bool serves(const Format& format) {
     const auto layout = [](const Format& f) {
       return std::tuple(f.bits, f.group_size, f.block_size, f.scale_dtype, f.has_zeros, f.has_offsets, f.factor_bits,
@@ -34,7 +36,7 @@ struct ShortTile : GeneralTile<ShortProducts, kFormat.bits> {
     const auto for_each_run = [&](auto take) TP_INLINE_LAMBDA {
       for (int left = this->inputs; left > 0; left -= kFormat.block_size) {
         const Panels<kPanels> headers = panels;
-        panels.template prefetch<kFormat.header_bytes(), kIntegersAhead>(0);
+        panels.template prefetch<kFormat.header_bytes(), ShortProducts::kAhead>(0);
         panels.skip(kFormat.header_bytes());
         if constexpr (kFormat.factor_bits == 0) {
           take([&]() TP_INLINE_LAMBDA { return Terms<kPanels>::of_block(kFormat, headers.at); });

@@ -65,10 +65,10 @@ struct SteppedTile {
     return ceil_div<size_t>(inputs / kChunk * sizeof(Chunk) + groups * sizeof(Group), kLine) * kLine;
   }
 
-  void pack(const float* const* x, int rows, char* packed) const {
+  void pack(const float* const* x, int rows, Slice slice, char* packed) const {
     Chunk* chunks = reinterpret_cast<Chunk*>(packed);
-    Group* group = reinterpret_cast<Group*>(chunks + inputs / kChunk * rows);
-    for (int64_t start = 0; start < inputs; start += group_size) {
+    Group* group = reinterpret_cast<Group*>(chunks + inputs / kChunk * rows) + slice.first / group_size * rows;
+    for (int64_t start = slice.first; start < slice.end; start += group_size) {
       for (int64_t r = 0; r < rows; ++r) {
         *group++ = Group::of(Rounding::round(x[r] + start, group_size, chunks + start / kChunk * rows + r, rows), 8);
       }

@@ -17,6 +17,19 @@ constexpr int kTileRows = 8;
 constexpr int kTileRows = 6;
 #endif
 
+// The inputs that one task packs: the slice `index` of `count`. It holds whole runs of any format.
+struct Slice {
+  static constexpr int kMost = 8, kUnit = 64;
+
+  int index, count;
+  int first, end;
+
+  static Slice of(int inputs, int index, int count) {
+    const int length = ceil_div(inputs, count * kUnit) * kUnit;
+    return {index, count, std::min(inputs, index * length), std::min(inputs, (index + 1) * length)};
+  }
+};
+
 // Where a loop is in each of the panels that it reads side by side.
 template <int kCount>
 struct Panels {
@@ -93,9 +106,9 @@ struct FloatTile {
   size_t panel_bytes() const { return sizeof(T) * kPanel * inputs; }
   size_t row_bytes() const { return ceil_div(inputs, kChunk) * kChunk * sizeof(float); }
 
-  void pack(const float* const* x, int rows, char* packed) const {
-    float* to = reinterpret_cast<float*>(packed);
-    for (int k = 0; k < inputs; k += kChunk) {
+  void pack(const float* const* x, int rows, Slice slice, char* packed) const {
+    float* to = reinterpret_cast<float*>(packed) + int64_t{slice.first} * rows;
+    for (int k = slice.first; k < slice.end; k += kChunk) {
       for (int64_t r = 0; r < rows; ++r, to += kChunk) {
         TP_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
           if (k + i < inputs) store(to + i, load_first(x[r] + k + i, inputs - k - i));
