@@ -20,8 +20,8 @@ namespace {
 
 constexpr int kWaveRowsPerThread = 128;
 constexpr int kMinWaveRows = 256, kMaxWaveRows = 2048;
-constexpr int kRowsPerRoutingTask = 16;
-constexpr int kElementsPerTask = 16 << 10;
+constexpr int kLogitsPerTask = 128;
+constexpr int kElementsPerTask = 8192, kColumnsPerTask = 256;
 
 // One row's use of one expert.
 struct Visit {
@@ -104,10 +104,9 @@ class Experts final : public Operation {
 
   // Chooses each row's experts, and clears its output.
   void route() {
-    const int rows = rows_.count();
-    pool_.for_each(ceil_div(rows, kRowsPerRoutingTask), [this, rows](int task, int thread) {
-      const int end = std::min(rows, (task + 1) * kRowsPerRoutingTask);
-      for (int64_t row = task * kRowsPerRoutingTask; row < end; ++row) {
+    const EvenSplit rows(rows_.count(), ceil_div(kLogitsPerTask, mixture_.routing.experts));
+    pool_.for_each(rows.runs(), [this, rows](int task, int thread) {
+      for (int64_t row = rows.start(task); row < rows.start(task + 1); ++row) {
         mixture_.routing.choose(row, choices_ + row * mixture_.routing.top_k, pool_.own(thread).as<void>());
         std::fill_n(out_ + row * width_, width_, 0.0f);
       }
@@ -158,14 +157,20 @@ class Experts final : public Operation {
     return up;
   }
 
-  // A task takes some columns of every visit, so no two threads add to one element.
+  // A task takes some columns of every visit of some rows, so no two threads add to one element. Each task looks
+  // through all the visits, so the rows are only split as far as the threads need.
   void add_results() {
     const int visits = wave_size();
-    const int columns = 256 * ceil_div(kElementsPerTask, 256 * visits);
-    pool_.for_each(ceil_div<int>(width_, columns), [this, visits, columns](int task) {
-      const int first = task * columns, count = std::min<int>(columns, width_ - first);
+    const int columns = kColumnsPerTask * ceil_div(kElementsPerTask, kColumnsPerTask * visits);
+    const int column_runs = ceil_div<int>(width_, columns);
+    const int parts = std::min(ceil_div(2 * pool_.threads(), column_runs), visits * columns / kElementsPerTask);
+    const EvenSplit rows(rows_.count(), ceil_div(rows_.count(), parts));
+    pool_.for_each(rows.runs() * column_runs, [this, visits, columns, column_runs, rows](int task) {
+      const int first = task % column_runs * columns, count = std::min<int>(columns, width_ - first);
+      const int first_row = rows.start(task / column_runs), end_row = rows.start(task / column_runs + 1);
       for (int i = 0; i < visits; ++i) {
         const Visit& visit = visits_[wave_start_ + i];
+        if (visit.row < first_row || visit.row >= end_row) continue;
         float* out = out_ + visit.row * width_ + first;
         map(results_ + i * width_ + first, out, out, count,
             [weight = splat(visit.weight)](Floats result, Floats sum) { return fma(result, weight, sum); });

@@ -72,13 +72,20 @@ class Phase : public Operation {
 
 // The caller is thread 0. Each thread starts on a run of neighbouring tasks, so that its reads form one stream,
 // and then steals. A phase ends when its tasks are done, so a thread that has no core holds no one up.
+//
+// A phase costs about the same with any number of threads. The caller starts it with one store, from which each thread
+// works out its own run. Threads steal and count finished tasks in teams, so that few of them write to any cache line.
 class Pool {
  public:
+  // Is told the number of tasks of each phase that has any.
+  using Observer = void (*)(int tasks);
+
   explicit Pool(int threads);
   ~Pool();
 
   int threads() const { return threads_; }
   void run(Phase& phase);
+  void set_observer(Observer observer) { observer_ = observer; }
 
   // Runs `body(task)`, or `body(task, thread)`, as a phase.
   template <class Body>
@@ -105,26 +112,43 @@ class Pool {
   // For results that must outlast a matrix product, which packs its inputs into `shared`.
   Workspace& intermediate() { return intermediate_; }
   // For one thread's use within a task.
-  Workspace& own(int thread) { return slots_[thread].workspace; }
+  Workspace& own(int thread) { return own_[thread]; }
 
  private:
-  struct alignas(64) Slot {
-    std::atomic<uint64_t> tasks{0};  // The next task in the low half, and the end in the high half.
-    Workspace workspace;
+  struct Round;
+
+  // What is left of one thread's run.
+  struct alignas(64) Queue {
+    std::atomic<uint64_t> state{0};
+  };
+
+  struct Team {
+    alignas(64) std::atomic<int> finished{0};      // Of the units in its queues. It is 0 between phases.
+    alignas(64) std::atomic<uint64_t> emptied{0};  // The last round in which a thread found all its queues empty.
   };
 
   void serve(int thread);
-  void drain(int thread);
+  void work(Round round, int thread);
+  int empty_queue(Round round, int owner, int thread);
+  int claim(Round round, int owner, bool from_front);
+  void report(Round round, int team, int units);
   void stop();
 
   const int threads_;
-  std::unique_ptr<Slot[]> slots_;
+  std::vector<Queue> queues_;
+  std::vector<Team> teams_;
+  std::vector<Workspace> own_;
   std::vector<std::thread> workers_;
   Workspace shared_, intermediate_;
-  alignas(64) std::atomic<uint64_t> generation_{0};
-  Phase* phase_ = nullptr;  // Only read by a thread that holds one of its tasks.
+  Observer observer_ = nullptr;
+
+  alignas(64) std::atomic<uint64_t> round_{0};
   std::atomic<bool> stopping_{false};
-  alignas(64) std::atomic<int> unfinished_{0};
+  // These are only read by a thread that holds a unit of the round.
+  Phase* phase_ = nullptr;
+  int tasks_ = 0, tasks_per_unit_ = 1;
+
+  alignas(64) std::atomic<int> unfinished_teams_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -44,7 +44,8 @@ struct Rows {
   int count() const { return live ? *live : capacity; }
 };
 
-enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16 };
+// Only a KV cache holds kInt8.
+enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kInt8 };
 
 // Calls `action` with a value of the float type that `dtype` names.
 template <class Action>

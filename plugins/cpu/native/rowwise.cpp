@@ -1,13 +1,39 @@
 // Norms, activations and the other kernels that take each row by itself.
 #include "elementwise.h"
+#include "rope.h"
 
 namespace tp {
 namespace {
 
+// The elements in a task. An activation does more with each than a sum or a product does.
+constexpr int kTaskElements = 8192, kActivationElements = 2048;
+
+// Takes the live rows as one array, so that even one wide row is shared among the threads.
 template <class Combine>
-int add_map(Program* program, Rows rows, int width, const float* x, const float* y, float* out, Combine combine) {
-  return add_rows(program, rows, width,
-                  [=](int64_t row) { map(x + row * width, y + row * width, out + row * width, width, combine); });
+class MapPhase final : public Phase {
+ public:
+  MapPhase(Rows rows, int width, int per_task, const float* x, const float* y, float* out, Combine combine)
+      : rows_(rows), width_(width), per_task_(per_task), x_(x), y_(y), out_(out), combine_(combine) {}
+
+  int plan() override { return ceil_div(rows_.count() * width_, per_task_); }
+
+  void run(int task, int) noexcept override {
+    const int64_t first = task * per_task_;
+    map(x_ + first, y_ + first, out_ + first, std::min(per_task_, rows_.count() * width_ - first), combine_);
+  }
+
+ private:
+  Rows rows_;
+  int64_t width_, per_task_;
+  const float *x_, *y_;
+  float* out_;
+  Combine combine_;
+};
+
+template <class Combine>
+int add_map(Program* program, Rows rows, int width, int per_task, const float* x, const float* y, float* out,
+            Combine combine) {
+  return guarded([&] { program->add<MapPhase<Combine>>(rows, width, per_task, x, y, out, combine); });
 }
 
 constexpr auto kSum = [](Floats x, Floats y) { return x + y; };
@@ -25,26 +51,28 @@ void normalize(const float* x, const float* weight, float* out, int size, float 
 }  // namespace
 
 TP_EXPORT int tp_add_sum(Program* program, Rows rows, int width, const float* x, const float* y, float* out) {
-  return add_map(program, rows, width, x, y, out, kSum);
+  return add_map(program, rows, width, kTaskElements, x, y, out, kSum);
 }
 
 TP_EXPORT int tp_add_product(Program* program, Rows rows, int width, const float* x, const float* y, float* out) {
-  return add_map(program, rows, width, x, y, out, [](Floats a, Floats b) { return a * b; });
+  return add_map(program, rows, width, kTaskElements, x, y, out, [](Floats a, Floats b) { return a * b; });
 }
 
 // out = function(x), times `up` if there is one.
 TP_EXPORT int tp_add_activation(Program* program, Rows rows, int width, int function, const float* x, const float* up,
                                 float* out) {
   int status = 0;
-  with_activation(Function(function), up != nullptr,
-                  [&](auto combine) { status = add_map(program, rows, width, x, up ? up : x, out, combine); });
+  with_activation(Function(function), up != nullptr, [&](auto combine) {
+    status = add_map(program, rows, width, kActivationElements, x, up ? up : x, out, combine);
+  });
   return status;
 }
 
 // Norms each run of `size` columns of x. With an `update`, it first stores x + update in `sum`, and norms that.
 TP_EXPORT int tp_add_norm(Program* program, Rows rows, int width, int size, float eps, const float* x,
                           const float* update, float* sum, const float* weight, float* out) {
-  return add_rows(program, rows, width, [=](int64_t row) {
+  const int64_t cost = int64_t{3} * width;  // It passes over a row up to three times.
+  return add_rows(program, rows, cost, [=](int64_t row) {
     const int64_t start = row * width;
     if (update) map(x + start, update + start, sum + start, width, kSum);
     for (int64_t at = start; at < start + width; at += size)
@@ -58,20 +86,12 @@ TP_EXPORT int tp_add_gather(Program* program, Rows rows, int width, const float*
                   [=](int64_t row) { std::copy_n(x + int64_t{indices[row]} * width, width, out + row * width); });
 }
 
-TP_EXPORT int tp_add_rope(Program* program, Rows rows, int width, int head_size, int half, const float* x,
-                          const int32_t* positions, const float* cos, const float* sin, float* out) {
-  return add_rows(program, rows, width, [=](int64_t row) {
+TP_EXPORT int tp_add_rope(Program* program, Rows rows, int width, const RotaryTables* rotary, const float* x,
+                          const int32_t* positions, float* out) {
+  return add_rows(program, rows, width, [=, tables = *rotary](int64_t row) {
     if (positions[row] < 0) return;
-    const int64_t angles = int64_t{positions[row]} * half;
-    for (int64_t head = row * width; head < (row + 1) * width; head += head_size) {
-      for (int i = 0; i < half; i += kLanes) {
-        const int count = half - i;
-        const Floats c = load_first(cos + angles + i, count), s = load_first(sin + angles + i, count);
-        const Floats a = load_first(x + head + i, count), b = load_first(x + head + half + i, count);
-        store_first(out + head + i, a * c - b * s, count);
-        store_first(out + head + half + i, b * c + a * s, count);
-      }
-      for (int i = 2 * half; i < head_size; ++i) out[head + i] = x[head + i];
+    for (int64_t head = row * width; head < (row + 1) * width; head += tables.head_size) {
+      tables.rotate(x + head, positions[row], out + head);
     }
   });
 }

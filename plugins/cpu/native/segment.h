@@ -6,12 +6,18 @@
 
 #include <cmath>
 
-#include "cache.h"
+#include "attention_plan.h"
+#include "partial.h"
+#include "prefetcher.h"
 
 namespace tp {
 
-constexpr int kSegment = 256;
-constexpr int kTileQueries = 6;
+// Calls `body(i)` for each i under kCount. A compiler unrolls a loop too late to keep an array of sums in registers.
+template <int kCount, class Body>
+TP_INLINE void unrolled(Body body) {
+  if constexpr (kCount > 1) unrolled<kCount - 1>(body);
+  body(kCount - 1);
+}
 
 // One head of one row. It sees the positions from `first` to `end`.
 struct Query {
@@ -19,82 +25,53 @@ struct Query {
   int first, end;
 };
 
-// A softmax that is not finished: the largest score, the weights' sum, and the weighted values.
-struct Partial {
-  float peak;
-  float total;  // 0 while nothing has been seen.
-
-  Floats* sums() { return reinterpret_cast<Floats*>(this) + 1; }
-  static size_t bytes(int head_size) { return (1 + ceil_div(head_size, kLanes)) * sizeof(Floats); }
-  static Partial* at(char* array, int64_t index, int head_size) {
-    return reinterpret_cast<Partial*>(array + index * bytes(head_size));
-  }
-
-  void merge(Partial& next, int head_size) {
-    if (next.total == 0) return;
-    if (total == 0) return void(std::memcpy(static_cast<void*>(this), &next, bytes(head_size)));
-    const float joint = std::max(peak, next.peak);
-    const Floats own = exp(splat(peak - joint)), other = exp(splat(next.peak - joint));
-    for (int i = 0; i < ceil_div(head_size, kLanes); ++i) sums()[i] = fma(sums()[i], own, next.sums()[i] * other);
-    total = total * own[0] + next.total * other[0];
-    peak = joint;
-  }
-
-  // A sink is one more score, whose value is zero. If it dwarfs the others, the divisor is infinite and the output 0.
-  void finish(float* out, int head_size, const float* sink) {
-    const float divisor = sink ? total + exp(splat(*sink - peak))[0] : total;
-    for (int i = 0; i < head_size; i += kLanes) store_first(out + i, sums()[i / kLanes] / divisor, head_size - i);
-  }
-};
-
 template <class T>
 class Segment {
  public:
+  static constexpr int kTiles = kSegment / kTilePositions;
+
+  // Room for a copy of a segment, and for a vector that is read from its last element.
+  static size_t spare_bytes(int head_size) {
+    return 2 * sizeof(T) * CacheTile<T>::size(kSegment, head_size) + sizeof(Floats);
+  }
+
   // Finds the positions from `first` to `end` that lie in segment `index`. If the cache's blocks are not whole
-  // tiles, their keys are copied to `spare`, which has room for a segment's.
-  Segment(const Cache& cache, const int32_t* pages, int head, int index, int first, int end, T* spare)
-      : start_(index * kSegment), head_size_(cache.head_size) {
-    const T* keys = static_cast<const T*>(cache.keys);
-    const T* values = static_cast<const T*>(cache.values);
-    keys_to_values_ = reinterpret_cast<uintptr_t>(values) - reinterpret_cast<uintptr_t>(keys);
-    const int size = cache.block_size, width = cache.tile_width();
-    const int from = std::max(first, start_) - start_, stop = std::min(end - start_, kSegment);
-    const int known = std::min(end - start_, 2 * kSegment);  // The next segment's are found too, to prefetch them.
-    for (int i = from; i < known;) {
-      const int block = std::max(0, pages[(start_ + i) / size]);
-      int slot = (start_ + i) % size;
-      const T* row = values + cache.value_offset(head, block, slot);
-      for (; slot < size && i < known; ++slot, ++i, row += head_size_) {
-        rows_[i] = row;
-        if (i >= stop) continue;
-        if (width != kKeyTile) {
-          T* tile = spare + i / kKeyTile * kKeyTile * head_size_;
-          const T* key = keys + cache.key_offset(head, block, slot);
-          for (int d = 0; d < head_size_; ++d) tile[d * kKeyTile + i % kKeyTile] = key[int64_t{d} * width];
-          tiles_[i / kKeyTile] = tile;
-        } else if (i == from || i % kKeyTile == 0) {
-          tiles_[i / kKeyTile] = keys + (row - values) - i % kKeyTile * head_size_;
-        }
-      }
+  // tiles, they are copied to `spare`.
+  Segment(const Context<T>& context, int index, int first, int end, T* spare)
+      : start_(index * kSegment), head_size_(context.cache.head_size), spare_(spare) {
+    first = std::max(first, start_);
+    end = start_ + std::min(end - start_, kSegment);
+    if (context.cache.has_whole_tiles()) {
+      context.for_each_tile(first, end,
+                            [this](const CacheTile<T>& tile, int start) { set_tile(start - start_, tile); });
+      return;
     }
-    for (int i = std::max(known, from + kSegment); i < stop + kSegment; ++i) rows_[i] = rows_[from];
+    context.for_each_tile(first, end, [&](const CacheTile<T>& tile, int start) {
+      for (int position = std::max(start, first); position < std::min(start + tile.width, end); ++position) {
+        const int i = position - start_;
+        set_tile(i, spare_tile(i));
+        spare_tile(i).copy_slot(i % kTilePositions, tile, position - start);
+      }
+    });
   }
 
   // Makes `position`, which the segment covers, stand for the key and value at `source`. Its tile moves to `spare`.
-  void redirect(const Cache& cache, const int32_t* pages, int head, int position, int source, T* spare) {
-    const int i = position - start_, slot = source % cache.block_size;
-    const int block = std::max(0, pages[source / cache.block_size]);
-    rows_[i] = static_cast<const T*>(cache.values) + cache.value_offset(head, block, slot);
-    T* tile = spare + i / kKeyTile * kKeyTile * head_size_;
-    if (tiles_[i / kKeyTile] != tile) std::copy_n(tiles_[i / kKeyTile], kKeyTile * head_size_, tile);
-    tiles_[i / kKeyTile] = tile;
-    const T* key = static_cast<const T*>(cache.keys) + cache.key_offset(head, block, slot);
-    for (int64_t d = 0; d < head_size_; ++d) tile[d * kKeyTile + i % kKeyTile] = key[d * cache.tile_width()];
+  void redirect(const Context<T>& context, int position, int source) {
+    const int i = position - start_;
+    const CacheTile<T> current = tile_of(i), copy = spare_tile(i);
+    if (current.keys != copy.keys) {
+      std::copy_n(current.keys, tile_size(), copy.keys);
+      std::copy_n(current.values, tile_size(), copy.values);
+      set_tile(i, copy);
+    }
+    context.for_each_tile(source, source + 1, [&](const CacheTile<T>& tile, int start) {
+      copy.copy_slot(i % kTilePositions, tile, source - start);
+    });
   }
 
   // Fills one `Partial` of `out` for each query. A softcap of 0 is none.
   template <int kQueries>
-  void attend(const Query* queries, float scale, float softcap, char* out) const {
+  void attend(const Query* queries, float scale, float softcap, char* out, Prefetcher& prefetcher) const {
     int from = kSegment, stop = 0;
     Partial* partials[kQueries];
     for (int q = 0; q < kQueries; ++q) {
@@ -107,40 +84,88 @@ class Segment {
 
     constexpr int kWide = kQueries <= 3 || kLanes == 16 ? 4 : 2;  // Vectors a query, to fill the registers.
     alignas(64) float weights[kQueries][kSegment];
-    int at = from / kLanes * kLanes;
-    for (; at + (kWide - 1) * kLanes < stop; at += kWide * kLanes) score<kQueries, kWide>(queries, scale, at, weights);
-    for (; at < stop; at += kLanes) score<kQueries, 1>(queries, scale, at, weights);
+    const int at = score<kQueries, kWide>(queries, scale, from / kLanes * kLanes, stop, weights, prefetcher);
+    if (at < stop) score<kQueries, 1>(queries, scale, at, stop, weights, prefetcher);
     for (int q = 0; q < kQueries; ++q) {
       if (softcap > 0) cap(softcap, from, stop, weights[q]);
       soften(queries[q], from, stop, weights[q], *partials[q]);
     }
     const int vectors = ceil_div(head_size_, kLanes);
     int vector = 0;
-    for (; vector + kWide <= vectors; vector += kWide) weigh<kQueries, kWide>(weights, from, stop, vector, partials);
-    for (; vector < vectors; ++vector) weigh<kQueries, 1>(weights, from, stop, vector, partials);
+    for (; vector + kWide <= vectors; vector += kWide) {
+      weigh<kQueries, kWide>(weights, from, stop, vector, partials, prefetcher);
+    }
+    for (; vector < vectors; ++vector) weigh<kQueries, 1>(weights, from, stop, vector, partials, prefetcher);
   }
 
  private:
-  // Scores kVectors vectors of positions from `at`, while their values are fetched.
+  // The prefetcher has four streams. So in this many steps of a loop, each advances by what one step reads.
+  static constexpr int kSteps = 2 * Prefetcher::kRuns;
+
+  // What a step reads, with an allowance for the scales.
+  static constexpr int step_bytes(int vectors) {
+    const int bytes = vectors * kLanes * sizeof(T);
+    return kScaled<T> ? bytes + bytes / 8 : bytes;
+  }
+
+  // These take a position that counts from the segment's start.
+  CacheTile<T> tile_of(unsigned i) const {
+    return {keys_[i / kTilePositions], values_[i / kTilePositions], kTilePositions, head_size_};
+  }
+
+  void set_tile(unsigned i, const CacheTile<T>& tile) {
+    keys_[i / kTilePositions] = tile.keys;
+    values_[i / kTilePositions] = tile.values;
+  }
+
+  CacheTile<T> spare_tile(unsigned i) const {
+    T* keys = spare_ + i / kTilePositions * 2 * tile_size();
+    return {keys, keys + tile_size(), kTilePositions, head_size_};
+  }
+
+  int64_t tile_size() const { return CacheTile<T>::size(kTilePositions, head_size_); }
+
+  static TP_INLINE Floats load_elements(const T* from) {
+    if constexpr (kScaled<T>) {
+      return __builtin_convertvector(load_bytes(from), Floats);
+    } else {
+      return load(from);
+    }
+  }
+
+  static TP_INLINE Floats load_scales(const void* from) {
+    BFloat scales[kLanes];
+    std::memcpy(scales, from, sizeof scales);
+    return load(scales);
+  }
+
+  // Scores kVectors vectors of positions at a time, from `at`, while each has one before `stop`. Returns where it ends.
   template <int kQueries, int kVectors>
-  __attribute__((noinline)) void score(const Query* queries, float scale, int at, float (*scores)[kSegment]) const {
-    const T* keys[kVectors];
-    TP_UNROLL for (int v = 0; v < kVectors; ++v) keys[v] =
-        tiles_[(at + v * kLanes) / kKeyTile] + (at + v * kLanes) % kKeyTile;
-    Floats sums[kQueries][kVectors];
-    clear(sums);
-    _Pragma("GCC unroll 4") for (int64_t d = 0; d < head_size_; ++d) {
+  __attribute__((noinline)) int score(const Query* queries, float scale, unsigned at, unsigned stop,
+                                      float (*scores)[kSegment], Prefetcher& prefetcher) const {
+    Prefetcher ahead = prefetcher;  // A copy, which can live in registers.
+    for (; at + (kVectors - 1) * kLanes < stop; at += kVectors * kLanes) {
+      const T* keys[kVectors];
       TP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes % kKeyTile == 0 && kQueries < kTileQueries)
-          prefetch_near(keys[v] + d * kKeyTile, keys_to_values_);
+        keys[v] = tile_of(at + v * kLanes).key((at + v * kLanes) % kTilePositions);
       }
-      add_outer_product(
-          sums, [&](int q) { return splat(queries[q].values[d]); },
-          [&](int v) { return load(keys[v] + d * kKeyTile); });
+      Floats sums[kQueries][kVectors];
+      clear(sums);
+      const auto step = [&](int64_t d) TP_INLINE_LAMBDA {
+        add_outer_product(
+            sums, [&](int q) { return splat(queries[q].values[d]); },
+            [&](int v) { return load_elements(keys[v] + d * kTilePositions); });
+      };
+      for_each_step<step_bytes(kVectors)>(0, head_size_, ahead, step);
+      TP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const unsigned i = at + v * kLanes;
+        Floats factor = splat(scale);
+        if constexpr (kScaled<T>) factor *= load_scales(tile_of(i).key_scale(i % kTilePositions));
+        TP_UNROLL for (int q = 0; q < kQueries; ++q) store(scores[q] + i, sums[q][v] * factor);
+      }
     }
-    TP_UNROLL for (int q = 0; q < kQueries; ++q) {
-      TP_UNROLL for (int v = 0; v < kVectors; ++v) store(scores[q] + at + v * kLanes, sums[q][v] * scale);
-    }
+    prefetcher = ahead;
+    return at;
   }
 
   static void cap(float softcap, int from, int stop, float* scores) {
@@ -148,40 +173,70 @@ class Segment {
       store(scores + i, softcap * tanh(load(scores + i) / softcap));
   }
 
-  // Turns scores into weights. What the query does not see, which may be NaN, gets exactly 0.
+  // Turns scores into weights, which take in the values' scales. What the query does not see, which may be NaN, gets
+  // exactly 0.
   void soften(const Query& query, int from, int stop, float* scores, Partial& partial) const {
-    const int low = from / kLanes * kLanes, high = ceil_div(stop, kLanes) * kLanes;
     const int first = std::clamp(query.first - start_, from, stop), end = std::clamp(query.end - start_, first, stop);
-    if (first == end) return void(std::fill(scores + low, scores + high, 0.0f));
-    std::fill(scores + low, scores + first, -INFINITY);
-    std::fill(scores + end, scores + high, -INFINITY);
-    Floats peaks = splat(-INFINITY), totals{};
-    for (int i = low; i < high; i += kLanes) peaks = maximum(peaks, load(scores + i));
-    const float peak = max_lanes(peaks);
-    for (int i = low; i < high; i += kLanes) {
-      const Floats weights = exp(load(scores + i) - peak);
-      store(scores + i, weights);
-      totals += weights;
+    if (first < end) {
+      const int low = first / kLanes * kLanes, high = ceil_div(end, kLanes) * kLanes;
+      std::fill(scores + low, scores + first, -INFINITY);
+      std::fill(scores + end, scores + high, -INFINITY);
+      const float peak = largest(scores, low, high);
+      Floats totals{};
+      _Pragma("GCC unroll 4") for (int i = low; i < high; i += kLanes) {
+        Floats weights = exp_of_negative(load(scores + i) - peak);
+        totals += weights;
+        if constexpr (kScaled<T>) weights *= load_scales(tile_of(i).value_scale(unsigned(i) % kTilePositions));
+        store(scores + i, weights);
+      }
+      partial.peak = peak;
+      partial.total = sum_lanes(totals);
     }
-    partial.peak = peak;
-    partial.total = sum_lanes(totals);
+    std::fill(scores + from, scores + first, 0.0f);
+    std::fill(scores + end, scores + stop, 0.0f);
   }
 
-  // Sums kVectors vectors of the values from `vector`, while the next segment's keys are fetched.
+  static TP_INLINE float largest(const float* scores, int low, int high) {
+    Floats even = load(scores + high - kLanes), odd = even;
+    for (int i = low; i + kLanes < high; i += 2 * kLanes) {
+      even = maximum(even, load(scores + i));
+      odd = maximum(odd, load(scores + i + kLanes));
+    }
+    return max_lanes(maximum(even, odd));
+  }
+
+  // Sums kVectors vectors of the values from `vector`.
   template <int kQueries, int kVectors>
-  __attribute__((noinline)) void weigh(const float (*weights)[kSegment], int from, int stop, int vector,
-                                       Partial* const* partials) const {
+  __attribute__((noinline)) void weigh(const float (*weights)[kSegment], unsigned from, unsigned stop, int vector,
+                                       Partial* const* partials, Prefetcher& prefetcher) const {
+    Prefetcher ahead = prefetcher;
     Floats sums[kQueries][kVectors];
     clear(sums);
-    _Pragma("GCC unroll 4") for (int64_t i = from; i < stop; ++i) {
-      if (kQueries < kTileQueries) prefetch_near(rows_[i + kSegment] + vector * kLanes, -keys_to_values_);
-      const T* row = rows_[i] + vector * kLanes;
-      add_outer_product(
-          sums, [&](int q) { return splat(weights[q][i]); }, [&](int v) { return load(row + v * kLanes); });
+    for (unsigned end; from < stop; from = end) {
+      end = std::min(stop, (from / kTilePositions + 1) * kTilePositions);
+      const T* row = tile_of(from).value(from % kTilePositions) + vector * kLanes;
+      const auto step = [&](int64_t i) TP_INLINE_LAMBDA {
+        add_outer_product(
+            sums, [&](int q) { return splat(weights[q][i]); }, [&](int v) { return load_elements(row + v * kLanes); });
+        row += head_size_;
+      };
+      for_each_step<step_bytes(kVectors)>(from, end, ahead, step);
     }
     TP_UNROLL for (int q = 0; q < kQueries; ++q) {
       TP_UNROLL for (int v = 0; v < kVectors; ++v) partials[q]->sums()[vector + v] = sums[q][v];
     }
+    prefetcher = ahead;
+  }
+
+  // Calls `step(i)` from `first` to `end`, and fetches as much as the steps read.
+  template <int kStepBytes, class Step>
+  static TP_INLINE void for_each_step(int64_t first, int64_t end, Prefetcher& ahead, Step step) {
+    int64_t i = first;
+    for (; i + kSteps <= end; i += kSteps) {
+      ahead.advance<kStepBytes>();
+      TP_UNROLL for (int j = 0; j < kSteps; ++j) step(i + j);
+    }
+    _Pragma("GCC unroll 1") for (; i < end; ++i) step(i);
   }
 
   // sums[i][j] += a(i) * b(j). Only the shorter side is held in registers; the other is loaded as it is used.
@@ -189,18 +244,21 @@ class Segment {
   static TP_INLINE void add_outer_product(Floats (&sums)[kA][kB], A a, B b) {
     constexpr int kLonger = std::max(kA, kB), kShorter = std::min(kA, kB);
     Floats held[kShorter];
-    TP_UNROLL for (int i = 0; i < kShorter; ++i) held[i] = kA < kB ? a(i) : b(i);
-    TP_UNROLL for (int j = 0; j < kLonger; ++j) {
+    unrolled<kShorter>([&](int i) TP_INLINE_LAMBDA { held[i] = kA < kB ? a(i) : b(i); });
+    unrolled<kLonger>([&](int j) TP_INLINE_LAMBDA {
       const Floats passing = kA < kB ? b(j) : a(j);
-      TP_UNROLL for (int i = 0; i < kShorter; ++i) accumulate(kA < kB ? sums[i][j] : sums[j][i], held[i], passing);
-    }
+      unrolled<kShorter>([&](int i) TP_INLINE_LAMBDA {
+        Floats sum = kA < kB ? sums[i][j] : sums[j][i];
+        accumulate(sum, held[i], passing);
+        (kA < kB ? sums[i][j] : sums[j][i]) = sum;
+      });
+    });
   }
 
   int start_;
   int head_size_;
-  uintptr_t keys_to_values_;
-  const T* tiles_[kSegment / kKeyTile];
-  const T* rows_[2 * kSegment];
+  T* spare_;
+  T *keys_[kTiles], *values_[kTiles];
 };
 
 }  // namespace tp

@@ -68,13 +68,42 @@ double softmax_total(const float* x, int width, float peak, float gain) {
   return total;
 }
 
+// The threads share the chunks of all the rows. Then only a row's best chunk is read again.
+class Argmax final : public Operation {
+ public:
+  Argmax(Rows rows, int width, const float* x, int32_t* out)
+      : rows_(rows), width_(width), chunks_(ceil_div(width, kChunkColumns)), x_(x), out_(out) {}
+
+  void execute(Pool& pool) override {
+    const int rows = rows_.count();
+    pool.shared().reserve(sizeof(float) * rows * chunks_);
+    float* peaks = pool.shared().as<float>();
+    pool.for_each(rows * chunks_, [this, peaks](int task) {
+      const int64_t row = task / chunks_, first = task % chunks_ * kChunkColumns;
+      peaks[task] = finite_peak(x_ + row * width_ + first, columns_from(first)).value_or(NAN);
+    });
+    pool.for_each(rows, [this, peaks](int64_t row) {
+      const float* own = peaks + row * chunks_;
+      const auto peak = finite_peak(own, chunks_);
+      if (!peak) return void(out_[row] = -1);
+      const int first = find(own, chunks_, *peak) * kChunkColumns;
+      out_[row] = first + find(x_ + row * width_ + first, columns_from(first), *peak);
+    });
+  }
+
+ private:
+  int columns_from(int first) const { return std::min(kChunkColumns, width_ - first); }
+
+  Rows rows_;
+  int width_, chunks_;
+  const float* x_;
+  int32_t* out_;
+};
+
 }  // namespace
 
 TP_EXPORT int tp_add_argmax(Program* program, Rows rows, int width, const float* x, int32_t* out) {
-  return add_rows(program, rows, width, [=](int64_t row) {
-    const auto peak = finite_peak(x + row * width, width);
-    out[row] = peak ? find(x + row * width, width, *peak) : -1;
-  });
+  return guarded([&] { program->add<Argmax>(rows, width, x, out); });
 }
 
 TP_EXPORT int tp_add_top_k(Program* program, Rows rows, int width, int k, const float* x, const float* temperatures,

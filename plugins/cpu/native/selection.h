@@ -5,6 +5,9 @@
 
 namespace tp {
 
+// A row of logits is cut into chunks of this many columns, which threads can share. A draw's bits depend on it.
+constexpr int kChunkColumns = 4096;
+
 // The largest value, or nothing if the row holds a NaN or an infinity.
 std::optional<float> finite_peak(const float* x, int width);
 

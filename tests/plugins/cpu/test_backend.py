@@ -103,10 +103,10 @@ def test_a_trace_replays_as_one_native_call(monkeypatch):
         assert (device.read(x) == 1024).all()
 
 
-@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("threads", [2, 7, 19])
 def test_each_task_runs_exactly_once_whether_the_threads_spin_or_sleep(threads):
     with tp.open_device("cpu", threads=threads) as device:
-        total, one = (filled(device, np.full((13, 8192), value, np.float32)) for value in (0, 1))
+        total, one = (filled(device, np.full((23, 8192), value, np.float32)) for value in (0, 1))
         trace = device.capture([kernels.Add(x=total, y=one, out=total)] * 100)
         for round in range(50):
             device.replay(trace)

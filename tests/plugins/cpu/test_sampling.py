@@ -122,7 +122,7 @@ def test_top_p_stops_at_a_sum_that_reaches_it_exactly(cpu):
     assert set(sample(cpu, **arrays)[0]) == {0, 1}
 
 
-@pytest.mark.parametrize("width", [1, 32, 77, 1030])
+@pytest.mark.parametrize("width", [1, 32, 77, 1030, 8200])
 @pytest.mark.parametrize("has_recent", [False, True])
 def test_penalties_biases_and_masks_act_as_in_the_reference(cpu, reference, width, has_recent):
     random = np.random.default_rng(width)
@@ -133,13 +133,22 @@ def test_penalties_biases_and_masks_act_as_in_the_reference(cpu, reference, widt
     np.testing.assert_equal(sample(cpu, **arrays), sample(reference, **arrays))
 
 
+def test_threads_that_share_the_columns_of_edited_rows_draw_what_one_thread_draws():
+    arrays = edited_rows(np.random.default_rng(0), 3 * 4096 + 5)
+    results = []
+    for threads in (1, 2 * len(arrays["x"])):
+        with tp.open_device("cpu", threads=threads, fallback=False) as device:
+            results.append(sample(device, **arrays))
+    np.testing.assert_equal(*results)
+
+
 def test_a_draw_depends_on_neither_the_other_rows_nor_the_threads():
     random = np.random.default_rng(0)
     arrays = plain_rows(random, np.zeros(128_256))
     arrays["x"] = random.standard_normal(arrays["x"].shape, np.float32)
     with tp.open_device("cpu", threads=3, fallback=False) as device:
         together, _ = sample(device, **arrays)
-    with tp.open_device("cpu", threads=1, fallback=False) as device:
+    with tp.open_device("cpu", threads=2, fallback=False) as device:
         for row, column in enumerate(together):
             assert sample(device, **{name: array[[row]] for name, array in arrays.items()})[0] == column
 

@@ -60,7 +60,7 @@ class CpuBackend(tp.Backend):
                 tp.QuantFormat(bits=4, group_size=32),
             ),
             weight_features=("int4", "int8", "affine", "codebook", "float8", "reordered"),
-            kv_dtypes=("float16", "bfloat16", "float32"),
+            kv_dtypes=("float16", "bfloat16", "float32", "int8"),
             quantized_activation_bits=7,  # The worst case of any instruction set.
             batch_invariant=True,
             memories=("device", "host", "pinned"),

@@ -10,6 +10,7 @@ from tokenplane import Buffer, PageTableUse, Purpose
 from tokenplane import kernels as k
 from tokenplane_cpu.native import (
     DTYPE_CODES,
+    KV_DTYPE_CODES,
     AdapterPages,
     Batch,
     Cache,
@@ -17,13 +18,15 @@ from tokenplane_cpu.native import (
     Pool,
     Program,
     Projection,
+    RotaryTables,
+    Rotation,
     Routing,
     Rows,
     Sampling,
     StateBatch,
 )
 
-_STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.PAGED_KV, Purpose.LORA_PAGES)
+_STORED_NARROW = (Purpose.WEIGHT, Purpose.EMBEDDING, Purpose.LORA_PAGES)
 _STORED_WIDE = (Purpose.CONSTANT, Purpose.ACTIVATION, Purpose.INPUT, Purpose.RECURRENT_STATE, Purpose.CONV_STATE)
 # As in elementwise.h.
 _FUNCTION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "relu2": 4, "sigmoid": 5}
@@ -66,6 +69,8 @@ def _knows_choices(kernel: k.Kernel) -> bool:
 def _knows_elements(buffer: Buffer) -> bool:
     """Whether the native code reads this dtype, or this quantised format, in a buffer of this purpose."""
     spec = buffer.spec
+    if spec.purpose is Purpose.PAGED_KV:
+        return spec.dtype in KV_DTYPE_CODES
     if spec.purpose in _STORED_NARROW:
         return spec.quantization is not None or spec.dtype in DTYPE_CODES  # It stores only formats that it reads.
     return spec.purpose in _STORED_WIDE and spec.dtype in ("float32", "int32")
@@ -151,14 +156,18 @@ def _binary(program: Program, kernel: k.Add | k.Multiply) -> None:
     program.add(name, _rows(kernel), kernel.x.shape[1], *_at(kernel.x, kernel.y, kernel.out))
 
 
+def _rotary_tables(kernel: k.Rope) -> RotaryTables:
+    return RotaryTables(*_at(kernel.cos, kernel.sin), kernel.head_size, kernel.cos.shape[1])
+
+
 def _rope(program: Program, kernel: k.Rope) -> None:
-    sizes = kernel.x.shape[1], kernel.head_size, kernel.cos.shape[1]
-    program.add("rope", _rows(kernel), *sizes, *_at(kernel.x, kernel.positions, kernel.cos, kernel.sin, kernel.out))
+    buffers = _at(kernel.x, kernel.positions, kernel.out)
+    program.add("rope", _rows(kernel), kernel.x.shape[1], _rotary_tables(kernel), *buffers)
 
 
 def _cache(kernel: k.PagedKernel | k.KVMove) -> Cache:
     keys, values = kernel.key_cache, kernel.value_cache
-    return Cache(keys.handle.hold(keys=True), values.handle.hold(keys=False), DTYPE_CODES[keys.dtype], *keys.shape)
+    return Cache(keys.handle.hold(keys=True), values.handle.hold(keys=False), KV_DTYPE_CODES[keys.dtype], *keys.shape)
 
 
 def _pages(kernel: k.PagedKernel) -> tuple[Cache, Batch]:
@@ -167,9 +176,15 @@ def _pages(kernel: k.PagedKernel) -> tuple[Cache, Batch]:
     return _cache(kernel), Batch(*addresses, *batch.positions.shape, *batch.table.shape)
 
 
-def _kv_write(program: Program, kernel: k.KVWrite) -> None:
+def _kv_write(program: Program, kernel: k.KVWrite, rotation: Rotation | None = None) -> None:
     from_first_row = kernel.batch.use is PageTableUse.PREFILL_WRITE
-    program.add("kv_write", *_pages(kernel), from_first_row, *_at(kernel.keys, kernel.values))
+    program.add("kv_write", *_pages(kernel), from_first_row, *_at(kernel.keys, kernel.values), rotation)
+
+
+def _rope_kv_write(program: Program, kernel: k.RopeKVWrite) -> None:
+    rope = kernel.queries
+    rotation = Rotation(_rotary_tables(rope), _rows(rope), *_at(rope.x), rope.x.shape[1] // rope.head_size)
+    _kv_write(program, kernel.write, rotation)
 
 
 def _attention(program: Program, kernel: k.PagedAttention) -> None:
@@ -248,11 +263,6 @@ def _scatter(program: Program, kernel: k.Scatter) -> None:
     program.add("scatter", *sizes, bounds[0], bounds[-1], *_at(kernel.updates, kernel.source, kernel.out))
 
 
-def _parts(program: Program, kernel: k.Kernel) -> None:
-    for part in kernel.decompose() or ():
-        _lower(program, part)
-
-
 _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.Embedding: _embedding,
     k.Gather: _gather,
@@ -279,5 +289,5 @@ _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.AddRmsNorm: lambda program, kernel: _norm(program, kernel.norm, kernel.add),
     k.MultiLinear: lambda program, kernel: _linears(program, *kernel.linears),
     k.GatedActivation: lambda program, kernel: _activation(program, kernel.activation, kernel.multiply.y),
-    k.RopeKVWrite: _parts,
+    k.RopeKVWrite: _rope_kv_write,
 }

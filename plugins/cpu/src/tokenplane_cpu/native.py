@@ -12,7 +12,8 @@ from tokenplane import OutOfMemoryError, PluginError
 ISAS = ("avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_i8mm", "neon_dotprod", "neon", "portable")
 """The fastest first."""
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
-KEY_TILE = 16
+KV_DTYPE_CODES = DTYPE_CODES | {"int8": 3}
+TILE_POSITIONS = 16
 
 
 def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
@@ -64,6 +65,14 @@ class Batch(ctypes.Structure):
     _fields_ = _fields("positions starts table", "rows sequences width")
 
 
+class RotaryTables(ctypes.Structure):
+    _fields_ = _fields("cos sin", "head_size half")
+
+
+class Rotation(ctypes.Structure):
+    _fields_ = [("tables", RotaryTables), ("rows", Rows), *_fields("queries", "query_heads")]
+
+
 class StateBatch(ctypes.Structure):
     _fields_ = _fields("positions starts slots", "sequences")
 
@@ -79,19 +88,21 @@ class Sampling(ctypes.Structure):
     )
 
 
+_Observer = ctypes.CFUNCTYPE(None, c_int32)
 _TYPES: dict[str, Any] = {
     "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages), "S": POINTER(StateBatch),
     "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch), "X": POINTER(Mixture),
-    "Q": POINTER(QuantizedArrays), "D": POINTER(Sampling),
+    "Q": POINTER(QuantizedArrays), "D": POINTER(Sampling), "T": POINTER(RotaryTables), "O": POINTER(Rotation),
 }  # fmt: skip
 # Each function's arguments, a letter each.
 _SIGNATURES = {
     "pool_new": "ip", "pool_free": "p", "program_new": "pp", "program_free": "p", "program_run": "p",
+    "program_observe": "pip",
     "matrix_bytes": "Mp", "add_pack": "pMiip", "add_unpack": "pMiip", "add_embedding": "pRMpp",
     "add_pack_quantized": "pMQ", "add_unpack_quantized": "pMQ",
     "add_linear": "pRpJi", "add_sum": "pRippp", "add_product": "pRippp", "add_activation": "pRiippp",
-    "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiiippppp", "add_argmax": "pRipp",
-    "add_top_k": "pRiipppp", "add_kv_write": "pCBipp", "add_attention": "pCBiiffppppi",
+    "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiTppp", "add_argmax": "pRipp",
+    "add_top_k": "pRiipppp", "add_kv_write": "pCBippO", "add_attention": "pCBiiffppppi",
     "add_kv_move": "pRCpp", "add_lora": "pRApiiipppp", "add_causal_conv": "pSiippppp",
     "add_gated_delta": "pSiiiippppppp", "add_selective_scan": "pSiiiiffppppppp",
     "add_head_linear": "pRpJi", "add_experts": "pRXpp",
@@ -102,17 +113,14 @@ _SIGNATURES = {
 
 def usable_isas() -> list[str]:
     """The instruction sets that were built and that this processor runs, the fastest first."""
-    can_run = load("portable").tp_can_run
+    can_run = _open("portable").tp_can_run
     return [isa for isa in ISAS if _path(isa) and can_run(c_char_p(isa.encode()))]
 
 
 @functools.cache
 def load(isa: str) -> ctypes.CDLL:
     """The library. Each call into it releases the GIL."""
-    try:
-        library = ctypes.CDLL(str(_path(isa) or f"kernels_{isa}.so"))
-    except OSError as error:
-        raise PluginError(f"its {isa} kernels do not load ({error}): reinstall tokenplane-cpu") from error
+    library = _open(isa)
     for name, letters in _SIGNATURES.items():
         function = getattr(library, f"tp_{name}")
         function.argtypes = [_TYPES[letter] for letter in letters]
@@ -141,18 +149,37 @@ class Program:
     def __init__(self, pool: Pool) -> None:
         self._library = pool.library
         self._handle = c_void_p()
+        self._kernels: list[str] = []  # Each is one native operation.
         self._library.tp_program_new(pool.handle, ctypes.byref(self._handle))
 
     def add(self, kernel: str, *arguments: Any) -> None:
         getattr(self._library, f"tp_add_{kernel}")(self._handle, *arguments)
+        self._kernels.append(kernel)
 
     def run(self) -> None:
         if status := self._library.tp_program_run(self._handle):
             _check(status)
 
+    def run_and_count(self) -> list[tuple[str, list[int]]]:
+        """Run it, and return each kernel's name with the number of tasks in each of its phases."""
+        counts = []
+        for index, kernel in enumerate(self._kernels):
+            tasks: list[int] = []
+            self._library.tp_program_observe(self._handle, index, _Observer(tasks.append))
+            counts.append((kernel, tasks))
+        return counts
+
     def close(self) -> None:
         self._library.tp_program_free(self._handle)
         self._handle = c_void_p()
+
+
+@functools.cache
+def _open(isa: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(_path(isa) or f"kernels_{isa}.so"))
+    except OSError as error:
+        raise PluginError(f"its {isa} kernels do not load ({error}): reinstall tokenplane-cpu") from error
 
 
 def _path(isa: str) -> Path | None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenplane import Array, BufferSpec, UnsupportedError
+from tokenplane import DTYPES, Array, BufferSpec, UnsupportedError, dequantize_kv, quantize_kv
 from tokenplane_cpu.memory import Memory
-from tokenplane_cpu.native import KEY_TILE
+from tokenplane_cpu.native import TILE_POSITIONS
 
 _BLOCKS_AT_ONCE = 256
 
@@ -15,12 +15,24 @@ class Pages:
     """Keys or values, as `native/cache.h` describes. The first kernel that uses the buffer says which."""
 
     def __init__(self, spec: BufferSpec, memory: Memory) -> None:
+        blocks, heads, block_size, head_size = spec.shape
         self._spec = spec
         self._holds_keys: bool | None = None
-        self._written: Array = np.zeros(spec.shape[0], bool)  # By block. No other needs a new layout, or any memory.
+        self._written: Array = np.zeros(blocks, bool)  # No other block needs a new layout, or any memory.
         # Attention may read a whole vector from the last value on.
-        self._elements = memory.lazy(spec.nbytes + 64)[: spec.nbytes].view(spec.numpy_dtype)
-        self.address: int = self._elements.ctypes.data
+        data = memory.lazy(spec.nbytes + 64)[: spec.nbytes]
+        self.address: int = data.ctypes.data
+
+        self._tile_width = width = block_size if block_size % TILE_POSITIONS else TILE_POSITIONS
+        tiles = data.reshape(heads, blocks, block_size // width, -1).swapaxes(0, 1)
+        # Both are [block, KV head, tile, ...].
+        self._elements: Array
+        self._scales: Array | None = None
+        if spec.dtype == "int8":
+            self._elements = tiles[..., : width * head_size].view(np.int8)
+            self._scales = tiles[..., width * head_size :].view(DTYPES["bfloat16"])
+        else:
+            self._elements = tiles.view(spec.numpy_dtype)
 
     def can_hold(self, *, keys: bool) -> bool:
         return self._holds_keys in (None, keys)
@@ -37,24 +49,30 @@ class Pages:
         return self.address
 
     def write(self, data: Any, start: int) -> None:
-        self._written[start : start + len(data)] = True
-        blocks = self._blocks()[start : start + len(data)]
-        blocks[...] = data.reshape(blocks.shape)
+        span = slice(start, start + len(data))
+        self._written[span] = True
+        blocks = self._blocks()[span]
+        if self._scales is None:
+            blocks[...] = data.reshape(blocks.shape)
+        else:
+            blocks[...], self._scales[span] = quantize_kv(data.reshape(blocks.shape))
 
     def read(self, start: int, stop: int) -> Array:
-        return self._blocks()[start:stop].copy().reshape(-1, *self._spec.shape[1:])
+        blocks = self._blocks()[start:stop].copy()
+        if self._scales is not None:
+            blocks = dequantize_kv(blocks, self._scales[start:stop])
+        return blocks.reshape(-1, *self._spec.shape[1:])
 
     def _tile_keys(self, as_written: Array) -> None:
         """Bring the blocks that were written before their role was known into the keys' layout."""
         written, tiled = np.flatnonzero(self._written), self._blocks()
         for start in range(0, len(written), _BLOCKS_AT_ONCE):
             blocks = written[start : start + _BLOCKS_AT_ONCE]
-            tiled[blocks] = as_written[blocks].reshape(len(blocks), *tiled.shape[1:])
+            tiled[blocks] = as_written[blocks]
 
     def _blocks(self) -> Array:
-        """A view whose elements are in the logical order."""
-        blocks, heads, block_size, head_size = self._spec.shape
-        if not self._holds_keys:
-            return self._elements.reshape(heads, blocks, block_size, head_size).swapaxes(0, 1)
-        tile = block_size if block_size % KEY_TILE else KEY_TILE
-        return self._elements.reshape(heads, blocks, -1, head_size, tile).transpose(1, 0, 2, 4, 3)
+        """Return a view of the elements in the logical order: [block, KV head, tile, position, element]."""
+        tiles = self._elements.shape[:3]
+        if self._holds_keys:
+            return self._elements.reshape(*tiles, -1, self._tile_width).swapaxes(3, 4)
+        return self._elements.reshape(*tiles, self._tile_width, -1)
