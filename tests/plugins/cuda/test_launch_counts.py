@@ -28,9 +28,17 @@ def launches_of_a_layer(launches):
 )
 def test_a_layer_takes_at_most_six(plug, tmp_path, family, capability, dtype, quantization, launches):
     gpu = plug(capability=capability)
+    assert_launches(gpu, tmp_path, family, launches, backend_options={"dtype": dtype}, quantization=quantization)
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3", marks=slow)])
+def test_a_layer_with_an_int8_cache_takes_six(plug, tmp_path, family):
+    assert_launches(plug(), tmp_path, family, 6, kv_cache_dtype="int8")
+
+
+def assert_launches(gpu, tmp_path, family, launches, **settings):
     folder = save_model(tmp_path, family, **SIZES, head_dim=64, num_hidden_layers=3, pad_token_id=0)
-    settings = {"backend_options": {"dtype": dtype}, "quantization": quantization, "max_num_seqs": 20}
-    with LLM(folder, backend="cuda", fallback=False, trace="all", max_model_len=32, **settings) as llm:
+    with LLM(folder, backend="cuda", fallback=False, trace="all", max_model_len=32, max_num_seqs=20, **settings) as llm:
         for prompts in ([random_tokens(20)], [[token] * 7 for token in range(20)]):
             llm.generate(prompts, greedy(2))  # It captures the steps.
             gpu.kernels_run.clear()

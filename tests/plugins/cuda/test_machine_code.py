@@ -33,6 +33,8 @@ def meant(function, macros, target):
     """The instructions that a kernel was written to use."""
     product = r"HMMA\.16816\.F32 " if macros.get("HALF") == "Float16" else r"HMMA\.16816\.F32\.BF16"
     attention = [ASYNC_COPY, MATRIX_LOAD, r"LDSM\.16\.MT88\.4", product]
+    if "INT8_CACHE" in macros:
+        attention += [r"LDS\.128", "PRMT"]
     bounded_wait = [r"SYNCS\.PHASECHK", "GLOBALTIMER", r"BPT\.TRAP"]
     feed = [r"UTMALDG\.2D", r"FENCE\.VIEW\.ASYNC\.S", *bounded_wait] if target >= 90 else [ASYNC_COPY]
     decoding = [r"LDG\.E\.NA\.128", r"STS\.128"] if "SCALE_TYPE" in macros else []
@@ -67,6 +69,8 @@ def meant(function, macros, target):
         "decode_rows": [r"LDG\.E\.NA\.128", WIDE_STORE],
         "reorder_columns": [WIDE_LOAD, WIDE_STORE],
         "rope_and_write": [],
+        "rope_and_write_int8": ["SHFL"],
+        "move_int8_slots": [WIDE_LOAD, WIDE_STORE],
         "norm_rope_and_write": [r"LDG?\.E\.128", "SHFL"],
         "scatter": [],
         "sample": [WIDE_LOAD, r"ATOMS\.ADD"],

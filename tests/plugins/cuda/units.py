@@ -57,6 +57,7 @@ def _variants() -> list[Unit]:
     after_a_gate = weight_units([None, HEAVIEST_FORMATS[0]], ["bfloat16"])
     units += [with_stored_gates(unit) for unit in after_a_gate if unit.file.startswith("grouped")]
     units += [tiling.unit(dtype) for tiling, dtype in product((*TILINGS, *WGMMA_TILINGS), DTYPES)]
+    units += [tiling.int8_unit(dtype) for tiling, dtype in product(TILINGS, DTYPES)]
     units += [*map(conv_unit, TAPS), *map(recurrence_unit, LENGTHS)]
     units += sampling.UNITS
     units += [box_unit(rank, im2col=False) for rank in range(1, 6)]

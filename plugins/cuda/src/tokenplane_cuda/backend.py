@@ -88,8 +88,8 @@ class CudaBackend(tp.Backend):
             weight_dtypes=(self._dtype,),
             weight_formats=WEIGHT_FORMATS,
             weight_features=WEIGHT_FEATURES,
-            # Queries are rounded to the cache's dtype, which may be finer than theirs but not coarser.
-            kv_dtypes=tuple(dict.fromkeys((self._dtype, "float16"))),
+            # Queries are rounded to a float cache's dtype, which may be finer than theirs but not coarser.
+            kv_dtypes=tuple(dict.fromkeys((self._dtype, "float16", "int8"))),
             memories=MEMORIES,
             copy_streams=COPY_STREAMS,
             default_sequences=sequences,

@@ -10,7 +10,7 @@ from tokenplane import Purpose
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
 """In the order of `Function` in activations.cuh."""
-DTYPES = ("float32", "float16", "bfloat16", "int32")
+DTYPES = ("float32", "float16", "bfloat16", "int32", "int8")
 MEMORIES = ("device", "pinned", "host")
 """The last two are the same: page-locked host memory, which the card can address."""
 PAGE_TABLE_USES = (tp.PageTableUse.PREFILL_WRITE, tp.PageTableUse.PREFILL_READ, tp.PageTableUse.DECODE)

@@ -1,4 +1,4 @@
-"""How a buffer's contents lie in memory. `kernels/numbers.cuh` and `kernels/simple_weights.cuh` read the same."""
+"""How a buffer's contents lie in memory. numbers.cuh, simple_weights.cuh and int8_cache.cuh read the same."""
 
 import math
 
@@ -106,7 +106,52 @@ class Quantized:
         )
 
 
-Layout = Plain | Quantized | GeneralQuantized
+@attrs.frozen
+class Int8Cache:
+    """Each block has its rows of integers and then their scales. Each row, and each block, is padded to 16 bytes."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.shape[3], 16)
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes of a block, which is a row of the buffer."""
+        return round_up(self._heads * (self.pitch + 2), 16)
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+    def extent(self, start: int, stop: int) -> tuple[int, int]:
+        return start * self.row_bytes, (stop - start) * self.row_bytes
+
+    def pack(self, data: tp.Array | tp.QuantizedArray) -> tp.Array:
+        assert isinstance(data, np.ndarray)
+        stored = np.zeros(len(data) * self.row_bytes, np.uint8)
+        integers, scales = self._parts(stored)
+        integers[:], scales[:] = tp.quantize_kv(data)
+        return stored
+
+    def unpack(self, stored: tp.Array) -> tp.Array:
+        return tp.dequantize_kv(*self._parts(stored))
+
+    @property
+    def _heads(self) -> int:
+        """Those of all the tokens in a block."""
+        return self.shape[1] * self.shape[2]
+
+    def _parts(self, stored: tp.Array) -> tuple[tp.Array, tp.Array]:
+        """Views of the integers and of the scales in some blocks, without their padding."""
+        blocks, (_, kv_heads, block_size, head_size) = stored.reshape(-1, self.row_bytes), self.shape
+        integers, scales, _ = np.split(blocks, [self._heads * self.pitch, self._heads * (self.pitch + 2)], axis=1)
+        integers = integers.view(np.int8).reshape(-1, kv_heads, block_size, self.pitch)
+        return integers[..., :head_size], scales.view(tp.DTYPES["bfloat16"]).reshape(-1, kv_heads, block_size)
+
+
+Layout = Plain | Int8Cache | Quantized | GeneralQuantized
 
 
 def is_general(format: tp.QuantFormat) -> bool:
@@ -116,6 +161,8 @@ def is_general(format: tp.QuantFormat) -> bool:
 
 def layout_of(spec: tp.BufferSpec) -> Layout:
     format = spec.quantization
+    if spec.dtype == "int8":
+        return Int8Cache(spec.shape)
     if format is None:
         return Plain.of(spec)
     return GeneralQuantized(spec.shape, format) if is_general(format) else Quantized(spec.shape, format)

@@ -7,7 +7,7 @@
 #include "async_copy.cuh"
 #include "pages.cuh"
 
-using Half = HALF;                               // Of the cache.
+using Half = HALF;                               // Of the cache, or what an int8 one is widened to.
 constexpr int kHead = HEAD;                      // The head size, padded with zeros to a multiple of 64.
 constexpr int kQueries = QUERIES, kKeys = KEYS;  // In a tile.
 

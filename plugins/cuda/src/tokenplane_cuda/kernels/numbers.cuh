@@ -110,7 +110,7 @@ DEVICE void store_halves(u16* to, const Floats<kCount>& values) {
 
 // Rows are padded to a multiple of 8 elements. The padding may be written, and may hold anything.
 struct Matrix {
-  enum Dtype { kFloat32, kFloat16, kBfloat16 };
+  enum Dtype { kFloat32, kFloat16, kBfloat16, kInt8 };  // Only int8_cache.cuh can load or store the last.
 
   void* data;  // Null for an operand that is left out.
   int pitch;

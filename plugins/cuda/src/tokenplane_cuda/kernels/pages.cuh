@@ -9,9 +9,12 @@ struct Pages {
   const int* table;
   int sequences, table_width, kv_heads, block_size;
 
+  // -1 where the table holds padding.
+  DEVICE int block(int sequence, int column) const { return table[size_t(sequence) * table_width + column]; }
+
   // The cache's row for a position whose block is in `column` of the table. -1 where the table holds padding.
   DEVICE long long row(int sequence, int column, int kv_head, u32 position) const {
-    const int block = table[size_t(sequence) * table_width + column];
+    const int block = this->block(sequence, column);
     return block < 0 ? -1 : (static_cast<long long>(block) * kv_heads + kv_head) * block_size + position % block_size;
   }
 

@@ -4,6 +4,7 @@
 // The heads of a row are numbered through its queries, keys and values. An item of a head is one rotated pair of
 // columns, or one column past the pairs.
 #include "cooperation.cuh"
+#include "int8_cache.cuh"
 #include "rotation.cuh"
 
 struct Rotation {
@@ -33,6 +34,8 @@ struct Head {
 
   DEVICE Matrix source() const { return is_query ? r.queries : is_value ? r.values : r.keys; }
 
+  DEVICE bool has_int8_cache() const { return pages.keys.dtype == Matrix::kInt8; }
+
   // `prepare(value, column of the head)` gives what is rotated.
   template <typename Prepare>
   DEVICE void rotate_and_write(int item, Prepare prepare) const {
@@ -47,7 +50,20 @@ struct Head {
       to.set(to_row, to_start + item + r.half, high);
     };
     if (is_query || (r.half > 0 && !is_value)) store(is_query ? r.rotated_queries : from, row, start);
-    if (slot >= 0) store(is_value ? pages.values : pages.keys, slot, 0);
+    if (slot >= 0 && !has_int8_cache()) store(is_value ? pages.values : pages.keys, slot, 0);
+  }
+
+  // All the items, by a whole warp. An int8 cache is written last, since its scale needs the whole rotated head.
+  template <typename Prepare>
+  DEVICE void rotate_and_write_all(Prepare prepare) const {
+#pragma unroll 1
+    for (int item = lane_index(); item < r.head_size - r.half; item += 32) rotate_and_write(item, prepare);
+    if (slot < 0 || !has_int8_cache()) return;
+    __syncwarp();
+    const Int8Layout layout = {u32(pages.kv_heads * pages.block_size), u32(pages.keys.pitch)};
+    const Matrix from = source();
+    store_int8_head(is_value ? pages.values.data : pages.keys.data, layout, slot / layout.rows, slot % layout.rows,
+                    r.head_size, [&](int column) { return from.get(row, start + column); });
   }
 };
 
@@ -61,6 +77,15 @@ extern "C" __global__ void rope_and_write(const __grid_constant__ Rotation r, co
   const int position = positions[row], head = item / items_per_head;
   if (row >= rows.live() || position < 0 || head >= r.query_heads + 2 * pages.kv_heads) return;
   Head(r, pages, table, positions, row, head).rotate_and_write(item % items_per_head, [](float x, int) { return x; });
+}
+
+// The same for an int8 cache. A warp takes one head.
+extern "C" __global__ void rope_and_write_int8(const __grid_constant__ Rotation r, const int* positions,
+                                               const __grid_constant__ Pages pages, Table table) {
+  await_previous_kernel();
+  const int row = blockIdx.x, number = blockIdx.y * (blockDim.x / 32) + warp_index();
+  if (positions[row] < 0 || number >= r.query_heads + 2 * pages.kv_heads) return;
+  Head(r, pages, table, positions, row, number).rotate_and_write_all([](float x, int) { return x; });
 }
 
 struct HeadNorm {
@@ -95,10 +120,7 @@ extern "C" __global__ void norm_rope_and_write(const __grid_constant__ Rotation 
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares = fmaf(values[i], values[i], squares);
   const float factor = rsqrtf(reduce_lanes<32>(squares, Sum{}) / r.head_size + norm.eps);
-#pragma unroll 1
-  for (int item = lane_index(); item < r.head_size - r.half; item += 32) {
-    head.rotate_and_write(item, [&](float x, int column) {
-      return head.is_value ? x : rounded_to(from.dtype, x * factor * norm.weight.get(0, column));
-    });
-  }
+  head.rotate_and_write_all([&](float x, int column) {
+    return head.is_value ? x : rounded_to(from.dtype, x * factor * norm.weight.get(0, column));
+  });
 }

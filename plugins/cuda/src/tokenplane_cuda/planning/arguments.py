@@ -11,7 +11,7 @@ from tokenplane_cuda.known_values import ACTIVATIONS
 from tokenplane_cuda.layouts import Quantized, ceil_div
 
 HALF_TYPES = {"bfloat16": "Bfloat16", "float16": "Float16"}
-DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3}
 LONGEST_AXIS = 2**28
 """The kernels count rows, and a row's bytes, in 32 bits. Their loops also step past the end, which must fit too."""
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)

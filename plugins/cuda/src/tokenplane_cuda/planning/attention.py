@@ -26,11 +26,12 @@ _LARGEST_COUNT = 2**30  # Of positions, and of a step's queries: the kernels add
 
 
 def kv_move(k: kernels.KVMove, site: Site) -> list[Call]:
-    (_, kv_heads, block_size, _), chunks = k.key_cache.shape, k.key_cache.handle.layout.pitch // 8
+    (_, kv_heads, block_size, _), pitch = k.key_cache.shape, k.key_cache.handle.layout.pitch
+    function, chunks = ("move_int8_slots", pitch // 16) if k.key_cache.dtype == "int8" else ("move_slots", pitch // 8)
     caches, moves = map(pointer, (k.key_cache, k.value_cache)), map(pointer, (k.sources, k.targets))
     arguments = (*caches, *map(ints, (kv_heads, block_size, chunks)), *moves, rows(k.sources.shape[0], k.live))
     grid = (ceil_div(kv_heads * chunks, 32), 2)
-    return [Call(unit=Unit("kv_move.cu"), function="move_slots", grid=grid, threads=32, arguments=arguments)]
+    return [Call(unit=Unit("kv_move.cu"), function=function, grid=grid, threads=32, arguments=arguments)]
 
 
 def paged_attention(k: kernels.PagedAttention, site: Site) -> list[Call]:
@@ -67,13 +68,20 @@ def _attend(k: kernels.PagedAttention, tiling: Tiling | WgmmaTiling, site: Site)
     spare_blocks, sharing = _sharing(tiling, site, jobs=jobs, kv_heads=kv_heads, longest=longest)
     maps = [_cache_maps(k)] if isinstance(tiling, WgmmaTiling) else []
     return Call(
-        unit=tiling.unit(k.key_cache.dtype),
+        unit=_unit(k, tiling),
         function=tiling.function,
         grid=((spare_blocks + jobs) * kv_heads,),
         threads=tiling.threads,
         shared_bytes=tiling.shared_bytes,
         arguments=(*maps, attention, pages(k), sharing, *masks),
     )
+
+
+def _unit(k: kernels.PagedAttention, tiling: Tiling | WgmmaTiling) -> Unit:
+    if k.key_cache.dtype != "int8":
+        return tiling.unit(k.key_cache.dtype)
+    assert isinstance(tiling, Tiling), "wgmma takes only a cache in the queries' dtype"
+    return tiling.int8_unit("float16" if k.queries.dtype == "float16" else "bfloat16")
 
 
 def _sharing(tiling: Tiling | WgmmaTiling, site: Site, *, jobs: int, kv_heads: int, longest: int) -> tuple[int, bytes]:

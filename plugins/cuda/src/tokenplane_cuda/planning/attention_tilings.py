@@ -55,6 +55,11 @@ class Tiling:
         sizes = {"HEAD": self.head, "KEYS": self.keys, "SLICES": self.slices, "QUERIES": self.queries}
         return Unit.of(f"attention_{self.phase}.cu", HALF=HALF_TYPES[dtype], **sizes)
 
+    def int8_unit(self, dtype: str) -> Unit:
+        """The variant that widens an int8 cache to `dtype`."""
+        file, macros = self.unit(dtype)
+        return Unit(file, (*macros, ("INT8_CACHE", 1)))
+
 
 TILINGS = (
     Tiling(phase="decode", head=64, keys=64, queries=16),

@@ -117,7 +117,7 @@ def _gate(step: _Step, index: int, x: tp.Buffer) -> Epilogue | None:
 
 def _rope(step: _Step, index: int, x: tp.Buffer) -> Epilogue | None:
     parts, fused = step.projections(index), step.at(index + 1, kernels.RopeKVWrite)
-    if fused is None:
+    if fused is None or fused.write.key_cache.dtype == "int8":  # A scale needs a whole head in one warp.
         return None
     rotation, write, outs = fused.keys, fused.write, {part.out for part in parts}
     operands = {fused.queries.x, write.keys, write.values}

@@ -17,10 +17,14 @@ def rope(k: kernels.Rope, site: Site) -> list[Call]:
 
 
 def kv_write(k: kernels.KVWrite, site: Site) -> list[Call]:
+    if k.key_cache.dtype == "int8":
+        return [_with_a_warp_for_each_head("rope_and_write_int8", None, k)]
     return [_rotate_and_write(None, k, k.batch.positions, k.key_cache.shape[3])]
 
 
 def rope_kv_write(k: kernels.RopeKVWrite, site: Site) -> list[Call]:
+    if k.write.key_cache.dtype == "int8":
+        return [_with_a_warp_for_each_head("rope_and_write_int8", k.queries, k.write)]
     return [_rotate_and_write(k.queries, k.write, k.queries.positions, k.queries.head_size)]
 
 
@@ -32,15 +36,19 @@ def can_take_on(norm: kernels.RmsNorm, k: kernels.RopeKVWrite) -> bool:
 
 
 def norm_rope_and_write(k: kernels.RopeKVWrite, of_queries: kernels.RmsNorm, of_keys: kernels.RmsNorm) -> Call:
-    """One launch for both norms and then the kernel. A warp takes a head."""
-    heads, arguments = _arguments(k.queries, k.write, k.queries.positions, k.queries.head_size)
+    """One launch for both norms and then the kernel."""
     norms = b"".join(record(matrix(norm.weight), real(norm.eps)) for norm in (of_queries, of_keys))
+    return _with_a_warp_for_each_head("norm_rope_and_write", k.queries, k.write, norms)
+
+
+def _with_a_warp_for_each_head(function: str, rope: kernels.Rope | None, write: kernels.KVWrite, *more: bytes) -> Call:
+    heads, arguments = _arguments(rope, write, write.batch.positions, write.key_cache.shape[3])
     return Call(
         unit=Unit("rope.cu"),
-        function="norm_rope_and_write",
-        grid=(k.queries.x.shape[0], ceil_div(32 * heads, _ROPE_THREADS)),
+        function=function,
+        grid=(write.keys.shape[0], ceil_div(32 * heads, _ROPE_THREADS)),
         threads=_ROPE_THREADS,
-        arguments=(*arguments, norms),
+        arguments=(*arguments, *more),
     )
 
 
@@ -62,7 +70,7 @@ def _rotate_and_write(
 def _arguments(
     rope: kernels.Rope | None, write: kernels.KVWrite | None, positions: tp.Buffer, size: int
 ) -> tuple[int, tuple[bytes, ...]]:
-    """The heads of a row, and the arguments that both kernels start with."""
+    """The heads of a row, and the arguments that every kernel starts with."""
     half = rope.cos.shape[1] if rope else 0
     query_heads = rope.x.shape[1] // size if rope else 0
     kv_heads = write.key_cache.shape[1] if write else 0
