@@ -64,7 +64,10 @@ void AttentionPlan::find_tasks(int threads) {
     }
     run.partials = partials;
     partials += int64_t{run.segments()} * run.queries;
-    for (int segment = run.first_segment(); segment <= run.last_segment(); ++segment) {
+    // The two halves of the run take turns, so that each of the prefetcher's streams goes on through one of them.
+    const int half = ceil_div(run.segments(), 2);
+    for (int turn = 0; turn < run.segments(); ++turn) {
+      const int segment = run.first_segment() + turn % 2 * half + turn / 2;
       tasks.push_back({index, segment, segment});
     }
   }

@@ -34,6 +34,10 @@ bool await(Ready ready, std::chrono::nanoseconds patience) {
   }
 }
 
+void await_count(const std::atomic<int>& count, int value) {
+  await([&] { return count.load(std::memory_order_acquire) == value; }, std::chrono::nanoseconds::max());
+}
+
 constexpr int kTeamThreads = 8;
 
 // A round and a queue each fit one word. Its high bits are the round's number, which wraps around. The rest holds a
@@ -79,7 +83,7 @@ void Pool::run(Phase& phase) {
   const int64_t per_unit = ceil_div<int64_t>(tasks, kMostQueueUnits * threads_);
   const uint64_t number = round_.load(std::memory_order_relaxed) / kOneRound + 1;
   const Round round(number * kOneRound + ceil_div<int64_t>(tasks, per_unit), threads_);
-  unfinished_teams_.store(round.teams(), std::memory_order_relaxed);
+  if (round.teams() > 1) unfinished_teams_.store(round.teams(), std::memory_order_relaxed);
   phase_ = &phase;
   tasks_ = tasks;
   tasks_per_unit_ = per_unit;
@@ -89,7 +93,9 @@ void Pool::run(Phase& phase) {
     wake_.notify_all();
   }
   work(round, 0);
-  await([this] { return unfinished_teams_.load(std::memory_order_acquire) == 0; }, std::chrono::nanoseconds::max());
+  if (round.teams() > 1) return await_count(unfinished_teams_, 0);
+  await_count(teams_[0].finished, round.units);
+  teams_[0].finished.store(0, std::memory_order_relaxed);
 }
 
 // Empties the thread's own queue, then those of its team, and then those of the teams that no one has emptied.
@@ -135,10 +141,11 @@ int Pool::claim(Round round, int owner, bool from_front) {
   }
 }
 
+// The caller watches the count of an only team. If there are several, it watches how many have yet to finish.
 void Pool::report(Round round, int team, int units) {
   const int all = round.first_unit(round.first_thread(team + 1)) - round.first_unit(round.first_thread(team));
   std::atomic<int>& finished = teams_[team].finished;
-  if (finished.fetch_add(units, std::memory_order_acq_rel) + units < all) return;
+  if (finished.fetch_add(units, std::memory_order_acq_rel) + units < all || round.teams() == 1) return;
   finished.store(0, std::memory_order_relaxed);
   unfinished_teams_.fetch_sub(1, std::memory_order_release);
 }

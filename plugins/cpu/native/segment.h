@@ -140,8 +140,9 @@ class Segment {
   }
 
   // Scores kVectors vectors of positions at a time, from `at`, while each has one before `stop`. Returns where it ends.
+  // `scale` is a reference, so that it takes no register from the sums.
   template <int kQueries, int kVectors>
-  __attribute__((noinline)) int score(const Query* queries, float scale, unsigned at, unsigned stop,
+  __attribute__((noinline)) int score(const Query* queries, const float& scale, unsigned at, unsigned stop,
                                       float (*scores)[kSegment], Prefetcher& prefetcher) const {
     Prefetcher ahead = prefetcher;  // A copy, which can live in registers.
     for (; at + (kVectors - 1) * kLanes < stop; at += kVectors * kLanes) {
