@@ -17,6 +17,7 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_l2,
     broken_lora,
     broken_models,
+    broken_packed,
     broken_page_tables,
     broken_paged,
     broken_passing,
@@ -64,7 +65,7 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
     [
         pytest.param(sound.Plain, FEATURES, marks=pytest.mark.slow),
         pytest.param(sound.Queued, FEATURES, marks=pytest.mark.slow),
-        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling"]),
+        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling", "packed"]),
         pytest.param(sound.Idle, [], marks=pytest.mark.slow),
     ],
 )

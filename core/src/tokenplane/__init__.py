@@ -21,17 +21,20 @@ from tokenplane.kv_quantization import dequantize_kv, quantize_kv
 from tokenplane.l2 import L2Grant, L2Policy, L2State
 from tokenplane.lora import LoraCacheConfig
 from tokenplane.opening import open_device
+from tokenplane.packing import PACKED_ALIGNMENT, PackedLayout
 from tokenplane.paging import PagedKVCacheConfig, PageGeometry, PageTableLayout, PageTableRequest, PageTableUse
 from tokenplane.quantization import FORMAT_FEATURES, QuantFormat, QuantizedArray
+from tokenplane.rounding import quantize
 from tokenplane.tracing import Step, TraceConfig, WarmupConfig
 from tokenplane.versions import CONTRACT_VERSION
 
 __all__ = [
-    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "FORMAT_FEATURES", "KV_DTYPES", "Array", "Backend", "BackendInfo",
-    "Buffer", "BufferSpec", "Capabilities", "Device", "DeviceLostError", "Event", "InvalidInputError", "L2Grant",
-    "L2Policy", "L2State", "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError", "PageGeometry", "PageTableLayout",
-    "PageTableRequest", "PageTableUse", "PagedKVCacheConfig", "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat",
-    "QuantizedArray", "Step", "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks",
-    "dequantize_kv", "find_backend", "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels",
-    "list_backends", "open_device", "quantize_kv",
+    "CONTRACT_VERSION", "DTYPES", "FLOAT_DTYPES", "FORMAT_FEATURES", "KV_DTYPES", "PACKED_ALIGNMENT", "Array",
+    "Backend", "BackendInfo", "Buffer", "BufferSpec", "Capabilities", "Device", "DeviceLostError", "Event",
+    "InvalidInputError", "L2Grant", "L2Policy", "L2State", "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError",
+    "PackedLayout", "PageGeometry", "PageTableLayout", "PageTableRequest", "PageTableUse", "PagedKVCacheConfig",
+    "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray", "Step", "TokenplaneError", "Trace",
+    "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "dequantize_kv", "find_backend", "hookimpl",
+    "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends", "open_device", "quantize",
+    "quantize_kv",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """Which of a device's plugins a hook call reaches: those that know its arguments, and core's own."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import attrs
 import pluggy
 
-from tokenplane.backend import Backend, new_manager, register
+from tokenplane.backend import Backend, check_hooks, new_manager, register
 from tokenplane.defaults import Defaults, Relauncher
 from tokenplane.versions import Need, need_of, version_of
 
@@ -86,6 +87,16 @@ class Audiences:
         """Whether a plugin that is left out of `audience` implements that hook."""
         implementations = getattr(self._everyone.hooks, hook).get_hookimpls()
         return any(found.plugin is plugin for found in implementations for plugin in audience.left_out)
+
+    @functools.cached_property
+    def unaware_of_packing(self) -> list[object]:
+        """The extensions that implement `write` and not `adopt_packed`, so would miss an adopted buffer's contents."""
+        unaware = []
+        for extension in self._extensions:
+            hooks = check_hooks(type(extension))
+            if "write" in hooks and "adopt_packed" not in hooks:
+                unaware.append(extension)
+        return unaware
 
     def _older_than(self, version: int) -> tuple[object, ...]:
         return tuple(plugin for plugin in (self._backend, *self._extensions) if version_of(plugin) < version)

@@ -74,7 +74,7 @@ def check_hooks(plugin: type) -> set[str]:
         hook = (marked and marked.get("specname")) or name
         caller = getattr(manager.hook, hook, None) if not hook.startswith("_") else None
         if marked is None:
-            if caller is not None:
+            if caller is not None and hookspecs.ADDED_IN.get(hook, 1) <= versions.version_of(plugin):
                 raise PluginError(f"its method {name} is named like a hook: mark it with @hookimpl, or rename it")
             continue
         if caller is None:

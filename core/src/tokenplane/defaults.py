@@ -13,6 +13,8 @@ from tokenplane.handles import Launch
 from tokenplane.hookspecs import hookimpl
 from tokenplane.l2 import L2Grant, L2State
 from tokenplane.paging import PageGeometry, PageTableLayout, PageTableRequest, PageTableUse
+from tokenplane.quantization import QuantFormat, QuantizedArray
+from tokenplane.rounding import quantize
 from tokenplane.tracing import Step
 
 ASSUMED_MEMORY_BYTES = 4 << 30
@@ -30,6 +32,10 @@ class Defaults:
         rows = self._hooks.read(buffer=source, start=source_start, stop=source_start + count)
         self._hooks.write(buffer=target, data=rows, start=target_start)
         return True
+
+    @hookimpl
+    def quantize_matrix(self, matrix: Array, format: QuantFormat) -> QuantizedArray:
+        return quantize(matrix, format)
 
     @hookimpl
     def resolve_page_layout(self, geometry: PageGeometry) -> PageTableLayout:

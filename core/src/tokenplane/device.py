@@ -13,9 +13,9 @@ import numpy as np
 import pluggy
 
 from tokenplane import checks
-from tokenplane.audiences import Audiences, shortcut
+from tokenplane.audiences import Audience, Audiences, shortcut
 from tokenplane.backend import Backend, new_manager, register
-from tokenplane.buffers import Array, Buffer, BufferSpec, MemoryInfo, Purpose
+from tokenplane.buffers import DTYPES, FLOAT_DTYPES, Array, Buffer, BufferSpec, MemoryInfo, Purpose
 from tokenplane.capabilities import Capabilities, Peaks
 from tokenplane.defaults import MemoryCounter, Relauncher
 from tokenplane.errors import DeviceLostError, InvalidInputError, OutOfMemoryError, PluginError, UnsupportedError
@@ -23,8 +23,10 @@ from tokenplane.fallback import Fallback
 from tokenplane.handles import ActivePolicy, Event, Launch, Recording, Trace
 from tokenplane.kernels import Kernel
 from tokenplane.l2 import L2Grant, L2Policy, L2State
+from tokenplane.packing import PACKED_PURPOSES, PackedLayout, is_packed_bytes, prepare_packed
 from tokenplane.paging import PageGeometry, PageTableLayout, PageTableRequest
-from tokenplane.quantization import QuantizedArray
+from tokenplane.quantization import QuantFormat, QuantizedArray
+from tokenplane.rounding import check_rounding
 from tokenplane.routing import Router, reads_page_table
 from tokenplane.tracing import Step, make_step
 from tokenplane.transfers import check_copy, check_rows, prepare
@@ -56,6 +58,7 @@ class Device:
         self._relauncher = Relauncher()
         self._lock = threading.RLock()
         self._buffers: dict[Buffer, pluggy.HookRelay] = {}  # With the hooks of the plugins that know each.
+        self._adopted: set[Buffer] = set()
         self._traces: list[Trace] = []
         self._policies: list[ActivePolicy] = []
         # By the kernel's identity, until a buffer is freed: an eager step launches the same values again and again.
@@ -83,9 +86,7 @@ class Device:
         """Allocate a buffer. Its contents are undefined, but always within its bounds if it has any."""
         with self._lock:
             audience = self._audiences.of(spec)
-            format = spec.quantization
-            has_format = format is None or self.capabilities.stores(format) or self.backend.runs_fallbacks
-            if not (audience.has_backend and has_format):
+            if not self._stores(spec, audience):
                 if spec.purpose is Purpose.PAGED_KV:  # A cache that it does not declare is refused, and never moved.
                     self.capabilities.check_buffer(spec, self.name)
                 kind = spec.quantization or f"{spec.dtype} {spec.purpose.value} buffers"
@@ -122,12 +123,14 @@ class Device:
                 self._undo(self._buffers[buffer].free, buffer=buffer)
             finally:
                 del self._buffers[buffer]
+                self._adopted.discard(buffer)
                 buffer.freed, buffer.handle = True, None
 
     def write(self, buffer: Buffer, data: Any, *, start: int = 0) -> None:
         """Store an array, rounded to the buffer's dtype, in the rows from `start`."""
         with self._lock:
             owner = self._owner(buffer)
+            self._check_writable(buffer)
             hooks, data = owner._buffers[buffer], prepare(buffer.spec, data, start)
             if not isinstance(data, np.ndarray):  # An array has the buffer's dtype, but a value may be newer.
                 audience = owner._audiences.of(buffer, data)
@@ -168,6 +171,7 @@ class Device:
             raise UnsupportedError(f"stream {stream} is not supported by {self.name}, which has {streams}")
         with self._lock:
             owners = {self._owner(source), self._owner(target)}
+            self._check_writable(target)
             is_direct = owners == {self} and self._buffers[source] is self._buffers[target]
             if not is_direct or target.spec.bounds not in (None, source.spec.bounds):
                 # Through the host, where the target's bounds are checked, and each plugin sees the side that it knows.
@@ -193,6 +197,62 @@ class Device:
         """The total and free bytes of a memory. `reports_memory` says whether the backend or core counted them."""
         self.capabilities.check_buffer(BufferSpec(shape=(1,), memory=memory), self.name)
         return cast(MemoryInfo, self._answer(MemoryInfo, self._hooks.memory_info, memory=memory))
+
+    def quantize_matrix(self, matrix: Array, format: QuantFormat) -> QuantizedArray:
+        """The result of `tokenplane.quantize`, from the backend if it has a faster way."""
+        check_rounding(matrix, format)
+        dtype = matrix.dtype.name if matrix.dtype.name in FLOAT_DTYPES else "float32"
+        matrix = np.ascontiguousarray(matrix, DTYPES[dtype])
+        with self._lock:
+            hook = self._audiences.of(format).hooks.quantize_matrix
+            rounded: QuantizedArray = self._answer(QuantizedArray, hook, matrix=matrix, format=format)
+        if (rounded.format, rounded.shape) != (format, matrix.shape):
+            raise PluginError(f"{self.name} answered quantize_matrix with another format or shape")
+        return rounded
+
+    def packed_layout(self, spec: BufferSpec) -> PackedLayout | None:
+        """The layout in which such a buffer can be read as bytes and adopted, or None if it cannot.
+
+        It is always None beside an extension that implements `write` and not `adopt_packed`.
+        """
+        with self._lock:
+            if spec.purpose not in PACKED_PURPOSES or self._audiences.unaware_of_packing:
+                return None
+            audience = self._audiences.of(spec)
+            if not self._stores(spec, audience):
+                return None
+            self.capabilities.check_buffer(spec, self.name)
+            layout = self._call(audience.hooks.packed_layout, spec=spec)
+        if not isinstance(layout, PackedLayout | None):
+            raise PluginError(f"{self.name} answered packed_layout with {layout!r:.60}, not PackedLayout")
+        return layout
+
+    def read_packed(self, buffer: Buffer) -> Array:
+        """A copy of a buffer's bytes in its packed layout, as a flat uint8 array. It waits for queued work."""
+        with self._lock:
+            self._owner(buffer)
+            layout = self._required_layout(buffer.spec)
+            self.wait()
+            data: Array = self._answer(np.ndarray, self._buffers[buffer].read_packed, buffer=buffer)
+        if not is_packed_bytes(data, layout):
+            raise PluginError(f"{self.name} packed {buffer} as {data.dtype}{data.shape}, not as {layout.nbytes} bytes")
+        return data
+
+    def adopt_packed(self, spec: BufferSpec, key: str, data: Array) -> Buffer:
+        """Allocate a read-only buffer that holds `data`, which `read_packed` gave in the layout named `key`.
+
+        The backend may use `data` in place, so it must not change until the buffer is freed.
+        """
+        with self._lock, ExitStack() as guard:
+            layout = self._required_layout(spec)
+            if key != layout.key:
+                raise UnsupportedError(f"{spec} was packed as {key!r:.200}, and {self.name} reads {layout.key!r}")
+            data = prepare_packed(spec, layout, data)
+            buffer = guard.enter_context(self.allocate(spec))
+            self._call(self._buffers[buffer].adopt_packed, buffer=buffer, data=data)
+            self._adopted.add(buffer)
+            guard.pop_all()
+            return buffer
 
     # Page-table resolution
 
@@ -359,6 +419,22 @@ class Device:
         with self._lock:
             owner = self._owner(buffer)
             return owner._answer(kind, owner._buffers[buffer].read, buffer=buffer, start=start, stop=stop)
+
+    def _stores(self, spec: BufferSpec, audience: Audience) -> bool:
+        """Whether such a buffer lives on the backend, and not on the fallback."""
+        format = spec.quantization
+        has_format = format is None or self.capabilities.stores(format) or self.backend.runs_fallbacks
+        return has_format and audience.has_backend
+
+    def _required_layout(self, spec: BufferSpec) -> PackedLayout:
+        layout = self.packed_layout(spec)
+        if layout is None:
+            raise UnsupportedError(f"{self.name} has no packed layout for {spec}")
+        return layout
+
+    def _check_writable(self, buffer: Buffer) -> None:
+        if buffer in self._adopted:
+            raise InvalidInputError(f"{buffer} was adopted, so it is read-only: copy it to a buffer of your own")
 
     def _owner(self, buffer: Buffer) -> Device:
         if buffer.freed:

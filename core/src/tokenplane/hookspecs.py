@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from tokenplane.device import Device
     from tokenplane.kernels import Kernel
     from tokenplane.l2 import L2Grant, L2Policy, L2State
+    from tokenplane.packing import PackedLayout
     from tokenplane.paging import PageGeometry, PageTableLayout, PageTableRequest
-    from tokenplane.quantization import QuantizedArray
+    from tokenplane.quantization import QuantFormat, QuantizedArray
     from tokenplane.tracing import Step
 
 hookimpl = pluggy.HookimplMarker("tokenplane")
@@ -35,8 +36,11 @@ TOGETHER = (
     ("capture_trace", "replay_trace", "release_trace"),
     ("apply_l2_policy", "restore_l2_policy", "l2_state"),
     ("wait_event", "event_done"),
+    ("packed_layout", "read_packed", "adopt_packed"),
 )
 """A backend implements all of a group or none of it."""
+ADDED_IN = {"quantize_matrix": 2, "packed_layout": 2, "read_packed": 2, "adopt_packed": 2}
+"""The contract version of each hook that version 1 lacks. An older plugin may have a plain method of that name."""
 
 
 # The device's life
@@ -127,6 +131,37 @@ def memory_info(memory: str) -> MemoryInfo | None:
 
     Default: core counts the stored bytes of the buffers against `Capabilities.memory_bytes`, or else against an
     assumed 4 GiB, and `Device.reports_memory` is False.
+    """
+
+
+@_first
+def quantize_matrix(matrix: Array, format: QuantFormat) -> QuantizedArray | None:
+    """Round a matrix faster than `tokenplane.quantize`, which is the default, to exactly the same arrays.
+
+    `matrix` is contiguous, and has one of `FLOAT_DTYPES`. A group whose scale is not finite may get any values.
+    """
+
+
+@_first
+def packed_layout(spec: BufferSpec) -> PackedLayout | None:
+    """The layout in which a `WEIGHT` or an `EMBEDDING` is stored, if its bytes can be used again. Default: none."""
+
+
+@_first
+def read_packed(buffer: Buffer) -> Array | None:
+    """A copy of the bytes of a buffer that has a packed layout, as a flat uint8 array. No work is queued.
+
+    They depend only on what was written: they hold no address, and no leftovers of other buffers.
+    """
+
+
+@_first
+def adopt_packed(buffer: Buffer, data: Array) -> Any:
+    """Give a buffer that was just allocated the contents that `read_packed` returned, in place of a `write`.
+
+    `data` is read-only, has the layout's size and `PACKED_ALIGNMENT`, and is often a mapped file. The backend may keep
+    it as the buffer's storage, since neither is written again. It may be damaged: raise `InvalidInputError` for any
+    bytes that would make a kernel leave its buffers.
     """
 
 

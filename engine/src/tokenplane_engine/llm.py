@@ -36,6 +36,7 @@ from tokenplane_engine.runtime.built_engine import BasicKernelsOnly, settings_wi
 from tokenplane_engine.runtime.engine import Engine
 from tokenplane_engine.runtime.intake import Intake, Lora
 from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
+from tokenplane_engine.runtime.packed_weights import open_packed
 from tokenplane_engine.runtime.request import Request, RequestHandle, Stream
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.runtime.worker import Worker
@@ -106,6 +107,7 @@ class LLM:
             """The hub's commit that the files come from. None for a local model or a built engine."""
             log_commit(model, self.commit)
             files = read_model(path)
+            packed = open_packed(built, self.device, files, settings) if built else None
             description = files.description
             tokenizer = open_tokenizer(files.folder)
             generation = read_generation_config(files.folder, tokenizer.eos_id)
@@ -113,7 +115,7 @@ class LLM:
                 generation = _with_end_of_turn(generation, tokenizer, given_template)
             template = ChatTemplate(files.folder, tokenizer, given_template)
             files = attrs.evolve(files, folder=path)  # Lets go of a GGUF file's metadata, which holds its vocabulary.
-            self._engine = assemble(self.device, files, tokenizer, settings)
+            self._engine = assemble(self.device, files, tokenizer, settings, packed)
             adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
             self._internals = Internals(template, description, tokenizer, self._engine, adapters)
             self._worker = Worker(self._engine)

@@ -4,6 +4,9 @@
 namespace tp {
 namespace {
 
+// The version of the layout that matrix.h, format.h and compression.h describe.
+constexpr int kLayoutVersion = 1;
+
 // Where an output's weight is among those of one input.
 template <class T>
 int slot_of(int output) {
@@ -75,6 +78,14 @@ void pack_floats(const Matrix& matrix, int first, int end, const T* rows) {
 // The size of its panels.
 TP_EXPORT int tp_matrix_bytes(const Matrix* matrix, int64_t* bytes) {
   *bytes = matrix->panels() * matrix->panel_bytes();
+  return 0;
+}
+
+// All that decides the layout of its panels, apart from its own fields.
+TP_EXPORT int tp_matrix_layout(const Matrix* matrix, int32_t* version, int32_t* lanes, int32_t* compressed) {
+  *version = kLayoutVersion;
+  *lanes = kLanes;
+  *compressed = matrix->compressed();
   return 0;
 }
 

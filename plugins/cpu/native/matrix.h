@@ -1,5 +1,5 @@
 // How a weight matrix is stored: in panels of kPanel outputs, each laid out in the order that a product reads it.
-//
+// Engine folders store these bytes, so any change to their meaning must raise kLayoutVersion in matrix.cpp.
 //   float32, float16   [input][output]
 //   bfloat16           the same, but outputs j and j + kLanes share a word: a shift and a mask widen them.
 //                      With AVX-512 it is then compressed, as compression.h describes

@@ -13,9 +13,8 @@ class Block {
         column_(output % kPanel),
         index_(int64_t{output} * matrix.blocks() + block) {}
 
-  void pack(const QuantizedArrays& from) const {
-    std::memcpy(scale(), from.scales + index_ * float_bytes(), float_bytes());
-    if (format_.has_offsets) std::memcpy(offset(), from.offsets + index_ * float_bytes(), float_bytes());
+  // Stores its zero points or its factors.
+  void pack_terms(const QuantizedArrays& from) const {
     const int groups = format_.block_groups();
     for (int group = 0; group < groups; ++group) {
       const int64_t at = index_ * groups + group;
@@ -28,7 +27,11 @@ class Block {
         if (format_.has_offsets) terms(group)[kPanel] = from.offset_factors[at];
       }
     }
-    set_values(from.values + index_ * format_.block_size);
+  }
+
+  void pack_float8(const QuantizedArrays& from) const {
+    const int8_t* values = from.values + index_ * format_.block_size;
+    for (int k = 0; k < format_.block_size; k += 2) std::memcpy(&float8(k), values + k, 2);
   }
 
   void unpack(const QuantizedArrays& to) const {
@@ -89,33 +92,6 @@ class Block {
   // This output's lane of the first vector of the chunk that starts at `input`.
   char* lane(int64_t input) const { return values_ + input * kPanel * format_.bits / 8 + column_ % kLanes * 4; }
 
-  void set_values(const int8_t* values) const {
-    if (format_.is_float8) {
-      for (int k = 0; k < format_.block_size; ++k) float8(k) = values[k];
-      return;
-    }
-    with_bits(format_.bits, [&](auto bits) {
-      constexpr int kBits = decltype(bits)::value;
-      column_ < kLanes ? set_integers<kBits, 0>(values) : set_integers<kBits, 1>(values);
-    });
-  }
-
-  template <int kBits, int kHalf>
-  void set_integers(const int8_t* values) const {
-    const uint32_t top_bits = format_.value_bias() * 0x01010101u;  // Flipping a value's top bit adds the bias.
-    char* chunk = lane(0);
-    for (int k = 0, end = format_.block_size; k < end; k += kChunk, chunk += kBits * sizeof(Words)) {
-      TP_UNROLL for (int quad = 0; quad < kChunk / 4; ++quad) {
-        const uint32_t four = load_as<uint32_t>(values + k + 4 * quad) ^ top_bits;
-        const auto set = [&](size_t offset, int shift, int low_bit, uint32_t mask) TP_INLINE_LAMBDA {
-          const uint32_t others = load_as<uint32_t>(chunk + offset) & ~(mask >> low_bit << shift);
-          store(chunk + offset, others | (four & mask) >> low_bit << shift);
-        };
-        for_each_plane<kBits>(2 * quad + kHalf, set);
-      }
-    }
-  }
-
   void get_chunk(int input, int8_t* values) const {
     if (format_.is_float8) {
       for (int k = 0; k < kChunk; ++k) values[k] = float8(input + k);
@@ -137,6 +113,70 @@ class Block {
   int64_t index_;  // Among the blocks of the contract's arrays.
 };
 
+// Stores the scales or the offsets of a panel's outputs, `offset` bytes into each block.
+template <class T>
+void pack_floats(const Matrix& matrix, int panel, int outputs, const char* from, size_t offset) {
+  const size_t blocks = matrix.blocks(), block_bytes = matrix.format.block_bytes();
+  from += size_t(panel) * kPanel * blocks * sizeof(T);
+  char* to = matrix.panel(panel) + offset;
+  for (size_t block = 0; block < blocks; ++block, from += sizeof(T), to += block_bytes) {
+    for (int column = 0; column < outputs; ++column) {
+      store(to + column * sizeof(T), load_as<T>(from + column * blocks * sizeof(T)));
+    }
+  }
+}
+
+// Stores the integer values of a panel's outputs. Those of the outputs that it lacks are stored as zero bits.
+template <int kBits>
+void pack_integers(const Matrix& matrix, int panel, int outputs, const int8_t* values) {
+  using Quads = uint32_t __attribute__((vector_size(kChunk)));
+  const Format& format = matrix.format;
+  const uint32_t top_bits = format.value_bias() * 0x01010101u;  // Flipping a value's top bit adds the bias.
+  const size_t inputs = matrix.inputs, header_bytes = format.header_bytes();
+  const int blocks = matrix.blocks(), chunks = format.block_size / kChunk;
+  values += size_t(panel) * kPanel * inputs;
+  char* to = matrix.panel(panel);
+  Quads quads[kPanel] = {};
+  for (int block = 0; block < blocks; ++block) {
+    to += header_bytes;
+    for (int chunk = 0; chunk < chunks; ++chunk, values += kChunk, to += kBits * sizeof(Words)) {
+      for (int column = 0; column < outputs; ++column) {
+        quads[column] = load_as<Quads>(values + column * inputs) ^ top_bits;
+      }
+      Words planes[kBits] = {};
+      TP_UNROLL for (int vector = 0; vector < 8; ++vector) {
+        Words bytes;
+        TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = quads[vector % 2 * kLanes + lane][vector / 2];
+        for_each_plane<kBits>(vector, [&](size_t offset, int shift, int low_bit, uint32_t mask) TP_INLINE_LAMBDA {
+          planes[offset / sizeof(Words)] |= (bytes & mask) >> low_bit << shift;
+        });
+      }
+      std::memcpy(to, planes, sizeof planes);
+    }
+  }
+}
+
+void pack_panel(const Matrix& matrix, int panel, const QuantizedArrays& from) {
+  const Format& format = matrix.format;
+  const int outputs = std::min(kPanel, matrix.outputs - panel * kPanel);
+  const auto pack_header = format.scale_dtype == Dtype::kFloat32 ? pack_floats<float> : pack_floats<uint16_t>;
+  pack_header(matrix, panel, outputs, from.scales, 0);
+  if (format.has_offsets) pack_header(matrix, panel, outputs, from.offsets, format.scales_bytes());
+
+  const auto for_each_block = [&](auto action) {
+    for (int output = panel * kPanel; output < panel * kPanel + outputs; ++output) {
+      for (int block = 0; block < matrix.blocks(); ++block) action(Block(matrix, output, block));
+    }
+  };
+  if (format.has_zeros || format.factor_bits) for_each_block([&](const Block& block) { block.pack_terms(from); });
+  if (format.is_float8) {
+    for_each_block([&](const Block& block) { block.pack_float8(from); });
+  } else {
+    with_bits(format.bits,
+              [&](auto bits) { pack_integers<decltype(bits)::value>(matrix, panel, outputs, from.values); });
+  }
+}
+
 }  // namespace
 
 void decode_row(const Matrix& matrix, int output, float* out) {
@@ -147,11 +187,7 @@ void decode_row(const Matrix& matrix, int output, float* out) {
 
 // The outputs of a panel share bytes, so one task stores them all.
 TP_EXPORT int tp_add_pack_quantized(Program* program, const Matrix* target, const QuantizedArrays* from) {
-  const auto pack = [matrix = *target, arrays = *from](int panel) {
-    for (int output = panel * kPanel; output < std::min(matrix.outputs, (panel + 1) * kPanel); ++output) {
-      for (int block = 0; block < matrix.blocks(); ++block) Block(matrix, output, block).pack(arrays);
-    }
-  };
+  const auto pack = [matrix = *target, arrays = *from](int panel) { pack_panel(matrix, panel, arrays); };
   return add_rows(program, {nullptr, target->panels()}, int64_t{kPanel} * target->inputs, pack);
 }
 

@@ -164,13 +164,13 @@ def swap(path, size):
     ],
 )
 def test_a_damaged_engine_is_refused(built, open_llm, name, damage):
-    damage((engine := built()) / name)
+    damage((engine := built(pack=False)) / name)
     with pytest.raises(InvalidInputError, match=f"is damaged: {name}.*build it again"):
         open_llm(engine)
 
 
 def test_an_engine_that_is_built_again_as_it_opens_is_not_mixed_with_the_old(built, open_llm, tmp_path, monkeypatch):
-    engine, other = built(), built(save_model(tmp_path / "source", rms_norm_eps=0.1), "other")
+    engine, other = built(pack=False), built(save_model(tmp_path / "source", rms_norm_eps=0.1), "other")
 
     def replaced_after(path):
         found = checksum(path)

@@ -6,8 +6,7 @@ import torch
 
 from tests.support.stand_ins import Recorder
 from tests.support.tiny_models import engine_logprobs, oracle, oracle_logprobs, random_tokens, save_model
-from tokenplane import QuantFormat
-from tokenplane_engine.checkpoints.quantize import quantize
+from tokenplane import QuantFormat, quantize
 
 
 @pytest.mark.parametrize("bits", [4, 8])

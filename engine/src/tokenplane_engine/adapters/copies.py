@@ -7,8 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tokenplane import Array, QuantizedArray, UnsupportedError
-from tokenplane_engine.checkpoints.quantize import quantize
+from tokenplane import Array, QuantizedArray, UnsupportedError, quantize
 from tokenplane_engine.checkpoints.quantized_arrays import take_rows
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
 from tokenplane_engine.checkpoints.tensors import HEAD

@@ -12,9 +12,17 @@ import numpy as np
 
 from tokenplane import Array, Backend, InvalidInputError, checks
 from tokenplane_engine.building.onnx import import_onnx
+from tokenplane_engine.building.packing import add_packed_weights
 from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
-from tokenplane_engine.checkpoints.engine_folder import DRAFT, EngineFolder, read_engine, seal
+from tokenplane_engine.checkpoints.engine_folder import (
+    DRAFT,
+    PACKED_FILES,
+    EngineFolder,
+    add_to_seal,
+    read_engine,
+    seal,
+)
 from tokenplane_engine.checkpoints.engine_weights import write_engine_weights
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
@@ -52,18 +60,21 @@ def build(
     calibration: Location | None = None,
     backend: str | type[Backend] = "auto",
     vocab_map: Location | None = None,
+    pack: bool = True,
 ) -> BuilderConfig:
     """Build `source`, a hub name, a model folder, a GGUF file or an ONNX folder, and return the limits that were set.
 
     `revision` is the branch, tag or commit of a source on the hub.
     `calibration` guides the quantisation: it is a file of text, or "self" for text that the model writes.
-    The model then runs on `backend`, which the engine does not depend on.
+    The model then runs on `backend`. With `pack`, the engine also holds its weights as that backend stores them, which
+    doubles its size, and lets it start there at once. It opens on any backend all the same.
     An EAGLE draft goes into the `engine_dir` of its base. `vocab_map` is a safetensors file of the ids to keep.
     """
     checks.require(isinstance(config, BuilderConfig | None), f"config must be a BuilderConfig, not {config!r:.40}")
     checks.require(
         quantization in (None, "int8", "int4"), f"quantization must be int8 or int4, not {quantization!r:.40}"
     )
+    checks.require(isinstance(pack, bool), f"pack must be True or False, not {pack!r:.40}")
     engine = _as_path("engine_dir", engine_dir).resolve()
     vocab_map_file = None if vocab_map is None else _as_path("vocab_map", vocab_map)
     config = config or _DEFAULTS
@@ -83,6 +94,8 @@ def build(
             _copy_text_files(checkpoint, finished)
             check_replaceable(target, finished)  # Before the weights, which take long. `place` checks again.
             config = _write_engine(checkpoint, finished, config, quantization, plan, vocab_map_file)
+            if pack and add_packed_weights(finished, backend, quantization, swappable_head=config.max_lm_heads > 0):
+                add_to_seal(finished, PACKED_FILES)
         had_draft = (target / DRAFT).exists()
         place(finished, target)
     if had_draft:

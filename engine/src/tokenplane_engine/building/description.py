@@ -10,6 +10,7 @@ from tokenplane import DTYPES, InvalidInputError
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig
 from tokenplane_engine.checkpoints.engine_folder import EngineFolder, read_engine
 from tokenplane_engine.checkpoints.format_names import format_name
+from tokenplane_engine.checkpoints.packed_file import describe_packed
 from tokenplane_engine.checkpoints.tensors import HEAD
 from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.models.description import DecoderDescription
@@ -33,6 +34,8 @@ def describe(folder: Path) -> dict[str, Any]:
     if engine.builder.eagle_draft:
         raise InvalidInputError(f"{folder} is a draft: inspect the engine that holds it")
     files = read_model(folder)
+    if engine.has_packed_weights:  # Otherwise `read_model` has checked it.
+        engine.verify(packed=True)
     model = files.description
     builder = engine.builder
     batch = builder.max_batch_size
@@ -57,6 +60,8 @@ def describe(folder: Path) -> dict[str, Any]:
         "quantization": engine.quantization or _source_formats(files),
         **_limits(engine, profiles.to_dict()),
     }
+    if packed := describe_packed(engine):
+        about["packed"] = packed
     if engine.calibration:
         about["calibration"] = msgspec.to_builtins(engine.calibration)
     if draft := engine.draft():

@@ -1,6 +1,7 @@
 """Checksums of an engine's files. They find damage and edits, not forgery."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,17 @@ _FORMAT_1_BLOCK_BYTES = 1 << 16
 
 def checksum(path: Path) -> str:
     """Return the file's 128-bit XXH3, as `xxhsum -H2` prints it. An engine hashes all its weights at each start."""
+    with path.open("rb") as file:
+        return checksum_of_bytes(iter(lambda: file.read(_WINDOW_BYTES), b""))
+
+
+def checksum_of_bytes(pieces: Iterable[bytes | memoryview]) -> str:
+    """Return the checksum of a file that holds `pieces`. Other threads run while one is hashed."""
     import xxhash
 
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while window := file.read(_WINDOW_BYTES):
-            digest.update(window)
+    for piece in pieces:
+        digest.update(piece)
     return digest.hexdigest()
 
 

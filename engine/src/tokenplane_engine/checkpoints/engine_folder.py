@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,6 +17,9 @@ from tokenplane_engine.files import check_type, read_json
 
 FORMAT_VERSION = 2
 DRAFT = "draft"
+PACKED_INDEX = "packed.index"
+PACKED_DATA = "packed.bin"
+PACKED_FILES = (PACKED_INDEX, PACKED_DATA)
 
 
 class CalibrationReport(msgspec.Struct, frozen=True):
@@ -54,19 +57,46 @@ class EngineFolder:
     base_fingerprint: str | None
     """For a draft, the fingerprint of the engine that it was built into."""
 
-    def verify(self) -> None:
-        """Check that every file is there, and that no tensor has changed. The other files may be edited."""
+    @property
+    def has_packed_weights(self) -> bool:
+        """Whether it was built with them. They may have been deleted since."""
+        return PACKED_DATA in self.files
+
+    def verify(self, *, packed: bool = False) -> None:
+        """Check that the portable weights are as built, and with `packed` any packed ones too.
+
+        The other files must be there, but may be edited.
+        """
+        self.check_complete()
         checksum_of = format_1_checksum if self.format_version == 1 else checksum
         for name, expected in self.files.items():
+            if name in PACKED_FILES and not (packed and (self.path / name).exists()):
+                continue
             try:
-                if not (self.path / name).is_file():
-                    raise _damaged(self.path, f"{name} is missing")
                 if holds_tensors(name) and checksum_of(self.path / name) != expected:
-                    raise _damaged(self.path, f"{name} is not as it was built")
+                    raise self.not_as_built(name)
             except OSError as error:
                 raise InvalidInputError(f"cannot read {self.path / name}: {error.strerror}") from error
-        if read_engine(self.path) != self:  # The check takes long enough for a build to replace the folder.
+        self.check_not_replaced()
+
+    def check_complete(self) -> None:
+        """Check that every file is there, apart from the packed weights, without which it still runs."""
+        for name in self.files:
+            try:
+                if name not in PACKED_FILES and not (self.path / name).is_file():
+                    raise _damaged(self.path, f"{name} is missing")
+            except OSError as error:
+                raise InvalidInputError(f"cannot read {self.path / name}: {error.strerror}") from error
+
+    def check_not_replaced(self) -> None:
+        """Checking the weights takes long enough for a build to replace the folder."""
+        if read_engine(self.path) != self:
             raise InvalidInputError(f"the engine {self.path} was built again while it was opening: try again")
+
+    def not_as_built(self, name: str) -> InvalidInputError:
+        """Return the error for a file that has changed."""
+        self.check_not_replaced()
+        return _damaged(self.path, f"{name} is not as it was built")
 
     def draft(self) -> "EngineFolder | None":
         """Return the EAGLE draft that was built into this engine, if there is one."""
@@ -124,12 +154,23 @@ def seal(folder: Path, config: Mapping[str, Any], **about: Any) -> None:
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = {name: checksum(folder / name) for name in names}
     raw = {**config, ENGINE_KEY: {"format_version": FORMAT_VERSION, **about, "files": files}}
+    _write_config(folder, raw)
+
+
+def add_to_seal(folder: Path, names: Iterable[str]) -> None:
+    """Make more files part of the engine in `folder`."""
+    raw = read_json(folder / "config.json")
+    raw[ENGINE_KEY]["files"] |= {name: checksum(folder / name) for name in names}
+    _write_config(folder, raw)
+
+
+def _write_config(folder: Path, raw: dict[str, Any]) -> None:
     raw[ENGINE_KEY]["fingerprint"] = _fingerprint(json.loads(json.dumps(raw)))
     (folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n", encoding="utf-8")
 
 
 def holds_tensors(name: str) -> bool:
-    return name.endswith(".safetensors")
+    return name.endswith(".safetensors") or name in PACKED_FILES
 
 
 def _fingerprint(raw: Mapping[str, Any]) -> str:

@@ -8,16 +8,18 @@ option are not written out, since the shapes tell them apart.
 import functools
 import json
 import logging
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
-from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray, checks
+from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray, TokenplaneError, checks, quantize
+from tokenplane_engine.checkpoints.engine_folder import EngineFolder
 from tokenplane_engine.checkpoints.packing import is_packed, pack, unpack
-from tokenplane_engine.checkpoints.quantize import quantize, stored_format
+from tokenplane_engine.checkpoints.quantize import stored_format
 from tokenplane_engine.checkpoints.safetensors_reader import CODES, SINGLE, StoredTensor, read_tensors
 from tokenplane_engine.checkpoints.safetensors_writer import Pending, write_tensors
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
@@ -61,6 +63,30 @@ def write_engine_weights(folder: Path, tensors: Mapping[str, Weight], quantizati
             log.warning("%d matrices, such as %s, are not quantised: %s", len(names), names[0], cause)
 
 
+def checked_engine_weights(engine: EngineFolder) -> dict[str, Weight]:
+    """Return an engine's portable weights, whose files are verified before any of them is used.
+
+    Beside packed weights they may never be needed, so the check then waits for the first one that loads.
+    """
+    if not engine.has_packed_weights:
+        engine.verify()
+        return read_engine_weights(engine.path)
+    engine.check_complete()
+    try:
+        weights = read_engine_weights(engine.path)
+    except TokenplaneError:
+        engine.verify()  # If a file is damaged, that is the better message.
+        raise
+    lock, verify_once = threading.Lock(), functools.cache(engine.verify)
+
+    def verify_and_load(load: Callable[[], Any]) -> Any:
+        with lock:
+            verify_once()
+        return load()
+
+    return {name: attrs.evolve(one, load=functools.partial(verify_and_load, one.load)) for name, one in weights.items()}
+
+
 def read_engine_weights(folder: Path) -> dict[str, Weight]:
     """Return an engine's weights under their checkpoint's names. None of them is read yet."""
     stored = read_tensors(folder / SINGLE) | read_tensors(folder / EMBEDDING_FILE)
@@ -73,7 +99,7 @@ def read_engine_weights(folder: Path) -> dict[str, Weight]:
         if f"{key}.scales" in stored:
             weights[name] = _quantized_weight(key, stored)
         else:
-            weights[name] = Weight(shape=tensor.shape, dtype=tensor.dtype, load=tensor.load)
+            weights[name] = Weight(shape=tensor.shape, dtype=tensor.dtype, load=tensor.array())
     return weights
 
 

@@ -1,39 +1,10 @@
-"""Rounds a float matrix to a group-wise integer format."""
+"""Chooses the format that a matrix is rounded to, and converts weights between formats."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
-from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray, host_threads
-from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight, row_chunks
+from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray, quantize
+from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.widening import widen
-
-
-def quantize(matrix: Array, format: QuantFormat) -> QuantizedArray:
-    """Round to nearest, with each group's largest magnitude at the format's most negative value.
-
-    That uses the whole signed range, so scales may be negative. Zero points, if the format has them, are 0.
-    """
-    rows, columns = matrix.shape
-    size = format.group_size
-    limit = 2 ** (format.bits - 1)
-    values = np.empty((rows, columns), np.int8)
-    scales = np.empty((rows, columns // size), format.scale_dtype)
-
-    def round_rows(chunk: slice) -> None:
-        groups = matrix[chunk].astype(np.float32).reshape(-1, size)
-        extreme = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
-        with np.errstate(all="ignore"):  # A weight that is not finite gives a scale, and so logits, that are not.
-            scales[chunk] = (extreme / -limit).reshape(-1, columns // size)
-            stored = scales[chunk].astype(np.float32).reshape(-1, 1)
-            groups *= np.where(stored == 0, 0, 1 / stored)
-            values[chunk] = np.rint(groups, out=groups).clip(-limit, limit - 1, out=groups).reshape(-1, columns)
-
-    with ThreadPoolExecutor(min(8, host_threads())) as pool:
-        list(pool.map(round_rows, row_chunks(matrix.shape)))
-    zeros = np.zeros(scales.shape, np.int8) if format.zero_points else None
-    return QuantizedArray(format=format, values=values, scales=scales, zeros=zeros)
 
 
 def stored_format(name: str, tensor: Weight, quantization: str, declared: Sequence[QuantFormat]) -> QuantFormat | None:

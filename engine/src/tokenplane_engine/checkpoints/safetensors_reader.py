@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from tokenplane import DTYPES, Array, InvalidInputError, UnsupportedError, checks
+from tokenplane_engine.checkpoints.file_array import FileArray
 from tokenplane_engine.checkpoints.stamps import Stamp, read_unchanged, stamp
 from tokenplane_engine.files import check_type, read_json
 
@@ -79,8 +80,13 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def load(self) -> Array:
-        dtype = self.dtype
-        return self.load_bytes().view(dtype).reshape(self.shape)
+        return self.array()()
+
+    def array(self) -> FileArray:
+        """Return a float tensor as an array that is still in its file."""
+        return FileArray(
+            path=self.path, file_stamp=self.file_stamp, offset=self.offset, shape=self.shape, dtype=self.dtype
+        )
 
     def read(self) -> Array:
         """Read a tensor of floats or integers. Floats of 8 bits come as their bytes."""

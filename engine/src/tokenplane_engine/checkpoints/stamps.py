@@ -30,14 +30,19 @@ def stamp(path: Path) -> Stamp:
 def read_unchanged(path: Path, file_stamp: Stamp, offset: int, count: int) -> NDArray[np.uint8]:
     """Read `count` bytes at `offset`, from a file that must still have `file_stamp`. The file is never mapped."""
     data = np.empty(count, np.uint8)
+    read_into(path, file_stamp, offset, data)
+    return data
+
+
+def read_into(path: Path, file_stamp: Stamp, offset: int, data: NDArray[np.uint8]) -> None:
+    """Fill `data` as `read_unchanged` would."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
             read = file.readinto(data.data)
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
-    if read < count or stamp(path) != file_stamp:
+    if read < len(data) or stamp(path) != file_stamp:
         raise InvalidInputError(
             f"{path} was truncated or changed while it was being loaded: try again once it is whole"
         )
-    return data

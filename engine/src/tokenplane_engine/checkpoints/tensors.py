@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,19 +11,21 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, QuantFormat, QuantizedArray
+from tokenplane_engine.checkpoints.file_array import FileArray
 from tokenplane_engine.checkpoints.quantized_arrays import format_of_columns, format_of_rows, take_columns, take_rows
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 _CHUNK_ELEMENTS = 1 << 17
+_RUN_ELEMENTS = 1 << 20
 
 Rows: TypeAlias = slice | Array
 
 
-def row_chunks(shape: tuple[int, ...]) -> list[slice]:
+def row_chunks(shape: tuple[int, ...], elements: int = _CHUNK_ELEMENTS) -> list[slice]:
     """Cut a matrix into runs of rows whose float32 temporaries stay in the processor's cache."""
     rows, columns = shape
-    step = max(1, _CHUNK_ELEMENTS // columns)
+    step = max(1, elements // columns)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
@@ -57,6 +59,20 @@ class Weight:
     @staticmethod
     def quantized(format: QuantFormat, shape: tuple[int, ...], load: Callable[[], QuantizedArray]) -> Weight:
         return Weight(shape=shape, dtype=np.dtype(np.float32), format=format, load=load)
+
+    def row_runs(self) -> Iterator[Array]:
+        """Yield all the rows of a matrix, as floats, in runs. Each run is valid until the next is asked for.
+
+        A matrix that lies in a file is read into memory that stays in the processor's cache.
+        """
+        load = self.widened().load
+        if not isinstance(load, FileArray):
+            yield load()
+            return
+        runs = [load.rows(rows) for rows in row_chunks(self.shape, _RUN_ELEMENTS)]
+        room = np.empty(runs[0].nbytes, np.uint8)
+        for run in runs:
+            yield run.read(room)
 
     def widened(self) -> Weight:
         """Return the same weights as floats."""

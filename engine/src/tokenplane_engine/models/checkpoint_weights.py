@@ -40,9 +40,10 @@ def checkpoint_weights(folder: Path, model: ModelDescription) -> dict[str, Weigh
         if quantized and name not in model.tensor_shapes and _is_zero_bias(tensor):  # AutoGPTQ gives every matrix one.
             continue
         is_typed = tensor.is_float or name in model.tensor_shapes  # An unused one may be of any type.
-        weights[name] = Weight(
-            shape=tensor.shape, dtype=tensor.dtype if is_typed else np.dtype(np.uint8), load=tensor.load
-        )
+        if is_typed:
+            weights[name] = Weight(shape=tensor.shape, dtype=tensor.dtype, load=tensor.array())
+        else:
+            weights[name] = Weight(shape=tensor.shape, dtype=np.dtype(np.uint8), load=tensor.load)
     with _naming(folder):
         model.network.from_checkpoint(weights, DECODER_PREFIX)
         for name, module in model.network.find(Module).items():

@@ -40,6 +40,8 @@ class DecoderDescription:
     graph: Graph
     vocab_size: int
     hidden_size: int
+    kv_fits_float16: bool | None = None
+    """Whether float16 can hold its keys and values, if that is known without reading its weights."""
 
     @property
     def logits_size(self) -> int:

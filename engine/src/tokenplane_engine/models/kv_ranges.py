@@ -66,7 +66,9 @@ class _Estimator:
             usual = np.tile(weight, value.width // len(weight))
             return _Sizes(usual, usual * math.sqrt(len(weight)))
         if node.kernel is kernels.Linear:
-            usual = _row_lengths(self._load(operands["weight"]), self._sizes(operands["x"]).usual.astype(np.float32))
+            gains = self._sizes(operands["x"]).usual.astype(np.float32)
+            runs = self._weights[operands["weight"].name].row_runs()
+            usual = np.concatenate([_row_lengths(rows, gains) for rows in runs])
             bias = self._magnitudes(operands["bias"]) if operands["bias"] else 0
             return _Sizes(usual + bias, usual * math.sqrt(operands["x"].width) + bias)
         if node.kernel is kernels.Rope:
@@ -128,5 +130,5 @@ def _row_lengths(matrix: Array, gains: Array | np.float32) -> Array:
     for rows in row_chunks(matrix.shape):
         scaled = matrix[rows].astype(np.float32)
         scaled *= gains
-        squares[rows] = np.einsum("ij,ij->i", scaled, scaled)
+        squares[rows] = (scaled[:, None, :] @ scaled[:, :, None]).ravel()  # Twice as fast as `einsum`.
     return np.sqrt(squares)

@@ -9,7 +9,7 @@ import attrs
 
 from tokenplane import Array, InvalidInputError
 from tokenplane_engine.checkpoints.engine_folder import read_engine
-from tokenplane_engine.checkpoints.engine_weights import read_engine_weights
+from tokenplane_engine.checkpoints.engine_weights import checked_engine_weights
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
@@ -38,9 +38,12 @@ class ModelFiles:
     vocab_map: Array | None
     """The token of each row of a reduced LM head."""
 
-    def weights(self) -> dict[str, Weight]:
+    def weights(self, *, swappable_head: bool = False) -> dict[str, Weight]:
         """Return the tensors under the names, and in the forms, in which the kernels take them."""
-        return self.description.graph.weights(self.tensors)
+        weights = self.description.graph.weights(self.tensors)
+        if swappable_head and (head_format := weights[HEAD].format) and head_format.feature != "int8":
+            weights[HEAD] = weights[HEAD].widened()  # Bound heads take its format, which would be too coarse.
+        return weights
 
     def within(self, max_buffer_bytes: int | None) -> "ModelFiles":
         """Return the same model, with its experts divided so that none of their matrices is past a device's limit."""
@@ -73,8 +76,7 @@ def read_model(folder: ModelFolder, vocab_map: Path | None = None) -> ModelFiles
         if note := folder.gguf.widening_note():
             log.warning("%s", note)
     elif engine := read_engine(folder):
-        engine.verify()
-        found = read_engine_weights(folder)
+        found = checked_engine_weights(engine)
     else:
         found = checkpoint_weights(folder, model)
     if model.tied_embeddings and (shared := found.get(EMBEDDING) or found.get(HEAD)):

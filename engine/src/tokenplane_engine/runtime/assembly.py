@@ -27,6 +27,7 @@ from tokenplane_engine.running.patches import SAMPLING_VERSION
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.runtime.engine import Engine
+from tokenplane_engine.runtime.packed_weights import PackedWeights
 from tokenplane_engine.runtime.planning import asked_cache_bytes, plan_cache, plan_shapes
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.scheduling.adapters import Adapters
@@ -46,13 +47,15 @@ _SHARE_FOR_SAMPLING = 0.5
 log = logging.getLogger("tokenplane")
 
 
-def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: Settings) -> Engine:
-    """Build an engine. All that can be refused is refused before the weights are loaded."""
+def assemble(
+    device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: Settings, packed: PackedWeights | None = None
+) -> Engine:
+    """Build an engine, from `packed` if given. All that can be refused is refused before the weights are loaded."""
     capabilities = device.capabilities
     files = files.within(capabilities.max_buffer_bytes)
-    model, tensors = files.description, files.weights()
-    if settings.max_lm_heads and (head_format := tensors[HEAD].format) and head_format.feature != "int8":
-        tensors[HEAD] = tensors[HEAD].widened()  # Bound heads share its format, and must not be rounded so coarsely.
+    model, tensors = files.description, files.weights(swappable_head=settings.max_lm_heads > 0)
+    if packed:
+        model = attrs.evolve(model, kv_fits_float16=packed.index.kv_fits_float16)
 
     # Plan.
     settings = _without_impossible_speculation(device, settings)
@@ -69,7 +72,10 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
         settings = _with_wide_adapters(device, settings)
 
     # Fill the device. The cache comes last, because by default it takes the memory that is left.
-    weights = load_weights(device, tensors, settings.quantization, read=settings.reads_weights)
+    if packed:
+        weights = packed.load(device, tensors)
+    else:
+        weights = load_weights(device, tensors, settings.quantization, read=settings.reads_weights)
     heads = LMHeads(device, weights[HEAD], settings.max_lm_heads, model.vocab_size, files.vocab_map)
     adapters, adapted = _make_adapter_cache(device, model, settings, limits)
     taps = drafter.taps if drafter else ()
@@ -108,6 +114,8 @@ def assemble(device: Device, files: ModelFiles, tokenizer: Tokenizer, settings: 
     overlaps = bool(capabilities.overlaps_steps and sampler and not drafter and not capabilities.finite_kv)
     engine = Engine(device, cache, heads, scheduler, runner, adapters, speculation, sampler, overlaps=overlaps)
 
+    if packed:
+        packed.verify()  # As late as can be, since its threads have been at work meanwhile, but before any step.
     if settings.warmup is not None or not capabilities.capture_anytime:
         engine.warm_up(settings.default_warmup())
     elif not device.allows_fallback:

@@ -170,7 +170,7 @@ def _choose_dtype(
     capabilities = device.capabilities
     dtype = asked or capabilities.kv_dtypes[0]
     uses_float16 = "float16" in (dtype, capabilities.activation_dtype)
-    if not uses_float16 or weights is None or kv_fits_float16(decoder.graph, weights):
+    if not uses_float16 or weights is None or _kv_fits_float16(decoder, weights):
         return dtype
     problem = "the model's keys or values are outside the range of float16"
     wider = [name for name in ("float32", "bfloat16") if name in capabilities.kv_dtypes]
@@ -180,3 +180,9 @@ def _choose_dtype(
         log.warning("%s, so its results may be wrong: leave kv_cache_dtype out", problem)
         return asked
     return wider[0]
+
+
+def _kv_fits_float16(decoder: DecoderDescription, weights: Mapping[str, Weight]) -> bool:
+    if decoder.kv_fits_float16 is None:
+        return kv_fits_float16(decoder.graph, weights)
+    return decoder.kv_fits_float16

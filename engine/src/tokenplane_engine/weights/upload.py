@@ -1,9 +1,12 @@
 """Puts weights on a device, in the dtype or format that the device takes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from tokenplane import BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
+import numpy as np
+
+from tokenplane import Array, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
+from tokenplane_engine.checkpoints.file_array import FileArray
 from tokenplane_engine.checkpoints.quantize import convert, stored_format
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
@@ -21,19 +24,20 @@ def load_weights(
 
     The free memory is checked before any tensor is read. Without `read` none is, and the buffers stay unwritten.
     """
-    shares_head = _shares_head(device, tensors)
-    specs = _specs(device, tensors, quantization)
-    _warn_of_widening(device, tensors, specs)
-    _check_memory(device, specs)
+    specs = weight_specs(device, tensors, quantization)
+    check_room(device, tensors, specs)
 
     quantisable = [name for name in specs if tensors[name].is_matrix and tensors[name].quantize]
     unquantised = [name for name in quantisable if not specs[name].quantization and not tensors[name].format]
-    widened = {name: tensors[name].widened() for name in specs if tensors[name].format and not specs[name].quantization}
-    out_of_range = _out_of_range_matrices(device, {**tensors, **widened}, quantization) if read else []
-    out_of_range = [name for name in out_of_range if name in specs]
-    if out_of_range:
-        unquantised = [name for name in unquantised if name not in out_of_range]  # Those have their own warning.
-        specs |= {name: _spec(device, name, tensors[name], shares_head, None) for name in out_of_range}
+    out_of_range = out_of_range_matrices(device, tensors, quantization) if read else []
+    if out_of_range and quantization:
+        log.warning(
+            "%d matrices, such as %s, are not quantised: float16 cannot hold their scales",
+            len(out_of_range),
+            out_of_range[0],
+        )
+        unquantised = [name for name in unquantised if name not in out_of_range]
+        specs = weight_specs(device, tensors, quantization, out_of_range)
         _check_memory(device, specs)
     if quantization and unquantised:
         log.warning(
@@ -45,21 +49,48 @@ def load_weights(
     weights: dict[str, Matrix] = {}
     allocator = MatrixAllocator(device)
     # The embeddings and the LM head are the largest, so they go first: while a tensor loads, it is in memory twice.
-    for name in sorted(specs, key=lambda name: not (name == HEAD or _is_embedding(name, tensors[name]))):
+    largest = [name for name in specs if name == HEAD or _is_embedding(name, tensors[name])]
+    others = [name for name in specs if name not in largest]
+    # The others are read into the same memory, since the system would have to clear new pages for each.
+    in_files = [load for name in others if isinstance(load := tensors[name].load, FileArray)]
+    room = np.empty(max((array.nbytes for array in in_files), default=0) if read else 0, np.uint8)
+    for name in largest + others:
         if tensors[name].is_matrix:
             weights[name] = allocator.allocate(specs[name], is_embedding=_is_embedding(name, tensors[name]))
         else:
             weights[name] = device.allocate(specs[name])
         if read:
-            write_matrix(device, weights[name], convert(tensors[name].load(), specs[name].quantization))
-    if shares_head:
-        weights[HEAD] = weights[EMBEDDING]
-    return weights
+            upload(device, weights[name], tensors[name], room)
+    return share_head(device, tensors, weights)
+
+
+def upload(device: Device, matrix: Matrix, tensor: Weight, room: Array | None = None) -> None:
+    """Read a tensor, into the bytes of `room` if it can, and store it in the format of `matrix`."""
+    if room is not None and isinstance(tensor.load, FileArray) and tensor.load.nbytes <= len(room):
+        data = tensor.load.read(room)
+    else:
+        data = tensor.load()
+    format = matrix.spec.quantization
+    if format and not tensor.format:
+        write_matrix(device, matrix, device.quantize_matrix(data, format))
+    else:
+        write_matrix(device, matrix, convert(data, format))
+
+
+def share_head(device: Device, tensors: Mapping[str, Weight], weights: dict[str, Matrix]) -> dict[str, Matrix]:
+    """Add the LM head to `weights`, if it is the embedding's buffer."""
+    return weights | {HEAD: weights[EMBEDDING]} if _shares_head(device, tensors) else weights
+
+
+def check_room(device: Device, tensors: Mapping[str, Weight], specs: Mapping[str, BufferSpec]) -> None:
+    """Refuse weights that do not fit, and warn of any that take more room than in their file."""
+    _warn_of_widening(device, tensors, specs)
+    _check_memory(device, specs)
 
 
 def weight_bytes(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> int:
     """Return the memory that `load_weights` will take, if every matrix can be quantised as asked."""
-    return sum(map(device.capabilities.stored_bytes, _specs(device, tensors, quantization).values()))
+    return sum(map(device.capabilities.stored_bytes, weight_specs(device, tensors, quantization).values()))
 
 
 def _shares_head(device: Device, tensors: Mapping[str, Weight]) -> bool:
@@ -67,10 +98,13 @@ def _shares_head(device: Device, tensors: Mapping[str, Weight]) -> bool:
     return is_tied and device.capabilities.tied_embeddings
 
 
-def _specs(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> dict[str, BufferSpec]:
+def weight_specs(
+    device: Device, tensors: Mapping[str, Weight], quantization: str | None, unquantized: Collection[str] = ()
+) -> dict[str, BufferSpec]:
+    """Return how the device stores each tensor. `quantization` does not apply to those in `unquantized`."""
     shares_head = _shares_head(device, tensors)
     return {
-        name: _spec(device, name, tensor, shares_head, quantization)
+        name: _spec(device, name, tensor, shares_head, None if name in unquantized else quantization)
         for name, tensor in tensors.items()
         if not (shares_head and name == HEAD)
     }
@@ -96,11 +130,14 @@ def _warn_of_widening(device: Device, tensors: Mapping[str, Weight], specs: Mapp
     )
 
 
-def _out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
+def out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quantization: str | None) -> list[str]:
     """Return the names of the matrices that must not be quantised, since float16 cannot hold their scales.
 
     They are refused on a device that would convert them to float16.
     """
+    specs = weight_specs(device, tensors, quantization)
+    widened = {name: tensors[name].widened() for name in specs if tensors[name].format and not specs[name].quantization}
+    tensors = {**tensors, **widened}
     narrowed = [
         name
         for name, tensor in tensors.items()
@@ -114,10 +151,6 @@ def _out_of_range_matrices(device: Device, tensors: Mapping[str, Weight], quanti
         raise UnsupportedError(
             f"the layer of {refused[0]} has weights outside the range of float16, in which {device.name} would hold "
             "them: run it in bfloat16 or float32"
-        )
-    if names and quantization:
-        log.warning(
-            "%d matrices, such as %s, are not quantised: float16 cannot hold their scales", len(names), names[0]
         )
     return names
 

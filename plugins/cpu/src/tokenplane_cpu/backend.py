@@ -7,12 +7,12 @@ import attrs
 
 import tokenplane as tp
 from tokenplane import checks, hookimpl
-from tokenplane_cpu import lowering
+from tokenplane_cpu import lowering, rounding
 from tokenplane_cpu.memory import Memory
 from tokenplane_cpu.native import ISAS, Pool, Program, usable_isas
 from tokenplane_cpu.pages import Pages
 from tokenplane_cpu.peaks import measure_peaks
-from tokenplane_cpu.storage import Panels, Plain
+from tokenplane_cpu.storage import Panels, Plain, packed_layout
 
 _REMEMBERED_LAUNCHES = 1 << 14
 
@@ -119,6 +119,24 @@ class CpuBackend(tp.Backend):
     @hookimpl
     def memory_info(self) -> tp.MemoryInfo:
         return tp.MemoryInfo(total=self._total, free=self._total - self._used)
+
+    @hookimpl
+    def quantize_matrix(self, matrix: tp.Array, format: tp.QuantFormat) -> tp.QuantizedArray | None:
+        return rounding.quantize(self._pool, matrix, format) if format in rounding.FORMATS else None
+
+    @hookimpl
+    def packed_layout(self, spec: tp.BufferSpec) -> tp.PackedLayout:
+        return packed_layout(spec, self._pool)
+
+    @hookimpl
+    def read_packed(self, buffer: tp.Buffer) -> tp.Array:
+        storage: Panels = buffer.handle
+        return storage.read_packed()
+
+    @hookimpl
+    def adopt_packed(self, buffer: tp.Buffer, data: tp.Array) -> None:
+        """The buffer still counts as used memory: each step reads it, so its pages must stay resident."""
+        buffer.handle.adopt(data)
 
     @hookimpl
     def supports(self, kernel: tp.kernels.Kernel) -> bool:

@@ -99,7 +99,7 @@ _SIGNATURES = {
     "pool_new": "ip", "pool_free": "p", "program_new": "pp", "program_free": "p", "program_run": "p",
     "program_observe": "pip",
     "matrix_bytes": "Mp", "add_pack": "pMiip", "add_unpack": "pMiip", "add_embedding": "pRMpp",
-    "add_pack_quantized": "pMQ", "add_unpack_quantized": "pMQ",
+    "add_pack_quantized": "pMQ", "add_unpack_quantized": "pMQ", "add_quantize": "pMQ", "matrix_layout": "Mppp",
     "add_linear": "pRpJi", "add_sum": "pRippp", "add_product": "pRippp", "add_activation": "pRiippp",
     "add_norm": "pRiifppppp", "add_gather": "pRippp", "add_rope": "pRiTppp", "add_argmax": "pRipp",
     "add_top_k": "pRiipppp", "add_kv_write": "pCBippO", "add_attention": "pCBiiffppppi",

@@ -8,6 +8,7 @@ import numpy as np
 
 import tokenplane as tp
 from tokenplane import checks, hookimpl
+from tokenplane_reference import packing
 from tokenplane_reference.kernels import IMPLEMENTATIONS, is_implemented
 from tokenplane_reference.l2_model import L2Model
 from tokenplane_reference.storage import Storage, footprint
@@ -82,6 +83,18 @@ class ReferenceBackend(tp.Backend):
     @hookimpl
     def memory_info(self) -> tp.MemoryInfo:
         return tp.MemoryInfo(total=self._total, free=self._total - self._used)
+
+    @hookimpl
+    def packed_layout(self, spec: tp.BufferSpec) -> tp.PackedLayout:
+        return packing.packed_layout(spec)
+
+    @hookimpl
+    def read_packed(self, buffer: tp.Buffer) -> tp.Array:
+        return packing.pack(buffer.handle.read(0, buffer.shape[0]))
+
+    @hookimpl
+    def adopt_packed(self, buffer: tp.Buffer, data: tp.Array) -> None:
+        buffer.handle.write(packing.unpack(buffer.spec, data), 0)
 
     # Page-table resolution
 

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from tokenplane import InvalidInputError, QuantFormat
+from tokenplane import InvalidInputError, QuantFormat, quantize
 from tokenplane_engine.building.calibration.cholesky import Cholesky
 from tokenplane_engine.building.calibration.levels import Levels
 from tokenplane_engine.building.calibration.rounding import Rounder
-from tokenplane_engine.checkpoints.quantize import quantize
 
 CODEBOOK = QuantFormat(
     bits=4, group_size=32, codebook=(-127, -90, -70, -51, -38, -25, -13, -6, 0, 7, 15, 28, 44, 60, 81, 110)

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenplane import Array, QuantFormat, QuantizedArray, kernels
+from tokenplane import Array, QuantFormat, QuantizedArray, kernels, quantize
 from tokenplane_engine.building.calibration.experts import round_experts
 from tokenplane_engine.building.calibration.rounding import Rounder
 from tokenplane_engine.building.calibration.stage_runner import Rows, StageRunner
 from tokenplane_engine.building.calibration.stages import Stage, cut_into_stages, residual_of
-from tokenplane_engine.checkpoints.quantize import quantize
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.graph.recording import LOGITS, StepInput
 

@@ -2,16 +2,17 @@
 
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tokenplane import DTYPES, InvalidInputError, QuantizedArray, UnsupportedError, host_threads
+from tokenplane import DTYPES, InvalidInputError, QuantizedArray, UnsupportedError
+from tokenplane_engine.checkpoints.file_array import FileArray
 from tokenplane_engine.checkpoints.gguf.blocks import BlockType, Bytes, native_types
 from tokenplane_engine.checkpoints.gguf.header import Header, TensorEntry
 from tokenplane_engine.checkpoints.gguf.widened import WIDENED_TYPES, decode
 from tokenplane_engine.checkpoints.stamps import read_unchanged
 from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.checkpoints.threads import map_on_threads
 
 _FLOAT_TYPES = {"F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
 _CHUNK_WEIGHTS = 1 << 19
@@ -26,11 +27,13 @@ def is_widened(type_name: str) -> bool:
 def unread_weight(header: Header, tensor: TensorEntry) -> Weight:
     """Describe a tensor without reading it. A quantised one with more than two axes becomes one stacked matrix."""
     path = header.path  # The weight outlives the header, and must not keep its vocabulary in memory.
-    read = functools.partial(read_unchanged, path, header.file_stamp, header.data_start + tensor.offset, tensor.nbytes)
+    offset = header.data_start + tensor.offset
+    read = functools.partial(read_unchanged, path, header.file_stamp, offset, tensor.nbytes)
     type_name = tensor.type_name
     if type_name in _FLOAT_TYPES:
         dtype = _FLOAT_TYPES[type_name]
-        return Weight(shape=tensor.shape, dtype=dtype, load=lambda: read().view(dtype).reshape(tensor.shape))
+        array = FileArray(path=path, file_stamp=header.file_stamp, offset=offset, shape=tensor.shape, dtype=dtype)
+        return Weight(shape=tensor.shape, dtype=dtype, load=array)
     if not _can_decode(type_name):
         raise UnsupportedError(
             f"{tensor.name} in {path} is {type_name}, which the gguf package cannot decode: "
@@ -77,6 +80,5 @@ def _unpack(blocks: Bytes, block_type: BlockType, shape: tuple[int, ...]) -> Qua
         for name, unpacked in block_type.unpack(blocks[chunk]).items():
             arrays[name].reshape(len(blocks), -1)[chunk] = unpacked
 
-    with ThreadPoolExecutor(min(8, host_threads())) as pool:
-        list(pool.map(unpack_chunk, range(0, len(blocks), step)))
+    map_on_threads(unpack_chunk, range(0, len(blocks), step))
     return QuantizedArray(format=block_type.format, **arrays)

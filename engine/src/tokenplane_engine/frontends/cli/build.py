@@ -10,6 +10,7 @@ import typer
 from tokenplane_engine.building import builder
 from tokenplane_engine.checkpoints.builder_config import BuilderConfig, own_names
 from tokenplane_engine.checkpoints.engine_folder import read_engine
+from tokenplane_engine.checkpoints.packed_file import describe_packed
 from tokenplane_engine.files import read_json
 from tokenplane_engine.frontends.cli.options import Revision, option_group
 
@@ -54,7 +55,10 @@ def build(
         str | None,
         typer.Option(help="Round with less loss, guided by text, JSONL or the model's own text.", metavar="FILE|self"),
     ] = None,
-    backend: Annotated[str, typer.Option(help="Where calibration runs. The engine does not depend on it.")] = "auto",
+    pack: Annotated[
+        bool, typer.Option(help="Also store the weights as the backend holds them: an instant start, twice the disk.")
+    ] = True,
+    backend: Annotated[str, typer.Option(help="Packs the weights, and runs calibration.")] = "auto",
     vocab_map: Annotated[Path | None, typer.Option(help="The ids that the LM head keeps.", metavar="FILE")] = None,
 ) -> None:
     """Make a self-contained engine folder, which runs on any backend."""
@@ -70,10 +74,14 @@ def build(
         calibration=calibration,
         backend=backend,
         vocab_map=vocab_map,
+        pack=pack,
     )
     print(f"Built the draft of {engine_dir}" if built.eagle_draft else f"Built {engine_dir}")
     print("\n".join(_pairs(built.to_dict())))
-    if calibration and (engine := read_engine(engine_dir.expanduser())):
+    engine = read_engine(engine_dir.expanduser())
+    if engine and not built.eagle_draft and (packed := describe_packed(engine)):
+        print(f"{_render_packed(packed)}. --no-pack leaves them out")
+    if engine and calibration:
         print(_render_calibration(msgspec.to_builtins(engine.calibration)))
 
 
@@ -85,6 +93,8 @@ def render_engine(about: dict[str, Any]) -> list[str]:
         f"{about['model_type']} engine, format version {about['format_version']}",
         f"Layers: {layers}. Tokens: {about['vocab_size']:,}{kept}. Weights: {about['quantization'] or 'not quantised'}",
     ]
+    if "packed" in about:
+        lines.append(_render_packed(about["packed"]))
     if "calibration" in about:
         lines.append(_render_calibration(about["calibration"]))
     lines += _render_limits("Engine", about)
@@ -94,6 +104,10 @@ def render_engine(about: dict[str, Any]) -> list[str]:
     for name, size in about["memory_bytes"].items():
         lines.append(f"  {name:28}{size / 1e6:10,.1f} MB")
     return lines
+
+
+def _render_packed(packed: dict[str, Any]) -> str:
+    return f"Weights packed for an instant start on {packed['backend']}: {packed['bytes'] / 1e6:,.1f} MB"
 
 
 def _render_calibration(report: dict[str, Any]) -> str:

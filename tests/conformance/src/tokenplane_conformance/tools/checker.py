@@ -54,6 +54,10 @@ class Checker:
         self._note_written(buffer, start, len(data))
 
     @hookimpl
+    def adopt_packed(self, buffer: Buffer) -> None:
+        self._note_written(buffer, 0, buffer.shape[0])
+
+    @hookimpl
     def read(self, buffer: Buffer, start: int, stop: int) -> None:
         self._use(f"reading {buffer}", reads=[(buffer, range(start, stop))])
 

@@ -59,6 +59,10 @@ class Profiler:
             return (yield)
         return (yield from self._timed("transfer", "write", buffer.spec.purpose.value))
 
+    @hookimpl
+    def adopt_packed(self) -> None:
+        """Loading weights is not timed. An extension that has `write` needs this hook, or no weights are adopted."""
+
     @hookimpl(wrapper=True)
     def read(self, buffer: tp.Buffer) -> Wrapper:
         return (yield from self._timed("transfer", "read", buffer.spec.purpose.value))
