@@ -101,7 +101,8 @@ class Capabilities:
     default_rows: int = attrs.field(default=2048, validator=checks.integer())
     """The rows in a step, unless the user chooses. The engine lowers both defaults if a model leaves little memory."""
     step_work: int | None = None
-    """The multiply-adds that take about a second. The default chunk is cut to it, so that steps stay short."""
+    """The multiply-adds of 16-bit weights that take about a second. The default chunk is cut to it, so that steps stay
+    short. Narrower weights count for less."""
     ridge_rows: int = attrs.field(default=8, validator=checks.integer())
     """The rows whose arithmetic takes as long as reading the weights once. Speculation spends what a step leaves."""
 

@@ -13,7 +13,9 @@ struct CompressedTile : FloatTile<BFloat> {
   void expand(const char* panel, char* to) const { expand_panel(PanelReader::of(panel, inputs), inputs, to); }
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     const float* values = reinterpret_cast<const float*>(packed);
     PanelReader readers[kPanels];
     TP_UNROLL for (int p = 0; p < kPanels; ++p) readers[p] = PanelReader::of(panels.at[p], inputs);

@@ -171,7 +171,9 @@ struct DotTile : DotProducts {
   int group_size;
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     const auto level = [](Words values) TP_INLINE_LAMBDA { return as_multiplied<kBits>(values); };
     const int groups = inputs / group_size, group_runs = group_size / longest_run(kBits);
     multiply_runs<kBits, kRunChunks>(packed, panels, level, out, [&](auto take) TP_INLINE_LAMBDA {

@@ -20,7 +20,9 @@ struct Float8Tile : FloatTile<float> {
   }
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     const float* values = reinterpret_cast<const float*>(packed);
     const int group_size = format.group_size, header_bytes = format.header_bytes();
     TP_UNROLL for (int p = 0; p < kPanels; ++p) clear(out[p]);

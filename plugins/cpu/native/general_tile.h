@@ -25,7 +25,8 @@ struct ExpandedTile : Arithmetic {
   int terms_bytes() const { return (this->has_offsets ? 4 : 2) * sizeof(Floats); }
 
   template <int kRows>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<1> panel, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<1>& from, Floats (*out)[kRows][2]) const {
+    Panels<1> panel = from;
     const int count = runs(), skipped = terms_bytes();
     this->template multiply_runs<8>(packed, panel, kSameValues, out, [&](auto take) TP_INLINE_LAMBDA {
       for (int left = count; left > 0; --left) {
@@ -65,7 +66,9 @@ struct GeneralTile : Arithmetic {
   }
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     const int group_runs = format.group_size / this->run_size;
     this->template multiply_runs<kBits>(packed, panels, level_of_values(), out, [&](auto take) TP_INLINE_LAMBDA {
       for_each_group(panels, [&](const Terms<kPanels>& terms) TP_INLINE_LAMBDA {

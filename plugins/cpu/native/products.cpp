@@ -244,7 +244,7 @@ class TiledProducts final : public Products {
   }
 
   template <int kRows, int kPanels, class Multiplier>
-  TP_INLINE void multiply(const Multiplier& multiplier, const RowGroup& group, int row, Panels<kPanels> panels,
+  TP_INLINE void multiply(const Multiplier& multiplier, const RowGroup& group, int row, const Panels<kPanels>& panels,
                           const Place* places) const {
     // The outputs' lines arrive while the sums are made.
     for (const Place* place = places; place < places + kPanels; ++place) {

@@ -99,9 +99,7 @@ struct ShortProducts {
     for_each_run([&](auto read_terms) TP_INLINE_LAMBDA {
       const Run* run = reinterpret_cast<const Run*>(at);
       Words sums[kPanels][kRows][2];
-      sum_run<0, kSize / 2, kSize, kBits>(panels, at + kRows * sizeof(Run), level, sums);
-      if (with_bias) cancel_bias(run, sums);  // Among the multiplies, these additions use idle units.
-      sum_run<kSize / 2, kSize, kSize, kBits>(panels, at + kRows * sizeof(Run), level, sums);
+      sum_run<kSize, kBits>(panels, run, with_bias, level, sums);
       const Terms<kPanels>& terms = read_terms();
       if (__builtin_expect(with_fractions, false)) {
         add_run<true>(terms, run, sums, with_offsets, totals);
@@ -128,7 +126,7 @@ struct ShortProducts {
       const float peak = group_peak(x + k, kSize), exact_step = peak * to_steps;
       // Written so that NaN, which spoils the row through its scale, gives a step too.
       int step = exact_step < kLargestStep ? int(exact_step) + 1 : kLargestStep;
-      float fraction = 1, inverse = kLargest / (step / to_steps);
+      float fraction = 1, inverse = to_steps / step * kLargest;
       if (exact_step < kSmallestStep) {
         step = 1, fraction = exact_step, inverse = kLargest / peak;
         header.has_fractions[slice.index] = true;
@@ -151,37 +149,44 @@ struct ShortProducts {
     }
   }
 
-  // Sums a run's products from input kFrom to kTo, and moves `panels` past each chunk. The sums may wrap around on the
-  // way, but the whole run's fit.
-  template <int kFrom, int kTo, int kSize, int kBits, int kRows, int kPanels, class Level>
-  static TP_INLINE void sum_run(Panels<kPanels>& panels, const char* values, Level level,
+  // Sums one run's products, and moves `panels` past it. The sums may wrap around on the way, but the whole run's fit.
+  template <int kSize, int kBits, int kRows, int kPanels, class Level>
+  static TP_INLINE void sum_run(Panels<kPanels>& panels, const Run* run, bool with_bias, Level level,
                                 Words (&sums)[kPanels][kRows][2]) {
-    TP_UNROLL for (int k = kFrom; k < kTo; k += 4) {
-      const int q = k % kChunk / 4;
-      if (q == 0 && kBits == 8) panels.template prefetch_once<kBits * sizeof(Words)>();
-      if (q == 0 && kBits < 8) panels.template prefetch<kBits * sizeof(Words), kAhead>(0);
+    const char* values = reinterpret_cast<const char*>(run + kRows);
+    // Calls `add(sums, row, low, high, quad)` for the four inputs from `k` of each row, with each panel's weights.
+    const auto for_each_row = [&](int k, auto add) TP_INLINE_LAMBDA {
       TP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const Words low = level(load_values<kBits>(panels.at[p], 2 * q));
-        const Words high = level(load_values<kBits>(panels.at[p], 2 * q + 1));
+        const Words low = level(load_values<kBits>(panels.at[p], k % kChunk / 2));
+        const Words high = level(load_values<kBits>(panels.at[p], k % kChunk / 2 + 1));
         TP_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Words quad = spread(load_as<uint32_t>(values + r * kSize + k));
-          if (k == 0) {
-            sums[p][r][0] = multiply_pairs(low, quad);
-            sums[p][r][1] = multiply_pairs(high, quad);
-          } else {
-            accumulate_pairs(sums[p][r], low, high, quad);
-          }
+          add(sums[p][r], r, low, high, spread(load_as<uint32_t>(values + r * kSize + k)));
         }
       }
-      if (q == kChunk / 4 - 1) panels.skip(kBits * sizeof(Words));
+    };
+    TP_UNROLL for (int k = 0; k < kSize; k += 4) {
+      if (k % kChunk == 0) prefetch_chunk<kBits>(panels);
+      if (k == 0 && !with_bias) {
+        for_each_row(k, [](Words(&pair)[2], int, Words low, Words high, Words quad) TP_INLINE_LAMBDA {
+          pair[0] = multiply_pairs(low, quad);
+          pair[1] = multiply_pairs(high, quad);
+        });
+      } else {
+        for_each_row(k, [&](Words(&pair)[2], int r, Words low, Words high, Words quad) TP_INLINE_LAMBDA {
+          if (k == 0) pair[0] = pair[1] = spread(run[r].start);
+          accumulate_pairs(pair, low, high, quad);
+        });
+      }
+      if ((k + 4) % kChunk == 0) panels.skip(kBits * sizeof(Words));
     }
   }
 
-  template <int kRows, int kPanels>
-  static TP_INLINE void cancel_bias(const Run* run, Words (&sums)[kPanels][kRows][2]) {
-    TP_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Words start = spread(run[r].start);
-      Terms<kPanels>::for_each_half([&](int p, int half) TP_INLINE_LAMBDA { add_shorts(sums[p][r][half], start); });
+  template <int kBits, int kPanels>
+  static TP_INLINE void prefetch_chunk(Panels<kPanels>& panels) {
+    if constexpr (kBits == 8) {  // Only an expanded panel has such wide values.
+      panels.template prefetch_once<kBits * sizeof(Words)>();
+    } else {
+      panels.template prefetch<kBits * sizeof(Words), kAhead>(0);
     }
   }
 

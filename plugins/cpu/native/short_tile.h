@@ -32,7 +32,9 @@ struct ShortTile : GeneralTile<ShortProducts, kFormat.bits> {
   }
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     const auto for_each_run = [&](auto take) TP_INLINE_LAMBDA {
       for (int left = this->inputs; left > 0; left -= kFormat.block_size) {
         const Panels<kPanels> headers = panels;

@@ -76,7 +76,9 @@ struct SteppedTile {
   }
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     constexpr int kQuadBytes = 4 * kPanel;
     const Chunk* chunk = reinterpret_cast<const Chunk*>(packed);
     const Group* group = reinterpret_cast<const Group*>(chunk + inputs / kChunk * kRows);

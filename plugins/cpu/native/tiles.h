@@ -31,6 +31,7 @@ struct Slice {
 };
 
 // Where a loop is in each of the panels that it reads side by side.
+// A tile takes it by reference. Copying it for the call would wait for the stores of the tile before.
 template <int kCount>
 struct Panels {
   const char* at[kCount];
@@ -118,7 +119,9 @@ struct FloatTile {
   }
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) void multiply(const char* packed, Panels<kPanels> panels, Floats (*out)[kRows][2]) const {
+  __attribute__((noinline)) void multiply(const char* packed, const Panels<kPanels>& from,
+                                          Floats (*out)[kRows][2]) const {
+    Panels<kPanels> panels = from;
     constexpr int kInputBytes = kPanel * sizeof(T);
     const float* values = reinterpret_cast<const float*>(packed);
     Floats sums[kPanels][kRows][2];

@@ -19,6 +19,7 @@ from tokenplane import (
     hookimpl,
     kernels,
 )
+from tokenplane_engine.llm import Internals
 from tokenplane_reference import ReferenceBackend
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2  # Layers, K and V, heads, slots, head size, float16.
@@ -240,3 +241,11 @@ def test_weights_are_budgeted_by_the_bits_that_the_backend_stores(open_llm):
     backend = packing(weight_bits=8, quantization_remedy="its own packing")
     with pytest.raises(OutOfMemoryError, match=r"need 0\.3 MB .* or its own packing"):
         open_llm(backend=backend, backend_options={"memory_bytes": 1000})
+
+
+@pytest.mark.parametrize(("quantization", "rows"), [(None, 64), ("int8", 128), ("int4", 256)])
+def test_narrower_weights_allow_a_longer_default_step(open_llm, quantization, rows):
+    with open_llm() as probe:
+        step_work = 100 * Internals.of(probe).model.layer_parameters
+    llm = open_llm(backend=packing(step_work=step_work), quantization=quantization)
+    assert Internals.of(llm).engine.runner.limits.max_rows == rows

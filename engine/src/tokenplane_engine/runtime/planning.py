@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,8 @@ def plan_shapes(
     state_bytes = model.state_bytes * slots_per_sequence(speculates=drafter is not None)
     affordable = max(1, int(free_memory(device).size * _SHARE_FOR_STATE) // max(1, state_bytes))
     capabilities = _with_affordable_defaults(device, model, drafter, weights, settings, state_bytes)
-    sequences, rows = settings.step_size(capabilities, device.name, model.layer_parameters, affordable)
+    row_work = _row_work(device, model, weights, settings.quantization)
+    sequences, rows = settings.step_size(capabilities, device.name, row_work, affordable)
     ceiling = step_ceiling(device, _decoders(model, drafter), speculates=drafter is not None)
     if ceiling:
         for name, asked, most in (
@@ -117,6 +119,14 @@ def asked_cache_bytes(
         for layer in layers
     ]
     return settings.kv_cache_memory_bytes or 2 * tokens * sum(keys.nbytes for keys in one_token)
+
+
+def _row_work(device: Device, model: ModelDescription, weights: Mapping[str, Weight], quantization: str | None) -> int:
+    """Count one row's multiply-adds. Those of a weight narrower than 16 bits count for its share of that width."""
+    distinct = {id(weight): weight for weight in weights.values()}  # A tied LM head is there twice.
+    bytes_in_16_bits = 2 * sum(math.prod(weight.shape) for weight in distinct.values())
+    share = min(1, weight_bytes(device, weights, quantization) / bytes_in_16_bits)
+    return math.ceil(model.layer_parameters * share)
 
 
 def _with_affordable_defaults(

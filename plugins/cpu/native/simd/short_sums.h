@@ -14,8 +14,6 @@ TP_INLINE Words multiply_pairs(Words weights, Words quad) {
   return products;
 }
 
-TP_INLINE void add_shorts(Words& sums, Words more) { asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(more)); }
-
 TP_INLINE void accumulate_pairs(Words (&sums)[2], Words low, Words high, Words quad) {
   Words products;
   asm("vpmaddubsw %[quad], %[low], %[products]\n\t"
@@ -36,12 +34,10 @@ TP_INLINE Ints widen_shorts(Words sums, Words steps) {
 // Unsigned bytes of `weights` times signed bytes of `quad`, with each two neighbouring products added.
 TP_INLINE Words multiply_pairs(Words weights, Words quad) { return (Words)multiply_byte_pairs(weights, quad); }
 
-// The sums wrap around.
-TP_INLINE void add_shorts(Words& sums, Words more) { sums = (Words)((UnsignedShorts)sums + (UnsignedShorts)more); }
-
+// Adds the products of both halves of a panel. The sums wrap around.
 TP_INLINE void accumulate_pairs(Words (&sums)[2], Words low, Words high, Words quad) {
-  add_shorts(sums[0], multiply_pairs(low, quad));
-  add_shorts(sums[1], multiply_pairs(high, quad));
+  sums[0] = (Words)((UnsignedShorts)sums[0] + (UnsignedShorts)multiply_pairs(low, quad));
+  sums[1] = (Words)((UnsignedShorts)sums[1] + (UnsignedShorts)multiply_pairs(high, quad));
 }
 
 // Adds each lane's two signed sums, and multiplies by a step that fills both halves of `steps`.
