@@ -6,7 +6,7 @@
 namespace tp {
 
 // How far ahead each stream is fetched. Wider vectors read faster, so they need more bytes under way.
-constexpr int kIntegersAhead = kLanes == 16 ? 2048 : 512;
+constexpr int kIntegersAhead = kLanes == 16 ? 2048 : 256;
 
 constexpr int kScaleBytes = kPanel * sizeof(Half);  // The header of a plain format's group.
 

@@ -17,7 +17,6 @@ namespace tp {
 
 struct ShortProducts {
   static constexpr int kMostRows = kTileRows;
-  static constexpr int kAhead = kLanes == 8 ? 256 : kIntegersAhead;  // How far ahead each stream is fetched.
   static constexpr int kLargest = 127, kLargestStep = INT16_MAX;
   // A whole step below this would waste too much of the inputs' range. Such a run gets a fraction instead.
   static constexpr int kSmallestStep = 16;
@@ -186,7 +185,7 @@ struct ShortProducts {
     if constexpr (kBits == 8) {  // Only an expanded panel has such wide values.
       panels.template prefetch_once<kBits * sizeof(Words)>();
     } else {
-      panels.template prefetch<kBits * sizeof(Words), kAhead>(0);
+      panels.template prefetch<kBits * sizeof(Words), kIntegersAhead>(0);
     }
   }
 

@@ -38,7 +38,7 @@ struct ShortTile : GeneralTile<ShortProducts, kFormat.bits> {
     const auto for_each_run = [&](auto take) TP_INLINE_LAMBDA {
       for (int left = this->inputs; left > 0; left -= kFormat.block_size) {
         const Panels<kPanels> headers = panels;
-        panels.template prefetch<kFormat.header_bytes(), ShortProducts::kAhead>(0);
+        panels.template prefetch<kFormat.header_bytes(), kIntegersAhead>(0);
         panels.skip(kFormat.header_bytes());
         if constexpr (kFormat.factor_bits == 0) {
           take([&]() TP_INLINE_LAMBDA { return Terms<kPanels>::of_block(kFormat, headers.at); });

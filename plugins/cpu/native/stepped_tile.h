@@ -55,7 +55,7 @@ struct SteppedTile {
   using Chunk = Rounding::Chunk;
   static constexpr int kMostRows = Rounding::kMostRows;
 
-  static constexpr int streams(int rows) { return std::min(3, kTileRows / rows); }
+  static constexpr int streams(int rows) { return std::min(kLanes == 8 ? 6 : 3, kTileRows / rows); }
 
   int inputs;
   int group_size;
