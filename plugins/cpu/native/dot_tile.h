@@ -1,5 +1,5 @@
-// The tile for quantised weights on a processor that sums products of bytes straight into 32 bits: with VNNI, or with
-// Arm's dot-product or i8mm instructions. The sums are exact, so the choice of instruction changes no bit.
+// The tile for quantised weights on a processor that sums products of bytes straight into 32 bits: with VNNI, or on
+// Arm. The sums are exact, so the choice of instruction changes no bit.
 #pragma once
 
 #include <numeric>

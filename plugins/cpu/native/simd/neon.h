@@ -1,4 +1,5 @@
-// Armv8-A NEON. Included by vector.h, which describes these operations.
+// Armv8-A NEON, with or without the dot-product and i8mm instructions.
+// Included by vector.h, which describes these operations.
 #pragma once
 
 #include <arm_neon.h>
@@ -17,18 +18,21 @@ TP_INLINE Words look_up(Words table, Words indices) {
 // A shift of each byte brings in zeros, so it needs no mask.
 TP_INLINE Words top_bits(Words x, int shift) { return (Words)((uint8x16_t)x >> shift); }
 
-TP_INLINE void accumulate_quads(Words& sums, Words weights, Words quad, Words steps) {
-  const int32x4_t dots = vpaddlq_s16(multiply_byte_pairs(weights, quad));
-  sums += (Words)dots * (steps >> 16);
-}
-
-#if defined(TP_HAS_DOTS)
 template <int kQuad>
 TP_INLINE void add_dots(Words& sums, Words weights, int8x16_t inputs) {
 #if defined(TOKENPLANE_NEON_I8MM)
   sums = (Words)vusdotq_laneq_s32((int32x4_t)sums, (uint8x16_t)weights, inputs, kQuad);
-#else
+#elif defined(TOKENPLANE_NEON_DOTPROD)
   sums = (Words)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)weights, inputs, kQuad);
+#else
+  // Compilers would move the halves of the vectors about, so the multiplies are spelled out.
+  int16x8_t low, high;
+  asm("smull %0.8h, %2.8b, %3.8b\n\t"
+      "smull2 %1.8h, %2.16b, %3.16b"
+      : "=&w"(low), "=w"(high)
+      : "w"(weights), "w"(vdupq_laneq_s32((int32x4_t)inputs, kQuad)));
+  // No input is -128, so the sum of two products fits in 16 bits.
+  sums = (Words)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, high));
 #endif
 }
 
@@ -40,7 +44,6 @@ TP_INLINE void accumulate_dots(Words (&sums)[2], Words low, Words high, const ch
   if (quad == 2) add_dots<2>(sums[0], low, quads), add_dots<2>(sums[1], high, quads);
   if (quad == 3) add_dots<3>(sums[0], low, quads), add_dots<3>(sums[1], high, quads);
 }
-#endif
 
 #if defined(TOKENPLANE_NEON_I8MM)
 // Adds to lane 2i + j eight unsigned bytes, half i of `weights`, times eight signed ones, half j of `inputs`.

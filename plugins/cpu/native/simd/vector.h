@@ -10,16 +10,15 @@
 #define TP_INLINE_LAMBDA __attribute__((always_inline))
 #define TP_UNROLL _Pragma("GCC unroll 16")
 
-// Whether one instruction adds four products of bytes to each 32-bit lane.
-#if defined(TOKENPLANE_AVX512_VNNI) || defined(TOKENPLANE_AVX2_VNNI) || defined(TOKENPLANE_NEON_DOTPROD) || \
-    defined(TOKENPLANE_NEON_I8MM)
+// Whether four products of bytes add straight to each 32-bit lane. Plain NEON takes four instructions for that.
+#if defined(TOKENPLANE_AVX512_VNNI) || defined(TOKENPLANE_AVX2_VNNI) || defined(TOKENPLANE_NEON)
 #define TP_HAS_DOTS
 #endif
 
 namespace tp {
 
 // The other instruction sets multiply unsigned bytes of weights by signed bytes of inputs.
-#if defined(TOKENPLANE_NEON_DOTPROD)
+#if defined(TOKENPLANE_NEON) && !defined(TOKENPLANE_NEON_I8MM)
 constexpr bool kDotsTakeSignedWeights = true;
 #else
 constexpr bool kDotsTakeSignedWeights = false;
@@ -102,13 +101,15 @@ TP_INLINE Shorts multiply_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
 //   load(const Half*)        kLanes values, widened
 //   store_halves(to, x)      kLanes values, rounded to nearest even
 //   look_up(table, indices)  for each byte of `indices`, which is under 16, that byte of the 16 that `table` repeats
+// With TP_HAS_DOTS:
+//   accumulate_dots(sums, low, high, inputs, quad)
+//                            adds to each lane of sums[0] its four bytes of `low`, and of sums[1] those of `high`,
+//                            times quad `quad` of the 16 signed bytes at `inputs`, which are within 127 of zero
+// Without it:
 //   accumulate_quads(sums, weights, quad, steps)
 //                            adds to each lane its four unsigned bytes of `weights` times its four signed bytes of
 //                            `quad`, which are within 64 of zero, times a step that fills both halves of `steps`
-// x86 also has its own `accumulate`, `load_bytes`, `store_bytes` and `store_chosen`. With TP_HAS_DOTS there is:
-//   accumulate_dots(sums, low, high, inputs, quad)
-//                            adds to each lane of sums[0] its four bytes of `low`, and of sums[1] those of `high`,
-//                            times four signed bytes: quad `quad` of the 16 at `inputs`
+// x86 also has its own `accumulate`, `load_bytes`, `store_bytes` and `store_chosen`.
 #if defined(TOKENPLANE_AVX512)
 #include "avx512.h"
 #elif defined(TOKENPLANE_AVX2)
