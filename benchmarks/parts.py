@@ -10,6 +10,7 @@ import attrs
 from benchmarks import overheads
 from benchmarks.host.comparison import measure_host
 from benchmarks.models import CACHE, HEADLINE, PRECISIONS, Model, open_model, title_of
+from benchmarks.phases import measure_phases
 from benchmarks.release import Release, install
 from benchmarks.results import Results, this_processor
 from benchmarks.serving import find_llama_server, measure_serving
@@ -157,6 +158,7 @@ PARTS: dict[str, _EachModel | _OwnModels] = {
     "serving": _EachModel(_serving),
     "sharing": _EachModel(_sharing),
     "windows": _EachModel(_windows),
+    "phases": _OwnModels(lambda run: measure_phases()),
     "speculation": _OwnModels(_speculation),
     "host": _OwnModels(_host),
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
+from benchmarks import phases
 from benchmarks.goal import goal_list
 from benchmarks.host.report import host_tables
 from benchmarks.models import title_of
@@ -126,6 +127,7 @@ _PARTS: dict[str, tuple[str, Callable[[Any], Iterator[str]]]] = {
     "serving": ("Serving", _serving),
     "sharing": ("Sharing", _sharing),
     "windows": ("Sliding windows", _windows),
+    "phases": ("Barriers and tasks", phases.tables),
     "speculation": ("Speculation", _speculation),
     "host": ("The host's time for a step on cuda", host_tables),
 }
