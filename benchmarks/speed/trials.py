@@ -12,6 +12,8 @@ from benchmarks.speed.work import WORK, Engine, Setting
 
 _PASSES = 2
 """The better one counts, so that one slow moment does not drop a good setting."""
+_TIE = 0.98
+"""A trial cannot tell closer settings apart. The earlier one wins, which saves making and loading a second file."""
 _LONGEST_PROMPT = 2049
 """Attention is most of a step at this length already."""
 
@@ -36,7 +38,7 @@ class Trials:
             held[key] = {"settings": settings, "rates": self._rates(engine, weights, work, settings)}
             self._path.write_text(json.dumps(held, indent=1))
         rates = held[key]["rates"]
-        return settings[rates.index(max(rates))]
+        return next(setting for setting, rate in zip(settings, rates, strict=True) if rate >= _TIE * max(rates))
 
     def _rates(self, engine: Engine, weights: str, work: str, settings: list[Setting]) -> list[float]:
         workload = attrs.evolve(WORK[work], prompt_tokens=min(WORK[work].prompt_tokens, _LONGEST_PROMPT))

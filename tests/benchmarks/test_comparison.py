@@ -74,10 +74,12 @@ def test_one_timing_serves_both_rows_in_which_an_engine_runs_the_same_weights(co
     assert rates(cells["int4"]["decode"]) == rates(cells["Q4_K_M"]["decode"]) == {"a": [1, 1]}
 
 
-def test_the_best_setting_is_timed_and_each_processor_has_one_trial(compare, model):
+def test_the_first_of_the_best_settings_is_timed_and_each_processor_has_one_trial(compare, model):
     for processor, starts in [("one", 2), ("one", 1), ("another", 2)]:
         log, cells = [], {}
-        compare(FakeEngine("a", log, speeds=(2, 7, 3)), processor=processor).run(model, ["int8"], ["decode"], cells)
+        compare(FakeEngine("a", log, speeds=(2, 7, 7.1, 3)), processor=processor).run(
+            model, ["int8"], ["decode"], cells
+        )
         assert rates(cells["int8"]["decode"]) == {"a": [7]}
         assert log.count("+a") == starts
 
