@@ -21,6 +21,7 @@ from benchmarks.speed.own_engines import Current, Earlier
 from benchmarks.speed.peer_engines import gguf_file
 from benchmarks.speed.trials import Trials
 from benchmarks.speed.work import Engine
+from benchmarks.start_up import measure_start_up
 from benchmarks.windows import measure_windows
 
 
@@ -86,7 +87,7 @@ class Run:
         return self._results.of(self._processor, "speed").setdefault(model.size, {})
 
     def _save(self, part: str, size: str, found: Any) -> None:
-        if found is not None:  # A comparison has saved its cells already.
+        if found is not None:  # A comparison saves its own cells.
             self._results.of(self._processor, part)[size] = found
             self._results.save()
 
@@ -104,8 +105,15 @@ def _speed(run: Run, model: Model) -> None:
     run.comparison.run(model, run.options.weights, run.options.work, run.speeds(model))
 
 
-def _long(run: Run, model: Model) -> None:
+def _long(run: Run) -> None:
+    model = open_model("135M")
     run.comparison.run_together(model, "int8", "long", run.speeds(model))
+
+
+def _start(run: Run, model: Model) -> Any:
+    options = run.options
+    earlier = run.earlier if run.earlier and run.earlier.can_run(model.size) else None
+    return measure_start_up(model, options.precisions, options.threads, options.rounds, earlier, gguf_file)
 
 
 def _quality(run: Run, model: Model) -> Any:
@@ -151,7 +159,8 @@ def _host(run: Run) -> Any:
 
 PARTS: dict[str, _EachModel | _OwnModels] = {
     "speed": _EachModel(_speed, HEADLINE),
-    "long": _EachModel(_long),
+    "long": _OwnModels(_long),
+    "start": _EachModel(_start, ["1.7B"]),
     "quality": _EachModel(_quality),
     "overheads": _EachModel(_overheads),
     "adapters": _EachModel(_adapters),
@@ -162,4 +171,4 @@ PARTS: dict[str, _EachModel | _OwnModels] = {
     "speculation": _OwnModels(_speculation),
     "host": _OwnModels(_host),
 }
-DEFAULT_PARTS = ("speed", "long")
+DEFAULT_PARTS = ("speed", "long", "start")

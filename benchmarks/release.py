@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.models import MODELS
+
 RELEASE = "27a08e7"
 """The commit that the benchmarks compare with by default."""
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,6 +32,10 @@ class Release(NamedTuple):
     def environment(self) -> dict[str, str]:
         """The environment for that command. The dependencies are this checkout's."""
         return {**os.environ, "PYTHONPATH": os.pathsep.join([str(self.folder), *site.getsitepackages()])}
+
+    def can_run(self, size: str) -> bool:
+        """Say whether it knows the family of that model. Later commits than the first release are taken to."""
+        return self.name != RELEASE or "SmolLM2" in MODELS[size]
 
 
 def install(commit: str, cache: Path) -> Release:

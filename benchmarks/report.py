@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
-from benchmarks import phases
+from benchmarks import phases, start_up
 from benchmarks.goal import goal_list
 from benchmarks.host.report import host_tables
 from benchmarks.models import title_of
@@ -121,6 +121,7 @@ def _ratio(ours: list[float], theirs: list[float]) -> str:
 
 
 _PARTS: dict[str, tuple[str, Callable[[Any], Iterator[str]]]] = {
+    "start": ("Start-up", start_up.tables),
     "quality": ("Quality", _quality),
     "overheads": ("Overheads", _overheads),
     "adapters": ("Adapters", _adapters),

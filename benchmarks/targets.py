@@ -10,6 +10,7 @@ from benchmarks.release import RELEASE
 from benchmarks.results import Parts
 from benchmarks.speed.rows import Row, rows_of
 from benchmarks.speed.work import GGUF, WORK
+from benchmarks.start_up import time_ratio
 
 _INSTALLED_PEERS = ("llama.cpp", "CTranslate2")
 _LEAD = 1.3
@@ -77,6 +78,15 @@ def _name(row: Row) -> str:
     return f"{row.size} {row.weights} {row.work}"
 
 
+def _start(found: dict[str, Any]) -> Iterator[Goal]:
+    def ratios(kind: str, over: str) -> dict[str, float]:
+        return {precision: time_ratio(starts, kind, over) for precision, starts in found["starts"].items()}
+
+    yield at_most("Start from an engine folder over llama.cpp's", 1.5, ratios("engine", "peer"))
+    over_release = ratios("checkpoint", "earlier") if found["earlier"] == RELEASE else {}
+    yield at_most(f"Start from a checkpoint over {RELEASE}'s", 0.5, over_release)
+
+
 def _quality(found: dict[str, Any]) -> Iterator[Goal]:
     for key, title in (("kl", "Divergence"), ("bytes", "Size")):
         ratios = {name: cell["Tokenplane"][key] / cell["llama.cpp"][key] for name, cell in found.items()}
@@ -122,6 +132,7 @@ def _speculation(cases: list[dict[str, Any]]) -> Iterator[Goal]:
 
 
 _PARTS: dict[str, Callable[[Any], Iterator[Goal]]] = {
+    "start": _start,
     "quality": _quality,
     "overheads": _overheads,
     "adapters": _adapters,

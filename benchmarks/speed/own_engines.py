@@ -6,8 +6,8 @@ from pathlib import Path
 
 import attrs
 
-from benchmarks.models import MODELS, Model, quantization_of
-from benchmarks.release import RELEASE, Release
+from benchmarks.models import Model, quantization_of
+from benchmarks.release import Release
 from benchmarks.speed.process import started
 from benchmarks.speed.timing import time_worker
 from benchmarks.speed.work import GGUF, OURS, Job, Sample, Setting, Timer
@@ -70,7 +70,7 @@ class Earlier:
         return self.release.name
 
     def weights_for(self, model: Model, weights: str) -> str | None:
-        if self.name == RELEASE and "SmolLM2" not in MODELS[model.size]:
+        if not self.release.can_run(model.size):
             return None
         return "int4" if weights == GGUF else weights
 

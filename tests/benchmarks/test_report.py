@@ -56,3 +56,11 @@ def test_a_target_is_met_missed_or_not_measured():
 def test_with_avx512_only_a_true_limit_excuses_a_small_lead():
     (goal,) = (goal for goal in goals("A processor, avx512_vnni", {"speed": SPEED}) if "AVX-512" in goal.title)
     assert goal.missed == ["1.7B int4 prefill"]
+
+
+def test_a_start_is_set_against_the_peer_and_the_release():
+    seconds = {"engine": 0.9, "peer": 0.5, "checkpoint": 1, "earlier": 4}
+    found = {"earlier": "27a08e7", "starts": {"int4": {kind: {"seconds": [time]} for kind, time in seconds.items()}}}
+    *_, engine, checkpoint = goals("A processor", {"start": {"1.7B": found}})
+    assert (engine.cases, engine.missed) == ({"int4": "1.80"}, ["int4"])
+    assert (checkpoint.cases, checkpoint.missed) == ({"int4": "0.25"}, [])
