@@ -9,6 +9,7 @@ import attrs
 
 from benchmarks import overheads
 from benchmarks.host.comparison import measure_host
+from benchmarks.kv_quality import measure_kv_quality
 from benchmarks.models import CACHE, HEADLINE, PRECISIONS, Model, open_model, title_of
 from benchmarks.phases import measure_phases
 from benchmarks.release import Release, install
@@ -122,6 +123,10 @@ def _quality(run: Run, model: Model) -> Any:
     return measure_quality(model.folder, model.cache, run.options.precisions, run.options.threads)
 
 
+def _kv_quality(run: Run, model: Model) -> Any:
+    return measure_kv_quality(model.folder, run.options.threads)
+
+
 def _overheads(run: Run, model: Model) -> Any:
     return overheads.measure_overheads(model, run.options.precisions, run.options.threads)
 
@@ -162,6 +167,7 @@ PARTS: dict[str, _EachModel | _OwnModels] = {
     "long": _OwnModels(_long),
     "start": _EachModel(_start, ["1.7B"]),
     "quality": _EachModel(_quality),
+    "kv_quality": _EachModel(_kv_quality),
     "overheads": _EachModel(_overheads),
     "adapters": _EachModel(_adapters),
     "serving": _EachModel(_serving),

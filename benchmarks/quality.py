@@ -20,7 +20,7 @@ _PASSAGE = Path(__file__).parents[1] / "tests/data/passage.txt"
 class _LogitsTap:
     """An extension that keeps each row of logits that the engine reads."""
 
-    contract_version = 2
+    contract_version = 1  # Beside such an extension, the engine scores on the host, and so reads the logits.
 
     def __init__(self) -> None:
         self.rows: list[Array] = []
@@ -46,10 +46,13 @@ class Reference:
             logits = [model(torch.tensor([ids])).logits[0, :-1] for ids in self._samples]
         self._truth = torch.cat(logits).log_softmax(-1)
 
-    def measure_tokenplane(self, model: Path, threads: int, quantization: str | None = None) -> dict[str, float]:
+    def measure_tokenplane(
+        self, model: Path, threads: int, quantization: str | None = None, kv_cache_dtype: str | None = None
+    ) -> dict[str, float]:
         tap = _LogitsTap()
         params = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=1, prompt_logprobs=0)
-        with LLM(model, backend="cpu", threads=threads, quantization=quantization, extensions=[tap]) as llm:
+        precision = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
+        with LLM(model, backend="cpu", threads=threads, extensions=[tap], **precision) as llm:
             for ids in self._samples:
                 llm.generate([ids], params)
             return {"kl": self._divergence(tap.rows), "bytes": measure.weight_bytes(llm)}

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks import phases, start_up
 from benchmarks.goal import goal_list
 from benchmarks.host.report import host_tables
+from benchmarks.kv_quality import kv_quality_tables
 from benchmarks.models import title_of
 from benchmarks.results import Parts
 from benchmarks.speed.report import speed_tables
@@ -123,6 +124,7 @@ def _ratio(ours: list[float], theirs: list[float]) -> str:
 _PARTS: dict[str, tuple[str, Callable[[Any], Iterator[str]]]] = {
     "start": ("Start-up", start_up.tables),
     "quality": ("Quality", _quality),
+    "kv_quality": ("Quality of the KV cache", kv_quality_tables),
     "overheads": ("Overheads", _overheads),
     "adapters": ("Adapters", _adapters),
     "serving": ("Serving", _serving),

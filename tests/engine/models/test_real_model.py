@@ -10,6 +10,7 @@ from tests.support.paths import ROOT
 from tests.support.stand_ins import limited
 from tests.support.tiny_adapters import adapted, save_adapter
 from tests.support.tiny_models import SMOLLM, greedy, oracle, oracle_logprobs
+from tokenplane import hookimpl
 from tokenplane_cpu import CpuBackend
 from tokenplane_engine import LLM, SamplingParams
 
@@ -52,6 +53,31 @@ def assert_close(llm, ids, expected, **more):
 
 def test_log_probabilities_match_at_every_position(llm, passage):
     assert_close(llm, *passage)
+
+
+class LogitsTap:
+    """An extension that keeps the logits that the engine reads, since a request for them all would be slow."""
+
+    contract_version = 1  # Beside such an extension, the engine scores on the host, and so reads the logits.
+
+    def __init__(self):
+        self.rows = []
+
+    @hookimpl(wrapper=True)
+    def read(self, buffer):
+        data = yield
+        if buffer.spec.name == "logits":
+            self.rows.append(data.copy())
+        return data
+
+
+def test_an_int8_cache_costs_less_than_int8_weights(passage):
+    """The bound is half of the mean KL divergence of int8 weights, which is 0.003."""
+    (ids, expected), tap = passage, LogitsTap()
+    with LLM(SMOLLM, backend="cpu", kv_cache_dtype="int8", fallback=False, extensions=[tap]) as llm:
+        llm.generate([ids], greedy(1, prompt_logprobs=0))
+    found = torch.from_numpy(np.concatenate(tap.rows)[:700]).double().log_softmax(-1).numpy()
+    assert (np.exp(expected[:700]) * (expected[:700] - found)).sum(axis=1).mean() < 0.0015
 
 
 @pytest.mark.parametrize("mebibytes", [128, 32])
