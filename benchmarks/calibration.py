@@ -72,7 +72,7 @@ def _compare(folder: Path, text: Path, cache: Path, threads: int) -> tuple[Resul
     made.mkdir(parents=True, exist_ok=True)
     for name, calibration in (("plain", None), ("calibrated", text)):
         if not (made / name).exists():
-            build(folder, made / name, quantization="int4", calibration=calibration)
+            build(folder, made / name, quantization="int4", calibration=calibration, pack=False)
     source = llama_cpp_peer.gguf_file(folder, "16-bit", cache, "BF16")
     files = [_peer_file(source, format, text, made, threads) for format in _PEER_FORMATS]
 

@@ -29,7 +29,7 @@ def save_quantized_llama(folder):
     model = TinyModel(rig, "llama")
     model.save(folder)
     model.folder = folder / "engine"
-    build(folder, model.folder)
+    build(folder, model.folder, pack=False)
 
     tensors = {name: Weight.of(weight.astype(np.float32)) for name, weight in model.weights.items()}
     matrices = [name for name, weight in model.weights.items() if weight.ndim == 2]

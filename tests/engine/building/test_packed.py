@@ -8,9 +8,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 from tests.support.tiny_models import VOCAB, greedy, save_model
-from tokenplane import InvalidInputError, hookimpl
+from tokenplane import InvalidInputError, PluginError, hookimpl
 from tokenplane_engine import BuilderConfig, build
 from tokenplane_engine.building.description import describe
 from tokenplane_engine.checkpoints import packed_file
@@ -143,6 +144,19 @@ def test_portable_weights_are_checked_before_they_are_used(built, open_llm):
     for use in (describe, lambda path: open_llm(path, backend="reference")):
         with pytest.raises(InvalidInputError, match=r"is damaged: model\.safetensors"):
             use(engine)
+
+
+def test_packed_weights_do_not_stand_in_for_portable_ones_that_were_replaced(built, open_llm):
+    tensors = load_file(path := (engine := built()) / "model.safetensors")
+    save_file({name: 2 * tensor for name, tensor in tensors.items()}, path)
+    with pytest.raises(InvalidInputError, match=r"is damaged: model\.safetensors"):
+        open_llm(engine)
+
+
+def test_a_backend_that_is_not_installed_is_refused_before_the_build(tiny, tmp_path):
+    with pytest.raises(PluginError, match="'cpuu' is not installed"):
+        build(tiny, tmp_path / "engine", backend="cpuu")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_running_engine_outlives_a_new_build_and_its_folder(built, open_llm, tmp_path):

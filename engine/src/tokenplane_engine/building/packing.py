@@ -11,13 +11,13 @@ import numpy as np
 
 from tokenplane import Array, Backend, BufferSpec, Device, Purpose, TokenplaneError, list_backends, open_device
 from tokenplane_engine.checkpoints.engine_folder import PACKED_DATA, PACKED_FILES, PACKED_INDEX
-from tokenplane_engine.checkpoints.packed_file import DataWriter, Entry, Index, part_checksums
+from tokenplane_engine.checkpoints.packed_file import DataWriter, Entry, Index, part_checksums, source_checksums
 from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.device_limits import fits
 from tokenplane_engine.models.kv_ranges import kv_fits_float16
 from tokenplane_engine.models.loading import ModelFiles, read_model
 from tokenplane_engine.runtime.packed_weights import describe_spec, release_of
-from tokenplane_engine.weights.upload import out_of_range_matrices, upload, weight_specs
+from tokenplane_engine.weights.upload import out_of_range_matrices, store, weight_specs
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
@@ -37,6 +37,8 @@ def add_packed_weights(
             return _pack(folder, device, files, files.weights(swappable_head=swappable_head), quantization)
     except TokenplaneError as error:
         reason = str(error)
+    except MemoryError:
+        reason = "there is too little memory to pack them"
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -72,6 +74,7 @@ def _pack(
     index = Index(
         release=release_of(files.description),
         backend=device.name,
+        sources=source_checksums(folder),
         kv_fits_float16=kv_fits_float16(files.description.graph, tensors),
         unquantized=unquantized,
         entries=entries,
@@ -93,5 +96,5 @@ def _packed_bytes(device: Device, spec: BufferSpec, tensor: Weight) -> Array:
     if spec.purpose is Purpose.CONSTANT:
         return np.ascontiguousarray(tensor.load(), spec.numpy_dtype).reshape(-1).view(np.uint8)
     with device.allocate(spec) as buffer:
-        upload(device, buffer, tensor)
+        store(device, buffer, tensor.load())
         return device.read_packed(buffer)

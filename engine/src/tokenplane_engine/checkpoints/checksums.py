@@ -8,10 +8,11 @@ import numpy as np
 
 _WINDOW_BYTES = 1 << 18  # A window is hashed while it is still in the processor's cache.
 _FORMAT_1_BLOCK_BYTES = 1 << 16
+_SAMPLES, _SAMPLE_BYTES = 64, 256
 
 
 def checksum(path: Path) -> str:
-    """Return the file's 128-bit XXH3, as `xxhsum -H2` prints it. An engine hashes all its weights at each start."""
+    """Return the file's 128-bit XXH3, as `xxhsum -H2` prints it."""
     with path.open("rb") as file:
         return checksum_of_bytes(iter(lambda: file.read(_WINDOW_BYTES), b""))
 
@@ -24,6 +25,17 @@ def checksum_of_bytes(pieces: Iterable[bytes | memoryview]) -> str:
     for piece in pieces:
         digest.update(piece)
     return digest.hexdigest()
+
+
+def sampled_checksum(path: Path) -> str:
+    """Return the checksum of a few small pieces of a file. It tells one model's weights from another's, at no cost."""
+    size = path.stat().st_size
+    pieces = []
+    with path.open("rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(size * number // _SAMPLES)
+            pieces.append(file.read(_SAMPLE_BYTES))
+    return checksum_of_bytes(pieces)
 
 
 def format_1_checksum(path: Path) -> str:

@@ -1,6 +1,7 @@
 """An array that lies in a file as it does in memory, so that it can be read in parts, or into memory that is reused."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +40,19 @@ class FileArray:
         start, stop, _ = rows.indices(self.shape[0])
         offset = self.offset + start * (self.nbytes // self.shape[0])
         return attrs.evolve(self, offset=offset, shape=(stop - start, *self.shape[1:]))
+
+
+class ReusingReader:
+    """Reads arrays of one size into the same memory, since the system would have to clear new pages for each."""
+
+    def __init__(self) -> None:
+        self._room: Array | None = None
+
+    def read(self, load: Callable[[], Any]) -> Any:
+        """Return the result of a `Weight`'s `load`. It is valid until the next call."""
+        if not isinstance(load, FileArray):
+            self._room = None
+            return load()
+        if self._room is None or len(self._room) != load.nbytes:
+            self._room = np.empty(load.nbytes, np.uint8)
+        return load.read(self._room)

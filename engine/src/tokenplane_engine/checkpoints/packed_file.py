@@ -12,8 +12,10 @@ import numpy as np
 
 from tokenplane import PACKED_ALIGNMENT, Array, InvalidInputError
 from tokenplane_engine.arithmetic import ceil_div, round_down, round_up
-from tokenplane_engine.checkpoints.checksums import checksum_of_bytes
+from tokenplane_engine.checkpoints.checksums import checksum_of_bytes, sampled_checksum
 from tokenplane_engine.checkpoints.engine_folder import PACKED_DATA, PACKED_FILES, PACKED_INDEX, EngineFolder
+from tokenplane_engine.checkpoints.engine_weights import EMBEDDING_FILE
+from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.threads import loading_threads
 
 _HUGE_PAGE = 2 << 20
@@ -44,6 +46,8 @@ class Origin(msgspec.Struct, frozen=True):
 class Index(Origin, frozen=True):
     """The contents of `PACKED_INDEX`. It also records what a start would otherwise read the weights to learn."""
 
+    sources: dict[str, str]
+    """The `sampled_checksum` of each file of portable weights."""
     kv_fits_float16: bool
     unquantized: list[str]
     """The matrices that stay floats, since float16 cannot hold their scales."""
@@ -88,6 +92,11 @@ def part_checksums(folder: Path) -> list[str]:
         return [checksum_of_bytes(_windows(file, part.stop - part.start)) for part in _parts(nbytes, count)]
 
 
+def source_checksums(folder: Path) -> dict[str, str]:
+    """Return the `sources` of the portable weights that are in `folder` now."""
+    return {name: sampled_checksum(folder / name) for name in (SINGLE, EMBEDDING_FILE)}
+
+
 def read_origin(engine: EngineFolder) -> tuple[Origin, bytes]:
     """Return who packed an engine's weights, and the checked text of the index, for `parse_index`."""
     try:
@@ -107,9 +116,21 @@ def parse_index(engine: EngineFolder, text: bytes) -> Index:
         index = msgspec.json.decode(text, type=Index)
     except msgspec.DecodeError:
         raise engine.not_as_built(PACKED_INDEX) from None
-    if not index.checksums or any(entry.offset + entry.nbytes > index.nbytes for entry in index.entries.values()):
+    is_inside = all(entry.offset + entry.nbytes <= index.nbytes for entry in index.entries.values())
+    if not (is_inside and 1 <= len(index.checksums) <= _MOST_PARTS):
         raise engine.not_as_built(PACKED_INDEX)
     return index
+
+
+def check_sources(engine: EngineFolder, index: Index) -> None:
+    """Refuse an engine in which someone has replaced the portable weights, and would expect the new ones to run."""
+    try:
+        found = source_checksums(engine.path)
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {error.filename or engine.path}: {error.strerror}") from error
+    for name, sampled in found.items():
+        if sampled != index.sources.get(name):
+            raise engine.not_as_built(name)
 
 
 def describe_packed(engine: EngineFolder) -> dict[str, str | int] | None:

@@ -12,7 +12,7 @@ import importlib_metadata
 from tokenplane import BufferSpec, Device, InvalidInputError, Purpose
 from tokenplane_engine.checkpoints.checksums import checksum
 from tokenplane_engine.checkpoints.engine_folder import PACKED_FILES, EngineFolder
-from tokenplane_engine.checkpoints.packed_file import Entry, Index, MappedData, parse_index, read_origin
+from tokenplane_engine.checkpoints.packed_file import Entry, Index, MappedData, check_sources, parse_index, read_origin
 from tokenplane_engine.checkpoints.tensors import Weight
 from tokenplane_engine.device_limits import fits
 from tokenplane_engine.models.description import ModelDescription
@@ -98,6 +98,7 @@ def _open(engine: EngineFolder, device: Device, files: ModelFiles, settings: Set
     if origin.release != release_of(files.description):
         raise _Unusable(f"another release of Tokenplane, or of the model's family, packed them. {_REMEDY}")
     index = parse_index(engine, text)
+    check_sources(engine, index)
     tensors = files.within(device.capabilities.max_buffer_bytes).weights(swappable_head=settings.max_lm_heads > 0)
     specs = weight_specs(device, tensors, settings.quantization, index.unquantized)
     for spec in specs.values():

@@ -1,12 +1,11 @@
 """Puts weights on a device, in the dtype or format that the device takes."""
 
 import logging
+import math
 from collections.abc import Collection, Mapping
 
-import numpy as np
-
-from tokenplane import Array, BufferSpec, Device, OutOfMemoryError, Purpose, UnsupportedError
-from tokenplane_engine.checkpoints.file_array import FileArray
+from tokenplane import Array, BufferSpec, Device, OutOfMemoryError, Purpose, QuantizedArray, UnsupportedError
+from tokenplane_engine.checkpoints.file_array import ReusingReader
 from tokenplane_engine.checkpoints.quantize import convert, stored_format
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
@@ -48,30 +47,22 @@ def load_weights(
 
     weights: dict[str, Matrix] = {}
     allocator = MatrixAllocator(device)
-    # The embeddings and the LM head are the largest, so they go first: while a tensor loads, it is in memory twice.
-    largest = [name for name in specs if name == HEAD or _is_embedding(name, tensors[name])]
-    others = [name for name in specs if name not in largest]
-    # The others are read into the same memory, since the system would have to clear new pages for each.
-    in_files = [load for name in others if isinstance(load := tensors[name].load, FileArray)]
-    room = np.empty(max((array.nbytes for array in in_files), default=0) if read else 0, np.uint8)
-    for name in largest + others:
+    reader = ReusingReader()
+    # While a tensor loads, it is in memory twice. So the largest go first, and the smallest when memory is fullest.
+    for name in sorted(specs, key=lambda name: -math.prod(specs[name].shape)):
         if tensors[name].is_matrix:
             weights[name] = allocator.allocate(specs[name], is_embedding=_is_embedding(name, tensors[name]))
         else:
             weights[name] = device.allocate(specs[name])
         if read:
-            upload(device, weights[name], tensors[name], room)
+            store(device, weights[name], reader.read(tensors[name].load))
     return share_head(device, tensors, weights)
 
 
-def upload(device: Device, matrix: Matrix, tensor: Weight, room: Array | None = None) -> None:
-    """Read a tensor, into the bytes of `room` if it can, and store it in the format of `matrix`."""
-    if room is not None and isinstance(tensor.load, FileArray) and tensor.load.nbytes <= len(room):
-        data = tensor.load.read(room)
-    else:
-        data = tensor.load()
+def store(device: Device, matrix: Matrix, data: Array | QuantizedArray) -> None:
+    """Write a tensor's data to `matrix`, in the format that it has."""
     format = matrix.spec.quantization
-    if format and not tensor.format:
+    if format and not isinstance(data, QuantizedArray):
         write_matrix(device, matrix, device.quantize_matrix(data, format))
     else:
         write_matrix(device, matrix, convert(data, format))

@@ -94,7 +94,8 @@ class ReferenceBackend(tp.Backend):
 
     @hookimpl
     def adopt_packed(self, buffer: tp.Buffer, data: tp.Array) -> None:
-        buffer.handle.write(packing.unpack(buffer.spec, data), 0)
+        with np.errstate(all="ignore"):  # Damaged scales may overflow.
+            buffer.handle.write(packing.unpack(buffer.spec, data), 0)
 
     # Page-table resolution
 

@@ -26,8 +26,8 @@ def bit_fields(packed: Bytes, bits: int, run: int) -> NDArray[np.int8]:
 
     ggml packs `run` bytes at a time: their lowest fields are the first `run` values, and so on upwards.
     """
-    # NumPy is slow on short rows, so the shifts see one flat array, and each run is copied as a single item.
-    words = np.ascontiguousarray(packed).reshape(-1).view(np.uint16)
+    # NumPy is slow on short rows, so the shifts see one flat array, and each row or run is copied as one item.
+    words = np.ascontiguousarray(packed.view(f"V{packed.shape[1]}")).reshape(-1).view(np.uint16)
     mask = np.uint16(0x0101 * ((1 << bits) - 1))
     runs = np.empty((packed.size // run, 8 // bits), f"V{run}")
     for field in range(8 // bits):
