@@ -27,7 +27,7 @@ _WORK = {
 
 
 def measure_phases() -> dict[str, Step]:
-    found = {}
+    found: dict[str, Step] = {}
     for size, work in _WORK.items():
         found |= _count_model(open_model(size).folder, title_of(size), work)
     return found
