@@ -74,7 +74,7 @@ class Run:
         options = self.options
         engines: list[Engine] = [Current(options.threads, gguf_file)]
         if self.earlier:
-            engines.append(Earlier(options.threads, self.earlier))
+            engines.append(Earlier(options.threads, gguf_file, self.earlier))
         return Comparison(
             engines=[*engines, *options.peers],
             trials=Trials(CACHE / "trials.json", self._processor, lambda: open_model("135M")),

@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from benchmarks.models import Model, quantization_of
-from benchmarks.release import Release
+from benchmarks.release import RELEASE, Release
 from benchmarks.speed.process import started
 from benchmarks.speed.timing import time_worker
 from benchmarks.speed.work import GGUF, OURS, Job, Sample, Setting, Timer
@@ -37,9 +37,6 @@ class Current:
 
     @contextmanager
     def start(self, model: Model, weights: str, least_seconds: float) -> Iterator[Timer]:
-        source, quantization = model.folder, quantization_of(weights)
-        if weights == GGUF:
-            source, quantization = self.gguf(model, GGUF), None
         vocab_size = read_description(model.folder).vocab_size
 
         def timer(jobs: list[Job]) -> list[Sample]:
@@ -53,15 +50,16 @@ class Current:
             return {"rate": rate, "limit": limit, "share": rate * cost / limit}
 
         with started(_WORKER) as call:
-            call("load", model=str(source), threads=self.threads, quantization=quantization, packages=None)
+            call("load", threads=self.threads, packages=None, **_source(model, weights, self.gguf))
             yield timer
 
 
 @attrs.frozen
 class Earlier:
-    """An earlier commit. Beside a GGUF file it runs its own int4, since the first release reads no GGUF."""
+    """An earlier commit. The first release reads no GGUF, so beside such a file it runs its own int4."""
 
     threads: int
+    gguf: GgufMaker
     release: Release
     kind = "earlier"
 
@@ -72,7 +70,7 @@ class Earlier:
     def weights_for(self, model: Model, weights: str) -> str | None:
         if not self.release.can_run(model.size):
             return None
-        return "int4" if weights == GGUF else weights
+        return "int4" if weights == GGUF and self.name == RELEASE else weights
 
     def settings(self, weights: str, workload: Workload) -> list[Setting]:
         return [{}]
@@ -85,6 +83,11 @@ class Earlier:
             return [{"rate": time_worker(call, workload, vocab_size, least_seconds)} for workload, _ in jobs]
 
         with started(_WORKER, self.release.python, self.release.environment) as call:
-            options = {"threads": self.threads, "quantization": quantization_of(weights)}
-            call("load", model=str(model.folder), packages=str(self.release.folder), **options)
+            call("load", threads=self.threads, packages=str(self.release.folder), **_source(model, weights, self.gguf))
             yield timer
+
+
+def _source(model: Model, weights: str, gguf: GgufMaker) -> dict[str, str | None]:
+    if weights == GGUF:
+        return {"model": str(gguf(model, GGUF)), "quantization": None}
+    return {"model": str(model.folder), "quantization": quantization_of(weights)}

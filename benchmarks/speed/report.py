@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks.models import title_of
+from benchmarks.release import RELEASE
 from benchmarks.speed.comparison import Cells
 from benchmarks.speed.rows import Row, rows_of
-from benchmarks.speed.work import OURS, WORK
+from benchmarks.speed.work import GGUF, OURS, WORK
 from benchmarks.tables import spread, table
 
 
@@ -22,6 +23,8 @@ def speed_tables(speed: dict[str, Cells]) -> Iterator[str]:
     previous = [None, *rows[:-1]]
     lines = [_labels(row, above) + _figures(row, peers, earlier) for row, above in zip(rows, previous, strict=True)]
     yield table(head, lines)
+    if any(row.weights == GGUF and RELEASE in row.cell for row in rows):
+        yield f"{RELEASE} reads no GGUF, so the {GGUF} rows are over its int4."
 
 
 def _engines(rows: list[Row], kind: str) -> list[str]:

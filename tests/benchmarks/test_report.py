@@ -1,6 +1,9 @@
 """The tables and the list of targets, from made-up results."""
 
 from benchmarks.goal import goal_list
+from benchmarks.models import Model
+from benchmarks.release import Release
+from benchmarks.speed.own_engines import Earlier
 from benchmarks.speed.report import speed_tables
 from benchmarks.targets import goals
 
@@ -54,8 +57,18 @@ def test_a_target_is_met_missed_or_not_measured():
 
 
 def test_with_avx512_only_a_true_limit_excuses_a_small_lead():
-    (goal,) = (goal for goal in goals("A processor, avx512_vnni", {"speed": SPEED}) if "AVX-512" in goal.title)
-    assert goal.missed == ["1.7B int4 prefill"]
+    wide = {"decode": cell([10], 0.99, one=9), "prefill": cell([50], 0.96, one=49)}
+    parts = {"speed": {"1.7B": SPEED["1.7B"] | {"16-bit": wide}}}
+    (goal,) = (goal for goal in goals("A processor, avx512_vnni", parts) if "AVX-512" in goal.title)
+    assert goal.missed == ["1.7B 16-bit decode", "1.7B int4 prefill"]
+
+
+def test_only_the_first_release_runs_int4_beside_a_gguf_file_and_the_table_says_so(tmp_path):
+    model = Model("1.7B", tmp_path, tmp_path)
+    for commit, weights in [("27a08e7", "int4"), ("1234567", "Q4_K_M")]:
+        assert Earlier(1, None, Release(commit, tmp_path)).weights_for(model, "Q4_K_M") == weights
+    *_, note = speed_tables({"1.7B": {"Q4_K_M": {"decode": cell([30], 0.9, earlier=29)}}})
+    assert "over its int4" in note
 
 
 def test_a_start_is_set_against_the_peer_and_the_release():
