@@ -92,21 +92,20 @@ def run_mix(model, method, seed, scratch, backend="cpu", *, host_samples=False):
     """Returns how often each thing happened."""
     rng, seen = random.Random(f"{method} {seed}"), collections.Counter()
     quantization, settings, source = rng.choice([None, "int8", "int4"]), draw_settings(rng), model.folder
-    print(f"seed {seed}: {quantization=}, {settings}")
+    precision = {"quantization": quantization, "kv_cache_dtype": "int8" if seed % 4 == 1 else None}
+    print(f"seed {seed}: {precision}, {settings}")
     if rng.random() < 0.3:
         limits = BuilderConfig(max_batch_size=16, eagle_base=len(model.speculative) > 1, **LIMITS)
         build(model.folder, source := scratch / "engine", limits, quantization=quantization)
     speculative = model.speculative[method] | ({"adaptive": False} if method != "none" and rng.random() < 0.5 else {})
     with (
-        open_engine(
-            model.folder, quantization=quantization, extensions=[OlderExtension()] * host_samples, **PLAIN
-        ) as plain,
+        open_engine(model.folder, extensions=[OlderExtension()] * host_samples, **precision, **PLAIN) as plain,
         open_engine(
             source,
             backend,
-            quantization=quantization,
             speculative=speculative,
             extensions=[canceller := Canceller(1 if host_samples else 2)],
+            **precision,
             **settings,
         ) as mixed,
     ):
