@@ -54,11 +54,11 @@ def _speed(processor: str, rows: list[Row]) -> Iterator[Goal]:
 
 def _wide_vectors(rows: list[Row]) -> Goal:
     def is_at_the_limit(row: Row) -> bool:
+        if row.share < 0.95:
+            return False
         if WORK[row.work].decode_only:
-            is_true_share = row.weights != "16-bit"  # Compressed bfloat16 reads fewer bytes than are counted.
-        else:
-            is_true_share = row.weights == "16-bit"  # The float32 peak is no limit for products of integers.
-        return is_true_share and row.share >= 0.95
+            return row.weights != "16-bit"  # Compressed bfloat16 reads fewer bytes than are counted.
+        return row.weights == "16-bit"  # The float32 peak is no limit for products of integers.
 
     cases = {_name(row): f"{row.over_peers:.2f} at {row.share:.0%}" for row in rows}
     missed = [_name(row) for row in rows if row.over_peers < 1.2 and not is_at_the_limit(row)]
