@@ -180,7 +180,7 @@ def test_an_engine_that_is_built_again_as_it_opens_is_not_mixed_with_the_old(bui
         return found
 
     monkeypatch.setattr(engine_folder, "checksum", replaced_after)
-    with pytest.raises(InvalidInputError, match="built again while it was opening"):
+    with pytest.raises(InvalidInputError, match="built again since it was opened"):
         open_llm(engine)
 
 

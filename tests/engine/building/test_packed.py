@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from tests.support.tiny_models import VOCAB, greedy, save_model
+from tests.support.tiny_models import EOS, VOCAB, greedy, save_model
 from tokenplane import InvalidInputError, PluginError, hookimpl
 from tokenplane_engine import BuilderConfig, build
 from tokenplane_engine.building.description import describe
@@ -150,6 +150,17 @@ def test_packed_weights_do_not_stand_in_for_portable_ones_that_were_replaced(bui
     tensors = load_file(path := (engine := built()) / "model.safetensors")
     save_file({name: 2 * tensor for name, tensor in tensors.items()}, path)
     with pytest.raises(InvalidInputError, match=r"is damaged: model\.safetensors"):
+        open_llm(engine)
+
+
+def test_a_packed_start_checks_the_vocabulary_map(built, open_llm, tmp_path):
+    kept = np.array([*range(1, 256, 3), EOS])
+    save_file({"vocab_map": kept}, tmp_path / "kept.safetensors")
+    engine = built(vocab_map=tmp_path / "kept.safetensors")
+    assert (engine / "packed.bin").exists()
+    kept[1] += 1
+    save_file({"vocab_map": kept}, engine / "vocab_map.safetensors")
+    with pytest.raises(InvalidInputError, match=r"is damaged: vocab_map\.safetensors"):
         open_llm(engine)
 
 

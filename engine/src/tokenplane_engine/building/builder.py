@@ -10,7 +10,7 @@ import attrs
 import msgspec
 import numpy as np
 
-from tokenplane import Array, Backend, InvalidInputError, checks, find_backend
+from tokenplane import Array, Backend, InvalidInputError, PluginError, checks, inspect_backend
 from tokenplane_engine.building.onnx import import_onnx
 from tokenplane_engine.building.packing import add_packed_weights
 from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
@@ -76,7 +76,9 @@ def build(
     )
     checks.require(isinstance(pack, bool), f"pack must be True or False, not {pack!r:.40}")
     if pack and isinstance(backend, str) and backend != "auto":
-        find_backend(backend.partition(":")[0])  # A mistyped name is an error now, and not a warning at the end.
+        info = inspect_backend(backend.partition(":")[0])
+        if info.state == "missing":  # A mistyped name is an error now, and not a warning at the end.
+            raise PluginError(info.reason)
     engine = _as_path("engine_dir", engine_dir).resolve()
     vocab_map_file = None if vocab_map is None else _as_path("vocab_map", vocab_map)
     config = config or _DEFAULTS

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -62,14 +62,16 @@ class EngineFolder:
         """Whether it was built with them. They may have been deleted since."""
         return PACKED_DATA in self.files
 
-    def verify(self, *, packed: bool = False) -> None:
+    def verify(self, *, packed: bool = False, skip: Collection[str] = ()) -> None:
         """Check that the portable weights are as built, and with `packed` any packed ones too.
 
-        The other files must be there, but may be edited.
+        The other files must be there, but may be edited. So must those in `skip`, which are checked later.
         """
-        self.check_complete()
+        self._check_complete()
         checksum_of = format_1_checksum if self.format_version == 1 else checksum
         for name, expected in self.files.items():
+            if name in skip:
+                continue
             if name in PACKED_FILES and not (packed and (self.path / name).exists()):
                 continue
             try:
@@ -79,7 +81,7 @@ class EngineFolder:
                 raise InvalidInputError(f"cannot read {self.path / name}: {error.strerror}") from error
         self.check_not_replaced()
 
-    def check_complete(self) -> None:
+    def _check_complete(self) -> None:
         """Check that every file is there, apart from the packed weights, without which it still runs."""
         for name in self.files:
             try:
@@ -91,7 +93,7 @@ class EngineFolder:
     def check_not_replaced(self) -> None:
         """Checking the weights takes long enough for a build to replace the folder."""
         if read_engine(self.path) != self:
-            raise InvalidInputError(f"the engine {self.path} was built again while it was opening: try again")
+            raise InvalidInputError(f"the engine {self.path} was built again since it was opened: open it again")
 
     def not_as_built(self, name: str) -> InvalidInputError:
         """Return the error for a file that has changed."""

@@ -71,7 +71,7 @@ def checked_engine_weights(engine: EngineFolder) -> dict[str, Weight]:
     if not engine.has_packed_weights:
         engine.verify()
         return read_engine_weights(engine.path)
-    engine.check_complete()
+    engine.verify(skip=(SINGLE, EMBEDDING_FILE))  # Any other tensors, such as the vocabulary's map, are used now.
     try:
         weights = read_engine_weights(engine.path)
     except TokenplaneError:
