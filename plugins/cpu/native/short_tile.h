@@ -1,4 +1,4 @@
-// Tiles over short_products.h for the commonest formats. They have the general tile's bits.
+// Tiles over short_products.h for the commonest formats, with AVX2. They have the general tile's bits.
 //
 // The format is fixed when they are compiled, and a group's terms are read only once its sums are made. That leaves the
 // registers to the sums, so a tile of many rows can read a panel as it is stored.
@@ -21,7 +21,7 @@ struct ShortTile : GeneralTile<ShortProducts, kFormat.bits> {
   // If more tiles than this use a panel, it is faster to expand it once.
   static constexpr int kMostDirectTiles = kFormat.bits == 4 ? 6 : 2;
 
-  static constexpr int streams(int rows) { return std::min(kLanes == 8 ? 4 : 3, kTileRows / rows); }
+  static constexpr int streams(int rows) { return std::min(4, kTileRows / rows); }
 
   static bool serves(const Format& format) {
     const auto layout = [](const Format& f) {
@@ -58,7 +58,7 @@ struct ShortTile : GeneralTile<ShortProducts, kFormat.bits> {
 // Returns `with_tile(tile)` for a format whose runs fit in `shorts`.
 template <class WithTile>
 auto with_short_tile(ShortProducts shorts, const Format& format, WithTile with_tile) {
-  if constexpr (kLanes > 4) {  // The other instruction sets are too rare to be worth the time to compile these.
+  if constexpr (kLanes == 8) {  // The other instruction sets are too rare to be worth the time to compile these.
     if (ShortTile<kQ4_0>::serves(format)) return with_tile(ShortTile<kQ4_0>{{shorts, format}});
     if (ShortTile<kQ4_K>::serves(format)) return with_tile(ShortTile<kQ4_K>{{shorts, format}});
     if (ShortTile<kQ6_K>::serves(format)) return with_tile(ShortTile<kQ6_K>{{shorts, format}});

@@ -7,16 +7,18 @@ namespace tp {
 
 #if defined(__AVX2__) && (defined(TOKENPLANE_AVX2) || (defined(TOKENPLANE_AVX512) && defined(__AVX512BW__)))
 // As in x86_tiles.h, the instructions are spelled out, so that the compiler keeps each sum in one register.
+// They are volatile to keep their order, without which Clang spills.
 
 TP_INLINE Words multiply_pairs(Words weights, Words quad) {
   Words products;
-  asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(weights), "v"(quad));
+  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(weights), "v"(quad));
   return products;
 }
 
 TP_INLINE void accumulate_pairs(Words (&sums)[2], Words low, Words high, Words quad) {
   Words products;
-  asm("vpmaddubsw %[quad], %[low], %[products]\n\t"
+  asm volatile(
+      "vpmaddubsw %[quad], %[low], %[products]\n\t"
       "vpmaddubsw %[quad], %[high], %[quad]\n\t"
       "vpaddw %[products], %[first], %[first]\n\t"
       "vpaddw %[quad], %[second], %[second]"
@@ -25,7 +27,7 @@ TP_INLINE void accumulate_pairs(Words (&sums)[2], Words low, Words high, Words q
 }
 
 TP_INLINE Ints widen_shorts(Words sums, Words steps) {
-  asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "v"(steps));
+  asm volatile("vpmaddwd %1, %0, %0" : "+v"(sums) : "v"(steps));
   return (Ints)sums;
 }
 
