@@ -94,7 +94,7 @@ def test_compare_allows_for_rounded_inputs_in_a_model_that_is_quantised_already(
     ("backend", "named"),
     [
         (broken_formats.inverts_the_order, "kernel Linear (k_proj, within MultiLinear), in step 1"),
-        (broken_formats.returns_the_offsets_negated, "the weight model.layers.0.self_attn.q_proj.weight"),
+        (broken_formats.returns_the_offsets_negated, "the weight model.layers.0.mlp.down_proj.weight"),
     ],
 )
 def test_compare_names_a_wrong_kernel_or_weight_of_such_a_model(quantized_llama, backend, named):

@@ -13,7 +13,8 @@ from tests.support.sound_backends import Queued
 from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_models import greedy, save_model
 from tokenplane import hookimpl, hookspecs
-from tokenplane_engine import LLM
+from tokenplane_cpu import CpuBackend
+from tokenplane_engine import LLM, build
 
 HOOKS = [name for name, spec in vars(hookspecs).items() if hasattr(spec, "tokenplane_spec")]
 PROMPTS = [toy.sentences(1, length, seed)[0].tolist() for seed, length in ((0, 14), (0, 18), (1, 5), (2, 9))]
@@ -24,6 +25,7 @@ OVERLAPPED_PARAMS = [
     greedy(6, n=2, temperature=1.0, seed=1),
     greedy(8, grammar="start: /[b-k]{3,30}/", ignore_eos=False),
 ]
+LOADING_HOOKS = ["quantize_matrix", "packed_layout", "adopt_packed"]
 STEP_HOOKS = ["allocate", "write", "read", "copy", "launch", "capture_trace", "replay_trace", "fill_page_table"]
 
 
@@ -151,7 +153,7 @@ def without_faults(scene, **options):
 
 @pytest.mark.parametrize("times", [2, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("error", [RuntimeError, tp.OutOfMemoryError, tp.DeviceLostError])
-@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("hook", [hook for hook in HOOKS if hook not in (*LOADING_HOOKS, "read_packed")])
 def test_a_failure_at_a_hook(scene, sound, hook, error, times):
     strike_each(scene, sound, hook, error, times)
 
@@ -161,6 +163,35 @@ def test_a_failure_at_a_hook(scene, sound, hook, error, times):
 @pytest.mark.parametrize("hook", STEP_HOOKS)
 def test_a_failure_while_steps_overlap(scene, sound_overlapped, hook, error, times):
     strike_each(scene, sound_overlapped, hook, error, times, overlapped=True)
+
+
+@pytest.mark.parametrize("at", [1, 5])
+@pytest.mark.parametrize("error", [RuntimeError, tp.OutOfMemoryError])
+@pytest.mark.parametrize("hook", LOADING_HOOKS)
+def test_a_failure_while_weights_are_rounded_or_adopted(scene, tmp_path, hook, error, at):
+    model, _ = scene
+    if hook != "quantize_matrix":
+        build(model, model := tmp_path / "engine", quantization="int4", backend="cpu")
+    saboteur, ledger, threads = Saboteur(hook, at, error), Ledger(), set(threading.enumerate())
+    with pytest.raises(error, match="sabotage"):
+        LLM(model, backend="cpu", quantization="int4", extensions=[saboteur, ledger])
+    assert set(ledger.held.values()) <= {0}
+    assert saboteur.calls["close_device"] == 1
+    assert set(threading.enumerate()) <= threads
+
+
+def test_a_failure_to_read_packed_weights_still_builds_an_engine(scene, tmp_path, caplog):
+    class Failing(CpuBackend):
+        @hookimpl
+        def read_packed(self):
+            raise tp.OutOfMemoryError("sabotage")
+
+    model, _ = scene
+    build(model, engine := tmp_path / "engine", backend=Failing)
+    assert "no packed weights, so it starts more slowly: sabotage" in caplog.text
+    assert not list(engine.glob("packed*"))
+    with LLM(engine, backend="cpu") as built, LLM(model, backend="cpu") as source:
+        assert built.generate(PROMPTS, greedy(3)) == source.generate(PROMPTS, greedy(3))
 
 
 def strike_each(scene, sound, hook, error, times, **options):

@@ -114,7 +114,7 @@ def test_an_engine_of_format_1_opens_with_a_setting_that_is_now_refused(open_llm
     with monkeypatch.context() as patch:
         patch.setattr(engine_folder, "FORMAT_VERSION", 1)
         patch.setattr(engine_folder, "checksum", engine_folder.format_1_checksum)
-        build(tiny, tmp_path / "engine")
+        build(tiny, tmp_path / "engine", pack=False)  # Format 1 has no packed weights.
     edit_json(tmp_path / "engine/generation_config.json", max_time=60.0, max_length=0)
     assert open_llm(tmp_path / "engine").generate([PROMPT], greedy(3)) == open_llm().generate([PROMPT], greedy(3))
     assert "max_time" in caplog.text

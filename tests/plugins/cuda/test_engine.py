@@ -85,7 +85,8 @@ def test_kernels_overlap_only_where_the_card_can_and_the_user_wants(folder, plug
 
 
 def test_the_essential_kernels_are_native(gpu):
-    report = run_suite("cuda", *(case.id for case in all_cases() if case.essential and case.family != "models"))
+    essential = [case for case in all_cases() if case.essential and case.family != "models"]
+    report = run_suite("cuda", *(case.id for case in essential if case.feature != "packed"))  # cuda packs no weights.
     assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
     assert report["ran_on"] == "emulator"
 

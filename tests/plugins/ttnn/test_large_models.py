@@ -33,8 +33,8 @@ EXPERTS = {
 
 
 class Unwritten(StoredTensor):
-    def load(self):
-        return np.zeros(self.shape, self.dtype)
+    def array(self):
+        return lambda: np.zeros(self.shape, self.dtype)
 
 
 class NoValues:
