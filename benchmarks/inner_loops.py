@@ -23,7 +23,7 @@ Code = dict[int, str]
 ONE_ROW_TILES = {
     "bfloat16": ["FloatTile<tp::BFloat>"],
     "int8": ["DotTile<8>", "SteppedTile"],
-    "int4": ["DotTile<4>", "ShortTile<tp::kQ4_0>"],
+    "int4": ["DotTile<4>", "ShortTile<tp::kQ4_0>", "GeneralTile<tp::ShortProducts, 4, false>"],
 }
 """For each kind of weights, the classes that may multiply one row by it. A library uses the first that it has."""
 FULL_TILES = ONE_ROW_TILES | {"int4": ["DotTile<4>", "ExpandedTile<tp::ShortProducts>"]}
