@@ -82,7 +82,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.product: $(PRODUCT:%=%/pyproject.toml) plugins/cpu/CMakeLists.txt $(NATIVE) | $(VENV)/pyvenv.cfg
-	@echo "Installing Tokenplane and compiling its kernels, which takes a minute or two" >&2
+	@echo "Installing Tokenplane and compiling its kernels, which takes a few minutes" >&2
 	$(INSTALL) $(PRODUCT:%=-e ./%)
 	@touch $@
 
