@@ -7,11 +7,12 @@ import attrs
 import tokenplane as tp
 from tokenplane import hookimpl
 from tokenplane_ttnn import launching, limits, probing
+from tokenplane_ttnn.allocation import make_storage
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.l1_budget import L1Budget
 from tokenplane_ttnn.options import TtnnOptions
 from tokenplane_ttnn.sdk import translated, ttnn
-from tokenplane_ttnn.storage import OnHost, Resident, Rows, make_storage
+from tokenplane_ttnn.storage import Rows, Storage
 from tokenplane_ttnn.traces import Record, Tracer
 
 _PACKED_BITS = {"bfloat16": None, "bfloat8_b": 8.5}
@@ -78,7 +79,7 @@ class TtnnBackend(tp.Backend):
     # Cache allocation
 
     @hookimpl
-    def allocate(self, spec: tp.BufferSpec) -> OnHost | Resident:
+    def allocate(self, spec: tp.BufferSpec) -> Storage:
         if spec.nbytes > (total := self.memory_info(spec.memory).total):
             raise tp.OutOfMemoryError(f"ttnn has no room for {spec}: its {spec.memory} memory is {total:,} bytes")
         with translated(spec):
@@ -98,7 +99,7 @@ class TtnnBackend(tp.Backend):
 
     @hookimpl
     def read(self, buffer: tp.Buffer, start: int, stop: int) -> tp.Array:
-        storage: OnHost | Resident = buffer.handle
+        storage: Storage = buffer.handle
         with translated(f"reading {buffer}"):
             if not isinstance(storage, Rows) or stop - start == buffer.shape[0]:
                 return storage.read(start, stop)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from tokenplane import Buffer, InvalidInputError, L2Grant, L2Policy, L2State, OutOfMemoryError, Purpose
 from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.sdk import translated
-from tokenplane_ttnn.storage import Mirrored
+from tokenplane_ttnn.storage import Mirrored, Resident
 
 
 class L1Budget:
@@ -85,5 +85,4 @@ def _format_in_l1(buffer: Buffer) -> Format | None:
     if isinstance(buffer.handle, Mirrored):
         is_page_table = spec.bounds is not None and len(spec.shape) == 2
         return Format(spec.shape, "int32", tiled=False) if is_page_table else None
-    format: Format = buffer.handle.format
-    return format
+    return buffer.handle.format if isinstance(buffer.handle, Resident) else None

@@ -6,6 +6,7 @@ from typing import Any
 from tokenplane import Buffer, PageTableUse, kernels
 from tokenplane_ttnn import experts, limits, paged, rowwise
 from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.kernel_families import FAMILIES
 from tokenplane_ttnn.sdk import translated
 from tokenplane_ttnn.storage import Matrix, Mirrored, Rows
 
@@ -23,6 +24,7 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.KVWrite: paged.kv_write,
     kernels.PagedAttention: paged.attention,
     kernels.Experts: experts.experts,
+    **{kind: run for family in FAMILIES for kind, run in family.IMPLEMENTATIONS.items()},
 }
 _FEATURES = ("dense", "sinks", "head_linear", "experts")
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
@@ -38,6 +40,9 @@ _HELD_AS: dict[str, tuple[type, ...]] = {
 
 
 def supports(k: kernels.Kernel) -> bool:
+    for family in FAMILIES:
+        if type(k) in family.IMPLEMENTATIONS:
+            return all(buffer.spec.memory != "host" for buffer in k.buffers) and family.supports(k)
     if type(k) not in _IMPLEMENTATIONS or k.feature not in _FEATURES:
         return False
     if not all(_can_read(k, buffer) for buffer in k.buffers):
@@ -101,7 +106,7 @@ class Launcher:
     def launch(self, kernel: kernels.Kernel) -> None:
         with translated(f"the {type(kernel).__name__} kernel {kernel.label}".rstrip()):
             _IMPLEMENTATIONS[type(kernel)](self._chip, kernel)
-        self._scratch.update(buffer.handle for buffer in kernel.writes if buffer.spec.scratch)
+        self._scratch.update(buffer.handle for buffer in kernel.writes if isinstance(buffer.handle, Rows))
 
     def end_step(self) -> None:
         """Free every tensor that launches have left. It may lie where a trace keeps its intermediate results."""

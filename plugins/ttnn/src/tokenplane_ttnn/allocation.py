@@ -1,0 +1,31 @@
+"""Chooses how a new buffer is held."""
+
+import math
+
+from tokenplane import BufferSpec, Purpose
+from tokenplane_ttnn.chip import Chip, Format
+from tokenplane_ttnn.kernel_families import FAMILIES
+from tokenplane_ttnn.limits import TILE
+from tokenplane_ttnn.options import TtnnOptions
+from tokenplane_ttnn.storage import Matrix, Mirrored, OnHost, Pages, Resident, Rows, Storage
+
+
+def make_storage(chip: Chip, spec: BufferSpec, options: TtnnOptions) -> Storage:
+    shape, memory = spec.shape, spec.memory
+    if memory == "host":
+        return OnHost(spec)
+    for family in FAMILIES:
+        if (storage := family.make_storage(chip, spec)) is not None:
+            return storage
+    if spec.purpose is Purpose.CONSTANT or spec.bounds is not None:
+        return Mirrored(chip, spec)
+    if spec.purpose is Purpose.WEIGHT:
+        return Matrix(chip, spec, Format((1, 1, shape[1], shape[0]), options.weight_dtype), memory)
+    if spec.purpose is Purpose.EMBEDDING:  # A lookup would untile a tiled table in every step.
+        return Resident(chip, spec, Format(shape, "bfloat16", tiled=False), memory)
+    if spec.purpose is Purpose.PAGED_KV:
+        return Pages(chip, spec, Format(shape, options.kv_dtype), memory)
+    if spec.scratch and shape[0] <= TILE and options.activation_memory == "l1":
+        memory = "l1"
+    dtype = "float32" if spec.dtype == "float16" else spec.dtype
+    return Rows(chip, spec, Format((1, 1, shape[0], math.prod(shape[1:])), dtype), memory)
