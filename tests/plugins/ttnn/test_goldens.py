@@ -17,7 +17,8 @@ import pytest
 import torch
 
 from tests.plugins.ttnn.package import find_ttnn_package
-from tests.plugins.ttnn.shadow import meanings
+from tests.plugins.ttnn.shadow import ops
+from tests.plugins.ttnn.shadow.ops import attention, heads, reductions
 
 pytestmark = pytest.mark.own_target
 
@@ -84,7 +85,7 @@ def normal(*shape):
 
 
 X = normal(1, 2, 5, 64) * 2
-SPARSE = {"sparsity": np.float32([[[[0, 1]]]]), "program_config": types.SimpleNamespace(per_core_M=1)}
+SPARSE = {"sparsity": np.float32([[[[0, 1]]]])}
 SAME_CALL = {
     "add": ((X, normal(*X.shape)), {}),
     "argmax": ((np.round(X),), {"dim": -1, "keepdim": True}),
@@ -122,27 +123,26 @@ SAME_CALL = {
 @pytest.mark.parametrize("case", SAME_CALL)
 def test_an_op(golden, case):
     name, (arguments, options) = case.split()[0], SAME_CALL[case]
-    found = meanings.RETURNING[name](*arguments, **options)
+    found = ops.RETURNING[name](*arguments, **options)
     np.testing.assert_allclose(found, golden(name, *arguments, **options), rtol=1e-5, atol=1e-5)
 
 
 def test_the_largest_values_and_their_columns_among_ties(golden):
     arguments, options = (np.round(X), 9), {"dim": -1, "stable": True}
-    for meaning, expected in zip(meanings.TOP_K, golden("topk", *arguments, **options), strict=True):
-        np.testing.assert_array_equal(meaning(*arguments, **options), expected)
+    np.testing.assert_array_equal(reductions.top_k(*arguments, **options), golden("topk", *arguments, **options))
 
 
 def test_rotation(golden):
     """The older op has the golden function. It turns every row by one position's angles."""
     cos, sin = normal(1, 1, 5, 64), normal(1, 1, 5, 64)
     expected = [golden("experimental.rotary_embedding", X, cos, sin, row)[:, :, row] for row in range(5)]
-    np.testing.assert_allclose(meanings.rotate(X, cos, sin, is_decode_mode=False), np.stack(expected, 2), atol=1e-5)
+    np.testing.assert_allclose(heads.rotate(X, cos, sin, is_decode_mode=False), np.stack(expected, 2), atol=1e-5)
 
 
 def test_merging_and_splitting_heads(golden):
     merged = golden("transformer.concatenate_heads", X)[:, None]
-    np.testing.assert_array_equal(meanings.merge_heads(X), merged)
-    np.testing.assert_array_equal(meanings.split_heads(merged, num_heads=2, num_kv_heads=0, transpose_k_heads=False), X)
+    np.testing.assert_array_equal(heads.merge_heads(X), merged)
+    np.testing.assert_array_equal(heads.split_heads(merged, num_heads=2, num_kv_heads=0, transpose_k_heads=False), X)
 
 
 def paged(block, sequences):
@@ -168,7 +168,7 @@ def test_decode_attention(golden, sinks, block, window):
     options |= {"scale": 0.2, "sliding_window_size": window, "program_config": chunks_of(block)}
     options["attention_sink"] = sinks
     expected = golden("transformer.paged_scaled_dot_product_attention_decode", *arguments, **options)
-    np.testing.assert_allclose(meanings.decode_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)
+    np.testing.assert_allclose(attention.decode_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])
@@ -179,4 +179,4 @@ def test_chunked_attention(golden, sinks, block, start, window):
     options = {"chunk_start_idx_tensor": np.array([start]), "scale": 0.2, "sliding_window_size": window}
     options |= {"program_config": chunks_of(block), "attention_sink": sinks}
     expected = golden("transformer.chunked_scaled_dot_product_attention", *arguments, **options)
-    np.testing.assert_allclose(meanings.chunked_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)
+    np.testing.assert_allclose(attention.chunked_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.plugins.ttnn.shadow import meanings
-from tests.plugins.ttnn.shadow.meanings import Violation
+from tests.plugins.ttnn.shadow.formats import rounded
+from tests.plugins.ttnn.shadow.violation import Violation
 
 
 class Bench:
@@ -77,7 +77,7 @@ def test_it_serves_more_reads_than_the_mock_device_can_queue(ttnn, bench):
     assert host.to_numpy().tolist() == [[7]]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "bfloat8_b"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "bfloat8_b", "bfloat4_b"])
 def test_it_rounds_as_ttnn_converts(ttnn, bench, dtype):
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((64, 72)) * np.exp(rng.uniform(-6, 6, (64, 72)))).astype(np.float32)
@@ -85,7 +85,7 @@ def test_it_rounds_as_ttnn_converts(ttnn, bench, dtype):
     converted = ttnn.Tensor(x, getattr(ttnn, dtype), layout=ttnn.TILE_LAYOUT)
     expected = ttnn.to_layout(ttnn.to_dtype(converted, ttnn.float32), ttnn.ROW_MAJOR_LAYOUT).to_numpy()
     assert (expected != x).any()
-    np.testing.assert_array_equal(meanings.rounded(x, dtype), expected)
+    np.testing.assert_array_equal(rounded(x, dtype), expected)
 
 
 def test_a_result_is_rounded_to_its_dtype(ttnn, bench):

@@ -5,23 +5,17 @@ Host tensors are ttnn's own, so every transfer goes through the real conversions
 
 import functools
 import importlib
+import operator
 import sys
 import types
 from collections import Counter
 
-from tests.plugins.ttnn.shadow import meanings, mock_device
+from tests.plugins.ttnn.shadow import mock_device, ops
+from tests.plugins.ttnn.shadow.calls import Call, parameters
+from tests.plugins.ttnn.shadow.formats import BLOCK_FLOAT_BITS, rounded
 from tests.plugins.ttnn.shadow.tensors import DeviceTensor, Memory, dtype_name, replaced
 from tests.plugins.ttnn.shadow.tracing import Traces
-
-UNCHANGED = (
-    "CoreCoord", "DRAM_MEMORY_CONFIG", "GeluVariant", "L1_MEMORY_CONFIG", "MathFidelity",
-    "MatmulMultiCoreReuseMultiCast1DProgramConfig",
-    "ROW_MAJOR_LAYOUT", "SDPAProgramConfig", "Shape", "ShardOrientation", "ShardStrategy", "TILE_LAYOUT", "Tensor",
-    "bfloat16", "bfloat8_b", "create_sharded_memory_config", "float32", "get_memory_view",
-    "init_device_compute_kernel_config", "int32", "num_cores_to_corerangeset", "to_dtype", "uint32",
-)  # fmt: skip
-# They decide where a result lies and how it is rounded, which the real result shows.
-PLACING = ("compute_kernel_config", "dtype", "layout", "memory_config")
+from tests.plugins.ttnn.shadow.violation import require
 
 
 def install(chip):
@@ -37,22 +31,19 @@ class Shadow(types.ModuleType):
         self.__spec__, self.real = real.__spec__, real
         self.calls = Counter()
         """By name. An op counts when real ttnn has accepted it, so a replay adds none."""
-        self.traces = None
-        self.experimental, self.transformer = types.SimpleNamespace(), types.SimpleNamespace()
-        for name in UNCHANGED:
-            setattr(self, name, getattr(real, name))
-        for name in (*meanings.RETURNING, *meanings.IN_PLACE, "topk"):
-            *path, last = name.split(".")
-            op = functools.partial(self._call, name, functools.reduce(getattr, [*path, last], real))
-            setattr(functools.reduce(getattr, path, self), last, op)
+        self.device = self.traces = None
+        for name in ops.UNCHANGED:
+            self._offer(name, operator.attrgetter(name)(real))
+        for name in (*ops.RETURNING, *ops.IN_PLACE):
+            self._offer(name, functools.partial(self._call, name, operator.attrgetter(name)(real)))
 
-    def open_device(self, *, device_id, trace_region_size):
-        device = self.real.open_device(device_id=device_id, trace_region_size=trace_region_size)
-        self.traces = Traces(self.real, device, trace_region_size)
-        return device
+    def open_device(self, *, device_id, trace_region_size, **options):
+        self.device = self.real.open_device(device_id=device_id, trace_region_size=trace_region_size, **options)
+        self.traces = Traces(self.real, self.device, trace_region_size)
+        return self.device
 
     def close_device(self, device):
-        meanings.require(not self.traces.live, "traces are released before their device closes")
+        require(not self.traces.live, "traces are released before their device closes")
         self.real.close_device(device)
 
     def synchronize_device(self, device):
@@ -74,7 +65,7 @@ class Shadow(types.ModuleType):
     def from_device(self, tensor):
         """The mock device is not read. It never empties its queue of reads, and hangs when that is full."""
         self.traces.forbid_in_capture("a read by the host")
-        meanings.require(tensor.real.is_allocated(), "a tensor that is read is allocated")
+        require(tensor.real.is_allocated(), "a tensor that is read is allocated")
         self.calls["from_device"] += 1
         return self.real.Tensor(tensor.values.copy(), tensor.dtype, layout=tensor.real.layout)
 
@@ -92,6 +83,13 @@ class Shadow(types.ModuleType):
     def release_trace(self, device, trace_id):
         self.traces.release(trace_id)
 
+    def _offer(self, name, value):
+        *path, last = name.split(".")
+        owner = self
+        for part in path:
+            owner = vars(owner).setdefault(part, types.SimpleNamespace())
+        setattr(owner, last, value)
+
     def _new(self, real):
         return DeviceTensor(real, Memory(real))
 
@@ -102,44 +100,61 @@ class Shadow(types.ModuleType):
         if not tensors:
             return returned  # Host work.
         self.calls[name] += 1
-        options = {key: value for key, value in options.items() if key not in PLACING}
-        if name in meanings.IN_PLACE:
-            index, meaning = meanings.IN_PLACE[name]
-            self._submit(_change, meaning, (arguments, options), arguments[index], tensors)
+        is_several = isinstance(returned, tuple | list)
+        results = [self._result(real, tensors) for real in (returned if is_several else [returned])]
+        if name in ops.RULES:
+            self._check(ops.RULES[name], arguments, options)
+        is_view = name in ops.VIEWS and results[0].memory is tensors[0].memory
+        if not is_view:
+            action = self._action(name, arguments, options, tensors, results) if self.traces.computes else _nothing
+            self.traces.submit(action, [tensor.memory for tensor in tensors])
+        return results if is_several else results[0]
+
+    def _result(self, real, operands):
+        """A result shares an operand's memory if it is a view, an output tensor, or computed in place."""
+        if real is None:
             return None
-        if name == "topk":  # The only op of which the plugin takes two results.
-            results = [self._new(real) for real in returned]
-            for meaning, result in zip(meanings.TOP_K, results, strict=True):
-                self._submit(_compute, meaning, (arguments, options), result, tensors)
-            return results
-        real = returned[0] if isinstance(returned, tuple | list) else returned
-        if real.buffer_unique_id() == tensors[0].real.buffer_unique_id():  # A view, or an op with nothing to do.
-            result = DeviceTensor(real, tensors[0].memory)
-        else:
-            result = self._new(real)
-            self._submit(_compute, meanings.RETURNING[name], (arguments, options), result, tensors)
-        return result if real is returned else [result]
+        for operand in operands:
+            if real.buffer_unique_id() == operand.real.buffer_unique_id():
+                return DeviceTensor(real, operand.memory)
+        return self._new(real)
 
-    def _submit(self, run, meaning, operands, target, tensors):
-        """The action holds views of memory and no tensor, as a trace holds addresses."""
-        action = _nothing
-        if self.traces.computes:
-            arguments, options = replaced(operands, lambda tensor: tensor.values)
-            evaluate = functools.partial(meaning, *arguments, **options)
-            action = functools.partial(run, evaluate, target.values, target.memory.dtype)
-        self.traces.submit(action, [tensor.memory for tensor in tensors])
+    def _check(self, rule, arguments, options):
+        if "device" in parameters(rule):
+            options = options | {"device": self.device}
+        rule(*arguments, **options)
 
-
-def _compute(evaluate, result, dtype):
-    values = evaluate()
-    meanings.require(values.shape == result.shape, "a result has the shape that ttnn gives it")
-    result[...] = meanings.rounded(values, dtype)
+    def _action(self, name, arguments, options, tensors, results):
+        """The op's work. It holds views of memory and no tensor, as a trace holds addresses."""
+        changes, meaning = ops.IN_PLACE.get(name) or ((), ops.RETURNING[name])
+        given = dict(enumerate(arguments)) | options
+        changed = [given[place] for place in changes if given.get(place) is not None]
+        results = [tensor for tensor in results if tensor is not None]
+        wanted = parameters(meaning)
+        named = {key: value for key, value in options.items() if key in wanted or key not in ops.SETTINGS}
+        positional, named = replaced((arguments, named), lambda tensor: tensor.values)
+        if "call" in wanted:
+            named["call"] = Call(self.device, [(tensor.values, tensor) for tensor in tensors], results, options)
+        evaluate = functools.partial(meaning, *positional, **named)
+        return functools.partial(_compute, evaluate, _targets(results), _targets(changed))
 
 
-def _change(evaluate, target, dtype):
-    evaluate()
-    if dtype == "bfloat8_b":  # Sources are at least as narrow as any other target.
-        target[...] = meanings.rounded(target, dtype)
+def _targets(tensors):
+    return [(tensor.values, tensor.memory.dtype) for tensor in tensors]
+
+
+def _compute(evaluate, results, changed):
+    """A result for which the meaning gives nothing keeps what its memory held."""
+    computed = evaluate()
+    if not isinstance(computed, tuple):
+        computed = (computed,)
+    for values, (result, dtype) in zip(computed, results, strict=False):
+        if values is not None:
+            require(values.shape == result.shape, f"a result has the shape {result.shape}, and not {values.shape}")
+            result[...] = rounded(values, dtype)
+    for target, dtype in changed:
+        if dtype in BLOCK_FLOAT_BITS:  # A cache is large, so a meaning rounds what it writes to any other dtype.
+            target[...] = rounded(target, dtype)
 
 
 def _nothing():

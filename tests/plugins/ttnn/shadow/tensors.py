@@ -31,14 +31,16 @@ class Memory:
         """New memory holds the worst that it could. A huge one holds zeros, which take no room until they change."""
         if self.size > LARGEST_POISONED:
             return np.zeros(self.size, self.dtype if "int" in self.dtype else "f4")
-        return np.full(self.size, 0x7EADBEEF, self.dtype) if "int" in self.dtype else np.full(self.size, np.nan, "f4")
+        if "int" in self.dtype:
+            return np.full(self.size, min(0x7EADBEEF, np.iinfo(self.dtype).max), self.dtype)
+        return np.full(self.size, np.nan, "f4")
 
 
 class DeviceTensor:
     """It has only what the plugin may use, so that nothing reads the mock's zeros by mistake."""
 
     def __init__(self, real, memory):
-        self.real, self.shape, self.dtype = real, real.shape, real.dtype
+        self.real, self.shape, self.dtype, self.layout = real, real.shape, real.dtype, real.layout
         self.memory = memory
         memory.owners.add(self)
 
@@ -49,6 +51,13 @@ class DeviceTensor:
 
     def memory_config(self):
         return self.real.memory_config()
+
+    def is_sharded(self):
+        return self.real.is_sharded()
+
+    @property
+    def padded_shape(self):
+        return self.real.padded_shape
 
 
 def replaced(value, replace):

@@ -6,8 +6,8 @@ replay could overwrite.
 
 import numpy as np
 
-from tests.plugins.ttnn.shadow.meanings import Violation, require
 from tests.plugins.ttnn.shadow.tensors import clock
+from tests.plugins.ttnn.shadow.violation import Violation, require
 
 BYTES_PER_OP = 8192
 """A nominal figure, so that a small trace region can run out. The mock device does not give the real one."""

@@ -1,0 +1,43 @@
+"""Ops that move, pick or convert values, and compute none."""
+
+import numpy as np
+
+from tests.plugins.ttnn.shadow.violation import require
+
+
+def embedding(indices, table):
+    table = table.reshape(-1, table.shape[-1])
+    require(indices.min() >= 0 and indices.max() < len(table), "an embedding's indices are within its table")
+    return table[indices]
+
+
+def scatter(x, dim, indices, source):
+    require(indices.max() < x.shape[dim], "a scatter's indices are within its target")
+    out = x.copy()
+    np.put_along_axis(out, indices.astype(np.int64), source, axis=dim)
+    return out
+
+
+def _unchanged(x, *_):
+    return x
+
+
+RETURNING = {
+    "concat": lambda parts, *, dim: np.concatenate(parts, axis=dim),
+    "embedding": embedding,
+    "permute": np.transpose,
+    "reshape": np.reshape,
+    "scatter": scatter,
+    "slice": lambda x, starts, stops: x[tuple(map(slice, starts, stops))],
+    "to_layout": _unchanged,
+    "to_memory_config": _unchanged,
+    "transpose": np.swapaxes,
+    "typecast": _unchanged,
+}
+IN_PLACE = {"copy": ((1,), lambda source, target: np.copyto(target, source))}
+VIEWS = ("concat", "permute", "reshape", "slice", "to_layout", "to_memory_config", "transpose", "typecast")
+UNCHANGED = (
+    "CoreCoord", "DRAM_MEMORY_CONFIG", "L1_MEMORY_CONFIG", "ROW_MAJOR_LAYOUT", "Shape", "ShardOrientation",
+    "ShardStrategy", "TILE_LAYOUT", "Tensor", "bfloat16", "bfloat4_b", "bfloat8_b", "create_sharded_memory_config",
+    "float32", "get_memory_view", "int32", "num_cores_to_corerangeset", "to_dtype", "uint16", "uint32",
+)  # fmt: skip

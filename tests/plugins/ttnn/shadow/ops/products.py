@@ -1,0 +1,30 @@
+"""Matrix products."""
+
+import numpy as np
+
+from tests.plugins.ttnn.shadow.formats import TILE
+from tests.plugins.ttnn.shadow.violation import require
+
+
+def linear(x, weight, *, bias=None):
+    product = x @ weight[0, 0]
+    return product if bias is None else product + bias
+
+
+def sparse_matmul(a, b, *, sparsity, is_input_a_sparse):
+    """A matrix of `b` whose entry in `sparsity` is 0 is not read, and its product is zeros."""
+    require(a.shape[:2] == (b.shape[:2] if is_input_a_sparse else (1, 1)), "the shadow multiplies one run of rows")
+    require(sparsity.shape == (1, 1, 1, b.shape[1]), "the sparsity is one row")
+    out = np.zeros((*b.shape[:2], a.shape[2], b.shape[3]), np.float32)
+    for index in np.flatnonzero(sparsity):
+        out[0, index] = a[0, index if is_input_a_sparse else 0] @ b[0, index]
+    return out if is_input_a_sparse else out[None, None]
+
+
+def check_sparse_matmul(a, b, *, program_config, **_):
+    require(program_config.per_core_M * TILE >= a.shape[2], "each core of a sparse product takes all its rows")
+
+
+RULES = {"sparse_matmul": check_sparse_matmul}
+RETURNING = {"linear": linear, "matmul": np.matmul, "sparse_matmul": sparse_matmul}
+UNCHANGED = ("MathFidelity", "MatmulMultiCoreReuseMultiCast1DProgramConfig", "init_device_compute_kernel_config")
