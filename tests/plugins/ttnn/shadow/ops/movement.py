@@ -18,6 +18,10 @@ def scatter(x, dim, indices, source):
     return out
 
 
+def sliced(x, starts, stops, steps=None):
+    return x[tuple(map(slice, starts, stops, steps or [1] * x.ndim))]
+
+
 def _unchanged(x, *_):
     return x
 
@@ -28,7 +32,7 @@ RETURNING = {
     "permute": np.transpose,
     "reshape": np.reshape,
     "scatter": scatter,
-    "slice": lambda x, starts, stops: x[tuple(map(slice, starts, stops))],
+    "slice": sliced,
     "to_layout": _unchanged,
     "to_memory_config": _unchanged,
     "transpose": np.swapaxes,

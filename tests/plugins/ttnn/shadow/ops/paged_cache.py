@@ -6,15 +6,18 @@ from tests.plugins.ttnn.shadow.formats import TILE
 from tests.plugins.ttnn.shadow.violation import require
 
 
-def fill_cache(cache, tokens, table, *, batch_idx):
+def fill_cache(cache, tokens, table, *, batch_idx=0, batch_idx_tensor=None):
     """Whole tiles, with their padding rows. An entry of -1 is skipped."""
     size = block_size(cache)
     require(tokens.shape[2] % TILE == 0, "a fill copies whole tiles")
     require(tokens.shape[2] <= table.shape[1] * size, "a fill stays within its table")
-    for start in range(0, tokens.shape[2], size):
-        if (block := table[batch_idx, start // size]) != -1:
-            page = tokens[0, :, start : start + size]
-            cache[checked_blocks(cache, block), :, : page.shape[1]] = page
+    rows = [batch_idx] if batch_idx_tensor is None else batch_idx_tensor.reshape(-1)
+    for row, sequence in zip(rows, tokens, strict=True):
+        require(0 <= row < len(table), "a fill names a row of its table")
+        for start in range(0, tokens.shape[2], size):
+            if (block := table[row, start // size]) != -1:
+                page = sequence[:, start : start + size]
+                cache[checked_blocks(cache, block), :, : page.shape[1]] = page
 
 
 def update_cache(cache, new, *, update_idxs_tensor, page_table):

@@ -1,14 +1,26 @@
 """Matrix products."""
 
+import math
+
 import numpy as np
 
 from tests.plugins.ttnn.shadow.formats import TILE
+from tests.plugins.ttnn.shadow.ops.elementwise import activated
 from tests.plugins.ttnn.shadow.violation import require
 
 
-def linear(x, weight, *, bias=None):
-    product = x @ weight[0, 0]
-    return product if bias is None else product + bias
+def linear(x, weight, *, bias=None, activation=None, transpose_a=False, transpose_b=False, call=None):
+    if transpose_a:
+        x = x.swapaxes(-1, -2)
+    if transpose_b:
+        weight = weight.swapaxes(-1, -2)
+    if math.prod(weight.shape[:-2]) == 1:
+        weight = weight.reshape(weight.shape[-2:])
+    product = x @ weight
+    if bias is not None:
+        product = product + bias
+    fused = call and getattr(call.program_config, "fused_activation", None)
+    return activated(product, [function for function in (fused, activation) if function is not None])
 
 
 def sparse_matmul(a, b, *, sparsity, is_input_a_sparse):
@@ -26,5 +38,5 @@ def check_sparse_matmul(a, b, *, program_config, **_):
 
 
 RULES = {"sparse_matmul": check_sparse_matmul}
-RETURNING = {"linear": linear, "matmul": np.matmul, "sparse_matmul": sparse_matmul}
+RETURNING = {"linear": linear, "matmul": linear, "sparse_matmul": sparse_matmul}
 UNCHANGED = ("MathFidelity", "MatmulMultiCoreReuseMultiCast1DProgramConfig", "init_device_compute_kernel_config")

@@ -5,11 +5,17 @@ import numpy as np
 from tests.plugins.ttnn.shadow.violation import require
 
 
-def top_k(x, k, *, dim, stable):
-    require(stable and dim == -1, "the shadow has only the stable order of a row")
+def top_k(x, k, *, dim=-1, largest=True, sorted=True, stable=False, indices_tensor=None):
+    """Unless the order is stable a chip may take any of equal values. The shadow then takes the last."""
+    require(dim in (-1, x.ndim - 1) and sorted, "the shadow has only the sorted values of a row")
     require(not np.isnan(x).any(), "what is sorted holds no NaN")
-    indices = np.argsort(-x, axis=-1, kind="stable")[..., :k]
-    return np.take_along_axis(x, indices, axis=-1), indices
+    keys = -x if largest else x
+    if stable:
+        order = np.argsort(keys, axis=-1, kind="stable")[..., :k]
+    else:
+        order = x.shape[-1] - 1 - np.argsort(keys[..., ::-1], axis=-1, kind="stable")[..., :k]
+    indices = order if indices_tensor is None else np.take_along_axis(indices_tensor, order, axis=-1)
+    return np.take_along_axis(x, order, axis=-1), indices
 
 
 def softmax(x, *, dim):
@@ -17,8 +23,14 @@ def softmax(x, *, dim):
     return powers / powers.sum(axis=dim, keepdims=True)
 
 
-def rms_norm(x, *, weight, epsilon):
-    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon) * weight
+def rms_norm(x, *, weight=None, bias=None, residual_input_tensor=None, epsilon=1e-12):
+    """A weight or a bias is one row, or in row-major layout that row cut into rows of 32."""
+    if residual_input_tensor is not None:
+        x = x + residual_input_tensor
+    normed = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon)
+    if weight is not None:
+        normed = normed * weight.reshape(-1)
+    return normed if bias is None else normed + bias.reshape(-1)
 
 
 RETURNING = {
