@@ -5,29 +5,16 @@ same empty RISC-V program. Tenstorrent does not support that, which is one reaso
 """
 
 import importlib.util
-import json
 import os
 import struct
 import tempfile
 import zlib
 from pathlib import Path
 
-BUILD = Path(__file__).parents[4] / "build/ttnn-mock"
+from tests.plugins.ttnn.shadow.boards import MACHINES, cluster_descriptor
 
-# One PCIe card of each kind, with the rows or columns that such a card has switched off.
-CHIPS = {
-    "wormhole": {
-        "arch": "wormhole_b0", "board": ("n150", 0x0100018000000001), "coordinates": [0, 0, 0, 0],
-        "harvesting": {"harvest_mask": 0b1},
-    },
-    "blackhole": {
-        "arch": "blackhole", "board": ("p150", 0x0000040100000001), "coordinates": None,
-        "harvesting": {
-            "harvest_mask": 0b1100_0000, "dram_harvesting_mask": 0, "eth_harvesting_mask": 0b1_0010_0000,
-            "pcie_harvesting_mask": 0b10,
-        },
-    },
-}  # fmt: skip
+BUILD = Path(__file__).parents[4] / "build/ttnn-mock"
+WORMHOLE_CORES = Path("tt_metal/core_descriptors/wormhole_b0_80_arch.yaml")
 
 COMPILER = """#!/bin/sh
 previous=
@@ -44,11 +31,14 @@ if [ -n "$dependencies" ]; then echo "$output:" >"$dependencies"; fi
 def select(chip):
     """Call it before ttnn is imported."""
     package = Path(importlib.util.find_spec("ttnn").origin).parent
-    root = BUILD / f"{chip}-{zlib.crc32(bytes(package) + Path(__file__).read_bytes()):08x}"
+    if chip not in MACHINES:
+        raise ValueError(f"there is no mock of {chip!r}: set TTNN_CHIP to one of {', '.join(MACHINES)}")
+    cluster = cluster_descriptor(MACHINES[chip])
+    root = BUILD / f"{chip}-{zlib.crc32(bytes(package) + cluster.encode() + Path(__file__).read_bytes()):08x}"
     if not root.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILD) as draft:
-            _make_runtime(Path(draft) / "root", package, CHIPS[chip])
+            _make_runtime(Path(draft) / "root", package, cluster)
             try:
                 (Path(draft) / "root").rename(root)
             except OSError:
@@ -68,25 +58,35 @@ def select(chip):
     }
 
 
-def _make_runtime(root, package, chip):
+def _make_runtime(root, package, cluster):
     binaries = root / "runtime/sfpi/compiler/bin"
     binaries.mkdir(parents=True)
-    for shipped in ("runtime/hw", "tt_metal", "ttnn"):
+    for shipped in ("runtime/hw", "ttnn"):
         (root / shipped).symlink_to(package / shipped)
+    _link_all_but(root / "tt_metal", package / "tt_metal", "core_descriptors")
+    _link_all_but(root / WORMHOLE_CORES.parent, package / WORMHOLE_CORES.parent, WORMHOLE_CORES.name)
+    (root / WORMHOLE_CORES).write_text(_with_whole_n300_grid((package / WORMHOLE_CORES).read_text()))
     (binaries / "empty.elf").write_bytes(_empty_program())
     compiler = binaries / "riscv-tt-elf-g++"
     compiler.write_text(COMPILER)
     compiler.chmod(0o755)
-    board_type, board_id = chip["board"]
-    cluster = {
-        "arch": {0: chip["arch"]},
-        "boards": [[{"board_id": board_id}, {"board_type": board_type}, {"chips": [0]}]],
-        "chips": {0: chip["coordinates"]} if chip["coordinates"] else {},
-        "chips_with_mmio": [{0: 0}],
-        "ethernet_connections": [],
-        "harvesting": {0: {"noc_translation": True, **chip["harvesting"]}},
-    }
-    (root / "cluster.yaml").write_text(json.dumps(cluster).replace('"', ""))  # YAML's flow style.
+    (root / "cluster.yaml").write_text(cluster)
+
+
+def _link_all_but(folder, shipped, left_out):
+    folder.mkdir()
+    for entry in shipped.iterdir():
+        if entry.name != left_out:
+            (folder / entry.name).symlink_to(entry)
+
+
+def _with_whole_n300_grid(descriptor):
+    """An n300 dispatches from its Ethernet cores, which leaves all 8 by 8 cores to the ops.
+
+    On the mock alone, ttnn checks programs against the 8 by 7 that dispatch from workers would leave. This widens that.
+    """
+    others, n300, grids = descriptor.partition("\nnebula_x2:")
+    return others + n300 + grids.replace("end: [7, 6]", "end: [7, 7]", 1)
 
 
 def _empty_program():
