@@ -1,4 +1,4 @@
-"""Puts the shadow in ttnn's place, for a conformance run with no card. TTNN_CHIP is wormhole or blackhole."""
+"""Puts the shadow in ttnn's place, for a conformance run with no card. TTNN_CHIP names a machine of boards.py."""
 
 import importlib.util
 import os

@@ -5,15 +5,16 @@ Host tensors are ttnn's own, so every transfer goes through the real conversions
 
 import functools
 import importlib
+import itertools
+import math
 import operator
 import sys
 import types
 from collections import Counter
 
-from tests.plugins.ttnn.shadow import mock_device, ops
-from tests.plugins.ttnn.shadow.calls import Call, parameters
-from tests.plugins.ttnn.shadow.formats import BLOCK_FLOAT_BITS, rounded
-from tests.plugins.ttnn.shadow.tensors import DeviceTensor, Memory, dtype_name, replaced
+from tests.plugins.ttnn.shadow import evaluation, mock_device, ops
+from tests.plugins.ttnn.shadow.calls import parameters
+from tests.plugins.ttnn.shadow.tensors import DeviceTensor, Memory, OnOneChip, dtype_name, replaced
 from tests.plugins.ttnn.shadow.tracing import Traces
 from tests.plugins.ttnn.shadow.violation import require
 
@@ -31,43 +32,76 @@ class Shadow(types.ModuleType):
         self.__spec__, self.real = real.__spec__, real
         self.calls = Counter()
         """By name. An op counts when real ttnn has accepted it, so a replay adds none."""
-        self.device = self.traces = None
+        self.traces = None
         for name in ops.UNCHANGED:
             self._offer(name, operator.attrgetter(name)(real))
-        for name in (*ops.RETURNING, *ops.IN_PLACE):
+        for name in (*ops.RETURNING, *ops.IN_PLACE, *ops.COLLECTIVE):
             self._offer(name, functools.partial(self._call, name, operator.attrgetter(name)(real)))
 
+    @property
+    def device(self):
+        """The chip or the mesh that holds the tensors."""
+        return self.traces.device
+
     def open_device(self, *, device_id, trace_region_size, **options):
-        self.device = self.real.open_device(device_id=device_id, trace_region_size=trace_region_size, **options)
-        self.traces = Traces(self.real, self.device, trace_region_size)
-        return self.device
+        require(not self._has_fabric(), "the fabric is off when one chip opens, or its routers hang")
+        device = self.real.open_device(device_id=device_id, trace_region_size=trace_region_size, **options)
+        self.traces = Traces(self.real, device, trace_region_size)
+        return device
+
+    def open_mesh_device(self, mesh_shape, *, trace_region_size, **options):
+        if self._has_fabric():
+            is_whole = math.prod(mesh_shape) == self.real.GetNumAvailableDevices() > 1
+            require(is_whole, "a mesh with the fabric has all the chips, and two at least: take a submesh of it")
+        device = self.real.open_mesh_device(mesh_shape, trace_region_size=trace_region_size, **options)
+        self.traces = Traces(self.real, device, trace_region_size)
+        return device
 
     def close_device(self, device):
         require(not self.traces.live, "traces are released before their device closes")
         self.real.close_device(device)
 
+    def close_mesh_device(self, device):
+        require(not self.traces.live, "traces are released before their device closes")
+        self.real.close_mesh_device(device)
+
     def synchronize_device(self, device):
         self.traces.forbid_in_capture("waiting")
         self.real.synchronize_device(device)
 
-    def allocate_tensor_on_device(self, *arguments):
+    def allocate_tensor_on_device(self, shape, dtype, layout, device, *memory_config):
         self.calls["allocate_tensor_on_device"] += 1
-        return self._new(self.real.allocate_tensor_on_device(*arguments))
+        self.traces.device = device  # A submesh is not opened through this module.
+        return self._new(self.real.allocate_tensor_on_device(shape, dtype, layout, device, *memory_config))
 
     def copy_host_to_device_tensor(self, host, tensor):
+        """A host tensor has a shard for each chip, or one for all of them."""
         self.traces.forbid_in_capture("a write from the host")
         self.real.copy_host_to_device_tensor(host, tensor.real)
         self.calls["copy_host_to_device_tensor"] += 1
         if "int" not in dtype_name(host):
             host = self.real.to_dtype(host, self.real.float32)
-        tensor.values[...] = self.real.to_layout(host, self.real.ROW_MAJOR_LAYOUT).to_numpy()
+        parts = self.real.get_device_tensors(self.real.to_layout(host, self.real.ROW_MAJOR_LAYOUT))
+        require(len(parts) in (1, tensor.memory.chips), "a write reaches every chip")
+        for shard, part in zip(tensor.shards, itertools.cycle(parts)):
+            shard[...] = part.to_numpy()
+
+    def get_device_tensors(self, tensor):
+        if isinstance(tensor, DeviceTensor):
+            return [OnOneChip(tensor, chip) for chip in range(tensor.memory.chips)]
+        return self.real.get_device_tensors(tensor)
 
     def from_device(self, tensor):
         """The mock device is not read. It never empties its queue of reads, and hangs when that is full."""
         self.traces.forbid_in_capture("a read by the host")
+        if isinstance(tensor, OnOneChip):
+            tensor, shards = tensor.tensor, [tensor.tensor.shards[tensor.chip]]
+        else:
+            shards = tensor.shards
         require(tensor.real.is_allocated(), "a tensor that is read is allocated")
         self.calls["from_device"] += 1
-        return self.real.Tensor(tensor.values.copy(), tensor.dtype, layout=tensor.real.layout)
+        parts = [self.real.Tensor(shard.copy(), tensor.dtype, layout=tensor.layout) for shard in shards]
+        return parts[0] if len(parts) == 1 else self.real.from_host_shards(parts, self.device.shape)
 
     def begin_trace_capture(self, device, *, cq_id):
         self.calls["begin_trace_capture"] += 1
@@ -90,8 +124,11 @@ class Shadow(types.ModuleType):
             owner = vars(owner).setdefault(part, types.SimpleNamespace())
         setattr(owner, last, value)
 
+    def _has_fabric(self):
+        return self.real.get_fabric_config() != self.real.FabricConfig.DISABLED
+
     def _new(self, real):
-        return DeviceTensor(real, Memory(real))
+        return DeviceTensor(real, Memory(real, self.device.get_num_devices()))
 
     def _call(self, name, op, *arguments, **options):
         tensors = []
@@ -106,7 +143,9 @@ class Shadow(types.ModuleType):
             self._check(ops.RULES[name], arguments, options)
         is_view = name in ops.VIEWS and results[0].memory is tensors[0].memory
         if not is_view:
-            action = self._action(name, arguments, options, tensors, results) if self.traces.computes else _nothing
+            action = _nothing
+            if self.traces.computes:
+                action = evaluation.prepare(self.device, name, (arguments, options), tensors, results)
             self.traces.submit(action, [tensor.memory for tensor in tensors])
         return results if is_several else results[0]
 
@@ -123,38 +162,6 @@ class Shadow(types.ModuleType):
         if "device" in parameters(rule):
             options = options | {"device": self.device}
         rule(*arguments, **options)
-
-    def _action(self, name, arguments, options, tensors, results):
-        """The op's work. It holds views of memory and no tensor, as a trace holds addresses."""
-        changes, meaning = ops.IN_PLACE.get(name) or ((), ops.RETURNING[name])
-        given = dict(enumerate(arguments)) | options
-        changed = [given[place] for place in changes if given.get(place) is not None]
-        results = [tensor for tensor in results if tensor is not None]
-        wanted = parameters(meaning)
-        named = {key: value for key, value in options.items() if key in wanted or key not in ops.SETTINGS}
-        positional, named = replaced((arguments, named), lambda tensor: tensor.values)
-        if "call" in wanted:
-            named["call"] = Call(self.device, [(tensor.values, tensor) for tensor in tensors], results, options)
-        evaluate = functools.partial(meaning, *positional, **named)
-        return functools.partial(_compute, evaluate, _targets(results), _targets(changed))
-
-
-def _targets(tensors):
-    return [(tensor.values, tensor.memory.dtype) for tensor in tensors]
-
-
-def _compute(evaluate, results, changed):
-    """A result for which the meaning gives nothing keeps what its memory held."""
-    computed = evaluate()
-    if not isinstance(computed, tuple):
-        computed = (computed,)
-    for values, (result, dtype) in zip(computed, results, strict=False):
-        if values is not None:
-            require(values.shape == result.shape, f"a result has the shape {result.shape}, and not {values.shape}")
-            result[...] = rounded(values, dtype)
-    for target, dtype in changed:
-        if dtype in BLOCK_FLOAT_BITS:  # A cache is large, so a meaning rounds what it writes to any other dtype.
-            target[...] = rounded(target, dtype)
 
 
 def _nothing():

@@ -4,6 +4,7 @@ import itertools
 import math
 import weakref
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,22 +19,26 @@ def dtype_name(tensor):
 
 
 class Memory:
-    """What lies at one address. A trace keeps this, as it keeps an address, and not the allocation."""
+    """What lies at one address of each chip. A trace keeps this, as it keeps an address, and not the allocation."""
 
-    def __init__(self, real):
+    def __init__(self, real, chips):
         self.born = next(clock)
-        self.size, self.dtype = math.prod(real.shape), dtype_name(real)
+        self.chips, self.size, self.dtype = chips, math.prod(real.shape), dtype_name(real)
         self.owners = weakref.WeakSet()
         self.description = f"{self.dtype}{list(real.shape)}"
 
     @cached_property
     def values(self):
-        """New memory holds the worst that it could. A huge one holds zeros, which take no room until they change."""
-        if self.size > LARGEST_POISONED:
-            return np.zeros(self.size, self.dtype if "int" in self.dtype else "f4")
-        if "int" in self.dtype:
-            return np.full(self.size, min(0x7EADBEEF, np.iinfo(self.dtype).max), self.dtype)
-        return np.full(self.size, np.nan, "f4")
+        """A row for each chip. New memory holds the worst that it could.
+
+        A huge one holds zeros, which take no room until they change.
+        """
+        shape, is_integer = (self.chips, self.size), "int" in self.dtype
+        if self.chips * self.size > LARGEST_POISONED:
+            return np.zeros(shape, self.dtype if is_integer else "f4")
+        if is_integer:
+            return np.full(shape, min(0x7EADBEEF, np.iinfo(self.dtype).max), self.dtype)
+        return np.full(shape, np.nan, "f4")
 
 
 class DeviceTensor:
@@ -45,9 +50,9 @@ class DeviceTensor:
         memory.owners.add(self)
 
     @cached_property
-    def values(self):
-        """A view of its memory."""
-        return self.memory.values.reshape(tuple(self.shape))
+    def shards(self):
+        """A view of its memory on each chip."""
+        return [row.reshape(tuple(self.shape)) for row in self.memory.values]
 
     def memory_config(self):
         return self.real.memory_config()
@@ -58,6 +63,13 @@ class DeviceTensor:
     @property
     def padded_shape(self):
         return self.real.padded_shape
+
+
+class OnOneChip(NamedTuple):
+    """One chip's part of a tensor on a mesh. It can only be read."""
+
+    tensor: DeviceTensor
+    chip: int
 
 
 def replaced(value, replace):

@@ -26,7 +26,8 @@ class Traces:
     """Those of one open device."""
 
     def __init__(self, real, device, region_bytes):
-        self._real, self._device, self._region_bytes = real, device, region_bytes
+        self._real, self._region_bytes = real, region_bytes
+        self.device = device
         self.live = {}
         self.open = None
         self.computes = True
@@ -53,8 +54,8 @@ class Traces:
     def end(self, trace_id, cq_id):
         require(self.open is self.live.get(trace_id), "the capture that ends is the open one")
         trace, self.open = self.open, None
-        trace.twin = self._real.begin_trace_capture(self._device, cq_id=cq_id)
-        self._real.end_trace_capture(self._device, trace.twin, cq_id=cq_id)
+        trace.twin = self._real.begin_trace_capture(self.device, cq_id=cq_id)
+        self._real.end_trace_capture(self.device, trace.twin, cq_id=cq_id)
         size = BYTES_PER_OP * sum(len(live.actions) for live in self.live.values())
         if size > self._region_bytes:
             raise RuntimeError(f"Traces take {size}B, but only {self._region_bytes}B is allocated for trace region.")
@@ -68,7 +69,7 @@ class Traces:
         require(self._programs() == trace.programs, "a replay may overwrite an op that was compiled after its capture")
         try:
             self._real.tools.trace_allocation_tracker.TraceAllocationTracker.verify_before_replay(
-                self._device, trace.twin
+                self.device, trace.twin
             )
         except RuntimeError as error:
             raise Violation(f"a replay may overwrite tensors that were made after its capture: {error}") from None
@@ -77,10 +78,10 @@ class Traces:
     def release(self, trace_id):
         self.forbid_in_capture("releasing a trace")
         require(trace_id in self.live, "a trace is released once")
-        self._real.release_trace(self._device, self.live.pop(trace_id).twin)
+        self._real.release_trace(self.device, self.live.pop(trace_id).twin)
 
     def _programs(self):
-        return self._device.num_program_cache_entries()
+        return self.device.num_program_cache_entries()
 
 
 def _run(actions):

@@ -40,6 +40,9 @@ RETURNING = _merged("RETURNING")
 IN_PLACE = _merged("IN_PLACE")
 """Name to (the positions or keywords of the arguments that change, meaning). It may return new results too."""
 
+COLLECTIVE = _merged("COLLECTIVE")
+"""Name to a meaning that sees every chip. Any other meaning runs once for each chip, on that chip's values."""
+
 RULES = _merged("RULES")
 """Name to a check of a call's settings. It gets tensors and not arrays, and runs even if no values are computed."""
 
