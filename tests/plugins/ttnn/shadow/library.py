@@ -139,8 +139,8 @@ class Shadow(types.ModuleType):
         self.calls[name] += 1
         is_several = isinstance(returned, tuple | list)
         results = [self._result(real, tensors) for real in (returned if is_several else [returned])]
-        if name in ops.RULES:
-            self._check(ops.RULES[name], arguments, options)
+        for rule in ops.RULES.get(name, ()):
+            self._check(rule, arguments, options)
         is_view = name in ops.VIEWS and results[0].memory is tensors[0].memory
         if not is_view:
             action = _nothing

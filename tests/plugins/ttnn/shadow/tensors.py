@@ -51,8 +51,8 @@ class DeviceTensor:
 
     @cached_property
     def shards(self):
-        """A view of its memory on each chip."""
-        return [row.reshape(tuple(self.shape)) for row in self.memory.values]
+        """A view of its memory on each chip. A reshape may leave out the last rows."""
+        return [row[: math.prod(self.shape)].reshape(tuple(self.shape)) for row in self.memory.values]
 
     def memory_config(self):
         return self.real.memory_config()

@@ -30,6 +30,14 @@ def _merged(table):
     return merged
 
 
+def _listed(table):
+    listed = {}
+    for module in _MODULES:
+        for name, entry in getattr(module, table, {}).items():
+            listed.setdefault(name, []).append(entry)
+    return listed
+
+
 def _names(table):
     return {name for module in _MODULES for name in getattr(module, table, ())}
 
@@ -43,8 +51,8 @@ IN_PLACE = _merged("IN_PLACE")
 COLLECTIVE = _merged("COLLECTIVE")
 """Name to a meaning that sees every chip. Any other meaning runs once for each chip, on that chip's values."""
 
-RULES = _merged("RULES")
-"""Name to a check of a call's settings. It gets tensors and not arrays, and runs even if no values are computed."""
+RULES = _listed("RULES")
+"""Name to every module's check of a call. It gets tensors and not arrays, and runs even if no values are computed."""
 
 VIEWS = _names("VIEWS")
 """The ops that have run nothing if their result lies where their operand does."""
