@@ -140,7 +140,8 @@ def limited(max_buffer_bytes, base=ReferenceBackend, **declared):
 
         @hookimpl
         def allocate(self, spec):
-            assert max_buffer_bytes is None or spec.nbytes <= max_buffer_bytes, f"{spec} is too large"
+            on_a_chip = spec.shard(self._chips).nbytes if spec.shard_axis is not None else spec.nbytes
+            assert max_buffer_bytes is None or on_a_chip <= max_buffer_bytes, f"{spec} is too large"
             return super().allocate(spec)
 
     return Limited

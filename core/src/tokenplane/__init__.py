@@ -25,6 +25,7 @@ from tokenplane.packing import PACKED_ALIGNMENT, PackedLayout
 from tokenplane.paging import PagedKVCacheConfig, PageGeometry, PageTableLayout, PageTableRequest, PageTableUse
 from tokenplane.quantization import FORMAT_FEATURES, QuantFormat, QuantizedArray
 from tokenplane.rounding import quantize
+from tokenplane.sharding import ShardPlan, plan_shards
 from tokenplane.tracing import Step, TraceConfig, WarmupConfig
 from tokenplane.versions import CONTRACT_VERSION
 
@@ -33,8 +34,8 @@ __all__ = [
     "Backend", "BackendInfo", "Buffer", "BufferSpec", "Capabilities", "Device", "DeviceLostError", "Event",
     "InvalidInputError", "L2Grant", "L2Policy", "L2State", "LoraCacheConfig", "MemoryInfo", "OutOfMemoryError",
     "PackedLayout", "PageGeometry", "PageTableLayout", "PageTableRequest", "PageTableUse", "PagedKVCacheConfig",
-    "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray", "Step", "TokenplaneError", "Trace",
-    "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "dequantize_kv", "find_backend", "hookimpl",
-    "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends", "open_device", "quantize",
-    "quantize_kv",
+    "Peaks", "PluginError", "Probe", "Purpose", "QuantFormat", "QuantizedArray", "ShardPlan", "Step",
+    "TokenplaneError", "Trace", "TraceConfig", "UnsupportedError", "WarmupConfig", "checks", "dequantize_kv",
+    "find_backend", "hookimpl", "host_memory_available", "host_threads", "inspect_backend", "kernels", "list_backends",
+    "open_device", "plan_shards", "quantize", "quantize_kv",
 ]  # fmt: skip

@@ -39,7 +39,8 @@ class Backend:
     runs_fallbacks: ClassVar[bool] = False
     """It works in host memory and may run the kernels that another backend declines."""
     Options: ClassVar[type[Any]] = _NoOptions
-    """An attrs class whose fields are the options that it takes. `threads` comes from `LLM(threads=)`."""
+    """An attrs class whose fields are the options that it takes. `threads` and `tensor_parallel_size`, if it has
+    them, come from `LLM`'s keywords of those names."""
 
     def __init__(self, index: int, options: Any) -> None:
         """Claim device `index`. `options` is an instance of `Options`."""

@@ -65,6 +65,7 @@ CACHES = frozenset({Purpose.PAGED_KV, Purpose.RECURRENT_STATE, Purpose.CONV_STAT
 """The purposes that a kernel writes only in part, and that outlive a step."""
 
 _RANKS = {Purpose.WEIGHT: 2, Purpose.EMBEDDING: 2, Purpose.PAGED_KV: 4, Purpose.LORA_PAGES: 2}
+_SHARD_AXES = {Purpose.WEIGHT: (0, 1), Purpose.EMBEDDING: (0, 1), Purpose.PAGED_KV: (1,), Purpose.ACTIVATION: (1,)}
 
 
 def _is_shape(shape: object) -> bool:
@@ -91,6 +92,11 @@ class BufferSpec:
     """If set, the buffer is written and read whole, as a `QuantizedArray`, and `dtype` is not used."""
     name: str = ""
     """What messages call it."""
+    shard_axis: int | None = attrs.field(default=None, validator=checks.integer(0, optional=True))
+    """On a device of several chips, each holds one equal run of this axis, in order. With None, each holds it all.
+    It is 0 or 1 for a matrix, and 1 for a KV cache or for rows of floats. Transfers are always of the logical whole."""
+    own_format: str | None = None
+    """One of the backend's `Capabilities.own_formats`, to keep a `WEIGHT` in. It is still written as floats."""
 
     def __attrs_post_init__(self) -> None:
         if len(self.shape) != _RANKS.get(self.purpose, len(self.shape)):
@@ -109,6 +115,18 @@ class BufferSpec:
             raise InvalidInputError(f"{self}: bounds are a non-empty range, on a persistent int32 buffer")
         if self.quantization is not None:
             self._check_format(self.quantization)
+        if self.own_format is not None and (self.purpose is not Purpose.WEIGHT or self.quantization):
+            raise InvalidInputError(f"{self} cannot have an own_format: only a weight that is written as floats can")
+        if self.shard_axis is not None:
+            self._check_shard_axis()
+
+    def _check_shard_axis(self) -> None:
+        has_axes = len(self.shape) == _RANKS.get(self.purpose, 2)
+        if self.shard_axis not in _SHARD_AXES.get(self.purpose, ()) or not has_axes or self.dtype == "int32":
+            raise InvalidInputError(
+                f"{self} cannot have the shard_axis {self.shard_axis}: a matrix takes 0 or 1, "
+                "and a KV cache or an activation of [rows, width] floats takes 1"
+            )
 
     def _check_format(self, format: QuantFormat) -> None:
         if self.purpose not in (Purpose.WEIGHT, Purpose.EMBEDDING) or self.shape[1] % format.block_size:
@@ -118,6 +136,29 @@ class BufferSpec:
             )
         if format.column_orders and (self.purpose is not Purpose.WEIGHT or self.shape[0] % format.column_orders):
             raise InvalidInputError(f"{self}: only a weight whose rows are a multiple of column_orders is reordered")
+
+    def divides(self, chips: int) -> bool:
+        """Whether `shard_axis` cuts it into so many equal shards, each with whole groups and column orders."""
+        if self.shard_axis is None:
+            return True
+        length, format = self.shape[self.shard_axis], self.quantization
+        if format is None:
+            return length % chips == 0
+        if self.shard_axis == 1:
+            return not format.column_orders and length % (chips * format.block_size) == 0
+        return length % chips == 0 and (format.column_orders == 1 or format.column_orders % chips == 0)
+
+    def shard(self, chips: int) -> BufferSpec:
+        """What one of so many chips holds of it."""
+        if self.shard_axis is None:
+            return self
+        if not self.divides(chips):
+            raise InvalidInputError(f"{self} cannot be cut into {chips} equal shards along axis {self.shard_axis}")
+        shape, format = list(self.shape), self.quantization
+        shape[self.shard_axis] //= chips
+        if format is not None and format.column_orders > 1:
+            format = attrs.evolve(format, column_orders=format.column_orders // chips)
+        return attrs.evolve(self, shape=tuple(shape), quantization=format, shard_axis=None)
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:

@@ -1,6 +1,7 @@
 """What an open device declares about itself. The engine and the conformance suite adapt to it."""
 
 import math
+from collections.abc import Mapping
 
 import attrs
 
@@ -42,6 +43,9 @@ class Capabilities:
     weight_features: tuple[str, ...] = attrs.field(default=(), validator=_format_features)
     """It also stores every format whose `feature` is one of these, and whose group size is a multiple of 16.
     A buffer in a format that it does not store lives on the fallback backend."""
+    own_formats: Mapping[str, float] = attrs.field(factory=dict, hash=False)
+    """Formats to which it rounds float weights itself, each with its bits for a weight. A quantised file's matrix
+    whose format it lacks is kept in the narrowest of these that has as many bits, as `BufferSpec.own_format`."""
     quantization_remedy: str = ""
     """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
     kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_kv_dtypes)
@@ -57,6 +61,8 @@ class Capabilities:
     """A row's result has the same bits whatever the other rows, the chunking and the block size."""
 
     # Memory
+    tensor_parallel_size: int = attrs.field(default=1, validator=checks.integer())
+    """The chips that it has opened as this one device. Every size in bytes, here and in `memory_info`, is of one."""
     memories: tuple[str, ...] = ("device",)
     """The values that `BufferSpec.memory` may take."""
     max_buffer_bytes: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
@@ -144,8 +150,11 @@ class Capabilities:
         return format in self.weight_formats or (format.feature in self.weight_features and format.group_size % 16 == 0)
 
     def stored_bytes(self, spec: BufferSpec) -> int:
-        """What a buffer takes on the device, but for padding."""
+        """What a buffer takes on each chip of the device, but for padding."""
+        spec = spec.shard(self.tensor_parallel_size)
         bits = {Purpose.WEIGHT: self.weight_bits, Purpose.PAGED_KV: self.kv_bits}.get(spec.purpose)
+        if spec.own_format is not None:
+            bits = self.own_formats[spec.own_format]
         if bits is None or spec.quantization or spec.dtype == "int8":
             return spec.nbytes
         return math.ceil(math.prod(spec.shape) * bits / 8)
@@ -159,6 +168,12 @@ class Capabilities:
                 raise UnsupportedError(f"{setting} {value} is not supported by {backend}: use one of {remedy}")
 
         among("memory", spec.memory, self.memories)
+        if spec.shard_axis is not None and self.tensor_parallel_size == 1:
+            raise UnsupportedError(f"{spec} has a shard_axis, and {backend} is open with a tensor_parallel_size of 1")
+        spec.shard(self.tensor_parallel_size)  # It refuses unequal shards.
+        if spec.own_format is not None and spec.own_format not in self.own_formats:
+            declared = ", ".join(self.own_formats) or "none"
+            raise UnsupportedError(f"own_format {spec.own_format} is not supported by {backend}, which has {declared}")
         if spec.purpose in (Purpose.WEIGHT, Purpose.EMBEDDING) and spec.quantization is None:
             among("weight dtype", spec.dtype, self.weight_dtypes)
         if spec.purpose is Purpose.PAGED_KV:

@@ -194,7 +194,11 @@ _VERSION_1: Entries = {
 }  # fmt: skip
 
 _VERSION_2: Entries = {
-    BufferSpec: {"dtype": one_of("int8")},
+    BufferSpec: {
+        "dtype": one_of("int8"),
+        "shard_axis": optional(integers(0, 1)),
+        "own_format": opaque,  # Core only passes on a format that the backend declared.
+    },
     QuantFormat: {
         "bits": one_of(2, 3, 5, 6),
         "scale_dtype": one_of("bfloat16"),

@@ -19,7 +19,7 @@ from tokenplane.buffers import DTYPES, FLOAT_DTYPES, Array, Buffer, BufferSpec, 
 from tokenplane.capabilities import Capabilities, Peaks
 from tokenplane.defaults import MemoryCounter, Relauncher
 from tokenplane.errors import DeviceLostError, InvalidInputError, OutOfMemoryError, PluginError, UnsupportedError
-from tokenplane.fallback import Fallback
+from tokenplane.fallback import Fallback, for_host
 from tokenplane.handles import ActivePolicy, Event, Launch, Recording, Trace
 from tokenplane.kernels import Kernel
 from tokenplane.l2 import L2Grant, L2Policy, L2State
@@ -29,7 +29,7 @@ from tokenplane.quantization import QuantFormat, QuantizedArray
 from tokenplane.rounding import check_rounding
 from tokenplane.routing import Router, reads_page_table
 from tokenplane.tracing import Step, make_step
-from tokenplane.transfers import check_copy, check_rows, prepare
+from tokenplane.transfers import check_copy, check_rows, prepare, stored_alike
 from tokenplane.versions import need_of, version_of
 
 _REMEMBERED_ROUTES = 1 << 14
@@ -90,7 +90,7 @@ class Device:
                 if spec.purpose is Purpose.PAGED_KV:  # A cache that it does not declare is refused, and never moved.
                     self.capabilities.check_buffer(spec, self.name)
                 kind = spec.quantization or f"{spec.dtype} {spec.purpose.value} buffers"
-                return self._fallback.host_for(str(kind), need_of(spec)).allocate(spec)
+                return self._fallback.host_for(str(kind), need_of(spec)).allocate(for_host(spec))
             self.capabilities.check_buffer(spec, self.name)
             try:
                 buffer = Buffer(spec, self._answer(object, audience.hooks.allocate, spec=spec), self)
@@ -173,6 +173,7 @@ class Device:
             owners = {self._owner(source), self._owner(target)}
             self._check_writable(target)
             is_direct = owners == {self} and self._buffers[source] is self._buffers[target]
+            is_direct = is_direct and stored_alike(source.spec, target.spec, count)
             if not is_direct or target.spec.bounds not in (None, source.spec.bounds):
                 # Through the host, where the target's bounds are checked, and each plugin sees the side that it knows.
                 self.write(target, self._read(object, source, source_start, source_start + count), start=target_start)

@@ -6,12 +6,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
-from tokenplane.buffers import CACHES, READ_ONLY, Array, Buffer
+from tokenplane.buffers import CACHES, READ_ONLY, Array, Buffer, BufferSpec
 from tokenplane.errors import InvalidInputError, UnsupportedError
 from tokenplane.hookspecs import hookimpl
 from tokenplane.kernels import Kernel, KVMove, PagedKernel, StateBatch, StateKernel
@@ -99,7 +99,7 @@ class Fallback:
             return buffer
         if buffer in self._constants:
             return self._constants[buffer]
-        mirror = host.allocate(attrs.evolve(buffer.spec, memory="device"))
+        mirror = host.allocate(for_host(buffer.spec, memory="device"))
         with ExitStack() as guard:
             guard.enter_context(mirror)
             if buffer.spec.purpose in READ_ONLY:
@@ -149,8 +149,13 @@ class Fallback:
         return blocks.tolist(), {kernel.sources: slots[0], kernel.targets: slots[1]}
 
 
+def for_host(spec: BufferSpec, **changes: Any) -> BufferSpec:
+    """The same buffer for the host device, which is one chip, and has none of the backend's own formats."""
+    return attrs.evolve(spec, shard_axis=None, own_format=None, **changes)
+
+
 def _upload(host: Device, like: Buffer, data: Array, bounds: range | None = None) -> Buffer:
-    mirror = host.allocate(attrs.evolve(like.spec, shape=data.shape, memory="device", bounds=bounds))
+    mirror = host.allocate(for_host(like.spec, shape=data.shape, memory="device", bounds=bounds))
     host.write(mirror, data)
     return mirror
 

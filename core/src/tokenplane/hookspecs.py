@@ -105,6 +105,8 @@ def read(buffer: Buffer, start: int, stop: int) -> Array | QuantizedArray | None
 def copy(source: Buffer, target: Buffer, source_start: int, target_start: int, count: int, stream: int | None) -> Any:
     """Copy `count` rows between buffers of one dtype and row shape. The two ranges never overlap.
 
+    Both have the same `own_format` and `shard_axis`, and no row changes its chip. Core makes any other copy itself.
+
     With no stream the copy is in order with the launches: return True. On a stream it starts after the
     work queued so far and may overlap later work: return an event. Default, also after None: read, write.
     """

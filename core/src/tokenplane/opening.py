@@ -8,7 +8,7 @@ import attrs
 from tokenplane import checks, discovery, versions
 from tokenplane.backend import Backend, check_backend, check_hooks, make_options
 from tokenplane.device import Device
-from tokenplane.errors import InvalidInputError, PluginError, TokenplaneError
+from tokenplane.errors import InvalidInputError, PluginError, TokenplaneError, UnsupportedError
 from tokenplane.host import require_address_space
 
 
@@ -17,23 +17,32 @@ def open_device(
     *,
     options: Mapping[str, Any] | None = None,
     threads: int | None = None,
+    tensor_parallel_size: int | None = None,
     fallback: bool = True,
     extensions: Sequence[object] = (),
 ) -> Device:
     """Open "auto", a name, "name:index", or device 0 of a `Backend` class that need not be installed.
 
-    `threads` is the backend's option of that name, if it has one. With `fallback=False` a kernel that the
-    backend declines is an error. An extension is an object with hooks, or an installed one's name, as
-    "NAME=TEXT" if it takes an argument.
+    `threads` is the backend's option of that name, if it has one. So is `tensor_parallel_size`, the chips to open as
+    one device, but a backend without it refuses more than 1. With `fallback=False` a kernel that the backend declines
+    is an error. An extension is an object with hooks, or an installed one's name, as "NAME=TEXT" if it takes an
+    argument.
     """
     require_address_space()
     name, index, plugin = _choose(backend)
     checks.require(options is None or isinstance(options, Mapping), f"backend options are a dict, not {options!r}")
     given = dict(options or {})
-    if threads is not None:
-        checks.require(checks.is_integer(threads) and threads > 0, f"threads must be 1 or more, not {threads!r}")
-        if "threads" in attrs.fields_dict(plugin.Options) and given.setdefault("threads", threads) != threads:
-            raise InvalidInputError(f"threads is given twice, as {threads} and {given['threads']}: give it once")
+    for keyword, count in (("threads", threads), ("tensor_parallel_size", tensor_parallel_size)):
+        is_valid = count is None or (checks.is_integer(count) and count > 0)
+        checks.require(is_valid, f"{keyword} must be 1 or more, not {count!r}")
+    _add_option(given, plugin, "threads", threads)
+    if _opens_several_chips(plugin):
+        _add_option(given, plugin, "tensor_parallel_size", tensor_parallel_size)
+    elif tensor_parallel_size not in (None, 1):
+        raise UnsupportedError(
+            f"tensor_parallel_size {tensor_parallel_size} is not supported by {name}, which opens one chip: "
+            "leave it out"
+        )
     checks.require(isinstance(extensions, list | tuple), f"extensions must be a list, not {extensions!r}")
     loaded = [discovery.load_extension(item) if isinstance(item, str) else item for item in extensions]
     for extension in loaded:
@@ -42,7 +51,22 @@ def open_device(
             check_hooks(type(extension))
         except PluginError as error:
             raise PluginError(f"extension {type(extension).__name__} is broken: {error}") from None
-    return Device(name, _claim(name, plugin, index, given), loaded, _open_host if fallback else None)
+    device = Device(name, _claim(name, plugin, index, given), loaded, _open_host if fallback else None)
+    if tensor_parallel_size not in (None, opened := device.capabilities.tensor_parallel_size):
+        device.close()
+        raise PluginError(f"{name} was asked for a tensor_parallel_size of {tensor_parallel_size}, and has {opened}")
+    return device
+
+
+def _add_option(given: dict[str, Any], plugin: type[Backend], name: str, count: int | None) -> None:
+    """Pass a keyword of `open_device` on to a backend that has an option of that name."""
+    if count is not None and name in attrs.fields_dict(plugin.Options) and given.setdefault(name, count) != count:
+        raise InvalidInputError(f"{name} is given twice, as {count} and {given[name]}: give it once")
+
+
+def _opens_several_chips(plugin: type[Backend]) -> bool:
+    """To a plugin of version 1, an option of that name means something of its own."""
+    return "tensor_parallel_size" in attrs.fields_dict(plugin.Options) and versions.version_of(plugin) > 1
 
 
 def _choose(backend: str | type[Backend]) -> tuple[str, int, type[Backend]]:

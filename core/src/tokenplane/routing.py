@@ -11,6 +11,7 @@ from tokenplane.audiences import Audiences
 from tokenplane.fallback import Fallback
 from tokenplane.handles import Launch
 from tokenplane.kernels import Kernel, PagedKernel
+from tokenplane.sharding import plan_shards
 from tokenplane.tracing import Step
 from tokenplane.versions import Need, need_of
 
@@ -40,6 +41,9 @@ class Router:
         owners = {device._owner(buffer) for buffer in kernel.buffers}
         audience = self._audiences.knowing(self.need(kernel))
         if owners == {device}:
+            if (chips := device.capabilities.tensor_parallel_size) > 1:
+                for part in kernel.decompose() or [kernel]:
+                    plan_shards(part, chips)  # It refuses shards that the kernel cannot use.
             if audience.extension_claims is not None and audience.extension_claims(kernel=kernel):
                 return [Launch(kernel, "extension", audience.hooks.launch)]
             if audience.has_backend and device._call(audience.hooks.supports, kernel=kernel):

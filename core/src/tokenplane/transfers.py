@@ -26,6 +26,13 @@ def check_copy(spec: BufferSpec, target: BufferSpec, source_start: int, target_s
     check_rows(target, target_start, target_start + count)
 
 
+def stored_alike(spec: BufferSpec, target: BufferSpec, count: int) -> bool:
+    """Whether each chip can copy `count` rows by itself, because it holds the same part of both in the same format."""
+    if (spec.own_format, spec.shard_axis) != (target.own_format, target.shard_axis):
+        return False
+    return spec.shard_axis != 0 or spec.shape[0] == target.shape[0] == count
+
+
 def prepare(spec: BufferSpec, data: object, start: int) -> Array | QuantizedArray:
     """`data` as the `write` hook takes it for the rows from `start`, or an error."""
     bounds = spec.bounds

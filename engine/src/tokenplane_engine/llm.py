@@ -60,6 +60,7 @@ class LLM:
     `model` is a hub name, a model folder, a GGUF file or a built engine. `owner/name:Q4_K_M` is one GGUF model of a
     hub repository. `revision` is a hub model's branch, tag or commit.
     `chat_template` replaces the model's own: it is the path of a Jinja file, or the template's text.
+    `tensor_parallel_size` shards the model over so many of the backend's chips.
     A setting left at None is chosen for the backend and the memory.
     """
 
@@ -72,6 +73,7 @@ class LLM:
         backend: str | type[Backend] = "auto",
         backend_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
+        tensor_parallel_size: int | None = None,
         fallback: bool = True,
         extensions: Sequence[object] = (),
         quantization: str | None = None,
@@ -100,9 +102,16 @@ class LLM:
             extensions = [*extensions, BasicKernelsOnly()]
         with explaining_memory_errors(), ExitStack() as guard:
             self.device = guard.enter_context(
-                open_device(backend, options=backend_options, threads=threads, fallback=fallback, extensions=extensions)
+                open_device(
+                    backend,
+                    options=backend_options,
+                    threads=threads,
+                    tensor_parallel_size=tensor_parallel_size,
+                    fallback=fallback,
+                    extensions=extensions,
+                )
             )
-            path = fetch_model(model, revision)
+            path = fetch_model(model, revision, self.device.capabilities.tensor_parallel_size)
             self.commit = commit_of(path)
             """The hub's commit that the files come from. None for a local model or a built engine."""
             log_commit(model, self.commit)

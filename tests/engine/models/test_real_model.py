@@ -145,3 +145,11 @@ def test_quantised_weights_stay_close(passage, quantization, most):
     # The rise in the text's mean negative log-likelihood.
     rise = np.mean([expected[at - 1, ids[at]] - result.prompt_logprobs[at][ids[at]] for at in range(1, 300)])
     assert 0 < abs(rise) < most
+
+
+def test_three_shards_match_at_every_position_and_in_a_greedy_answer(passage, tokenizer, model):
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :].tolist()
+    with LLM(SMOLLM, backend="reference", tensor_parallel_size=3, fallback=False, max_model_len=1024) as llm:
+        assert_close(llm, *passage)
+        assert llm.generate([prompt], greedy(8))[0].outputs[0].token_ids == expected

@@ -33,7 +33,7 @@ def add_packed_weights(
     """
     try:
         with open_device(_choose(backend)) as device:
-            files = read_model(folder).within(device.capabilities.max_buffer_bytes)
+            files = read_model(folder).fitted(device.capabilities)
             return _pack(folder, device, files, files.weights(swappable_head=swappable_head), quantization)
     except TokenplaneError as error:
         reason = str(error)

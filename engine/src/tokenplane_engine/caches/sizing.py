@@ -63,6 +63,7 @@ def block_spec(device: Device, layer: KVCacheSpec, config: PagedKVCacheConfig) -
         dtype=config.dtype or capabilities.kv_dtypes[0],
         purpose=Purpose.PAGED_KV,
         memory=config.memory_config,
+        shard_axis=layer.shard_axis,
     )
     if not fits(device, spec):
         raise past_the_limit(device, f"block_size {spec.shape[2]}", "use a smaller one")

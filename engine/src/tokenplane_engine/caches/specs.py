@@ -15,6 +15,13 @@ class KVCacheSpec:
     head_size: int
     window: int | None = None
     """The most positions that a token attends to, its own included. None means all."""
+    sharded: bool = False
+    """Whether each chip of the device holds only its own KV heads."""
+
+    @property
+    def shard_axis(self) -> int | None:
+        """That of its buffers, which are [blocks, KV heads, block size, head size]."""
+        return 1 if self.sharded else None
 
 
 @attrs.frozen(kw_only=True, eq=False)

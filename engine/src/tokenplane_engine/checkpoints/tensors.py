@@ -47,6 +47,8 @@ class Weight:
     """Whether the `quantization` option applies to a matrix."""
     is_table: bool = False
     """Whether it is an embedding other than the tokens' own, such as one of positions."""
+    shard_axis: int | None = None
+    """The axis along which the chips of a device should share a matrix."""
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Gives a backend that lacks a quantised format exactly the same weights, in a wider format that it has."""
+"""Chooses the form of quantised weights on a backend that lacks their format. A wider one holds them exactly."""
 
 import numpy as np
 
@@ -16,6 +16,13 @@ def format_on_device(format: QuantFormat, capabilities: Capabilities) -> QuantFo
     candidates = [*capabilities.weight_formats, *filter(capabilities.stores, bytes_in_the_same_groups)]
     wide_enough = [candidate for candidate in candidates if _holds(candidate, format)]
     return min(wide_enough, key=lambda candidate: candidate.bits_per_weight, default=None)
+
+
+def nearest_own_format(format: QuantFormat, capabilities: Capabilities) -> str | None:
+    """Return the device's narrowest own format with at least the bits of a value of `format`, or None."""
+    bits = capabilities.own_formats
+    wide_enough = [name for name in bits if bits[name] >= format.bits]
+    return min(wide_enough, key=bits.__getitem__, default=None)
 
 
 def _holds(wide: QuantFormat, format: QuantFormat) -> bool:

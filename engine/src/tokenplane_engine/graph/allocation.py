@@ -26,6 +26,7 @@ class ActivationBuffer(NamedTuple):
     width: int
     persistent: bool = False
     """Whether the host writes or reads it. Any other is scratch."""
+    sharded: bool = False
 
 
 def assign_buffers(
@@ -48,10 +49,10 @@ def assign_buffers(
         if not (launch.fused is kernels.AddRmsNorm and node.kernel is kernels.RmsNorm):
             for field in _IN_PLACE.get(node.kernel, ()):
                 operand = node.operands[field]
-                if last_reader[operand] is node and operand not in host_values:
+                if last_reader[operand] is node and operand not in host_values and operand.sharded == out.sharded:
                     return assigned[operand]
         number = 0
-        while (buffer := ActivationBuffer(f"scratch.{number}", own_rows, out.width)) in live:
+        while (buffer := ActivationBuffer(f"scratch.{number}", own_rows, out.width, sharded=out.sharded)) in live:
             number += 1
         return buffer
 

@@ -37,7 +37,7 @@ class StepKind(NamedTuple):
 
 
 class Activations(Protocol):
-    def activation(self, name: str, rows: int, width: int, *, persistent: bool = False) -> Buffer: ...
+    def activation(self, name: str, rows: int, width: int, *, persistent: bool, sharded: bool) -> Buffer: ...
 
 
 Binder = Callable[[Any, bool], Any]
@@ -80,7 +80,7 @@ class Compiler:
         graph, launches = self._plans[kind]
         assigned = assign_buffers(launches, graph.host_values, rows, outputs)
         allocated = {
-            one: store.activation(one.name, one.rows, one.width, persistent=one.persistent)
+            one: store.activation(one.name, one.rows, one.width, persistent=one.persistent, sharded=one.sharded)
             for one in dict.fromkeys(assigned.values())
         }
         buffers = {value: allocated[one] for value, one in assigned.items()}

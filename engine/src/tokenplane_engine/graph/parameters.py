@@ -108,7 +108,7 @@ class Parameter:
             keep_float32=keep_float32,
             quantize=False,
         )
-        return Parameter(shape, f"{name}.weight", derive=lambda _: weight)
+        return Parameter(shape, f"{name}.weight", quantize=False, derive=lambda _: weight)
 
     @staticmethod
     def full(shape: tuple[int, ...], value: float, *, keep_float32: bool = False) -> Parameter:

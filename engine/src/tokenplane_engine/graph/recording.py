@@ -45,6 +45,8 @@ class Value:
 
     recorder: Recorder = attrs.field(repr=False)
     width: int
+    sharded: bool = False
+    """Whether each chip of the device holds only its own columns."""
 
     def __add__(self, other: Value | Parameter | float) -> Value:
         """Add another value, or the same vector or number to every row."""
@@ -65,7 +67,7 @@ class Value:
 
     def like(self, width: int | None = None) -> Value:
         """Make a new value for a pass that adds nodes."""
-        return Value(self.recorder, width or self.width)
+        return attrs.evolve(self) if width is None else Value(self.recorder, width)
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -114,6 +116,8 @@ class Graph:
     """The values that a drafter may ask for."""
     taps: Mapping[str, Value] = attrs.Factory(dict)
     """Results that the host may read, with every row of the step."""
+    shard_axes: Mapping[str, int] = attrs.Factory(dict)
+    """For each matrix that the chips of a device should share, by name, the axis to cut."""
 
     @property
     def host_values(self) -> dict[Value, str]:

@@ -115,7 +115,7 @@ def _with_one_expert(kernel: kernels.Experts) -> kernels.Experts:
     for field in _STACKED_FIELDS:
         if buffer := getattr(kernel, field):
             shape = (buffer.shape[0] // len(kernel.held), *buffer.shape[1:])
-            smaller[buffer] = Buffer(attrs.evolve(buffer.spec, shape=shape), None, buffer.device)
+            smaller[buffer] = Buffer(attrs.evolve(buffer.spec, shape=shape, shard_axis=None), None, buffer.device)
     return kernel.with_buffers(lambda buffer: smaller.get(buffer, buffer))
 
 

@@ -38,6 +38,7 @@ def forecast(
     revision: str | None = None,
     backend: str | type[tp.Backend] = "auto",
     backend_options: Mapping[str, Any] | None = None,
+    tensor_parallel_size: int | None = None,
     **keywords: Any,
 ) -> dict[str, Any]:
     """Describe what `LLM` would do with these arguments. No weight is downloaded or loaded.
@@ -47,7 +48,7 @@ def forecast(
     """
     settings = settings_with_defaults(**keywords)
     about: dict[str, Any] = {}
-    with tp.open_device(backend, options=backend_options) as device:
+    with tp.open_device(backend, options=backend_options, tensor_parallel_size=tensor_parallel_size) as device:
         try:
             folder = _find_without_weights(model, revision)
         except tp.UnsupportedError as error:  # Its weights are in another format.
@@ -80,6 +81,7 @@ def _describe(about: dict[str, Any], device: Device, folder: ModelFolder, settin
         max_length=model.max_length,
         backend=device.name,
         device=device.capabilities.device_name,
+        tensor_parallel_size=device.capabilities.tensor_parallel_size,
     )
     if isinstance(folder, GgufFolder):
         about["gguf_bytes"] = folder.gguf.bytes_by_type()
@@ -119,7 +121,7 @@ def _needs(device: Device, files: ModelFiles, run: DryRun) -> dict[str, Any]:
     by_format: Counter[str] = Counter()
     for spec in run.weights:
         if holds(device, spec):
-            name = format_name(spec.quantization) if spec.quantization else spec.dtype
+            name = format_name(spec.quantization) if spec.quantization else spec.own_format or spec.dtype
             by_format[name] += device.capabilities.stored_bytes(spec)
     memory = {
         "weights": by_format.total(),

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import attrs
 
-from tokenplane import Array, InvalidInputError
+from tokenplane import Array, Capabilities, InvalidInputError
 from tokenplane_engine.checkpoints.engine_folder import read_engine
 from tokenplane_engine.checkpoints.engine_weights import checked_engine_weights
 from tokenplane_engine.checkpoints.source import find_model
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.parameters import Parameter
+from tokenplane_engine.graph.sharding import check_heads, shard_graph
 from tokenplane_engine.graph.splitting import split_experts
 from tokenplane_engine.models.checkpoint_weights import checkpoint_weights, only_tensor
 from tokenplane_engine.models.description import ModelDescription, read_description
@@ -43,24 +44,30 @@ class ModelFiles:
         weights = self.description.graph.weights(self.tensors)
         if swappable_head and (head_format := weights[HEAD].format) and head_format.feature != "int8":
             weights[HEAD] = weights[HEAD].widened()  # Bound heads take its format, which would be too coarse.
-        return weights
+        is_tied = weights[HEAD] is weights[EMBEDDING]
+        for name, axis in self.description.graph.shard_axes.items():
+            weights[name] = attrs.evolve(weights[name], shard_axis=axis)
+        return weights | {EMBEDDING: weights[HEAD]} if is_tied else weights
 
-    def within(self, max_buffer_bytes: int | None) -> "ModelFiles":
-        """Return the same model, with its experts divided so that none of their matrices is past a device's limit."""
-        if max_buffer_bytes is None:
+    def fitted(self, capabilities: Capabilities) -> "ModelFiles":
+        """Return the same model for a device: its experts within the largest buffer, and sharded over the chips."""
+        graph = self.description.graph
+        if capabilities.max_buffer_bytes is not None:
+            graph = split_experts(graph, capabilities.max_buffer_bytes)
+        if capabilities.tensor_parallel_size > 1:
+            graph = shard_graph(graph, capabilities.tensor_parallel_size)
+        if graph is self.description.graph:
             return self
-        graph = split_experts(self.description.graph, max_buffer_bytes)
         return attrs.evolve(self, description=attrs.evolve(self.description, graph=graph))
 
 
-def fetch_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+def fetch_model(model: str | os.PathLike[str], revision: str | None = None, chips: int = 1) -> Path:
     """Return the folder or the GGUF file that `model` names. A hub model is checked before its weights download."""
-    return find_model(
-        model,
-        revision=revision,
-        check_config=read_description,
-        check_gguf=lambda gguf: read_description(GgufFolder(gguf)),
-    )
+
+    def check(folder: ModelFolder) -> None:
+        check_heads(read_description(folder).graph, chips)
+
+    return find_model(model, revision=revision, check_config=check, check_gguf=lambda gguf: check(GgufFolder(gguf)))
 
 
 def read_model(folder: ModelFolder, vocab_map: Path | None = None) -> ModelFiles:

@@ -20,10 +20,19 @@ class BufferStore:
         *,
         scratch: bool = False,
         bounds: range | None = None,
+        shard_axis: int | None = None,
     ) -> Buffer:
-        key = (name, shape, bounds)
+        key = (name, shape, bounds, shard_axis)
         if key not in self._made:
-            spec = BufferSpec(name=name, shape=shape, dtype=dtype, purpose=purpose, scratch=scratch, bounds=bounds)
+            spec = BufferSpec(
+                name=name,
+                shape=shape,
+                dtype=dtype,
+                purpose=purpose,
+                scratch=scratch,
+                bounds=bounds,
+                shard_axis=shard_axis,
+            )
             self._made[key] = self._device.allocate(spec)
         return self._made[key]
 
@@ -38,9 +47,12 @@ class BufferStore:
             self._device.free(self._made.popitem()[1])
         self._contents.clear()
 
-    def activation(self, name: str, rows: int, width: int, *, persistent: bool = False) -> Buffer:
+    def activation(
+        self, name: str, rows: int, width: int, *, persistent: bool = False, sharded: bool = False
+    ) -> Buffer:
         dtype = self._device.capabilities.activation_dtype
-        return self.get(name, (rows, width), dtype, Purpose.ACTIVATION, scratch=not persistent)
+        shard_axis = 1 if sharded else None
+        return self.get(name, (rows, width), dtype, Purpose.ACTIVATION, scratch=not persistent, shard_axis=shard_axis)
 
     def indices(self, name: str, bounds: range, *shape: int) -> Buffer:
         return self.get(name, shape, "int32", Purpose.INPUT, bounds=bounds)

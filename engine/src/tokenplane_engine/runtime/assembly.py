@@ -52,7 +52,7 @@ def assemble(
 ) -> Engine:
     """Build an engine, from `packed` if given. All that can be refused is refused before the weights are loaded."""
     capabilities = device.capabilities
-    files = files.within(capabilities.max_buffer_bytes)
+    files = files.fitted(capabilities)
     model, tensors = files.description, files.weights(swappable_head=settings.max_lm_heads > 0)
     if packed:
         model = attrs.evolve(model, kv_fits_float16=packed.index.kv_fits_float16)

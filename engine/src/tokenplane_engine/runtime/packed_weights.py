@@ -99,7 +99,7 @@ def _open(engine: EngineFolder, device: Device, files: ModelFiles, settings: Set
         raise _Unusable(f"another release of Tokenplane, or of the model's family, packed them. {_REMEDY}")
     index = parse_index(engine, text)
     check_sources(engine, index)
-    tensors = files.within(device.capabilities.max_buffer_bytes).weights(swappable_head=settings.max_lm_heads > 0)
+    tensors = files.fitted(device.capabilities).weights(swappable_head=settings.max_lm_heads > 0)
     specs = weight_specs(device, tensors, settings.quantization, index.unquantized)
     for spec in specs.values():
         _check_entry(device, index, spec)

@@ -114,15 +114,18 @@ def asked_cache_bytes(
         tokens = config.num_blocks * (config.block_size or capabilities.default_block_size)
     layers = [layer for decoder in _decoders(model, drafter) for layer in decoder.kv_caches]
     dtype = config.dtype or capabilities.kv_dtypes[0]
-    one_token = [
-        BufferSpec(shape=(1, layer.kv_heads, 1, layer.head_size), dtype=dtype, purpose=Purpose.PAGED_KV)
-        for layer in layers
-    ]
-    return settings.kv_cache_memory_bytes or 2 * tokens * sum(keys.nbytes for keys in one_token)
+    token_bytes = 0
+    for layer in layers:
+        shape = (1, layer.kv_heads, 1, layer.head_size)
+        keys = BufferSpec(shape=shape, dtype=dtype, purpose=Purpose.PAGED_KV, shard_axis=layer.shard_axis)
+        token_bytes += 2 * keys.shard(capabilities.tensor_parallel_size).nbytes
+    return settings.kv_cache_memory_bytes or tokens * token_bytes
 
 
 def _row_work(device: Device, model: ModelDescription, weights: Mapping[str, Weight], quantization: str | None) -> int:
     """Count one row's multiply-adds. Those of a weight narrower than 16 bits count for its share of that width."""
+    if device.capabilities.step_work is None:  # Only that is compared with the count.
+        return model.layer_parameters
     distinct = {id(weight): weight for weight in weights.values()}  # A tied LM head is there twice.
     bytes_in_16_bits = 2 * sum(math.prod(weight.shape) for weight in distinct.values())
     share = min(1, weight_bytes(device, weights, quantization) / bytes_in_16_bits)

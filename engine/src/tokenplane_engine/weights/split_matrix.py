@@ -66,6 +66,7 @@ class MatrixAllocator:
         """Allocate a matrix in one buffer, or in parts if it is larger than the device's largest buffer."""
         if fits(self._device, spec):
             return self._device.allocate(spec)
+        spec = attrs.evolve(spec, shard_axis=None)  # Every chip keeps all the parts.
         rows, columns = spec.shape
         format = spec.quantization
         has_whole_rows = format is not None and (format.column_orders > 0 or format.block_size == columns)

@@ -2,14 +2,18 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
+
+import attrs
 
 from tokenplane import Array, BufferSpec, Device, OutOfMemoryError, Purpose, QuantizedArray, UnsupportedError
 from tokenplane_engine.checkpoints.file_array import ReusingReader
+from tokenplane_engine.checkpoints.format_names import format_name
 from tokenplane_engine.checkpoints.quantize import convert, stored_format
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
-from tokenplane_engine.checkpoints.widening import format_on_device
+from tokenplane_engine.checkpoints.widening import format_on_device, nearest_own_format
 from tokenplane_engine.device_limits import free_memory
 from tokenplane_engine.weights.split_matrix import Matrix, MatrixAllocator, write_matrix
 
@@ -74,7 +78,8 @@ def share_head(device: Device, tensors: Mapping[str, Weight], weights: dict[str,
 
 
 def check_room(device: Device, tensors: Mapping[str, Weight], specs: Mapping[str, BufferSpec]) -> None:
-    """Refuse weights that do not fit, and warn of any that take more room than in their file."""
+    """Refuse weights that do not fit, and warn of any that are not kept as their file has them."""
+    _warn_of_own_formats(device, tensors, specs)
     _warn_of_widening(device, tensors, specs)
     _check_memory(device, specs)
 
@@ -101,11 +106,26 @@ def weight_specs(
     }
 
 
+def _warn_of_own_formats(device: Device, tensors: Mapping[str, Weight], specs: Mapping[str, BufferSpec]) -> None:
+    """Say which of the device's own formats the quantised matrices are rounded to."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for name, spec in specs.items():
+        if spec.own_format and (file_format := tensors[name].format):
+            counts[format_name(file_format), spec.own_format] += 1
+    if counts:
+        log.warning(
+            "%s lacks the file's formats, so its matrices are rounded again, to the nearest that it has: %s",
+            device.name,
+            ", ".join(f"{count} from {stored} to {own}" for (stored, own), count in counts.most_common()),
+        )
+
+
 def _warn_of_widening(device: Device, tensors: Mapping[str, Weight], specs: Mapping[str, BufferSpec]) -> None:
     """Say what it costs that the device lacks the format of some quantised matrices."""
     lacking = [name for name in specs if tensors[name].format not in (None, specs[name].quantization)]
+    lacking = [name for name in lacking if specs[name].own_format is None]
     before = sum(tensors[name].nbytes for name in lacking)
-    after = sum(device.capabilities.stored_bytes(specs[name]) for name in lacking)
+    after = sum(device.capabilities.stored_bytes(attrs.evolve(specs[name], shard_axis=None)) for name in lacking)
     if after <= before:
         return
     floats = {specs[name].dtype for name in lacking if not specs[name].quantization}
@@ -151,8 +171,10 @@ def _check_memory(device: Device, specs: Mapping[str, BufferSpec]) -> None:
     free = free_memory(device)
     if free.lacks(needed):
         remedy = device.capabilities.quantization_remedy or "quantization"
+        chips = device.capabilities.tensor_parallel_size
+        where = f" on each of {chips} chips" if chips > 1 else ""
         raise OutOfMemoryError(
-            f"the weights need {needed / 1e6:,.1f} MB and {device.name} has {free.size / 1e6:,.1f} MB free: "
+            f"the weights need {needed / 1e6:,.1f} MB{where} and {device.name} has {free.size / 1e6:,.1f} MB free: "
             f"use a smaller model or {remedy}"
         )
 
@@ -178,10 +200,24 @@ def _spec(device: Device, name: str, tensor: Weight, shares_head: bool, quantiza
     elif quantization and tensor.quantize:
         weight_format = stored_format(name, tensor, quantization, capabilities.weight_formats)
     is_only_looked_up = tensor.is_table or (_is_embedding(name, tensor) and not shares_head)
-    return BufferSpec(
+    own_format = None
+    if tensor.format and weight_format is None and not is_only_looked_up:
+        own_format = nearest_own_format(tensor.format, capabilities)
+    spec = BufferSpec(
         shape=tensor.shape,
         dtype=_matrix_dtype(device, tensor),
         purpose=Purpose.EMBEDDING if is_only_looked_up else Purpose.WEIGHT,
         quantization=weight_format,
+        own_format=own_format,
         name=name,
     )
+    if tensor.shard_axis is None:
+        return spec
+    # A look-up is best sharded by columns, even if the table is also the LM head's.
+    return _sharded(spec, 1 if is_only_looked_up else tensor.shard_axis, capabilities.tensor_parallel_size)
+
+
+def _sharded(spec: BufferSpec, best_axis: int, chips: int) -> BufferSpec:
+    """Shard a matrix along its best axis. If that would cut a quantisation group, use its rows, or keep it whole."""
+    choices = (attrs.evolve(spec, shard_axis=axis) for axis in (best_axis, 0))
+    return next((choice for choice in choices if choice.divides(chips)), spec)

@@ -11,6 +11,8 @@ from tokenplane import checks, hookimpl
 from tokenplane_reference import packing
 from tokenplane_reference.kernels import IMPLEMENTATIONS, is_implemented
 from tokenplane_reference.l2_model import L2Model
+from tokenplane_reference.mesh import Mesh
+from tokenplane_reference.shards import Shards
 from tokenplane_reference.storage import Storage, footprint
 
 Record = list[Callable[[], None]]
@@ -19,7 +21,9 @@ Record = list[Callable[[], None]]
 @attrs.frozen(kw_only=True)
 class ReferenceOptions:
     memory_bytes: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
-    """The most that it allocates. None: what the host has free when the device opens."""
+    """The most that it allocates on each chip. None: the chips share what the host has free when the device opens."""
+    tensor_parallel_size: int = attrs.field(default=1, validator=checks.integer(1, 64))
+    """The chips that it models. Each has storage of its own."""
     l2_bytes: int = attrs.field(default=32 << 20, validator=checks.integer(0))
     """The modelled capacity for set-asides."""
     l2_window_bytes: int = attrs.field(default=128 << 20, validator=checks.integer(0))
@@ -33,7 +37,9 @@ class ReferenceBackend(tp.Backend):
     Options = ReferenceOptions
 
     def __init__(self, index: int, options: ReferenceOptions) -> None:
-        self._total = options.memory_bytes or tp.host_memory_available()
+        self._chips = options.tensor_parallel_size
+        self._mesh = Mesh(self._chips)
+        self._total = options.memory_bytes or tp.host_memory_available() // self._chips
         self._used = 0
         self._l2 = L2Model(options.l2_bytes, options.l2_window_bytes)
 
@@ -45,6 +51,7 @@ class ReferenceBackend(tp.Backend):
             weight_formats=(tp.QuantFormat(bits=8, group_size=32), tp.QuantFormat(bits=4, group_size=32)),
             weight_features=tp.FORMAT_FEATURES,
             kv_dtypes=tp.KV_DTYPES,
+            tensor_parallel_size=self._chips,
             memories=("device", "host", "pinned"),
             copy_streams=4,
             lazy_memory=True,
@@ -54,17 +61,17 @@ class ReferenceBackend(tp.Backend):
     # Cache allocation. The three memories are one, and a copy on any stream is complete at once.
 
     @hookimpl
-    def allocate(self, spec: tp.BufferSpec) -> Storage:
-        size, free = footprint(spec), self._total - self._used
+    def allocate(self, spec: tp.BufferSpec) -> Storage | Shards:
+        size, free = footprint(spec.shard(self._chips)), self._total - self._used
         if size > free:
             raise tp.OutOfMemoryError(f"reference has no room for {spec}: it needs {size:,} bytes, {free:,} are free")
-        storage = Storage(spec)
+        storage = Storage(spec) if self._chips == 1 else Shards(spec, self._chips)
         self._used += size
         return storage
 
     @hookimpl
     def free(self, buffer: tp.Buffer) -> None:
-        self._used -= footprint(buffer.spec)
+        self._used -= footprint(buffer.spec.shard(self._chips))
 
     @hookimpl
     def write(self, buffer: tp.Buffer, data: tp.Array | tp.QuantizedArray, start: int) -> None:
@@ -72,7 +79,7 @@ class ReferenceBackend(tp.Backend):
 
     @hookimpl
     def read(self, buffer: tp.Buffer, start: int, stop: int) -> tp.Array | tp.QuantizedArray:
-        storage: Storage = buffer.handle
+        storage: Storage | Shards = buffer.handle
         return storage.read(start, stop)
 
     @hookimpl
@@ -117,13 +124,19 @@ class ReferenceBackend(tp.Backend):
     @hookimpl
     def launch(self, kernel: tp.kernels.Kernel) -> None:
         with np.errstate(all="ignore"):
+            self._run(kernel)
+
+    def _run(self, kernel: tp.kernels.Kernel) -> None:
+        if self._chips == 1:
             IMPLEMENTATIONS[type(kernel)](kernel)
+        else:
+            self._mesh.run(kernel)
 
     # Trace capture
 
     @hookimpl
     def capture_trace(self, step: tp.Step) -> Record:
-        return [partial(IMPLEMENTATIONS[type(kernel)], kernel) for kernel in step.kernels]
+        return [partial(self._run, kernel) for kernel in step.kernels]
 
     @hookimpl
     def replay_trace(self, record: Record) -> None:

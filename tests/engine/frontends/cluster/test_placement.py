@@ -35,6 +35,13 @@ def test_a_replica_asks_for_one_device(accelerator, asked):
     assert Placement(config=config("model"), cpus=3, accelerator=accelerator).actor_options() == {"num_cpus": 3} | asked
 
 
+def test_a_sharded_replica_asks_for_all_its_chips():
+    placement = Placement(config=config("model"), cpus=1, accelerator="TTNPU", chips=4)
+    assert placement.actor_options() == {"num_cpus": 1, "resources": {"TTNPU": 4}}
+    with pytest.raises(UnsupportedError, match="takes 1 CPU and 4 TTNPU, and here has room for 1, not 2"):
+        cpus_each([{"CPU": 8, "TTNPU": 6}, {"CPU": 8, "TTNPU": 2}], 2, None, "TTNPU", "here", 4)
+
+
 @pytest.mark.parametrize(
     ("settings", "replicas", "cause"),
     [

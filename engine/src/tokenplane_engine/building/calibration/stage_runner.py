@@ -138,7 +138,8 @@ class _StepBuffers:
         self._positions = self._indices("positions", range(-1, rows), np.arange(rows))
         self._starts = self._indices("starts", range(rows + 1), [0, rows])
 
-    def activation(self, name: str, rows: int, width: int, *, persistent: bool = False) -> Buffer:
+    def activation(self, name: str, rows: int, width: int, *, persistent: bool, sharded: bool) -> Buffer:
+        assert not sharded, "calibration runs on one chip"
         dtype = self._device.capabilities.activation_dtype
         return self._allocate(BufferSpec(name=name, shape=(rows, width), dtype=dtype, scratch=not persistent))
 

@@ -15,7 +15,7 @@ from tokenplane_engine.inspection.forecast import forecast
 
 _OPTIONS = (
     "revision", "backend", "backend_option", "quantization", "kv_cache_dtype", "block_size", "num_blocks",
-    "kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
+    "kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size",
 )  # fmt: skip
 
 
@@ -84,7 +84,9 @@ def _render_memory(about: dict[str, Any]) -> list[str]:
         "kv_cache": f"{about['kv_cache_dtype']}, {about['kv_bytes_per_token']:,} bytes a token",
         "activations": f"for steps of {about['max_num_batched_tokens']:,} tokens",
     }
-    lines = [f"Memory for one sequence of {about['max_model_len']:,} tokens"]
+    chips = about["tensor_parallel_size"]
+    where = f" on each of {chips} chips" if chips > 1 else ""
+    lines = [f"Memory{where} for one sequence of {about['max_model_len']:,} tokens"]
     for name, size in about["memory_bytes"].items():
         if size:
             lines.append(f"  {name:16}{_megabytes(size):>16}  {notes.get(name, '')}".rstrip())

@@ -107,6 +107,9 @@ def _engine_settings(
     backend: Annotated[str, _engine("A backend's NAME or NAME:INDEX. See `tokenplane backends`.")] = "auto",
     backend_option: Annotated[list[str] | None, _engine("One of the backend's options.", metavar="NAME=VALUE")] = None,
     threads: Annotated[int | None, _engine("Host threads.", show_default="every core")] = None,
+    tensor_parallel_size: Annotated[
+        int | None, _engine("Shard the model over this many of the backend's chips.", show_default="1")
+    ] = None,
     fallback: Annotated[bool, _engine("Run a kernel that the backend lacks on the reference backend.")] = True,
     extension: Annotated[list[str] | None, _engine("An installed extension to load.", metavar="NAME")] = None,
     check: Annotated[bool, _debugging("Check indices, blocks, copies and values at each kernel.", "--check")] = False,

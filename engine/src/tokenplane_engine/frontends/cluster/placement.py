@@ -34,17 +34,19 @@ class Placement:
     config: ServiceConfig
     cpus: int
     accelerator: str | None
+    chips: int = 1
+    """How many of that accelerator."""
 
     def actor_options(self) -> dict[str, Any]:
         if self.accelerator == "GPU":  # Ray takes this one under a name of its own.
-            return {"num_cpus": self.cpus, "num_gpus": 1}
-        return {"num_cpus": self.cpus, "resources": {self.accelerator: 1} if self.accelerator else {}}
+            return {"num_cpus": self.cpus, "num_gpus": self.chips}
+        return {"num_cpus": self.cpus, "resources": {self.accelerator: self.chips} if self.accelerator else {}}
 
     def config_here(self) -> ServiceConfig:
-        """Return the configuration for the calling replica. Ray shows it one accelerator, which is device 0."""
+        """Return the configuration for the calling replica. Ray shows it only its own accelerators, from 0 on."""
         import ray
 
-        if _given_threads(self.config):
+        if _given_count(self.config, "threads"):
             return self.config
         here = ray.get_runtime_context().get_node_id()
         (node,) = (node for node in ray.nodes() if node["NodeID"] == here)
@@ -63,23 +65,28 @@ def place(config: ServiceConfig, replicas: int, address: str | None) -> Iterator
         raise InvalidInputError(f"--replicas must be from 1 to {MAX_REPLICAS}, not {replicas}")
     config = _with_absolute_paths(name_backend(config))
     accelerator, devices = _declared_device(config.settings["backend"], local=address is None)
-    threads = _given_threads(config)
+    threads, chips = _given_count(config, "threads"), _given_count(config, "tensor_parallel_size") or 1
     local = {"CPU": max(host_threads(), replicas * (threads or 1))}
     if accelerator:
         local[accelerator] = devices
     if address is None:
-        cpus = cpus_each([local], replicas, threads, accelerator, "this machine")
+        cpus = cpus_each([local], replicas, threads, accelerator, "this machine", chips)
     with connect(address, local):
         if address is not None:
             import ray
 
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            cpus = cpus_each(nodes, replicas, threads, accelerator, "the cluster")
-        yield Placement(config=_at_one_commit(config), cpus=cpus, accelerator=accelerator)
+            cpus = cpus_each(nodes, replicas, threads, accelerator, "the cluster", chips)
+        yield Placement(config=_at_one_commit(config), cpus=cpus, accelerator=accelerator, chips=chips)
 
 
 def cpus_each(
-    nodes: Sequence[Mapping[str, float]], replicas: int, threads: int | None, accelerator: str | None, where: str
+    nodes: Sequence[Mapping[str, float]],
+    replicas: int,
+    threads: int | None,
+    accelerator: str | None,
+    where: str,
+    chips: int = 1,
 ) -> int:
     """Return the CPUs of each replica: `threads` if given, 1 beside an accelerator, or else the most that all get."""
 
@@ -88,14 +95,14 @@ def cpus_each(
         for node in nodes:
             room = node.get("CPU", 0) // cpus
             if accelerator:
-                room = min(room, node.get(accelerator, 0))
+                room = min(room, node.get(accelerator, 0) // chips)
             total += room
         return int(total)
 
     least = threads or 1
     room = replicas_that_fit(least)
     if room < replicas:
-        needs = f"{least} CPU and 1 {accelerator}" if accelerator else f"{least} CPU"
+        needs = f"{least} CPU and {chips} {accelerator}" if accelerator else f"{least} CPU"
         raise UnsupportedError(
             f"each replica takes {needs}, and {where} has room for {room}, not {replicas}: lower --replicas"
         )
@@ -135,13 +142,14 @@ def _declared_device(name: str, *, local: bool) -> tuple[str | None, int]:
     return info.backend.cluster_resource, info.devices
 
 
-def _given_threads(config: ServiceConfig) -> int | None:
-    threads = config.settings.get("threads")
-    if threads is None:
-        threads = (config.settings.get("backend_options") or {}).get("threads")
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise InvalidInputError(f"threads must be 1 or more, not {threads!r}")
-    return threads
+def _given_count(config: ServiceConfig, name: str) -> int | None:
+    """Return a setting that may also be given as the backend's option."""
+    count = config.settings.get(name)
+    if count is None:
+        count = (config.settings.get("backend_options") or {}).get(name)
+    if count is not None and (type(count) is not int or count < 1):
+        raise InvalidInputError(f"{name} must be 1 or more, not {count!r}")
+    return count
 
 
 def _with_absolute_paths(config: ServiceConfig) -> ServiceConfig:
