@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
+from tests.plugins.ttnn.shadow import ops
 from tests.support.unknown_values import wrongly_accepted
 from tokenplane import BufferSpec, L2Policy, PageTableUse, Purpose, kernels
 from tokenplane_ttnn.sdk import translated
@@ -80,13 +81,35 @@ def test_a_hang_loses_the_device():
 
 
 @pytest.mark.parametrize(("dtype", "tile_bytes"), [("bfloat16", TILE_BYTES), ("bfloat8_b", 1024 + 64)])
-@pytest.mark.parametrize(("purpose", "shape"), [(Purpose.WEIGHT, (384, 1024)), (Purpose.PAGED_KV, (96, 2, 32, 64))])
+@pytest.mark.parametrize(("purpose", "shape"), [(Purpose.WEIGHT, (768, 512)), (Purpose.PAGED_KV, (96, 2, 32, 64))])
 def test_weights_and_pages_are_tiles_in_dram(ttnn, purpose, shape, dtype, tile_bytes):
     with tp.open_device("ttnn", options={"weight_dtype": dtype, "kv_dtype": dtype}) as device:
         before = used(device, "device")
         buffer = device.allocate(BufferSpec(shape=shape, dtype="bfloat16", purpose=purpose))
         assert used(device, "device") - before == 384 * tile_bytes == device.capabilities.stored_bytes(buffer.spec)
         assert buffer.handle.tensor.real.layout == ttnn.TILE_LAYOUT
+
+
+@pytest.mark.parametrize(("dtype", "fidelity", "largest"), [("bfloat8_b", "HiFi2", 127), ("bfloat4_b", "LoFi", 7)])
+@pytest.mark.parametrize("chosen_by", ["option", "spec"])
+def test_a_narrow_weight_takes_fewer_bytes_and_passes(ttnn, monkeypatch, dtype, fidelity, largest, chosen_by):
+    fidelities = []
+
+    def record(*_, compute_kernel_config, **__):
+        fidelities.append(compute_kernel_config.math_fidelity.name)
+
+    monkeypatch.setitem(ops.RULES, "linear", [record])
+    data = np.random.default_rng(0).integers(-largest, largest + 1, (768, 64))  # The format holds these exactly.
+    options, spec = ({"weight_dtype": dtype}, {}) if chosen_by == "option" else ({}, {"own_format": dtype})
+    with tp.open_device("ttnn", options=options) as device:
+        assert (dtype in device.capabilities.own_formats) == (chosen_by == "spec")
+        before = used(device, "device")
+        weight = put(device, data, Purpose.WEIGHT, **spec)
+        assert used(device, "device") - before == device.capabilities.stored_bytes(weight.spec)
+        out = put(device, np.zeros((64, 768)))
+        device.launch(kernels.Linear(x=put(device, np.eye(64)), weight=weight, out=out))
+        np.testing.assert_array_equal(device.read(out), data.T)
+    assert fidelities == [fidelity]
 
 
 def test_packed_pages_are_zeroed_written_and_read_in_part(ttnn):
@@ -116,7 +139,7 @@ def test_rows_that_are_read_one_by_one_cross_once_for_each_step(ttnn, device):
 
 @pytest.mark.parametrize(
     ("length", "blocks", "widths", "spare"),
-    [(4096, 100, (100, 104, 168), 4), (4096, 128, (128, 128, 192), 0), (3000, 1000, (94, 96, 160), 0)],
+    [(4096, 100, (100, 104, 168), 4), (4096, 128, (128, 128, 192), 1), (3000, 1000, (94, 96, 160), 1)],
 )
 def test_widths_and_spare_blocks(device, length, blocks, widths, spare):
     geometry = tp.PageGeometry(
@@ -129,13 +152,15 @@ def test_widths_and_spare_blocks(device, length, blocks, widths, spare):
 
 @pytest.mark.parametrize(
     ("use", "row"),
-    [("prefill_write", [9, -1, -1, -1]), ("prefill_read", [5, 7, 9, 0]), ("decode", [5, 7, 9, 0])],
+    [("prefill_write", [9, -1, -1, -1]), ("prefill_read", [5, 7, 9, 12]), ("decode", [5, 7, 9, 12])],
 )
 def test_the_two_paddings(device, use, row):
-    layout = tp.PageTableLayout(block_size=32, raw_capacity_width=4, prefill_width=8, decode_width=8)
+    geometry = tp.PageGeometry(
+        block_size=32, model_max_sequence_length=128, physical_num_blocks=12, max_prefill_chunk_size=64
+    )
     request = tp.PageTableRequest(
         use=PageTableUse(use),
-        layout=layout,
+        layout=device.resolve_page_layout(geometry),
         blocks=np.array([[5, 7, 9, 3]]),
         first_positions=np.array([64]),
         lengths=np.array([65]),

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 import tokenplane as tp
 from tests.support.paths import ROOT
 from tests.support.tiny_quantized import save_quantized_llama
+from tokenplane import hookimpl
 from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
 from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
@@ -57,11 +58,28 @@ def test_log_probabilities_are_within_a_few_roundings(open_llm, tiny, settings):
     assert bool(in_l1) == ("l2_policy" in settings)
 
 
+def matrix_dtypes(llm):
+    weights = llm._engine.runner.weights
+    return {weights[name].handle.format.dtype for name in weights if name.endswith("_proj.weight")}
+
+
 def test_a_model_that_is_quantised_already_is_widened_and_runs_with_no_fallback(open_llm, tmp_path):
     model = save_quantized_llama(tmp_path)
-    with open_llm(model.folder) as llm:
+    with open_llm(model.folder, backend_options={"weight_dtype": "bfloat16"}) as llm:
         results = llm.generate(PROMPTS[1:2], greedy(2, logprobs=VOCABULARY))
+        assert matrix_dtypes(llm) == {"bfloat16"}
     assert mean_error(model, results) < 0.02
+
+
+def test_by_default_it_is_kept_in_the_nearest_format_of_the_chip(open_llm, tmp_path, caplog):
+    model = save_quantized_llama(tmp_path)
+    with open_llm(model.folder, max_num_seqs=1, max_num_batched_tokens=64) as llm:
+        results = llm.generate(PROMPTS[1:2], greedy(2, logprobs=VOCABULARY))
+        assert matrix_dtypes(llm) == {"bfloat4_b", "bfloat8_b"}
+    assert "from int4 to bfloat4_b" in caplog.text
+    assert "from int8 to bfloat8_b" in caplog.text
+    # With 3 bits under a shared exponent a weight is off by a tenth, and the logits are about 1.
+    assert mean_error(model, results) < 0.15
 
 
 @pytest.mark.parametrize(
@@ -124,6 +142,42 @@ def test_a_request_that_is_not_finite_spoils_no_other(open_llm):
         bad, good = llm.generate([[0] * 40, [8, 9]], greedy(5), return_errors=True)
         assert "non-finite" in str(bad)
         assert [good, *llm.generate([[8, 9]] * 4, greedy(5))] == [expected] * 5
+
+
+class NanInOtherBlocks:
+    """While attention runs, fills every block of the pool with NaN, but for those that its one sequence still owns."""
+
+    def __init__(self, pool_blocks):
+        self._pool_blocks = pool_blocks
+        self.uses = set()
+
+    @hookimpl(wrapper=True)
+    def launch(self, kernel):
+        if not isinstance(kernel, tp.kernels.PagedAttention):
+            return (yield)
+        positions, size = kernel.batch.positions.handle.array, kernel.key_cache.shape[2]
+        oldest = max(0, positions[0] - (kernel.window or positions[0]))
+        own = kernel.batch.table.handle.array[0, oldest // size : positions.max() // size + 1]
+        others = np.setdiff1d(range(self._pool_blocks), own)
+        (cache,) = kernel.value_cache.handle.tensor.shards
+        saved, cache[others] = cache[others], np.nan
+        result = yield
+        cache[others] = saved
+        self.uses.add(kernel.batch.use.value)
+        return result
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention_reaches_no_block_that_another_request_could_own(open_llm, tmp_path, window):
+    """Decode reads on to the end of its chunk, and prefill reads what lies behind a window."""
+    rig = types.SimpleNamespace(rng=np.random.default_rng(0), capabilities=tp.Capabilities())
+    model, spoiler = TinyModel(rig, "mistral", window=window), NanInOtherBlocks(12)
+    model.save(tmp_path)
+    settings = {"num_blocks": 12, "max_num_seqs": 1, "max_num_batched_tokens": 64, "trace": "none"}
+    with open_llm(tmp_path, extensions=[spoiler], **settings) as llm:
+        results = llm.generate([model.tokens(270)], greedy(3, logprobs=VOCABULARY))
+    assert spoiler.uses == {"prefill_read", "decode"}
+    assert mean_error(model, results) < 0.02
 
 
 def test_an_adapter_falls_back_between_the_parts_of_a_trace(ttnn, open_llm, tiny, tmp_path):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.plugins.ttnn.shadow import meanings
+from tests.plugins.ttnn.shadow import ops
+from tests.plugins.ttnn.shadow.ops import products
 from tests.plugins.ttnn.test_device import indices, put, used
 from tests.plugins.ttnn.test_sizes import empty
 from tokenplane import Purpose, kernels
@@ -45,9 +46,9 @@ def test_only_the_experts_that_live_rows_choose_are_read(device, monkeypatch):
 
     def recording(*arguments, sparsity, **options):
         read.append(np.flatnonzero(sparsity).tolist())
-        return meanings.sparse_matmul(*arguments, sparsity=sparsity, **options)
+        return products.sparse_matmul(*arguments, sparsity=sparsity, **options)
 
-    monkeypatch.setitem(meanings.RETURNING, "sparse_matmul", recording)
+    monkeypatch.setitem(ops.RETURNING, "sparse_matmul", recording)
     device.launch(scaling(device, [3, 1, 3, 0, 2], live=indices(device, [3], range(6))))
     assert read == [[1, 3], [1, 3]]
 

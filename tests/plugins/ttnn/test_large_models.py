@@ -56,7 +56,7 @@ class NoValues:
 
 @pytest.fixture
 def open_model(ttnn, tmp_path, monkeypatch, no_weight_transfers):
-    def make(name, layers=None, **settings):
+    def make(name, layers=None, extensions=(), **settings):
         config = dict(zip(KEYS, MODELS[name], strict=True)) | {"rms_norm_eps": 1e-6, "rope_theta": 5e5}
         config |= EXPERTS.get(name, {})
         config["num_hidden_layers"] = layers or config["num_hidden_layers"]
@@ -66,7 +66,7 @@ def open_model(ttnn, tmp_path, monkeypatch, no_weight_transfers):
             for name, shape in read_description(tmp_path).tensor_shapes.items()
         }
         monkeypatch.setattr(checkpoint_weights, "read_checkpoint", lambda folder: checkpoint)
-        return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn)], **settings)
+        return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn), *extensions], **settings)
 
     return make
 

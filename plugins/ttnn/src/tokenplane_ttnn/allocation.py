@@ -20,7 +20,8 @@ def make_storage(chip: Chip, spec: BufferSpec, options: TtnnOptions) -> Storage:
     if spec.purpose is Purpose.CONSTANT or spec.bounds is not None:
         return Mirrored(chip, spec)
     if spec.purpose is Purpose.WEIGHT:
-        return Matrix(chip, spec, Format((1, 1, shape[1], shape[0]), options.weight_dtype), memory)
+        dtype = spec.own_format or options.weight_dtype or "bfloat16"
+        return Matrix(chip, spec, Format((1, 1, shape[1], shape[0]), dtype), memory)
     if spec.purpose is Purpose.EMBEDDING:  # A lookup would untile a tiled table in every step.
         return Resident(chip, spec, Format(shape, "bfloat16", tiled=False), memory)
     if spec.purpose is Purpose.PAGED_KV:

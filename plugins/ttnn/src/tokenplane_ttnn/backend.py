@@ -2,11 +2,9 @@
 
 from contextlib import ExitStack
 
-import attrs
-
 import tokenplane as tp
 from tokenplane import hookimpl
-from tokenplane_ttnn import launching, limits, probing
+from tokenplane_ttnn import launching, limits, page_tables, probing
 from tokenplane_ttnn.allocation import make_storage
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.l1_budget import L1Budget
@@ -15,7 +13,7 @@ from tokenplane_ttnn.sdk import translated, ttnn
 from tokenplane_ttnn.storage import Rows, Storage
 from tokenplane_ttnn.traces import Record, Tracer
 
-_PACKED_BITS = {"bfloat16": None, "bfloat8_b": 8.5}
+_PACKED_BITS = {"bfloat8_b": 8.5, "bfloat4_b": 4.5}
 
 
 class TtnnBackend(tp.Backend):
@@ -47,18 +45,19 @@ class TtnnBackend(tp.Backend):
             sdk_version=f"ttnn {probing.installed_version() or 'from source'}",
             ran_on=probing.ran_on(),
             weight_dtypes=("bfloat16",),
-            quantization_remedy="the backend option weight_dtype=bfloat8_b, the chip's own 8-bit format",
+            quantization_remedy="the backend option weight_dtype=bfloat8_b or bfloat4_b, the chip's own formats",
             kv_dtypes=("bfloat16",),
             activation_dtype="bfloat16",
             # Products and norms sum in float32, but attention does not.
             accumulation_dtype="bfloat16",
             memories=("device", "l1", "host"),
             kv_memories=("device",),
-            weight_bits=_PACKED_BITS[self._options.weight_dtype],
-            kv_bits=_PACKED_BITS[self._options.kv_dtype],
+            weight_bits=_PACKED_BITS.get(self._options.weight_dtype or "bfloat16"),
+            own_formats={} if self._options.weight_dtype else dict(_PACKED_BITS),
+            kv_bits=_PACKED_BITS.get(self._options.kv_dtype),
             tied_embeddings=False,
             finite_kv=True,
-            default_block_size=limits.CHUNK_ALIGNMENT,  # Attention works page by page, so the larger is better.
+            default_block_size=limits.CHUNK_ALIGNMENT,  # Prefill attends page by page, so the larger is better.
             block_size_multiple=limits.TILE,
             head_sizes=limits.HEAD_SIZES,
             max_sequences=max(limits.DECODE_BATCH_SIZES),
@@ -123,17 +122,15 @@ class TtnnBackend(tp.Backend):
 
     @hookimpl
     def resolve_page_layout(self, geometry: tp.PageGeometry) -> tp.PageTableLayout:
-        return tp.PageTableLayout.resolve(**attrs.asdict(geometry), alignment=limits.TABLE_ALIGNMENT)
+        return page_tables.resolve_layout(geometry)
 
     @hookimpl
     def spare_blocks(self, geometry: tp.PageGeometry, layout: tp.PageTableLayout) -> int:
-        # The cache update refuses a table with more columns than the cache has blocks.
-        return max(0, layout.decode_width - geometry.physical_num_blocks)
+        return page_tables.spare_blocks(geometry, layout)
 
     @hookimpl
     def fill_page_table(self, request: tp.PageTableRequest) -> tp.Array:
-        # The fill skips -1, where 0 would overwrite block 0. Attention follows every entry that it reaches.
-        return request.table(-1 if request.use is tp.PageTableUse.PREFILL_WRITE else 0)
+        return page_tables.fill(request)
 
     # Kernel launch
 

@@ -42,6 +42,12 @@ class Chip:
         # On Wormhole a hardware fault makes a product's fourth pass harmful when sums are float32.
         self.float32_sums = self._arithmetic("HiFi3" if self.name == "wormhole_b0" else "HiFi4", wide=True)
         self.bfloat16_sums = self._arithmetic("HiFi4", wide=False)
+        # Each pass takes 4 or 5 more bits of a weight, so a narrow format needs fewer.
+        self._products = {
+            "bfloat16": self.float32_sums,
+            "bfloat8_b": self._arithmetic("HiFi2", wide=True),
+            "bfloat4_b": self._arithmetic("LoFi", wide=True),
+        }
         self.capturing = False
         self._placements = 0
         self._shared: dict[Hashable, Any] = {}
@@ -58,6 +64,10 @@ class Chip:
 
     def note_placement(self) -> None:
         self._placements += 1
+
+    def product_arithmetic(self, weight: Tensor) -> Any:
+        """The fidelity of a product with this weight. Its sums are float32."""
+        return self._products[weight.dtype.name.lower()]
 
     def memory_info(self, memory: str) -> MemoryInfo:
         view = ttnn.get_memory_view(self.device, self.memories[memory].buffer_type)

@@ -51,7 +51,7 @@ def _mix(chip: Chip, k: kernels.Experts, x: Tensor, weights: Tensor) -> Tensor:
             program_config=_split_over_cores(chip, rows, stack),
             dtype=ttnn.bfloat16,
             memory_config=chip.dram,
-            compute_kernel_config=chip.float32_sums,
+            compute_kernel_config=chip.product_arithmetic(stack),
         )
         product = ttnn.reshape(product, (1, held, rows, stack.shape[3]))
         return product if bias is None else ttnn.add(product, bias.handle.form(_ROW_PER_EXPERT, held))

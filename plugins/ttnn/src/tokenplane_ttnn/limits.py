@@ -13,6 +13,10 @@ MAX_DECODE_QUERY_WIDTH = 16384
 """The query heads times their size that fit in that L1: 64 heads of 256, or 32 of 512."""
 DECODE_OUTPUT_BLOCK = 256
 """Decode attention computes a wider head in blocks of so many columns, and leaves out any that remain."""
+DECODE_CHUNK = 256
+"""The positions that decode attention sums at a time. It rounds after each chunk, and small chunks bias it upward."""
+MAX_DECODE_CHUNK_ELEMENTS = 256 * 256
+"""The positions of a chunk times the head size. Two chunks of keys and two of values lie in one core's L1."""
 MAX_MERGED_WIDTH = 8192
 """The op that merges heads keeps two rows of tiles in one core's L1, which is 1 MiB at this width."""
 PREFILL_LENGTHS = (64, 128, 256, 512, 1024, 2048)
@@ -23,4 +27,4 @@ MAX_EXPERT_ROWS = 256
 MAX_EXPERT_RESULTS = 1 << 25
 """The elements in a sparse product's result, which has room for every expert. It allows one tile of rows at least."""
 TABLE_ALIGNMENT = 8
-"""A row of a page table is read in units of 32 bytes."""
+"""A row of a page table is read in units of 32 bytes. Eight blocks are also whole chunks of decode attention."""

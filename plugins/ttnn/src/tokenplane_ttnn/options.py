@@ -4,14 +4,15 @@ import attrs
 
 from tokenplane import checks
 
-_format = checks.one_of(("bfloat16", "bfloat8_b"))
-
 
 @attrs.frozen(kw_only=True)
 class TtnnOptions:
-    weight_dtype: str = attrs.field(default="bfloat16", validator=_format)
-    """Of the matrices. In bfloat8_b, 16 values share an exponent and each keeps a sign and 7 bits."""
-    kv_dtype: str = attrs.field(default="bfloat16", validator=_format)
+    weight_dtype: str | None = attrs.field(
+        default=None, validator=checks.one_of(("bfloat16", "bfloat8_b", "bfloat4_b"), optional=True)
+    )
+    """Of the matrices. In the last two, 16 values share an exponent, and each keeps a sign and 7 or 3 bits.
+    None: bfloat16 for float weights, and the nearest of the two for the matrices of a quantised file."""
+    kv_dtype: str = attrs.field(default="bfloat16", validator=checks.one_of(("bfloat16", "bfloat8_b")))
     activation_memory: str = attrs.field(default="dram", validator=checks.one_of(("dram", "l1")))
     """Where a decode step keeps its intermediate results."""
     l1_bytes: int | None = attrs.field(default=None, validator=checks.integer(0, optional=True))

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenplane import InvalidInputError, PageTableUse, kernels
 from tokenplane_ttnn.chip import Chip
-from tokenplane_ttnn.limits import CHUNK_ALIGNMENT, TILE
+from tokenplane_ttnn.limits import CHUNK_ALIGNMENT, DECODE_CHUNK, MAX_DECODE_CHUNK_ELEMENTS, TILE
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import VERBATIM, Form
 
@@ -87,9 +87,16 @@ def _decode(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
         cur_pos_tensor=k.batch.positions.handle.form(VERBATIM),
         # Float32 sums halve this op's registers, and some head counts then hang the chip.
         compute_kernel_config=chip.bfloat16_sums,
-        **_settings(chip, k),
+        **_settings(chip, k, _decode_chunk(k.key_cache.shape[3])),
     )
     return _swap_heads_and_rows(chip, attended)
+
+
+def _decode_chunk(head_size: int) -> int:
+    chunk = DECODE_CHUNK
+    while chunk * head_size > MAX_DECODE_CHUNK_ELEMENTS and chunk > TILE:
+        chunk //= 2
+    return chunk
 
 
 def _prefill(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
@@ -101,18 +108,17 @@ def _prefill(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
             _table_of(chip, k.batch, sequence),
             # As a tensor, since a trace would freeze a number.
             chunk_start_idx_tensor=k.batch.positions.handle.form(_POSITION_OF_ROW, sequence * _share(k.batch)),
+            # With float32 sums the op also reads the blocks behind a window. The engine lists the sequence's own there.
             compute_kernel_config=chip.float32_sums,
-            **_settings(chip, k),
+            **_settings(chip, k, chunk=k.key_cache.shape[2]),
         )
         for sequence in range(k.batch.table.shape[0])
     ]
     return parts[0] if len(parts) == 1 else ttnn.concat(parts, dim=2)
 
 
-def _settings(chip: Chip, k: kernels.PagedAttention) -> dict[str, Any]:
-    # With a page for a chunk, a live row never reads the table's padding, and so never another sequence's NaN.
-    chunk = k.key_cache.shape[2]
-    reach = k.batch.table.shape[1] * chunk
+def _settings(chip: Chip, k: kernels.PagedAttention, chunk: int) -> dict[str, Any]:
+    reach = k.batch.table.shape[1] * k.key_cache.shape[2]
     return {
         "scale": float(np.float32(k.scale)),  # The chunked op refuses a number that float32 does not hold.
         "sliding_window_size": k.window if k.window and k.window < reach else None,

@@ -37,24 +37,26 @@ def rms_norm(chip: Chip, k: kernels.RmsNorm) -> None:
 
 
 def linear(chip: Chip, k: kernels.Linear) -> None:
+    weight = k.weight.handle.stacked(1)
     product = ttnn.linear(
         k.x.handle.rows(),
-        k.weight.handle.stacked(1),
+        weight,
         bias=None if k.bias is None else k.bias.handle.form(_ROW),
         dtype=ttnn.bfloat16,
         memory_config=_memory(chip, k),
-        compute_kernel_config=chip.float32_sums,
+        compute_kernel_config=chip.product_arithmetic(weight),
     )
     k.out.handle.store(product)
 
 
 def head_linear(chip: Chip, k: kernels.HeadLinear) -> None:
+    weight = k.weight.handle.stacked(k.heads)
     product = ttnn.matmul(
         k.x.handle.heads(k.weight.shape[1]),
-        k.weight.handle.stacked(k.heads),
+        weight,
         dtype=ttnn.bfloat16,
         memory_config=_memory(chip, k),
-        compute_kernel_config=chip.float32_sums,
+        compute_kernel_config=chip.product_arithmetic(weight),
     )
     k.out.handle.store(product)
 

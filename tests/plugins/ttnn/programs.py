@@ -1,0 +1,44 @@
+"""Counts the programs that ttnn sends to the chip. One call may be several programs, or none."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+from tokenplane import hookimpl
+
+
+@contextmanager
+def device_programs(shadow):
+    """Gives a counter by device operation, which is filled when the block ends.
+
+    It sees only the calls of this thread, and nothing of a replay.
+    """
+    graph = shadow.real._ttnn.graph  # The Python wrapper of this module imports torch.
+    programs = Counter()
+    graph.begin_graph_capture(graph.RunMode.NORMAL)
+    try:
+        yield programs
+    finally:
+        nodes = graph.end_graph_capture()
+    calls = []
+    for node in nodes:
+        if node["node_type"] == "function_start":
+            calls.append(node["params"]["name"])
+        elif node["node_type"] == "function_end":
+            calls.pop()
+        elif node["node_type"] == "program_execution":
+            programs[calls[-1].removesuffix("DeviceOperation")] += 1
+
+
+class ProgramCounter:
+    """An extension that counts the programs of every launch, on whichever thread it runs."""
+
+    def __init__(self, shadow):
+        self._shadow = shadow
+        self.programs = Counter()
+
+    @hookimpl(wrapper=True)
+    def launch(self):
+        with device_programs(self._shadow) as programs:
+            result = yield
+        self.programs += programs
+        return result
