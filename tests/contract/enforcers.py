@@ -5,7 +5,7 @@ ENFORCERS = {
         "`Device` raises `UnsupportedError` before any hook is called, so the backend need not check.",
         [
             "weight_dtypes", "kv_dtypes", "memories", "kv_memories", "max_buffer_bytes", "copy_streams",
-            "block_size_multiple", "head_sizes",
+            "block_size_multiple", "head_sizes", "own_formats", "tensor_parallel_size",
         ],
     ),
     "Core falls back": (

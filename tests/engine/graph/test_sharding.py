@@ -99,16 +99,17 @@ def test_a_backend_of_one_chip_refuses_more_and_takes_one(open_llm, backend):
     assert {spec.shard_axis for spec in recorder.of("allocate")} == {None}
 
 
-def test_two_chips_hold_a_model_that_one_cannot(open_llm, tiny):
-    one = forecast(tiny, backend="reference")
-    two = forecast(tiny, **TWO)
+def test_two_chips_hold_a_model_that_one_cannot(open_llm, tmp_path):
+    folder = save_model(tmp_path, num_hidden_layers=8)
+    one = forecast(folder, backend="reference")
+    two = forecast(folder, **TWO)
     assert two["kv_bytes_per_token"] == one["kv_bytes_per_token"] / 2
     assert two["memory_bytes"]["weights"] == pytest.approx(one["memory_bytes"]["weights"] / 2, rel=0.01)
 
-    small = {"backend_options": {"memory_bytes": one["memory_bytes"]["weights"] - 1}, "max_num_batched_tokens": 8}
+    small = {"backend_options": {"memory_bytes": one["memory_bytes"]["weights"] - 1}, "max_num_batched_tokens": 4}
     with pytest.raises(OutOfMemoryError, match="the weights need"):
-        open_llm(backend="reference", **small)
-    assert_matches(open_llm(max_num_seqs=2, **small, **TWO, **EXACT), oracle(tiny))
+        open_llm(folder, backend="reference", **small)
+    assert_matches(open_llm(folder, max_num_seqs=2, **small, **TWO, **EXACT), oracle(folder))
 
 
 def test_an_adapter_matches_pefts(open_llm, tiny, tmp_path):
