@@ -154,7 +154,8 @@ class Shadow(types.ModuleType):
         if real is None:
             return None
         for operand in operands:
-            if real.buffer_unique_id() == operand.real.buffer_unique_id():
+            fits = math.prod(real.shape) <= operand.memory.size  # A pad may widen a view into its tiles' padding.
+            if fits and real.buffer_unique_id() == operand.real.buffer_unique_id():
                 return DeviceTensor(real, operand.memory)
         return self._new(real)
 
