@@ -49,6 +49,8 @@ class Chip:
             "bfloat4_b": self._arithmetic("LoFi", wide=True),
         }
         self.capturing = False
+        self.preparations: dict[Callable[[], None], None] = {}
+        """What the kernels of the step that is being captured have given to `prepare`."""
         self._placements = 0
         self._shared: dict[Hashable, Any] = {}
 
@@ -104,6 +106,13 @@ class Chip:
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]
+
+    def prepare(self, refresh: Callable[[], None]) -> None:
+        """Do the host's part of a kernel: now, or before each replay if the kernel is being captured."""
+        if self.capturing:
+            self.preparations[refresh] = None
+        else:
+            self.shared(refresh, refresh)
 
     def forget_shared(self) -> None:
         self._shared.clear()

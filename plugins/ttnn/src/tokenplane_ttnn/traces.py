@@ -7,6 +7,7 @@ the kernels instead, and captures them again.
 """
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -29,6 +30,8 @@ class Record:
     epoch: tuple[int, int] | None = None
     """The chip's, when the trace was captured. None while there is no trace."""
     fits: bool = True
+    preparations: tuple[Callable[[], None], ...] = ()
+    """The host's part of its kernels, which precedes each replay."""
 
 
 class Tracer:
@@ -48,6 +51,9 @@ class Tracer:
         return record
 
     def replay(self, record: Record) -> None:
+        with translated("a replay"):
+            for refresh in record.preparations:  # One may find that it needs more room, which changes the epoch.
+                refresh()
         if record.epoch != self._chip.epoch:
             return self._launch_and_record(record)
         for batch in record.batches:
@@ -90,6 +96,8 @@ class Tracer:
                     self._launcher.launch(kernel)
             on_failure.pop_all()
             record.trace_id, record.epoch = trace_id, chip.epoch
+            record.preparations = tuple(chip.preparations)
+        chip.preparations.clear()
 
     def _set_capturing(self, capturing: bool) -> None:
         self._chip.capturing = capturing

@@ -1,7 +1,7 @@
 """Buffers whose contents the host keeps."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class Mirrored(OnHost):
         self._chip = chip
         self._memory = spec.memory
         self._forms: dict[tuple[Form, tuple[float, ...]], tuple[Tensor, Format]] = {}
+        self.derived: dict[Hashable, Any] = {}
+        """What kernels derive from this buffer together with others. It lives as long as the buffer."""
 
     def form(self, form: Form, *arguments: float) -> Tensor:
         if (form, arguments) not in self._forms:
@@ -67,6 +69,7 @@ class Mirrored(OnHost):
 
     def free(self) -> None:
         self._forms.clear()
+        self.derived.clear()
 
     def enter_l1(self) -> None:
         """For a page table, whose only form is the verbatim one."""
