@@ -10,6 +10,7 @@ import pytest
 from tests.support.fake_backends import Spy
 from tests.support.overlapping import Overlapping
 from tests.support.server_process import until
+from tests.support.stand_ins import Rigid
 from tests.support.tiny_models import EOS, VOCAB, greedy, random_tokens, save_model, tokens_of
 from tokenplane import DeviceLostError, Purpose, TokenplaneError, WarmupConfig, hookimpl, kernels
 from tokenplane_cpu import CpuBackend
@@ -37,12 +38,18 @@ class Watcher(Spy):
         self.calls.append(("launch", kernel))
 
 
+class RigidSampling(Rigid):
+    """It samples, and refuses any buffer after its first capture."""
+
+    contract_version = 2
+
+
 @pytest.fixture
 def open_overlapping(open_llm):
     return lambda **settings: open_llm(backend=Overlapping, threads=1, **settings)
 
 
-@pytest.mark.parametrize("backend", [CpuBackend, Overlapping])
+@pytest.mark.parametrize("backend", [CpuBackend, Overlapping, RigidSampling])
 def test_no_row_of_logits_is_read_in_an_ordinary_step(open_llm, backend):
     llm = open_llm(backend=backend, extensions=[watcher := Watcher()])
     llm.generate(PROMPTS, ORDINARY)

@@ -92,8 +92,14 @@ def test_a_backend_with_rigid_shapes_gets_only_steps_that_it_declared(open_llm, 
     assert llm.stats().prefix_hit_tokens > 0
 
 
-def test_a_backend_that_captures_only_before_serving_runs_other_shapes_eagerly(open_llm):
+def test_a_backend_that_captures_only_before_serving_replays_sampled_steps_by_default(open_llm):
     llm = open_llm(backend=Rigid)
+    llm.generate([[1, 2]], greedy(5, temperature=1.0))
+    assert (llm.stats().trace_replays, llm.stats().trace_misses) == (4, 0)
+
+
+def test_a_backend_that_captures_only_before_serving_runs_other_shapes_eagerly(open_llm):
+    llm = open_llm(backend=Rigid, warmup=WarmupConfig())
     captures = llm.stats().trace_captures
     llm.generate([[1, 2]], greedy(5, temperature=1.0))
     assert (llm.stats().trace_captures, llm.stats().trace_misses) == (captures, 4)

@@ -1,6 +1,6 @@
 """Launches the kernels that turn a step's logits into tokens and log-probabilities."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -63,6 +63,22 @@ class DeviceSampler:
         self._device.launch(sample)
         self._device.launch(score)
         self._is_warm = True
+
+    def prepare(self, every: Iterable[StepOutputs], idle: Iterable[StepOutputs]) -> None:
+        """Allocate and compile all that serving needs, on a device that allows neither after a capture.
+
+        Buffers are allocated for `every` shape. The kernels run once for each size of logits among the `idle` steps,
+        which have no live row.
+        """
+        for outputs in every:
+            self._fullest_sample_kernel(outputs)
+            self._patches.reserve(self._score_kernel(outputs).tokens)
+        for outputs in {outputs.named[LOGITS]: outputs for outputs in idle}.values():
+            score = self._score_kernel(outputs)
+            self._patches.add(score.tokens, [])
+            self._patches.launch()
+            for kernel in (self._sample_kernel(outputs, {}), self._fullest_sample_kernel(outputs), score):
+                self._device.launch(kernel)
 
     def run(
         self, schedule: Schedule, rows: OutputRows, results: StepResults, running: Container[TokenSequence]
@@ -146,6 +162,9 @@ class DeviceSampler:
         sample: kernels.Sample = self._kernels[key]
         return sample
 
+    def _fullest_sample_kernel(self, outputs: StepOutputs) -> kernels.Sample:
+        return self._sample_kernel(outputs, self._tables.every_field(outputs.named[LOGITS].shape[0]))
+
     def _score_kernel(self, outputs: StepOutputs) -> kernels.LogProbabilities:
         logits, store = outputs.named[LOGITS], self._store
         key = (kernels.LogProbabilities, logits, outputs.live)
@@ -168,7 +187,7 @@ class DeviceSampler:
         """Whether the device runs each kernel that a step may need, in its simplest and in its fullest form."""
         sample, score = self._idle_kernels()
         argmax = kernels.Argmax(x=sample.x, out=sample.out, live=sample.live)
-        fullest = attrs.evolve(sample, **self._tables.every_field())  # type: ignore[arg-type]
+        fullest = attrs.evolve(sample, **self._tables.every_field(1))  # type: ignore[arg-type]
         feeds = self._patches.reaches(sample.top_k, source=sample.out) and self._patches.reaches(sample.out)
         return feeds and all(map(self._device.supports, (argmax, sample, fullest, score)))
 

@@ -72,12 +72,12 @@ class EditTables:
         self._counted: dict[int, int] = {}  # How many tokens each row of the counts was written from.
         self._masks: tuple[Buffer | None, list[Array]] = None, []  # The last ones that were written.
 
-    def every_field(self) -> Fields:
-        """Return all the fields that a step may use, for one row that uses none of the tables."""
-        fields = {"counts": self._counts, "biases": self._biases, "masks": self._mask_table(1)}
+    def every_field(self, size: int) -> Fields:
+        """Return all the fields that a step may use, for `size` rows that use none of the tables."""
+        fields = {"counts": self._counts, "biases": self._biases, "masks": self._mask_table(size)}
         for name, table in zip(("count_rows", "bias_rows", "mask_rows"), list(fields.values()), strict=True):
-            fields[name] = self._choices(name, table, [-1])
-        return fields | ({"recent": self._recent(1)} if self._has_drafts else {})
+            fields[name] = self._choices(name, table, [-1] * size)
+        return fields | ({"recent": self._recent(size)} if self._has_drafts else {})
 
     def counts(self, rows: OutputRows, size: int) -> Fields:
         """Return the fields for the penalties of a step that is padded to `size` rows."""

@@ -10,7 +10,7 @@ from tokenplane_engine.arithmetic import ceil_div
 from tokenplane_engine.caches.block_group import BlockTable
 from tokenplane_engine.caches.storage import BlockStorage
 from tokenplane_engine.running.buffer_store import BufferStore
-from tokenplane_engine.running.patches import Patches
+from tokenplane_engine.running.patches import Patches, may_patch_inputs
 from tokenplane_engine.scheduling.schedule import Schedule
 
 RowKey = int | tuple[int, int, int] | None
@@ -81,7 +81,7 @@ class PageTables:
     def _first_use(self, batch: kernels.PagedBatch) -> _Sent:
         """Ask the backend for a table of padding alone. If that is one value, single entries can be changed."""
         sent = _Sent(batch.table.shape[0], None)
-        if self._patches.reaches(batch.table):
+        if may_patch_inputs(self._device) and self._patches.reaches(batch.table):
             empty = self._filled(batch, Schedule())
             self._device.write(batch.table, empty)
             if empty.min() == empty.max():

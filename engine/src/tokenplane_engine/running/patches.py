@@ -15,9 +15,16 @@ def may_sample(device: Device) -> bool:
     """Whether the engine may ask the device for those kernels.
 
     An older extension would not be shown them, and so would miss some of what a step does.
-    They also need buffers that are made while the engine serves.
     """
-    return device.contract_version >= SAMPLING_VERSION and device.capabilities.capture_anytime
+    return device.contract_version >= SAMPLING_VERSION
+
+
+def may_patch_inputs(device: Device) -> bool:
+    """Whether `Scatter` may change a step's tokens, positions and page tables.
+
+    That needs buffers and kernels that are made while the engine serves.
+    """
+    return may_sample(device) and device.capabilities.capture_anytime
 
 
 class Patches:
@@ -36,6 +43,11 @@ class Patches:
         if not may_sample(self._device) or (limit is not None and 2 * out.spec.nbytes > limit):
             return False
         return self._device.supports(self._kernel(out, source, 1))
+
+    def reserve(self, out: Buffer) -> None:
+        """Allocate now what any number of updates to `out` needs."""
+        for count in range(0, out.spec.nbytes // 4 + _FEWEST_UPDATES, _FEWEST_UPDATES):
+            self._kernel(out, None, count)
 
     def add(self, out: Buffer, updates: list[int], source: Buffer | None = None) -> None:
         """Send `updates`, in which each index is followed by its value. `launch` then applies them."""

@@ -1,7 +1,7 @@
 """Compiles a decoder once for each shape of step, and runs its kernels eagerly or from a trace."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from tokenplane_engine.graph.compiler import CompiledStep, Compiler
 from tokenplane_engine.graph.recording import LOGITS, layer_input
 from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.advance import Advance
+from tokenplane_engine.running.patches import may_patch_inputs
 from tokenplane_engine.running.plan import make_plan
 from tokenplane_engine.running.program import Program
 from tokenplane_engine.running.results import Reduction, StepOutputs, StepResults
@@ -23,6 +24,8 @@ TOP_K = 64
 """The candidates that the device hands to the sampler. A draw beyond them reads the row's logits."""
 
 Selection = kernels.Argmax | kernels.TopK | None
+PrepareSampler = Callable[[list[StepOutputs], list[StepOutputs]], None]
+"""It gets the outputs of every shape, and those of the steps that have just run with no live row."""
 
 log = logging.getLogger("tokenplane")
 
@@ -134,8 +137,11 @@ class Runner:
         masked = [kernel for kernel in step.kernels if isinstance(kernel, kernels.PagedAttention)]
         return all(map(self._device.supports, masked))
 
-    def warm_up(self, config: WarmupConfig) -> None:
-        """Run and trace the shapes that `config` names. Every row is padding, so no block or state is written."""
+    def warm_up(self, config: WarmupConfig, prepare_sampler: PrepareSampler | None = None) -> None:
+        """Run and trace the shapes that `config` names. Every row is padding, so no block or state is written.
+
+        If the device cannot capture at any time, `prepare_sampler` is called before the captures.
+        """
         steps = {key: self._steps.get(key) or self._build(*key) for key in self._warm_up_keys(config)}
         cold = [key for key in steps if key not in self._warm]
         capture_anytime = self._device.capabilities.capture_anytime
@@ -147,6 +153,9 @@ class Runner:
             self._warm.add((shape, mode))
         if not capture_anytime:
             self._reserve_persistent_buffers()
+            if prepare_sampler and cold:
+                every = [self._outputs(shape, {LOGITS: self._logits(shape)}, None) for shape in self._shapes.every()]
+                prepare_sampler(every, [steps[key].outputs for key in cold])
         for step in steps.values():
             if step.program.traced and step.program.trace is None:
                 step.program.capture()
@@ -214,16 +223,23 @@ class Runner:
         selection = self._selection(shape, mode)
         traced = self._trace.decode_enabled if shape.decode or shape.drafts else self._trace.prefill_enabled
         step_kernels = [*body.compiled.kernels, selection] if selection else body.compiled.kernels
-        tokens = self._best(shape) if self._device_samples else None
-        positions = body.inputs.positions if shape.decode else None
-        outputs = StepOutputs(body.compiled.buffers, body.inputs.trimmed.live, positions, selection, tokens)
+        outputs = self._outputs(shape, body.compiled.buffers, selection)
         step = self._steps[shape, mode] = _Step(body, outputs, Program(self._device, step_kernels, traced=traced))
         return step
+
+    def _outputs(self, shape: Shape, named: Mapping[str, Buffer], selection: Selection) -> StepOutputs:
+        inputs = self._buffers.inputs(shape)
+        tokens = self._best(shape) if self._device_samples else None
+        positions = inputs.positions if shape.decode else None
+        return StepOutputs(named, inputs.trimmed.live, positions, selection, tokens)
+
+    def _logits(self, shape: Shape) -> Buffer:
+        return self._buffers.activation(LOGITS, shape.outputs, self.model.logits_size, persistent=True)
 
     def _selection(self, shape: Shape, mode: SamplingMode) -> Selection:
         """Make the kernel that picks tokens from the logits, if the mode has one."""
         buffers = self._buffers
-        logits: Buffer = buffers.activation(LOGITS, shape.outputs, self.model.logits_size, persistent=True)
+        logits = self._logits(shape)
         live = buffers.inputs(shape).trimmed.live
         if mode is SamplingMode.ARGMAX:
             return kernels.Argmax(x=logits, out=self._best(shape), live=live, label="argmax")
@@ -237,7 +253,7 @@ class Runner:
     def _advance_of(self, step: _Step) -> Advance | None:
         """Return what moves a decode step on by one token. None if that takes more than tokens and positions."""
         inputs, chosen = step.body.inputs, step.outputs.tokens
-        if chosen is None or step.outputs.positions is None or inputs.prompt:
+        if chosen is None or step.outputs.positions is None or inputs.prompt or not may_patch_inputs(self._device):
             return None
         if inputs.rotary_positions is not inputs.positions or inputs.position_ids is not None:
             return None

@@ -23,7 +23,7 @@ from tokenplane_engine.graph.passes import Adapted
 from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.models.loading import ModelFiles
 from tokenplane_engine.running.lm_heads import LMHeads
-from tokenplane_engine.running.patches import SAMPLING_VERSION
+from tokenplane_engine.running.patches import SAMPLING_VERSION, may_patch_inputs
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.runtime.engine import Engine
@@ -112,12 +112,15 @@ def assemble(
     scheduler = Scheduler(allocator, limits, adapters, model.short_context)
     # A drafter needs each step's tokens on the host. With `finite_kv`, a row that is run in vain must be checked too.
     overlaps = bool(capabilities.overlaps_steps and sampler and not drafter and not capabilities.finite_kv)
+    overlaps = overlaps and may_patch_inputs(device)
     engine = Engine(device, cache, heads, scheduler, runner, adapters, speculation, sampler, overlaps=overlaps)
 
     if packed:
         packed.verify()  # As late as can be, since its threads have been at work meanwhile, but before any step.
-    if settings.warmup is not None or not capabilities.capture_anytime:
-        engine.warm_up(settings.default_warmup())
+    if settings.warmup is not None:
+        engine.warm_up(settings.warmup)
+    elif not capabilities.capture_anytime:  # A decode step that is not captured now would never be.
+        engine.warm_up(attrs.evolve(settings.default_warmup(), include_decode_top_k=True))
     elif not device.allows_fallback:
         runner.check_kernels()
     return engine

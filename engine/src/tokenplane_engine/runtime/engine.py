@@ -88,7 +88,7 @@ class Engine:
         self._pipeline.forget()
         if self.sampler:
             self.sampler.warm_up()
-        self.runner.warm_up(config)
+        self.runner.warm_up(config, self.sampler.prepare if self.sampler else None)
 
     def abandon(self, error: TokenplaneError) -> None:
         """End every request with `error`, without touching the device."""
