@@ -116,7 +116,7 @@ def test_after_the_warm_up_nothing_is_compiled_allocated_or_captured(ttnn, open_
         assert ttnn.calls["begin_trace_capture"] == len(ttnn.traces.live) == {"decode_only": 4, "all": 10}[trace]
         ttnn.calls.clear()
         llm.generate(PROMPTS, greedy(5))
-        llm.generate(PROMPTS[:2], SamplingParams(temperature=1, top_p=0.9, max_tokens=5, seed=0, ignore_eos=True))
+        llm.generate(PROMPTS[:2], greedy(5))
         stats = llm.stats()
     assert ttnn.calls["execute_trace"] == stats.trace_replays >= 8
     assert stats.trace_misses == ttnn.calls["begin_trace_capture"] == ttnn.calls["allocate_tensor_on_device"] == 0

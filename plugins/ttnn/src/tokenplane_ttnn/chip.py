@@ -53,9 +53,11 @@ class Chip:
         """What the kernels of the step that is being captured have given to `prepare`."""
         self._placements = 0
         self._shared: dict[Hashable, Any] = {}
+        self._constants: dict[Hashable, Tensor] = {}
 
     def close(self) -> None:
         self.forget_shared()
+        self._constants.clear()
         _claimed.discard(self._index)
         ttnn.close_device(self.device)
 
@@ -88,6 +90,15 @@ class Chip:
         tensor = self.temporary(format, memory)
         self.note_placement()
         return tensor
+
+    def constant(self, format: Format, make: Callable[..., Array], *arguments: Hashable) -> Tensor:
+        """A tensor of `make(*arguments)`. It is made once, and lasts until the chip closes."""
+        key = format, make, arguments
+        if key not in self._constants:
+            tensor = self.allocate(format, "device")
+            self.upload(tensor, format, make(*arguments))
+            self._constants[key] = tensor
+        return self._constants[key]
 
     def upload(self, tensor: Tensor, format: Format, data: Array) -> None:
         """Write in place, so that traces see it. Nothing is allocated or compiled on the device."""

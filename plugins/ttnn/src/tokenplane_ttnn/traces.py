@@ -17,6 +17,7 @@ from tokenplane import OutOfMemoryError, Step, kernels
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.launching import Launcher
 from tokenplane_ttnn.paged import check_batch
+from tokenplane_ttnn.sampling import STEERED_BY_HOST
 from tokenplane_ttnn.sdk import NotWarm, translated, ttnn
 
 log = logging.getLogger("tokenplane")
@@ -30,6 +31,7 @@ class Record:
     epoch: tuple[int, int] | None = None
     """The chip's, when the trace was captured. None while there is no trace."""
     fits: bool = True
+    """Whether a trace can hold the step. If not, each replay launches its kernels."""
     preparations: tuple[Callable[[], None], ...] = ()
     """The host's part of its kernels, which precedes each replay."""
 
@@ -46,7 +48,10 @@ class Tracer:
                 with translated(buffer):
                     buffer.handle.pin()
         record = Record(step, frozenset(k.batch for k in step.kernels if isinstance(k, kernels.PagedKernel)))
-        if self._chip.epoch == before:  # Else the copies into pinned scratch have yet to be compiled.
+        if any(isinstance(kernel, STEERED_BY_HOST) for kernel in step.kernels):
+            log.info("ttnn will launch a step kernel by kernel, because the host steers its sampling")
+            record.fits = False
+        elif self._chip.epoch == before:  # Else the copies into pinned scratch have yet to be compiled.
             self._record(record)
         return record
 

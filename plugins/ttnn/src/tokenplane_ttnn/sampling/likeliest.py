@@ -1,0 +1,90 @@
+"""The kernels that list a row's likeliest columns: `TopK` and `LogProbabilities`."""
+
+import math
+
+import numpy as np
+
+from tokenplane import Array, Buffer, kernels
+from tokenplane_ttnn.chip import Chip, Format
+from tokenplane_ttnn.sampling.folding import Fold
+from tokenplane_ttnn.sampling.inputs import contents, live_rows
+from tokenplane_ttnn.sdk import Tensor, ttnn
+from tokenplane_ttnn.storage import Form, Rows
+
+# A padding row's temperature may be 0.
+_RECIPROCALS = Form("float32", True, lambda numbers: 1 / np.fmax(numbers, 1e-30).reshape(1, -1, 1, 1))
+
+
+def top_k(chip: Chip, k: kernels.TopK) -> None:
+    fold = Fold(chip, *k.x.shape)
+    logits, is_finite = _finite_logits(fold, k.x)
+    peak, scale = fold.max(logits), k.temperatures.handle.form(_RECIPROCALS)
+    total = fold.sum(ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), scale)))
+
+    values, columns = _largest(fold, logits, k.out.shape[1])
+    weights = ttnn.exp(ttnn.multiply(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(scale)))
+    k.probabilities.handle.store(ttnn.divide(weights, fold.unfolded(total)))
+    k.out.handle.store(ttnn.typecast(ttnn.where(fold.unfolded(is_finite), columns, -1.0), ttnn.int32))
+
+
+def log_probabilities(chip: Chip, k: kernels.LogProbabilities) -> None:
+    """The likeliest columns are found only if a live row wants any, or if a launch with no live row warms up."""
+    fold, is_live, size = Fold(chip, *k.x.shape), live_rows(k), k.out.shape[1]
+    logits, is_finite = _finite_logits(fold, k.x)
+    peak = fold.max(logits)
+    log_total = ttnn.log(fold.sum(ttnn.exp(ttnn.subtract(logits, peak))))
+
+    tokens = _per_row(fold, k.tokens)
+    own_value = fold.max(ttnn.where(ttnn.eq(fold.columns(), tokens), logits, -math.inf))
+    own_column = ttnn.where(ttnn.multiply(is_finite, ttnn.isfinite(own_value)), tokens, -1.0)
+
+    shape = (1, 1, fold.rows, size)
+    is_first = chip.constant(Format(shape, "float32"), _is_first, fold.rows, size)
+    values = columns = chip.constant(Format(shape, "float32"), np.zeros, shape)
+    if size > 1 and (not is_live.any() or contents(k.wanted)[is_live].max() > 0):
+        # A lookup makes room for the token. A join of partial tiles would take both sides out of tiles and back.
+        previous = chip.constant(Format(shape, "uint32"), _previous_places, fold.rows, size)
+        values, columns = (ttnn.gather(part, 3, previous) for part in _largest(fold, logits, size - 1))
+    values = ttnn.where(is_first, fold.unfolded(own_value), values)
+    columns = ttnn.where(is_first, fold.unfolded(own_column), columns)
+    k.out.handle.store(ttnn.subtract(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(log_total)))
+    k.columns.handle.store(ttnn.typecast(columns, ttnn.int32))
+
+
+def _finite_logits(fold: Fold, x: Buffer) -> tuple[Tensor, Tensor]:
+    """The folded logits, and whether each row is finite. A NaN, which cannot be sorted, becomes minus infinity."""
+    logits = fold.logits(x)
+    is_finite = ttnn.isfinite(logits)
+    return ttnn.where(is_finite, logits, -math.inf), fold.is_whole(is_finite)
+
+
+def _largest(fold: Fold, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` largest values of each row and their columns, both as float32 [1, 1, rows, count].
+
+    `topk` would give a whole vocabulary to one core. So it first takes the best of each line, on many cores. Both
+    rounds are stable, and the lines stay in order, so equal values come out by column.
+    """
+    per_line = min(count, fold.line_width)
+    values, places = ttnn.topk(logits, per_line, dim=-1, stable=True)
+    starts = fold.chip.constant(Format((1, 1, fold.lines, 1), "float32"), np.arange, 0, fold.size, fold.line_width)
+    columns = ttnn.add(ttnn.typecast(places, ttnn.float32), starts)
+
+    candidates = (1, 1, fold.rows, fold.lines * per_line)
+    values, places = ttnn.topk(ttnn.reshape(values, candidates), count, dim=-1, stable=True)
+    return values, ttnn.gather(ttnn.reshape(columns, candidates), 3, places)
+
+
+def _per_row(fold: Fold, tokens: Buffer) -> Tensor:
+    """The tokens as float32. One that this rounds is no column, before or after."""
+    if not isinstance(tokens.handle, Rows):
+        return fold.per_row(contents(tokens))
+    numbers = ttnn.typecast(tokens.handle.rows(), ttnn.float32, memory_config=fold.chip.dram)
+    return ttnn.reshape(numbers, (1, fold.rows, 1, 1))
+
+
+def _is_first(rows: int, size: int) -> Array:
+    return np.tile(np.arange(size) == 0, (rows, 1))
+
+
+def _previous_places(rows: int, size: int) -> Array:
+    return np.tile(np.maximum(np.arange(size) - 1, 0), (rows, 1))
