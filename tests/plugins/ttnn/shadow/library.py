@@ -86,6 +86,12 @@ class Shadow(types.ModuleType):
         for shard, part in zip(tensor.shards, itertools.cycle(parts)):
             shard[...] = part.to_numpy()
 
+    def narrow(self, tensor, dim, start, length):
+        """A view of some of a tensor's rows."""
+        require(dim == 0, "the shadow narrows the first axis only")
+        offset = tensor.offset + start * math.prod(tuple(tensor.shape)[1:])
+        return DeviceTensor(self.real.narrow(tensor.real, dim, start, length), tensor.memory, offset)
+
     def get_device_tensors(self, tensor):
         if isinstance(tensor, DeviceTensor):
             return [OnOneChip(tensor, chip) for chip in range(tensor.memory.chips)]
@@ -156,7 +162,7 @@ class Shadow(types.ModuleType):
         for operand in operands:
             fits = math.prod(real.shape) <= operand.memory.size  # A pad may widen a view into its tiles' padding.
             if fits and real.buffer_unique_id() == operand.real.buffer_unique_id():
-                return DeviceTensor(real, operand.memory)
+                return DeviceTensor(real, operand.memory, operand.offset)
         return self._new(real)
 
     def _check(self, rule, arguments, options):

@@ -44,15 +44,15 @@ class Memory:
 class DeviceTensor:
     """It has only what the plugin may use, so that nothing reads the mock's zeros by mistake."""
 
-    def __init__(self, real, memory):
+    def __init__(self, real, memory, offset=0):
         self.real, self.shape, self.dtype, self.layout = real, real.shape, real.dtype, real.layout
-        self.memory = memory
+        self.memory, self.offset = memory, offset
         memory.owners.add(self)
 
     @cached_property
     def shards(self):
         """A view of its memory on each chip. A reshape may leave out the last rows."""
-        return [row[: math.prod(self.shape)].reshape(tuple(self.shape)) for row in self.memory.values]
+        return [row[self.offset :][: math.prod(self.shape)].reshape(tuple(self.shape)) for row in self.memory.values]
 
     def memory_config(self):
         return self.real.memory_config()

@@ -5,8 +5,10 @@ import numpy as np
 from tests.plugins.ttnn.shadow.violation import require
 
 
-def embedding(indices, table):
+def embedding(indices, table, *, padding_idx=None):
+    """The padding row is kept in L1, and has the same values."""
     table = table.reshape(-1, table.shape[-1])
+    require(padding_idx is None or 0 <= padding_idx < len(table), "an embedding's padding row is within its table")
     require(indices.min() >= 0 and indices.max() < len(table), "an embedding's indices are within its table")
     return table[indices]
 
