@@ -13,6 +13,8 @@ def pytest_collection_modifyitems(items):
         case = item.stash.get(CASE, None)
         if case and _has_a_general_format(case) and _can_wait(case, item.callspec.params["rig"]):
             item.add_marker(pytest.mark.slow)
+        if case and case.id.startswith("sharding/test_models.py") and not case.essential:
+            item.add_marker(pytest.mark.slow)
 
 
 def _has_a_general_format(case):

@@ -17,6 +17,7 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_l2,
     broken_lora,
     broken_models,
+    broken_own_formats,
     broken_packed,
     broken_page_tables,
     broken_paged,
@@ -24,15 +25,16 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_quantized,
     broken_recurrent,
     broken_sample,
+    broken_sharding,
     broken_sizes,
     broken_softcap_and_sinks,
     broken_steps,
     broken_traces,
     samplers,
 )
-from tests.conformance_selftest.backends.registry import BROKEN
+from tests.conformance_selftest.backends.registry import BROKEN, RULES
 from tests.support import sound_backends as sound
-from tests.support.conformance_runs import all_cases, failures, run_suite, verdicts
+from tests.support.conformance_runs import ONE_CHIP_FEATURES, all_cases, failures, run_suite, verdicts
 from tokenplane import hookimpl, kernels
 from tokenplane_conformance.oracle.step import DEFINITIONS
 from tokenplane_conformance.running.catalogue import FAMILIES, FEATURES
@@ -46,6 +48,7 @@ def test_a_broken_backend_breaks_a_rule_of_its_own_family(name):
     assert failed, f"no test of {selector} caught it"
     # An exception would only show that the fault was planted badly.
     assert failed[0]["cause"] == "rule", failed[0]["message"]
+    assert failed[0]["message"].startswith(f"rule: {RULES[name]}")
     assert report["verdict"] == verdicts(report)[failed[0]["feature"]] == "failed"
 
 
@@ -63,8 +66,8 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
 @pytest.mark.parametrize(
     ("backend", "native"),
     [
-        pytest.param(sound.Plain, FEATURES, marks=pytest.mark.slow),
-        pytest.param(sound.Queued, FEATURES, marks=pytest.mark.slow),
+        pytest.param(sound.Plain, ONE_CHIP_FEATURES, marks=pytest.mark.slow),
+        pytest.param(sound.Queued, ONE_CHIP_FEATURES, marks=pytest.mark.slow),
         (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling", "packed"]),
         pytest.param(sound.Idle, [], marks=pytest.mark.slow),
     ],

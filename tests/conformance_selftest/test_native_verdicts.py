@@ -5,7 +5,7 @@ from contextlib import closing
 import attrs
 import pytest
 
-from tests.support.conformance_runs import all_cases, run_suite
+from tests.support.conformance_runs import ONE_CHIP_FEATURES, all_cases, run_suite
 from tokenplane_conformance.envelope.catalogue import KERNELS
 from tokenplane_conformance.envelope.sweep import try_real_steps
 from tokenplane_conformance.harness.claim import Claim
@@ -28,7 +28,7 @@ REAL_MIXTURES = {
     ("backend", "features"),
     [
         ("reference", FEATURES),
-        ("cpu", FEATURES),
+        ("cpu", ONE_CHIP_FEATURES),
         ("torch", {"dense", "lora", "tree"}),
     ],
 )

@@ -6,11 +6,12 @@ from unittest import mock
 
 from tokenplane_conformance.reporting.report import build_report
 from tokenplane_conformance.running import execution
-from tokenplane_conformance.running.catalogue import selects
+from tokenplane_conformance.running.catalogue import FEATURES, selects
 from tokenplane_conformance.running.messages import Envelope, Target
 from tokenplane_conformance.running.session import Session
 
 WHOLE, SMALL = Envelope(name="whole"), Envelope(name="small")
+ONE_CHIP_FEATURES = tuple(feature for feature in FEATURES if feature != "tensor_parallel")
 
 
 @functools.cache
@@ -20,10 +21,11 @@ def all_cases():
     return session.cases
 
 
-def run_suite(backend, *selectors, stop_at_failure=False, envelope=None, seed=0, **options):
+def run_suite(backend, *selectors, stop_at_failure=False, envelope=None, seed=0, chips=None, **options):
     """The report of the tests that `selectors` name, in the whole envelope; or of all, in the small one."""
     envelope = envelope or (WHOLE if selectors else SMALL)
-    target = Target(backend=getattr(backend, "__name__", backend), options=options, envelope=envelope, seed=seed)
+    name = getattr(backend, "__name__", backend)
+    target = Target(backend=name, options=options, tensor_parallel_size=chips, envelope=envelope, seed=seed)
     outcomes = {}
     with (
         mock.patch.object(execution, "load_backend", return_value=backend),

@@ -55,10 +55,15 @@ def fill_last_pages(k, value):
 
 
 class Plain(ReferenceBackend):
-    """The reference, with seams for the others. It takes fused kernels, and is not fit for fallbacks."""
+    """The reference, with seams for the others. It takes fused kernels, has one chip, and runs no fallbacks."""
 
     runs_fallbacks = False
     declared = {}  # noqa: RUF012
+
+    def __init__(self, index, options):
+        if options.tensor_parallel_size > 1:
+            raise tp.UnsupportedError("this machine has one chip")
+        super().__init__(index, options)
 
     @hookimpl
     def capabilities(self):

@@ -4,11 +4,14 @@ from tests.support.sound_backends import Plain
 
 BROKEN = {}
 """By name: the class, and the selector of the tests of which one must fail."""
+RULES = {}
+"""By name: how the rule that it breaks must begin."""
 
 
-def caught_by(selector):
+def caught_by(selector, rule=""):
     def register(backend):
         BROKEN[backend.__name__] = (backend, selector)
+        RULES[backend.__name__] = rule
         return backend
 
     return register

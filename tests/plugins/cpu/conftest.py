@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from tokenplane_conformance.running.catalogue import FEATURES
+from tests.support.conformance_runs import ONE_CHIP_FEATURES
 
 
 @pytest.fixture
 def conform(tmp_path):
     """Runs the conformance suite, requires the native verdict for each of `features`, and gives the report."""
 
-    def run(backend, *arguments, python=(sys.executable,), features=FEATURES, **environment):
+    def run(backend, *arguments, python=(sys.executable,), features=ONE_CHIP_FEATURES, **environment):
         report = tmp_path / "report.json"
         required = [f"--require={feature}" for feature in features]
         command = [*python, "-m", "tokenplane_engine", "conform", "--backend", backend, "--report", report, *required]

@@ -13,6 +13,9 @@ from tokenplane_cuda.planning import wgmma_product
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.llm import Internals
 
+LACKING = {"packed": "fallback", "tensor_parallel": "fallback"}
+"""The verdicts of the feature sets that cuda does not have."""
+
 
 def greedy(tokens):
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
@@ -86,7 +89,7 @@ def test_kernels_overlap_only_where_the_card_can_and_the_user_wants(folder, plug
 
 def test_the_essential_kernels_are_native(gpu):
     essential = [case for case in all_cases() if case.essential and case.family != "models"]
-    report = run_suite("cuda", *(case.id for case in essential if case.feature != "packed"))  # cuda packs no weights.
+    report = run_suite("cuda", *(case.id for case in essential if case.feature not in LACKING))
     assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
     assert report["ran_on"] == "emulator"
 
@@ -97,7 +100,7 @@ def test_the_whole_suite_on_ampere_and_in_float16(plug, capability, options):
     plug(capability=capability, shared_bytes=99 << 10)  # The least that any card has.
     report = run_suite("cuda", **options)
     assert failures(report) == {}
-    assert {name: found for name, found in verdicts(report).items() if found != "native"} == {"packed": "fallback"}
+    assert {name: found for name, found in verdicts(report).items() if found != "native"} == LACKING
 
 
 @pytest.mark.slow
@@ -107,7 +110,7 @@ def test_the_whole_suite_with_wgmma_wherever_it_can_be_used(plug, monkeypatch):
     gpu = plug(multiprocessors=1, kernels_run=deque())
     report = run_suite("cuda")
     assert failures(report) == {}
-    assert {name: found for name, found in verdicts(report).items() if found != "native"} == {"packed": "fallback"}
+    assert {name: found for name, found in verdicts(report).items() if found != "native"} == LACKING
     assert {launch.name for launch in gpu.kernels_run} >= {"wgmma_matmul", "attend_wgmma"}
 
 

@@ -18,6 +18,9 @@ def conform(
     context: typer.Context,
     backend: Annotated[str | None, typer.Option(help=_NAMES, metavar="NAME")] = None,
     backend_option: BackendOptions = None,
+    tensor_parallel_size: Annotated[
+        int | None, typer.Option(help="Run every test on so many chips, as one device.", min=1, metavar="N")
+    ] = None,
     report: Annotated[Path | None, typer.Option(help="Write the JSON report.", metavar="FILE")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the matrix as one page.", metavar="FILE")] = None,
     junit: Annotated[Path | None, typer.Option(help="Write JUnit XML.", metavar="FILE")] = None,
@@ -67,16 +70,25 @@ def conform(
         if list_only:
             raise typer.Exit(running.list_tests(context.args))
         if stored:
-            for_a_run = (backend, backend_option, report, junit, known_failures, stand_in, context.args)
-            checks.require(not any(for_a_run), "--open runs nothing, so it takes only --html and --require")
+            for_a_run = (backend, backend_option, tensor_parallel_size, report, junit, known_failures, stand_in)
+            is_alone = not any(for_a_run) and not context.args
+            checks.require(is_alone, "--open runs nothing, so it takes only --html and --require")
             raise typer.Exit(running.reopen(stored, html_path=html, requirements=require or ()))
         checks.require(backend not in (None, "", "auto"), "give --backend NAME: `tokenplane backends` lists them")
         options = parse_pairs("--backend-option", backend_option)
         checks.require(envelope in ENVELOPES, f"--envelope is {' or '.join(ENVELOPES)}, not {envelope!r}")
         checks.require(dimension_seconds > 0, f"--dimension-seconds must be above 0, not {dimension_seconds}")
         reach = Envelope(name=envelope, seconds=dimension_seconds).within(timeout)
+        target = Target(
+            backend=str(backend),
+            options=options,
+            tensor_parallel_size=tensor_parallel_size,
+            seed=seed,
+            stand_in=stand_in,
+            envelope=reach,
+        )
         status = running.conform(
-            Target(backend=str(backend), options=options, seed=seed, stand_in=stand_in, envelope=reach),
+            target,
             context.args,
             report_path=report,
             html_path=html,
@@ -103,6 +115,9 @@ def compare(
         str, typer.Option(help="Test a backend, or a model family.", metavar="reference|transformers")
     ] = "reference",
     backend_option: BackendOptions = None,
+    tensor_parallel_size: Annotated[
+        int | None, typer.Option(help="Split the model over so many chips of the backend.", min=1, metavar="N")
+    ] = None,
     revision: Revision = None,
     prompt: Annotated[str, typer.Option(help="The text to run.")] = (
         "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the name of each"
@@ -121,6 +136,7 @@ def compare(
 
     settings: dict[str, Any] = {
         "backend_options": parse_pairs("--backend-option", backend_option),
+        "tensor_parallel_size": tensor_parallel_size,
         "revision": revision,
         "max_tokens": max_tokens,
         "kv_cache_dtype": kv_cache_dtype,

@@ -15,10 +15,11 @@ _PROMPT = 5
 
 
 class _SlimLlama(TinyModel):
-    """One layer of two heads, since the oracle's attention grows with the square of the length."""
+    """One layer, with two heads on each chip, since the oracle's attention grows with the square of the length."""
 
     def _build(self, hidden: int, size: int) -> None:
-        self.config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+        chips = self._rig.chips
+        self.config |= {"num_hidden_layers": 1, "num_attention_heads": 2 * chips, "num_key_value_heads": chips}
         super()._build(hidden, size)
 
 

@@ -56,11 +56,14 @@ def random_routing(
     )
 
 
-def random_matrices(rig: Rig, outputs: int, inputs: int, storage: str | QuantFormat | None = None) -> Buffer:
+def random_matrices(
+    rig: Rig, outputs: int, inputs: int, storage: str | QuantFormat | None = None, shard_axis: int | None = None
+) -> Buffer:
     """A weight in a dtype or a quantised format, whose outputs are about as large as its inputs."""
     if not isinstance(storage, QuantFormat):
-        return rig.weight(rig.normal(outputs, inputs, scale=inputs**-0.5), storage)
-    return rig.weight(scaled(random_weight(rig, storage, outputs, inputs // storage.block_size), 2 * inputs**-0.5))
+        return rig.weight(rig.normal(outputs, inputs, scale=inputs**-0.5), storage, shard_axis)
+    weight = scaled(random_weight(rig, storage, outputs, inputs // storage.block_size), 2 * inputs**-0.5)
+    return rig.weight(weight, shard_axis=shard_axis)
 
 
 def mixture(
@@ -74,6 +77,7 @@ def mixture(
     biases: tuple[str, ...] = (),
     storage: str | QuantFormat | None = None,
     down_storage: str | QuantFormat | None = None,
+    shard_axis: int | None = None,
     **fields: Any,
 ) -> kernels.Experts:
     """A kernel with random inputs, logits and weights. `biases` names the matrices that have one."""
@@ -85,16 +89,18 @@ def mixture(
     return kernels.Experts(
         x=rig.buffer(rig.normal(rows, width), name="x"),
         routing=routing,
-        gate=random_matrices(rig, len(held) * inner, width, storage) if gated else None,
-        up=random_matrices(rig, len(held) * inner, width, storage),
-        down=random_matrices(rig, len(held) * width, inner, down_storage or storage),
+        gate=random_matrices(rig, len(held) * inner, width, storage, shard_axis) if gated else None,
+        up=random_matrices(rig, len(held) * inner, width, storage, shard_axis),
+        down=random_matrices(rig, len(held) * width, inner, down_storage or storage, shard_axis),
         first_expert=held.start,
         out=rig.output(rows, width),
         **fields,
     )
 
 
-def showing_the_routing(rig: Rig, routing: kernels.Routing, held: range | None = None) -> kernels.Experts:
+def showing_the_routing(
+    rig: Rig, routing: kernels.Routing, held: range | None = None, shard_axis: int | None = None
+) -> kernels.Experts:
     """A kernel in which expert e gives 1 in column e and 0 elsewhere, so that its output is the routing's weights.
 
     The logits are left as they are.
@@ -103,13 +109,13 @@ def showing_the_routing(rig: Rig, routing: kernels.Routing, held: range | None =
     held, width = held or range(experts), experts + -experts % 32
     x, up, down = np.zeros((rows, width)), np.zeros((len(held), inner, width)), np.zeros((len(held), width, inner))
     x[:, 0] = up[:, 0, 0] = down[np.arange(len(held)), np.array(held), 0] = 1
-    first = rig.weight(up.reshape(-1, width))
+    first = rig.weight(up.reshape(-1, width), shard_axis=shard_axis)
     return kernels.Experts(
         x=rig.buffer(x, name="x"),
         routing=routing,
-        gate=rig.weight(rig.contents(first)),
+        gate=rig.weight(rig.contents(first), shard_axis=shard_axis),
         up=first,
-        down=rig.weight(down.reshape(-1, inner)),
+        down=rig.weight(down.reshape(-1, inner), shard_axis=shard_axis),
         function="relu",
         first_expert=held.start,
         out=rig.output(rows, width),

@@ -18,18 +18,28 @@ def rotary_tables(rig: Rig, positions: int, half: int) -> dict[str, Buffer]:
 
 
 class Layer:
-    """The weights and the cache, which steps of several shapes share."""
+    """The weights and the cache, which steps of several shapes share.
 
-    def __init__(self, rig: Rig, blocks: int = 24) -> None:
+    With `sharded`, each chip has a KV head, its query heads and a part of the vocabulary.
+    """
+
+    def __init__(self, rig: Rig, blocks: int = 24, *, sharded: bool = False) -> None:
         self.rig = rig
-        self.pool = pool = Pool(rig, blocks, kv_heads=1)
-        size = pool.head_size
-        self.table = rig.buffer(rig.normal(VOCABULARY, WIDTH), Purpose.EMBEDDING, rig.capabilities.weight_dtypes[0])
+        chips = rig.chips if sharded else 1
+        by_rows, by_columns = (0, 1) if sharded else (None, None)
+        self.pool = pool = Pool(rig, blocks, kv_heads=chips, shard_axis=by_columns)
+        self.vocabulary = chips * VOCABULARY
+        table, dtype = rig.normal(self.vocabulary, WIDTH), rig.capabilities.weight_dtypes[0]
+        self.table = rig.buffer(table, Purpose.EMBEDDING, dtype, shard_axis=by_rows)
         self.scale = rig.constant(1 + rig.normal(WIDTH, scale=0.2))
-        self.rotary = rotary_tables(rig, pool.capacity, size // 2)
+        self.rotary = rotary_tables(rig, pool.capacity, pool.head_size // 2)
+        size = chips * pool.head_size
         shapes = {"q": (2 * size, WIDTH), "k": (size, WIDTH), "v": (size, WIDTH), "o": (WIDTH, 2 * size)}
-        shapes["logits"] = (VOCABULARY, WIDTH)
-        self.weights = {name: rig.weight(rig.normal(*shape, scale=shape[1] ** -0.5)) for name, shape in shapes.items()}
+        shapes["logits"] = (self.vocabulary, WIDTH)
+        self.weights: dict[str, Buffer] = {}
+        for name, shape in shapes.items():
+            axis = by_columns if name == "o" else by_rows
+            self.weights[name] = rig.weight(rig.normal(*shape, scale=shape[1] ** -0.5), shard_axis=axis)
 
 
 class LayerStep:
@@ -39,17 +49,19 @@ class LayerStep:
         self._rig = rig = layer.rig
         self.batch = batch = Batch(layer.pool, counts, decode=decode)
         rows, live, size = batch.rows, batch.live, layer.pool.head_size
-        self._tokens = rig.indices(np.zeros(rows), range(VOCABULARY), "tokens")
+        self._vocabulary = layer.vocabulary
+        self._tokens = rig.indices(np.zeros(rows), range(layer.vocabulary), "tokens")
         self._kept = rig.indices(np.zeros(batch.sequences), range(rows), "kept rows")
         self._live_kept = rig.live(0, batch.sequences)
         self._temperatures = rig.buffer(np.ones(batch.sequences), Purpose.INPUT, "float32", name="temperatures")
 
-        def result(name: str, width: int) -> Buffer:
-            return rig.output(rows, width, name=name, scratch=scratch)
+        def result(name: str, width: int, shard_axis: int | None = None) -> Buffer:
+            return rig.output(rows, width, name=name, scratch=scratch, shard_axis=shard_axis)
 
         def project(name: str, x: Buffer) -> kernels.Linear:
             weight = layer.weights[name]
-            return kernels.Linear(x=x, weight=weight, out=result(name, weight.shape[0]), live=live)
+            out = result(name, weight.shape[0], 1 if weight.spec.shard_axis == 0 else None)
+            return kernels.Linear(x=x, weight=weight, out=out, live=live)
 
         hidden, normed = result("hidden", WIDTH), result("normed", WIDTH)
         q, k, v = (project(name, normed) for name in "qkv")
@@ -57,10 +69,10 @@ class LayerStep:
             kernels.Rope(x=x, out=x, positions=batch.positions, head_size=size, live=live, **layer.rotary)  # type: ignore[arg-type]
             for x in (q.out, k.out)
         )
-        attention = batch.attention(q.out, rig.output(rows, 2 * size, name="attended"))
+        attention = batch.attention(q.out, rig.output(*q.out.shape, name="attended", shard_axis=q.out.spec.shard_axis))
         update = project("o", attention.out)
         kept = rig.output(batch.sequences, WIDTH, name="kept", scratch=scratch)
-        logits = rig.output(batch.sequences, VOCABULARY, name="logits")
+        logits = rig.output(batch.sequences, layer.vocabulary, name="logits")
         self.kernels: list[kernels.Kernel] = [
             kernels.Embedding(table=layer.table, ids=self._tokens, out=hidden, live=live),
             kernels.RmsNorm(x=hidden, weight=layer.scale, eps=1e-5, out=normed, live=live),
@@ -89,7 +101,7 @@ class LayerStep:
         """New tokens, temperatures and output rows for these sequences."""
         rig, batch = self._rig, self.batch
         batch.load(spans)
-        rig.write(self._tokens, rig.rng.integers(0, VOCABULARY, batch.rows))
+        rig.write(self._tokens, rig.rng.integers(0, self._vocabulary, batch.rows))
         rig.write(self._temperatures, rig.rng.uniform(0.5, 2, batch.sequences))
         kept = rig.rng.permutation(batch.live_rows())[: batch.sequences]
         rig.write(self._kept, np.pad(kept, (0, batch.sequences - len(kept))))

@@ -27,6 +27,20 @@ def needs_memory_info(rig: Rig) -> None:
     needs(rig.device.reports_memory, "it has no memory_info hook")
 
 
+def bytes_taken(rig: Rig, spec: tp.BufferSpec) -> int:
+    """By how much the free memory falls when such a buffer is allocated. It is freed after the test."""
+    needs_memory_info(rig)
+    before = rig.device.memory_info().free
+    rig.allocate(spec)
+    return before - rig.device.memory_info().free
+
+
+def expect_declared_size(rig: Rig, spec: tp.BufferSpec, rule: str) -> None:
+    """A buffer may take an eighth more than `stored_bytes`, for its padding."""
+    taken, declared = bytes_taken(rig, spec), rig.capabilities.stored_bytes(spec)
+    expect(8 * taken <= 9 * declared, rule, f"{spec} took {taken:,} bytes, for {declared:,}")
+
+
 def expect_no_leak(rig: Rig, cycle: Callable[[], object], rule: str) -> None:
     """A leak lowers the free memory in every round. Caches fill once, and other programs come and go."""
     needs_memory_info(rig)

@@ -99,11 +99,11 @@ class PoolShape:
 class Pool(PoolShape):
     """One layer's cache. Every slot that no sequence has filled is poisoned."""
 
-    def __init__(self, rig: Rig, blocks: int, **shape: Any) -> None:
+    def __init__(self, rig: Rig, blocks: int, *, shard_axis: int | None = None, **shape: Any) -> None:
         super().__init__(rig, blocks, **shape)
         poison = np.full((self.spare.stop, *self.page), self.poison)
         self.keys, self.values, _ = (
-            rig.buffer(poison, Purpose.PAGED_KV, self.dtype, name=name)
+            rig.buffer(poison, Purpose.PAGED_KV, self.dtype, name=name, shard_axis=shard_axis)
             for name in ("key cache", "value cache", "the next layer's cache")
         )
         for cache in (self.keys, self.values):  # A backend may send its padding to the spare blocks.
@@ -162,11 +162,11 @@ class RowLayout:
     def live_rows(self) -> Array:
         return np.flatnonzero(self._rig.contents(self.positions) >= 0)
 
-    def activations(self, data: Array, name: str) -> Buffer:
+    def activations(self, data: Array, name: str, shard_axis: int | None = None) -> Buffer:
         """A buffer with `data` in the live rows, and NaN in the padding."""
         whole = np.full((self.rows, data[0].size if len(data) else data.shape[1]), np.nan)
         whole[self.live_rows()] = data.reshape(len(data), whole.shape[1])
-        return self._rig.buffer(whole, name=name)
+        return self._rig.buffer(whole, name=name, shard_axis=shard_axis)
 
 
 class Batch(RowLayout):

@@ -45,6 +45,7 @@ class Rig:
         """On the monotonic clock. Past it the next transfer ends the test, for a device that moves rows very slowly."""
         self.capabilities = claim.capabilities
         self.precision = Precision.of(self.capabilities)
+        self.chips = self.capabilities.tensor_parallel_size
         self.fallbacks: Counter[str] = Counter()
         """What ran, or was stored, on the fallback backend."""
         self.cleanup = ExitStack()
@@ -103,8 +104,8 @@ class Rig:
     def constant(self, data: Array) -> Buffer:
         return self.buffer(data, Purpose.CONSTANT)
 
-    def weight(self, data: Array | QuantizedArray, dtype: str | None = None) -> Buffer:
-        return self.buffer(data, Purpose.WEIGHT, dtype or self.capabilities.weight_dtypes[0])
+    def weight(self, data: Array | QuantizedArray, dtype: str | None = None, shard_axis: int | None = None) -> Buffer:
+        return self.buffer(data, Purpose.WEIGHT, dtype or self.capabilities.weight_dtypes[0], shard_axis=shard_axis)
 
     def indices(self, data: Any, bounds: range, name: str = "") -> Buffer:
         return self.buffer(data, Purpose.INPUT, "int32", bounds=bounds, name=name)
@@ -112,17 +113,23 @@ class Rig:
     def live(self, count: int, rows: int) -> Buffer:
         return self.indices([count], range(rows + 1), "live")
 
-    def output(self, *shape: int, dtype: str | None = None, name: str = "out", scratch: bool = False) -> Buffer:
+    def output(
+        self,
+        *shape: int,
+        dtype: str | None = None,
+        name: str = "out",
+        scratch: bool = False,
+        shard_axis: int | None = None,
+    ) -> Buffer:
         """A poisoned buffer, allocated between two neighbours that nothing may write."""
         if scratch:
-            return self.allocate(
-                BufferSpec(shape=shape, dtype=self.precision.activation_dtype, scratch=True, name=name)
-            )
+            dtype = self.precision.activation_dtype
+            return self.allocate(BufferSpec(shape=shape, dtype=dtype, scratch=True, name=name, shard_axis=shard_axis))
         dtype = dtype or self.capabilities.activation_dtype
         poison = np.full(shape, INTEGER_POISON if dtype == "int32" else np.nan, tp.DTYPES[dtype])
         neighbour = poison[: max(1, _LARGEST_NEIGHBOUR // poison[0].size)]
         self.buffer(neighbour, dtype=dtype, name=f"the neighbour before {name}")
-        out = self.buffer(poison, dtype=dtype, name=name)
+        out = self.buffer(poison, dtype=dtype, name=name, shard_axis=shard_axis)
         self.buffer(neighbour, dtype=dtype, name=f"the neighbour after {name}")
         return out
 

@@ -38,9 +38,10 @@ class TinyQwen3_5(_TinyHybrid):
             self._matrix(f"{name}.in_proj_{part}", outputs, hidden)
         self._recurrence(name, hidden, _SIZE)
         name = "model.layers.1.self_attn"
-        for part, outputs in (("q", 8 * size), ("k", 2 * size), ("v", 2 * size)):
+        queries, keys = self._attention_widths()
+        for part, outputs in (("q", 2 * queries), ("k", keys), ("v", keys)):
             self._matrix(f"{name}.{part}_proj", outputs, hidden)
-        self._matrix(f"{name}.o_proj", hidden, 4 * size)
+        self._matrix(f"{name}.o_proj", hidden, queries)
         for part in "qk":
             self._vector(f"{name}.{part}_norm.weight", size, 0)
         for layer in ("model.layers.0", "model.layers.1"):
@@ -66,11 +67,12 @@ class TinyNemotronH(_TinyHybrid):
         self._vector(f"{mamba}.conv1d.bias", _CHANNELS, 0)
         self._vector(f"{mamba}.D", _HEADS, 1)
         self._recurrence(mamba, hidden, _WIDTH)
-        for part, outputs in (("q", 4 * size), ("k", 2 * size), ("v", 2 * size)):
+        (queries, keys), inner = self._attention_widths(), self.config["intermediate_size"]
+        for part, outputs in (("q", queries), ("k", keys), ("v", keys)):
             self._matrix(f"{attention}.{part}_proj", outputs, hidden)
-        self._matrix(f"{attention}.o_proj", hidden, 4 * size)
-        self._matrix(f"{mlp}.up_proj", 2 * hidden, hidden)
-        self._matrix(f"{mlp}.down_proj", hidden, 2 * hidden)
+        self._matrix(f"{attention}.o_proj", hidden, queries)
+        self._matrix(f"{mlp}.up_proj", inner, hidden)
+        self._matrix(f"{mlp}.down_proj", hidden, inner)
 
 
 HYBRIDS = {"qwen3_5_text": TinyQwen3_5, "nemotron_h": TinyNemotronH}

@@ -4,30 +4,33 @@ The first columns of the hidden state hold each token's ranking of the experts. 
 router reads nothing else.
 """
 
+import math
+
 import numpy as np
 
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel
 
-_EXPERTS, _TOP_K, _INNER = 4, 2, 64
+_FEWEST_EXPERTS, _TOP_K, _INNER = 4, 2, 64
 _STEP = 1 / 16  # Between two ranks. It is about the size of the embedding's other columns.
 
 
 class TinyMixtral(TinyModel):
     def _build(self, hidden: int, size: int) -> None:
-        self.config |= {"num_local_experts": _EXPERTS, "num_experts_per_tok": _TOP_K, "intermediate_size": _INNER}
+        experts = self._rig.chips * math.ceil(_FEWEST_EXPERTS / self._rig.chips)
+        self.config |= {"num_local_experts": experts, "num_experts_per_tok": _TOP_K, "intermediate_size": _INNER}
         super()._build(hidden, size)
-        rankings = self._rig.rng.permuted(np.tile(np.arange(_EXPERTS), (VOCABULARY, 1)), axis=1)
-        self.weights["model.embed_tokens.weight"][:, :_EXPERTS] = (rankings - 1) * _STEP
+        rankings = self._rig.rng.permuted(np.tile(np.arange(experts), (VOCABULARY, 1)), axis=1)
+        self.weights["model.embed_tokens.weight"][:, :experts] = (rankings - 1) * _STEP
         for name, weight in self.weights.items():
             if name.endswith(("o_proj.weight", "w2.weight")):
-                weight[:_EXPERTS] = 0
+                weight[:experts] = 0
             elif name.endswith("post_attention_layernorm.weight"):
-                weight[:_EXPERTS] = 1
+                weight[:experts] = 1
 
     def _mlp(self, layer: str, hidden: int) -> None:
-        name = f"{layer}.block_sparse_moe"
-        self.weights[f"{name}.gate.weight"] = 8 * np.eye(_EXPERTS, hidden)[self._rig.rng.permutation(_EXPERTS)]
-        for expert in range(_EXPERTS):
+        name, experts = f"{layer}.block_sparse_moe", self.config["num_local_experts"]
+        self.weights[f"{name}.gate.weight"] = 8 * np.eye(experts, hidden)[self._rig.rng.permutation(experts)]
+        for expert in range(experts):
             self._matrix(f"{name}.experts.{expert}.w1", _INNER, hidden)
             self._matrix(f"{name}.experts.{expert}.w3", _INNER, hidden)
             self._matrix(f"{name}.experts.{expert}.w2", hidden, _INNER)

@@ -36,19 +36,26 @@ class _PoisonNewMemory:
 
 
 class TinyModel:
-    """Its matrices are small integers times a power of two, so that every dtype and format holds them exactly."""
+    """Its matrices are small integers times a power of two, so that every dtype and format holds them exactly.
+
+    Its heads and its MLPs divide among the device's chips.
+    """
 
     oracle = staticmethod(log_probabilities)
 
-    def __init__(self, rig: Rig, family: str, *, dtype: str = "bfloat16", window: int | None = None) -> None:
+    def __init__(
+        self, rig: Rig, family: str, *, dtype: str = "bfloat16", window: int | None = None, kv_heads: int | None = None
+    ) -> None:
         self._rig, self._dtype = rig, dtype
         size = head_size_near(rig.capabilities, 64)
         hidden = math.lcm(128, *(format.group_size for format in rig.capabilities.weight_formats))
+        shares = math.lcm(2, rig.chips)
+        kv_heads = kv_heads or shares
         self.config: dict[str, Any] = {
-            "model_type": family, "vocab_size": VOCABULARY, "hidden_size": hidden, "intermediate_size": 2 * hidden,
-            "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": size,
+            "model_type": family, "vocab_size": VOCABULARY, "hidden_size": hidden, "intermediate_size": shares * hidden,
+            "num_attention_heads": 2 * math.lcm(shares, kv_heads), "num_key_value_heads": kv_heads, "head_dim": size,
             "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "rope_theta": 1000.0, "sliding_window": window,
-            "tie_word_embeddings": family == "llama",
+            "num_hidden_layers": 2, "tie_word_embeddings": family == "llama",
         }  # fmt: skip
         self.weights: dict[str, Array] = {}
         self._build(hidden, size)
@@ -68,7 +75,7 @@ class TinyModel:
         with tempfile.TemporaryDirectory() as folder:
             self.save(Path(folder))
             settings |= {"backend": claim.backend, "backend_options": claim.options, "extensions": [_PoisonNewMemory()]}
-            with LLM(folder, **settings) as llm:
+            with LLM(folder, tensor_parallel_size=claim.tensor_parallel_size, **settings) as llm:
                 yield llm
                 self._rig.fallbacks.update(llm.device.fallbacks)
 
@@ -106,7 +113,7 @@ class TinyModel:
         self._vector("model.norm.weight", hidden, 1)
         if family != "llama":
             self._matrix("lm_head", VOCABULARY, hidden)
-        queries, keys = (self.config[name] * size for name in ("num_attention_heads", "num_key_value_heads"))
+        queries, keys = self._attention_widths()
         for layer in (f"model.layers.{index}" for index in range(self.config["num_hidden_layers"])):
             for part, outputs in (("q", queries), ("k", keys), ("v", keys)):
                 self._matrix(f"{layer}.self_attn.{part}_proj", outputs, hidden)
@@ -117,10 +124,16 @@ class TinyModel:
             self._matrix(f"{layer}.self_attn.o_proj", hidden, queries)
             self._mlp_and_norms(layer, hidden, 1)
 
+    def _attention_widths(self) -> tuple[int, int]:
+        """The columns of the queries, and those of the keys or of the values."""
+        size = self.config["head_dim"]
+        return self.config["num_attention_heads"] * size, self.config["num_key_value_heads"] * size
+
     def _mlp(self, layer: str, hidden: int) -> None:
-        self._matrix(f"{layer}.mlp.gate_proj", 2 * hidden, hidden)
-        self._matrix(f"{layer}.mlp.up_proj", 2 * hidden, hidden)
-        self._matrix(f"{layer}.mlp.down_proj", hidden, 2 * hidden)
+        inner = self.config["intermediate_size"]
+        self._matrix(f"{layer}.mlp.gate_proj", inner, hidden)
+        self._matrix(f"{layer}.mlp.up_proj", inner, hidden)
+        self._matrix(f"{layer}.mlp.down_proj", hidden, inner)
 
     def _mlp_and_norms(self, layer: str, hidden: int, mean: int) -> None:
         self._mlp(layer, hidden)

@@ -56,7 +56,19 @@ def linear(k: kernels.Linear, state: State, precision: Precision) -> Results:
     y = product(x, state[k.weight], k.weight.spec, k.weight.shape[0], precision)
     if k.bias is not None:
         y = with_bias(y, state[k.bias][:][0], x[0], precision)
+    if k.weight.spec.shard_axis == 1:
+        y = y[0], y[1] + _reduction_slack(k, x[0], state, precision)
     return {k.out: computed(k.out, *y)}
+
+
+def _reduction_slack(k: kernels.Linear, x: Array, state: State, precision: Precision) -> Array:
+    """What may be lost in adding up the chips' products, each of which is over its own columns."""
+    chips = precision.tensor_parallel_size
+    shards = zip(np.split(x, chips, axis=1), np.split(state[k.weight].value, chips, axis=1), strict=True)
+    magnitude = np.sum([np.abs(inputs @ weight.astype(np.float64).T) for inputs, weight in shards], axis=0)
+    if k.bias is not None:
+        magnitude += np.abs(state[k.bias][:][0])
+    return np.asarray(precision.summed_over_chips(chips) * magnitude)
 
 
 def head_linear(k: kernels.HeadLinear, state: State, precision: Precision) -> Results:

@@ -19,6 +19,8 @@ def experts(k: kernels.Experts, state: State, precision: Precision) -> Results:
     out, slack = np.zeros((2, *x.shape))
     # An expert's output, and its product with the routing's weight, may each pass through an activation.
     relative = 2 * precision.stored + precision.summed(k.routing.top_k) / 2
+    if k.down.spec.shard_axis is not None:
+        relative += precision.summed_over_chips(min(precision.tensor_parallel_size, k.routing.top_k))
     for index in np.flatnonzero(is_used.any(axis=0)).tolist():
         rows, expert = np.flatnonzero(is_used[:, index]), k.held[index]
         weight = choice.weights[rows, expert, None], choice.slack[rows, expert, None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TypeVar
 
 import attrs
@@ -23,6 +24,7 @@ class Precision:
     activation_dtype: str
     accumulation_dtype: str
     quantized_activation_bits: int | None
+    tensor_parallel_size: int = 1
 
     @classmethod
     def of(cls, capabilities: Capabilities) -> Precision:
@@ -51,6 +53,13 @@ class Precision:
     def summed_rows(self, x: Array) -> float:
         """The same for sums that have a term for each element of a row of `x`. A zero adds no error."""
         return self.summed(int(np.count_nonzero(x, axis=-1).max(initial=0)))
+
+    def summed_over_chips(self, terms: int) -> float:
+        """The error of adding so many chips' results, relative to the sum of their magnitudes.
+
+        Each result, and each running sum but the last, may pass between chips as an activation.
+        """
+        return 2 * self.stored * math.sqrt(terms - 1)
 
     def __str__(self) -> str:
         text = f"{self.activation_dtype} activations, {self.accumulation_dtype} accumulation"

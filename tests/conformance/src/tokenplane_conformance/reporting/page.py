@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from tokenplane_conformance.reporting.report import Report
-from tokenplane_conformance.reporting.terminal import envelope_summary
+from tokenplane_conformance.reporting.terminal import chips_summary, envelope_summary
 from tokenplane_conformance.running.catalogue import FAMILIES, STATUSES
 
 
@@ -31,5 +31,6 @@ def render_page(report: Report) -> str:
         families=FAMILIES,
         statuses=STATUSES,
         subjects=subjects,
+        chips_summary=chips_summary(report),
         envelope_summary=envelope_summary(report),
     )

@@ -52,6 +52,7 @@ def build_report(
         "format_version": FORMAT_VERSION,
         "backend": target.backend,
         "options": dict(target.options),
+        "tensor_parallel_size": capabilities.get("tensor_parallel_size", target.tensor_parallel_size or 1),
         "seed": target.seed,
         "state": opening.state,
         "reason": opening.reason,

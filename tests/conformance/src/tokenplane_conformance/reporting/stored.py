@@ -23,6 +23,7 @@ def read_report(path: Path) -> Report:
     try:  # Whatever the two renderings need is all that there is to it.
         if version == 1:
             _add_envelope(report)
+        report.setdefault("tensor_parallel_size", 1)
         summary(report).encode(), render_page(report).encode()
         is_whole = report["counts"] == count(report["tests"]) and checks.is_integer(report["known_failures"])
         is_whole &= isinstance(report["envelope"]["is_whole"], bool)

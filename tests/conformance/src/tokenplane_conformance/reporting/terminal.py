@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from tokenplane_conformance.reporting.report import Report
-from tokenplane_conformance.running.catalogue import STATUSES
+from tokenplane_conformance.running.catalogue import FEATURES, STATUSES
 
 _SHORTFALLS_SHOWN = 12
+_NAME_WIDTH = max(map(len, FEATURES))
 
 
 def summary(report: Report) -> str:
@@ -17,9 +18,10 @@ def summary(report: Report) -> str:
         "",
         f"backend    {report['backend']} ({about})",
         f"ran on     {report['ran_on']}",
+        f"chips      {chips_summary(report)}",
         f"precision  {report['precision']}",
         "",
-        " " * 12 + "".join(f"{status.replace('_', ' '):>13}" for status in STATUSES),
+        " " * _NAME_WIDTH + "".join(f"{status.replace('_', ' '):>13}" for status in STATUSES),
     ]
     for name, family in report["families"].items():
         lines.append(_row(name, family["counts"], "core's default" if family["core_default"] else ""))
@@ -35,6 +37,19 @@ def summary(report: Report) -> str:
         lines.append(f"known failures: {report['known_failures']}")
     lines.append(f"verdict: {report['verdict'] or 'none, since not every dense test ran'}")
     return "\n".join(lines)
+
+
+def chips_summary(report: Report) -> str:
+    """How many chips the tests ran on. For a run on one, it says what became of the tests of sharding."""
+    chips = report["tensor_parallel_size"]
+    if chips > 1:
+        return f"{chips}, as one device"
+    sharding = [test for test in report["tests"] if test["family"] == "sharding" and test["status"] != "not_run"]
+    if not sharding:
+        return "1"
+    if all(test["status"] == "unsupported" for test in sharding):
+        return f"1; tensor_parallel was not tested, since {sharding[0]['message']}"
+    return "1, and 2 for tensor_parallel"
 
 
 def envelope_summary(report: Report) -> str:
@@ -63,4 +78,4 @@ def _shortfalls(report: Report) -> list[str]:
 
 
 def _row(name: str, counts: Mapping[str, int], note: str) -> str:
-    return (f"{name:12}" + "".join(f"{counts[status]:13}" for status in STATUSES) + f"   {note}").rstrip()
+    return (name.ljust(_NAME_WIDTH) + "".join(f"{counts[status]:13}" for status in STATUSES) + f"   {note}").rstrip()

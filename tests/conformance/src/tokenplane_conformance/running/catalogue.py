@@ -11,12 +11,13 @@ FAMILIES = {
     "traces": "Trace capture",
     "l2": "L2 policy",
     "models": "Whole models",
+    "sharding": "Several chips",
     "envelope": "Real sizes",
 }
 """The folders of the suite."""
 FEATURES = (
     "dense", "int8", "int4", "affine", "codebook", "float8", "reordered", "lora", "tree", "recurrent", "experts",
-    "head_linear", "softcap", "sinks", "sampling", "int8_kv", "packed",
+    "head_linear", "softcap", "sinks", "sampling", "int8_kv", "packed", "tensor_parallel",
 )  # fmt: skip
 """A test belongs to the feature set that it is marked with, and else to the first."""
 STATUSES = ("passed", "failed", "unsupported", "fell_back", "partial", "not_run")

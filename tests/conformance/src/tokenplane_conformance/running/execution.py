@@ -18,17 +18,19 @@ from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.harness.rig import Rig
 from tokenplane_conformance.oracle.precision import Precision
 from tokenplane_conformance.rules import NotDeclared, PartlyTried, RuleBroken
+from tokenplane_conformance.running.claims import Claims
 from tokenplane_conformance.running.messages import Case, Opening, Outcome, Target
 
 _NOT_RAISED = "a hook does not raise on input within the declared limits"
 _NOT_LOST = "a device is not lost on input within the declared limits"
+_OPENS_CHIPS = "a device closes, and then opens with another tensor_parallel_size or raises UnsupportedError"
 _FAMILY_HOOKS = {"page_tables": "fill_page_table", "traces": "capture_trace", "l2": "apply_l2_policy"}
 
 
 class Executor:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._claim: Claim | None = None
+        self._claims: Claims | None = None
         self._is_fresh = True
 
     def open(self, *, stand_in: bool = False) -> Opening:
@@ -39,12 +41,15 @@ class Executor:
             name = backend.partition(":")[0] if isinstance(backend, str) else ""
             if absence := _absence(backend, name):
                 return absence
-            self._claim = claim = Claim(backend, self._target.options)
+            self._claims = Claims(backend, self._target.options, self._target.tensor_parallel_size)
         except tp.InvalidInputError as error:
             return Opening(state="refused", reason=str(error))
         except Exception as error:
+            if isinstance(error, tp.UnsupportedError) and (self._target.tensor_parallel_size or 1) > 1:
+                return Opening(state="unavailable", reason=str(error))
             plain = isinstance(error, tp.TokenplaneError)
             return Opening(state="broken", reason=str(error) if plain else traceback.format_exc(limit=-3))
+        claim = self._claims.main
         points = importlib_metadata.entry_points(group="tokenplane.backends", name=name)
         return Opening(
             state="usable",
@@ -69,12 +74,18 @@ class Executor:
         return attrs.evolve(outcome, seconds=time.perf_counter() - start)
 
     def close(self) -> None:
-        if self._claim is not None:
-            self._claim.close()
+        if self._claims is not None:
+            self._claims.close()
 
     def _attempt(self, case: Case) -> Outcome:
-        claim = self._claim
-        assert claim is not None
+        assert self._claims is not None
+        try:
+            claim = self._claims.for_test(case)
+        except NotDeclared as reason:
+            return Outcome(status="unsupported", message=str(reason))
+        except Exception as error:
+            message = f"rule: {_OPENS_CHIPS}\n{traceback.format_exc(limit=-4)}"
+            return Outcome(status="failed", cause="error", message=message, needs_new_process=_is_loss(error))
         test = getattr(importlib.import_module(case.module), case.function)
         rig = Rig(claim, [self._target.seed, zlib.crc32(case.id.encode())], self._target.envelope)
         self._is_fresh = False

@@ -34,6 +34,8 @@ class Target:
     backend: str
     """NAME or NAME:INDEX; or MODULE:CLASS or FILE.py:CLASS, for one that is not installed."""
     options: Mapping[str, Any] = attrs.Factory(dict)
+    tensor_parallel_size: int | None = None
+    """The chips that every test runs on. None: the backend's default, and two for the tests of sharding."""
     seed: int = 0
     stand_in: str | None = None
     """A Python file that puts an emulator or a mock in place of a missing device."""
@@ -44,6 +46,7 @@ class Target:
         words = ["tokenplane", "conform", "--backend", self.backend]
         for name, value in self.options.items():
             words += ["--backend-option", f"{name}={json.dumps(value)}"]
+        words += ["--tensor-parallel-size", str(self.tensor_parallel_size)] if self.tensor_parallel_size else []
         words += ["--seed", str(self.seed)] if self.seed else []
         words += ["--stand-in", self.stand_in] if self.stand_in else []
         if any(selector.startswith("envelope") for selector in selectors):

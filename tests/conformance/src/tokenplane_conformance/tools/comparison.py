@@ -8,12 +8,14 @@ import attrs
 
 import tokenplane as tp
 from tokenplane import hookimpl, kernels
+from tokenplane_conformance.oracle import own_formats
 from tokenplane_conformance.oracle.estimate import Estimate
 from tokenplane_conformance.oracle.page_tails import open_page_tails
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.oracle.step import WrongResult, check_step
 from tokenplane_conformance.rules import RuleBroken
 from tokenplane_conformance.tools.comparison_progress import showing_progress
+from tokenplane_conformance.tools.headings import where_it_ran
 from tokenplane_conformance.tools.router_ties import RouterWatcher, first_tie
 from tokenplane_engine import LLM, RequestOutput, SamplingParams
 from tokenplane_reference import ReferenceBackend
@@ -45,7 +47,7 @@ class KernelJudge:
     def __init__(self) -> None:
         self.checked = 0
         self.divergence: str | None = None
-        self.saw_quantized_weights = False
+        self.saw_quantized_weights = self.saw_own_formats = False
         self._weights_checked = 0
         self._step = 0
         self._first_table: tp.Buffer | None = None
@@ -69,6 +71,7 @@ class KernelJudge:
         loaded = buffer.spec.purpose in (tp.Purpose.WEIGHT, tp.Purpose.EMBEDDING, tp.Purpose.CONSTANT)
         if loaded and data.shape == buffer.shape and self.divergence is None:
             self.saw_quantized_weights |= isinstance(data, tp.QuantizedArray)
+            self.saw_own_formats |= buffer.spec.own_format is not None
             try:
                 self._check_loaded(buffer, data)
             except RuleBroken as error:
@@ -110,6 +113,9 @@ class KernelJudge:
             found = self._device.read_quantized(buffer).arrays
             for name, array in data.arrays.items():
                 Estimate.exactly(array).check(found[name], rule, f"{name} of {buffer}")
+        elif buffer.spec.own_format is not None:
+            bits = self._device.capabilities.own_formats[buffer.spec.own_format]
+            own_formats.kept_in(bits, data).check(self._device.read(buffer), own_formats.RULE, buffer)
         else:
             held = self._device.read(buffer)
             if not (data == held).all():
@@ -132,6 +138,7 @@ def compare_with_reference(
     *,
     backend: str | type[tp.Backend],
     backend_options: Mapping[str, Any] | None = None,
+    tensor_parallel_size: int | None = None,
     revision: str | None = None,
     max_tokens: int = 3,
     quantization: str | None = None,
@@ -142,7 +149,8 @@ def compare_with_reference(
 
     Their progress goes to standard error.
     """
-    tp.open_device(backend, options=backend_options).close()  # A bad name or option is refused before the slow part.
+    # A bad name or option is refused before the slow part.
+    tp.open_device(backend, options=backend_options, tensor_parallel_size=tensor_parallel_size).close()
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=0)
     expected_routers, routers = RouterWatcher(), RouterWatcher()
     shared: dict[str, Any] = {"revision": revision, "quantization": quantization, "max_num_seqs": 1}
@@ -153,8 +161,9 @@ def compare_with_reference(
         (expected,), limit = llm.generate([prompt], params), llm.max_model_len
     tokens, judge = expected.prompt_token_ids, KernelJudge()
     settings: dict[str, Any] = shared | {
-        "backend": backend, "backend_options": backend_options, "block_size": block_size,
-        "kv_cache_dtype": kv_cache_dtype, "max_model_len": min(limit, len(tokens) + max_tokens),
+        "backend": backend, "backend_options": backend_options, "tensor_parallel_size": tensor_parallel_size,
+        "block_size": block_size, "kv_cache_dtype": kv_cache_dtype,
+        "max_model_len": min(limit, len(tokens) + max_tokens),
     }  # fmt: skip
     with (
         showing_progress("run 2 of 3, kernel by kernel", judge.counts),
@@ -165,7 +174,7 @@ def compare_with_reference(
         precision = Precision.of(capabilities)
         roundoff = max(precision.stored, precision.computed, ROUNDOFF[str(llm.kv_cache.dtype)])
         lines = [
-            f"backend    {llm.backend}, run on {capabilities.ran_on}: {precision}, {llm.kv_cache.dtype} cache",
+            f"backend    {llm.backend}, run on {where_it_ran(capabilities)}: {precision}, {llm.kv_cache.dtype} cache",
             f"kernels    {judge.checked} checked against float64"
             + f"; fell back: {', '.join(fallbacks)}" * bool(fallbacks),
             f"reference  {_continuation(expected)}",
@@ -186,8 +195,8 @@ def compare_with_reference(
         lines.append(
             f"{name:11}{_continuation(run)}; log-probabilities differ by at most {_distance(expected, run):.2g}"
         )
-        # The reference may quantise in other groups, so it is then no measure of the whole.
-        measure = stepped if name == "traced" or quantization else expected
+        # The reference is no measure of the whole if it has rounded the weights in another way.
+        measure = stepped if name == "traced" or quantization or judge.saw_own_formats else expected
         if not isinstance(measure, RequestOutput) or _distance(measure, run) <= allowed:
             continue
         if measure is expected and tie and _distance(measure, run, positions=tie[0]) <= allowed:

@@ -12,6 +12,7 @@ from tokenplane import checks
 from tokenplane_conformance.oracle.precision import ROUNDOFF, Precision
 from tokenplane_conformance.tools.comparison import Comparison
 from tokenplane_conformance.tools.comparison_progress import showing_progress
+from tokenplane_conformance.tools.headings import where_it_ran
 from tokenplane_conformance.tools.layer_outputs import run_engine
 from tokenplane_conformance.tools.layer_verdict import judge_layers
 from tokenplane_conformance.tools.router_ties import RouterWatcher
@@ -31,6 +32,7 @@ def compare_with_transformers(
     *,
     backend: str | type[tp.Backend] = "auto",
     backend_options: Mapping[str, Any] | None = None,
+    tensor_parallel_size: int | None = None,
     revision: str | None = None,
     max_tokens: int = 3,
     kv_cache_dtype: str | None = None,
@@ -48,7 +50,9 @@ def compare_with_transformers(
     from tokenplane_conformance.tools import transformers_run
 
     routers = RouterWatcher()
-    with tp.open_device(backend, options=backend_options, extensions=[routers]) as device:
+    with tp.open_device(
+        backend, options=backend_options, tensor_parallel_size=tensor_parallel_size, extensions=[routers]
+    ) as device:
         folder = find_model(model, revision=revision, check_config=read_description)
         log_commit(model, commit_of(folder))
         files, tokenizer = read_model(folder), open_tokenizer(folder)
@@ -73,7 +77,7 @@ def compare_with_transformers(
     allowed = _FLOOR + _ROUNDINGS * _roundoff(capabilities, run.kv_cache_dtype)
     precision = Precision.of(capabilities)
     header = [
-        f"{'backend':12}{device.name}, run on {capabilities.ran_on}: {precision}, {run.kv_cache_dtype} cache",
+        f"{'backend':12}{device.name}, run on {where_it_ran(capabilities)}: {precision}, {run.kv_cache_dtype} cache",
         f"{'against':12}transformers {transformers_run.VERSION} in float32, with the engine's input to each layer",
         f"{'positions':12}{len(tokens)} in prefill and {len(run.tokens) - len(tokens)} in decode",
         f"{'allowed':12}a relative error of {allowed:.1e} at each position",

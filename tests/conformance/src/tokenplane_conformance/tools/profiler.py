@@ -12,6 +12,7 @@ from typing import Any
 import tokenplane as tp
 from tokenplane import hookimpl, kernels
 from tokenplane_conformance.destinations import check_writable
+from tokenplane_conformance.tools.headings import where_it_ran
 
 FORMAT_VERSION = 1
 MAX_EVENTS = 200_000
@@ -104,7 +105,7 @@ class Profiler:
     def _table(self) -> str:
         total, width = self._nanoseconds.total() or 1, max(len(label) for _, label in self._calls) + 2
         lines = [
-            f"Profile of {self._device.name}, run on {self._device.capabilities.ran_on}, one kernel at a time",
+            f"Profile of {self._device.name}, run on {where_it_ran(self._device.capabilities)}, one kernel at a time",
             f"{'kernel':27}{'where':{max(width, 7)}}{'calls':>8}{'total ms':>11}{'mean us':>11}{'share':>8}",
         ]
         for (name, label), spent in self._nanoseconds.most_common():

@@ -9,6 +9,7 @@ from tokenplane_conformance.harness.layer import Layer, LayerStep
 from tokenplane_conformance.harness.memory import (
     MIB,
     exhaust,
+    expect_declared_size,
     expect_launches_keep_nothing,
     expect_no_leak,
     needs_memory_info,
@@ -39,12 +40,8 @@ def test_packed_buffers_take_the_declared_bits(rig, purpose):
         "paged_kv": (capabilities.kv_bits, (4096, *page), capabilities.kv_dtypes),
     }[purpose]
     needs(bits, "it declares no packing")
-    needs_memory_info(rig)
-    before = rig.device.memory_info().free
-    spec = rig.allocate(tp.BufferSpec(shape=shape, dtype=dtypes[0], purpose=Purpose(purpose))).spec
-    taken, declared = before - rig.device.memory_info().free, capabilities.stored_bytes(spec)
-    rule = "a packed buffer takes at most an eighth more than its declared bits"
-    expect(8 * taken <= 9 * declared, rule, f"{spec} took {taken:,} bytes, for {declared:,}")
+    spec = tp.BufferSpec(shape=shape, dtype=dtypes[0], purpose=Purpose(purpose))
+    expect_declared_size(rig, spec, "a packed buffer takes at most an eighth more than its declared bits")
 
 
 @pytest.mark.parametrize("purpose", ["weight", "activation", "scratch", "paged_kv"])

@@ -5,88 +5,47 @@ import pytest
 
 import tokenplane as tp
 from tokenplane import Purpose, kernels
+from tokenplane_conformance.harness.adapters import MODULES, adapter_pages, lora
 from tokenplane_conformance.oracle.estimate import Estimate
 from tokenplane_conformance.rules import needs
 
 pytestmark = pytest.mark.lora
-
-MODULES = 3
-
-
-def stage(rig, inputs, outputs, ranks, *, width=None, dtype=None):
-    """An adapter of each rank in each module, at scattered slots of three blocks. Every other slot is NaN."""
-    width, dtype = width or inputs + outputs, dtype or rig.capabilities.weight_dtypes[0]
-    room = -(-max(ranks) * (inputs + outputs) // width) + 1
-    each = -(-len(ranks) * MODULES // 3) + 1
-    stored = np.full(((3 * each - 1) * room, width), np.nan)
-    # The places that end a block are taken first, and each run of slots ends with its place.
-    ends = [3 * each - 2, each - 1]
-    places = ends + [place for place in rig.rng.permutation(3 * each - 1) if place not in ends]
-    table = np.array([np.roll(ranks, module) for module in range(MODULES)]).T
-    slots = np.zeros(table.shape, int)
-    for place, entry in zip(places, np.ndindex(MODULES, len(ranks)), strict=False):
-        rank = table[entry[::-1]]
-        weights = np.append(rig.normal(rank * inputs, scale=inputs**-0.5), rig.normal(rank * outputs))
-        slots[entry[::-1]] = slot = (place + 1) * room - max(1, -(-len(weights) // width))
-        stored.reshape(-1)[slot * width :][: len(weights)] = weights
-    return kernels.LoraPages(
-        blocks=tuple(
-            rig.buffer(block, Purpose.LORA_PAGES, dtype) for block in np.split(stored, [each * room, 2 * each * room])
-        ),
-        slots=rig.indices(slots, range(len(stored)), "slots"),
-        ranks=rig.indices(table, range(max(ranks) + 1), "ranks"),
-        scales=rig.buffer(rig.rng.choice([-1.5, 0.3, 2, 4], table.shape), Purpose.INPUT, "float32", name="scales"),
-    )
-
-
-def lora(rig, pages, inputs, outputs, choices, *, module=0, in_place=True, **fields):
-    choices = choices[: rig.rows(len(choices))]
-    base = rig.buffer(rig.normal(len(choices), outputs), name="base")
-    return kernels.Lora(
-        x=rig.buffer(rig.normal(len(choices), inputs), name="x"),
-        base=base,
-        out=base if in_place else rig.output(len(choices), outputs),
-        choices=rig.indices(choices, range(-1, pages.slots.shape[0]), "choices"),
-        pages=pages,
-        module=module,
-        **fields,
-    )
 
 
 @pytest.mark.essential
 @pytest.mark.parametrize(("inputs", "outputs"), [(576, 192), (1536, 576)])
 @pytest.mark.parametrize("choices", [[1], [2, 0, -1, 1, 1, 0, -1, 2], [0] * 21 + [-1] * 2 + [1] * 9], ids=len)
 def test_the_shapes_of_a_real_model(rig, inputs, outputs, choices):
-    rig.run(lora(rig, stage(rig, inputs, outputs, [16, 8, 4], width=768), inputs, outputs, choices))
+    rig.run(lora(rig, adapter_pages(rig, inputs, outputs, [16, 8, 4], width=768), inputs, outputs, choices))
 
 
 @pytest.mark.parametrize("dtype", tp.FLOAT_DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs", "width"), [(1, 1, 1), (7, 3, 16), (33, 70, 13), (130, 17, 147)])
 def test_awkward_shapes(rig, inputs, outputs, width, dtype):
-    pages = stage(rig, inputs, outputs, [5, 1, 0, 18], width=width, dtype=dtype)
+    pages = adapter_pages(rig, inputs, outputs, [5, 1, 0, 18], width=width, dtype=dtype)
     for module in range(MODULES):
         choices = [3, 3, 3, 0, -1, 2, 1, 1, 0, 0, 0, 0, 0]
         rig.run(lora(rig, pages, inputs, outputs, choices, module=module, in_place=module == 1))
 
 
 def test_the_largest_rank(rig):
-    rig.run(lora(rig, stage(rig, 32, 32, [kernels.MAX_LORA_RANK, 65]), 32, 32, [0, 1, 0]))
+    rig.run(lora(rig, adapter_pages(rig, 32, 32, [kernels.MAX_LORA_RANK, 65]), 32, 32, [0, 1, 0]))
 
 
 def test_rows_past_the_live_ones_may_hold_anything(rig):
-    kernel = lora(rig, stage(rig, 64, 32, [8, 3]), 64, 32, [0, 1, 1, 1, 1, 0], live=rig.live(3, 6))
+    kernel = lora(rig, adapter_pages(rig, 64, 32, [8, 3]), 64, 32, [0, 1, 1, 1, 1, 0], live=rig.live(3, 6))
     rig.write(kernel.x, np.full((3, 64), np.nan), 3)
     rig.run(kernel)
 
 
 def test_a_row_with_no_adapter_keeps_its_bits_whatever_its_input(rig):
-    kernel = lora(rig, stage(rig, 64, 32, [8, 0]), 64, 32, [-1, 1, 0, 0])
+    kernel = lora(rig, adapter_pages(rig, 64, 32, [8, 0]), 64, 32, [-1, 1, 0, 0])
     rig.write(kernel.x, np.full((3, 64), np.nan))
     rig.run(kernel)
 
 
 def test_weights_that_would_run_past_their_block_are_not_read(rig):
-    pages = stage(rig, 64, 32, [8, 8, 8])
+    pages = adapter_pages(rig, 64, 32, [8, 8, 8])
     slots = rig.contents(pages.slots).copy()
     slots[:2, 0] += 1  # These two ended their blocks.
     rig.write(pages.slots, slots)
@@ -95,7 +54,7 @@ def test_weights_that_would_run_past_their_block_are_not_read(rig):
 
 @pytest.mark.essential
 def test_one_trace_serves_every_mix_and_adapters_that_arrive_later(rig):
-    pages, device = stage(rig, 64, 96, [8, 2, 16]), rig.device
+    pages, device = adapter_pages(rig, 64, 96, [8, 2, 16]), rig.device
     kernel = lora(rig, pages, 64, 96, [0] * 8, module=2, in_place=False)
     memory = next(memory for memory in ("pinned", "host", "device") if memory in rig.capabilities.memories)
     arriving = [
@@ -119,7 +78,7 @@ def test_one_trace_serves_every_mix_and_adapters_that_arrive_later(rig):
 
 def test_a_row_has_the_same_bits_in_any_company(rig):
     needs(rig.capabilities.batch_invariant, "it does not declare batch_invariant")
-    pages, x, base, results = stage(rig, 203, 70, [13, 4]), rig.normal(1, 203), rig.normal(1, 70), []
+    pages, x, base, results = adapter_pages(rig, 203, 70, [13, 4]), rig.normal(1, 203), rig.normal(1, 70), []
     for choices, place in (([0], 0), ([1, 0, -1], 1), ([0] * 7, 2), ([0] * 7, 6), ([1] * 30 + [0] * 2, 31)):
         kernel = lora(rig, pages, 203, 70, choices)
         needs(rig.device.supports(kernel), "the kernel falls back, and the fallback makes no such promise")
