@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 
-from tokenplane import hookimpl
+from tokenplane import hookimpl, kernels
 
 
 @contextmanager
@@ -30,14 +30,17 @@ def device_programs(shadow):
 
 
 class ProgramCounter:
-    """An extension that counts the programs of every launch, on whichever thread it runs."""
+    """An extension that counts the programs of a model's last step, on whichever thread that is launched."""
 
     def __init__(self, shadow):
         self._shadow = shadow
         self.programs = Counter()
+        self.rows = None
 
     @hookimpl(wrapper=True)
-    def launch(self):
+    def launch(self, kernel):
+        if isinstance(kernel, kernels.Embedding):
+            self.programs, self.rows = Counter(), kernel.out.shape[0]
         with device_programs(self._shadow) as programs:
             result = yield
         self.programs += programs

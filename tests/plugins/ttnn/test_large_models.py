@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
+from tests.plugins.ttnn.programs import ProgramCounter
 from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
@@ -25,6 +26,9 @@ MODELS = {
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
     "Granite-3.1-1B-A400M": ("granitemoe", 24, 1024, 512, 16, 8, 64, 49155, 131072),
     "OLMoE-1B-7B": ("olmoe", 16, 2048, 1024, 16, 16, 128, 50304, 4096),
+    "SmolLM2-135M": ("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192),
+    "an eighth of Llama-3.3-70B": ("llama", 80, 8192, 3584, 8, 1, 128, 16032, 131072),
+    "half of Llama-3.1-8B": ("llama", 32, 4096, 7168, 16, 4, 128, 64128, 131072),
 }
 EXPERTS = {
     "Granite-3.1-1B-A400M": {"num_local_experts": 32, "num_experts_per_tok": 8},
@@ -83,6 +87,40 @@ def serve(ttnn, llm):
 def test_one_layer_of_llama_8b(ttnn, open_model):
     with open_model("Llama-3.1-8B", 1, backend_options={"weight_dtype": "bfloat8_b"}, num_blocks=4096) as llm:
         serve(ttnn, llm)
+
+
+def decode_programs(ttnn, open_model, name, layers):
+    """The programs of a greedy decode step, for each batch size."""
+    counter, counts = ProgramCounter(ttnn), {}
+    small = {"num_blocks": 64, "max_model_len": 512, "max_num_batched_tokens": 64}
+    with open_model(name, layers, [counter], trace="none", **small) as llm:
+        for batch in (1, 8, 32):
+            llm.generate(
+                [[token] for token in range(batch)], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+            )
+            assert counter.rows == batch
+            counts[batch] = counter.programs
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("name", "per_layer", "per_step"),
+    [
+        ("Llama-3.1-8B", 17, 24),
+        pytest.param("Qwen3-8B", 23, 24, marks=pytest.mark.slow),
+        pytest.param("SmolLM2-135M", 17, 24, marks=pytest.mark.slow),
+        pytest.param("an eighth of Llama-3.3-70B", 17, 24, marks=pytest.mark.slow),
+        pytest.param("half of Llama-3.1-8B", 17, 24, marks=pytest.mark.slow),
+    ],
+)
+def test_the_programs_of_a_decode_step(ttnn, open_model, name, per_layer, per_step):
+    one, two = (decode_programs(ttnn, open_model, name, layers) for layers in (1, 2))
+    for batch in one:
+        layer = two[batch].total() - one[batch].total()
+        overhead = one[batch].total() - layer
+        print(f"{name}, batch {batch}: {layer} programs a layer, and {overhead} more a step")
+        assert layer == per_layer, two[batch] - one[batch]
+        assert overhead <= per_step, one[batch]
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.kernel_families import FAMILIES
 from tokenplane_ttnn.limits import TILE
 from tokenplane_ttnn.options import TtnnOptions
+from tokenplane_ttnn.product_plans import matrix_format
 from tokenplane_ttnn.storage import Matrix, Mirrored, OnHost, Pages, Resident, Rows, Storage
 
 
@@ -21,7 +22,7 @@ def make_storage(chip: Chip, spec: BufferSpec, options: TtnnOptions) -> Storage:
         return Mirrored(chip, spec)
     if spec.purpose is Purpose.WEIGHT:
         dtype = spec.own_format or options.weight_dtype or "bfloat16"
-        return Matrix(chip, spec, Format((1, 1, shape[1], shape[0]), dtype), memory)
+        return Matrix(chip, spec, matrix_format(chip, shape[1], shape[0], dtype), memory)
     if spec.purpose is Purpose.EMBEDDING:  # A lookup would untile a tiled table in every step.
         return Resident(chip, spec, Format(shape, "bfloat16", tiled=False), memory)
     if spec.purpose is Purpose.PAGED_KV:

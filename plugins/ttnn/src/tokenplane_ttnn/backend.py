@@ -28,10 +28,10 @@ class TtnnBackend(tp.Backend):
 
     def __init__(self, index: int, options: TtnnOptions) -> None:
         self._options = options
-        self._chip = Chip(index, options.trace_region_bytes)
+        self._chip = Chip(index, options.trace_region_bytes, options.l1_bytes)
         with ExitStack() as guard:
             guard.callback(self._chip.close)
-            self._l1 = L1Budget(self._chip, options.l1_bytes)
+            self._l1 = L1Budget(self._chip)
             guard.pop_all()
         self._launcher = launching.Launcher(self._chip)
         self._tracer = Tracer(self._chip, self._launcher)

@@ -1,11 +1,13 @@
 """One open chip: its memories, the way to and from them, and the settings that ops take."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenplane import Array, MemoryInfo, PluginError
+from tokenplane_ttnn.limits import TILE
 from tokenplane_ttnn.sdk import NotWarm, Tensor, translated, ttnn
 
 _claimed: set[int] = set()
@@ -16,6 +18,8 @@ class Format(NamedTuple):
     dtype: str
     """ttnn's name for it."""
     tiled: bool = True
+    banked: bool = False
+    """Whether each DRAM bank holds one run of its columns. If not, its tiles are dealt out to the banks in turn."""
 
     @property
     def layout(self) -> Any:
@@ -28,7 +32,7 @@ class Format(NamedTuple):
 
 
 class Chip:
-    def __init__(self, index: int, trace_region_bytes: int) -> None:
+    def __init__(self, index: int, trace_region_bytes: int, policy_l1_bytes: int | None) -> None:
         if index in _claimed:
             raise PluginError(f"ttnn:{index} is already open in this process: close it first")
         with translated(f"opening device {index}"):
@@ -39,6 +43,11 @@ class Chip:
         self.grid = self.device.compute_with_storage_grid_size()
         self.dram = ttnn.DRAM_MEMORY_CONFIG
         self.memories = {"device": self.dram, "l1": ttnn.L1_MEMORY_CONFIG}
+        self.banks: int = self.device.dram_grid_size().x
+        l1_bytes = self.memory_info("l1").total
+        self.policy_l1_bytes = l1_bytes // 8 if policy_l1_bytes is None else policy_l1_bytes
+        self.kernel_l1_bytes: int = (l1_bytes - self.policy_l1_bytes) // (self.grid.x * self.grid.y)
+        """What L2 policies leave of one core's L1."""
         # On Wormhole a hardware fault makes a product's fourth pass harmful when sums are float32.
         self.float32_sums = self._arithmetic("HiFi3" if self.name == "wormhole_b0" else "HiFi4", wide=True)
         self.bfloat16_sums = self._arithmetic("HiFi4", wide=False)
@@ -78,10 +87,24 @@ class Chip:
         banks = view.num_banks
         return MemoryInfo(total=banks * view.total_bytes_per_bank, free=banks * view.total_bytes_free_per_bank)
 
+    def bank_width(self, columns: int) -> int:
+        """The columns of a banked tensor that one bank holds, with padding."""
+        return math.ceil(columns / (TILE * self.banks)) * TILE
+
+    def memory_config(self, format: Format, memory: str) -> Any:
+        if not format.banked or memory != "device":
+            return self.memories[memory]
+        banks = ttnn.CoreRangeSet({ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(self.banks - 1, 0))})
+        *_, rows, columns = format.shape
+        shard = ttnn.ShardSpec(banks, (rows, self.bank_width(columns)), ttnn.ShardOrientation.ROW_MAJOR)
+        return ttnn.MemoryConfig(ttnn.TensorMemoryLayout.WIDTH_SHARDED, ttnn.BufferType.DRAM, shard)
+
     def temporary(self, format: Format, memory: str = "device") -> Tensor:
         """A tensor that is gone before the next replay. ttnn frees it with its last reference."""
         shape, dtype = ttnn.Shape(format.shape), getattr(ttnn, format.dtype)
-        return ttnn.allocate_tensor_on_device(shape, dtype, format.layout, self.device, self.memories[memory])
+        return ttnn.allocate_tensor_on_device(
+            shape, dtype, format.layout, self.device, self.memory_config(format, memory)
+        )
 
     def allocate(self, format: Format, memory: str) -> Tensor:
         """A tensor that lasts."""

@@ -5,18 +5,18 @@ from contextlib import ExitStack, suppress
 from tokenplane import Buffer, InvalidInputError, L2Grant, L2Policy, L2State, OutOfMemoryError, Purpose
 from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.sdk import translated
-from tokenplane_ttnn.storage import Mirrored, Resident
+from tokenplane_ttnn.storage import Matrix, Mirrored, Resident
 
 
 class L1Budget:
-    def __init__(self, chip: Chip, capacity_bytes: int | None) -> None:
-        total = chip.memory_info("l1").total
-        if capacity_bytes is not None and capacity_bytes > total // 2:
+    def __init__(self, chip: Chip) -> None:
+        total, capacity_bytes = chip.memory_info("l1").total, chip.policy_l1_bytes
+        if capacity_bytes > total // 2:
             raise InvalidInputError(
                 f"l1_bytes {capacity_bytes} leaves the kernels of {chip.name} too little: use {total // 2} or less"
             )
         self._chip = chip
-        self._capacity = total // 8 if capacity_bytes is None else capacity_bytes
+        self._capacity = capacity_bytes
         self._placed: dict[Buffer, int] = {}
         self._grants = [L2Grant()]
 
@@ -81,6 +81,8 @@ def _format_in_l1(buffer: Buffer) -> Format | None:
     """None for what cannot move. Attention reads a cache from DRAM only."""
     spec = buffer.spec
     if spec.memory != "device" or spec.purpose is Purpose.PAGED_KV:
+        return None
+    if isinstance(buffer.handle, Matrix) and buffer.handle.joint is not None:  # It has no tensor of its own.
         return None
     if isinstance(buffer.handle, Mirrored):
         is_page_table = spec.bounds is not None and len(spec.shape) == 2

@@ -4,26 +4,31 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenplane import Buffer, PageTableUse, kernels
-from tokenplane_ttnn import experts, limits, paged, rowwise
+from tokenplane_ttnn import experts, limits, norms, paged, products, rotary, rowwise
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.kernel_families import FAMILIES
+from tokenplane_ttnn.scratch import LiveScratch
 from tokenplane_ttnn.sdk import translated
 from tokenplane_ttnn.storage import Matrix, Mirrored, Rows
 
 _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.Embedding: rowwise.embedding,
     kernels.Gather: rowwise.gather,
-    kernels.RmsNorm: rowwise.rms_norm,
-    kernels.Linear: rowwise.linear,
-    kernels.HeadLinear: rowwise.head_linear,
+    kernels.RmsNorm: norms.rms_norm,
+    kernels.Linear: products.linear,
+    kernels.HeadLinear: products.head_linear,
     kernels.Activation: rowwise.activation,
     kernels.Add: rowwise.add,
     kernels.Multiply: rowwise.multiply,
-    kernels.Rope: rowwise.rope,
+    kernels.Rope: rotary.rope,
     kernels.Argmax: rowwise.argmax,
     kernels.KVWrite: paged.kv_write,
     kernels.PagedAttention: paged.attention,
     kernels.Experts: experts.experts,
+    kernels.AddRmsNorm: norms.add_rms_norm,
+    kernels.MultiLinear: products.multi_linear,
+    kernels.GatedActivation: rowwise.gated_activation,
+    kernels.RopeKVWrite: rotary.rope_kv_write,
     **{kind: run for family in FAMILIES for kind, run in family.IMPLEMENTATIONS.items()},
 }
 _FEATURES = ("dense", "sinks", "head_linear", "experts")
@@ -45,6 +50,8 @@ def supports(k: kernels.Kernel) -> bool:
             return all(buffer.spec.memory != "host" for buffer in k.buffers) and family.supports(k)
     if type(k) not in _IMPLEMENTATIONS or k.feature not in _FEATURES:
         return False
+    if parts := k.decompose():
+        return all(map(supports, parts))
     if not all(_can_read(k, buffer) for buffer in k.buffers):
         return False
     if isinstance(k, kernels.Gather):  # It also takes its rows from a constant.
@@ -101,16 +108,17 @@ def _batch_fits(k: kernels.PagedKernel) -> bool:
 class Launcher:
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
-        self._scratch: set[Rows] = set()
+        self._scratch = LiveScratch(chip)
 
     def launch(self, kernel: kernels.Kernel) -> None:
         with translated(f"the {type(kernel).__name__} kernel {kernel.label}".rstrip()):
-            _IMPLEMENTATIONS[type(kernel)](self._chip, kernel)
-        self._scratch.update(buffer.handle for buffer in kernel.writes if isinstance(buffer.handle, Rows))
+            self._scratch.make_room(kernel)
+            try:
+                _IMPLEMENTATIONS[type(kernel)](self._chip, kernel)
+            finally:
+                self._scratch.note(kernel)
 
     def end_step(self) -> None:
         """Free every tensor that launches have left. It may lie where a trace keeps its intermediate results."""
         self._chip.forget_shared()
-        while self._scratch:
-            if (storage := self._scratch.pop()).loose:
-                storage.free()
+        self._scratch.drop()

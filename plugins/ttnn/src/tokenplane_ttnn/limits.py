@@ -1,6 +1,13 @@
 """The shapes that ttnn's kernels get right. It checks few of them itself, and gives wrong numbers instead."""
 
 TILE = 32
+TILE_BYTES = {"float32": 4096, "bfloat16": 2048, "bfloat8_b": 1088, "bfloat4_b": 576}
+GRID_SIDE = 8
+"""Shards lie within so many cores across and down, on every chip, as they do in Tenstorrent's own models."""
+MAX_SHARD_TILES = 32
+"""The width of one core's shard of an activation. Several of them are in L1 at once."""
+SHARDED_HEAD_SIZES = (64, 128, 192, 256)
+"""The rotation of a sharded head holds all of it in the eight registers."""
 HEAD_SIZES = (32, 64, 128, 192, 256, 512, 576)
 """The rotation splits a head into halves of whole tiles, and has a path of its own for a single tile."""
 CHUNK_ALIGNMENT = 64

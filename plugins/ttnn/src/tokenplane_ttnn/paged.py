@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tokenplane import InvalidInputError, PageTableUse, kernels
+from tokenplane_ttnn import cores
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.limits import CHUNK_ALIGNMENT, DECODE_CHUNK, MAX_DECODE_CHUNK_ELEMENTS, TILE
 from tokenplane_ttnn.sdk import Tensor, ttnn
@@ -19,15 +20,20 @@ _PREFILL_SINKS = Form("bfloat16", True, lambda sinks, scale: sinks.astype(np.flo
 
 def kv_write(chip: Chip, k: kernels.KVWrite) -> None:
     check_batch(chip, k.batch)
-    write = _update if k.batch.use is PageTableUse.DECODE else _fill
+    if k.batch.use is PageTableUse.DECODE:
+        _update(chip, k)
+        return
     for new, cache in ((k.keys, k.key_cache), (k.values, k.value_cache)):
-        write(chip, k.batch, cache.handle.tensor, new.handle.heads(cache.shape[3]))
+        _fill(chip, k.batch, cache.handle.tensor, new.handle.heads(cache.shape[3]))
 
 
 def attention(chip: Chip, k: kernels.PagedAttention) -> None:
     check_batch(chip, k.batch)
-    attend = _decode if k.batch.use is PageTableUse.DECODE else _prefill
-    k.out.handle.store(attend(chip, k, k.queries.handle.heads(k.key_cache.shape[3])))
+    head_size = k.key_cache.shape[3]
+    if k.batch.use is PageTableUse.DECODE:
+        k.out.handle.store_row_heads(_decode(chip, k, k.queries.handle.row_heads(head_size)))
+    else:
+        k.out.handle.store(_prefill(chip, k, k.queries.handle.heads(head_size)))
 
 
 def check_batch(chip: Chip, batch: kernels.PagedBatch) -> None:
@@ -50,22 +56,22 @@ def _check(batch: kernels.PagedBatch) -> None:
             raise InvalidInputError(f"a chunk starts at {first}, but ttnn needs a multiple of {CHUNK_ALIGNMENT}")
 
 
-def _update(chip: Chip, batch: kernels.PagedBatch, cache: Tensor, heads: Tensor) -> None:
-    _, _, rows, size = heads.shape
-    a_core_for_each_row = ttnn.create_sharded_memory_config(
-        (TILE, size),
-        ttnn.num_cores_to_corerangeset(rows, chip.grid, True),
-        ttnn.ShardStrategy.HEIGHT,
-        ttnn.ShardOrientation.ROW_MAJOR,
-        use_height_and_width_as_shard_shape=True,
-    )
-    # It stays bfloat16 whatever the cache is: the op repacks the tile that it changes.
-    ttnn.experimental.paged_update_cache(
-        cache,
-        ttnn.to_memory_config(_swap_heads_and_rows(chip, heads), a_core_for_each_row),
-        update_idxs_tensor=batch.positions.handle.form(VERBATIM),
-        page_table=batch.table.handle.form(VERBATIM),
-    )
+def _update(chip: Chip, k: kernels.KVWrite) -> None:
+    """The new rows stay bfloat16 whatever the cache is: the ops repack the tiles that they change."""
+    rows, size = k.keys.shape[0], k.key_cache.shape[3]
+    keys, values = k.keys.handle.row_heads(size), k.values.handle.row_heads(size)
+    key_cache, value_cache = k.key_cache.handle.tensor, k.value_cache.handle.tensor
+    places = {
+        "update_idxs_tensor": k.batch.positions.handle.form(VERBATIM),
+        "page_table": k.batch.table.handle.form(VERBATIM),
+    }
+    first_cores = cores.head_shards(chip, rows, size)
+    if keys.is_sharded() and not cores.is_sharded_as(keys, first_cores):
+        values = cores.sharded_as(values, first_cores)
+        ttnn.experimental.paged_fused_update_cache(key_cache, keys, value_cache, values, **places)
+        return
+    for cache, new in ((key_cache, keys), (value_cache, values)):
+        ttnn.experimental.paged_update_cache(cache, cores.sharded_as(new, first_cores), **places)
 
 
 def _fill(chip: Chip, batch: kernels.PagedBatch, cache: Tensor, heads: Tensor) -> None:
@@ -79,17 +85,21 @@ def _fill(chip: Chip, batch: kernels.PagedBatch, cache: Tensor, heads: Tensor) -
 
 
 def _decode(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
-    attended = ttnn.transformer.paged_scaled_dot_product_attention_decode(
-        _swap_heads_and_rows(chip, queries),
+    _, rows, _, size = queries.shape
+    if queries.is_sharded():  # The op looks for row i on the i-th core of its own grid, wherever the shards are.
+        queries, grid = cores.sharded_as(queries, cores.head_shards(chip, rows, size)), cores.square_grid(chip)
+    else:
+        queries, grid = ttnn.to_memory_config(queries, chip.dram), chip.grid
+    return ttnn.transformer.paged_scaled_dot_product_attention_decode(
+        queries,
         k.key_cache.handle.tensor,
         k.value_cache.handle.tensor,
         page_table_tensor=k.batch.table.handle.form(VERBATIM),
         cur_pos_tensor=k.batch.positions.handle.form(VERBATIM),
         # Float32 sums halve this op's registers, and some head counts then hang the chip.
         compute_kernel_config=chip.bfloat16_sums,
-        **_settings(chip, k, _decode_chunk(k.key_cache.shape[3])),
+        **_settings(chip, k, grid, _decode_chunk(size)),
     )
-    return _swap_heads_and_rows(chip, attended)
 
 
 def _decode_chunk(head_size: int) -> int:
@@ -110,21 +120,21 @@ def _prefill(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
             chunk_start_idx_tensor=k.batch.positions.handle.form(_POSITION_OF_ROW, sequence * _share(k.batch)),
             # With float32 sums the op also reads the blocks behind a window. The engine lists the sequence's own there.
             compute_kernel_config=chip.float32_sums,
-            **_settings(chip, k, chunk=k.key_cache.shape[2]),
+            **_settings(chip, k, chip.grid, chunk=k.key_cache.shape[2]),
         )
         for sequence in range(k.batch.table.shape[0])
     ]
     return parts[0] if len(parts) == 1 else ttnn.concat(parts, dim=2)
 
 
-def _settings(chip: Chip, k: kernels.PagedAttention, chunk: int) -> dict[str, Any]:
+def _settings(chip: Chip, k: kernels.PagedAttention, grid: Any, chunk: int) -> dict[str, Any]:
     reach = k.batch.table.shape[1] * k.key_cache.shape[2]
     return {
         "scale": float(np.float32(k.scale)),  # The chunked op refuses a number that float32 does not hold.
         "sliding_window_size": k.window if k.window and k.window < reach else None,
         "attention_sink": _sinks(chip, k),
         "program_config": ttnn.SDPAProgramConfig(
-            compute_with_storage_grid_size=chip.grid, q_chunk_size=chunk, k_chunk_size=chunk, exp_approx_mode=False
+            compute_with_storage_grid_size=grid, q_chunk_size=chunk, k_chunk_size=chunk, exp_approx_mode=False
         ),
         "memory_config": chip.dram,
     }
@@ -135,11 +145,6 @@ def _sinks(chip: Chip, k: kernels.PagedAttention) -> Tensor | None:
         return None
     form = _DECODE_SINKS if k.batch.use is PageTableUse.DECODE else _PREFILL_SINKS
     return ttnn.to_memory_config(k.sinks.handle.form(form, k.scale), chip.dram)
-
-
-def _swap_heads_and_rows(chip: Chip, tensor: Tensor) -> Tensor:
-    # Decode attention takes unsharded queries from DRAM only, and a transpose of two axes of 1 moves nothing.
-    return ttnn.to_memory_config(ttnn.transpose(tensor, 1, 2, memory_config=chip.dram), chip.dram)
 
 
 def _share(batch: kernels.PagedBatch) -> int:

@@ -36,6 +36,7 @@ class Form(NamedTuple):
 
 
 VERBATIM = Form("int32", False, np.asarray)
+ROW = Form("bfloat16", True, lambda vector: vector.reshape(1, 1, 1, -1))
 
 
 class Mirrored(OnHost):

@@ -1,35 +1,119 @@
 """Weights."""
 
-from tokenplane import Array
-from tokenplane_ttnn.sdk import NotWarm, Tensor
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import attrs
+
+from tokenplane import Array, BufferSpec, OutOfMemoryError
+from tokenplane_ttnn import cores
+from tokenplane_ttnn.chip import Chip, Format
+from tokenplane_ttnn.product_plans import matrix_format
+from tokenplane_ttnn.sdk import NotWarm, Tensor, translated, ttnn
 from tokenplane_ttnn.storage.resident import Resident
 
 
 class Matrix(Resident):
-    """A weight, as [1, matrices, inputs, outputs]. It is one matrix, or one for each expert or head."""
+    """A weight, as [1, matrices, inputs, outputs]. It is one matrix, or one for each expert or head.
+
+    Its spec does not say how it will be used, so it starts as one matrix, and its first kernel may change that.
+    Once it is joined with others it has no tensor, and is the `columns` of their `joint`.
+    """
+
+    def __init__(self, chip: Chip, spec: BufferSpec, format: Format, memory: str, tensor: Tensor = None) -> None:
+        super().__init__(chip, spec, format, memory, tensor)
+        self.joint: JointMatrix | None = None
+        self.columns = slice(0, spec.shape[0])
+        self.may_join = True
+
+    @property
+    def is_banked(self) -> bool:
+        return self.format.banked and self.memory == "device"
+
+    def single(self) -> Tensor:
+        """The weight as one matrix, which may be banked."""
+        return self.tensor if self.format.shape[1] == 1 else self.stacked(1)
 
     def stacked(self, count: int) -> Tensor:
-        """The weight as `count` matrices. Its spec does not give that number, so its first kernel does."""
-        if self.format.shape[1] != count:
+        """The weight as `count` interleaved matrices."""
+        if self.format.shape[1] != count or self.format.banked or self.joint is not None:
             self._restack(count)
         return self.tensor
+
+    def free(self) -> None:
+        """A joint's memory returns with the last of its parts."""
+        super().free()
+        self.joint = None
 
     def _restack(self, count: int) -> None:
         """Lay the weight out anew, through the host. It is unchanged if there is no room for the new tensor."""
         if self._chip.capturing:
             raise NotWarm(f"{self.spec} is not laid out as {count} matrices yet")
         outputs, inputs = self.spec.shape
-        format = self.format._replace(shape=(1, count, inputs, outputs // count))
+        format = Format((1, count, inputs, outputs // count), self.format.dtype)
         tensor = self._chip.allocate(format, self._home_memory)
         data, was_moved_to_l1 = self._download(), self._home is not None
         self.format, self.tensor, self.memory, self._home = format, tensor, self._home_memory, None
+        self.joint, self.may_join = None, False
         self._upload(data)
         if was_moved_to_l1:
             self.enter_l1()
 
     def _upload(self, data: Array) -> None:
+        if self.joint is not None:
+            self.joint.write(data, self.columns.start)
+            return
         _, count, inputs, outputs = self.format.shape
         super()._upload(data.reshape(count, outputs, inputs).swapaxes(1, 2))
 
     def _download(self) -> Array:
+        if self.joint is not None:
+            return self.joint._download()[self.columns]
         return self._chip.download(self.tensor, self.format).swapaxes(2, 3).reshape(self.spec.shape)
+
+
+class JointMatrix(Matrix):
+    """Weights of one input, side by side in one tensor, which replaces theirs. Nothing crosses to the host."""
+
+    def __init__(self, chip: Chip, parts: Sequence[Matrix]) -> None:
+        self.widths = tuple(part.spec.shape[0] for part in parts)
+        outputs, inputs = sum(self.widths), parts[0].spec.shape[1]
+        format = matrix_format(chip, inputs, outputs, parts[0].format.dtype)
+        tensors = [part.tensor for part in parts]
+        if format.banked and all(part.is_banked for part in parts):
+            tensor = ttnn.concat(tensors, dim=3, memory_config=chip.memory_config(format, "device"))
+        else:  # The op takes operands and a result that are all sharded, or none.
+            tensor = ttnn.concat([cores.interleaved(chip, tensor) for tensor in tensors], dim=3)
+            tensor = ttnn.to_memory_config(tensor, chip.memory_config(format, "device"))
+        super().__init__(chip, attrs.evolve(parts[0].spec, shape=(outputs, inputs)), format, "device", tensor)
+        chip.note_placement()
+        for part, width, stop in zip(parts, self.widths, itertools.accumulate(self.widths), strict=True):
+            part.joint, part.columns, part.tensor = self, slice(stop - width, stop), None
+
+
+def join(chip: Chip, parts: Sequence[Matrix]) -> JointMatrix | None:
+    """The joint of just these weights, in this order, which is made if need be. None if they must stay apart."""
+    if any(part.joint is not None for part in parts):
+        return parts[0].joint if _are_one_joint(parts) else None
+    if len(set(parts)) < len(parts) or len({part.format.dtype for part in parts}) > 1:
+        return None
+    if not all(part.may_join and part.memory == "device" for part in parts):
+        return None
+    if chip.capturing:
+        raise NotWarm(f"{parts[0].spec} is not joined with its neighbours yet")
+    try:
+        with translated("joining weights"):
+            return JointMatrix(chip, parts)
+    except OutOfMemoryError:
+        for part in parts:
+            part.may_join = False
+        return None
+
+
+def _are_one_joint(parts: Sequence[Matrix]) -> bool:
+    joint = parts[0].joint
+    if joint is None or any(part.joint is not joint for part in parts):
+        return False
+    return [part.columns.stop for part in parts] == list(itertools.accumulate(joint.widths))

@@ -8,12 +8,14 @@ from tokenplane_ttnn.sdk import Tensor, ttnn
 class Resident:
     """One tensor at a fixed address, with its elements in the buffer's order."""
 
-    def __init__(self, chip: Chip, spec: BufferSpec, format: Format, memory: str) -> None:
+    def __init__(self, chip: Chip, spec: BufferSpec, format: Format, memory: str, tensor: Tensor = None) -> None:
         self.spec, self.format, self.memory = spec, format, memory
         self._chip = chip
         self._home_memory = memory
         self._home: Tensor = None  # Kept while it is in L1, so that the way back cannot fail.
-        self.tensor: Tensor = None if spec.scratch else chip.allocate(format, memory)
+        self.tensor = tensor
+        if tensor is None and not spec.scratch:
+            self.tensor = chip.allocate(format, memory)
 
     def write(self, data: Array, start: int) -> None:
         if len(data) < self.spec.shape[0]:  # ttnn transfers whole tensors only.
