@@ -4,6 +4,7 @@ import json
 import shlex
 
 import pytest
+import typer
 
 from tests.conformance_selftest.backends import broken_own_formats, broken_sharding
 from tests.support import sound_backends as sound
@@ -11,10 +12,13 @@ from tests.support.conformance_runs import SMALL, failures, run_suite, verdicts
 from tests.support.sound_meshes import BlockFloats, Chips, TiledChips
 from tests.support.tiny_gguf import save_gguf
 from tokenplane import Purpose, TokenplaneError, hookimpl
+from tokenplane_conformance import commands
 from tokenplane_conformance.oracle import own_formats
 from tokenplane_conformance.reporting.page import render_page
 from tokenplane_conformance.reporting.stored import read_report
 from tokenplane_conformance.reporting.terminal import summary
+from tokenplane_conformance.running.execution import Executor
+from tokenplane_conformance.running.messages import Target
 from tokenplane_conformance.tools.comparison import compare_with_reference
 from tokenplane_conformance.tools.layer_comparison import compare_with_transformers
 from tokenplane_engine import LLM, SamplingParams
@@ -94,10 +98,9 @@ def test_the_size_is_in_the_report_and_in_the_command_that_repeats_a_failure(con
     assert shlex.split(failed["reproduce"])[-3:] == ["--tensor-parallel-size", "3", failed["id"]]
 
 
-def test_more_chips_than_there_are_is_no_device(conform):
-    done = conform("tests.support.sound_backends:Plain", ADD, "--tensor-parallel-size", 2)
-    assert (done.status, done.report["verdict"]) == (3, None)
-    assert "this machine has one chip" in done.output
+def test_more_chips_than_there_are_is_no_device():
+    opening = Executor(Target(backend="tests.support.sound_backends:Plain", tensor_parallel_size=2)).open()
+    assert (opening.state, opening.reason) == ("unavailable", "this machine has one chip")
 
 
 def test_a_report_from_before_the_size_was_recorded_had_one_chip(tmp_path):
@@ -156,6 +159,7 @@ def test_the_tiny_models_are_sharded_over_three_chips(selector, sharded):
 # The tools
 
 
+@pytest.mark.slow
 def test_compare_passes_sound_chips(command, tiny_folder):
     backend = ["--backend", "tests.support.sound_meshes:TiledChips", "--tensor-parallel-size", 2]
     done = command("compare", tiny_folder, *backend, "--prompt", "w1 w2 w3")
@@ -163,12 +167,13 @@ def test_compare_passes_sound_chips(command, tiny_folder):
     assert "run on mock with 2 chips" in done.output
 
 
-def test_compare_names_the_first_kernel_that_needs_a_reduction(tiny_folder):
-    backend = broken_sharding.NeverReduces
-    comparison = compare_with_reference(tiny_folder, PROMPT, backend=backend, tensor_parallel_size=2)
-    assert comparison.divergence.startswith("First divergence: layer 0, kernel Linear (layers.0.o_proj)")
+def test_compare_names_the_first_kernel_that_needs_a_reduction(tiny_folder, capsys):
+    with pytest.raises(typer.Exit):
+        commands.compare(str(tiny_folder), f"{BROKEN}:NeverReduces", tensor_parallel_size=2, prompt="w1 w2 w3")
+    assert "First divergence: layer 0, kernel Linear (layers.0.o_proj)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_compare_against_transformers_taps_sharded_layers(tiny_folder):
     comparison = compare_with_transformers(tiny_folder, PROMPT, backend="reference", tensor_parallel_size=2)
     assert comparison.divergence is None

@@ -185,6 +185,14 @@ class WritesAWholeCacheOnTheFirstChipOnly(Mesh):
         return [own[0]] * self.chips if is_whole_cache and isinstance(kernel, kernels.KVWrite) else own
 
 
+@wrong_mesh("sharding/test_sampling.py", "Embedding gives")
+class DrawsWithAnotherKeyOnEachChip(Mesh):
+    def run(self, kernel):
+        if isinstance(kernel, kernels.Sample):
+            arrays(kernel.keys)[-1][:] += 1
+        super().run(kernel)
+
+
 @wrong_mesh("sharding/test_models.py::test_llama", "a model's log-probabilities", base=Chips)
 class ReducesOnlyInPrefill(Mesh):
     def all_reduce(self, terms):

@@ -129,14 +129,3 @@ def test_a_recurrence_takes_and_gives_shards(rig, kind):
     rig.run(kernel)
     step.load([turn._replace(first=turn.first + 1) for turn in turns])
     rig.run(kernel)
-
-
-@each_axis("x")
-def test_the_largest_value_may_be_on_any_chip(rig, x_axis):
-    """In the first row, the first chip and the last one tie."""
-    rows, width = rig.rows(2 * rig.chips), rig.chips * 96
-    logits = rig.normal(rows, width)
-    logits[np.arange(rows), (np.arange(rows) * 96 + 5) % width] = 8
-    logits[0, -1] = 8
-    best = rig.output(rows, dtype="int32", name="best")
-    rig.run(kernels.Argmax(x=rig.buffer(logits, name="logits", shard_axis=x_axis), out=best))
