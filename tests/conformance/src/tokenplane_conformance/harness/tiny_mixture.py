@@ -16,7 +16,8 @@ _STEP = 1 / 16  # Between two ranks. It is about the size of the embedding's oth
 
 class TinyMixtral(TinyModel):
     def _build(self, hidden: int, size: int) -> None:
-        experts = self._rig.chips * math.ceil(_FEWEST_EXPERTS / self._rig.chips)
+        chips = self._rig.capabilities.tensor_parallel_size
+        experts = chips * math.ceil(_FEWEST_EXPERTS / chips)
         self.config |= {"num_local_experts": experts, "num_experts_per_tok": _TOP_K, "intermediate_size": _INNER}
         super()._build(hidden, size)
         rankings = self._rig.rng.permuted(np.tile(np.arange(experts), (VOCABULARY, 1)), axis=1)

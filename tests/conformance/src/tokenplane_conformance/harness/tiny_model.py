@@ -49,7 +49,7 @@ class TinyModel:
         self._rig, self._dtype = rig, dtype
         size = head_size_near(rig.capabilities, 64)
         hidden = math.lcm(128, *(format.group_size for format in rig.capabilities.weight_formats))
-        shares = math.lcm(2, rig.chips)
+        shares = math.lcm(2, rig.capabilities.tensor_parallel_size)
         kv_heads = kv_heads or shares
         self.config: dict[str, Any] = {
             "model_type": family, "vocab_size": VOCABULARY, "hidden_size": hidden, "intermediate_size": shares * hidden,
