@@ -72,7 +72,7 @@ def supports(k: kernels.Kernel) -> bool:
     if isinstance(k, kernels.Rope):
         if k.cos.shape[1] % limits.TILE and any(isinstance(table.handle, Rows) for table in (k.cos, k.sin)):
             return False  # The chip joins two halves of whole tiles only.
-        return k.head_size in limits.HEAD_SIZES and 2 * k.cos.shape[1] == k.head_size
+        return k.head_size in limits.HEAD_SIZES
     return not isinstance(k, kernels.PagedKernel) or _batch_fits(k)
 
 

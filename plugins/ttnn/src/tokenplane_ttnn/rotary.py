@@ -8,6 +8,7 @@ from tokenplane import Buffer, kernels
 from tokenplane_ttnn import cores, paged
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.limits import SHARDED_HEAD_SIZES, TILE
+from tokenplane_ttnn.partial_rotary import rotate_partly
 from tokenplane_ttnn.rowwise import look_up
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form, Rows
@@ -30,6 +31,9 @@ def rope_kv_write(chip: Chip, k: kernels.RopeKVWrite) -> None:
 
 def _rotate(chip: Chip, k: kernels.Rope, group: int) -> None:
     """`group` names the cores for row heads that are on none yet."""
+    if 2 * k.cos.shape[1] < k.head_size:
+        rotate_partly(chip, k)
+        return
     if not _fits_decode_mode(chip, k):
         rotated = ttnn.experimental.rotary_embedding_hf(
             k.x.handle.heads(k.head_size),
