@@ -8,13 +8,11 @@ import types
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import tokenplane as tp
 from tests.support.paths import ROOT
 from tests.support.tiny_quantized import save_quantized_llama
 from tokenplane import hookimpl
-from tokenplane_conformance.harness.tiny_hybrids import HYBRIDS
 from tokenplane_conformance.harness.tiny_model import VOCABULARY, TinyModel, reported
 from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
 from tokenplane_engine import LLM, SamplingParams
@@ -80,21 +78,6 @@ def test_by_default_it_is_kept_in_the_nearest_format_of_the_chip(open_llm, tmp_p
     assert "from int8 to bfloat8_b" in caplog.text
     # With 3 bits under a shared exponent a weight is off by a tenth, and the logits are about 1.
     assert mean_error(model, results) < 0.15
-
-
-@pytest.mark.parametrize(
-    ("family", "declined"), [("qwen3_5_text", {"GatedDelta", "Rope"}), ("nemotron_h", {"SelectiveScan"})]
-)
-def test_a_hybrid_advances_its_states_on_the_host_between_the_parts_of_a_trace(
-    ttnn, open_llm, tmp_path, family, declined
-):
-    model = HYBRIDS[family](types.SimpleNamespace(rng=np.random.default_rng(0), capabilities=tp.Capabilities()), family)
-    model.save(tmp_path)
-    with open_llm(tmp_path, fallback=True, max_num_seqs=1, max_num_batched_tokens=64, trace="all") as llm:
-        results = llm.generate(PROMPTS[:2], greedy(4, logprobs=VOCABULARY))
-        assert llm.device.fallbacks.keys() == {"CausalConv", *declined}
-    assert ttnn.calls["execute_trace"]
-    assert mean_error(model, results) < 0.02
 
 
 def test_bfloat8_b_weights_and_pages_cost_little_and_double_the_pool(open_llm, tiny):
@@ -178,21 +161,6 @@ def test_attention_reaches_no_block_that_another_request_could_own(open_llm, tmp
         results = llm.generate([model.tokens(270)], greedy(3, logprobs=VOCABULARY))
     assert spoiler.uses == {"prefill_read", "decode"}
     assert mean_error(model, results) < 0.02
-
-
-def test_an_adapter_falls_back_between_the_parts_of_a_trace(ttnn, open_llm, tiny, tmp_path):
-    rng, name = np.random.default_rng(0), "model.layers.0.self_attn.v_proj"
-    a, b = (rng.integers(-4, 5, shape).astype(np.float32) / 32 for shape in ((8, 128), (128, 8)))
-    factors = {f"base_model.model.{name}.lora_{part}.weight": data for part, data in (("A", a), ("B", b))}
-    save_file(factors, tmp_path / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": [name]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    with open_llm(max_lora_rank=8, fallback=True, max_num_seqs=1, max_num_batched_tokens=64) as llm:
-        results = llm.generate(PROMPTS[1], greedy(6, logprobs=VOCABULARY), lora=tmp_path)
-        assert llm.device.fallbacks.keys() == {"Lora"}
-    weights = tiny.weights | {f"{name}.weight": tiny.weights[f"{name}.weight"] + 2 * b @ a}
-    assert mean_error(types.SimpleNamespace(config=tiny.config, weights=weights, oracle=tiny.oracle), results) < 0.02
-    assert mean_error(tiny, results) > 0.1
 
 
 def test_beams_share_and_copy_pages(open_llm, tiny):

@@ -9,6 +9,7 @@ from tokenplane_ttnn.allocation import make_storage
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.l1_budget import L1Budget
 from tokenplane_ttnn.options import TtnnOptions
+from tokenplane_ttnn.recurrent.states import States
 from tokenplane_ttnn.sdk import translated, ttnn
 from tokenplane_ttnn.storage import Rows, Storage
 from tokenplane_ttnn.traces import Record, Tracer
@@ -106,6 +107,16 @@ class TtnnBackend(tp.Backend):
             if self._last_read is None or self._last_read[0] is not buffer:
                 self._last_read = buffer, storage.read(0, buffer.shape[0])
             return self._last_read[1][start:stop].copy()
+
+    @hookimpl
+    def copy(
+        self, source: tp.Buffer, target: tp.Buffer, source_start: int, target_start: int, count: int
+    ) -> bool | None:
+        if not isinstance(source.handle, States) or type(target.handle) is not type(source.handle):
+            return None  # Core copies it through the host.
+        with translated(f"copying {source}"):
+            target.handle.copy(source.handle, source_start, target_start, count)
+        return True
 
     @hookimpl
     def synchronize(self) -> None:
