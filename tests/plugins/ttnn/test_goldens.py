@@ -153,11 +153,15 @@ def paged(block, sequences):
 
 
 def chunks_of(size):
-    return types.SimpleNamespace(q_chunk_size=size, k_chunk_size=size)
+    """In decode each of 5 rows has 3 cores for each of its 2 KV heads."""
+    grid = types.SimpleNamespace(x=8, y=8)
+    return types.SimpleNamespace(
+        q_chunk_size=size, k_chunk_size=size, compute_with_storage_grid_size=grid, max_cores_per_head_batch=3
+    )
 
 
-# The shadow rounds each attention weight to bfloat16: by 2 ** -8 of a value, which is seldom above 2.
-ATTENTION_ERROR = 2.0**-7
+# A meaning that is given no `Call` computes in float32.
+ATTENTION_ERROR = 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])

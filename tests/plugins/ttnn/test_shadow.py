@@ -3,64 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.plugins.ttnn.bench import Bench
 from tests.plugins.ttnn.shadow.formats import rounded
 from tests.plugins.ttnn.shadow.violation import Violation
-
-
-class Bench:
-    """ttnn, used with no plugin."""
-
-    def __init__(self, ttnn):
-        self.ttnn, self.device = ttnn, ttnn.open_device(device_id=0, trace_region_size=1 << 20)
-
-    def host(self, data):
-        data, ttnn = np.array(data), self.ttnn
-        if data.dtype.kind == "f":
-            return ttnn.Tensor(data.astype(np.float32), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT)
-        data = data if data.dtype == np.uint32 else data.astype(np.int32)
-        return ttnn.Tensor(data, getattr(ttnn, data.dtype.name), layout=ttnn.ROW_MAJOR_LAYOUT)
-
-    def put(self, data):
-        host = self.host(data)
-        tensor = self.ttnn.allocate_tensor_on_device(host.shape, host.dtype, host.layout, self.device)
-        self.ttnn.copy_host_to_device_tensor(host, tensor)
-        return tensor
-
-    def get(self, tensor):
-        ttnn = self.ttnn
-        return ttnn.to_layout(ttnn.to_dtype(ttnn.from_device(tensor), ttnn.float32), ttnn.ROW_MAJOR_LAYOUT).to_numpy()
-
-    def capture(self, step):
-        trace = self.ttnn.begin_trace_capture(self.device, cq_id=0)
-        try:
-            step()
-        finally:
-            self.ttnn.end_trace_capture(self.device, trace, cq_id=0)
-        return trace
-
-    def replay(self, trace):
-        self.ttnn.execute_trace(self.device, trace, cq_id=0, blocking=False)
-
-    def doubling(self):
-        """A tensor of twos, and a trace that doubles it."""
-        x = self.put(np.ones((32, 32)))
-
-        def step():
-            self.ttnn.copy(self.ttnn.add(x, x), x)
-
-        step()
-        return x, self.capture(step)
-
-    def attend(self, cache, table, start, chunk=32):
-        settings = self.ttnn.SDPAProgramConfig(
-            compute_with_storage_grid_size=self.ttnn.CoreCoord(8, 8), q_chunk_size=chunk, k_chunk_size=chunk
-        )
-        queries, keys, values = map(self.put, (np.ones((1, 1, 64, 64)), cache, cache))
-        attended = self.ttnn.transformer.chunked_scaled_dot_product_attention(
-            queries, keys, values, self.put([table]), chunk_start_idx_tensor=self.put([start]), scale=1.0,
-            sliding_window_size=None, program_config=settings,
-        )  # fmt: skip
-        return self.get(attended)[0, 0]
 
 
 @pytest.fixture
@@ -175,7 +120,7 @@ def test_a_head_whose_last_columns_decode_attention_would_leave_out(ttnn, bench)
     with pytest.raises(Violation, match="whole blocks of 8 tiles"):
         ttnn.transformer.paged_scaled_dot_product_attention_decode(
             queries, cache, cache, page_table_tensor=bench.put([[0] * 8]), cur_pos_tensor=bench.put([0]), scale=1.0,
-            sliding_window_size=None, program_config=None,
+            sliding_window_size=None, program_config=bench.chunks_of(64),
         )  # fmt: skip
 
 

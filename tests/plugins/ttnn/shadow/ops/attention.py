@@ -1,10 +1,18 @@
-"""Attention over a paged KV cache."""
+"""Attention over a paged KV cache: which positions each op reads, and with what arithmetic."""
+
+import math
 
 import numpy as np
 
-from tests.plugins.ttnn.shadow.formats import TILE, rounded
+from tests.plugins.ttnn.shadow.arithmetic import PASSES, Arithmetic
+from tests.plugins.ttnn.shadow.flash import Flash
+from tests.plugins.ttnn.shadow.formats import TILE
 from tests.plugins.ttnn.shadow.ops.paged_cache import block_size, checked_blocks
 from tests.plugins.ttnn.shadow.violation import require
+
+DEFAULT = Arithmetic(PASSES["HiFi2"], float32_sums=False, approximates=True)
+MAX_HALF_TILE_HEADS = 16
+"""With no more query heads, decode works on half tiles, for which it has only the fast exponential."""
 
 
 def decode_attention(
@@ -15,18 +23,27 @@ def decode_attention(
     page_table_tensor,
     cur_pos_tensor,
     scale,
-    sliding_window_size,
     program_config,
+    sliding_window_size=None,
     attention_sink=None,
+    call=None,
 ):
     """A row at position -1 is skipped, and keeps whatever its memory held."""
-    tiles = queries.shape[3] // TILE
-    require(tiles <= 8 or tiles % 8 == 0, "decode attention computes a wide head in whole blocks of 8 tiles")
-    settings = (scale, sliding_window_size, None if attention_sink is None else attention_sink[:, 0])
+    _, rows, heads, _ = queries.shape
+    flash = Flash(program_config.k_chunk_size, scale, _cores_per_head(program_config, rows, keys.shape[1]))
+    if call is not None:
+        flash = flash._replace(
+            arithmetic=Arithmetic.of(call, DEFAULT),
+            has_fast_exp=program_config.exp_approx_mode is not False or heads <= MAX_HALF_TILE_HEADS,
+            score_dtype="bfloat16",
+            output_dtype="bfloat16",
+        )
+    sinks = None if attention_sink is None else attention_sink[:, 0]
     out = np.full(queries.shape, np.nan, np.float32)
     for row in np.flatnonzero(cur_pos_tensor != -1):
-        pages = (keys, values, page_table_tensor[row], program_config.k_chunk_size)
-        out[0, row] = _attend(queries[0, row, :, None], cur_pos_tensor[row], *pages, *settings)[:, 0]
+        pages = (keys, values, page_table_tensor[row])
+        attended = _attend(flash, queries[0, row, :, None], cur_pos_tensor[row], pages, sliding_window_size, sinks)
+        out[0, row] = attended[:, 0]
     return out
 
 
@@ -38,42 +55,89 @@ def chunked_attention(
     *,
     chunk_start_idx_tensor,
     scale,
-    sliding_window_size,
     program_config,
+    sliding_window_size=None,
     attention_sink=None,
+    call=None,
 ):
     (start,), step, chunk = chunk_start_idx_tensor, program_config.q_chunk_size, program_config.k_chunk_size
     require(start >= 0 and start % step == start % chunk == 0, "a chunk starts at a multiple of both chunk sizes")
+    flash = Flash(chunk, scale, arithmetic=Arithmetic.of(call, DEFAULT))
+    if call is not None:
+        flash = flash._replace(
+            has_fast_exp=program_config.exp_approx_mode is not False,
+            score_dtype="float32" if flash.arithmetic.float32_sums else "bfloat16",
+            output_dtype="bfloat16",
+        )
+    # Only the kernel for bfloat16 sums skips the chunks before a window.
+    reads_all = flash.arithmetic.float32_sums
     out = np.empty_like(queries)
     for sequence in range(len(queries)):
         for row in range(0, queries.shape[2], step):
-            rows, pages = np.s_[sequence, :, row : row + step], (keys, values, table[sequence], chunk)
-            out[rows] = _attend(queries[rows], start + row, *pages, scale, sliding_window_size, attention_sink)
+            rows, pages = np.s_[sequence, :, row : row + step], (keys, values, table[sequence])
+            out[rows] = _attend(
+                flash, queries[rows], start + row, pages, sliding_window_size, attention_sink, reads_all
+            )
     return out
 
 
-def _attend(queries, first, keys, values, blocks, chunk, scale, window, sinks):
-    """Keys and values are read in whole chunks and masked by addition, so a NaN in any of them gets through."""
-    (heads, rows, width), size = queries.shape, block_size(keys)
-    oldest = max(0, first + 1 - window) if window else 0
-    read = np.arange(oldest - oldest % chunk, first + rows + -(first + rows) % chunk)
-    require(first >= 0 and read[-1] < len(blocks) * size, "attention stays within its table")
-    slots = np.s_[checked_blocks(keys, blocks[read // size]), :, read % size]
-    age = np.arange(first, first + rows)[:, None] - read
-    mask = np.where((age >= 0) & (age < (window or np.inf)), 0, -np.inf).astype(np.float32)
-    grouped = queries.reshape(keys.shape[1], -1, rows, width)
-    scores = grouped @ keys[slots].transpose(1, 2, 0)[:, None] * np.float32(scale) + mask
-    # A sink is scaled like a score. It adds to the denominator only.
-    sink_scores = np.float32(-np.inf) if sinks is None else sinks.reshape(*scores.shape[:2], 1, 1) * np.float32(scale)
-    largest = np.maximum(scores.max(axis=-1, keepdims=True), sink_scores)
-    weights = np.exp(scores - largest)
-    total = weights.sum(axis=-1, keepdims=True) + np.exp(sink_scores - largest)
-    weighted = rounded(weights, "bfloat16") @ values[slots].transpose(1, 0, 2)[:, None]
-    return (weighted / total).reshape(heads, rows, width)
+def _cores_per_head(program_config, rows, kv_heads):
+    grid = program_config.compute_with_storage_grid_size
+    cores = min(grid.x * grid.y, program_config.max_cores_per_head_batch * rows * kv_heads)
+    return max(1, cores // rows // kv_heads)
+
+
+def _attend(flash, queries, first, pages, window, sinks, reads_all=False):
+    """`queries` is [heads, rows, size], for the positions from `first` on. Whole chunks are read."""
+    (heads, rows, _), (keys, values, blocks) = queries.shape, pages
+    kv_heads, end = keys.shape[1], first + rows
+    oldest = max(0, first + 1 - window) if window and not reads_all else 0
+    start, stop = oldest - oldest % flash.chunk, end + -end % flash.chunk
+    require(first >= 0 and stop <= len(blocks) * block_size(keys), "attention stays within its table")
+    keys, values = _read(keys, blocks, start, stop), _read(values, blocks, start, stop)
+    live = end + -end % TILE - start
+    if live < flash.chunk and np.isfinite(keys[:, live:].sum() + values[:, live:].sum()):
+        # For speed: the masked tiles of the only chunk add nothing.
+        flash, keys, values, stop = flash._replace(chunk=live), keys[:, :live], values[:, :live], start + live
+    age = np.arange(first, end)[:, None] - np.arange(start, stop)
+    mask = np.where((age >= 0) & (age < (window or np.inf)), np.float32(0), np.float32(-np.inf))
+    if sinks is not None:
+        sinks = np.repeat(sinks, rows).reshape(kv_heads, -1, 1)
+    grouped = queries.reshape(kv_heads, -1, queries.shape[2])
+    return flash.attend(grouped, keys, values, np.tile(mask, (heads // kv_heads, 1)), sinks).reshape(queries.shape)
+
+
+def _read(cache, blocks, start, stop):
+    """Those positions, as [KV heads, positions, size]."""
+    _, heads, size, width = cache.shape
+    pages = cache.swapaxes(0, 1)[:, checked_blocks(cache, blocks[start // size : math.ceil(stop / size)])]
+    return pages.reshape(heads, -1, width)[:, start % size :][:, : stop - start]
+
+
+def check_decode(queries, keys, values, *, program_config, compute_kernel_config=None, device, **_):
+    """The kernel works in blocks that fit its registers. It leaves out, or waits forever for, any that remain."""
+    arithmetic = Arithmetic.asked(compute_kernel_config, DEFAULT)
+    arithmetic.check(device, keys.dtype)
+    require(program_config and program_config.k_chunk_size, "the shadow has only decode chunks of a stated size")
+    registers = 4 if arithmetic.float32_sums else 8
+    head_tiles = math.ceil(queries.shape[2] / TILE)
+    for tiles in (queries.shape[3] // TILE, program_config.k_chunk_size // TILE):
+        is_whole = tiles <= registers or tiles % registers == 0
+        require(is_whole, f"decode attention computes a wide head or chunk in whole blocks of {registers} tiles")
+        height = min(head_tiles, max(1, registers // tiles))
+        require(head_tiles % height == 0, f"decode attention takes its query heads in whole blocks of {height} tiles")
+
+
+def check_chunked(queries, keys, *_, compute_kernel_config=None, device, **__):
+    Arithmetic.asked(compute_kernel_config, DEFAULT).check(device, keys.dtype)
 
 
 RETURNING = {
     "transformer.chunked_scaled_dot_product_attention": chunked_attention,
     "transformer.paged_scaled_dot_product_attention_decode": decode_attention,
+}
+RULES = {
+    "transformer.chunked_scaled_dot_product_attention": check_chunked,
+    "transformer.paged_scaled_dot_product_attention_decode": check_decode,
 }
 UNCHANGED = ("SDPAProgramConfig",)

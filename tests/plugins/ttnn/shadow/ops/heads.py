@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.plugins.ttnn.shadow.arithmetic import PASSES, Arithmetic
 from tests.plugins.ttnn.shadow.formats import TILE
 from tests.plugins.ttnn.shadow.violation import require
 
@@ -26,13 +27,14 @@ def merge_heads(x):
     return x.swapaxes(1, 2).reshape(len(x), 1, x.shape[2], -1)
 
 
-def rotate(x, cos, sin, *, is_decode_mode):
+def rotate(x, cos, sin, *, is_decode_mode, call=None):
     """`x` is [1, heads, rows, size] with a row of angles for each row, or in decode mode [1, rows, heads, size]."""
     if is_decode_mode:  # The first row of each tile serves all the heads.
         cos, sin = cos[:, : x.shape[1], :1], sin[:, : x.shape[1], :1]
     require(x.shape[3] == TILE or x.shape[3] % (2 * TILE) == 0, "a rotated head has 32 columns, or a multiple of 64")
     low, high = np.split(x, 2, axis=-1)
-    return x * cos + np.concatenate([-high, low], axis=-1) * sin
+    arithmetic = Arithmetic.of(call, Arithmetic(PASSES["HiFi4"], float32_sums=False))
+    return arithmetic.add(arithmetic.multiply(x, cos), arithmetic.multiply(np.concatenate([-high, low], axis=-1), sin))
 
 
 RETURNING = {

@@ -1,8 +1,14 @@
 """Ops that take a whole row or column into account: norms, sums and orders."""
 
+import functools
+
 import numpy as np
 
+from tests.plugins.ttnn.shadow.arithmetic import PASSES, Arithmetic, fast_exp
+from tests.plugins.ttnn.shadow.formats import TILE
 from tests.plugins.ttnn.shadow.violation import require
+
+DEFAULT = Arithmetic(PASSES["HiFi4"], float32_sums=False, approximates=True)
 
 
 def top_k(x, k, *, dim=-1, largest=True, sorted=True, stable=False, indices_tensor=None):
@@ -18,21 +24,34 @@ def top_k(x, k, *, dim=-1, largest=True, sorted=True, stable=False, indices_tens
     return np.take_along_axis(x, order, axis=-1), indices
 
 
-def softmax(x, *, dim):
-    powers = np.exp(x - x.max(axis=dim, keepdims=True))
+def softmax(x, *, dim, call=None):
+    exp = fast_exp if Arithmetic.of(call, DEFAULT).approximates else np.exp
+    powers = exp(x - x.max(axis=dim, keepdims=True))
     return powers / powers.sum(axis=dim, keepdims=True)
 
 
-def rms_norm(x, *, weight=None, bias=None, residual_input_tensor=None, epsilon=1e-12):
+def rms_norm(x, *, weight=None, bias=None, residual_input_tensor=None, epsilon=1e-12, call=None):
     """A weight or a bias is one row, or in row-major layout that row cut into rows of 32."""
+    arithmetic = Arithmetic.of(call, DEFAULT)
     if residual_input_tensor is not None:
-        x = x + residual_input_tensor
-    normed = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon)
+        x = arithmetic.add(x, residual_input_tensor)
+    width = x.shape[-1]
+    # Each core of a sharded norm sums its own columns.
+    per_core = TILE * getattr(call and call.program_config, "block_w", width)
+    squares = np.split(arithmetic.multiply(x, x), range(per_core, width, per_core), axis=-1)
+    total = functools.reduce(arithmetic.add, map(arithmetic.row_sums, squares))
+    normed = arithmetic.multiply(x, 1 / np.sqrt(total / np.float32(width) + np.float32(epsilon)))
     if weight is not None:
-        normed = normed * weight.reshape(-1)
+        normed = arithmetic.multiply(normed, weight.reshape(-1))
     return normed if bias is None else normed + bias.reshape(-1)
 
 
+def check_norm(x, *, compute_kernel_config=None, **_):
+    passes = Arithmetic.asked(compute_kernel_config, DEFAULT).passes
+    require(passes > PASSES["LoFi"], "a norm at LoFi reads 5 bits of its input")
+
+
+RULES = {"rms_norm": check_norm}
 RETURNING = {
     "argmax": lambda x, *, dim, keepdim: x.argmax(axis=dim, keepdims=keepdim),
     "max": lambda x, *, dim, keepdim: x.max(axis=dim, keepdims=keepdim),
