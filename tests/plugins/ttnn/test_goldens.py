@@ -77,6 +77,7 @@ def golden():
         patch.setitem(sys.modules, "ttnn.operations", ttnn.operations)
         for name in MODULES:
             importlib.import_module(f"ttnn.operations.{name}")
+        ttnn.decorators._copy_golden_comparison_config = lambda _, result: result
         yield call
 
 
@@ -119,6 +120,18 @@ SAME_CALL = {
     "sum": ((X,), {"dim": 1, "keepdim": True}),
     "where": (((normal(1, 1, 5, 1) > 0).astype(np.float32), X, 0.0), {}),
     "zeros_like": ((X,), {}),
+}
+BITS = rng.integers(-(2**31), 2**31, (1, 2, 5, 64), np.int32)
+SAME_CALL |= {
+    **dict.fromkeys(("eq", "ge", "gt", "le", "lt", "subtract"), ((np.round(X), np.round(normal(3, 2, 1, 1))), {})),
+    **dict.fromkeys(("exp", "gtz", "ltz", "neg"), ((np.round(X),), {})),
+    "bitwise_and": ((BITS, 0x7FFFFFFF), {}),
+    "bitwise_right_shift": ((BITS[..., :1], np.arange(32, dtype=np.int32)), {}),
+    "cumsum": ((X,), {"dim": 2}),
+    "gather": ((X, 3, X.argsort()[..., :9]), {}),
+    "log": ((np.abs(X),), {}),
+    "pad": ((X, [(0, 0), (0, 0), (0, 0), (0, 7)], -np.inf), {}),
+    "sum of two axes": ((X,), {"dim": (2, 3), "keepdim": True}),
 }
 
 
