@@ -22,13 +22,10 @@ NATIVE = (
 )  # fmt: skip
 PARTLY_ROTATED = ("deepseek_v3", "deepseek_v3/plain_queries", "glm", "glm4", "glm4_moe", "phi3/longrope")
 FALLBACKS = {
-    **dict.fromkeys(NATIVE, ()),
+    **dict.fromkeys((*NATIVE, *PARTLY_ROTATED, "granitemoehybrid"), ()),
     "gemma2": ("PagedAttention",),
-    **dict.fromkeys(PARTLY_ROTATED, ("Rope",)),
-    "granitemoehybrid": ("CausalConv", "SelectiveScan"),
     # The recurrent layers of these tiny models have norms that are not whole tiles.
-    **dict.fromkeys(("nemotron_h/experts", "nemotron_h/latent"), ("CausalConv", "SelectiveScan", "RmsNorm")),
-    **dict.fromkeys(("qwen3_5_moe_text", "qwen3_next"), ("CausalConv", "GatedDelta", "Rope", "RmsNorm")),
+    **dict.fromkeys(("nemotron_h/experts", "nemotron_h/latent", "qwen3_5_moe_text", "qwen3_next"), ("RmsNorm",)),
 }
 QUICK = ("gpt_oss", "deepseek_v3")
 

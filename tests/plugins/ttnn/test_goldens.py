@@ -18,7 +18,7 @@ import torch
 
 from tests.plugins.ttnn.package import find_ttnn_package
 from tests.plugins.ttnn.shadow import ops
-from tests.plugins.ttnn.shadow.ops import attention, heads, reductions
+from tests.plugins.ttnn.shadow.ops import attention, heads, recurrent, reductions
 
 pytestmark = pytest.mark.own_target
 
@@ -89,6 +89,7 @@ X = normal(1, 2, 5, 64) * 2
 SPARSE = {"sparsity": np.float32([[[[0, 1]]]])}
 SAME_CALL = {
     "add": ((X, normal(*X.shape)), {}),
+    "addcmul": ((X, normal(1, 2, 5, 1), normal(1, 2, 1, 64)), {}),
     "argmax": ((np.round(X),), {"dim": -1, "keepdim": True}),
     "clamp": ((X,), {"min": -1.0, "max": 1.0}),
     "clamp from above": ((X,), {"max": 1.0}),
@@ -96,6 +97,7 @@ SAME_CALL = {
     "embedding": ((rng.integers(0, 50, (1, 9)), normal(50, 32)), {}),
     "gelu": ((X,), {"variant": GeluVariant.Accurate}),
     "gelu tanh": ((X,), {"variant": GeluVariant.Tanh}),
+    "indexed_fill": ((np.array([[[[2, 0]]]]), normal(3, 1, 2, 4), normal(2, 1, 2, 4)), {}),
     "isfinite": ((np.array([[1, np.nan, np.inf, -np.inf]], np.float32),), {}),
     "linear": ((X, normal(1, 1, 64, 7)), {}),
     "linear with a bias": ((X, normal(1, 1, 64, 7)), {"bias": normal(1, 1, 1, 7)}),
@@ -108,12 +110,14 @@ SAME_CALL = {
     "ones_like": ((X,), {}),
     "permute": ((X, (0, 3, 2, 1)), {}),
     "relu": ((X,), {}),
+    "repeat_interleave": ((X, 3, 1), {}),
     "rms_norm": ((X,), {"weight": normal(1, 1, 1, 64), "epsilon": 0.5}),
     "rms_norm with a residual": ((X,), {"residual_input_tensor": normal(*X.shape), "epsilon": 0.5}),
     "scatter": ((X, -1, X.argsort()[..., :3], normal(1, 2, 5, 3)), {}),
     "sigmoid": ((X,), {}),
     "silu": ((X,), {}),
     "softmax": ((X,), {"dim": -1}),
+    "softplus": ((X * 10,), {}),
     "sparse_matmul": ((X, normal(1, 2, 64, 7)), SPARSE | {"is_input_a_sparse": True}),
     "sparse_matmul of shared rows": ((X[:, :1], normal(1, 2, 64, 7)), SPARSE | {"is_input_a_sparse": False}),
     "square": ((X,), {}),
@@ -158,6 +162,19 @@ def test_merging_and_splitting_heads(golden):
     merged = golden("transformer.concatenate_heads", X)[:, None]
     np.testing.assert_array_equal(heads.merge_heads(X), merged)
     np.testing.assert_array_equal(heads.split_heads(merged, num_heads=2, num_kv_heads=0, transpose_k_heads=False), X)
+
+
+def test_the_chunked_delta_rule(golden):
+    """The golden function takes heads that are split, and normalises them if it is asked to."""
+    q, k, v = normal(2, 96, 2, 32), normal(2, 96, 2, 32), normal(2, 96, 4, 32)
+    gates = -np.abs(normal(2, 96, 4)) / 8, rng.random((2, 96, 4), np.float32)
+    options = {"scale": 0.3, "initial_state": normal(2, 4, 32, 32), "chunk_size": 32}
+    options |= {"output_final_state": True, "output_head_major": True}
+    expected = golden("transformer.chunk_gated_delta_rule", q, k, v, *gates, use_qk_l2norm=True, **options)
+    flat = (x.reshape(2, 96, -1) for x in (q, k, v))
+    found = recurrent.chunk_gated_delta_rule(*flat, *gates, **options, **recurrent.constant_tiles())
+    for mine, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
 def paged(block, sequences):
