@@ -32,6 +32,8 @@ def device_programs(shadow):
 class ProgramCounter:
     """An extension that counts the programs of a model's last step, on whichever thread that is launched."""
 
+    contract_version = 2
+
     def __init__(self, shadow):
         self._shadow = shadow
         self.programs = Counter()
@@ -45,3 +47,20 @@ class ProgramCounter:
             result = yield
         self.programs += programs
         return result
+
+
+class TracedPrograms:
+    """An extension that counts the programs in all of a device's traces."""
+
+    contract_version = 2
+
+    def __init__(self, shadow):
+        self._shadow = shadow
+        self.count = 0
+
+    @hookimpl(wrapper=True)
+    def capture_trace(self):
+        with device_programs(self._shadow) as programs:
+            record = yield
+        self.count += programs.total()
+        return record

@@ -164,6 +164,27 @@ def test_joined_weights_may_be_used_in_another_order_or_as_a_stack(device):
     projections.run(8)
 
 
+def test_joining_many_layers_leaves_the_free_memory_in_one_piece(ttnn, device):
+    def largest_free_piece():
+        view = ttnn.get_memory_view(ttnn.device, ttnn.BufferType.DRAM)
+        return view.num_banks * view.largest_contiguous_bytes_free_per_bank
+
+    def weight(outputs):
+        return device.allocate(BufferSpec(shape=(outputs, 1536), dtype="bfloat16", purpose=Purpose.WEIGHT))
+
+    ttnn.traces.computes = False
+    # The engine allocates the largest first, so each layer's queries lie between two weights that are not joined.
+    large = [weight(1536) for _ in range(2 * 16)]
+    small = [weight(384) for _ in range(2 * 16)]
+    x, outs = put(device, np.zeros((1, 1536))), [scratch(device, 1, width) for width in (1536, 384, 384)]
+    before = largest_free_piece()
+    for weights in zip(large[::2], small[::2], small[1::2], strict=True):
+        parts = (kernels.Linear(x=x, weight=w, out=out) for w, out in zip(weights, outs, strict=True))
+        device.launch(kernels.MultiLinear(linears=tuple(parts)))
+    joint_bytes = (1536 + 2 * 384) * 1536 * 2
+    assert before - largest_free_piece() < 4 * joint_bytes
+
+
 def test_weights_stay_apart_if_there_is_no_room_to_join_them(ttnn, device, monkeypatch):
     def full(*_, **__):
         raise RuntimeError("Out of Memory: Not enough space to allocate")

@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.plugins.ttnn.programs import ProgramCounter
+from tests.plugins.ttnn.programs import ProgramCounter, TracedPrograms
 from tokenplane import Purpose, hookimpl
 from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
 from tokenplane_engine.checkpoints.stamps import stamp
 from tokenplane_engine.models import checkpoint_weights
 from tokenplane_engine.models.description import read_description
+from tokenplane_ttnn.options import TtnnOptions
 
+TRACE_BYTES_PER_PROGRAM = 1_300_000 / 57
+"""What a tiny model's trace took on Tenstorrent's simulator. The mock device cannot capture."""
 KEYS = (
     "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
     "num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings",
@@ -129,7 +132,10 @@ def test_a_whole_model_fits_and_runs(ttnn, open_model, chip, name):
     options = {"activation_memory": "l1"}
     if MODELS[name][2] > 2048 or name == "OLMoE-1B-7B":
         options = dict.fromkeys(("weight_dtype", "kv_dtype"), "bfloat8_b" if chip == "wormhole" else "bfloat16")
-    with open_model(name, backend_options=options, l2_policy="activations") as llm:
+    traced = TracedPrograms(ttnn)
+    with open_model(name, extensions=[traced], backend_options=options, l2_policy="activations") as llm:
+        print(f"{name}: {traced.count:,} programs in traces")
+        assert 0 < traced.count * TRACE_BYTES_PER_PROGRAM < TtnnOptions().trace_region_bytes
         print(f"{name} on {chip}: {llm.kv_cache.num_blocks * llm.kv_cache.block_size:,} tokens of cache")
         serve(ttnn, llm)
 

@@ -1,6 +1,7 @@
 """One open chip: its memories, the way to and from them, and the settings that ops take."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -60,6 +61,8 @@ class Chip:
         self.capturing = False
         self.preparations: dict[Callable[[], None], None] = {}
         """What the kernels of the step that is being captured have given to `prepare`."""
+        self.matrices: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The weights, which may be moved to close a gap in DRAM."""
         self._placements = 0
         self._shared: dict[Hashable, Any] = {}
         self._constants: dict[Hashable, Tensor] = {}

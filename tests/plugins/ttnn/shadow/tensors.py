@@ -57,6 +57,9 @@ class DeviceTensor:
     def memory_config(self):
         return self.real.memory_config()
 
+    def buffer_address(self):
+        return self.real.buffer_address()
+
     def is_sharded(self):
         return self.real.is_sharded()
 

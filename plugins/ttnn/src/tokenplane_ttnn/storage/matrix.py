@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 
 import attrs
 
@@ -27,6 +28,7 @@ class Matrix(Resident):
         self.joint: JointMatrix | None = None
         self.columns = slice(0, spec.shape[0])
         self.may_join = True
+        chip.matrices.add(self)
 
     @property
     def is_banked(self) -> bool:
@@ -46,6 +48,12 @@ class Matrix(Resident):
         """A joint's memory returns with the last of its parts."""
         super().free()
         self.joint = None
+
+    def reallocate(self) -> None:
+        """Move to the lowest place in DRAM that has room for a second copy."""
+        tensor = self._chip.allocate(self.format, "device")
+        ttnn.copy(self.tensor, tensor)
+        self.tensor = tensor
 
     def _restack(self, count: int) -> None:
         """Lay the weight out anew, through the host. It is unchanged if there is no room for the new tensor."""
@@ -103,13 +111,32 @@ def join(chip: Chip, parts: Sequence[Matrix]) -> JointMatrix | None:
         return None
     if chip.capturing:
         raise NotWarm(f"{parts[0].spec} is not joined with its neighbours yet")
+    address = parts[0].tensor.buffer_address()
     try:
         with translated("joining weights"):
-            return JointMatrix(chip, parts)
+            joint = JointMatrix(chip, parts)
     except OutOfMemoryError:
         for part in parts:
             part.may_join = False
         return None
+    with suppress(OutOfMemoryError), translated("moving a weight"):
+        _close_gap(chip, address)
+    return joint
+
+
+def _close_gap(chip: Chip, address: int) -> None:
+    """Move the next weight down into the gap that another has left at `address`.
+
+    One gap is too small for a joint. Left apart, the gaps of all layers would take the room of a step's activations.
+    """
+    in_dram = [matrix for matrix in chip.matrices if matrix.tensor is not None and matrix.memory == "device"]
+    above = {start: matrix for matrix in in_dram if (start := matrix.tensor.buffer_address()) > address}
+    if not above:
+        return
+    start = min(above)
+    above[start].reallocate()
+    if above[start].tensor.buffer_address() > start:  # It was larger than the gap, which its own place has now joined.
+        above[start].reallocate()
 
 
 def _are_one_joint(parts: Sequence[Matrix]) -> bool:
