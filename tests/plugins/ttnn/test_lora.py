@@ -139,8 +139,7 @@ def test_ttnn_accepts_the_modules_of_llama_8b_in_programs_that_do_not_grow_with_
             with device_programs(ttnn) as programs:
                 device.launch(attrs.evolve(kernel, module=modules - 1))
             counts.setdefault(rows, []).append(programs.total())
-    assert counts[1] == counts[32] == counts[2048]
-    assert max(counts[1]) <= 20
+    assert counts == {rows: [13] * 4 for rows in counts}  # The last is the copy into an `out` that is not scratch.
 
 
 def save_adapter(model, folder, rank, targets, seed):

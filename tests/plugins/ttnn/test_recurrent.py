@@ -107,9 +107,28 @@ def test_sequences_that_do_not_have_equal_shares_of_the_rows_are_refused_at_a_re
                 run()
 
 
-def test_a_prefill_with_more_heads_than_cores_is_declined(device):
-    assert device.supports(layer(device, "delta", 160, 32, 32, 1))
-    assert not device.supports(layer(device, "delta", 160, 32, 32, 1, share=64))
+@pytest.mark.parametrize(("heads", "value_size"), [(2, 32), (2, 64), (160, 32)])
+def test_the_chunked_op_runs_only_on_a_blackhole_with_square_states_and_a_core_for_each(
+    ttnn, device, chip, heads, value_size
+):
+    ttnn.traces.computes = False
+    device.launch(layer(device, "delta", heads, 32, value_size, 1, share=64))
+    fits = (chip, heads, value_size) == ("blackhole", 2, 32)
+    assert ttnn.calls["transformer.chunk_gated_delta_rule"] == fits
+
+
+def test_the_delta_rule_carries_each_sequence_from_chunk_to_chunk(device):
+    """Every row has one key, and nothing fades. So row t has closed all but (1 - beta) ** t of the gap to its value."""
+    kernel = layer(device, "delta", 2, 32, 32, 1, sequences=2, share=192)
+    kernel = attrs.evolve(kernel, a_log=put(device, np.full(2, -40.0), Purpose.CONSTANT))
+    b = np.repeat([[-5.0, 3.0], [-4.0, -6.0]], 192, axis=0)
+    device.write(kernel.state, np.zeros(kernel.state.shape))
+    device.write(kernel.x, np.ones(kernel.x.shape))
+    device.write(kernel.a, np.zeros(kernel.a.shape))
+    device.write(kernel.b, b)
+    device.launch(kernel)
+    closed = 1 - (1 + np.exp(b)) ** -np.tile(np.arange(1, 193), 2)[:, None]
+    np.testing.assert_allclose(device.read(kernel.out).astype(float), np.repeat(closed, 32, 1) / 32**0.5, rtol=2**-6)
 
 
 def test_a_row_that_forgets_everything_does_not_blur_the_decay_of_later_rows(device):

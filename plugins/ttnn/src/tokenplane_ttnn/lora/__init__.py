@@ -6,7 +6,6 @@ from typing import Any
 
 from tokenplane import BufferSpec, Purpose, kernels
 from tokenplane_ttnn.chip import Chip
-from tokenplane_ttnn.heads import merge_heads
 from tokenplane_ttnn.limits import TILE
 from tokenplane_ttnn.lora.lanes import Lanes
 from tokenplane_ttnn.lora.pool import Block, Pool, largest_piece
@@ -35,9 +34,15 @@ def lora(chip: Chip, k: kernels.Lora) -> None:
 
 def _stacked(chip: Chip, pool: Pool, pieces: Tensor) -> Tensor:
     """The lanes' rows of A or of B, as [1, 1, columns, width]."""
+    (_, runs, count, _), size = pieces.shape, pool.piece_size
+    indices, shape = ttnn.reshape(pieces, (runs * count, TILE)), (1, 1, runs * TILE, count * size)
+    if size % TILE:
+        found = ttnn.reshape(ttnn.embedding(indices, pool.table), (runs, count, TILE, size))
+        return ttnn.to_layout(ttnn.reshape(ttnn.transpose(found, 1, 2), shape), ttnn.TILE_LAYOUT)
     # Each core keeps the padding piece in L1, so that the empty lanes do not all read one bank of DRAM.
-    found = ttnn.embedding(pieces, pool.table, padding_idx=pool.zero_piece, layout=ttnn.TILE_LAYOUT)
-    return merge_heads(chip, ttnn.reshape(found, (1, *found.shape)))
+    found = ttnn.embedding(indices, pool.table, padding_idx=pool.zero_piece, layout=ttnn.TILE_LAYOUT)
+    # One piece of 32 rows follows another, so the tiles already lie in the matrix's order.
+    return ttnn.experimental.view(found, shape)
 
 
 IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {kernels.Lora: lora}

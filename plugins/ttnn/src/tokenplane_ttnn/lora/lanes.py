@@ -19,10 +19,10 @@ from tokenplane_ttnn.storage.derived import Derived
 
 
 def _first_pieces(matrices: Array, lane_width: int, row_pieces: int, zero_piece: int) -> Array:
-    """Where each column's row begins, as [1, 1, modules, columns]. Past an adapter's rank it is the piece of zeros."""
+    """Where each column's row begins, by module and in runs of 32. Past an adapter's rank it is the piece of zeros."""
     firsts, ranks = matrices[..., None]
     rows = np.arange(lane_width, dtype=np.int32)
-    return np.where(rows < ranks, firsts + rows * row_pieces, zero_piece).reshape(1, 1, len(firsts), -1)
+    return np.where(rows < ranks, firsts + rows * row_pieces, zero_piece).reshape(1, 1, -1, TILE)
 
 
 def _lane_of_column(lanes: int, lane_width: int) -> Array:
@@ -30,7 +30,7 @@ def _lane_of_column(lanes: int, lane_width: int) -> Array:
 
 
 _FIRST_PIECES = Form("uint32", True, _first_pieces)
-_SCALES = Form("float32", False, lambda scales, lane_width: np.repeat(scales, lane_width, axis=1)[None, None])
+_SCALES = Form("float32", False, lambda scales, lane_width: np.repeat(scales, lane_width, axis=1)[None, :, None])
 _LANE_OF_ROW = Form("float32", True, lambda lanes: lanes.reshape(1, 1, -1, 1))
 
 
@@ -73,15 +73,15 @@ class Lanes:
 
     def scales(self, k: kernels.Lora) -> Tensor:
         """[1, 1, 1, columns]: the scale of each column's lane."""
-        scales = _of_module(self._placement(k).scales.form(_SCALES, self._lane_width), k.module)
-        return ttnn.to_layout(scales, ttnn.TILE_LAYOUT)
+        scales = self._placement(k).scales.form(_SCALES, self._lane_width)
+        return ttnn.to_layout(self._of_module(scales, k.module), ttnn.TILE_LAYOUT)
 
     def pieces_of_a(self, k: kernels.Lora) -> Tensor:
-        """[pieces, columns]: the pieces of each column's row of A."""
+        """[1, columns / 32, pieces, 32]: the pieces of each column's row of A."""
         return self._pieces(self._placement(k).a, k.module, k.x.shape[1])
 
     def pieces_of_b(self, k: kernels.Lora) -> Tensor:
-        """[pieces, columns]: the pieces of each column's row of B."""
+        """[1, columns / 32, pieces, 32]: the pieces of each column's row of B."""
         return self._pieces(self._placement(k).b, k.module, k.out.shape[1])
 
     def _pieces(self, matrices: Derived, module: int, width: int) -> Tensor:
@@ -91,10 +91,16 @@ class Lanes:
         def count_on() -> Tensor:
             firsts = matrices.form(_FIRST_PIECES, self._lane_width, count, zero_piece)
             pieces = ttnn.add(firsts, self._chip.constant(Format((1, count, 1, 1), "uint32"), np.arange, count))
-            return ttnn.to_layout(ttnn.minimum(pieces, zero_piece), ttnn.ROW_MAJOR_LAYOUT)
+            pieces = ttnn.to_layout(ttnn.minimum(pieces, zero_piece), ttnn.ROW_MAJOR_LAYOUT)
+            return ttnn.transpose(pieces, 1, 2)
 
-        pieces = _of_module(self._chip.shared(("pieces", matrices), count_on), module)
-        return ttnn.reshape(pieces, (count, pieces.shape[3]))
+        return self._of_module(self._chip.shared(("pieces", matrices), count_on), module)
+
+    def _of_module(self, table: Tensor, module: int) -> Tensor:
+        """One module's share of a row-major table's second axis."""
+        _, length, height, width = table.shape
+        share = length // self._pages.slots.shape[1]
+        return ttnn.slice(table, [0, module * share, 0, 0], [1, (module + 1) * share, height, width])
 
     def _placement(self, k: kernels.Lora) -> _Placement:
         widths = k.x.shape[1], k.out.shape[1]
@@ -165,9 +171,3 @@ class Lanes:
         a = np.stack([first, ranks])
         b = np.stack([first + ranks * (inputs // pool.piece_size), ranks])
         return a.astype(np.int32), b.astype(np.int32), scales.astype(np.float32)
-
-
-def _of_module(table: Tensor, module: int) -> Tensor:
-    """One module's row of a row-major [1, ., modules, columns]."""
-    _, count, _, columns = table.shape
-    return ttnn.slice(table, [0, 0, module, 0], [1, count, module + 1, columns])

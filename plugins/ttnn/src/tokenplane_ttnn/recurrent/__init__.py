@@ -28,8 +28,7 @@ _MAX_CHANNELS = 1 << 16
 def supports(k: kernels.Kernel) -> bool:
     """Whether a kernel of a class in `IMPLEMENTATIONS` runs on the chip."""
     assert isinstance(k, kernels.StateKernel)
-    states = k.state.handle
-    if not isinstance(states, States):
+    if not isinstance(k.state.handle, States):
         return False
     if not all(isinstance(buffer.handle, Rows) and buffer.dtype == "bfloat16" for buffer in _fields(k, _ACTIVATIONS)):
         return False
@@ -42,10 +41,7 @@ def supports(k: kernels.Kernel) -> bool:
         return False
     if isinstance(k, kernels.CausalConv):
         return k.state.shape[1] <= _MAX_CHANNELS
-    _, heads, *sides = k.state.shape
-    if isinstance(k, kernels.GatedDelta) and share > 1 and heads > states.cores:
-        return False  # The chunked op gives each head a core.
-    return max(sides) <= _MAX_STATE_SIDE
+    return max(k.state.shape[2:]) <= _MAX_STATE_SIDE
 
 
 def make_storage(chip: Chip, spec: BufferSpec) -> Storage | None:

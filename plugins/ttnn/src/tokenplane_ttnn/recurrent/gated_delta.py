@@ -1,17 +1,21 @@
-"""The gated delta rule: ttnn's chunked op for a prefill, and plain ops for a decode step.
+"""The gated delta rule, from plain ops. A prefill takes ttnn's own op where a chip gets that right.
 
 ttnn's op for single tokens is not used. It needs a core for each head of each sequence, and it passes the state
 through the matrix unit, which would cut it to 11 bits at every token.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from tokenplane import Array, kernels
 from tokenplane_ttnn.chip import Chip, Format
-from tokenplane_ttnn.limits import TILE
+from tokenplane_ttnn.recurrent import fused_delta
+from tokenplane_ttnn.recurrent.chunks import columns, decays, float32_heads, in_chunks, joined_chunks
 from tokenplane_ttnn.recurrent.operands import (
     cut,
-    grown,
+    for_each_head,
     head_products,
     joined_rows,
     log_decays,
@@ -24,90 +28,122 @@ from tokenplane_ttnn.recurrent.sequences import Sequences
 from tokenplane_ttnn.sdk import Tensor, ttnn
 
 _EPSILON = 1e-6
-_LOWEST_LOG_DECAY = -16.0
-"""The chunked op subtracts running sums of these, in 11 bits, so a huge one would blur the rest of its chunk.
-
-What this one leaves of a state is about one rounding of float32.
-"""
+_CHUNK_ROWS = 128
+"""Longer chunks take fewer programs, but more memory."""
 
 
 def gated_delta(chip: Chip, k: kernels.GatedDelta) -> None:
     sequences = Sequences.of(chip, k.batch)
     log_decay = log_decays(k, time_steps(chip, k.a, k.dt_bias))
     beta = ttnn.sigmoid(ttnn.typecast(rows_of(chip, k.b), ttnn.float32))
+    inputs = rows_of(chip, k.x), log_decay, beta
     state = sequences.load(k.state.handle)
     if sequences.share == 1:
-        out, state = _decode(chip, k, state, log_decay, beta)
+        out, state = _decode(chip, k, state, *inputs)
     else:
-        out, state = _prefill(chip, k, sequences, state, log_decay, beta)
+        prefill = fused_delta.prefill if fused_delta.fits(chip, k) else _prefill
+        # A row of zeros neither fades the state nor adds to it.
+        out, state = prefill(chip, k, state, *map(sequences.without_padding, inputs))
     sequences.save(k.state.handle, state)
     k.out.handle.store(out)
 
 
-def _decode(chip: Chip, k: kernels.GatedDelta, state: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def _decode(
+    chip: Chip, k: kernels.GatedDelta, state: Tensor, x: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
     """Only element-wise ops change the state, and they compute in float32."""
-    (_, heads, key_size, value_size), (_, _, height, width) = k.state.shape, state.shape
-    x = rows_of(chip, k.x)
-    both = one_row_each(padded_heads(x, 0, 2 * k.key_heads, key_size, height), 2 * k.key_heads)
-    both = ttnn.rms_norm(both, epsilon=_EPSILON / height, compute_kernel_config=chip.float32_sums)
-    both = ttnn.multiply(both, height**-0.5)  # The norm divides by the root of a mean, and the rule by that of a sum.
-    if heads > k.key_heads:
-        both = ttnn.repeat_interleave(both, heads // k.key_heads, 1)
-    queries, keys = cut(both, 1, 0, heads), cut(both, 1, heads, heads)
-    values = one_row_each(padded_heads(x, 2 * k.key_heads * key_size, heads, value_size, width), heads)
-
+    _, heads, key_size, value_size = k.state.shape
+    both, values = _split(k, x)
+    queries, keys = for_each_head(_normalized(chip, one_row_each(both, 2 * k.key_heads)), heads)
     state = ttnn.multiply(state, one_row_each(ttnn.exp(log_decay), heads))
-    change = ttnn.multiply(ttnn.subtract(values, head_products(chip, keys, state)), one_row_each(beta, heads))
-    state = ttnn.addcmul(state, ttnn.transpose(keys, 2, 3), change)
+    change = ttnn.subtract(one_row_each(values, heads), head_products(chip, keys, state))
+    state = ttnn.addcmul(state, ttnn.transpose(keys, 2, 3), ttnn.multiply(change, one_row_each(beta, heads)))
     out = ttnn.multiply(head_products(chip, queries, state), key_size**-0.5)
     return joined_rows(out, value_size), state
 
 
 def _prefill(
-    chip: Chip, k: kernels.GatedDelta, sequences: Sequences, state: Tensor, log_decay: Tensor, beta: Tensor
+    chip: Chip, k: kernels.GatedDelta, state: Tensor, x: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A padding row becomes zeros, which neither fade the state nor add to it. The op normalises q and k itself."""
-    (_, heads, key_size, value_size), (_, _, height, width) = k.state.shape, state.shape
-    share, size = sequences.share, max(height, width)  # The op takes square states only.
-    x, key_width = sequences.without_padding(rows_of(chip, k.x)), k.key_heads * key_size
-    inputs = (
-        padded_heads(x, 0, k.key_heads, key_size, size),
-        padded_heads(x, key_width, k.key_heads, key_size, size),
-        padded_heads(x, 2 * key_width, heads, value_size, size),
-        sequences.without_padding(ttnn.clamp(log_decay, min=_LOWEST_LOG_DECAY)),
-        sequences.without_padding(beta),
-    )
-    state = grown(state, size, size)
+    """The chunks of all the sequences are one batch. Only the passing on of the state takes them in turn."""
+    (_, heads, key_size, value_size), sequences = k.state.shape, state.shape[0]
+    share = x.shape[2] // sequences
+    rows = math.gcd(share, _CHUNK_ROWS)
+    both, values, log_decay, beta = (in_chunks(each, rows) for each in (*_split(k, x), log_decay, beta))
+    queries, keys = for_each_head(_normalized(chip, float32_heads(both, 2 * k.key_heads)), heads)
+    left, beta = decays(chip, log_decay), columns(beta)
 
-    outputs, states = [], []
-    for sequence in range(sequences.count):  # One at a time, since the op gives each head of its batch a core.
-        out, advanced = ttnn.transformer.chunk_gated_delta_rule(
-            *(ttnn.reshape(cut(each, 2, sequence * share, share), (1, share, each.shape[3])) for each in inputs),
-            scale=key_size**-0.5,
-            initial_state=cut(state, 0, sequence, 1),
-            output_final_state=True,
-            output_head_major=True,
-            chunk_size=TILE,
-            **_constant_tiles(chip),
-        )
-        outputs.append(ttnn.reshape(out, (1, heads, share, size)))
-        states.append(advanced)
-    out = ttnn.typecast(cut(ttnn.concat(outputs, dim=2), 3, 0, value_size), ttnn.bfloat16)
-    return out, ttnn.slice(ttnn.concat(states, dim=0), [0, 0, 0, 0], [sequences.count, heads, height, width])
+    # A row's change depends on those of the rows before it. Solving for them gives `from_values - recall @ state`.
+    solution = _inverse(chip, _overlaps(chip, ttnn.multiply(keys, beta), keys, left.between))
+    from_values = head_products(chip, solution, ttnn.multiply(float32_heads(values, heads), beta))
+    recall = head_products(chip, solution, ttnn.multiply(keys, ttnn.multiply(beta, left.from_the_start)))
+    lasting = ttnn.multiply(ttnn.transpose(keys, 2, 3), left.to_the_end)
+    del solution
 
+    states, changes = [], []
+    for chunk in range(share // rows):
+        recalled = head_products(chip, _chunk_of(recall, sequences, chunk), state)
+        states.append(state)
+        changes.append(ttnn.subtract(_chunk_of(from_values, sequences, chunk), recalled))
+        gain = head_products(chip, _chunk_of(lasting, sequences, chunk), changes[-1])
+        state = ttnn.addcmul(gain, state, _chunk_of(left.throughout, sequences, chunk))
+    del from_values, recall, lasting
 
-def _constant_tiles(chip: Chip) -> dict[str, Tensor]:
-    """Without these the chunked op would upload its own at each call, which a trace cannot hold."""
-    tile = Format((1, 1, TILE, TILE), "float32")
-    return {
-        "eye": chip.constant(tile, np.eye, TILE),
-        "tril": chip.constant(tile, np.tri, TILE),
-        "ones": chip.constant(tile, np.ones, (TILE, TILE)),
-        "masks": chip.constant(Format((1, 1, TILE, 3 * TILE), "float32"), _quarters),
-    }
+    out = head_products(chip, _overlaps(chip, queries, keys, left.between), _batched(changes))
+    out = ttnn.addcmul(out, head_products(chip, queries, _batched(states)), left.from_the_start)
+    return joined_chunks(ttnn.typecast(ttnn.multiply(out, key_size**-0.5), ttnn.bfloat16), value_size), state
 
 
-def _quarters() -> Array:
-    """Three tiles side by side, which mark the top left, the bottom right and the bottom left quarter."""
-    corners = np.array([[1, 0, 0, 0, 0, 0], [0, 0, 0, 1, 1, 0]])
-    return np.kron(corners, np.ones((TILE // 2, TILE // 2)))
+def _split(k: kernels.GatedDelta, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The columns of q and k, and those of v, padded as the state is."""
+    (_, heads, key_size, value_size), (_, height, width) = k.state.shape, k.state.handle.slot_shape
+    both = padded_heads(x, 0, 2 * k.key_heads, key_size, height)
+    return both, padded_heads(x, 2 * k.key_heads * key_size, heads, value_size, width)
+
+
+def _normalized(chip: Chip, x: Tensor) -> Tensor:
+    """ttnn's norm divides by the root of a mean, and the rule by that of a sum."""
+    size = x.shape[3]
+    return ttnn.multiply(ttnn.rms_norm(x, epsilon=_EPSILON / size, compute_kernel_config=chip.float32_sums), size**-0.5)
+
+
+def _overlaps(chip: Chip, readers: Tensor, keys: Tensor, between: Tensor) -> Tensor:
+    """How much each row reads of what each row up to it has written."""
+    return ttnn.multiply(head_products(chip, readers, keys, transpose_b=True), between)
+
+
+def _inverse(chip: Chip, overlaps: Tensor) -> Tensor:
+    """The inverse of the identity plus the part of `overlaps` below the diagonal.
+
+    It is built from the inverses of blocks on the diagonal, which double in size. A power series would be as short,
+    but its terms grow huge and cancel when keys repeat.
+    """
+    rows = overlaps.shape[2]
+    square = Format((1, 1, rows, rows), "float32")
+
+    def links(size: int) -> Tensor:
+        return ttnn.multiply(overlaps, chip.constant(square, _link_mask, rows, size))
+
+    inverse, size = ttnn.subtract(chip.constant(square, np.eye, rows), links(1)), 2
+    while size < rows:
+        inverse = ttnn.subtract(inverse, head_products(chip, head_products(chip, inverse, links(size)), inverse))
+        size *= 2
+    return inverse
+
+
+def _link_mask(rows: int, size: int) -> Array:
+    """Marks what joins each pair of blocks of `size` on the diagonal: the bottom left quarter of their square."""
+    return np.kron(np.eye(rows // (2 * size)), np.kron([[0, 0], [1, 0]], np.ones((size, size))))
+
+
+def _chunk_of(batch: Tensor, sequences: int, chunk: int) -> Tensor:
+    """One chunk of each sequence, from [sequences * chunks, heads, ., .]."""
+    count, *shape = batch.shape
+    by_sequence = ttnn.reshape(batch, (sequences, count // sequences, *shape))
+    return ttnn.reshape(cut(by_sequence, 1, chunk, 1), (sequences, *shape))
+
+
+def _batched(chunks: Sequence[Tensor]) -> Tensor:
+    """The reverse of `_chunk_of`."""
+    sequences, *shape = chunks[0].shape
+    return ttnn.reshape(ttnn.concat(chunks, dim=1), (sequences * len(chunks), *shape))

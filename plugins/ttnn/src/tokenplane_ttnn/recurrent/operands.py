@@ -54,6 +54,13 @@ def joined_rows(y: Tensor, size: int) -> Tensor:
     return ttnn.typecast(ttnn.reshape(cut(y, 3, 0, size), (1, 1, sequences, heads * size)), ttnn.bfloat16)
 
 
+def for_each_head(both: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Split [., 2 * groups, ., .] in two, and repeat each group for its heads."""
+    if (repeats := 2 * heads // both.shape[1]) > 1:
+        both = ttnn.repeat_interleave(both, repeats, 1)
+    return cut(both, 1, 0, heads), cut(both, 1, heads, heads)
+
+
 def time_steps(chip: Chip, gate: Buffer, bias: Buffer) -> Tensor:
     """`softplus(gate + bias)`, as float32 [1, 1, rows, heads]."""
     return ttnn.softplus(ttnn.add(ttnn.typecast(rows_of(chip, gate), ttnn.float32), bias.handle.form(_PER_HEAD)))

@@ -42,7 +42,6 @@ class States(ABC):
     def __init__(self, chip: Chip, spec: BufferSpec, slot_shape: tuple[int, int, int]) -> None:
         self.spec = spec
         self.slot_shape = slot_shape
-        self.cores: int = chip.grid.x * chip.grid.y
         self._chip = chip
         self._tensor = chip.allocate(self._format(spec.shape[0]), "device")
 
@@ -51,8 +50,8 @@ class States(ABC):
 
         A core takes a part at a time, and searches all the indices for it. So one part for each core is best.
         """
-        matrices = self.slot_shape[0]
-        most = max(1, min(self.cores // sequences, MAX_INDICES // self.spec.shape[0]))
+        matrices, cores = self.slot_shape[0], self._chip.grid.x * self._chip.grid.y
+        most = max(1, min(cores // sequences, MAX_INDICES // self.spec.shape[0]))
         return max(parts for parts in range(1, most + 1) if matrices % parts == 0)
 
     def gather(self, sequences: int, indices: Tensor) -> Tensor:

@@ -27,6 +27,17 @@ def check_indexed_fill(indices, target, source, **_):
     require(source.dtype == target.dtype, "indexed_fill copies bytes, and converts nothing")
 
 
+def view(x, shape):
+    """The same tiles in the same order, under another shape. The shadow then reorders the operand's memory."""
+    tiles = x.reshape(-1, TILE, x.shape[-1] // TILE, TILE).swapaxes(1, 2)
+    return tiles.reshape(-1, shape[-1] // TILE, TILE, TILE).swapaxes(1, 2).reshape(shape)
+
+
+def check_view(x, shape, **_):
+    is_whole = all(side % TILE == 0 for side in (*tuple(x.shape)[-2:], *shape[-2:]))
+    require(x.layout.name == "TILE" and is_whole and not x.is_sharded(), "a view is of whole, interleaved tiles")
+
+
 def softplus(x):
     return np.logaddexp(0, x)
 
@@ -76,9 +87,10 @@ def constant_tiles():
     return {"eye": row == column, "tril": row >= column, "ones": row >= 0, "masks": quarters}
 
 
-def check_chunk_gated_delta_rule(q, k, v, g, beta, *, initial_state, output_final_state, output_head_major, **options):
+def check_chunk_gated_delta_rule(q, k, v, g, beta, *, initial_state, device, **options):
+    require(device.arch().name == "BLACKHOLE", "the chunked delta rule has HiFi4 and float32 sums, so no Wormhole")
     require(all(len(x.shape) == 3 for x in (q, k, v)), "the shadow has the delta rule for flat inputs only")
-    require(output_final_state and output_head_major, "the shadow gives the state, and the outputs by head")
+    require(options["output_final_state"] and options["output_head_major"], "the shadow gives the state, and heads")
     sequences, _, heads = beta.shape
     size = v.shape[2] // heads
     is_square = tuple(initial_state.shape) == (sequences, heads, size, size)
@@ -95,6 +107,7 @@ def check_product_on_one_core(a, b, *, program_config=None, **_):
 
 RETURNING = {
     "addcmul": lambda x, a, b: x + a * b,
+    "experimental.view": view,
     "indexed_fill": indexed_fill,
     "logical_and": binary(np.logical_and),
     "minimum": np.minimum,
@@ -104,6 +117,7 @@ RETURNING = {
 }
 RULES = {
     "addcmul": check_one_dtype,
+    "experimental.view": check_view,
     "indexed_fill": check_indexed_fill,
     "matmul": check_product_on_one_core,
     "softplus": check_softplus,
