@@ -34,6 +34,7 @@ ENFORCERS = {
         [
             "device_name", "sdk_version", "ran_on", "quantization_remedy", "lazy_memory", "default_block_size",
             "step_work", "ridge_rows", "traces_prefill", "default_sequences", "default_rows",
+            "sampling_bytes_per_column",
         ],
     ),
 }  # fmt: skip

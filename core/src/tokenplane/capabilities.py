@@ -124,6 +124,9 @@ class Capabilities:
     overlaps_steps: bool = False
     """Launches, replays and copies return before they have run, and a read of a "pinned" buffer waits only for the
     work that writes that buffer. The engine then submits each step while the one before it runs."""
+    sampling_bytes_per_column: int = attrs.field(default=0, validator=checks.integer(0))
+    """The device memory that `Sample` and `LogProbabilities` take as they run, for each column of the logits. The
+    engine keeps that much free, or else samples on the host."""
     traces_prefill: bool = False
     """Prefill and mixed steps are traced too, unless the user chooses."""
     capture_anytime: bool = True

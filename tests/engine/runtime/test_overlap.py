@@ -167,6 +167,23 @@ def test_an_older_extension_is_shown_every_step_and_the_user_is_told_the_cost(op
     assert llm.device.backend.reads_ahead_of_a_step == 0
 
 
+class Roomy(CpuBackend):
+    @hookimpl
+    def capabilities(self):
+        return attrs.evolve(super().capabilities(), sampling_bytes_per_column=(20 << 20) // VOCAB)
+
+
+def test_the_memory_that_sampling_takes_is_kept_free_or_else_the_host_samples(open_llm, caplog):
+    def engine(backend, megabytes):
+        return Internals.of(open_llm(backend=backend, backend_options={"memory_bytes": megabytes << 20})).engine
+
+    extra = engine(Roomy, 90).cache.reserved_bytes - engine(CpuBackend, 90).cache.reserved_bytes
+    assert extra == pytest.approx(20 << 20, abs=VOCAB)
+    assert not caplog.records
+    assert engine(Roomy, 30).sampler is None
+    assert "the host samples, because the 21 MB that sampling takes do not fit" in caplog.text
+
+
 class Large(CpuBackend):
     @hookimpl
     def capabilities(self):

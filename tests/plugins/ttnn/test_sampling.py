@@ -86,7 +86,7 @@ def test_a_prompt_is_scored_on_the_chip(open_llm):
 
 
 class Step:
-    """The sampling kernels of one step, over buffers that hold no logits."""
+    """The sampling kernels of one step, over buffers that a test may fill."""
 
     def __init__(self, device, rows, width):
         def buffer(shape, dtype="int32", purpose=Purpose.INPUT, bounds=None):
@@ -141,9 +141,12 @@ class Step:
 
 
 @pytest.mark.parametrize("width", [128_256, pytest.param(262_400, marks=pytest.mark.slow)])
-def test_ttnn_accepts_a_real_vocabulary_and_a_launch_with_no_live_row_compiles_every_stage(ttnn, device, width):
+def test_a_real_vocabulary_fits_the_declared_memory_and_a_launch_with_no_live_row_compiles_all(ttnn, device, width):
     ttnn.traces.computes = False
     step = Step(device, 32, width)
+    # Only the declared memory is left, in all but the rounding of the ballast's rows.
+    spare = device.memory_info().free - device.capabilities.sampling_bytes_per_column * width
+    device.allocate(tp.BufferSpec(shape=(spare >> 15, 1 << 14), dtype="bfloat16", purpose=Purpose.EMBEDDING))
     for kernel in (step.sample, step.scores, step.candidates):
         device.launch(kernel)
     programs = ttnn.device.num_program_cache_entries()
@@ -152,6 +155,26 @@ def test_ttnn_accepts_a_real_vocabulary_and_a_launch_with_no_live_row_compiles_e
     step.score(0)
     step.score(20)
     assert ttnn.device.num_program_cache_entries() == programs
+
+
+def test_more_rows_than_one_group_each_get_their_own_results(device):
+    rows, rng = 40, np.random.default_rng(0)
+    step = Step(device, rows, 100)
+    logits = np.array([rng.permutation(100) for _ in range(rows)]) / 8
+    banned = logits.argmax(axis=1)
+    device.write(step.sample.x, logits)
+    device.write(step.sample.biases, -100.0 * (np.arange(100) == banned[:, None]))
+    device.write(step.candidates.temperatures, temperatures := np.linspace(0.5, 2, rows))
+    step.draw(top_k=1, tables=["bias_rows", "count_rows"])
+    step.score(20)
+    device.launch(step.candidates)
+
+    ranked = np.argsort(-logits, axis=1)
+    np.testing.assert_array_equal(device.read(step.scores.columns), np.column_stack([ranked[:, 1], ranked[:, :20]]))
+    np.testing.assert_array_equal(device.read(step.sample.counts), 2 * (np.arange(100) == ranked[:, 1:2]))
+    weights = np.exp(np.sort(logits)[:, ::-1] / temperatures[:, None])
+    expected = weights[:, :64] / weights.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(device.read(step.candidates.probabilities), expected, rtol=1e-5)
 
 
 def test_a_launch_runs_only_the_stages_that_its_rows_need(ttnn, device):

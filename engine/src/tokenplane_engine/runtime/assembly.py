@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from tokenplane_engine.speculation.drafter import DrafterPlan
 
 _SHARE_FOR_SAMPLING = 0.5
-"""Of the memory that nothing else has been promised, the most that the sampler's tables may take."""
+"""Of the memory that nothing else has been promised, the most that the sampler's tables, or its work, may take."""
 
 log = logging.getLogger("tokenplane")
 
@@ -85,6 +85,8 @@ def assemble(
     reserved_bytes = _reserved_bytes(device, compiler, drafter, limits)
     promised_bytes = reserved_bytes + asked_cache_bytes(capabilities, model, drafter, settings)
     sampler = _open_sampler(device, files, limits.max_sequences, promised_bytes, drafts=drafter is not None)
+    if sampler:
+        reserved_bytes += capabilities.sampling_bytes_per_column * model.vocab_size
     cache = Cache(
         sizing,
         model.states,
@@ -175,18 +177,23 @@ def _open_sampler(
 ) -> DeviceSampler | None:
     """Return what samples on the device, or None if the host must. Warn where that keeps a fast device waiting."""
     vocab_size, free = files.description.vocab_size, free_memory(device)
+    working_bytes = device.capabilities.sampling_bytes_per_column * vocab_size
     if files.vocab_map is not None:
         reason = "the LM head has a reduced vocabulary"
     elif device.contract_version < SAMPLING_VERSION:
         reason = f"a plugin has no contract_version of {SAMPLING_VERSION} or more"
     elif table_bytes(sequences, vocab_size) > (free.size - promised_bytes) * _SHARE_FOR_SAMPLING:
         reason = "the tables of penalties and biases do not fit: lower max_num_seqs, or the size of the KV cache"
+    elif working_bytes > (free.size - promised_bytes) * _SHARE_FOR_SAMPLING:
+        reason = f"the {working_bytes / 1e6:,.0f} MB that sampling takes do not fit: lower the size of the KV cache"
     elif sampler := DeviceSampler.open(device, sequences, vocab_size, drafts=drafts):
         return sampler
     else:
         reason = f"{device.name} cannot run the sampling kernels for this model"
     if device.capabilities.overlaps_steps:
         log.warning("the host samples, and steps do not overlap, because %s", reason)
+    elif working_bytes:
+        log.warning("the host samples, because %s", reason)
     return None
 
 

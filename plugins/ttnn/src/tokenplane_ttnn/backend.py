@@ -10,6 +10,7 @@ from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.l1_budget import L1Budget
 from tokenplane_ttnn.options import TtnnOptions
 from tokenplane_ttnn.recurrent.states import States
+from tokenplane_ttnn.sampling.folding import BYTES_PER_COLUMN
 from tokenplane_ttnn.sdk import translated, ttnn
 from tokenplane_ttnn.storage import Rows, Storage
 from tokenplane_ttnn.traces import Record, Tracer
@@ -70,6 +71,7 @@ class TtnnBackend(tp.Backend):
             chunk_alignment=limits.CHUNK_ALIGNMENT,
             whole_page_writes=True,
             capture_anytime=False,
+            sampling_bytes_per_column=BYTES_PER_COLUMN,
         )
 
     @hookimpl

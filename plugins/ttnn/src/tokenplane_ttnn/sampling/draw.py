@@ -11,7 +11,7 @@ import numpy as np
 from tokenplane import Array, kernels
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.sampling.edits import Edits
-from tokenplane_ttnn.sampling.folding import Fold
+from tokenplane_ttnn.sampling.folding import Fold, folds, store
 from tokenplane_ttnn.sampling.inputs import contents, live_rows
 from tokenplane_ttnn.sampling.ranking import Ranking
 from tokenplane_ttnn.sdk import Tensor, ttnn
@@ -28,6 +28,8 @@ _UNREACHABLE = 2.0**30
 class _Draws(NamedTuple):
     """What decides each row's draw. A greedy row is one that draws 0, with no cuts."""
 
+    are_random: bool
+    """Whether any row is not greedy."""
     temperature: Array
     top_k: Array
     top_p: Array
@@ -36,41 +38,45 @@ class _Draws(NamedTuple):
 
 
 def sample(chip: Chip, k: kernels.Sample) -> None:
-    fold, is_live = Fold(chip, *k.x.shape), live_rows(k)
+    is_live = live_rows(k)
     warms_up = not is_live.any()
-    temperature, top_p, min_p, *penalties = np.where(is_live[:, None], contents(k.settings), _PADDING_SETTINGS).T
-    is_random, top_k = temperature > 0, contents(k.top_k)
-    draws = _Draws(
+    store(k.out, [_tokens(fold, k, is_live[fold.group], warms_up=warms_up) for fold in folds(chip, k.x)])
+
+
+def _tokens(fold: Fold, k: kernels.Sample, is_live: Array, *, warms_up: bool) -> Tensor:
+    settings = np.where(is_live[:, None], contents(k.settings)[fold.group], _PADDING_SETTINGS).T
+    draws = _draws(fold, k, *settings[:3])
+    edits = Edits(fold, k, is_live, warms_up=warms_up)
+    logits, is_finite = edits.logits(*settings[3:])
+    peak = fold.max(logits)
+
+    if warms_up or not draws.are_random:
+        tokens = fold.min(ttnn.where(ttnn.eq(logits, peak), fold.columns(), float(fold.size)))
+    if warms_up or draws.are_random:
+        bits = 16 if k.x.dtype == "bfloat16" and not edits.change_values else 32
+        ranking = Ranking(fold, logits, bits, warms_up=warms_up)
+        tokens = _drawn(fold, ranking, logits, peak, draws, warms_up=warms_up)
+    tokens = ttnn.where(ttnn.multiply(is_finite, ttnn.isfinite(peak)), tokens, -1.0)
+    edits.count(tokens)
+    return fold.unfolded(tokens)
+
+
+def _draws(fold: Fold, k: kernels.Sample, temperature: Array, top_p: Array, min_p: Array) -> _Draws:
+    top_k, keys, counters = (contents(buffer)[fold.group] for buffer in (k.top_k, k.keys, k.counters))
+    is_random = temperature > 0
+    return _Draws(
+        are_random=bool(is_random.any()),
         temperature=np.where(is_random, temperature, 1),
         top_k=np.where(is_random & (top_k > 0) & (top_k < fold.width), top_k, _UNREACHABLE),
         top_p=np.where(is_random & (top_p < 1), np.maximum(top_p, _SMALLEST_SHARE), _UNREACHABLE),
         min_p=np.where(is_random, min_p, 0),
-        uniform=np.where(is_random, _uniforms(contents(k.keys), contents(k.counters)), 0),
+        uniform=np.where(is_random, np.minimum(_uniforms(keys, counters), _LARGEST_DRAW), 0),
     )
 
-    logits = fold.logits(k.x)
-    is_finite = ttnn.isfinite(logits)
-    edits = Edits(fold, k, is_live, warms_up=warms_up)
-    logits = edits.apply(logits, is_finite, np.array(penalties))
-    peak = fold.max(logits)
-    has_token = ttnn.multiply(fold.is_whole(is_finite), ttnn.isfinite(peak))
 
-    if warms_up or not is_random.any():
-        tokens = fold.min(ttnn.where(ttnn.eq(logits, peak), fold.columns(), float(fold.size)))
-    if warms_up or is_random.any():
-        bits = 16 if k.x.dtype == "bfloat16" and not edits.change_values else 32
-        ranking = Ranking(fold, logits, bits, warms_up=warms_up)
-        weights = ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), fold.per_row(1 / draws.temperature)))
-        weights = _cut(fold, ranking, weights, draws, warms_up=warms_up)
-        goal = ttnn.multiply(fold.sum(weights), fold.per_row(np.minimum(draws.uniform, _LARGEST_DRAW)))
-        tokens = ranking.passing(weights, goal)
-    tokens = ttnn.where(has_token, tokens, -1.0)
-    edits.count(tokens)
-    k.out.handle.store(ttnn.typecast(fold.unfolded(tokens), ttnn.int32))
-
-
-def _cut(fold: Fold, ranking: Ranking, weights: Tensor, draws: _Draws, *, warms_up: bool) -> Tensor:
-    """Set the weight of each column that a cut drops to 0."""
+def _drawn(fold: Fold, ranking: Ranking, logits: Tensor, peak: Tensor, draws: _Draws, *, warms_up: bool) -> Tensor:
+    """Each cut sets the weights of the columns that it drops to 0. The draw is among the rest."""
+    weights = ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), fold.per_row(1 / draws.temperature)))
     if warms_up or draws.top_k.min() < _UNREACHABLE:
         weights = ttnn.multiply(weights, ranking.first(fold.per_row(draws.top_k)))
     if warms_up or draws.top_p.min() < _UNREACHABLE:
@@ -78,7 +84,7 @@ def _cut(fold: Fold, ranking: Ranking, weights: Tensor, draws: _Draws, *, warms_
         weights = ttnn.multiply(weights, ranking.reaching(weights, goal))
     if warms_up or draws.min_p.any():
         weights = ttnn.multiply(weights, ttnn.ge(weights, fold.per_row(draws.min_p)))
-    return weights
+    return ranking.passing(weights, ttnn.multiply(fold.sum(weights), fold.per_row(draws.uniform)))
 
 
 def _uniforms(keys: Array, counters: Array) -> Array:

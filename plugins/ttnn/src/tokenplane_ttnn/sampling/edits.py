@@ -15,59 +15,62 @@ _WORD_BITS = 32
 
 
 class Edits:
-    """The edits of one launch. A table that no live row uses is left out, unless the launch `warms_up`."""
+    """The edits of one group of rows. A table that no live row uses is left out, unless the launch `warms_up`."""
 
     def __init__(self, fold: Fold, k: kernels.Sample, is_live: Array, *, warms_up: bool) -> None:
         def choices(table_rows: Buffer | None) -> list[int]:
             if table_rows is None:
                 return []
-            chosen: list[int] = np.where(is_live, contents(table_rows), -1).tolist()
+            chosen: list[int] = np.where(is_live, contents(table_rows)[fold.group], -1).tolist()
             return chosen if warms_up or max(chosen) >= 0 else []
 
         self._fold, self._kernel, self._warms_up = fold, k, warms_up
         self._count_rows, self._bias_rows, self._mask_rows = map(choices, (k.count_rows, k.bias_rows, k.mask_rows))
-        self._counts = k.counts.handle.joined(fold, self._count_rows) if k.counts and self._count_rows else None
         self.change_values = bool(self._count_rows or self._bias_rows)
         """Whether the logits may then need all of float32's bits."""
 
-    def apply(self, logits: Tensor, is_finite: Tensor, penalties: Array) -> Tensor:
-        """Edit folded logits. A forbidden column, like the padding, becomes minus infinity."""
-        k = self._kernel
-        if self._counts is not None:
-            logits = self._penalised(logits, *penalties)
+    def logits(self, repetition: Array, presence: Array, frequency: Array) -> tuple[Tensor, Tensor]:
+        """The edited logits, and whether each row was finite. A forbidden column is minus infinity, like padding."""
+        k, fold = self._kernel, self._fold
+        logits = fold.logits(k.x)
+        is_finite = ttnn.isfinite(logits)
+        if k.counts and self._count_rows:
+            counts = k.counts.handle.joined(fold, self._count_rows)
+            if k.recent is not None:
+                counts = ttnn.add(counts, self._recent_counts(k.recent))
+            logits = self._scaled(logits, counts, repetition)
+            logits = ttnn.subtract(logits, self._losses(counts, presence, frequency))
         if k.biases and self._bias_rows:
-            logits = ttnn.add(logits, k.biases.handle.joined(self._fold, self._bias_rows))
+            logits = ttnn.add(logits, k.biases.handle.joined(fold, self._bias_rows))
         if self.change_values:
             logits = ttnn.where(is_finite, ttnn.clamp(logits, min=-_LARGEST, max=_LARGEST), -math.inf)
         if k.masks and self._mask_rows:
             logits = ttnn.where(self._allowed(k.masks), logits, -math.inf)
-        return logits
+        return logits, fold.is_whole(is_finite)
 
     def count(self, tokens: Tensor) -> None:
         """Add each row's token to its counts."""
         k, fold = self._kernel, self._fold
-        if k.counts and self._counts is not None and k.recent is None:
+        if k.counts and self._count_rows and k.recent is None:
             is_drawn = ttnn.eq(fold.columns(), tokens, dtype=ttnn.int32)
-            counts = ttnn.add(ttnn.add(self._counts, is_drawn), is_drawn)
+            counts = ttnn.add(ttnn.add(k.counts.handle.joined(fold, self._count_rows), is_drawn), is_drawn)
             k.counts.handle.replace(fold, self._count_rows, counts, warms_up=self._warms_up)
 
-    def _penalised(self, logits: Tensor, repetition: Array, presence: Array, frequency: Array) -> Tensor:
-        fold, counts = self._fold, self._counts
-        if self._kernel.recent is not None:
-            counts = ttnn.add(counts, self._recent_counts(self._kernel.recent))
-        divided = ttnn.multiply(logits, fold.per_row(1 / repetition))
-        multiplied = ttnn.multiply(logits, fold.per_row(repetition))
-        is_held = ttnn.gtz(ttnn.typecast(counts, ttnn.float32))
-        logits = ttnn.where(is_held, ttnn.where(ttnn.gtz(logits), divided, multiplied), logits)
+    def _scaled(self, logits: Tensor, counts: Tensor, repetition: Array) -> Tensor:
+        """Apply the repetition penalty."""
+        down, up = self._fold.per_row(1 / repetition), self._fold.per_row(repetition)
+        scaled = ttnn.where(ttnn.gtz(logits), ttnn.multiply(logits, down), ttnn.multiply(logits, up))
+        return ttnn.where(ttnn.gtz(ttnn.typecast(counts, ttnn.float32)), scaled, logits)
 
+    def _losses(self, counts: Tensor, presence: Array, frequency: Array) -> Tensor:
         times = ttnn.typecast(ttnn.bitwise_right_shift(counts, 1), ttnn.float32)
-        once = ttnn.multiply(ttnn.gtz(times), fold.per_row(presence))
-        return ttnn.subtract(logits, ttnn.add(once, ttnn.multiply(times, fold.per_row(frequency))))
+        once = ttnn.multiply(ttnn.gtz(times), self._fold.per_row(presence))
+        return ttnn.add(once, ttnn.multiply(times, self._fold.per_row(frequency)))
 
     def _recent_counts(self, recent: Buffer) -> Tensor:
         fold = self._fold
         counts = np.zeros((fold.rows, fold.size), np.int32)
-        for row, columns in enumerate(contents(recent)):
+        for row, columns in enumerate(contents(recent)[fold.group]):
             if self._count_rows[row] >= 0:
                 np.add.at(counts[row], columns[columns >= 0], 2)
         return fold.upload(counts, fold.shape, "int32")

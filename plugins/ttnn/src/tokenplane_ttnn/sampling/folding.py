@@ -5,7 +5,7 @@ are spread over the cores, a step of few rows is cheap, and a NaN meets no other
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,26 +16,36 @@ from tokenplane_ttnn.sdk import Tensor, ttnn
 
 MAX_WIDTH = 1 << 24
 """Columns are numbered and counted in float32."""
+BYTES_PER_COLUMN = 64 * TILE
+"""The most memory that a launch takes, with its tables and constants: 16 float32 copies of a group of rows."""
 _MAX_LINE_WIDTH = 2048
 """A product may pass a partial sum through TF32, which holds every count up to this."""
 
 
 class Fold:
-    """The folded shape of some logits, and the ops on it. A number for each row is [1, rows, 1, 1]."""
+    """The folded shape of a `group` of rows of logits, and the ops on it. A number for each row is [1, rows, 1, 1]."""
 
-    def __init__(self, chip: Chip, rows: int, width: int) -> None:
-        self.chip, self.rows, self.width = chip, rows, width
+    def __init__(self, chip: Chip, group: slice, width: int) -> None:
+        self.chip, self.group, self.width = chip, group, width
+        self.rows: int = group.stop - group.start
         # The rows have no say in the shape, so a row's sums are rounded alike in every batch.
         self.lines = TILE * math.ceil(width / (TILE * _MAX_LINE_WIDTH))
         self.line_width = TILE * math.ceil(width / (TILE * self.lines))
         self.size = self.lines * self.line_width
         """The elements of a folded row, with its padding."""
-        self.shape = (1, rows, self.lines, self.line_width)
+        self.shape = (1, self.rows, self.lines, self.line_width)
         self.row_shape = (1, 1, self.lines, self.line_width)
 
+    def rows_of(self, activation: Buffer) -> Tensor:
+        """The group's rows, as [1, 1, rows, width]."""
+        values = ttnn.to_memory_config(activation.handle.rows(), self.chip.dram)
+        if self.rows == activation.shape[0]:
+            return values
+        return ttnn.slice(values, [0, 0, self.group.start, 0], [1, 1, self.group.stop, values.shape[3]])
+
     def logits(self, x: Buffer) -> Tensor:
-        """Fold `x` into float32. The padding is minus infinity."""
-        values = ttnn.to_memory_config(x.handle.rows(), self.chip.dram)
+        """Fold the group's rows of `x` into float32. The padding is minus infinity."""
+        values = self.rows_of(x)
         if self.size > self.width:
             values = ttnn.pad(values, [(0, 0), (0, 0), (0, 0), (0, self.size - self.width)], -math.inf)
         values = ttnn.reshape(values, self.shape)
@@ -90,6 +100,18 @@ class Fold:
     def _reduced(self, op: Callable[..., Tensor], values: Tensor) -> Tensor:
         # Only with float32 sums does a reduction keep more of its inputs than TF32 holds.
         return op(values, dim=(2, 3), keepdim=True, compute_kernel_config=self.chip.float32_sums)
+
+
+def folds(chip: Chip, x: Buffer) -> list[Fold]:
+    """Split logits into groups of rows, so that a launch's memory does not grow with its rows."""
+    rows, width = x.shape
+    return [Fold(chip, slice(start, min(start + TILE, rows)), width) for start in range(0, rows, TILE)]
+
+
+def store(out: Buffer, groups: Sequence[Tensor]) -> None:
+    """Store the float32 result of each group of rows."""
+    result = groups[0] if len(groups) == 1 else ttnn.concat(list(groups), dim=2)
+    out.handle.store(result if out.dtype == "float32" else ttnn.typecast(result, ttnn.int32))
 
 
 def _is_earlier(size: int) -> Array:

@@ -55,7 +55,7 @@ class Input(Mirrored):
     def read(self, start: int, stop: int) -> Array:
         for row in [row for row in self._newer_on_chip if start <= row < stop]:
             width = self.spec.shape[1]
-            format = self._row_format(Fold(self._chip, 1, width))
+            format = self._row_format(Fold(self._chip, slice(0, 1), width))
             self.array[row] = self._chip.download(self._table_rows[row], format).reshape(-1)[:width]
             self._newer_on_chip.remove(row)
         return super().read(start, stop)

@@ -6,30 +6,45 @@ import numpy as np
 
 from tokenplane import Array, Buffer, kernels
 from tokenplane_ttnn.chip import Chip, Format
-from tokenplane_ttnn.sampling.folding import Fold
+from tokenplane_ttnn.sampling.folding import Fold, folds, store
 from tokenplane_ttnn.sampling.inputs import contents, live_rows
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form, Rows
 
 # A padding row's temperature may be 0.
-_RECIPROCALS = Form("float32", True, lambda numbers: 1 / np.fmax(numbers, 1e-30).reshape(1, -1, 1, 1))
+_RECIPROCALS = Form(
+    "float32", True, lambda numbers, start, stop: 1 / np.fmax(numbers[None, start:stop, None, None], 1e-30)
+)
 
 
 def top_k(chip: Chip, k: kernels.TopK) -> None:
-    fold = Fold(chip, *k.x.shape)
-    logits, is_finite = _finite_logits(fold, k.x)
-    peak, scale = fold.max(logits), k.temperatures.handle.form(_RECIPROCALS)
-    total = fold.sum(ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), scale)))
-
-    values, columns = _largest(fold, logits, k.out.shape[1])
-    weights = ttnn.exp(ttnn.multiply(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(scale)))
-    k.probabilities.handle.store(ttnn.divide(weights, fold.unfolded(total)))
-    k.out.handle.store(ttnn.typecast(ttnn.where(fold.unfolded(is_finite), columns, -1.0), ttnn.int32))
+    columns, probabilities = zip(*(_candidates(fold, k) for fold in folds(chip, k.x)), strict=True)
+    store(k.out, columns)
+    store(k.probabilities, probabilities)
 
 
 def log_probabilities(chip: Chip, k: kernels.LogProbabilities) -> None:
     """The likeliest columns are found only if a live row wants any, or if a launch with no live row warms up."""
-    fold, is_live, size = Fold(chip, *k.x.shape), live_rows(k), k.out.shape[1]
+    wanted = contents(k.wanted)[live_rows(k)]
+    lists = k.out.shape[1] > 1 and (not len(wanted) or wanted.max() > 0)
+    columns, scores = zip(*(_scores(fold, k, lists=lists) for fold in folds(chip, k.x)), strict=True)
+    store(k.columns, columns)
+    store(k.out, scores)
+
+
+def _candidates(fold: Fold, k: kernels.TopK) -> tuple[Tensor, Tensor]:
+    logits, is_finite = _finite_logits(fold, k.x)
+    peak = fold.max(logits)
+    scale = k.temperatures.handle.form(_RECIPROCALS, fold.group.start, fold.group.stop)
+    total = fold.sum(ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), scale)))
+
+    values, columns = _largest(fold, logits, k.out.shape[1])
+    weights = ttnn.exp(ttnn.multiply(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(scale)))
+    return ttnn.where(fold.unfolded(is_finite), columns, -1.0), ttnn.divide(weights, fold.unfolded(total))
+
+
+def _scores(fold: Fold, k: kernels.LogProbabilities, *, lists: bool) -> tuple[Tensor, Tensor]:
+    """The columns and their log-probabilities. Unless it `lists` the likeliest, only the token's are defined."""
     logits, is_finite = _finite_logits(fold, k.x)
     peak = fold.max(logits)
     log_total = ttnn.log(fold.sum(ttnn.exp(ttnn.subtract(logits, peak))))
@@ -38,17 +53,17 @@ def log_probabilities(chip: Chip, k: kernels.LogProbabilities) -> None:
     own_value = fold.max(ttnn.where(ttnn.eq(fold.columns(), tokens), logits, -math.inf))
     own_column = ttnn.where(ttnn.multiply(is_finite, ttnn.isfinite(own_value)), tokens, -1.0)
 
+    chip, size = fold.chip, k.out.shape[1]
     shape = (1, 1, fold.rows, size)
     is_first = chip.constant(Format(shape, "float32"), _is_first, fold.rows, size)
     values = columns = chip.constant(Format(shape, "float32"), np.zeros, shape)
-    if size > 1 and (not is_live.any() or contents(k.wanted)[is_live].max() > 0):
+    if lists:
         # A lookup makes room for the token. A join of partial tiles would take both sides out of tiles and back.
         previous = chip.constant(Format(shape, "uint32"), _previous_places, fold.rows, size)
         values, columns = (ttnn.gather(part, 3, previous) for part in _largest(fold, logits, size - 1))
     values = ttnn.where(is_first, fold.unfolded(own_value), values)
     columns = ttnn.where(is_first, fold.unfolded(own_column), columns)
-    k.out.handle.store(ttnn.subtract(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(log_total)))
-    k.columns.handle.store(ttnn.typecast(columns, ttnn.int32))
+    return columns, ttnn.subtract(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(log_total))
 
 
 def _finite_logits(fold: Fold, x: Buffer) -> tuple[Tensor, Tensor]:
@@ -77,9 +92,8 @@ def _largest(fold: Fold, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _per_row(fold: Fold, tokens: Buffer) -> Tensor:
     """The tokens as float32. One that this rounds is no column, before or after."""
     if not isinstance(tokens.handle, Rows):
-        return fold.per_row(contents(tokens))
-    numbers = ttnn.typecast(tokens.handle.rows(), ttnn.float32, memory_config=fold.chip.dram)
-    return ttnn.reshape(numbers, (1, fold.rows, 1, 1))
+        return fold.per_row(contents(tokens)[fold.group])
+    return ttnn.reshape(ttnn.typecast(fold.rows_of(tokens), ttnn.float32), (1, fold.rows, 1, 1))
 
 
 def _is_first(rows: int, size: int) -> Array:

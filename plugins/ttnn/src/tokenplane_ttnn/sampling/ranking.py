@@ -58,11 +58,11 @@ class Ranking:
     def reaching(self, weights: Tensor | None, goal: Tensor) -> Tensor:
         """1 at the fewest columns whose `weights` reach `goal`. With None, each weighs 1."""
         above, tied, before = self._boundary(weights, goal, ttnn.ge)
-        return ttnn.add(above, ttnn.multiply(tied, ttnn.lt(before, goal)))
+        return ttnn.where(tied, ttnn.lt(before, goal), above)
 
     def passing(self, weights: Tensor, goal: Tensor) -> Tensor:
         """The column at which the running sum of `weights` passes `goal`, which is less than their sum."""
-        _, tied, before = self._boundary(weights, goal, ttnn.gt)
+        tied, before = self._boundary(weights, goal, ttnn.gt)[1:]
         # A cut may have dropped some of the tied columns. Rounding must not lead to those.
         is_reached = ttnn.multiply(ttnn.multiply(tied, ttnn.gtz(weights)), ttnn.le(before, goal))
         return self._fold.max(ttnn.where(is_reached, self._fold.columns(), -1.0))
@@ -80,9 +80,10 @@ class Ranking:
             threshold = ttnn.where(meets(sums, goal, dtype=ttnn.int32), tried, threshold)
             if offsets.shape[0] > 1:
                 threshold = ttnn.max(threshold, dim=0, keepdim=True)
-        above = ttnn.gt(self._keys, threshold, dtype=ttnn.float32)
         tied = ttnn.eq(self._keys, threshold, dtype=ttnn.float32)
-        return _Boundary(above, tied, ttnn.add(weighted(fold.flags_before(tied)), fold.sum(weighted(above))))
+        among_tied = weighted(fold.flags_before(tied))
+        above = ttnn.gt(self._keys, threshold, dtype=ttnn.float32)
+        return _Boundary(above, tied, ttnn.add(among_tied, fold.sum(weighted(above))))
 
 
 def _ordered_integers(values: Tensor) -> Tensor:
