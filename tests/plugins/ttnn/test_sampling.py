@@ -157,6 +157,26 @@ def test_a_real_vocabulary_fits_the_declared_memory_and_a_launch_with_no_live_ro
     assert ttnn.device.num_program_cache_entries() == programs
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tables", [(), ("count_rows", "bias_rows", "mask_rows")], ids=["plain", "edited"])
+def test_a_large_step_whose_search_goes_bit_by_bit_draws_what_the_reference_does(device, tables):
+    def tokens(device):
+        rows, width, rng = 12, 128_256, np.random.default_rng(0)
+        step = Step(device, rows, width)
+        k = step.sample
+        device.write(k.x, rng.normal(0, 2, (rows, width)))
+        device.write(k.keys, rng.integers(0, 2**31, (rows, 2)))
+        device.write(k.counters, np.arange(rows))
+        device.write(k.counts, rng.integers(0, 4, (rows, width)))
+        device.write(k.biases, rng.normal(0, 1, (rows, width)))
+        device.write(k.masks, rng.integers(-(2**31), 2**31, k.masks.shape))
+        step.draw(temperature=1.5, top_k=5000, top_p=0.9, tables=tables)
+        return device.read(k.out).tolist()
+
+    with tp.open_device("reference") as reference:
+        assert tokens(device) == tokens(reference)
+
+
 def test_more_rows_than_one_group_each_get_their_own_results(device):
     rows, rng = 40, np.random.default_rng(0)
     step = Step(device, rows, 100)
