@@ -51,7 +51,7 @@ def device(ttnn):
 def no_weight_transfers(monkeypatch):
     """For tests that compute no values: a large weight becomes a stack without crossing to the host."""
     monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._download", lambda self: None)
-    monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._upload", lambda self, data: None)
+    monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._upload", lambda self, shards: None)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from tokenplane_ttnn.storage import Matrix, Mirrored, OnHost, Pages, Resident, R
 
 
 def make_storage(chip: Chip, spec: BufferSpec, options: TtnnOptions) -> Storage:
-    shape, memory = spec.shape, spec.memory
+    shape, memory = spec.shard(chip.count).shape, spec.memory
     if memory == "host":
         return OnHost(spec)
     for family in FAMILIES:

@@ -1,4 +1,4 @@
-"""The five hook families on one Tenstorrent chip."""
+"""The five hook families on a Tenstorrent chip, or on a mesh of them."""
 
 from contextlib import ExitStack
 
@@ -30,11 +30,10 @@ class TtnnBackend(tp.Backend):
 
     def __init__(self, index: int, options: TtnnOptions) -> None:
         self._options = options
-        self._chip = Chip(index, options.trace_region_bytes, options.l1_bytes)
-        with ExitStack() as guard:
-            guard.callback(self._chip.close)
+        with ExitStack() as closing:
+            self._chip = Chip(index, options, closing)
             self._l1 = L1Budget(self._chip)
-            guard.pop_all()
+            self._closing = closing.pop_all()
         self._launcher = launching.Launcher(self._chip)
         self._tracer = Tracer(self._chip, self._launcher)
         self._host_bytes = tp.host_memory_available()
@@ -52,6 +51,7 @@ class TtnnBackend(tp.Backend):
             activation_dtype="bfloat16",
             # Products and norms sum in float32, but attention does not.
             accumulation_dtype="bfloat16",
+            tensor_parallel_size=self._chip.count,
             memories=("device", "l1", "host"),
             kv_memories=("device",),
             weight_bits=_PACKED_BITS.get(self._options.weight_dtype or "bfloat16"),
@@ -76,13 +76,13 @@ class TtnnBackend(tp.Backend):
 
     @hookimpl
     def close_device(self) -> None:
-        self._chip.close()
+        self._closing.close()
 
     # Cache allocation
 
     @hookimpl
     def allocate(self, spec: tp.BufferSpec) -> Storage:
-        if spec.nbytes > (total := self.memory_info(spec.memory).total):
+        if spec.shard(self._chip.count).nbytes > (total := self.memory_info(spec.memory).total):
             raise tp.OutOfMemoryError(f"ttnn has no room for {spec}: its {spec.memory} memory is {total:,} bytes")
         with translated(spec):
             return make_storage(self._chip, spec, self._options)
@@ -149,7 +149,7 @@ class TtnnBackend(tp.Backend):
 
     @hookimpl
     def supports(self, kernel: tp.kernels.Kernel) -> bool:
-        return launching.supports(kernel)
+        return self._launcher.supports(kernel)
 
     @hookimpl
     def launch(self, kernel: tp.kernels.Kernel) -> None:

@@ -1,17 +1,18 @@
-"""One open chip: its memories, the way to and from them, and the settings that ops take."""
+"""An open chip, or a mesh of equal ones: its memories, the way to and from them, and the settings that ops take."""
 
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenplane import Array, MemoryInfo, PluginError
+from tokenplane import Array, MemoryInfo
 from tokenplane_ttnn.limits import TILE
-from tokenplane_ttnn.sdk import NotWarm, Tensor, translated, ttnn
-
-_claimed: set[int] = set()
+from tokenplane_ttnn.opening import open_chips
+from tokenplane_ttnn.options import TtnnOptions
+from tokenplane_ttnn.sdk import NotWarm, Tensor, ttnn
 
 
 class Format(NamedTuple):
@@ -33,20 +34,19 @@ class Format(NamedTuple):
 
 
 class Chip:
-    def __init__(self, index: int, trace_region_bytes: int, policy_l1_bytes: int | None) -> None:
-        if index in _claimed:
-            raise PluginError(f"ttnn:{index} is already open in this process: close it first")
-        with translated(f"opening device {index}"):
-            self.device = ttnn.open_device(device_id=index, trace_region_size=trace_region_bytes)
-        _claimed.add(index)
-        self._index = index
+    """On a mesh, every shape and size is that of one chip, and every op runs on all of them."""
+
+    def __init__(self, index: int, options: TtnnOptions, closing: ExitStack) -> None:
+        """`closing` gives the chips back."""
+        self.count = options.tensor_parallel_size
+        self.device = open_chips(index, self.count, options.trace_region_bytes, closing)
         self.name = self.device.arch().name.lower()
         self.grid = self.device.compute_with_storage_grid_size()
         self.dram = ttnn.DRAM_MEMORY_CONFIG
         self.memories = {"device": self.dram, "l1": ttnn.L1_MEMORY_CONFIG}
         self.banks: int = self.device.dram_grid_size().x
         l1_bytes = self.memory_info("l1").total
-        self.policy_l1_bytes = l1_bytes // 8 if policy_l1_bytes is None else policy_l1_bytes
+        self.policy_l1_bytes = l1_bytes // 8 if options.l1_bytes is None else options.l1_bytes
         self.kernel_l1_bytes: int = (l1_bytes - self.policy_l1_bytes) // (self.grid.x * self.grid.y)
         """What L2 policies leave of one core's L1."""
         # On Wormhole a hardware fault makes a product's fourth pass harmful when sums are float32.
@@ -66,12 +66,8 @@ class Chip:
         self._placements = 0
         self._shared: dict[Hashable, Any] = {}
         self._constants: dict[Hashable, Tensor] = {}
-
-    def close(self) -> None:
-        self.forget_shared()
-        self._constants.clear()
-        _claimed.discard(self._index)
-        ttnn.close_device(self.device)
+        closing.callback(self._constants.clear)
+        closing.callback(self.forget_shared)
 
     @property
     def epoch(self) -> tuple[int, int]:
@@ -128,15 +124,30 @@ class Chip:
 
     def upload(self, tensor: Tensor, format: Format, data: Array) -> None:
         """Write in place, so that traces see it. Nothing is allocated or compiled on the device."""
-        array = np.array(data, format.host_dtype, order="C").reshape(format.shape)  # ttnn refuses a read-only one.
-        ttnn.copy_host_to_device_tensor(ttnn.Tensor(array, getattr(ttnn, format.dtype), layout=format.layout), tensor)
+        self.upload_shards(tensor, format, [data])
+
+    def upload_shards(self, tensor: Tensor, format: Format, shards: Sequence[Array]) -> None:
+        """The same with an array for each chip, or with one for all of them."""
+        on_host = []
+        for shard in shards:
+            array = np.array(shard, format.host_dtype, order="C").reshape(format.shape)  # ttnn refuses a read-only one.
+            on_host.append(ttnn.Tensor(array, getattr(ttnn, format.dtype), layout=format.layout))
+        host = on_host[0] if len(on_host) == 1 else ttnn.from_host_shards(on_host, self.device.shape)
+        ttnn.copy_host_to_device_tensor(host, tensor)
 
     def download(self, tensor: Tensor, format: Format) -> Array:
         """Waits for queued work. Nothing is allocated or compiled on the device."""
-        host = ttnn.from_device(tensor)
-        if format.dtype != format.host_dtype:
-            host = ttnn.to_dtype(host, ttnn.float32)
-        return np.array(ttnn.to_layout(host, ttnn.ROW_MAJOR_LAYOUT).to_numpy())
+        return self.download_shards(tensor, format, 1)[0]
+
+    def download_shards(self, tensor: Tensor, format: Format, count: int) -> list[Array]:
+        """The same for each of the first `count` chips."""
+        shards = []
+        for on_chip in ttnn.get_device_tensors(tensor)[:count] if self.count > 1 else [tensor]:
+            host = ttnn.from_device(on_chip)
+            if format.dtype != format.host_dtype:
+                host = ttnn.to_dtype(host, ttnn.float32)
+            shards.append(np.array(ttnn.to_layout(host, ttnn.ROW_MAJOR_LAYOUT).to_numpy()))
+        return shards
 
     def shared(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """What follows from a step's inputs alone is computed once, and serves all its layers."""

@@ -80,7 +80,7 @@ class L1Budget:
 def _format_in_l1(buffer: Buffer) -> Format | None:
     """None for what cannot move. Attention reads a cache from DRAM only."""
     spec = buffer.spec
-    if spec.memory != "device" or spec.purpose is Purpose.PAGED_KV:
+    if spec.memory != "device" or spec.purpose is Purpose.PAGED_KV or spec.shard_axis is not None:
         return None
     if isinstance(buffer.handle, Matrix) and buffer.handle.joint is not None:  # It has no tensor of its own.
         return None

@@ -7,6 +7,7 @@ from tokenplane import Buffer, PageTableUse, kernels
 from tokenplane_ttnn import experts, limits, norms, paged, products, rotary, rowwise
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.kernel_families import FAMILIES
+from tokenplane_ttnn.mesh.share import fused_share, is_sharded, shares_of
 from tokenplane_ttnn.scratch import LiveScratch
 from tokenplane_ttnn.sdk import translated
 from tokenplane_ttnn.storage import Matrix, Mirrored, Rows
@@ -44,14 +45,14 @@ _HELD_AS: dict[str, tuple[type, ...]] = {
 }
 
 
-def supports(k: kernels.Kernel) -> bool:
+def _supports(k: kernels.Kernel) -> bool:
     for family in FAMILIES:
         if type(k) in family.IMPLEMENTATIONS:
             return all(buffer.spec.memory != "host" for buffer in k.buffers) and family.supports(k)
     if type(k) not in _IMPLEMENTATIONS or k.feature not in _FEATURES:
         return False
     if parts := k.decompose():
-        return all(map(supports, parts))
+        return all(map(_supports, parts))
     if not all(_can_read(k, buffer) for buffer in k.buffers):
         return False
     if isinstance(k, kernels.Gather):  # It also takes its rows from a constant.
@@ -110,13 +111,38 @@ class Launcher:
         self._chip = chip
         self._scratch = LiveScratch(chip)
 
+    def supports(self, kernel: kernels.Kernel) -> bool:
+        if not is_sharded(kernel):
+            return _supports(kernel)
+        shares = shares_of(self._chip, kernel)
+        if shares is None or not all(_supports(share.kernel) for share in shares):
+            return False
+        # A bias that is added after a sum is in no share.
+        biases = [part.bias for part in kernel.decompose() or [kernel] if isinstance(part, kernels.Linear)]
+        return all(_can_read(kernel, bias) and isinstance(bias.handle, Mirrored) for bias in biases if bias)
+
     def launch(self, kernel: kernels.Kernel) -> None:
         with translated(f"the {type(kernel).__name__} kernel {kernel.label}".rstrip()):
             self._scratch.make_room(kernel)
             try:
-                _IMPLEMENTATIONS[type(kernel)](self._chip, kernel)
+                if is_sharded(kernel):
+                    self._run_shares(kernel)
+                else:
+                    self._run(kernel)
             finally:
                 self._scratch.note(kernel)
+
+    def _run_shares(self, kernel: kernels.Kernel) -> None:
+        shares = shares_of(self._chip, kernel)
+        assert shares is not None, "the kernel is supported"
+        if fused := fused_share(kernel, shares):
+            self._run(fused)
+            return
+        for share in shares:
+            share.run(self._run)
+
+    def _run(self, kernel: kernels.Kernel) -> None:
+        _IMPLEMENTATIONS[type(kernel)](self._chip, kernel)
 
     def end_step(self) -> None:
         """Free every tensor that launches have left. It may lie where a trace keeps its intermediate results."""

@@ -12,6 +12,8 @@ class TtnnOptions:
     )
     """Of the matrices. In the last two, 16 values share an exponent, and each keeps a sign and 7 or 3 bits.
     None: bfloat16 for float weights, and the nearest of the two for the matrices of a quantised file."""
+    tensor_parallel_size: int = attrs.field(default=1, validator=checks.integer())
+    """The chips to open as one mesh."""
     kv_dtype: str = attrs.field(default="bfloat16", validator=checks.one_of(("bfloat16", "bfloat8_b")))
     activation_memory: str = attrs.field(default="dram", validator=checks.one_of(("dram", "l1")))
     """Where a decode step keeps its intermediate results."""

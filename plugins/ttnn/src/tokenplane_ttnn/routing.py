@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenplane import kernels
 from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.mesh.collectives import own_columns
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form
 
@@ -36,9 +37,11 @@ def route(chip: Chip, k: kernels.Experts) -> Tensor:
     if routing.scales is not None:
         weights = ttnn.multiply(weights, routing.scales.handle.form(_PER_EXPERT))
     weights = ttnn.typecast(ttnn.where(chosen, weights, 0.0), ttnn.bfloat16)
-    if len(k.held) == experts:
-        return weights
-    return ttnn.slice(weights, [0, 0, 0, k.held.start], [1, 1, rows, k.held.stop])
+    chips = k.up.handle.shard_count  # Those of a mesh hold runs of experts that follow each other.
+    held = len(k.held) * chips
+    if held < experts:
+        weights = ttnn.slice(weights, [0, 0, 0, k.first_expert], [1, 1, rows, k.first_expert + held])
+    return weights if chips == 1 else own_columns(chip, weights)
 
 
 def _merits(chip: Chip, routing: kernels.Routing, logits: Tensor, scores: Tensor) -> Tensor:

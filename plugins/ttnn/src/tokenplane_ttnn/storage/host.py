@@ -53,24 +53,32 @@ class Mirrored(OnHost):
         self._forms: dict[tuple[Form, tuple[float, ...]], tuple[Tensor, Format]] = {}
         self.derived: dict[Hashable, Any] = {}
         """What kernels derive from this buffer together with others. It lives as long as the buffer."""
+        self._views: dict[Hashable, _OnEachChip] = {}
 
     def form(self, form: Form, *arguments: float) -> Tensor:
         if (form, arguments) not in self._forms:
-            data = form.derive(self.array, *arguments)
-            format = Format(data.shape, form.dtype, form.tiled)
+            shards = self._shards(form, arguments)
+            format = Format(shards[0].shape, form.dtype, form.tiled)
             tensor = self._chip.allocate(format, self._memory)
-            self._chip.upload(tensor, format, data)
+            self._chip.upload_shards(tensor, format, shards)
             self._forms[form, arguments] = tensor, format
         return self._forms[form, arguments][0]
 
+    def on_each_chip(self, take: Callable[[Array, int, int], Array], argument: int) -> "Mirrored":
+        """The same buffer, with forms in which chip i of a mesh has `take(contents, i, argument)`."""
+        if (take, argument) not in self._views:
+            self._views[take, argument] = _OnEachChip(self._chip, self, take, argument)
+        return self._views[take, argument]
+
     def write(self, data: Array, start: int) -> None:
         super().write(data, start)
-        for (form, arguments), (tensor, format) in self._forms.items():
-            self._chip.upload(tensor, format, form.derive(self.array, *arguments))
+        for view in (self, *self._views.values()):
+            view._refresh()
 
     def free(self) -> None:
         self._forms.clear()
         self.derived.clear()
+        self._views.clear()
 
     def enter_l1(self) -> None:
         """For a page table, whose only form is the verbatim one."""
@@ -80,7 +88,27 @@ class Mirrored(OnHost):
     def leave_l1(self) -> None:
         self._move(self.spec.memory)
 
+    def _shards(self, form: Form, arguments: tuple[float, ...]) -> list[Array]:
+        """A form's array for each chip, or one for all of them."""
+        return [form.derive(self.array, *arguments)]
+
+    def _refresh(self) -> None:
+        for (form, arguments), (tensor, format) in self._forms.items():
+            self._chip.upload_shards(tensor, format, self._shards(form, arguments))
+
     def _move(self, memory: str) -> None:
         self._memory = memory
         self._forms.clear()
         self._chip.note_placement()
+
+
+class _OnEachChip(Mirrored):
+    def __init__(self, chip: Chip, source: Mirrored, take: Callable[[Array, int, int], Array], argument: int) -> None:
+        super().__init__(chip, source.spec)
+        self.array = source.array
+        self._take = take
+        self._argument = argument
+
+    def _shards(self, form: Form, arguments: tuple[float, ...]) -> list[Array]:
+        taken = (self._take(self.array, index, self._argument) for index in range(self._chip.count))
+        return [form.derive(own, *arguments) for own in taken]

@@ -26,7 +26,7 @@ class Matrix(Resident):
     def __init__(self, chip: Chip, spec: BufferSpec, format: Format, memory: str, tensor: Tensor = None) -> None:
         super().__init__(chip, spec, format, memory, tensor)
         self.joint: JointMatrix | None = None
-        self.columns = slice(0, spec.shape[0])
+        self.columns = slice(0, self.spec.shape[0])
         self.may_join = True
         chip.matrices.add(self)
 
@@ -62,28 +62,31 @@ class Matrix(Resident):
         outputs, inputs = self.spec.shape
         format = Format((1, count, inputs, outputs // count), self.format.dtype)
         tensor = self._chip.allocate(format, self._home_memory)
-        data, was_moved_to_l1 = self._download(), self._home is not None
+        shards, was_moved_to_l1 = self._download(), self._home is not None
         self.format, self.tensor, self.memory, self._home = format, tensor, self._home_memory, None
         self.joint, self.may_join = None, False
-        self._upload(data)
+        self._upload(shards)
         if was_moved_to_l1:
             self.enter_l1()
 
-    def _upload(self, data: Array) -> None:
+    def _upload(self, shards: Sequence[Array]) -> None:
         if self.joint is not None:
-            self.joint.write(data, self.columns.start)
+            self.joint.replace(self.columns, shards)
             return
         _, count, inputs, outputs = self.format.shape
-        super()._upload(data.reshape(count, outputs, inputs).swapaxes(1, 2))
+        super()._upload([shard.reshape(count, outputs, inputs).swapaxes(1, 2) for shard in shards])
 
-    def _download(self) -> Array:
+    def _download(self) -> list[Array]:
         if self.joint is not None:
-            return self.joint._download()[self.columns]
-        return self._chip.download(self.tensor, self.format).swapaxes(2, 3).reshape(self.spec.shape)
+            return [shard[self.columns] for shard in self.joint._download()]
+        return [shard.swapaxes(2, 3).reshape(self.spec.shape) for shard in self._as_stored(self.tensor)]
 
 
 class JointMatrix(Matrix):
-    """Weights of one input, side by side in one tensor, which replaces theirs. Nothing crosses to the host."""
+    """Weights of one input, side by side in one tensor, which replaces theirs. Nothing crosses to the host.
+
+    On a mesh, each chip joins its own shards.
+    """
 
     def __init__(self, chip: Chip, parts: Sequence[Matrix]) -> None:
         self.widths = tuple(part.spec.shape[0] for part in parts)
@@ -95,17 +98,26 @@ class JointMatrix(Matrix):
         else:  # The op takes operands and a result that are all sharded, or none.
             tensor = ttnn.concat([cores.interleaved(chip, tensor) for tensor in tensors], dim=3)
             tensor = ttnn.to_memory_config(tensor, chip.memory_config(format, "device"))
-        super().__init__(chip, attrs.evolve(parts[0].spec, shape=(outputs, inputs)), format, "device", tensor)
+        spec = parts[0].whole_spec
+        spec = attrs.evolve(spec, shape=(sum(part.whole_spec.shape[0] for part in parts), spec.shape[1]))
+        super().__init__(chip, spec, format, "device", tensor)
         chip.note_placement()
         for part, width, stop in zip(parts, self.widths, itertools.accumulate(self.widths), strict=True):
             part.joint, part.columns, part.tensor = self, slice(stop - width, stop), None
+
+    def replace(self, columns: slice, part: Sequence[Array]) -> None:
+        """Write one of its weights."""
+        shards = self._download()
+        for shard, own in zip(shards, part, strict=True):
+            shard[columns] = own
+        self._upload(shards)
 
 
 def join(chip: Chip, parts: Sequence[Matrix]) -> JointMatrix | None:
     """The joint of just these weights, in this order, which is made if need be. None if they must stay apart."""
     if any(part.joint is not None for part in parts):
         return parts[0].joint if _are_one_joint(parts) else None
-    if len(set(parts)) < len(parts) or len({part.format.dtype for part in parts}) > 1:
+    if len(set(parts)) < len(parts) or len({(part.format.dtype, part.whole_spec.shard_axis) for part in parts}) > 1:
         return None
     if not all(part.may_join and part.memory == "device" for part in parts):
         return None

@@ -172,9 +172,9 @@ class Rows(Resident):
     def _swapped(self) -> Tensor:
         return swap_heads_and_rows(self._chip, cores.interleaved(self._chip, self.tensor))
 
-    def _download(self) -> Array:
+    def _download(self) -> list[Array]:
         if not self._has_value:
-            return np.zeros(self.spec.shape, self.format.host_dtype)
+            return [np.zeros(self.spec.shape, self.format.host_dtype)] * self.shard_count
         if self._part is not None or self._is_row_heads or self.tensor.is_sharded():
             self.rows()
-        return self._chip.download(self.tensor, self.format).swapaxes(1, 2).reshape(self.spec.shape)
+        return [shard.swapaxes(1, 2).reshape(self.spec.shape) for shard in self._as_stored(self.tensor)]
