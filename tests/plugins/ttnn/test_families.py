@@ -36,7 +36,7 @@ def models(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
     names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     command = [os.environ["CPU_PYTHON"], "-m", "tests.plugins.ttnn.family_models", root]
-    subprocess.run([*command, json.dumps(names), json.dumps(IDS)], cwd=ROOT, check=True)
+    subprocess.run([*command, *map(json.dumps, (names, IDS, DECODED))], cwd=ROOT, check=True)
     return root
 
 
@@ -69,6 +69,12 @@ def test_its_error_is_within_twice_that_of_transformers_in_bfloat16(ttnn, open_l
     assert all(f"this {kernel} kernel" in caplog.text for kernel in FALLBACKS[name])
 
     expected = np.load(folder / "expected.npz")
-    exact, peer = expected["float32"], expected["bfloat16"]
-    for rows, positions in ((result.prompt_logprobs[1:], np.s_[:-1]), (decoded, DECODED)):
-        assert typical_error(as_array(rows), exact[positions]) < 2 * typical_error(peer[positions], exact[positions])
+    exact, at_decoded = expected["float32"][:-1], expected["float32"][DECODED]
+    prefill = typical_error(as_array(result.prompt_logprobs[1:]), exact)
+    prefill /= typical_error(expected["bfloat16"][:-1], exact)
+    # Decode attention has only a fast exponential for so few heads, so transformers is given one too.
+    decode = typical_error(as_array(decoded), at_decoded)
+    decode /= typical_error(expected["fast_exponential"][DECODED], at_decoded)
+    print(f"{name}: {prefill:.2f} times the error of transformers in prefill, and {decode:.2f} times in decode")
+    assert prefill < 2
+    assert decode < 2
