@@ -21,6 +21,8 @@ SETTINGS = {"trace": "all", "max_num_seqs": 1, "max_num_batched_tokens": 64, "bl
 class Dictation:
     """Notes each token that the chip chooses, and hands the engine the text's own in its place."""
 
+    contract_version = 2  # So that the chip may sample.
+
     def __init__(self, tokens):
         self.tokens, self.chosen = tokens, []
 
