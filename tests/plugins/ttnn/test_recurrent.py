@@ -73,6 +73,13 @@ def test_ttnn_accepts_a_published_size_and_decodes_any_batch_in_few_programs(ttn
     assert max(counts[1, 1], counts[32, 1]) <= most
 
 
+def test_a_convolution_of_10240_channels_leaves_room_for_what_lies_in_l1(ttnn, device):
+    ttnn.traces.computes = False
+    device.allocate(tp.BufferSpec(shape=(2048, 4096), dtype="bfloat16", memory="l1"))
+    device.launch(layer(device, "conv", 10240, 4, share=64))
+    assert ttnn.calls["embedding"] == 2
+
+
 def test_nothing_crosses_to_the_chip_while_the_same_sequences_decode(ttnn, device):
     kernel = layer(device, "delta", 2, 32, 32, 1, sequences=2)
     device.launch(kernel)
@@ -171,3 +178,13 @@ def test_a_hybrid_replays_every_step_whole_and_matches_float64(ttnn, open_llm, t
     assert ttnn.calls["execute_trace"] == stats.trace_replays == stats.steps
     assert ttnn.calls["begin_trace_capture"] == 0
     assert mean_error(model, results) < 0.02
+
+
+def test_states_hold_back_memory_for_their_kernels_until_one_runs(ttnn, device):
+    """The KV cache is sized in between, and would else leave the longest prefill no room."""
+    ttnn.traces.computes = False
+    kernel = layer(device, *PUBLISHED["Qwen3.5-9B delta"], share=2048)
+    empty(device, int(device.memory_info("device").free * 0.995) // 8192 // 32 * 32, 4096)  # In the cache's place.
+    free = device.memory_info("device").free
+    device.launch(kernel)
+    assert free < 200 << 20 < device.memory_info("device").free - free

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenplane import Buffer, kernels
 from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.lookups import tiled_lookup
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form, Rows
 
@@ -71,7 +72,7 @@ def argmax(chip: Chip, k: kernels.Argmax) -> None:
 
 
 def look_up(indices: Buffer, table: Tensor, memory: Any) -> Tensor:
-    found = ttnn.embedding(indices.handle.form(_INDICES), table, layout=ttnn.TILE_LAYOUT, memory_config=memory)
+    found = tiled_lookup(indices.handle.form(_INDICES), table, memory)
     return ttnn.reshape(found, (1, *found.shape))
 
 

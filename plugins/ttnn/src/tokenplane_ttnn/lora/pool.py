@@ -6,8 +6,13 @@ import numpy as np
 
 from tokenplane import Array, BufferSpec, kernels
 from tokenplane_ttnn.chip import Chip, Format
+from tokenplane_ttnn.limits import PREFILL_LENGTHS
 from tokenplane_ttnn.sdk import NotWarm, Tensor, ttnn
 from tokenplane_ttnn.storage import OnHost
+from tokenplane_ttnn.workspace import Workspace
+
+_SLOTS_IN_FLIGHT = 12 * max(PREFILL_LENGTHS)
+"""The longest prefill holds an update, a sum and a stack of matrices, each with rows of up to four slots."""
 
 
 def _table_format(rows: int, width: int) -> Format:
@@ -26,6 +31,8 @@ class Block(OnHost):
 
     def __init__(self, chip: Chip, spec: BufferSpec) -> None:
         slots, width = spec.shape
+        # It comes first, so that the rooms of all the blocks are in one stretch.
+        self.workspace: Workspace | None = Workspace.hold(chip, _SLOTS_IN_FLIGHT * width * spec.numpy_dtype.itemsize)
         self.room: Tensor = chip.allocate(_table_format(slots + _dram_banks(chip), width), "device")
         """With a slot to spare in each bank, for the pool's row of zeros."""
         super().__init__(spec)
@@ -39,7 +46,7 @@ class Block(OnHost):
             pool.upload(self, start, start + len(data))
 
     def free(self) -> None:
-        self.room = None
+        self.room = self.workspace = None
         for pool in list(self.pools.values()):
             pool.free()
 
@@ -65,6 +72,8 @@ class Pool:
         for block in blocks:
             block.room = None
         self.table: Tensor = chip.allocate(_table_format(self.zero_piece + 1, piece_size), "device")
+        if blocks[0].workspace is not None:  # Only now, so that the table cannot take its place.
+            blocks[0].workspace.release()
         self._transfer(self.zero_piece, self.zero_piece + 1)
         for block in blocks:
             block.pools[blocks] = self

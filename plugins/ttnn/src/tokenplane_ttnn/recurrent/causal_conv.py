@@ -8,6 +8,7 @@ import numpy as np
 from tokenplane import Array, kernels
 from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.limits import TILE
+from tokenplane_ttnn.lookups import tiled_lookup
 from tokenplane_ttnn.recurrent.operands import cut, padded_heads, rows_of
 from tokenplane_ttnn.recurrent.sequences import Sequences
 from tokenplane_ttnn.recurrent.states import fold_channels
@@ -86,7 +87,7 @@ def _slide(chip: Chip, sequences: Sequences, old: Tensor, x: Tensor) -> tuple[Te
     every_window = chip.constant(
         Format((taps, rows), "uint32", tiled=False), _every_window, count, sequences.share, taps
     )
-    windows = ttnn.embedding(every_window, table, layout=ttnn.TILE_LAYOUT)
+    windows = tiled_lookup(every_window, table, chip.dram)
 
     each_tap = (count * taps, 1, height, width)
     last = ttnn.embedding(sequences.lengths.form(_LAST_WINDOWS, sequences.share, taps), table)

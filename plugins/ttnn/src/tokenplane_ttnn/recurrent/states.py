@@ -8,11 +8,14 @@ import numpy as np
 
 from tokenplane import Array, BufferSpec
 from tokenplane_ttnn.chip import Chip, Format
-from tokenplane_ttnn.limits import TABLE_ALIGNMENT, TILE
+from tokenplane_ttnn.limits import DECODE_BATCH_SIZES, PREFILL_LENGTHS, TABLE_ALIGNMENT, TILE
 from tokenplane_ttnn.sdk import Tensor, ttnn
+from tokenplane_ttnn.workspace import Workspace
 
 MAX_INDICES = 1 << 16
 """Each core of `indexed_fill` keeps all of the op's indices in L1."""
+_STATES_IN_FLIGHT = 6 * max(DECODE_BATCH_SIZES)
+"""The largest decode step holds as much as this many states at once, and the longest prefill about the same."""
 
 
 def whole_tiles(size: int) -> int:
@@ -39,11 +42,12 @@ def slot_table(slots: Array) -> Array:
 class States(ABC):
     """Float32 [slots, matrices, height, width], where a matrix is whole tiles and its padding is zeros."""
 
-    def __init__(self, chip: Chip, spec: BufferSpec, slot_shape: tuple[int, int, int]) -> None:
+    def __init__(self, chip: Chip, spec: BufferSpec, slot_shape: tuple[int, int, int], workspace_bytes: int) -> None:
         self.spec = spec
         self.slot_shape = slot_shape
         self._chip = chip
         self._tensor = chip.allocate(self._format(spec.shape[0]), "device")
+        self._workspace: Workspace | None = Workspace.hold(chip, workspace_bytes)
 
     def parts(self, sequences: int) -> int:
         """Into how many parts a gather cuts each slot.
@@ -56,6 +60,8 @@ class States(ABC):
 
     def gather(self, sequences: int, indices: Tensor) -> Tensor:
         """Each sequence's state, as [sequences, matrices, height, width]. `indices` are its `destinations`."""
+        if self._workspace is not None:
+            self._workspace.release()
         # No op looks up rows of float32. So the slots are written over zeros, and one with no destination is not read.
         parts, (matrices, height, width) = self.parts(sequences), self.slot_shape
         part = (matrices // parts, height, width)
@@ -91,7 +97,7 @@ class States(ABC):
             self._put(start + offset, source._take(source_start + offset))
 
     def free(self) -> None:
-        self._tensor = None
+        self._tensor = self._workspace = None
 
     @abstractmethod
     def _packed(self, data: Array) -> Array:
@@ -133,7 +139,8 @@ class MatrixStates(States):
 
     def __init__(self, chip: Chip, spec: BufferSpec) -> None:
         _, heads, height, width = spec.shape
-        super().__init__(chip, spec, (heads, whole_tiles(height), whole_tiles(width)))
+        slot_shape = heads, whole_tiles(height), whole_tiles(width)
+        super().__init__(chip, spec, slot_shape, _STATES_IN_FLIGHT * 4 * math.prod(slot_shape))
 
     def _packed(self, data: Array) -> Array:
         _, _, height, width = data.shape
@@ -156,7 +163,9 @@ class ConvStates(States):
 
     def __init__(self, chip: Chip, spec: BufferSpec) -> None:
         _, channels, taps = spec.shape
-        super().__init__(chip, spec, (taps, TILE, whole_tiles(math.ceil(channels / TILE))))
+        # A prefill has each row's inputs, their products, and a few copies of the rows themselves, in bfloat16.
+        workspace_bytes = (2 * taps + 3) * max(PREFILL_LENGTHS) * channels * 2
+        super().__init__(chip, spec, (taps, TILE, whole_tiles(math.ceil(channels / TILE))), workspace_bytes)
 
     def _packed(self, data: Array) -> Array:
         return fold_channels(data.swapaxes(1, 2))
