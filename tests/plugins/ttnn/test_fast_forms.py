@@ -164,6 +164,17 @@ def test_joined_weights_may_be_used_in_another_order_or_as_a_stack(device):
     projections.run(8)
 
 
+def test_the_padding_of_a_joint_is_taken_when_its_weights_are_allocated(device):
+    widths = (1536, 32, 32)  # Their joint needs one more column of tiles in every bank.
+    Projections(device, widths).run(8)  # It compiles the programs, whose code takes memory too.
+    projections = Projections(device, widths)
+    kernel = projections.kernel(8)
+    before = used(device, "device")
+    device.launch(kernel)
+    assert projections.weights[0].handle.joint.is_banked
+    assert used(device, "device") <= before
+
+
 def test_joining_many_layers_leaves_the_free_memory_in_one_piece(ttnn, device):
     def largest_free_piece():
         view = ttnn.get_memory_view(ttnn.device, ttnn.BufferType.DRAM)

@@ -32,6 +32,15 @@ def matrix_format(chip: Chip, inputs: int, outputs: int, dtype: str) -> Format:
     return plain._replace(banked=_fits_decode(chip, plain, depth=1) and _fits_prefill(chip, plain, height=1, depth=1))
 
 
+def future_padding(chip: Chip, weight: Format) -> Format | None:
+    """For a weight that is too narrow for the banks: half the padding that two like it would add to a joint."""
+    *_, inputs, outputs = weight.shape
+    if weight.banked or outputs % TILE or outputs > 2 * TILE * chip.banks or not cores.cores_for_width(chip, inputs):
+        return None
+    padding = chip.bank_width(2 * outputs) * chip.banks - 2 * outputs
+    return Format((1, 1, inputs, padding // 2), weight.dtype) if padding else None
+
+
 def decode_settings(chip: Chip, weight: Format, input_shard_width: int, output_shard_width: int) -> Any:
     """For up to 32 rows, which are width-sharded before and after."""
     depths = _divisors(input_shard_width // TILE, _MAX_BLOCK_TILES)

@@ -11,7 +11,7 @@ import attrs
 from tokenplane import Array, BufferSpec, OutOfMemoryError
 from tokenplane_ttnn import cores
 from tokenplane_ttnn.chip import Chip, Format
-from tokenplane_ttnn.product_plans import matrix_format
+from tokenplane_ttnn.product_plans import future_padding, matrix_format
 from tokenplane_ttnn.sdk import NotWarm, Tensor, translated, ttnn
 from tokenplane_ttnn.storage.resident import Resident
 
@@ -29,6 +29,9 @@ class Matrix(Resident):
         self.columns = slice(0, self.spec.shape[0])
         self.may_join = True
         chip.matrices.add(self)
+        # The engine sizes its cache by the free memory, before any kernel runs. So joining must not take any more.
+        padding = future_padding(chip, format) if tensor is None and memory == "device" else None
+        self._reserve = None if padding is None else chip.allocate(padding, memory)
 
     @property
     def is_banked(self) -> bool:
@@ -36,10 +39,12 @@ class Matrix(Resident):
 
     def single(self) -> Tensor:
         """The weight as one matrix, which may be banked."""
+        self._reserve = None
         return self.tensor if self.format.shape[1] == 1 else self.stacked(1)
 
     def stacked(self, count: int) -> Tensor:
         """The weight as `count` interleaved matrices."""
+        self._reserve = None
         if self.format.shape[1] != count or self.format.banked or self.joint is not None:
             self._restack(count)
         return self.tensor
@@ -47,7 +52,7 @@ class Matrix(Resident):
     def free(self) -> None:
         """A joint's memory returns with the last of its parts."""
         super().free()
-        self.joint = None
+        self.joint = self._reserve = None
 
     def reallocate(self) -> None:
         """Move to the lowest place in DRAM that has room for a second copy."""
@@ -103,7 +108,8 @@ class JointMatrix(Matrix):
         super().__init__(chip, spec, format, "device", tensor)
         chip.note_placement()
         for part, width, stop in zip(parts, self.widths, itertools.accumulate(self.widths), strict=True):
-            part.joint, part.columns, part.tensor = self, slice(stop - width, stop), None
+            part.free()
+            part.joint, part.columns = self, slice(stop - width, stop)
 
     def replace(self, columns: slice, part: Sequence[Array]) -> None:
         """Write one of its weights."""
