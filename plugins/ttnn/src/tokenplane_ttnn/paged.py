@@ -85,7 +85,7 @@ def _fill(chip: Chip, batch: kernels.PagedBatch, cache: Tensor, heads: Tensor) -
 
 
 def _decode(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
-    _, rows, _, size = queries.shape
+    _, rows, heads, size = queries.shape
     if queries.is_sharded():  # The op looks for row i on the i-th core of its own grid, wherever the shards are.
         queries, grid = cores.sharded_as(queries, cores.head_shards(chip, rows, size)), cores.square_grid(chip)
     else:
@@ -96,10 +96,19 @@ def _decode(chip: Chip, k: kernels.PagedAttention, queries: Tensor) -> Tensor:
         k.value_cache.handle.tensor,
         page_table_tensor=k.batch.table.handle.form(VERBATIM),
         cur_pos_tensor=k.batch.positions.handle.form(VERBATIM),
-        # Float32 sums halve this op's registers, and some head counts then hang the chip.
-        compute_kernel_config=chip.bfloat16_sums,
+        compute_kernel_config=_decode_sums(chip, heads, size),
         **_settings(chip, k, grid, _decode_chunk(size)),
     )
+
+
+def _decode_sums(chip: Chip, heads: int, head_size: int) -> Any:
+    """Float32 sums cut the error by half or more, and leave the op four tiles of registers.
+
+    It would then leave out the columns past a head's last whole block of four, and may hang on over a tile of heads.
+    """
+    block = 4 * TILE
+    is_whole = head_size <= block or head_size % block == 0
+    return chip.float32_sums if is_whole and heads <= TILE else chip.bfloat16_sums
 
 
 def _decode_chunk(head_size: int) -> int:
