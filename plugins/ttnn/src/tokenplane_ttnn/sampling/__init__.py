@@ -1,4 +1,4 @@
-"""The kernels that turn logits into tokens, so that logits stay on the chip.
+"""The kernels that turn logits into tokens, so that no row of logits crosses to the host.
 
 ttnn's own `sampling` op has its own generator and sees only the best few columns, so it cannot keep the contract.
 """

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenplane import Array, Buffer, kernels
 from tokenplane_ttnn.chip import Format
-from tokenplane_ttnn.sampling.folding import Fold
+from tokenplane_ttnn.sampling.folding import Fold, as_float32
 from tokenplane_ttnn.sampling.inputs import contents
 from tokenplane_ttnn.sdk import Tensor, ttnn
 
@@ -26,46 +26,48 @@ class Edits:
 
         self._fold, self._kernel, self._warms_up = fold, k, warms_up
         self._count_rows, self._bias_rows, self._mask_rows = map(choices, (k.count_rows, k.bias_rows, k.mask_rows))
-        self.change_values = bool(self._count_rows or self._bias_rows)
-        """Whether the logits may then need all of float32's bits."""
+        self.are_any = bool(self._count_rows or self._bias_rows or self._mask_rows)
 
-    def logits(self, repetition: Array, presence: Array, frequency: Array) -> tuple[Tensor, Tensor]:
-        """The edited logits, and whether each row was finite. A forbidden column is minus infinity, like padding."""
+    def logits(self, repetition: Array, presence: Array, frequency: Array) -> Tensor:
+        """The edited logits, `sortable`. A forbidden column is minus infinity, like padding."""
         k, fold = self._kernel, self._fold
-        logits = fold.logits(k.x)
-        is_finite = ttnn.isfinite(logits)
+        unedited = fold.logits(k.x)
+        if not self.are_any:
+            return fold.sortable(unedited)
+        logits = as_float32(unedited)
         if k.counts and self._count_rows:
-            counts = k.counts.handle.joined(fold, self._count_rows)
+            counts = k.counts.handle.joined(fold, self._count_rows, warms_up=self._warms_up)
             if k.recent is not None:
                 counts = ttnn.add(counts, self._recent_counts(k.recent))
-            logits = self._scaled(logits, counts, repetition)
-            logits = ttnn.subtract(logits, self._losses(counts, presence, frequency))
+            if self._warms_up or (repetition != 1).any():
+                logits = self._scaled(logits, counts, repetition)
+            if self._warms_up or presence.any() or frequency.any():
+                logits = ttnn.subtract(logits, self._losses(counts, presence, frequency))
         if k.biases and self._bias_rows:
-            logits = ttnn.add(logits, k.biases.handle.joined(fold, self._bias_rows))
-        if self.change_values:
-            logits = ttnn.where(is_finite, ttnn.clamp(logits, min=-_LARGEST, max=_LARGEST), -math.inf)
+            logits = ttnn.add(logits, k.biases.handle.joined(fold, self._bias_rows, warms_up=self._warms_up))
+        if self._count_rows or self._bias_rows:
+            logits = ttnn.clamp(logits, min=-_LARGEST, max=_LARGEST)
         if k.masks and self._mask_rows:
             logits = ttnn.where(self._allowed(k.masks), logits, -math.inf)
-        return logits, fold.is_whole(is_finite)
+        return fold.sortable(as_float32(unedited), logits)
 
-    def count(self, tokens: Tensor) -> None:
+    def count(self, tokens: Array) -> None:
         """Add each row's token to its counts."""
-        k, fold = self._kernel, self._fold
+        k = self._kernel
         if k.counts and self._count_rows and k.recent is None:
-            is_drawn = ttnn.eq(fold.columns(), tokens, dtype=ttnn.int32)
-            counts = ttnn.add(ttnn.add(k.counts.handle.joined(fold, self._count_rows), is_drawn), is_drawn)
-            k.counts.handle.replace(fold, self._count_rows, counts, warms_up=self._warms_up)
+            k.counts.handle.count(self._fold, tokens, warms_up=self._warms_up)
 
     def _scaled(self, logits: Tensor, counts: Tensor, repetition: Array) -> Tensor:
         """Apply the repetition penalty."""
         down, up = self._fold.per_row(1 / repetition), self._fold.per_row(repetition)
-        scaled = ttnn.where(ttnn.gtz(logits), ttnn.multiply(logits, down), ttnn.multiply(logits, up))
+        scaled = ttnn.add(ttnn.multiply(ttnn.relu(logits), down), ttnn.multiply(ttnn.clamp(logits, max=0.0), up))
         return ttnn.where(ttnn.gtz(ttnn.typecast(counts, ttnn.float32)), scaled, logits)
 
     def _losses(self, counts: Tensor, presence: Array, frequency: Array) -> Tensor:
         times = ttnn.typecast(ttnn.bitwise_right_shift(counts, 1), ttnn.float32)
         once = ttnn.multiply(ttnn.gtz(times), self._fold.per_row(presence))
-        return ttnn.add(once, ttnn.multiply(times, self._fold.per_row(frequency)))
+        times = ttnn.multiply(times, self._fold.per_row(frequency))  # This frees the counts before the sum.
+        return ttnn.add(once, times)
 
     def _recent_counts(self, recent: Buffer) -> Tensor:
         fold = self._fold

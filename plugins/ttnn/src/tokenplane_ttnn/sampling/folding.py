@@ -16,8 +16,8 @@ from tokenplane_ttnn.sdk import Tensor, ttnn
 
 MAX_WIDTH = 1 << 24
 """Columns are numbered and counted in float32."""
-BYTES_PER_COLUMN = 64 * TILE
-"""The most memory that a launch takes, with its tables and constants: 16 float32 copies of a group of rows."""
+BYTES_PER_COLUMN = 52 * TILE
+"""The most memory that a launch takes, with its tables and constants: 13 float32 copies of a group of rows."""
 _MAX_LINE_WIDTH = 2048
 """A product may pass a partial sum through TF32, which holds every count up to this."""
 
@@ -44,12 +44,24 @@ class Fold:
         return ttnn.slice(values, [0, 0, self.group.start, 0], [1, 1, self.group.stop, values.shape[3]])
 
     def logits(self, x: Buffer) -> Tensor:
-        """Fold the group's rows of `x` into float32. The padding is minus infinity."""
+        """Fold the group's rows of `x`. The padding is minus infinity."""
         values = self.rows_of(x)
         if self.size > self.width:
             values = ttnn.pad(values, [(0, 0), (0, 0), (0, 0), (0, self.size - self.width)], -math.inf)
-        values = ttnn.reshape(values, self.shape)
-        return values if values.dtype == ttnn.float32 else ttnn.typecast(values, ttnn.float32)
+        return ttnn.reshape(values, self.shape)
+
+    def sortable(self, logits: Tensor, edited: Tensor = None) -> Tensor:
+        """The logits, or else their `edited` values, with plus infinity for each column whose logit is not finite.
+
+        `topk` cannot sort a NaN. This way a row's largest value also tells whether the row was finite.
+        """
+        format = Format(self.row_shape, logits.dtype.name.lower())
+        infinities = self.chip.constant(format, _infinities, self.width, self.size)
+        return ttnn.where(ttnn.isfinite(logits), logits if edited is None else edited, infinities)
+
+    def row(self, values: Tensor, row: int) -> Tensor:
+        """One row of folded values."""
+        return ttnn.slice(values, [0, row, 0, 0], [1, row + 1, self.lines, self.line_width])
 
     def padded(self, data: Array) -> Array:
         """Pad the last axis of `data` with zeros, to the size of a folded row."""
@@ -61,6 +73,10 @@ class Fold:
         tensor = self.chip.temporary(format)
         self.chip.upload(tensor, format, data)
         return tensor
+
+    def download(self, values: Tensor) -> Array:
+        """Wait for float32 [1, 1, rows, any], and give it as [rows, any]."""
+        return np.asarray(self.chip.download(values, Format(tuple(values.shape), "float32"))[0, 0])
 
     def per_row(self, numbers: Array) -> Tensor:
         """Send a number for each row."""
@@ -79,13 +95,6 @@ class Fold:
 
     def max(self, values: Tensor) -> Tensor:
         return self._reduced(ttnn.max, values)
-
-    def min(self, values: Tensor) -> Tensor:
-        return self._reduced(ttnn.min, values)
-
-    def is_whole(self, flags: Tensor) -> Tensor:
-        """Whether a row has as many flags as columns."""
-        return ttnn.eq(self.sum(flags), float(self.width))
 
     def flags_before(self, flags: Tensor) -> Tensor:
         """How many of a row's `flags` come before each place."""
@@ -108,10 +117,27 @@ def folds(chip: Chip, x: Buffer) -> list[Fold]:
     return [Fold(chip, slice(start, min(start + TILE, rows)), width) for start in range(0, rows, TILE)]
 
 
+def joined_rows(rows: list[Tensor]) -> Tensor:
+    return rows[0] if len(rows) == 1 else ttnn.concat(rows, dim=1)
+
+
+def as_float32(values: Tensor) -> Tensor:
+    return values if values.dtype == ttnn.float32 else ttnn.typecast(values, ttnn.float32)
+
+
+def weights_of(logits: Tensor, peak: Tensor, scale: Tensor) -> Tensor:
+    """`scale` is the reciprocal of the temperature."""
+    return ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), scale))
+
+
 def store(out: Buffer, groups: Sequence[Tensor]) -> None:
     """Store the float32 result of each group of rows."""
     result = groups[0] if len(groups) == 1 else ttnn.concat(list(groups), dim=2)
     out.handle.store(result if out.dtype == "float32" else ttnn.typecast(result, ttnn.int32))
+
+
+def _infinities(width: int, size: int) -> Array:
+    return np.where(np.arange(size) < width, np.inf, -np.inf)
 
 
 def _is_earlier(size: int) -> Array:

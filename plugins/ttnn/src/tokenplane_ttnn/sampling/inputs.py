@@ -1,12 +1,13 @@
 """The inputs that steer sampling. The host keeps them, and sends the chip what a launch needs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tokenplane import Array, Buffer, BufferSpec, kernels
 from tokenplane_ttnn.chip import Chip, Format
-from tokenplane_ttnn.sampling.folding import Fold
+from tokenplane_ttnn.sampling.folding import Fold, joined_rows
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Mirrored
 
@@ -15,54 +16,70 @@ class Input(Mirrored):
     """An input with no bounds. If `Sample` takes it as a table, each of its rows gets a folded tensor of its own.
 
     ttnn transfers whole tensors only, and looks up rows of bfloat16 only. So a new request then sends just its
-    own row, and a launch joins the rows that it uses.
+    own row. The rows that a launch uses are joined, and stay so for as long as the next launches use the same.
     """
 
     def __init__(self, chip: Chip, spec: BufferSpec) -> None:
         super().__init__(chip, spec)
         self._table_rows: list[Tensor] = []
         self._sent: set[int] = set()
-        self._newer_on_chip: set[int] = set()
+        self._joined: dict[int, Tensor] = {}
+        """By the number of rows."""
+        self._choices: Sequence[int] = []
+        """The rows that were joined last."""
+        self._counted_in: Fold | None = None
+        """Set while those rows' own tensors lack what `count` has added."""
 
-    def joined(self, fold: Fold, choices: Sequence[int]) -> Tensor:
+    def joined(self, fold: Fold, choices: Sequence[int], *, warms_up: bool) -> Tensor:
         """The chosen rows, folded. A choice of -1 gives zeros."""
-        format = self._row_format(fold)
+        format, unsent = self._row_format(fold), set(choices) - self._sent - {-1}
         if not self._table_rows:
             self._table_rows = [self._chip.allocate(format, "device") for _ in range(self.spec.shape[0])]
-        for row in set(choices) - self._sent - {-1}:
+        if fold.rows not in self._joined:
+            self._joined[fold.rows] = self._chip.allocate(Format(fold.shape, self.spec.dtype), "device")
+        joined = self._joined[fold.rows]
+        if choices == self._choices and not unsent and not warms_up:
+            return joined
+
+        self._put_back()
+        for row in unsent:
             self._chip.upload(self._table_rows[row], format, fold.padded(self.array[row]))
             self._sent.add(row)
         # Each place has its own zeros, since ttnn compiles a join anew for each pattern of repeated operands.
-        zeros = [self._chip.constant(format, _zeros, fold.size, place) for place in range(len(choices))]
-        parts = [zeros[place] if row < 0 else self._table_rows[row] for place, row in enumerate(choices)]
-        return parts[0] if len(parts) == 1 else ttnn.concat(parts, dim=1)
+        parts = [_zeros(fold, joined.dtype) if row < 0 else self._table_rows[row] for row in choices]
+        ttnn.copy(joined_rows(parts), joined)
+        self._choices = choices
+        return joined
 
-    def replace(self, fold: Fold, choices: Sequence[int], values: Tensor, *, warms_up: bool) -> None:
-        """Store folded `values` in the rows that `joined` took."""
-        for place, row in enumerate(choices):
-            if row < 0 and not warms_up:
-                continue
-            target = self._chip.temporary(self._row_format(fold)) if row < 0 else self._table_rows[row]
-            ttnn.copy(ttnn.slice(values, [0, place, 0, 0], [1, place + 1, fold.lines, fold.line_width]), target)
-        self._newer_on_chip |= set(choices) - {-1}
+    def count(self, fold: Fold, tokens: Array, *, warms_up: bool) -> None:
+        """Add 2 at each token, to the rows that were joined last and to the host's copy. A token of -1 adds nothing."""
+        rows, joined = np.array(self._choices), self._joined[fold.rows]
+        is_counted = (rows >= 0) & (tokens >= 0)
+        is_drawn = ttnn.eq(fold.columns(), fold.per_row(np.where(is_counted, tokens, -1)), dtype=ttnn.int32)
+        ttnn.add(ttnn.add(joined, is_drawn), is_drawn, output_tensor=joined)
+        self.array[rows[is_counted], tokens[is_counted]] += 2
+        self._counted_in = fold
+        if warms_up:  # What `_put_back` runs.
+            for place in range(fold.rows):
+                ttnn.copy(fold.row(joined, place), self._chip.temporary(self._row_format(fold)))
 
     def write(self, data: Array, start: int) -> None:
         super().write(data, start)
         written = range(start, start + len(data))
         self._sent = {row for row in self._sent if row not in written}
-        self._newer_on_chip &= self._sent
-
-    def read(self, start: int, stop: int) -> Array:
-        for row in [row for row in self._newer_on_chip if start <= row < stop]:
-            width = self.spec.shape[1]
-            format = self._row_format(Fold(self._chip, slice(0, 1), width))
-            self.array[row] = self._chip.download(self._table_rows[row], format).reshape(-1)[:width]
-            self._newer_on_chip.remove(row)
-        return super().read(start, stop)
 
     def free(self) -> None:
         super().free()
         self._table_rows.clear()
+        self._joined.clear()
+
+    def _put_back(self) -> None:
+        """Bring each row's own tensor up to date."""
+        if fold := self._counted_in:
+            for place, row in enumerate(self._choices):
+                if row in self._sent:
+                    ttnn.copy(fold.row(self._joined[fold.rows], place), self._table_rows[row])
+        self._counted_in = None
 
     def _row_format(self, fold: Fold) -> Format:
         return Format(fold.row_shape, self.spec.dtype)
@@ -103,5 +120,6 @@ def scatter(chip: Chip, k: kernels.Scatter) -> None:
     k.out.handle.write(changed, first)
 
 
-def _zeros(size: int, _place: int) -> Array:
-    return np.zeros(size)
+def _zeros(fold: Fold, dtype: Any) -> Tensor:
+    """A folded row. `zeros_like` would send integers from the host."""
+    return ttnn.lt(fold.columns(), fold.columns(), dtype=dtype)

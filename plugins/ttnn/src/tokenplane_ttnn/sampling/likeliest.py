@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenplane import Array, Buffer, kernels
 from tokenplane_ttnn.chip import Chip, Format
-from tokenplane_ttnn.sampling.folding import Fold, folds, store
+from tokenplane_ttnn.sampling.folding import Fold, as_float32, folds, store, weights_of
 from tokenplane_ttnn.sampling.inputs import contents, live_rows
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form, Rows
@@ -33,25 +33,27 @@ def log_probabilities(chip: Chip, k: kernels.LogProbabilities) -> None:
 
 
 def _candidates(fold: Fold, k: kernels.TopK) -> tuple[Tensor, Tensor]:
-    logits, is_finite = _finite_logits(fold, k.x)
+    logits = fold.sortable(fold.logits(k.x))
+    values, columns = largest(fold, logits, k.out.shape[1])
+    logits = as_float32(logits)
     peak = fold.max(logits)
     scale = k.temperatures.handle.form(_RECIPROCALS, fold.group.start, fold.group.stop)
-    total = fold.sum(ttnn.exp(ttnn.multiply(ttnn.subtract(logits, peak), scale)))
+    total = fold.sum(weights_of(logits, peak, scale))
 
-    values, columns = _largest(fold, logits, k.out.shape[1])
-    weights = ttnn.exp(ttnn.multiply(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(scale)))
-    return ttnn.where(fold.unfolded(is_finite), columns, -1.0), ttnn.divide(weights, fold.unfolded(total))
+    peak, scale, total = map(fold.unfolded, (peak, scale, total))
+    return ttnn.where(ttnn.isfinite(peak), columns, -1.0), ttnn.divide(weights_of(values, peak, scale), total)
 
 
 def _scores(fold: Fold, k: kernels.LogProbabilities, *, lists: bool) -> tuple[Tensor, Tensor]:
     """The columns and their log-probabilities. Unless it `lists` the likeliest, only the token's are defined."""
-    logits, is_finite = _finite_logits(fold, k.x)
+    sortable = fold.sortable(fold.logits(k.x))
+    logits = as_float32(sortable)
     peak = fold.max(logits)
     log_total = ttnn.log(fold.sum(ttnn.exp(ttnn.subtract(logits, peak))))
 
     tokens = _per_row(fold, k.tokens)
     own_value = fold.max(ttnn.where(ttnn.eq(fold.columns(), tokens), logits, -math.inf))
-    own_column = ttnn.where(ttnn.multiply(is_finite, ttnn.isfinite(own_value)), tokens, -1.0)
+    own_column = ttnn.where(ttnn.multiply(ttnn.isfinite(peak), ttnn.isfinite(own_value)), tokens, -1.0)
 
     chip, size = fold.chip, k.out.shape[1]
     shape = (1, 1, fold.rows, size)
@@ -60,20 +62,13 @@ def _scores(fold: Fold, k: kernels.LogProbabilities, *, lists: bool) -> tuple[Te
     if lists:
         # A lookup makes room for the token. A join of partial tiles would take both sides out of tiles and back.
         previous = chip.constant(Format(shape, "uint32"), _previous_places, fold.rows, size)
-        values, columns = (ttnn.gather(part, 3, previous) for part in _largest(fold, logits, size - 1))
+        values, columns = (ttnn.gather(part, 3, previous) for part in largest(fold, sortable, size - 1))
     values = ttnn.where(is_first, fold.unfolded(own_value), values)
     columns = ttnn.where(is_first, fold.unfolded(own_column), columns)
     return columns, ttnn.subtract(ttnn.subtract(values, fold.unfolded(peak)), fold.unfolded(log_total))
 
 
-def _finite_logits(fold: Fold, x: Buffer) -> tuple[Tensor, Tensor]:
-    """The folded logits, and whether each row is finite. A NaN, which cannot be sorted, becomes minus infinity."""
-    logits = fold.logits(x)
-    is_finite = ttnn.isfinite(logits)
-    return ttnn.where(is_finite, logits, -math.inf), fold.is_whole(is_finite)
-
-
-def _largest(fold: Fold, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def largest(fold: Fold, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` largest values of each row and their columns, both as float32 [1, 1, rows, count].
 
     `topk` would give a whole vocabulary to one core. So it first takes the best of each line, on many cores. Both
@@ -86,7 +81,7 @@ def _largest(fold: Fold, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
     candidates = (1, 1, fold.rows, fold.lines * per_line)
     values, places = ttnn.topk(ttnn.reshape(values, candidates), count, dim=-1, stable=True)
-    return values, ttnn.gather(ttnn.reshape(columns, candidates), 3, places)
+    return as_float32(values), ttnn.gather(ttnn.reshape(columns, candidates), 3, places)
 
 
 def _per_row(fold: Fold, tokens: Buffer) -> Tensor:

@@ -22,8 +22,8 @@ _MAGNITUDE = 0x7FFFFFFF
 _LOWEST_KEY = -0x7F800000
 """That of minus infinity."""
 _DIGIT_BITS = (4, 2)
-_MOST_TRIED_ELEMENTS = 1 << 22
-"""A wider digit saves programs and costs arithmetic, so it is used while all its thresholds make no more than this."""
+_MOST_TRIED_ROWS = 32
+"""A wider digit saves programs, and tries more thresholds on each row. They make at most so many rows."""
 
 
 class _Boundary(NamedTuple):
@@ -44,8 +44,7 @@ class Ranking:
         self._fold = fold
         self._keys = _ordered_integers(values)
         self._lowest = fold.chip.constant(Format((1, fold.rows, 1, 1), "int32"), np.full, fold.rows, _LOWEST_KEY)
-        elements = fold.rows * fold.size
-        digit = next((size for size in _DIGIT_BITS if (2**size - 1) * elements <= _MOST_TRIED_ELEMENTS), 1)
+        digit = next(size for size in _DIGIT_BITS if (2**size - 1) * fold.rows <= _MOST_TRIED_ROWS)
         format = Format((2**digit - 1, 1, 1, 1), "int32")
         offsets = [fold.chip.constant(format, _offsets, digit, shift) for shift in range(32 - digit, -1, -digit)]
         # Every digit runs the same programs.
@@ -78,8 +77,7 @@ class Ranking:
             tried = ttnn.add(threshold, offsets)
             sums = fold.sum(weighted(ttnn.ge(self._keys, tried, dtype=ttnn.float32)))
             threshold = ttnn.where(meets(sums, goal, dtype=ttnn.int32), tried, threshold)
-            if offsets.shape[0] > 1:
-                threshold = ttnn.max(threshold, dim=0, keepdim=True)
+            threshold = ttnn.max(threshold, dim=0, keepdim=True)
         tied = ttnn.eq(self._keys, threshold, dtype=ttnn.float32)
         among_tied = weighted(fold.flags_before(tied))
         above = ttnn.gt(self._keys, threshold, dtype=ttnn.float32)
