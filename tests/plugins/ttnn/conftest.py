@@ -1,5 +1,6 @@
 """These tests, but for test_goldens.py, run in the environment that rules.mk makes, with one chip for each process."""
 
+import functools
 import importlib.util
 import os
 import types
@@ -52,6 +53,14 @@ def no_weight_transfers(monkeypatch):
     """For tests that compute no values: a large weight becomes a stack without crossing to the host."""
     monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._download", lambda self: None)
     monkeypatch.setattr("tokenplane_ttnn.storage.Matrix._upload", lambda self, shards: None)
+
+
+@pytest.fixture
+def open_model(ttnn, tmp_path, monkeypatch, no_weight_transfers):
+    """Opens a published model's shape by its name, with no weights and no values."""
+    from tests.plugins.ttnn.large_models import open_without_values
+
+    return functools.partial(open_without_values, ttnn, tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -212,3 +212,12 @@ def test_the_manuals_example_runs(ttnn, tiny):
     exec(example, names := {"LLM": small, "folder": tiny.folder})
     with names["llm"] as llm:
         assert len(llm.generate(PROMPTS[3], greedy(2))[0].outputs[0].token_ids) == 2
+
+
+def test_steps_that_the_trace_region_cannot_hold_run_eagerly(ttnn, open_llm, tiny, caplog):
+    with open_llm(backend_options={"trace_region_bytes": 4 << 20}) as llm:
+        results = llm.generate(PROMPTS[1:], greedy(3, logprobs=VOCABULARY))
+        assert ttnn.traces.live
+        assert llm.stats().trace_misses
+    assert mean_error(tiny, results) < 0.02
+    assert re.search(r"steps will run eagerly, because their capture failed: .* trace_region_bytes", caplog.text)

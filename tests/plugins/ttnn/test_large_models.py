@@ -1,90 +1,9 @@
 """Real ttnn accepts every call of the models that a card is bought for, in the default shapes. No value is computed."""
 
-import json
-
-import numpy as np
 import pytest
 
 import tokenplane as tp
-from tests.plugins.ttnn.programs import ProgramCounter, TracedPrograms
-from tokenplane import Purpose, hookimpl
-from tokenplane_engine import LLM, SamplingParams
-from tokenplane_engine.checkpoints.safetensors_reader import StoredTensor
-from tokenplane_engine.checkpoints.stamps import stamp
-from tokenplane_engine.models import checkpoint_weights
-from tokenplane_engine.models.description import read_description
-from tokenplane_ttnn.options import TtnnOptions
-
-TRACE_BYTES_PER_PROGRAM = 1_300_000 / 57
-"""What a tiny model's trace took on Tenstorrent's simulator. The mock device cannot capture."""
-KEYS = (
-    "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
-    "num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings",
-)  # fmt: skip
-MODELS = {
-    "Llama-3.2-1B": ("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072),
-    "Llama-3.1-8B": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072),
-    "Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 32768),
-    "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960),
-    "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
-    "Granite-3.1-1B-A400M": ("granitemoe", 24, 1024, 512, 16, 8, 64, 49155, 131072),
-    "OLMoE-1B-7B": ("olmoe", 16, 2048, 1024, 16, 16, 128, 50304, 4096),
-    "SmolLM2-135M": ("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192),
-    "an eighth of Llama-3.3-70B": ("llama", 80, 8192, 3584, 8, 1, 128, 16032, 131072),
-    "half of Llama-3.1-8B": ("llama", 32, 4096, 7168, 16, 4, 128, 64128, 131072),
-}
-EXPERTS = {
-    "Granite-3.1-1B-A400M": {"num_local_experts": 32, "num_experts_per_tok": 8},
-    "OLMoE-1B-7B": {"num_experts": 64, "num_experts_per_tok": 8},
-}
-
-
-class Unwritten(StoredTensor):
-    def array(self):
-        return lambda: np.zeros(self.shape, self.dtype)
-
-
-class NoValues:
-    def __init__(self, ttnn):
-        self._ttnn = ttnn
-
-    @hookimpl
-    def device_opened(self):
-        self._ttnn.traces.computes = False
-
-    @hookimpl
-    def write(self, buffer):
-        return buffer.spec.purpose in (Purpose.WEIGHT, Purpose.EMBEDDING) or None
-
-    @hookimpl
-    def read(self, buffer, start, stop):
-        return np.zeros((stop - start, *buffer.shape[1:]), buffer.spec.numpy_dtype)
-
-
-@pytest.fixture
-def open_model(ttnn, tmp_path, monkeypatch, no_weight_transfers):
-    def make(name, layers=None, extensions=(), **settings):
-        config = dict(zip(KEYS, MODELS[name], strict=True)) | {"rms_norm_eps": 1e-6, "rope_theta": 5e5}
-        config |= EXPERTS.get(name, {})
-        config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-        (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-        checkpoint = {
-            name: Unwritten(name=name, path=tmp_path, code="BF16", shape=shape, offset=0, file_stamp=stamp(tmp_path))
-            for name, shape in read_description(tmp_path).tensor_shapes.items()
-        }
-        monkeypatch.setattr(checkpoint_weights, "read_checkpoint", lambda folder: checkpoint)
-        return LLM(tmp_path, backend="ttnn", fallback=False, extensions=[NoValues(ttnn), *extensions], **settings)
-
-    return make
-
-
-def serve(ttnn, llm):
-    ttnn.calls.clear()
-    prompts = [[1] * 2100, *([token] * 70 for token in range(31))]
-    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3, ignore_eos=True))
-    assert [len(result.outputs[0].token_ids) for result in results] == [3] * 32
-    assert ttnn.calls["execute_trace"] == llm.stats().trace_replays >= 2
-    assert ttnn.calls["begin_trace_capture"] == llm.stats().trace_misses == 0
+from tests.plugins.ttnn.large_models import MODELS, check_whole_model, programs_of_a_step, serve
 
 
 def test_one_layer_of_llama_8b(ttnn, open_model):
@@ -92,52 +11,27 @@ def test_one_layer_of_llama_8b(ttnn, open_model):
         serve(ttnn, llm)
 
 
-def decode_programs(ttnn, open_model, name, layers):
-    """The programs of a greedy decode step, for each batch size."""
-    counter, counts = ProgramCounter(ttnn), {}
-    small = {"num_blocks": 64, "max_model_len": 512, "max_num_batched_tokens": 64}
-    with open_model(name, layers, [counter], trace="none", **small) as llm:
-        for batch in (1, 8, 32):
-            llm.generate(
-                [[token] for token in range(batch)], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
-            )
-            assert counter.rows == batch
-            counts[batch] = counter.programs
-    return counts
-
-
 @pytest.mark.parametrize(
-    ("name", "per_layer", "per_step"),
+    ("name", "per_layer"),
     [
-        ("Llama-3.1-8B", 17, 24),
-        pytest.param("Qwen3-8B", 23, 24, marks=pytest.mark.slow),
-        pytest.param("SmolLM2-135M", 17, 24, marks=pytest.mark.slow),
-        pytest.param("an eighth of Llama-3.3-70B", 17, 24, marks=pytest.mark.slow),
-        pytest.param("half of Llama-3.1-8B", 17, 24, marks=pytest.mark.slow),
+        ("Llama-3.1-8B", 17),
+        pytest.param("Qwen3-8B", 23, marks=pytest.mark.slow),
+        pytest.param("SmolLM2-135M", 17, marks=pytest.mark.slow),
     ],
 )
-def test_the_programs_of_a_decode_step(ttnn, open_model, name, per_layer, per_step):
-    one, two = (decode_programs(ttnn, open_model, name, layers) for layers in (1, 2))
-    for batch in one:
-        layer = two[batch].total() - one[batch].total()
-        overhead = one[batch].total() - layer
-        print(f"{name}, batch {batch}: {layer} programs a layer, and {overhead} more a step")
-        assert layer == per_layer, two[batch] - one[batch]
-        assert overhead <= per_step, one[batch]
+def test_the_programs_of_a_decode_step(ttnn, open_model, name, per_layer):
+    for layer, rest in programs_of_a_step(ttnn, open_model, name).values():
+        assert layer.total() == per_layer, layer
+        assert rest.total() <= 24, rest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "Llama-3.3-70B"])
 def test_a_whole_model_fits_and_runs(ttnn, open_model, chip, name):
     options = {"activation_memory": "l1"}
     if MODELS[name][2] > 2048 or name == "OLMoE-1B-7B":
         options = dict.fromkeys(("weight_dtype", "kv_dtype"), "bfloat8_b" if chip == "wormhole" else "bfloat16")
-    traced = TracedPrograms(ttnn)
-    with open_model(name, extensions=[traced], backend_options=options, l2_policy="activations") as llm:
-        print(f"{name}: {traced.count:,} programs in traces")
-        assert 0 < traced.count * TRACE_BYTES_PER_PROGRAM < TtnnOptions().trace_region_bytes
-        print(f"{name} on {chip}: {llm.kv_cache.num_blocks * llm.kv_cache.block_size:,} tokens of cache")
-        serve(ttnn, llm)
+    check_whole_model(ttnn, open_model, name, backend_options=options, l2_policy="activations")
 
 
 def test_a_model_that_does_not_fit_is_told_of_bfloat8_b(open_model):

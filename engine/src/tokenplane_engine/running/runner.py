@@ -6,7 +6,18 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from tokenplane import Array, Buffer, Device, L2Policy, Purpose, TraceConfig, UnsupportedError, WarmupConfig, kernels
+from tokenplane import (
+    Array,
+    Buffer,
+    Device,
+    L2Policy,
+    OutOfMemoryError,
+    Purpose,
+    TraceConfig,
+    UnsupportedError,
+    WarmupConfig,
+    kernels,
+)
 from tokenplane_engine.caches.cache import Cache
 from tokenplane_engine.graph.compiler import CompiledStep, Compiler
 from tokenplane_engine.graph.recording import LOGITS, layer_input
@@ -156,9 +167,7 @@ class Runner:
             if prepare_sampler and cold:
                 every = [self._outputs(shape, {LOGITS: self._logits(shape)}, None) for shape in self._shapes.every()]
                 prepare_sampler(every, [steps[key].outputs for key in cold])
-        for step in steps.values():
-            if step.program.traced and step.program.trace is None:
-                step.program.capture()
+        self._capture([step.program for step in steps.values()])
         for step in steps.values():
             if advance := self._advance_of(step):
                 advance.warm_up()
@@ -188,6 +197,18 @@ class Runner:
 
     def close(self) -> None:
         self._policies.close()
+
+    def _capture(self, programs: Sequence[Program]) -> None:
+        """Trace those that should be. One for which there is no room is slower, and no reason to refuse the model."""
+        failures = []
+        for program in programs:
+            if program.traced and program.trace is None:
+                try:
+                    program.capture()
+                except OutOfMemoryError as error:
+                    failures.append(str(error))
+        if failures:
+            log.warning("%d steps will run eagerly, because their capture failed: %s", len(failures), failures[0])
 
     def _start(self, step: _Step) -> StepResults:
         if step.program.run():

@@ -49,7 +49,7 @@ class TtnnBackend(tp.Backend):
             quantization_remedy="the backend option weight_dtype=bfloat8_b or bfloat4_b, the chip's own formats",
             kv_dtypes=("bfloat16",),
             activation_dtype="bfloat16",
-            # Products and norms sum in float32, but attention does not.
+            # Products and norms sum in float32, but decode attention does not always.
             accumulation_dtype="bfloat16",
             tensor_parallel_size=self._chip.count,
             memories=("device", "l1", "host"),
