@@ -44,8 +44,8 @@ class Capabilities:
     """It also stores every format whose `feature` is one of these, and whose group size is a multiple of 16.
     A buffer in a format that it does not store lives on the fallback backend."""
     own_formats: Mapping[str, float] = attrs.field(factory=dict, hash=False)
-    """Formats to which it rounds float weights itself, each with its bits for a weight. A quantised file's matrix
-    whose format it lacks is kept in the narrowest of these that has as many bits, as `BufferSpec.own_format`."""
+    """Formats to which it rounds float weights itself, each with its bits for a weight. For a quantised file's
+    matrix whose format it lacks, the engine names the nearest of these as `BufferSpec.own_format`."""
     quantization_remedy: str = ""
     """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
     kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_kv_dtypes)

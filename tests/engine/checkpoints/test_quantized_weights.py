@@ -132,12 +132,15 @@ def test_a_backend_with_no_float32_weights_is_said_to_round_them(caplog):
 
 def test_a_backend_with_formats_of_its_own_gets_the_narrowest_that_has_the_bits(caplog):
     weights = {name: random_weight(FORMATS[name]) for name in ("plain", "offsets", "five bits", "float8")}
+    weights = {name: attrs.evolve(weight, is_tolerant=True) for name, weight in weights.items()}
+    weights |= {"attention": random_weight(FORMATS["plain"])}
     weights |= {EMBEDDING: random_weight(FORMATS["plain"]), "floats": Weight.of(np.ones((4, 32), np.float32))}
     with device_with(weight_features=(), weight_formats=(), own_formats={"wide": 8.5, "narrow": 4.5}) as device:
         loaded = load_weights(device, weights, None)
         np.testing.assert_array_equal(device.read(loaded["offsets"]), floats(weights["offsets"]))
     assert {name: buffer.spec.own_format for name, buffer in loaded.items()} == {
         "plain": "narrow", "offsets": "narrow", "five bits": "wide", "float8": "wide", EMBEDDING: None, "floats": None,
+        "attention": "wide",
     }  # fmt: skip
     assert "rounded again, to the nearest that it has: 1 from int4 to narrow, 1 from 2-bit affine" in caplog.text
 

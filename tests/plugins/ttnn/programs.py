@@ -10,7 +10,7 @@ from tokenplane import hookimpl, kernels
 def device_programs(shadow):
     """Gives a counter by device operation, which is filled when the block ends.
 
-    It sees only the calls of this thread, and nothing of a replay.
+    On a mesh it counts those of one chip. It sees only the calls of this thread, and nothing of a replay.
     """
     graph = shadow.real._ttnn.graph  # The Python wrapper of this module imports torch.
     programs = Counter()
@@ -19,14 +19,15 @@ def device_programs(shadow):
         yield programs
     finally:
         nodes = graph.end_graph_capture()
-    calls = []
+    calls, counted = [], None
     for node in nodes:
         if node["node_type"] == "function_start":
-            calls.append(node["params"]["name"])
+            calls.append(node)
         elif node["node_type"] == "function_end":
             calls.pop()
-        elif node["node_type"] == "program_execution":
-            programs[calls[-1].removesuffix("DeviceOperation")] += 1
+        elif node["node_type"] == "program_execution" and calls[-1] is not counted:
+            counted = calls[-1]
+            programs[counted["params"]["name"].removesuffix("DeviceOperation")] += 1
 
 
 class ProgramCounter:

@@ -74,7 +74,7 @@ def test_by_default_it_is_kept_in_the_nearest_format_of_the_chip(open_llm, tmp_p
     with open_llm(model.folder, max_num_seqs=1, max_num_batched_tokens=64) as llm:
         results = llm.generate(PROMPTS[1:2], greedy(2, logprobs=VOCABULARY))
         assert matrix_dtypes(llm) == {"bfloat4_b", "bfloat8_b"}
-    assert "from int4 to bfloat4_b" in caplog.text
+    assert "1 from int4 to bfloat8_b, 1 from int4 to bfloat4_b" in caplog.text
     assert "from int8 to bfloat8_b" in caplog.text
     # With 3 bits under a shared exponent a weight is off by a tenth, and the logits are about 1.
     assert mean_error(model, results) < 0.15

@@ -11,7 +11,7 @@ import pytest
 from tests.plugins.ttnn.dictated_logits import dictated_logits
 from tests.support.paths import ROOT
 from tokenplane import hookimpl
-from tokenplane_engine import SamplingParams
+from tokenplane_engine import SamplingParams, build
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, POSITIONS = 70, 200
@@ -73,14 +73,29 @@ def log_softmax(logits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("weight_dtype", "bound"), [("bfloat16", 0.002), ("bfloat8_b", 0.007), ("bfloat4_b", 1)])
-def test_its_divergence_from_the_cpu_backend(open_llm, on_cpu, weight_dtype, bound):
+@pytest.mark.parametrize(
+    ("quantization", "weight_dtype", "bound"),
+    [
+        (None, "bfloat16", 0.002),
+        (None, "bfloat8_b", 0.007),
+        (None, "bfloat4_b", 1),
+        ("int4", "bfloat8_b", 0.4),
+        ("int4", None, 0.6),
+    ],
+)
+def test_its_divergence_from_the_cpu_backend(open_llm, on_cpu, tmp_path, quantization, weight_dtype, bound):
     """Prints the manual's figures. Each bound is under twice its figure, to catch a regression."""
     prompt, continuation, logits = on_cpu
+    model = SMOLLM
+    if quantization:
+        model = tmp_path / "engine"
+        build(SMOLLM, model, quantization=quantization, pack=False)
     options = {"weight_dtype": weight_dtype}
-    found = log_softmax(dictated_logits(open_llm, SMOLLM, prompt, continuation, backend_options=options, **SETTINGS))
+    found = log_softmax(dictated_logits(open_llm, model, prompt, continuation, backend_options=options, **SETTINGS))
     exact = log_softmax(logits)
     divergence = (np.exp(exact) * (exact - found)).sum(axis=1).mean()
     agreed = (found.argmax(axis=1) == exact.argmax(axis=1)).sum()
-    print(f"{weight_dtype}: {agreed} of {POSITIONS} top tokens agree, and the mean KL is {divergence:.4f} nats")
+    print(
+        f"{quantization}, {weight_dtype}: {agreed} of {POSITIONS} top tokens agree, and the mean KL is {divergence:.4f} nats"
+    )
     assert divergence < bound

@@ -1,8 +1,6 @@
-"""The shadow on a mesh. A process has one mock machine, so where that has one chip these run in a second process."""
+"""The shadow on a mesh. rules.mk runs this file where TTNN_CHIP is n300, p300 or t3k."""
 
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -101,15 +99,3 @@ class TestOnAMesh:
             ttnn.open_mesh_device(ttnn.MeshShape(1, 1), trace_region_size=0)
         with pytest.raises(Violation, match="fabric is off"):
             ttnn.open_device(device_id=0, trace_region_size=0)
-
-
-class TestFromOneChip:
-    __test__ = CHIPS == 1
-
-    @pytest.mark.parametrize(
-        "machine", ["t3k", *(pytest.param(name, marks=pytest.mark.slow) for name in ("n300", "p300"))]
-    )
-    def test_the_tests_of_a_mesh_pass(self, machine):
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-        run = subprocess.run(command, env=os.environ | {"TTNN_CHIP": machine}, capture_output=True, text=True)
-        assert run.returncode == 0, run.stdout + run.stderr

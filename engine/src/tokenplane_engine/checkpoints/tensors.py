@@ -49,6 +49,8 @@ class Weight:
     """Whether it is an embedding other than the tokens' own, such as one of positions."""
     shard_axis: int | None = None
     """The axis along which the chips of a device should share a matrix."""
+    is_tolerant: bool = False
+    """Whether a quantised matrix may be rounded again to under 8 bits, on a device that lacks its format."""
 
     @property
     def nbytes(self) -> int:

@@ -18,10 +18,13 @@ def format_on_device(format: QuantFormat, capabilities: Capabilities) -> QuantFo
     return min(wide_enough, key=lambda candidate: candidate.bits_per_weight, default=None)
 
 
-def nearest_own_format(format: QuantFormat, capabilities: Capabilities) -> str | None:
-    """Return the device's narrowest own format with at least the bits of a value of `format`, or None."""
-    bits = capabilities.own_formats
-    wide_enough = [name for name in bits if bits[name] >= format.bits]
+def nearest_own_format(format: QuantFormat, capabilities: Capabilities, *, is_tolerant: bool) -> str | None:
+    """Return the device's narrowest own format with at least the bits of a value of `format`, or None.
+
+    Only a tolerant matrix goes under 8 bits. Rounding them all to 4 bits again would triple a 4-bit model's error.
+    """
+    bits, fewest = capabilities.own_formats, format.bits if is_tolerant else 8
+    wide_enough = [name for name in bits if bits[name] >= fewest]
     return min(wide_enough, key=bits.__getitem__, default=None)
 
 

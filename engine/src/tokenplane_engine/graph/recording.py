@@ -118,6 +118,8 @@ class Graph:
     """Results that the host may read, with every row of the step."""
     shard_axes: Mapping[str, int] = attrs.Factory(dict)
     """For each matrix that the chips of a device should share, by name, the axis to cut."""
+    tolerant: frozenset[str] = frozenset()
+    """The matrices that may be kept in a device's narrowest format."""
 
     @property
     def host_values(self) -> dict[Value, str]:

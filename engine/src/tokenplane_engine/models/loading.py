@@ -16,6 +16,7 @@ from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.parameters import Parameter
 from tokenplane_engine.graph.sharding import check_heads, shard_graph
 from tokenplane_engine.graph.splitting import split_experts
+from tokenplane_engine.graph.tolerance import tolerant_matrices
 from tokenplane_engine.models.checkpoint_weights import checkpoint_weights, only_tensor
 from tokenplane_engine.models.description import ModelDescription, read_description
 from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
@@ -47,13 +48,17 @@ class ModelFiles:
         is_tied = weights[HEAD] is weights[EMBEDDING]
         for name, axis in self.description.graph.shard_axes.items():
             weights[name] = attrs.evolve(weights[name], shard_axis=axis)
+        for name in self.description.graph.tolerant:
+            weights[name] = attrs.evolve(weights[name], is_tolerant=True)
         return weights | {EMBEDDING: weights[HEAD]} if is_tied else weights
 
     def fitted(self, capabilities: Capabilities) -> "ModelFiles":
-        """Return the same model for a device: its experts within the largest buffer, and sharded over the chips."""
+        """Return the same model for a device's largest buffer, its own formats and its chips."""
         graph = self.description.graph
         if capabilities.max_buffer_bytes is not None:
             graph = split_experts(graph, capabilities.max_buffer_bytes)
+        if capabilities.own_formats:
+            graph = attrs.evolve(graph, tolerant=tolerant_matrices(graph))
         if capabilities.tensor_parallel_size > 1:
             graph = shard_graph(graph, capabilities.tensor_parallel_size)
         if graph is self.description.graph:

@@ -202,7 +202,7 @@ def _spec(device: Device, name: str, tensor: Weight, shares_head: bool, quantiza
     is_only_looked_up = tensor.is_table or (_is_embedding(name, tensor) and not shares_head)
     own_format = None
     if tensor.format and weight_format is None and not is_only_looked_up:
-        own_format = nearest_own_format(tensor.format, capabilities)
+        own_format = nearest_own_format(tensor.format, capabilities, is_tolerant=tensor.is_tolerant)
     spec = BufferSpec(
         shape=tensor.shape,
         dtype=_matrix_dtype(device, tensor),
