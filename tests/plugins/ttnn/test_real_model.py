@@ -96,6 +96,6 @@ def test_its_divergence_from_the_cpu_backend(open_llm, on_cpu, tmp_path, quantiz
     divergence = (np.exp(exact) * (exact - found)).sum(axis=1).mean()
     agreed = (found.argmax(axis=1) == exact.argmax(axis=1)).sum()
     print(
-        f"{quantization}, {weight_dtype}: {agreed} of {POSITIONS} top tokens agree, and the mean KL is {divergence:.4f} nats"
+        f"{quantization}, {weight_dtype}: {agreed} of {POSITIONS} top tokens agree, mean KL {divergence:.4f}"
     )
     assert divergence < bound
