@@ -116,7 +116,8 @@ def test_packed_pages_are_zeroed_written_and_read_in_part(ttnn):
     pages = np.random.default_rng(0).integers(-127, 128, (2, 2, 32, 64))  # bfloat8_b holds these exactly.
     with tp.open_device("ttnn", options={"kv_dtype": "bfloat8_b"}) as device:
         cache = put(device, np.zeros((8, 2, 32, 64)), Purpose.PAGED_KV)
-        assert not ttnn.calls["copy_host_to_device_tensor"]
+        # Only indices cross: the two bounds and the table of one block's move.
+        assert (ttnn.calls["fill"], ttnn.calls["copy_host_to_device_tensor"]) == (1, 3)
         device.write(cache, pages, start=3)
         np.testing.assert_array_equal(device.read(cache, start=2, stop=5), [0 * pages[0], *pages])
 

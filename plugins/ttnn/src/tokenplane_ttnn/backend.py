@@ -12,7 +12,7 @@ from tokenplane_ttnn.options import TtnnOptions
 from tokenplane_ttnn.recurrent.states import States
 from tokenplane_ttnn.sampling.folding import BYTES_PER_COLUMN
 from tokenplane_ttnn.sdk import translated, ttnn
-from tokenplane_ttnn.storage import Rows, Storage
+from tokenplane_ttnn.storage import Matrix, Pages, Rows, Storage
 from tokenplane_ttnn.traces import Record, Tracer
 
 _PACKED_BITS = {"bfloat8_b": 8.5, "bfloat4_b": 4.5}
@@ -114,11 +114,11 @@ class TtnnBackend(tp.Backend):
     def copy(
         self, source: tp.Buffer, target: tp.Buffer, source_start: int, target_start: int, count: int
     ) -> bool | None:
-        if not isinstance(source.handle, States) or type(target.handle) is not type(source.handle):
-            return None  # Core copies it through the host.
-        with translated(f"copying {source}"):
-            target.handle.copy(source.handle, source_start, target_start, count)
-        return True
+        if isinstance(target.handle, Matrix | Pages | States):
+            with translated(f"copying {source}"):
+                if target.handle.copy(source.handle, source_start, target_start, count):
+                    return True
+        return None  # Core copies it through the host.
 
     @hookimpl
     def synchronize(self) -> None:

@@ -105,6 +105,12 @@ class Chip:
             shape, dtype, format.layout, self.device, self.memory_config(format, memory)
         )
 
+    def staged(self, format: Format, shards: Sequence[Array]) -> Tensor:
+        """A temporary that holds an array for each chip, or one for all of them."""
+        tensor = self.temporary(format)
+        self.upload_shards(tensor, format, shards)
+        return tensor
+
     def allocate(self, format: Format, memory: str) -> Tensor:
         """A tensor that lasts."""
         if self.capturing:

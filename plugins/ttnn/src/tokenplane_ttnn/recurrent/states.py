@@ -10,6 +10,7 @@ from tokenplane import Array, BufferSpec
 from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.limits import DECODE_BATCH_SIZES, PREFILL_LENGTHS, TABLE_ALIGNMENT, TILE
 from tokenplane_ttnn.sdk import Tensor, ttnn
+from tokenplane_ttnn.storage import Storage
 from tokenplane_ttnn.workspace import Workspace
 
 MAX_INDICES = 1 << 16
@@ -83,7 +84,7 @@ class States(ABC):
             self._chip.upload(self._tensor, self._format(len(data)), self._packed(data))
             return
         for slot, state in enumerate(data, start):
-            self._put(slot, self._staged(self._format(1), self._packed(state[None])))
+            self._put(slot, self._chip.staged(self._format(1), [self._packed(state[None])]))
 
     def read(self, start: int, stop: int) -> Array:
         if stop - start == self.spec.shape[0]:
@@ -91,10 +92,13 @@ class States(ABC):
         slots = [self._chip.download(self._take(slot), self._format(1)) for slot in range(start, stop)]
         return self._unpacked(np.concatenate(slots))
 
-    def copy(self, source: "States", source_start: int, start: int, count: int) -> None:
-        """Take `count` slots from `source`, without crossing to the host."""
+    def copy(self, source: Storage, source_start: int, start: int, count: int) -> bool:
+        """Take `count` slots from `source`, without crossing to the host. Return False if it cannot."""
+        if not isinstance(source, type(self)):
+            return False
         for offset in range(count):
             self._put(start + offset, source._take(source_start + offset))
+        return True
 
     def free(self) -> None:
         self._tensor = self._workspace = None
@@ -109,16 +113,11 @@ class States(ABC):
 
     def _take(self, slot: int) -> Tensor:
         indices = destinations(np.array([slot]), self.spec.shape[0], self.parts(1))
-        return self.gather(1, self._staged(Format(indices.shape, "int32", tiled=False), indices))
+        return self.gather(1, self._chip.staged(Format(indices.shape, "int32", tiled=False), [indices]))
 
     def _put(self, slot: int, state: Tensor) -> None:
         table = slot_table(np.array([slot]))
-        self.scatter(state, self._staged(Format(table.shape, "int32", tiled=False), table))
-
-    def _staged(self, format: Format, data: Array) -> Tensor:
-        tensor = self._chip.temporary(format)
-        self._chip.upload(tensor, format, data)
-        return tensor
+        self.scatter(state, self._chip.staged(Format(table.shape, "int32", tiled=False), [table]))
 
     def _zeros(self, shape: Sequence[int]) -> Tensor:
         format = Format(tuple(shape), "float32")

@@ -69,10 +69,7 @@ class Fold:
 
     def upload(self, data: Array, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         """Send what serves one launch."""
-        format = Format(shape, dtype)
-        tensor = self.chip.temporary(format)
-        self.chip.upload(tensor, format, data)
-        return tensor
+        return self.chip.staged(Format(shape, dtype), [data])
 
     def download(self, values: Tensor) -> Array:
         """Wait for float32 [1, 1, rows, any], and give it as [rows, any]."""

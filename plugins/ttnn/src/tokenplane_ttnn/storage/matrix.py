@@ -13,6 +13,7 @@ from tokenplane_ttnn import cores
 from tokenplane_ttnn.chip import Chip, Format
 from tokenplane_ttnn.product_plans import future_padding, matrix_format
 from tokenplane_ttnn.sdk import NotWarm, Tensor, translated, ttnn
+from tokenplane_ttnn.storage.base import Storage
 from tokenplane_ttnn.storage.resident import Resident
 
 
@@ -48,6 +49,16 @@ class Matrix(Resident):
         if self.format.shape[1] != count or self.format.banked or self.joint is not None:
             self._restack(count)
         return self.tensor
+
+    def copy(self, source: Storage, source_start: int, start: int, count: int) -> bool:
+        """Take all of a weight that is laid out alike, without crossing to the host. Return False if it cannot."""
+        if not isinstance(source, Matrix) or source.joint is not None or self.joint is not None:
+            return False
+        is_whole = count == self.whole_spec.shape[0] == source.whole_spec.shape[0]
+        if not is_whole or (source.format, source.memory) != (self.format, self.memory):
+            return False
+        ttnn.copy(source.tensor, self.tensor)
+        return True
 
     def free(self) -> None:
         """A joint's memory returns with the last of its parts."""

@@ -20,7 +20,13 @@ def scatter(x, dim, indices, source):
     return out
 
 
-def sliced(x, starts, stops, steps=None):
+def sliced(x, starts, stops, steps=None, *, slice_dim=None, num_devices=None):
+    """Bounds that are tensors give only the start: the result is one of `num_devices` equal parts of `slice_dim`."""
+    if isinstance(starts, np.ndarray):
+        sizes = np.array(x.shape)
+        sizes[slice_dim] //= num_devices
+        require((starts >= 0).all() and (starts + sizes <= x.shape).all(), "a slice lies within its tensor")
+        require((stops == starts + sizes).all(), "a slice by tensors is one of the equal parts")
     return x[tuple(map(slice, starts, stops, steps or [1] * x.ndim))]
 
 
