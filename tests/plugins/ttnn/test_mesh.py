@@ -39,6 +39,14 @@ class TestOnABoard:
             device.allocate(spec)
             assert before - device.memory_info().free == 768 * 1024 * 2
 
+    def test_no_op_may_lay_its_buffers_over_the_semaphores_of_the_collectives(self, ttnn, monkeypatch):
+        monkeypatch.setattr("tokenplane_ttnn.opening._SEMAPHORE_BYTES", 600 << 10)
+        with tp.open_device("ttnn", tensor_parallel_size=2):
+            form = ttnn.Shape((1, 64, 32, 128)), ttnn.bfloat16, ttnn.TILE_LAYOUT
+            heads = ttnn.allocate_tensor_on_device(*form, ttnn.device, ttnn.DRAM_MEMORY_CONFIG)
+            with pytest.raises(RuntimeError, match="clash with L1 buffers"):
+                ttnn.experimental.nlp_concat_heads(heads)  # It takes 1 MiB of each core's L1.
+
     @pytest.mark.parametrize(
         "shape",
         [

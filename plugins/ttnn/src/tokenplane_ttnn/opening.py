@@ -26,6 +26,7 @@ def open_chips(index: int, count: int, trace_region_bytes: int, closing: ExitSta
             closing.callback(ttnn.close_device, device)
         else:
             device = _open_mesh(index, count, trace_region_bytes, closing)
+            _fence_semaphores(device, closing)
     _claimed.add(claim)
     closing.callback(_claimed.discard, claim)
     return device
@@ -49,3 +50,14 @@ def _open_mesh(index: int, count: int, trace_region_bytes: int, closing: ExitSta
     mesh = whole.create_submesh(ttnn.MeshShape(1, count), ttnn.MeshCoordinate(0, first))
     closing.callback(ttnn.close_mesh_device, mesh)
     return mesh
+
+
+def _fence_semaphores(mesh: Any, closing: ExitStack) -> None:
+    """Keep a tiny tensor in L1, just below the semaphores, until the mesh closes.
+
+    ttnn fits an op's own buffers under the lowest tensor in L1. With none there it lets them reach the top, where they
+    would overwrite the semaphores, and a later collective would hang.
+    """
+    shape, layout = ttnn.Shape((1, 16)), ttnn.ROW_MAJOR_LAYOUT
+    held = [ttnn.allocate_tensor_on_device(shape, ttnn.bfloat16, layout, mesh, ttnn.L1_MEMORY_CONFIG)]
+    closing.callback(held.clear)
