@@ -188,3 +188,17 @@ def test_states_hold_back_memory_for_their_kernels_until_one_runs(ttnn, device):
     free = device.memory_info("device").free
     device.launch(kernel)
     assert free < 200 << 20 < device.memory_info("device").free - free
+
+
+def test_a_capture_that_fails_leaves_no_host_work_to_the_next(ttnn, device, monkeypatch):
+    failing, other = (layer(device, "conv", 32, 4) for _ in range(2))
+    for kernel in (failing, other):
+        device.launch(kernel)
+    with monkeypatch.context() as patch:
+        patch.setattr("tests.plugins.ttnn.shadow.tracing.BYTES_PER_OP", 1 << 40)
+        with pytest.raises(tp.OutOfMemoryError, match="trace_region_bytes"):
+            device.capture([failing])
+    device.write(failing.batch.starts, [0, 0])  # Its own kernel would refuse these.
+    with device.capture([other]) as trace:
+        device.replay(trace)
+    assert ttnn.calls["execute_trace"] == 1

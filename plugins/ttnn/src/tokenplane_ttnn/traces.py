@@ -90,6 +90,7 @@ class Tracer:
         """Leaves no trace if the step has never run: compiling an op would run it."""
         chip, device = self._chip, self._chip.device
         self._launcher.end_step()
+        chip.preparations.clear()
         with suppress(NotWarm), translated("a trace"), ExitStack() as on_failure:
             with ExitStack() as afterwards:
                 trace_id = ttnn.begin_trace_capture(device, cq_id=0)
@@ -102,7 +103,6 @@ class Tracer:
             on_failure.pop_all()
             record.trace_id, record.epoch = trace_id, chip.epoch
             record.preparations = tuple(chip.preparations)
-        chip.preparations.clear()
 
     def _set_capturing(self, capturing: bool) -> None:
         self._chip.capturing = capturing
