@@ -66,7 +66,7 @@ def _update(chip: Chip, k: kernels.KVWrite) -> None:
         "page_table": k.batch.table.handle.form(VERBATIM),
     }
     first_cores = cores.head_shards(chip, rows, size)
-    if keys.is_sharded() and not cores.is_sharded_as(keys, first_cores):
+    if keys.is_sharded() and not cores.is_sharded_as(keys, first_cores):  # One op takes both, if on different cores.
         values = cores.sharded_as(values, first_cores)
         ttnn.experimental.paged_fused_update_cache(key_cache, keys, value_cache, values, **places)
         return

@@ -27,7 +27,7 @@ def matrix_format(chip: Chip, inputs: int, outputs: int, dtype: str) -> Format:
     if outputs % TILE or cores.cores_for_width(chip, inputs) is None:
         return plain
     padded_outputs = chip.bank_width(outputs) * chip.banks
-    if 3 * padded_outputs > 4 * outputs:
+    if 3 * padded_outputs > 4 * outputs:  # Over a quarter of it would be padding.
         return plain
     return plain._replace(banked=_fits_decode(chip, plain, depth=1) and _fits_prefill(chip, plain, height=1, depth=1))
 

@@ -60,7 +60,8 @@ class Tracer:
             for refresh in record.preparations:  # One may find that it needs more room, which changes the epoch.
                 refresh()
         if record.epoch != self._chip.epoch:
-            return self._launch_and_record(record)
+            self._launch_and_record(record)
+            return
         for batch in record.batches:
             check_batch(self._chip, batch)
         self._launcher.end_step()
@@ -92,7 +93,7 @@ class Tracer:
         self._launcher.end_step()
         chip.preparations.clear()
         with suppress(NotWarm), translated("a trace"), ExitStack() as on_failure:
-            with ExitStack() as afterwards:
+            with ExitStack() as afterwards:  # The capture must end before a trace that failed can be released.
                 trace_id = ttnn.begin_trace_capture(device, cq_id=0)
                 on_failure.callback(ttnn.release_trace, device, trace_id)
                 afterwards.callback(ttnn.end_trace_capture, device, trace_id, cq_id=0)

@@ -23,6 +23,13 @@ def _dram_banks(chip: Chip) -> int:
     return int(ttnn.get_memory_view(chip.device, chip.dram.buffer_type).num_banks)
 
 
+def _runs(flags: Array) -> list[list[int]]:
+    """The start and the stop of each run of true flags."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    runs: list[list[int]] = edges.reshape(-1, 2).tolist()
+    return runs
+
+
 class Block(OnHost):
     """A block of pages. The host keeps its contents, and a write goes on to the pool that it is a part of.
 
@@ -77,8 +84,7 @@ class Pool:
         self._transfer(self.zero_piece, self.zero_piece + 1)
         for block in blocks:
             block.pools[blocks] = self
-            edges = np.flatnonzero(np.diff(block.written, prepend=False, append=False))
-            for start, stop in edges.reshape(-1, 2).tolist():
+            for start, stop in _runs(block.written):
                 self.upload(block, start, stop)
 
     @classmethod

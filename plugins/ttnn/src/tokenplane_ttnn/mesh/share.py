@@ -65,8 +65,9 @@ class Share:
         """The chips' results, on the axis of `out`."""
         chip, whole = self._chip, self._whole
         if not self._plan.is_sum:
-            return (collectives.all_gather if out in self._plan.axes else collectives.own_columns)(chip, results)
-        if isinstance(whole, kernels.Embedding):
+            exchange = collectives.all_gather if out in self._plan.axes else collectives.own_columns
+            return exchange(chip, results)
+        if isinstance(whole, kernels.Embedding):  # A chip has looked up some row of its own for every id.
             holds = whole.ids.handle.on_each_chip(_holds_row, whole.table.shape[0] // chip.count)
             results = ttnn.where(holds.form(_MASK), results, 0.0)
         is_whole = out.spec.shard_axis is None
@@ -77,13 +78,14 @@ class Share:
         return ttnn.add(total, bias.form(ROW))
 
     def _on_one_chip(self, buffer: Buffer) -> Buffer:
+        """The buffer that stands for `buffer` in one chip's kernel."""
         spec, plan, whole = buffer.spec, self._plan, self._whole
         if plan.is_sum and isinstance(whole, kernels.Embedding) and buffer is whole.ids:
             rows = whole.table.shape[0] // self._chip.count
             ids = buffer.handle.on_each_chip(_row_in_shard, rows)
             return Buffer(attrs.evolve(spec, bounds=range(rows)), ids, buffer.device)
         is_term = plan.is_sum and buffer in whole.writes
-        if plan.axes.get(buffer) == spec.shard_axis and not is_term:
+        if plan.axes.get(buffer) == spec.shard_axis and not is_term:  # It is stored as the kernel takes it.
             if spec.shard_axis is None:
                 return buffer
             return Buffer(spec.shard(self._chip.count), buffer.handle, buffer.device)
@@ -104,6 +106,7 @@ class Share:
 
 
 def _own_run(array: Array, index: int, chips: int) -> Array:
+    """Chip `index`'s equal part of the last axis."""
     return np.split(array, chips, axis=-1)[index]
 
 

@@ -29,7 +29,9 @@ def _window_rows(lengths: Array, share: int, taps: int) -> Array:
     """
     sequences = np.arange(len(lengths))[:, None, None]
     rows = lengths[:, :, None] + np.arange(-taps, 0)
-    return np.where(rows < 0, (sequences + 1) * taps + rows, len(lengths) * taps + sequences * share + rows)
+    in_old_state = (sequences + 1) * taps + rows  # Row -1 is the last tap of the sequence's state.
+    in_step = len(lengths) * taps + sequences * share + rows
+    return np.where(rows < 0, in_old_state, in_step)
 
 
 def _every_window(sequences: int, share: int, taps: int) -> Array:

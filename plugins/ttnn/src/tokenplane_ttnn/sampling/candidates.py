@@ -41,7 +41,8 @@ def drawn_ranks(values: Array, totals: Array, draws: Draws, width: int) -> Array
     weights = np.exp((values.astype(np.float64) - values[:, :1]) / temperature)
     weights[weights < _SMALLEST_WEIGHT] = 0
     sums = np.cumsum(weights, axis=1)
-    known, lightest = sums[:, -1:], weights[:, -1:]
+    known = sums[:, -1:]  # The weight of all the candidates.
+    lightest = weights[:, -1:]  # No column past the candidates weighs more.
     total = np.maximum(totals[:, None], known)
 
     def of_first(columns: Array) -> Array:
@@ -49,20 +50,25 @@ def drawn_ranks(values: Array, totals: Array, draws: Draws, width: int) -> Array
         return np.take_along_axis(sums, np.minimum(columns, count) - 1, axis=1)
 
     def after_top_p(weight: Array, overshoot: Array | float) -> Array:
+        """What top-p keeps of `weight`. Past the candidates, the column that reaches the goal adds `overshoot`."""
         goal = top_p * weight
-        return np.where(goal <= known, of_first(1 + _count(sums < goal)), np.minimum(goal + overshoot, weight))
+        among_candidates = of_first(1 + _count(sums < goal))
+        past_them = np.minimum(goal + overshoot, weight)
+        return np.where(goal <= known, among_candidates, past_them)
 
-    # No column past the candidates weighs more than the last of them.
+    # `least` and `most` bound the weight that is kept: after top-k, then after top-p, then after min-p.
     most = np.minimum(of_first(top_k) + np.maximum(top_k - count, 0) * lightest, total)
     least = np.where(top_k < width, of_first(top_k), most)
+
     least, most = after_top_p(least, 0), after_top_p(most, lightest)
 
-    heavy = of_first(_count(weights >= min_p))
+    heavy = of_first(_count(weights >= min_p))  # The best column weighs 1, so `min_p` is itself a weight.
     least = np.where(min_p > 0, np.minimum(least, heavy), least)
     most = np.where(min_p > lightest, np.minimum(most, heavy), most)
 
-    first, last = _count(sums <= uniform * least), _count(sums <= uniform * most)
-    return np.where((first == last) & (last < count), first, -1)[:, 0]
+    rank_at_least, rank_at_most = _count(sums <= uniform * least), _count(sums <= uniform * most)
+    is_decided = (rank_at_least == rank_at_most) & (rank_at_most < count)
+    return np.where(is_decided, rank_at_least, -1)[:, 0]
 
 
 def _count(flags: Array) -> Array:

@@ -20,6 +20,7 @@ from tokenplane_ttnn.sampling.likeliest import largest
 from tokenplane_ttnn.sdk import Tensor, ttnn
 
 _PADDING_SETTINGS = (0, 1, 0, 1, 0, 0)
+"""A padding row is greedy, and has no cut and no penalty."""
 
 
 def sample(chip: Chip, k: kernels.Sample) -> None:
@@ -30,12 +31,13 @@ def sample(chip: Chip, k: kernels.Sample) -> None:
 
 
 def _tokens(fold: Fold, k: kernels.Sample, is_live: Array, *, warms_up: bool) -> Array:
-    settings = np.where(is_live[:, None], contents(k.settings)[fold.group], _PADDING_SETTINGS).T
-    draws = _draws(fold, k, *settings[:3])
+    settings = np.where(is_live[:, None], contents(k.settings)[fold.group], _PADDING_SETTINGS)
+    temperature, top_p, min_p, repetition, presence, frequency = settings.T
+    draws = _draws(fold, k, temperature, top_p, min_p)
     edits = Edits(fold, k, is_live, warms_up=warms_up)
     if warms_up and edits.are_any:  # Logits with no edits keep their dtype, and so take other programs.
         _drawn(fold, fold.sortable(fold.logits(k.x)), draws, is_live, warms_up=True)
-    tokens = _drawn(fold, edits.logits(*settings[3:]), draws, is_live, warms_up=warms_up)
+    tokens = _drawn(fold, edits.logits(repetition, presence, frequency), draws, is_live, warms_up=warms_up)
     edits.count(tokens)
     return tokens
 

@@ -64,6 +64,7 @@ class Edits:
         return ttnn.where(ttnn.gtz(ttnn.typecast(counts, ttnn.float32)), scaled, logits)
 
     def _losses(self, counts: Tensor, presence: Array, frequency: Array) -> Tensor:
+        """The presence and frequency penalties. A count is 2 for each time in the output, plus 1 for the prompt."""
         times = ttnn.typecast(ttnn.bitwise_right_shift(counts, 1), ttnn.float32)
         once = ttnn.multiply(ttnn.gtz(times), self._fold.per_row(presence))
         times = ttnn.multiply(times, self._fold.per_row(frequency))  # This frees the counts before the sum.

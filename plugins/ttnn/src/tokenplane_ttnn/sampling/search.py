@@ -22,6 +22,7 @@ _UNREACHABLE = 2.0**30
 def drawn(fold: Fold, logits: Tensor, rows: Array, draws: Draws) -> Array:
     """The column that each of `rows` draws."""
     size = 1 if len(rows) <= _MOST_ALONE else min(_TOGETHER, fold.rows)
+    # A short group repeats its rows, up to a size that is compiled.
     groups = [np.resize(rows[start : start + size], size) for start in range(0, len(rows), size)]
     results = [_search(fold, logits, group, draws.of(group), warms_up=False) for group in groups]
     return np.concatenate([fold.download(result)[:, 0] for result in results])[: len(rows)]
@@ -31,7 +32,8 @@ def warm_up(fold: Fold, logits: Tensor, draws: Draws) -> None:
     """Compile all that `drawn` may run."""
     for row in range(fold.rows):
         fold.row(logits, row)
-    for group in map(np.arange, {1, min(_TOGETHER, fold.rows)}):
+    for size in {1, min(_TOGETHER, fold.rows)}:
+        group = np.arange(size)
         _search(fold, logits, group, draws.of(group), warms_up=True)
 
 
@@ -39,7 +41,8 @@ def _search(batch: Fold, batch_logits: Tensor, rows: Array, draws: Draws, *, war
     """Each cut sets the weights of the columns that it drops to 0. The draw is among the rest."""
     fold = Fold(batch.chip, slice(0, len(rows)), batch.width)
     logits = as_float32(joined_rows([batch.row(batch_logits, row) for row in rows.tolist()]))
-    ranking = Ranking(fold, logits, 16 if batch_logits.dtype == ttnn.bfloat16 else 32, warms_up=warms_up)
+    significant_bits = 16 if batch_logits.dtype == ttnn.bfloat16 else 32
+    ranking = Ranking(fold, logits, significant_bits, warms_up=warms_up)
     weights = weights_of(logits, fold.max(logits), fold.per_row(1 / draws.temperature))
 
     has_top_k, has_top_p = draws.top_k < fold.width, draws.top_p < 1

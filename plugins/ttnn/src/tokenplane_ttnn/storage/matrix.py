@@ -163,9 +163,10 @@ def _close_gap(chip: Chip, address: int) -> None:
     if not above:
         return
     start = min(above)
-    above[start].reallocate()
-    if above[start].tensor.buffer_address() > start:  # It was larger than the gap, which its own place has now joined.
-        above[start].reallocate()
+    next_weight = above[start]
+    next_weight.reallocate()
+    if next_weight.tensor.buffer_address() > start:  # It was larger than the gap, which its own place has now joined.
+        next_weight.reallocate()
 
 
 def _are_one_joint(parts: Sequence[Matrix]) -> bool:
