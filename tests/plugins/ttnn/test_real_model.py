@@ -95,7 +95,5 @@ def test_its_divergence_from_the_cpu_backend(open_llm, on_cpu, tmp_path, quantiz
     exact = log_softmax(logits)
     divergence = (np.exp(exact) * (exact - found)).sum(axis=1).mean()
     agreed = (found.argmax(axis=1) == exact.argmax(axis=1)).sum()
-    print(
-        f"{quantization}, {weight_dtype}: {agreed} of {POSITIONS} top tokens agree, mean KL {divergence:.4f}"
-    )
+    print(f"{quantization}, {weight_dtype}: {agreed} of {POSITIONS} top tokens agree, mean KL {divergence:.4f}")
     assert divergence < bound
