@@ -43,11 +43,11 @@ class Capabilities:
     weight_features: tuple[str, ...] = attrs.field(default=(), validator=_format_features)
     """It also stores every format whose `feature` is one of these, and whose group size is a multiple of 16.
     A buffer in a format that it does not store lives on the fallback backend."""
+    quantization_remedy: str = ""
+    """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
     own_formats: Mapping[str, float] = attrs.field(factory=dict, hash=False)
     """Formats to which it rounds float weights itself, each with its bits for a weight. For a quantised file's
     matrix whose format it lacks, the engine names the nearest of these as `BufferSpec.own_format`."""
-    quantization_remedy: str = ""
-    """What to use in place of a width that is not among those. If set, the engine refuses it with these words."""
     kv_dtypes: tuple[str, ...] = attrs.field(default=FLOAT_DTYPES, validator=_kv_dtypes)
     """Those of `KV_DTYPES` in which it can hold a KV cache. The first is the default, and is a float dtype."""
     activation_dtype: str = attrs.field(default="float32", validator=checks.one_of(FLOAT_DTYPES))
