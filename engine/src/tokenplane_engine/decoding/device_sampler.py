@@ -58,10 +58,7 @@ class DeviceSampler:
         if self._is_warm:
             return
         sample, score = self._idle_kernels()
-        self._patches.add(sample.out, [])
-        self._patches.launch()
-        self._device.launch(sample)
-        self._device.launch(score)
+        self._run_idle([sample], score)
         self._is_warm = True
 
     def prepare(self, every: Iterable[StepOutputs], idle: Iterable[StepOutputs]) -> None:
@@ -74,11 +71,8 @@ class DeviceSampler:
             self._fullest_sample_kernel(outputs)
             self._patches.reserve(self._score_kernel(outputs).tokens)
         for outputs in {outputs.named[LOGITS]: outputs for outputs in idle}.values():
-            score = self._score_kernel(outputs)
-            self._patches.add(score.tokens, [])
-            self._patches.launch()
-            for kernel in (self._sample_kernel(outputs, {}), self._fullest_sample_kernel(outputs), score):
-                self._device.launch(kernel)
+            samples = [self._sample_kernel(outputs, {}), self._fullest_sample_kernel(outputs)]
+            self._run_idle(samples, self._score_kernel(outputs))
 
     def run(
         self, schedule: Schedule, rows: OutputRows, results: StepResults, running: Container[TokenSequence]
@@ -182,6 +176,14 @@ class DeviceSampler:
             )
         score: kernels.LogProbabilities = self._kernels[key]
         return score
+
+    def _run_idle(self, samples: Iterable[kernels.Sample], score: kernels.LogProbabilities) -> None:
+        """Launch the three kinds of kernel with no live row."""
+        for sample in samples:
+            self._device.launch(sample)
+        self._patches.add(score.tokens, [])
+        self._patches.launch()
+        self._device.launch(score)
 
     def _is_native(self) -> bool:
         """Whether the device runs each kernel that a step may need, in its simplest and in its fullest form."""

@@ -199,13 +199,15 @@ class Runner:
         self._policies.close()
 
     def _capture(self, programs: Sequence[Program]) -> None:
-        """Trace those that should be. One for which there is no room is slower, and no reason to refuse the model."""
+        """Trace those that should be. Where the warm-up is part of the start, a lack of room only makes steps slower."""
         failures = []
         for program in programs:
             if program.traced and program.trace is None:
                 try:
                     program.capture()
                 except OutOfMemoryError as error:
+                    if self._device.capabilities.capture_anytime:
+                        raise
                     failures.append(str(error))
         if failures:
             log.warning("%d steps will run eagerly, because their capture failed: %s", len(failures), failures[0])

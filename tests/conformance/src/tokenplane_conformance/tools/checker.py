@@ -151,12 +151,18 @@ class Checker:
             self._states.note(buffer, range(start, start + count))
             self._sampling.note(buffer, range(start, start + count))
 
+    def _has_live_rows(self, kernel: kernels.Kernel) -> bool:
+        """A warm-up launches the sampling kernels with none, before anything has written their inputs."""
+        if not isinstance(kernel, kernels.Sample | kernels.LogProbabilities) or kernel.live is None:
+            return True
+        return bool(self._device.read(kernel.live)[0])
+
     def _checked(self, kernel: kernels.Kernel) -> Wrapper:
         reads = [_whole(buffer) for buffer in kernel.reads if buffer.spec.purpose is not Purpose.LORA_PAGES]
         if isinstance(kernel, kernels.Lora):
             reads += self._adapter_slots(kernel)
         self._use(f"launching {kernel_name(kernel)}", reads, list(map(_whole, kernel.writes)))
-        for buffer, _ in reads:
+        for buffer, _ in reads if self._has_live_rows(kernel) else ():
             has_a_ledger = _is_cache(buffer) or buffer in tables_of(kernel)
             if buffer not in self._padding and buffer.device is self._device and not has_a_ledger:
                 raise CheckError(f"{kernel_name(kernel)} reads {buffer}, which nothing has written")
