@@ -114,6 +114,8 @@ class Launcher:
     def supports(self, kernel: kernels.Kernel) -> bool:
         if not is_sharded(kernel):
             return _supports(kernel)
+        if any(buffer.spec.memory == "host" for buffer in kernel.buffers):
+            return False
         shares = shares_of(self._chip, kernel)
         if shares is None or not all(_supports(share.kernel) for share in shares):
             return False
