@@ -147,6 +147,7 @@ def test_quantised_weights_stay_close(passage, quantization, most):
     assert 0 < abs(rise) < most
 
 
+@pytest.mark.slow
 def test_three_shards_match_at_every_position_and_in_a_greedy_answer(passage, tokenizer, model):
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :].tolist()

@@ -199,7 +199,7 @@ class Runner:
         self._policies.close()
 
     def _capture(self, programs: Sequence[Program]) -> None:
-        """Trace those that should be. Where the warm-up is part of the start, a lack of room only makes steps slower."""
+        """Trace those that should be. In a warm-up that is part of the start, a step with no room runs eagerly."""
         failures = []
         for program in programs:
             if program.traced and program.trace is None:
