@@ -9,13 +9,11 @@ A kernel means the same on any number of chips. A backend runs it in three steps
 """
 
 from collections.abc import Mapping
-from typing import NoReturn
 
 import attrs
 
 from tokenplane import kernels
 from tokenplane.buffers import Buffer, Purpose
-from tokenplane.errors import InvalidInputError
 from tokenplane.kernels.attention import CacheKernel
 
 
@@ -73,7 +71,7 @@ def _plan_head_linear(kernel: kernels.HeadLinear, chips: int) -> ShardPlan:
     if kernel.weight.spec.shard_axis is None:
         return _plan()
     if kernel.weight.spec.shard_axis != 0 or kernel.heads % chips:
-        _refuse(kernel, f"needs each of {chips} chips to hold whole heads of {kernel.weight}")
+        kernel._refuse(f"needs each of {chips} chips to hold whole heads of {kernel.weight}")
     return _plan(kernel.weight, kernel.x, kernel.out)
 
 
@@ -83,14 +81,14 @@ def _plan_experts(kernel: kernels.Experts, chips: int) -> ShardPlan:
     if axes == {None}:
         return _plan()
     if axes != {0} or len(kernel.held) % chips:
-        _refuse(kernel, f"needs each of {chips} chips to hold the same whole experts of every matrix")
+        kernel._refuse(f"needs each of {chips} chips to hold the same whole experts of every matrix")
     return _plan(*matrices, kernel.gate_bias, kernel.up_bias, kernel.down_bias, is_sum=True)
 
 
 def _plan_cache_kernel(kernel: CacheKernel, chips: int) -> ShardPlan:
     keys, values = kernel.key_cache, kernel.value_cache
     if keys.spec.shard_axis != values.spec.shard_axis:
-        _refuse(kernel, f"needs both or neither of {keys} and {values} to be sharded")
+        kernel._refuse(f"needs both or neither of {keys} and {values} to be sharded")
     _, kv_heads, _, head_size = keys.shape
     if keys.spec.shard_axis is None:
         if isinstance(kernel, kernels.PagedAttention) and kv_heads == 1:  # Every query head reads that one.
@@ -120,7 +118,3 @@ def _axis_of(buffer: Buffer) -> int:
         assert buffer.spec.shard_axis is not None
         return buffer.spec.shard_axis
     return len(buffer.shape) - 1
-
-
-def _refuse(kernel: kernels.Kernel, reason: str) -> NoReturn:
-    raise InvalidInputError(f"{type(kernel).__name__} {kernel.label}".rstrip() + f" {reason}")

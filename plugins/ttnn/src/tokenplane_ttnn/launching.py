@@ -48,7 +48,7 @@ _HELD_AS: dict[str, tuple[type, ...]] = {
 def _supports(k: kernels.Kernel) -> bool:
     for family in FAMILIES:
         if type(k) in family.IMPLEMENTATIONS:
-            return all(buffer.spec.memory != "host" for buffer in k.buffers) and family.supports(k)
+            return family.supports(k)
     if type(k) not in _IMPLEMENTATIONS or k.feature not in _FEATURES:
         return False
     if parts := k.decompose():
@@ -78,7 +78,7 @@ def _supports(k: kernels.Kernel) -> bool:
 
 
 def _can_read(k: kernels.Kernel, buffer: Buffer) -> bool:
-    if buffer.spec.memory == "host" or buffer.spec.quantization is not None:
+    if buffer.spec.quantization is not None:
         return False
     if isinstance(k, kernels.Experts) and buffer in (k.routing.choice_bias, k.routing.scales):
         return buffer.dtype in ("bfloat16", "float16", "float32")  # Routing is computed in float32.
@@ -112,10 +112,10 @@ class Launcher:
         self._scratch = LiveScratch(chip)
 
     def supports(self, kernel: kernels.Kernel) -> bool:
-        if not is_sharded(kernel):
-            return _supports(kernel)
         if any(buffer.spec.memory == "host" for buffer in kernel.buffers):
             return False
+        if not is_sharded(kernel):
+            return _supports(kernel)
         shares = shares_of(self._chip, kernel)
         if shares is None or not all(_supports(share.kernel) for share in shares):
             return False

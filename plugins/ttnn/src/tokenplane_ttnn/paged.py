@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenplane import InvalidInputError, PageTableUse, kernels
+from tokenplane import Buffer, InvalidInputError, PageTableUse, kernels
 from tokenplane_ttnn import cores
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.limits import CHUNK_ALIGNMENT, DECODE_CHUNK, MAX_DECODE_CHUNK_ELEMENTS, TILE
@@ -42,16 +42,21 @@ def check_batch(chip: Chip, batch: kernels.PagedBatch) -> None:
         chip.shared(("checked", batch), lambda: _check(batch))
 
 
+def check_equal_shares(starts: Buffer, share: int) -> None:
+    """Refuse a step unless each of its sequences has `share` rows, with its padding."""
+    rows = starts.handle.array
+    if (np.diff(rows) != share).any():
+        raise InvalidInputError(f"{starts} is {rows.tolist()}, but ttnn gives each sequence {share} rows")
+
+
 def _check(batch: kernels.PagedBatch) -> None:
     if batch.use is not PageTableUse.PREFILL_WRITE and batch.table.handle.array.min() < 0:
         raise InvalidInputError(f"{batch.table} holds -1, and ttnn reads its padding: fill it with fill_page_table")
     if batch.use is PageTableUse.DECODE:
         return
-    positions, starts = batch.positions.handle.array, batch.starts.handle.array
     share = _share(batch)
-    if (np.diff(starts) != share).any():
-        raise InvalidInputError(f"{batch.starts} is {starts.tolist()}, but ttnn gives each sequence {share} rows")
-    for first in positions[::share].tolist():
+    check_equal_shares(batch.starts, share)
+    for first in batch.positions.handle.array[::share].tolist():
         if first > 0 and first % CHUNK_ALIGNMENT:
             raise InvalidInputError(f"a chunk starts at {first}, but ttnn needs a multiple of {CHUNK_ALIGNMENT}")
 

@@ -19,10 +19,6 @@ def _table_format(rows: int, width: int) -> Format:
     return Format((rows, width), "bfloat16", tiled=False)
 
 
-def _dram_banks(chip: Chip) -> int:
-    return int(ttnn.get_memory_view(chip.device, chip.dram.buffer_type).num_banks)
-
-
 def _runs(flags: Array) -> list[list[int]]:
     """The start and the stop of each run of true flags."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
@@ -40,7 +36,7 @@ class Block(OnHost):
         slots, width = spec.shape
         # It comes first, so that the rooms of all the blocks are in one stretch.
         self.workspace: Workspace | None = Workspace.hold(chip, _SLOTS_IN_FLIGHT * width * spec.numpy_dtype.itemsize)
-        self.room: Tensor = chip.allocate(_table_format(slots + _dram_banks(chip), width), "device")
+        self.room: Tensor = chip.allocate(_table_format(slots + chip.banks, width), "device")
         """With a slot to spare in each bank, for the pool's row of zeros."""
         super().__init__(spec)
         self.written = np.zeros(slots, bool)
@@ -66,7 +62,6 @@ class Pool:
 
     def __init__(self, chip: Chip, blocks: tuple[Block, ...], piece_size: int) -> None:
         self._chip, self._blocks = chip, blocks
-        self._banks = _dram_banks(chip)
         self.piece_size = piece_size
         self.pieces_per_slot = blocks[0].spec.shape[1] // piece_size
         self._pieces_per_block = blocks[0].spec.shape[0] * self.pieces_per_slot
@@ -129,7 +124,7 @@ class Pool:
             block.pools.pop(self._blocks, None)
 
     def _transfer(self, first: int, stop: int) -> None:
-        first -= first % self._banks  # Rows lie in the banks in turn, and a view must begin in the first bank.
+        first -= first % self._chip.banks  # Rows lie in the banks in turn, and a view must begin in the first bank.
         pieces = np.zeros((stop - first, self.piece_size), np.float32)
         for index, block in enumerate(self._blocks):
             offset, own = index * self._pieces_per_block, block.array.reshape(-1, self.piece_size)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tokenplane import InvalidInputError, kernels
+from tokenplane import kernels
 from tokenplane_ttnn.chip import Chip
+from tokenplane_ttnn.paged import check_equal_shares
 from tokenplane_ttnn.recurrent.states import States, destinations, slot_table
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form
@@ -55,14 +56,10 @@ class Sequences:
 
     def _refresh(self) -> None:
         batch = self._batch
-        starts, slots = batch.starts.handle.array, batch.slots.handle.array
-        if (np.diff(starts) != self.share).any():
-            raise InvalidInputError(
-                f"{batch.starts} is {starts.tolist()}, but ttnn gives each sequence {self.share} rows"
-            )
+        check_equal_shares(batch.starts, self.share)
         positions = batch.positions.handle.array.reshape(self.count, self.share)
         lengths = (positions >= 0).sum(axis=1)
-        targets = np.where(lengths > 0, slots, -1)
+        targets = np.where(lengths > 0, batch.slots.handle.array, -1)
         self.lengths.update(lengths)
         self._sources.update(np.where(positions[:, 0] > 0, targets, -1))
         self._targets.update(targets)
