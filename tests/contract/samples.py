@@ -146,7 +146,14 @@ def version_2_kernels():
         "Experts(clamp)": attrs.evolve(experts, clamp=kernels.ClampedGate(limit=7.0, alpha=1.702)),
         "HeadLinear": kernels.HeadLinear(x=rows(), weight=weight(6, 4), out=rows(6), live=live()),
         "PagedAttention(sinks)": attrs.evolve(attention, softcap=30.0, sinks=constant(2)),
-    } | sampling_kernels()
+        "PackedAttention": kernels.PackedAttention(
+            queries=rows(), keys=rows(4), values=rows(4), starts=indices(3, within=range(ROWS + 1)), out=rows(),
+            head_size=4, scale=0.5,
+        ),
+        "LayerNorm": kernels.LayerNorm(
+            x=rows(), weight=constant(WIDTH), bias=constant(WIDTH), eps=1e-5, out=rows(), live=live()
+        ),
+    } | sampling_kernels()  # fmt: skip
 
 
 def sampling_kernels():

@@ -54,6 +54,8 @@ DELTA = kernels.GatedDelta(x=buffer(2, 16), a=GATES, b=GATES, state=MATRICES, ke
 SCAN = kernels.SelectiveScan(x=buffer(2, 16), dt=GATES, d=HEADS["a_log"], state=MATRICES, groups=1, out=OUT, **HEADS)
 INT4 = QuantFormat(bits=4, group_size=4)
 HEAD_LINEAR = kernels.HeadLinear(x=X, weight=weight(8, 4), out=OUT)
+PACKED = kernels.PackedAttention(queries=X, keys=Y, values=Y, starts=BATCH.starts, out=OUT, head_size=4, scale=1)
+LAYER_NORM = kernels.LayerNorm(x=X, weight=SCALE, bias=SCALE, eps=0, out=X)
 ROUTING = kernels.Routing(logits=buffer(2, 6), top_k=2)
 EXPERTS = kernels.Experts(x=X, routing=ROUTING, gate=weight(15, 8), up=weight(15, 8), down=weight(24, 5), out=OUT)
 CLAMP = kernels.ClampedGate(limit=7, alpha=1.702)
@@ -124,6 +126,13 @@ def routed(**changes):
         (EXPERTS, {"up": weight(15, 8, quantization=attrs.evolve(INT4, column_orders=5))}, "to be 0 or 1 or 3, not 5"),
         (HEAD_LINEAR, {"weight": weight(6, 4)}, r"out to be .* \[2, 6\]"),
         (HEAD_LINEAR, {"out": X}, "while it reads it as x"),
+        (PACKED, {"head_size": 3}, "whole heads of 3"),
+        (PACKED, {"keys": buffer(2, 12), "values": buffer(2, 12)}, "a multiple of 3 heads"),
+        (PACKED, {"values": buffer(2, 4)}, r"values to be .* \[2, 8\]"),
+        (PACKED, {"starts": ints(range(4), 3)}, "starts to have bounds within"),
+        (PACKED, {"out": X}, "while it reads it as queries"),
+        (LAYER_NORM, {"weight": constant(4)}, r"weight to be .* \[8\]"),
+        (LAYER_NORM, {"bias": constant(4)}, r"bias to be .* \[8\]"),
         (EXPERTS, {"down": weight(25, 5)}, "whole number of experts"),
         (EXPERTS, {"up": weight(16, 8)}, r"up to be .* \[15, 8\]"),
         (EXPERTS, {"gate": weight(15, 4)}, r"gate to be .* \[15, 8\]"),

@@ -237,6 +237,12 @@ _VERSION_2: Entries = {
     ),
     kernels.LogProbabilities: _ROW_KERNEL | buffers("x", "tokens", "wanted", "columns"),
     kernels.Scatter: _KERNEL | buffers("out", "updates") | {"source": _buffer_or_none},
+    kernels.PackedAttention: _KERNEL | buffers("queries", "keys", "values", "starts", "out") | {
+        "head_size": _positive,
+        "scale": _above_zero,
+        "causal": _flag,
+    },
+    kernels.LayerNorm: _ROW_KERNEL | buffers("x", "weight") | {"bias": _buffer_or_none, "eps": numbers(0)},
 }  # fmt: skip
 
 ADDED_IN: dict[int, Entries] = {1: _VERSION_1, 2: _VERSION_2}

@@ -17,6 +17,7 @@ from tokenplane.kernels.dense import (
     Multiply,
     RmsNorm,
 )
+from tokenplane.kernels.encoder import LayerNorm, PackedAttention
 from tokenplane.kernels.experts import ClampedGate, Experts, Routing
 from tokenplane.kernels.fused import AddRmsNorm, GatedActivation, MultiLinear, RopeKVWrite
 from tokenplane.kernels.lora import MAX_LORA_RANK, Lora, LoraPages
@@ -27,6 +28,7 @@ from tokenplane.kernels.selection import Argmax, TopK
 BASIC: tuple[type[Kernel], ...] = (
     Embedding, RmsNorm, Linear, Rope, KVWrite, PagedAttention, Activation, Add, Multiply, Gather, Argmax, TopK,
     KVMove, Lora, CausalConv, GatedDelta, SelectiveScan, Experts, HeadLinear, Sample, LogProbabilities, Scatter,
+    PackedAttention, LayerNorm,
 )  # fmt: skip
 """The kernels that are not made of others."""
 FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, RopeKVWrite)
@@ -35,7 +37,7 @@ FUSED: tuple[type[Kernel], ...] = (AddRmsNorm, MultiLinear, GatedActivation, Rop
 __all__ = [
     "ACTIVATIONS", "BASIC", "FUSED", "MAX_LORA_RANK", "Activation", "Add", "AddRmsNorm", "Argmax", "CausalConv",
     "ClampedGate", "Embedding", "Experts", "GatedActivation", "GatedDelta", "Gather", "HeadLinear", "KVMove", "KVWrite",
-    "Kernel", "Linear", "LogProbabilities", "Lora", "LoraPages", "MultiLinear", "Multiply", "PagedAttention",
-    "PagedBatch", "PagedKernel", "RmsNorm", "Rope", "RopeKVWrite", "Routing", "RowKernel", "Sample", "Scatter",
-    "SelectiveScan", "StateBatch", "StateKernel", "TopK",
+    "Kernel", "LayerNorm", "Linear", "LogProbabilities", "Lora", "LoraPages", "MultiLinear", "Multiply",
+    "PackedAttention", "PagedAttention", "PagedBatch", "PagedKernel", "RmsNorm", "Rope", "RopeKVWrite", "Routing",
+    "RowKernel", "Sample", "Scatter", "SelectiveScan", "StateBatch", "StateKernel", "TopK",
 ]  # fmt: skip

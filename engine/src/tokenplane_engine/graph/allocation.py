@@ -13,6 +13,7 @@ _IN_PLACE: dict[type[kernels.Kernel], tuple[str, ...]] = {
     kernels.Multiply: ("x", "y"),
     kernels.Activation: ("x",),
     kernels.RmsNorm: ("x",),
+    kernels.LayerNorm: ("x",),
     kernels.Rope: ("x",),
     kernels.Lora: ("base",),
 }

@@ -49,6 +49,11 @@ def rms_norm(x: Value, weight: Parameter, eps: float) -> Value:
     return x.recorder.emit(kernels.RmsNorm, _name_of(weight), x.width, x=x, weight=weight, eps=eps)
 
 
+def layer_norm(x: Value, weight: Parameter, bias: Parameter | None, eps: float) -> Value:
+    """Centre and normalise each row of an encoder."""
+    return x.recorder.emit(kernels.LayerNorm, _name_of(weight), x.width, x=x, weight=weight, bias=bias, eps=eps)
+
+
 def activation(function: str, x: Value) -> Value:
     """Apply one of `kernels.ACTIVATIONS`."""
     return x.recorder.emit(kernels.Activation, function, x.width, x=x, function=function)
@@ -60,6 +65,11 @@ def silu(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return activation("sigmoid", x)
+
+
+def tanh(x: Value) -> Value:
+    """No kernel has tanh, so this is `2 * sigmoid(2 * x) - 1`."""
+    return sigmoid(x * 2.0) * 2.0 + -1.0
 
 
 def softcap(x: Value, cap: float | None) -> Value:
@@ -103,6 +113,28 @@ def attention(
         softcap=softcap,
         sinks=sinks,
         **_blocks(cache),
+    )
+
+
+def packed_attention(queries: Value, keys: Value, values: Value, head_size: int, scale: float | None = None) -> Value:
+    """Attend over all the rows of each row's own sequence, with no cache."""
+    return queries.recorder.emit(
+        kernels.PackedAttention,
+        "attention",
+        queries.width,
+        queries=queries,
+        keys=keys,
+        values=values,
+        starts=StepInput.SEQUENCE_STARTS,
+        head_size=head_size,
+        scale=scale or head_size**-0.5,
+    )
+
+
+def rotate_rows(x: Value, cos: Value, sin: Value, head_size: int) -> Value:
+    """Rotate each head of an encoder's row by that row's own angles. `cos` and `sin` are inputs of the graph."""
+    return x.recorder.emit(
+        kernels.Rope, "rope", x.width, x=x, positions=StepInput.ROW_NUMBERS, cos=cos, sin=sin, head_size=head_size
     )
 
 

@@ -37,6 +37,10 @@ class StepInput(enum.Enum):
     ADAPTERS = enum.auto()
     OUTPUT_ROWS = enum.auto()
     ZEROS = enum.auto()
+    # Only an encoder's steps have these.
+    TOKEN_TYPES = enum.auto()
+    SEQUENCE_STARTS = enum.auto()
+    ROW_NUMBERS = enum.auto()
 
 
 @attrs.frozen(eq=False)
@@ -140,7 +144,9 @@ class Graph:
 class Recorder:
     """Collects the nodes of one graph. Every value refers to it, so there is no global state."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_encoder: bool = False) -> None:
+        self.is_encoder = is_encoder
+        """Whether the graph may use the kernels of the `encoder` feature set, which a decoder does not need."""
         self.scope = ""
         self.marks: dict[str, Value] = {}
         self.module_outputs: dict[object, Value] = {}

@@ -39,12 +39,15 @@ class GroupRMSNorm(RMSNorm):
 
 
 class LayerNorm(RMSNorm):
-    """`(x - mean(x)) / std(x) * weight + bias`, over the whole row. That is an RMS norm of the centred row."""
+    """`(x - mean(x)) / std(x) * weight + bias`, over the whole row."""
 
     def __init__(self, size: int, eps: float, *, bias: bool = True) -> None:
         super().__init__(size, eps)
         self.bias = Parameter((size,)) if bias else None
 
     def forward(self, x: Value) -> Value:
+        if x.recorder.is_encoder:
+            return ops.layer_norm(x, self.weight, self.bias, self.eps)
+        # A decoder must run on a backend that has only the dense kernels, so it takes the RMS norm of the centred row.
         normed = super().forward(x + ops.broadcast(ops.row_mean(x), x.width, factor=-1.0))
         return normed + self.bias if self.bias else normed

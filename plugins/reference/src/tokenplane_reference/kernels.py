@@ -56,6 +56,13 @@ def rms_norm(k: kernels.RmsNorm) -> None:
     _store(k.out, normed.reshape(x.shape))
 
 
+def layer_norm(k: kernels.LayerNorm) -> None:
+    x = _load(k.x, k.live)
+    centred = x - x.mean(axis=-1, keepdims=True)
+    normed = centred / np.sqrt(np.mean(centred**2, axis=-1, keepdims=True) + np.float32(k.eps)) * _load(k.weight)
+    _store(k.out, normed if k.bias is None else normed + _load(k.bias))
+
+
 def linear(k: kernels.Linear) -> None:
     product = _load(k.x, k.live) @ k.weight.handle.weight().T
     _store(k.out, product if k.bias is None else product + _load(k.bias))
@@ -129,6 +136,23 @@ def paged_attention(k: kernels.PagedAttention) -> None:
             scores = queries @ keys[:, :, :length].swapaxes(-1, -2) * np.float32(k.scale)
             weights = _attention_weights(k, scores, _visible(k, part, first, seen[:length]))
             array_of(k.out)[part] = (weights @ values[:, :, :length]).transpose(2, 0, 1, 3).reshape(stop - start, -1)
+
+
+def packed_attention(k: kernels.PackedAttention) -> None:
+    kv_heads = k.keys.shape[1] // k.head_size
+    for rows in k.spans(array_of(k.starts)):
+        count = rows.stop - rows.start
+        queries, keys, values = (  # [KV heads, heads that share each, rows, head size]
+            array_of(part)[rows].astype(np.float32).reshape(count, kv_heads, -1, k.head_size).transpose(1, 2, 0, 3)
+            for part in (k.queries, k.keys, k.values)
+        )
+        out = array_of(k.out)[rows]
+        for start in range(0, count, _ROWS_AT_ONCE):
+            stop = min(count, start + _ROWS_AT_ONCE)
+            scores = queries[:, :, start:stop] @ keys.swapaxes(-1, -2) * np.float32(k.scale)
+            if k.causal:
+                scores = np.where(np.arange(count) <= np.arange(start, stop)[:, None], scores, np.float32(-np.inf))
+            out[start:stop] = (_softmax(scores) @ values).transpose(2, 0, 1, 3).reshape(stop - start, -1)
 
 
 def kv_move(k: kernels.KVMove) -> None:
@@ -219,6 +243,8 @@ IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Any], None]] = {
     kernels.Sample: sampling.sample,
     kernels.LogProbabilities: sampling.log_probabilities,
     kernels.Scatter: sampling.scatter,
+    kernels.PackedAttention: packed_attention,
+    kernels.LayerNorm: layer_norm,
 }
 
 
