@@ -111,6 +111,15 @@ class ChatJob:
                 raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         variables: Json = {"verbosity": body.verbosity} if body.verbosity else {}
         variables |= body.chat_template_kwargs
+        if body.continue_final_message:
+            variables["continue_final_message"] = True
+        if body.add_generation_prompt is not None:
+            variables["add_generation_prompt"] = body.add_generation_prompt
+        if body.documents:
+            if "documents" not in source:
+                message = "this model's chat template has no place for documents: put them in a message"
+                raise ApiError(400, message, "documents", "unsupported_value")
+            variables["documents"] = body.documents
 
         def render(messages: list[Json], variables: Json) -> Prompt:
             return template.prompt(messages, tools, variables)

@@ -143,12 +143,43 @@ class CompletionBody(Body):
     suffix: Literal[""] = ""
 
 
+class ImageUrl(_Part):
+    """Holds a picture, as a `data:` URL."""
+
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class ImagePart(_Part):
+    """Holds a picture in a message's content."""
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class TextPart(_Part):
-    """Holds one part of a message's content."""
+    """Holds a text in a message's content."""
 
     type: Literal["text", "refusal"]
     text: str | None = None
     refusal: str | None = None
+
+
+def _part_tag(part: Any) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    if kind == "image_url":
+        return "<image>"
+    return "<text>" if kind in ("text", "refusal") else None
+
+
+ContentPart = Annotated[
+    Annotated[TextPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image>")],
+    Discriminator(
+        _part_tag,
+        custom_error_type="part_type",
+        custom_error_message="a part must be an object whose type is text, refusal or image_url",
+    ),
+]
 
 
 class CalledFunction(_Part):
@@ -177,7 +208,7 @@ class Message(_Part):
     """Holds one message of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: TextOr[Annotated[list[TextPart], _FAIL_FAST]] | None = None
+    content: TextOr[Annotated[list[ContentPart], _FAIL_FAST]] | None = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: Annotated[list[PastCall], _FAIL_FAST] | None = None
@@ -257,6 +288,9 @@ class ChatBody(Body):
     verbosity: Literal["low", "medium", "high"] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    documents: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     # These have no effect:
