@@ -19,7 +19,7 @@ from tokenplane_engine.checkpoints import engine_folder
 from tokenplane_engine.engine_format import ENGINE_KEY
 from tokenplane_engine.files import read_json
 from tokenplane_engine.frontends.batch.job import run_job
-from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.frontends.service import ServiceConfig
 
 FROZEN = ROOT / "tests/contract/version_1"
 

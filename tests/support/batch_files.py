@@ -3,7 +3,7 @@
 import json
 
 from tokenplane_engine.frontends.batch.records import make_record
-from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.frontends.service import ServiceConfig
 
 NAME = "tiny"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -5,7 +5,7 @@ import json
 from tests.support.openai_shapes import check
 from tests.support.stand_ins import Script
 from tests.support.tiny_chat_model import EOS, make_tokenizer, save_model
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 

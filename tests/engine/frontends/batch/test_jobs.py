@@ -23,7 +23,7 @@ from tokenplane_engine import LLM, SamplingParams
 from tokenplane_engine.frontends.batch import answers as answering
 from tokenplane_engine.frontends.batch.entries import Entry, Problem
 from tokenplane_engine.frontends.batch.job import answer_here, run_job
-from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.frontends.service import Service
 
 OPTIONS = ["--backend", "cpu", "--threads", "1", "--served-model-name", "tiny"]
 

@@ -16,7 +16,7 @@ from tokenplane import LoraCacheConfig, hookimpl
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.frontends.openai import served_adapters
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ROUTE, BODY = "/v1/completions", {"model": "tuned", "prompt": "Hi", "max_tokens": 12, "temperature": 0}

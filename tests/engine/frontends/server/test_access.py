@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.openai_shapes import check
 from tests.support.server_process import Server
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 REQUEST = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}

@@ -7,7 +7,7 @@ from tests.support.paths import ROOT
 from tests.support.server_process import until
 from tokenplane_engine.frontends.cli.options import engine_options
 from tokenplane_engine.frontends.cli.serve import serve
-from tokenplane_engine.frontends.openai.service import BODIES
+from tokenplane_engine.frontends.routes import ROUTES
 
 DOCS = ROOT / "docs"
 PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("server.md", "api.md"))
@@ -25,6 +25,7 @@ def test_the_examples_run(server, monkeypatch):
 def test_every_option_field_and_metric_is_named(server):
     shared = inspect.signature(engine_options(lambda model, settings: None)).parameters
     options = [f"--{name.replace('_', '-')}" for name in inspect.signature(serve).parameters if name not in shared]
-    fields = [name for body in BODIES.values() for name in body.model_fields]
+    bodies = [ROUTES[path].body for path in ("/v1/chat/completions", "/v1/completions")]
+    fields = [name for body in bodies for name in body.model_fields]
     metrics = re.findall(r"^# TYPE tokenplane_(\w+)(?<!_created) ", server.ask("/metrics")[1], re.MULTILINE)
     assert [name for name in options + fields + metrics if not re.search(rf"`{name}[` ]", PAGE)] == []

@@ -15,9 +15,9 @@ from tests.support.server_process import PATIENCE, Server, answer, until
 from tests.support.tiny_chat_model import save_adapter
 from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.cli.app import build_app
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 TEXT = "/v1/completions"
 REQUEST = {"model": "tiny", "prompt": "Hi", "max_tokens": 50, "ignore_eos": True}

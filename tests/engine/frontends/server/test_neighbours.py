@@ -17,12 +17,12 @@ from tokenplane_engine.frontends.openai import completions
 from tokenplane_engine.frontends.openai.bounds import check_containers, within_bounds
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 from tokenplane_engine.frontends.server import connections
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.body_reader import BodyReader
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.responses import json_text
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 TEXT = "/v1/completions"
 SMALL = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}

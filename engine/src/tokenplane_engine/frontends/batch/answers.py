@@ -12,9 +12,9 @@ from typing import Any
 from tokenplane import OutOfMemoryError, TokenplaneError
 from tokenplane_engine.frontends.batch.entries import Entry, Problem
 from tokenplane_engine.frontends.batch.records import Record, make_record
-from tokenplane_engine.frontends.openai.call import Call
+from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.frontends.service import Service
 from tokenplane_engine.llm import Internals
 from tokenplane_engine.running.results import NotFiniteError
 from tokenplane_engine.scheduling.sequence import RequestGroup
@@ -64,7 +64,7 @@ class _Window:
         self._job = job
         self._group = RequestGroup()
         self._order: deque[int] = deque()
-        self._running: dict[int, tuple[Entry, Call]] = {}
+        self._running: dict[int, tuple[Entry, Answer]] = {}
         self._failed: dict[int, Entry] = {}
         self._finished: dict[int, Record] = {}
         self._held_bytes = 0
@@ -134,7 +134,7 @@ class _Window:
         for _, call in self._running.values():
             call.cancel()
 
-    def _submit(self, entry: Entry) -> Call:
+    def _submit(self, entry: Entry) -> Answer:
         return self._service.submit(entry.url, entry.body, notify=self.wake_up.set, group=self._group)
 
     def _run_and_wait(self, entry: Entry) -> dict[str, Any] | ApiError:
@@ -149,7 +149,7 @@ class _Window:
         del self._running[entry.line]
         return self._outcome(call)
 
-    def _outcome(self, call: Call) -> dict[str, Any] | ApiError:
+    def _outcome(self, call: Answer) -> dict[str, Any] | ApiError:
         try:
             body = call.result()
         except ApiError as error:

@@ -12,13 +12,13 @@ from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.batch.input_file import MAX_LINE_BYTES, InputFile
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.schema import parse_json
-from tokenplane_engine.frontends.openai.service import ROUTES
+from tokenplane_engine.frontends.routes import ROUTES
 
 # For each field of a line: its rule in words, and as a test.
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "custom_id": ("a string", lambda value: isinstance(value, str)),
     "method": ("POST", lambda value: value == "POST"),
-    "url": (" or ".join(ROUTES), lambda value: value in ROUTES),
+    "url": (" or ".join(ROUTES), lambda value: isinstance(value, str) and value in ROUTES),
     "body": ("an object", lambda value: isinstance(value, dict)),
 }
 

@@ -15,7 +15,7 @@ from tokenplane_engine.checkpoints.gguf.names import all_parts
 from tokenplane_engine.checkpoints.layout import TEXT_FILES
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
-from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.frontends.service import ServiceConfig
 from tokenplane_engine.models.loading import fetch_model
 
 _MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", *TEXT_FILES)

@@ -9,7 +9,7 @@ import attrs
 
 from tokenplane import find_backend
 from tokenplane_engine.frontends.batch.files import DigestedFile
-from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.frontends.service import ServiceConfig
 from tokenplane_engine.text.template_files import read_given_template
 
 FREE_SETTINGS = frozenset({

@@ -17,7 +17,7 @@ from tokenplane_engine.frontends.batch.input_file import InputFile
 from tokenplane_engine.frontends.batch.output import OutputFile
 from tokenplane_engine.frontends.batch.progress import Progress
 from tokenplane_engine.frontends.batch.records import Record
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 
 @attrs.frozen(kw_only=True)

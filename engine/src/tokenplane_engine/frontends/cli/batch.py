@@ -24,7 +24,7 @@ def batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. If it stops, the same command resumes it."""
     from tokenplane_engine.frontends.batch.job import Answerer, answer_here, run_job
-    from tokenplane_engine.frontends.openai.service import ServiceConfig
+    from tokenplane_engine.frontends.service import ServiceConfig
 
     checks.require(replicas or ray_address is None, "--ray-address needs --replicas")
     answerer: Answerer = answer_here

@@ -64,9 +64,9 @@ def serve(
     ray_address: Annotated[str | None, _server("A Ray cluster to join.", show_default="a local Ray")] = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
-    from tokenplane_engine.frontends.openai.service import ServiceConfig
     from tokenplane_engine.frontends.server.config import ServerConfig
     from tokenplane_engine.frontends.server.process import run_server
+    from tokenplane_engine.frontends.service import ServiceConfig
 
     checks.require(ray_address is None or replicas is not None, "--ray-address needs --replicas")
     service = ServiceConfig(model=model, **served)

@@ -16,7 +16,7 @@ from tokenplane_engine.frontends.batch.entries import Entry
 from tokenplane_engine.frontends.batch.job import Work
 from tokenplane_engine.frontends.batch.records import Record
 from tokenplane_engine.frontends.cluster.placement import Placement, place
-from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.frontends.service import Service
 from tokenplane_engine.runtime.settings import MODEST_SEQUENCES
 
 _CHUNK_BYTES = 1 << 20

@@ -20,7 +20,7 @@ from tokenplane import (
 from tokenplane_engine.checkpoints.source import find_commit, log_commit
 from tokenplane_engine.frontends.batch.identity import name_backend
 from tokenplane_engine.frontends.cluster.connection import connect
-from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.frontends.service import ServiceConfig
 
 MAX_REPLICAS = 1024
 

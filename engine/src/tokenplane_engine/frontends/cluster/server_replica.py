@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenplane_engine.frontends.cluster.placement import Placement
-from tokenplane_engine.frontends.openai.service import Service
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.service import Service
 
 _METRICS_SECONDS = 5.0
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.cluster.connection import last_line, require_ray
 from tokenplane_engine.frontends.cluster.placement import place
-from tokenplane_engine.frontends.openai.service import ServiceConfig
+from tokenplane_engine.frontends.service import ServiceConfig
 from tokenplane_engine.models.loading import fetch_model
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from tokenplane import TokenplaneError
+from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error
 from tokenplane_engine.frontends.openai.schema import Body
 from tokenplane_engine.outputs import Piece, RequestOutput
@@ -54,19 +55,14 @@ class Job(Protocol):
         """Return a formatter for one output of the prompt with this index. The prompt must have run."""
 
 
-class Call:
-    """Represents one API request in flight.
-
-    Any thread may cancel it. One thread reads it, through `result`, `response` or `chunks`.
-    """
+class Call(Answer):
+    """Represents a chat or a completion request in flight."""
 
     def __init__(self, body: Body, job: Job, handles: list[RequestHandle]) -> None:
         self.id = job.names.id_prefix + secrets.token_hex(12)
         self.model = body.model
         self.streamed = body.stream
         self.choices = len(handles) * body.n
-        self.ended = False
-        """Whether `chunks` has yielded the last chunk."""
         self._job = job
         self._handles = handles
         self._with_usage = bool(body.stream_options.include_usage)
@@ -94,13 +90,8 @@ class Call:
                 held += tokens * (top + 1) * _LOGPROB_BYTES
         return held
 
-    def result(self) -> Json:
-        """Wait for the whole response, or raise `ApiError`."""
-        response = self.response()
-        return response | {"choices": list(response["choices"])}
-
     def response(self) -> Json:
-        """Like `result`, but `choices` is an iterator, which builds each choice as it is read."""
+        """Wait for the whole response. Its `choices` is an iterator, which builds each choice as it is read."""
         return self._envelope(self._job.names.response, self._whole_choices()) | {"usage": self.usage()}
 
     def chunks(self) -> Iterator[Json]:
@@ -120,7 +111,7 @@ class Call:
             if self._with_usage:
                 yield self._envelope(self._job.names.chunk, []) | {"usage": usage}
 
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> Json:
         """Return the response's token counts. It waits and raises as `result` does."""
         prompt_tokens = 0
         completion_tokens = 0

@@ -35,7 +35,7 @@ class AccessMiddleware:
                 self._check(scope)
         except ApiError as error:
             self._metrics.count(scope["path"], error.status)
-            await error_response(error)(scope, receive, send)
+            await error_response(scope["path"], error)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -54,7 +54,7 @@ class AccessMiddleware:
                 message = f"pages of {origin!r:.80} may not use this server: start it with --allowed-origins"
                 raise ApiError(403, message, code="origin_not_allowed")
         elif scope["path"] != "/health":
-            scope[_CALLER] = self._identify(headers.get("authorization", ""))
+            scope[_CALLER] = self._identify(headers)
 
     def _is_own_host(self, host: str) -> bool:
         name = _PORT.sub("", host).strip("[]").removesuffix(".")
@@ -67,15 +67,18 @@ class AccessMiddleware:
         is_same = origin in (f"http://{host}", f"https://{host}") and self._is_own_host(host)
         return is_same or origin in self._config.allowed_origins or "*" in self._config.allowed_origins
 
-    def _identify(self, authorization: str) -> str:
-        scheme, _, key = authorization.partition(" ")
-        # Digests all have one length, so the time taken does not reveal the key's length either.
-        digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        if not (any(matches) and scheme.lower() == "bearer"):
-            message = "the API key is missing or wrong: send it as Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key")
-        return digest.hex()
+    def _identify(self, headers: Headers) -> str:
+        """Return the digest of the request's key. Anthropic's clients may send both headers, and one is enough."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token if scheme.lower() == "bearer" else ""
+        for key in (bearer, headers.get("x-api-key", "")):
+            # Digests all have one length, so the time taken does not reveal the key's length either.
+            digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
+            matches = [hmac.compare_digest(digest, known) for known in self._digests]
+            if any(matches):
+                return digest.hex()
+        message = "the API key is missing or wrong: send it as Authorization: Bearer KEY, or as x-api-key: KEY"
+        raise ApiError(401, message, code="invalid_api_key")
 
 
 def caller_of(scope: Scope) -> str:

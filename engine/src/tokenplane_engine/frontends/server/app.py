@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.service import BODIES, Service
+from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.frontends.server.access import AccessMiddleware
 from tokenplane_engine.frontends.server.body_reader import BodyReader
 from tokenplane_engine.frontends.server.completion_handler import CompletionHandler, HandlerContext
@@ -20,6 +20,7 @@ from tokenplane_engine.frontends.server.in_flight import InFlightRequests
 from tokenplane_engine.frontends.server.metrics import Metrics
 from tokenplane_engine.frontends.server.responses import error_response, json_response
 from tokenplane_engine.frontends.server.thread_pools import ThreadPools
+from tokenplane_engine.frontends.service import Service
 
 _SCHEMAS = "#/components/schemas/"
 
@@ -62,8 +63,8 @@ def create_app(
         async def complete() -> Response:
             return CompletionHandler(route, context)
 
-    for route, body in BODIES.items():
-        add_completions(route, body)
+    for path, route in ROUTES.items():
+        add_completions(path, route.body)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -84,19 +85,20 @@ def create_app(
         return Response(metrics.render(), media_type="text/plain; version=0.0.4")
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return error_response(error)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return error_response(request.scope["path"], error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"there is no route {request.method} {request.scope['path']!r:.80}"
-        response = error_response(ApiError(error.status_code, message, code="unknown_url"))
+        response = error_response(request.scope["path"], ApiError(error.status_code, message, code="unknown_url"))
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
-    async def report_crash(_: Request, error: Exception) -> Response:
-        return error_response(ApiError(500, f"the server failed with {type(error).__name__}: its log has the details"))
+    async def report_crash(request: Request, error: Exception) -> Response:
+        message = f"the server failed with {type(error).__name__}: its log has the details"
+        return error_response(request.scope["path"], ApiError(500, message))
 
     return app
 
@@ -105,7 +107,7 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Add the bodies' schemas to the document. The API layer validates them, so FastAPI does not know them."""
         document = super().openapi()
-        bodies = [(body, "validation") for body in BODIES.values()]
+        bodies = [(route.body, "validation") for route in ROUTES.values()]
         schemas = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")[1]["$defs"]  # type: ignore[arg-type]
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
         return document

@@ -3,15 +3,16 @@
 import asyncio
 import functools
 import logging
+import secrets
 from contextlib import suppress
 
 import attrs
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenplane_engine.frontends.openai.call import Call
+from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.service import Service
+from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.frontends.server.access import caller_of
 from tokenplane_engine.frontends.server.body_reader import BodyReader
 from tokenplane_engine.frontends.server.in_flight import InFlightRequest, InFlightRequests
@@ -25,6 +26,7 @@ from tokenplane_engine.frontends.server.responses import (
     next_slice,
 )
 from tokenplane_engine.frontends.server.thread_pools import ThreadPools
+from tokenplane_engine.frontends.service import Service
 
 HELD_BYTES = "tokenplane.held_bytes"
 """The key, in an ASGI scope's state, of a function that estimates the memory that the response holds."""
@@ -60,7 +62,9 @@ class CompletionHandler(Response):
         self._route = route
         self._context = context
         self._status = CLIENT_GONE
-        self._is_streaming = False
+        self._names_events = ROUTES[route].names_events
+        self._stream: Answer | None = None
+        self._id = f"req_{secrets.token_hex(12)}"
         self._log_detail = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,10 +74,11 @@ class CompletionHandler(Response):
             self._status = error.status
             self._log_detail = f" {error.message!a}" if error.status >= 500 else ""
             with suppress(OSError):
-                if self._is_streaming:
-                    await _send_body(send, "".join(events([error.body])).encode(), is_last=True)
+                if self._stream:
+                    text = "".join(events(self._stream.error_chunks(error), named=self._names_events))
+                    await _send_body(send, text.encode(), is_last=True)
                 elif error.status != CLIENT_GONE:
-                    await error_response(error)(scope, receive, send)
+                    await error_response(self._route, error)(scope, receive, send)
         except OSError:  # This is how some ASGI servers report that the client has gone.
             pass
         except Exception:
@@ -105,14 +110,14 @@ class CompletionHandler(Response):
             request.cancel()
             context.in_flight.release(request)
 
-    async def _send_whole(self, call: Call, request: InFlightRequest, send: Send) -> None:
+    async def _send_whole(self, call: Answer, request: InFlightRequest, send: Send) -> None:
         """Send the whole response. A large one is made as it is read, and so has no stated length."""
         while not call.done():
             await request.wait()
         threads = self._context.threads
         text = json_text(call.response())
         data, is_last = await threads.run_response(lambda: next_slice(text))
-        headers = [(b"content-type", b"application/json"), (b"x-request-id", call.id.encode())]
+        headers = [(b"content-type", b"application/json"), (b"x-request-id", self._id.encode())]
         if is_last:
             headers.append((b"content-length", b"%d" % len(data)))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -123,15 +128,15 @@ class CompletionHandler(Response):
         self._record_success(call, request)
         await _send_body(send, data, is_last=True)
 
-    async def _send_stream(self, call: Call, request: InFlightRequest, send: Send) -> None:
+    async def _send_stream(self, call: Answer, request: InFlightRequest, send: Send) -> None:
         """Send events as tokens come. A slow reader blocks only this task's `send`, and its pieces wait."""
-        headers = [*_STREAM_HEADERS, (b"x-request-id", call.id.encode())]
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self._id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._is_streaming = True
+        self._stream = call
         while not call.ended:
             if not call.done():
                 await request.wait()
-            take_slice = functools.partial(next_slice, events(call.chunks()))
+            take_slice = functools.partial(next_slice, events(call.chunks(), named=self._names_events))
             is_last = False
             while not is_last:
                 request.check_client()
@@ -139,18 +144,18 @@ class CompletionHandler(Response):
                 if data:
                     await _send_body(send, data, is_last=False)
         self._record_success(call, request)
-        await _send_body(send, LAST_EVENT, is_last=True)
+        await _send_body(send, b"" if self._names_events else LAST_EVENT, is_last=True)
 
-    def _record_success(self, call: Call, request: InFlightRequest) -> None:
+    def _record_success(self, call: Answer, request: InFlightRequest) -> None:
         usage = call.usage()
         prompt_tokens = usage["prompt_tokens"]
         output_tokens = usage["completion_tokens"]
         seconds = request.seconds_to_last_token
-        self._context.metrics.observe(
-            request.seconds_to_first_token, seconds, prompt_tokens, output_tokens / call.choices
-        )
+        if call.choices:
+            first = request.seconds_to_first_token
+            self._context.metrics.observe(first, seconds, prompt_tokens, output_tokens / call.choices)
         self._status = 200
-        self._log_detail = f" {call.id}: {prompt_tokens} + {output_tokens} tokens in {seconds:.2f} s"
+        self._log_detail = f" {self._id}: {prompt_tokens} + {output_tokens} tokens in {seconds:.2f} s"
 
 
 async def _send_body(send: Send, data: bytes, *, is_last: bool) -> None:

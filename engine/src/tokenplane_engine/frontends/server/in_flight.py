@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.bounds import check_containers
-from tokenplane_engine.frontends.openai.call import Call
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.schema import parse_json
-from tokenplane_engine.frontends.openai.service import Service
 from tokenplane_engine.frontends.server.responses import client_gone
+from tokenplane_engine.frontends.service import Service
 
 _GATHER_SECONDS = 0.005
 _MAX_GATHER_SECONDS = 0.1
@@ -30,7 +30,7 @@ class InFlightRequest:
     """
 
     def __init__(self, in_flight: InFlightRequests) -> None:
-        self.call: Call | None = None
+        self.call: Answer | None = None
         self.wake_up = asyncio.Event()
         self.loop = asyncio.get_running_loop()
         self.started = time.monotonic()
@@ -41,7 +41,7 @@ class InFlightRequest:
         self._is_cancelled = False
         self._is_disconnected = False
 
-    def submit(self, service: Service, route: str, data: bytes, caller: str) -> Call:
+    def submit(self, service: Service, route: str, data: bytes, caller: str) -> Answer:
         """Start the request. Templates, tokenising and grammars take time, so call it on a thread."""
         self.check_client()
         check_containers(data.decode(errors="replace"))

@@ -6,7 +6,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenplane_engine.frontends.openai.service import ROUTES
+from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.outputs import Stats
 
 _COUNTERS = {

@@ -14,10 +14,10 @@ from typing import cast
 import uvicorn
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.frontends.openai.service import Service, ServiceConfig
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.connections import SWEEP_SECONDS, Connection, sweep
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 _UNHEALTHY_SECONDS = 2
 """How long `/health` reports a failure before the server stops listening."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fastapi import Response
 
 from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.routes import error_body
 
 CLIENT_GONE = 499
 """The status that stands for a client that left, as in nginx's logs."""
@@ -31,9 +32,9 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(_encode(body), status, _HEADERS.get(status), "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    """Return the response that reports `error`."""
-    return json_response(error.body, error.status)
+def error_response(path: str, error: ApiError) -> Response:
+    """Return the response that reports `error`, in the format of the API that `path` belongs to."""
+    return json_response(error_body(path, error), error.status)
 
 
 def client_gone() -> ApiError:
@@ -64,9 +65,11 @@ def json_text(value: Any) -> Iterator[str]:
         yield _encode(value)
 
 
-def events(chunks: Iterable[Any]) -> Iterator[str]:
-    """Yield chunks as server-sent events, in short parts."""
+def events(chunks: Iterable[Any], *, named: bool) -> Iterator[str]:
+    """Yield chunks as server-sent events, in short parts. If they are `named`, the name is each chunk's `type`."""
     for chunk in chunks:
+        if named:
+            yield f"event: {chunk['type']}\n"
         yield "data: "
         yield from json_text(chunk)
         yield "\n\n"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -12,21 +10,13 @@ from typing import Any
 import attrs
 
 from tokenplane import TokenplaneError, checks
-from tokenplane_engine.frontends.openai.bounds import within_bounds
-from tokenplane_engine.frontends.openai.call import Call, Job, Json
-from tokenplane_engine.frontends.openai.chat import ChatJob
-from tokenplane_engine.frontends.openai.completions import CompletionJob
+from tokenplane_engine.frontends.openai.answer import Answer, Json
+from tokenplane_engine.frontends.openai.context import RequestContext
 from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error
-from tokenplane_engine.frontends.openai.schema import Body, ChatBody, CompletionBody, read_body
 from tokenplane_engine.frontends.openai.served_adapters import ServedAdapters
-from tokenplane_engine.llm import LLM, Internals, submit_together
+from tokenplane_engine.frontends.routes import ROUTES
+from tokenplane_engine.llm import LLM
 from tokenplane_engine.scheduling.sequence import RequestGroup
-
-BODIES: dict[str, type[ChatBody | CompletionBody]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-}
-ROUTES = tuple(BODIES)
 
 
 @attrs.frozen(kw_only=True)
@@ -89,45 +79,29 @@ class Service:
 
     def submit(
         self,
-        route: str,
+        path: str,
         body: Any,
         notify: Callable[[], object] | None = None,
         *,
         caller: str = "",
         group: RequestGroup | None = None,
-    ) -> Call:
-        """Start a request, or raise `ApiError`. `notify` is as in `LLM.submit`.
-
-        Requests share cached prefixes only with those of the same `caller`. Those of one `group` get one share of
-        the engine between them, and are served in order.
-        """
-        if route not in ROUTES:
-            raise ApiError(404, f"there is no route {route!r:.80}: use {' or '.join(ROUTES)}", code="unknown_url")
+    ) -> Answer:
+        """Start a request, or raise `ApiError`. The other arguments are as in `RequestContext`."""
+        route = ROUTES.get(path)
+        if route is None:
+            raise ApiError(404, f"there is no route {path!r:.80}: use {' or '.join(ROUTES)}", code="unknown_url")
         llm = self.llm
-        checked = read_body(BODIES[route], body)
-        self.describe(checked.model)  # Refuses an unknown name.
-        inner = Internals.of(llm)
+        checked = route.read(route.body, body)
+        name = self.name if checked.model is None else checked.model
+        self.describe(name)  # Refuses an unknown name.
         try:
-            job: Job
-            if isinstance(checked, ChatBody):
-                job = ChatJob(checked, inner.tokenizer, inner.chat_template)
-            else:
-                job = CompletionJob(checked, inner.tokenizer, llm.max_model_len)
-            salt = _cache_salt(caller, checked)
-            handles = submit_together(
-                llm,
-                [attrs.evolve(prompt, cache_salt=salt) for prompt in job.prompts],
-                within_bounds(job.params, len(job.prompts), llm.max_model_len),
-                lora=self.adapters.lora(checked.model),
-                notify=notify,
-                keep_pieces=checked.stream,
-                group=group,
-            )
+            lora = self.adapters.lora(name)
+            context = RequestContext(model=name, llm=llm, lora=lora, caller=caller, notify=notify, group=group)
+            return route.start(checked, context)
         except TokenplaneError as error:
             if llm.failure:
                 raise ApiError(503, str(llm.failure)) from error
             raise as_api_error(error) from error
-        return Call(checked, job, handles)
 
     def close(self) -> None:
         self._resources.close()
@@ -137,14 +111,3 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _cache_salt(caller: str, body: Body) -> str:
-    """Hash all that identifies a caller, to keep callers' cached prefixes apart.
-
-    A prefix hit is quick, so its timing would tell one caller what another has asked.
-    """
-    names = [caller, body.cache_salt, body.user or ""]
-    if isinstance(body, ChatBody):
-        names += [body.safety_identifier, body.prompt_cache_key]
-    return hashlib.sha256(json.dumps({place: name for place, name in enumerate(names) if name}).encode()).hexdigest()

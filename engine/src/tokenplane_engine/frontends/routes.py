@@ -1,0 +1,48 @@
+"""Lists the routes that take a JSON body. The server, its schemas and batch jobs all follow this table."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from pydantic import BaseModel
+
+from tokenplane_engine.frontends.openai.answer import Answer, Json
+from tokenplane_engine.frontends.openai.context import RequestContext
+from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.generation import start_chat, start_completion
+from tokenplane_engine.frontends.openai.schema import ChatBody, CompletionBody, read_body
+
+
+def _openai_error(error: ApiError) -> Json:
+    return error.body
+
+
+@attrs.frozen(kw_only=True)
+class Route:
+    """Describes one route."""
+
+    body: type[BaseModel]
+    """It has the field `model`. Where that may be None, None chooses the first model that has the route's task."""
+    start: Callable[[Any, RequestContext], Answer]
+    """Starts a request from its checked body. It runs on a thread, and may raise any `TokenplaneError`."""
+    task: str | None = "generate"
+    """The `LLM.task` that the model must have, or None if any model will do."""
+    read: Callable[[Any, Any], Any] = read_body
+    """Checks parsed JSON as a `body`, or raises `ApiError`."""
+    error_body: Callable[[ApiError], Json] = _openai_error
+    names_events: bool = False
+    """Whether a stream names each event by its chunk's `type`. Otherwise events have no names, and `[DONE]` ends it."""
+
+
+ROUTES = {
+    "/v1/chat/completions": Route(body=ChatBody, start=start_chat),
+    "/v1/completions": Route(body=CompletionBody, start=start_completion),
+}
+
+
+def error_body(path: str, error: ApiError) -> Json:
+    """Return the body that reports `error` at this path. An unknown path gets the format of the route above it."""
+    for known, route in ROUTES.items():
+        if path == known or path.startswith(f"{known}/"):
+            return route.error_body(error)
+    return error.body
