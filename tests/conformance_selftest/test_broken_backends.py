@@ -68,7 +68,7 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
     [
         pytest.param(sound.Plain, ONE_CHIP_FEATURES, marks=pytest.mark.slow),
         pytest.param(sound.Queued, ONE_CHIP_FEATURES, marks=pytest.mark.slow),
-        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling", "packed"]),
+        (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling", "packed", "encoder"]),
         pytest.param(sound.Idle, [], marks=pytest.mark.slow),
     ],
 )
@@ -122,6 +122,7 @@ def test_the_lowest_declared_precision_does_not_hide_an_error_of_a_tenth(kind):
     file = {"Embedding": "lookups", "Gather": "lookups", "RmsNorm": "norm", "Linear": "linear", "Rope": "rope"}
     file |= {"KVWrite": "kv_write", "PagedAttention": "attention", "KVMove": "tree", "Lora": "lora"}
     file |= {"Experts": "routing", "HeadLinear": "head_linear", "LogProbabilities": "log_probabilities"}
+    file |= {"PackedAttention": "packed_attention", "LayerNorm": "layer_norm"}
     file |= dict.fromkeys(("CausalConv", "GatedDelta", "SelectiveScan"), "recurrent")
     report = run_suite(Inflating, f"kernels/test_{file.get(kind.__name__, 'elementwise')}.py", stop_at_failure=True)
     (message,) = failures(report).values()

@@ -10,6 +10,7 @@ from tokenplane import kernels
 from tokenplane_conformance.envelope import (
     adapters,
     buffers,
+    encoder,
     experts,
     models,
     paged_kernels,
@@ -24,7 +25,7 @@ from tokenplane_conformance.envelope.subject import Subject
 
 _KERNEL_SUBJECTS = [
     subject
-    for module in (row_kernels, projections, paged_kernels, adapters, state_kernels, experts, token_kernels)
+    for module in (row_kernels, projections, paged_kernels, adapters, state_kernels, experts, token_kernels, encoder)
     for subject in module.SUBJECTS
 ]
 

@@ -13,6 +13,12 @@ from tokenplane_conformance.harness.rig import Rig
 _PERIOD = 32_749  # A prime, so that an index that wraps at a power of two never finds the same values.
 _DRAWN = 1 << 20  # The values from which each buffer takes its period.
 _SUM_ERROR = 0.04
+_NEGLIGIBLE = 12  # How far below the others a score is, for its weight to be lost in their rounding.
+
+UNMARKED_LENGTH = 32
+"""Up to this context, random keys give every position enough weight."""
+QUERY_LEAD = 4.0
+"""The first element of every query, through which the first element of a key sets its score."""
 
 
 def noise(rig: Rig, *shape: int, scale: float = 1.0, dtype: str = "float32") -> Array:
@@ -46,6 +52,16 @@ def summed_rows(rig: Rig, rows: int, terms: int) -> Array:
 def exact_enough_terms(rig: Rig) -> int:
     """How many terms a sum may have, for its allowed error to stay below about a twentieth of its size."""
     return int((_SUM_ERROR / rig.precision.computed / 2) ** 2)
+
+
+def unmarked_key_lead(rig: Rig, seen: int, head_size: int) -> float:
+    """The first element of `seen` keys that together weigh about as much as one marked key, which is all zeros.
+
+    No precision then hides the loss of a marked key. Where a sum of all the others would be too coarse, they weigh
+    nothing.
+    """
+    below = math.log(seen) + (0.5 if seen <= exact_enough_terms(rig) else _NEGLIGIBLE)
+    return -below * math.sqrt(head_size) / QUERY_LEAD
 
 
 def edge_rows(size: int, count: int = 5) -> Array:

@@ -11,12 +11,14 @@ import tokenplane as tp
 from tokenplane import Array, Buffer, Purpose, kernels
 from tokenplane_conformance.envelope import ranges
 from tokenplane_conformance.envelope.contents import (
+    QUERY_LEAD,
+    UNMARKED_LENGTH,
     edge_rows,
-    exact_enough_terms,
     float_kv_dtypes,
     narrowest_first,
     noise,
     rows_to_reach,
+    unmarked_key_lead,
 )
 from tokenplane_conformance.envelope.kernel_run import Staged, kernel_subject
 from tokenplane_conformance.envelope.row_kernels import HEAD_SIZE, OFFSET, head_size, rotary_tables
@@ -26,9 +28,6 @@ from tokenplane_conformance.harness.pages import Batch, PoolShape, Span
 from tokenplane_conformance.harness.rig import Rig
 
 _JUDGED_SCORES = 1 << 17  # For the longest sequence, the oracle judges as many rows as have this many scores.
-_UNMARKED_LENGTH = 32  # Up to this context, random keys give every position enough weight.
-_QUERY_LEAD = 4.0  # The first element of every query, through which the first element of a key sets its score.
-_NEGLIGIBLE = 12  # How far below the others a score is, for its weight to be lost in their rounding.
 _SOFTCAP = 30.0  # A lower cap would give weight back to the positions that are to have none.
 
 
@@ -145,7 +144,7 @@ def attention(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -
     owned = np.concatenate(pool.blocks)
     keys, values = pool.random_pages(len(owned)), pool.random_pages(len(owned))
     length = first + rows
-    if length > _UNMARKED_LENGTH:
+    if length > UNMARKED_LENGTH:
         oldest = length - window if window else 0
         marked = [oldest - 1, oldest, first + nodes - 1, length - 1, *ranges.powers_of_two(length - 1)]
         _mark(rig, keys[-len(pool.blocks[-1]) :], np.clip(marked, 0, length - 1), length - oldest)
@@ -154,7 +153,7 @@ def attention(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -
     batch = _load(pool, chunks, decode=decode)
     live = batch.live_rows()
     queries = noise(rig, len(live), pool.kv_heads * shape["group"], pool.head_size)
-    queries[..., 0] = _QUERY_LEAD
+    queries[..., 0] = QUERY_LEAD
     mask = _mask(rig, batch.rows, nodes) if nodes else None
     kernel = batch.attention(
         batch.activations(queries, "queries"),
@@ -173,13 +172,9 @@ def attention(rig: Rig, shape: Shape, *, decode: bool, feature: str = "dense") -
 
 
 def _mark(rig: Rig, keys: Array, positions: Array, seen: int) -> None:
-    """Give each of those positions as much weight as all the others together, so that no precision hides its loss.
-
-    Its key is zero, so its score is exact. Where a sum of all the others would be too coarse, they weigh nothing.
-    """
+    """Give each of those positions as much weight as all the others together."""
     _, _, size, head_size = keys.shape
-    below = math.log(seen) + (0.5 if seen <= exact_enough_terms(rig) else _NEGLIGIBLE)
-    keys[..., 0] = -below * math.sqrt(head_size) / _QUERY_LEAD
+    keys[..., 0] = unmarked_key_lead(rig, seen, head_size)
     keys[positions // size, :, positions % size] = 0
 
 

@@ -128,6 +128,9 @@ CHUNK = attrs.evolve(ROWS, largest=2**13 + 1, small=160, fit=_fit_chunk)
 """The rows of one sequence in a prefill."""
 DECODES = _count(2**9 + 1, 33, declared=lambda capabilities: capabilities.max_sequences, fit=_fit_decodes)
 PREFILLS = attrs.evolve(DECODES, small=17, fit=_fit_prefills)
+PACKED_LENGTH = attrs.evolve(ROWS, largest=2**14 + 1, small=160)
+"""The rows of one sequence in attention with no cache."""
+PACKED_SEQUENCES = _count(2**12 + 1, 33, declared=lambda capabilities: capabilities.max_sequences)
 CONTEXT = _count(2**17 + 2, 2**12 + 2, first=32, edges=partial(thinned, past=2))
 WINDOW = attrs.evolve(CONTEXT, largest=2**15 + 2)
 TREE_NODES = _count(2**10 + 1, 65)

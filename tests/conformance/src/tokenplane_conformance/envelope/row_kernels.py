@@ -36,7 +36,7 @@ def live_rows(rig: Rig, shape: Shape) -> Buffer | None:
     return rig.live(shape["rows"], shape["rows"]) if shape.choose("live", [True, False]) else None
 
 
-def _result(rig: Rig, shape: Shape, x: Buffer) -> Buffer:
+def result_of(rig: Rig, shape: Shape, x: Buffer) -> Buffer:
     return x if shape.choose("in_place", [False, True]) else rig.output(*x.shape)
 
 
@@ -87,7 +87,7 @@ def gather(rig: Rig, shape: Shape) -> Staged:
 def rms_norm(rig: Rig, shape: Shape) -> Staged:
     rows, heads, size = shape["rows"], shape["heads"], shape["width"]
     x = rig.buffer(summed_rows(rig, rows * heads, size).reshape(rows, -1), name="x")
-    weight, out = rig.constant(noise(rig, size)), _result(rig, shape, x)
+    weight, out = rig.constant(noise(rig, size)), result_of(rig, shape, x)
     return Staged(kernels.RmsNorm(x=x, weight=weight, eps=_EPS, out=out, live=live_rows(rig, shape)))
 
 
@@ -106,7 +106,7 @@ def _random_rows(rig: Rig, shape: Shape, name: str) -> Buffer:
 
 def _activation(rig: Rig, shape: Shape) -> kernels.Activation:
     x, function = _random_rows(rig, shape, "x"), shape.choose("function", kernels.ACTIVATIONS)
-    return kernels.Activation(x=x, function=function, out=_result(rig, shape, x), live=live_rows(rig, shape))
+    return kernels.Activation(x=x, function=function, out=result_of(rig, shape, x), live=live_rows(rig, shape))
 
 
 def activation(rig: Rig, shape: Shape) -> Staged:
@@ -121,7 +121,7 @@ def gated_activation(rig: Rig, shape: Shape) -> Staged:
 
 def binary(kind: type[kernels.Add | kernels.Multiply], rig: Rig, shape: Shape) -> Staged:
     x, y = (_random_rows(rig, shape, name) for name in "xy")
-    return Staged(kind(x=x, y=y, out=_result(rig, shape, x), live=live_rows(rig, shape)))
+    return Staged(kind(x=x, y=y, out=result_of(rig, shape, x), live=live_rows(rig, shape)))
 
 
 def rope(rig: Rig, shape: Shape) -> Staged:
@@ -132,7 +132,7 @@ def rope(rig: Rig, shape: Shape) -> Staged:
         x=x,
         positions=rig.indices(positions, range(-1, length), "positions"),
         head_size=size,
-        out=_result(rig, shape, x),
+        out=result_of(rig, shape, x),
         live=live_rows(rig, shape),
         **rotary_tables(rig, positions, length, max(1, int(size * shape.choose("rotated", [1, 0.5])) // 2)),
     )
@@ -175,7 +175,7 @@ def top_k(rig: Rig, shape: Shape) -> Staged:
     return Staged(kernel)
 
 
-_ELEMENTWISE = {"rows": ROWS, "width": Dimension(attrs.evolve(ranges.WIDTH, is_costly=False), 64)}
+ELEMENTWISE = {"rows": ROWS, "width": Dimension(attrs.evolve(ranges.WIDTH, is_costly=False), 64)}
 _HEADS = Dimension(ranges.HEADS, 1)
 _ROPE = {"rows": ROWS, "context": Dimension(ranges.CONTEXT, 20), "heads": _HEADS, "head_size": HEAD_SIZE}
 _SELECTION = {"rows": ROWS, "vocabulary": VOCABULARY}
@@ -186,20 +186,20 @@ _LOGITS = {"rows": 128, "vocabulary": 151_936}
 
 SUBJECTS = [
     row_subject(
-        "Embedding", embedding, {**_ELEMENTWISE, "vocabulary": VOCABULARY, "offset": OFFSET}, real_steps=_PREFILL
+        "Embedding", embedding, {**ELEMENTWISE, "vocabulary": VOCABULARY, "offset": OFFSET}, real_steps=_PREFILL
     ),
-    row_subject("Gather", gather, {**_ELEMENTWISE, "source_rows": ROWS, "offset": OFFSET}, real_steps=_PREFILL),
+    row_subject("Gather", gather, {**ELEMENTWISE, "source_rows": ROWS, "offset": OFFSET}, real_steps=_PREFILL),
     row_subject(
         "RmsNorm",
         rms_norm,
-        {**_ELEMENTWISE, "heads": _HEADS},
+        {**ELEMENTWISE, "heads": _HEADS},
         real_steps=[*_PREFILL, {"rows": 2112, "heads": 64, "width": 128}],
     ),
-    row_subject("AddRmsNorm", add_rms_norm, _ELEMENTWISE, real_steps=_PREFILL),
-    row_subject("Activation", activation, _ELEMENTWISE, real_steps=_PREFILL),
-    row_subject("GatedActivation", gated_activation, _ELEMENTWISE, real_steps=_PREFILL),
-    row_subject("Add", partial(binary, kernels.Add), _ELEMENTWISE, real_steps=_PREFILL),
-    row_subject("Multiply", partial(binary, kernels.Multiply), _ELEMENTWISE, real_steps=_PREFILL),
+    row_subject("AddRmsNorm", add_rms_norm, ELEMENTWISE, real_steps=_PREFILL),
+    row_subject("Activation", activation, ELEMENTWISE, real_steps=_PREFILL),
+    row_subject("GatedActivation", gated_activation, ELEMENTWISE, real_steps=_PREFILL),
+    row_subject("Add", partial(binary, kernels.Add), ELEMENTWISE, real_steps=_PREFILL),
+    row_subject("Multiply", partial(binary, kernels.Multiply), ELEMENTWISE, real_steps=_PREFILL),
     row_subject("Rope", rope, _ROPE, real_steps=[{"rows": 2112, "heads": 64, "head_size": 128, "context": 40_960}]),
     row_subject("Argmax", argmax, _SELECTION, real_steps=[_LOGITS]),
     kernel_subject("Argmax_logits", far_argmax, {"bytes": Dimension(ranges.LOGITS_BYTES, 1)}),

@@ -11,7 +11,7 @@ from tokenplane_conformance.rules import needs
 _RULE = "under batch_invariant a row has the same bits whatever the other rows, the chunking and the block size"
 
 
-def run_natively(rig: Rig, kernel: kernels.RowKernel | kernels.PagedAttention) -> Array:
+def run_natively(rig: Rig, kernel: kernels.RowKernel | kernels.PagedAttention | kernels.PackedAttention) -> Array:
     needs(rig.device.supports(kernel), "the kernel falls back, and the fallback makes no such promise")
     rig.run(kernel)
     return rig.contents(kernel.out)

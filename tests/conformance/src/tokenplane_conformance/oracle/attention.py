@@ -1,6 +1,7 @@
-"""Paged attention in float64. A long context is taken a piece at a time, so that it stays in the processor's cache."""
+"""Attention in float64. A long context is taken a piece at a time, so that it stays in the processor's cache."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,40 @@ def paged_attention(k: kernels.PagedAttention, state: State, precision: Precisio
     return {k.out: computed(k.out, out, slack)}
 
 
+def packed_attention(k: kernels.PackedAttention, state: State, precision: Precision) -> Results:
+    kv_heads, heads = k.keys.shape[1] // k.head_size, k.queries.shape[1] // k.head_size
+    out, slack = np.full((2, *k.out.shape), np.nan)
+    for first, stop in itertools.pairwise(state[k.starts].value.tolist()):
+        own, context = slice(first, stop), np.arange(first, stop)
+        if first >= stop or not (_finite_rows(state[k.keys], own) & _finite_rows(state[k.values], own)).all():
+            continue  # Such a key or value may spoil its whole sequence, even the rows that do not see it.
+        keys, values = (_packed_pieces(state[buffer], own, kv_heads) for buffer in (k.keys, k.values))
+        rows = context[_finite_rows(state[k.queries], own)]
+        step = max(1, _MOST_SCORES // (heads * len(context)))
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            last_seen = part if k.causal else np.full(len(part), stop - 1)
+            visible = context <= last_seen[:, None, None]
+            shape = len(part), kv_heads, -1, k.head_size
+            q, q_slack = (array.reshape(shape).swapaxes(0, 1) for array in state[k.queries][part])
+            scores = _scores(q, q_slack, keys, len(context), k.scale, precision)
+            results = _weighted(*_weights(scores, visible, None, precision), values, visible, precision)
+            out[part], slack[part] = (array.swapaxes(0, 1).reshape(len(part), -1) for array in results)
+    return {k.out: computed(k.out, out, slack)}
+
+
+def _finite_rows(held: Estimate, rows: slice) -> Array:
+    value, slack = held[rows]
+    return np.asarray(np.isfinite(value + slack).all(axis=1))
+
+
+def _packed_pieces(held: Estimate, rows: slice, kv_heads: int) -> list[_Piece]:
+    count, step = rows.stop - rows.start, max(1, _PIECE_ELEMENTS // held.value.shape[1])
+    value, slack = (array.reshape(count, kv_heads, -1).swapaxes(0, 1) for array in held[rows])
+    parts = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    return [_Piece(part, value[:, part], None if held.is_exact else slack[:, part]) for part in parts]
+
+
 def _visible(
     k: kernels.PagedAttention, state: State, rows: Array, positions: Array, first: int, context: Array
 ) -> Array:
@@ -82,7 +117,7 @@ def _times(a: Array, b: Array) -> Array:
 
 
 def _scores(
-    q: Array, q_slack: Array, keys: Iterator[_Piece], length: int, scale: float, precision: Precision
+    q: Array, q_slack: Array, keys: Iterable[_Piece], length: int, scale: float, precision: Precision
 ) -> Values:
     scores, drift = np.empty((2, *q.shape[:-1], length))
     for positions, value, slack in keys:
@@ -123,7 +158,7 @@ def _weights(values: Values, visible: Array, sinks: Array | None, precision: Pre
 
 
 def _weighted(
-    weights: Array, moved: Array, values: Iterator[_Piece], visible: Array, precision: Precision
+    weights: Array, moved: Array, values: Iterable[_Piece], visible: Array, precision: Precision
 ) -> tuple[Array, Array]:
     """The weighted sum of the values, and its slack."""
     y = spread = size = carried = np.zeros(())

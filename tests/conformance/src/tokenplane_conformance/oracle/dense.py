@@ -51,6 +51,27 @@ def rms_norm(k: kernels.RmsNorm, state: State, precision: Precision) -> Results:
     return {k.out: computed(k.out, y.reshape(-1, width), slack.reshape(-1, width))}
 
 
+def layer_norm(k: kernels.LayerNorm, state: State, precision: Precision) -> Results:
+    (x, x_slack), (weight, _), width = state[k.x][live_rows(k, state)], state[k.weight][:], k.x.shape[1]
+    mean = x.mean(axis=1, keepdims=True)
+    centred = x - mean
+    variance = (centred * centred).mean(axis=1, keepdims=True) + k.eps
+    y = centred / np.sqrt(variance) * weight
+
+    # The mean, the centred value and the normed one may each pass through an activation.
+    partial_sums = np.abs(mean) + 2 * np.linalg.norm(x, axis=1, keepdims=True) / width
+    mean_slack = precision.summed_rows(x) * partial_sums + precision.stored * np.abs(mean)
+    centred_slack = mean_slack + x_slack.mean(axis=1, keepdims=True) + x_slack + precision.stored * np.abs(centred)
+    # This grows with the mean. The error of mean(x ** 2) - mean(x) ** 2 grows with its square, which is not allowed.
+    variance_slack = (centred_slack * (2 * np.abs(centred) + centred_slack)).mean(axis=1, keepdims=True)
+    relative = (precision.summed_rows(centred) + variance_slack / variance) / 2 + precision.stored
+    slack = np.abs(y) * relative + centred_slack * np.abs(weight) / np.sqrt(variance)
+    if k.bias is not None:
+        bias, _ = state[k.bias][:]
+        y, slack = y + bias, slack + precision.stored * np.abs(y) + precision.computed * np.abs(bias)
+    return {k.out: computed(k.out, y, slack)}
+
+
 def linear(k: kernels.Linear, state: State, precision: Precision) -> Results:
     x = state[k.x][live_rows(k, state)]
     y = product(x, state[k.weight], k.weight.spec, k.weight.shape[0], precision)

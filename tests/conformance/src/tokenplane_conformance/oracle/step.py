@@ -40,6 +40,8 @@ DEFINITIONS: dict[type[kernels.Kernel], Definition] = {
     kernels.Sample: (sampling.sample, "the column that u picks after the edits and the cuts, or -1 if there is none"),
     kernels.LogProbabilities: (sampling.log_probabilities, "log(softmax(x)) at the token and at the largest columns"),
     kernels.Scatter: (sampling.scatter, "each update that is within the buffers and the bounds, and no other change"),
+    kernels.PackedAttention: (attention.packed_attention, "softmax(scale * q @ K.T) @ V within each row's sequence"),
+    kernels.LayerNorm: (dense.layer_norm, "out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias"),
 }
 _CONSEQUENCES: dict[type[kernels.Kernel], Definition] = {
     kernels.Sample: (sampling.counted, "2 more in counts at each live row's draw, unless it has recent"),
@@ -94,6 +96,7 @@ def check_step(
                 estimate.check(actual, rule, buffer, margin)
             except RuleBroken as error:
                 details = _describe_batch(part, state) + _describe_draw(part, buffer, state, error)
+                details += _describe_sequence(part, state, error)
                 raise WrongResult(f"{error}{details}", part) from None
             undefined = np.isinf(estimate.slack)
             state[buffer] = settled[buffer] = Estimate(actual, np.where(undefined, np.inf, 0.0), rows=estimate.rows)
@@ -109,6 +112,17 @@ def _describe_draw(kernel: kernels.Kernel, buffer: Buffer, state: State, error: 
     if isinstance(kernel, kernels.Sample) and buffer is kernel.out and isinstance(error, WrongElement):
         return f"\n{sampling.describe_row(kernel, state, error.row)}"
     return ""
+
+
+def _describe_sequence(kernel: kernels.Kernel, state: State, error: RuleBroken) -> str:
+    """For attention with no cache, a line that says where the wrong row lies."""
+    if not (isinstance(kernel, kernels.PackedAttention) and isinstance(error, WrongElement)):
+        return ""
+    starts = state[kernel.starts].value
+    sequence = int(np.searchsorted(starts, error.row, side="right")) - 1
+    rows = f"rows {starts[sequence]} to {starts[sequence + 1] - 1}"
+    settings = f"heads of {kernel.head_size}, {'causal' if kernel.causal else 'not causal'}"
+    return f"\nsequence: row {error.row} is in sequence {sequence} of {len(starts) - 1}, with {rows} ({settings})"
 
 
 def _describe_batch(kernel: kernels.Kernel, state: State) -> str:

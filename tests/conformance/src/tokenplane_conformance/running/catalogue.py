@@ -17,7 +17,7 @@ FAMILIES = {
 """The folders of the suite."""
 FEATURES = (
     "dense", "int8", "int4", "affine", "codebook", "float8", "reordered", "lora", "tree", "recurrent", "experts",
-    "head_linear", "softcap", "sinks", "sampling", "int8_kv", "packed", "tensor_parallel",
+    "head_linear", "softcap", "sinks", "sampling", "int8_kv", "packed", "tensor_parallel", "encoder",
 )  # fmt: skip
 """A test belongs to the feature set that it is marked with, and else to the first."""
 STATUSES = ("passed", "failed", "unsupported", "fell_back", "partial", "not_run")

@@ -178,6 +178,8 @@ class Checker:
                 self._sampling.admit(part, self._device.read)
             elif isinstance(part, kernels.Scatter):
                 check_updates(part, self._device.read, self._padding)
+            elif isinstance(part, kernels.PackedAttention):
+                self._check_starts(part)
         self._launching = True
         try:
             result = yield
@@ -188,6 +190,14 @@ class Checker:
                 if not (_is_cache(buffer) or buffer in tables_of(part) or isinstance(part, kernels.Scatter)):
                     self._check_output(part, buffer)
         return result
+
+    def _check_starts(self, kernel: kernels.PackedAttention) -> None:
+        starts = self._device.read(kernel.starts)
+        if starts[0] != 0:
+            raise CheckError(f"{kernel_name(kernel)} needs its starts to begin at 0, not at {starts[0]}")
+        if len(falls := np.flatnonzero(np.diff(starts) < 0)):
+            before, after = starts[falls[0] :][:2]
+            raise CheckError(f"{kernel_name(kernel)} needs starts that never fall, and {after} follows {before}")
 
     def _check_output(self, kernel: kernels.Kernel, out: Buffer) -> None:
         """Note which rows of an output are padding. The others must be finite."""
@@ -217,6 +227,8 @@ class Checker:
         padding = np.zeros(rows, bool)
         if isinstance(kernel, kernels.PagedAttention):
             return np.asarray(read(kernel.batch.positions) < 0)
+        if isinstance(kernel, kernels.PackedAttention):
+            return np.asarray(np.arange(rows) >= read(kernel.starts)[-1])
         if isinstance(kernel, kernels.StateKernel):
             batch, padding = kernel.batch, ~padding
             for _, live, _ in batch.spans(read(batch.positions), read(batch.starts), read(batch.slots)):
