@@ -9,7 +9,8 @@ import io
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from tokenplane_engine.address_space import address_space_limit
 
@@ -20,7 +21,7 @@ COMMANDS = "tokenplane.commands"
 """The entry-point group through which other distributions add a command: a function that Typer can call."""
 
 _MODULES = {
-    "generate": "talk", "chat": "talk", "serve": "serve", "batch": "batch", "build": "build",
+    "chat": "talk", "generate": "talk", "serve": "serve", "batch": "batch", "build": "build",
     "inspect": "inspecting", "backends": "backends", "bench": "bench",
 }  # fmt: skip
 _LEAST_ADDRESS_SPACE = 384 << 20
@@ -34,14 +35,31 @@ def build_app(wanted: str | None) -> "typer.Typer":
     """Make the Typer application. If `wanted` names a command, only that one is imported, which starts faster."""
     import typer
 
+    from tokenplane_engine.frontends.cli.help_page import PlainGroup
+
     app = typer.Typer(
+        cls=PlainGroup,
         help="Run language models on any hardware that has a Tokenplane backend.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(lambda: None)  # Or Typer would take a lone command for the whole program.
+
+    def show_version(is_asked: bool) -> None:
+        if is_asked:
+            _print_version()
+            raise typer.Exit
+
+    @app.callback()
+    def program(
+        version: Annotated[
+            bool, typer.Option("--version", help="Show the version and exit.", callback=show_version, is_eager=True)
+        ] = False,
+    ) -> None:
+        pass
+
     if wanted in _MODULES:
         _add_own_command(app, wanted)
         return app
@@ -53,7 +71,13 @@ def build_app(wanted: str | None) -> "typer.Typer":
 
 def _add_own_command(app: "typer.Typer", name: str) -> None:
     module = importlib.import_module(f"tokenplane_engine.frontends.cli.{_MODULES[name]}")
-    app.command(name)(getattr(module, name))
+    _add_command(app, name, getattr(module, name))
+
+
+def _add_command(app: "typer.Typer", name: str, command: Callable[..., Any]) -> None:
+    from tokenplane_engine.frontends.cli.help_page import PlainCommand
+
+    app.command(name, cls=PlainCommand, context_settings=getattr(command, "context_settings", None))(command)
 
 
 def _add_installed_commands(app: "typer.Typer", wanted: str | None) -> None:
@@ -63,23 +87,17 @@ def _add_installed_commands(app: "typer.Typer", wanted: str | None) -> None:
     installed = importlib_metadata.entry_points(group=COMMANDS)
     for point in installed.select(name=wanted) or installed:
         try:
-            command = point.load()
-            app.command(point.name, context_settings=getattr(command, "context_settings", None))(command)
+            _add_command(app, point.name, point.load())
         except Exception as error:
             log.warning("the command %s is broken: %s: %s", point.name, type(error).__name__, error)
 
 
 def main() -> None:
-    _fit_address_space()
-    from tokenplane import TokenplaneError
-
-    _log_to_stderr()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run()
-    except TokenplaneError as error:
-        _fail(str(error))
+        if sys.argv[1:2] == ["--version"]:  # Answered before Typer, NumPy or any command is imported.
+            _print_version()
+        else:
+            _run()
     except BrokenPipeError:  # The reader has gone, as `head` does.
         _discard_output()
         sys.exit(1)
@@ -88,6 +106,12 @@ def main() -> None:
             raise
         _discard_output()
         _fail(f"cannot write to {error.filename or 'standard output'}: {error.strerror}")
+
+
+def _print_version() -> None:
+    from importlib.metadata import version
+
+    print("tokenplane", version("tokenplane-engine"), flush=True)
 
 
 def _log_to_stderr() -> None:
@@ -104,11 +128,18 @@ def _log_to_stderr() -> None:
 
 
 def _run() -> None:
+    _fit_address_space()
+    from tokenplane import TokenplaneError
     from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
 
+    _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with explaining_memory_errors():
             build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="tokenplane")
+    except TokenplaneError as error:
+        _fail(str(error))
     finally:
         if sys.stdout:
             sys.stdout.flush()  # A failure that is left for the interpreter's exit cannot be caught.

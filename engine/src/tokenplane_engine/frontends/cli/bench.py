@@ -19,9 +19,10 @@ def bench(
     settings: dict[str, Any],
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     work: Annotated[
-        list[str] | None, typer.Option(help=f"Only this workload: {', '.join(measure.WORKLOADS)}. May be repeated.")
+        list[str] | None,
+        typer.Option(help=f"Only this workload: {', '.join(measure.WORKLOADS)}. May be repeated.", metavar="NAME"),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="How often each workload is timed.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each workload is timed.", metavar="N")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure tokens a second, beside the device's read bandwidth and multiply-add peak from the same run."""

@@ -20,7 +20,7 @@ EngineDir = Annotated[Path, typer.Argument(help="The engine's folder.", show_def
 def _key(text: str, default: object = None) -> Any:
     """Make the option for one key of `BuilderConfig`. `default` is only shown, so that `--config` can set the key."""
     shown = False if default is None else str(default)
-    return typer.Option(help=text, show_default=shown, rich_help_panel="Limits and roles")
+    return typer.Option(help=text, metavar="N", show_default=shown, rich_help_panel="Limits and roles")
 
 
 def _builder_keys(
@@ -58,7 +58,7 @@ def build(
     pack: Annotated[
         bool, typer.Option(help="Also store the weights as the backend holds them: an instant start, twice the disk.")
     ] = True,
-    backend: Annotated[str, typer.Option(help="Packs the weights, and runs calibration.")] = "auto",
+    backend: Annotated[str, typer.Option(help="Packs the weights, and runs calibration.", metavar="NAME")] = "auto",
     vocab_map: Annotated[Path | None, typer.Option(help="The ids that the LM head keeps.", metavar="FILE")] = None,
 ) -> None:
     """Make a self-contained engine folder, which runs on any backend."""

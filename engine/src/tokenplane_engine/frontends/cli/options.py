@@ -20,9 +20,8 @@ Model = Annotated[
         help="A hub name, a model folder, a GGUF file, HUB_NAME:Q4_K_M or a built engine.", show_default=False
     ),
 ]
-Revision = Annotated[
-    str | None, typer.Option(help="A branch, tag or commit of a hub model.", metavar="REVISION", show_default="main")
-]
+_REVISION = "A branch, tag or commit of a hub model."
+Revision = Annotated[str | None, typer.Option(help=_REVISION, metavar="REVISION", show_default="main")]
 Command = Callable[..., Any]
 
 
@@ -87,54 +86,67 @@ def _parse_schema(text: str) -> Any:
         raise InvalidInputError(f"--json-schema is not valid JSON: {error}") from None
 
 
-def _engine(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine", **more)
+def help_group(title: str | None) -> Callable[..., Any]:
+    """Return a maker of the options that `--help` lists under `title`, or with None among the common ones."""
+
+    def option(text: str, metavar: str | None = None, flag: str | None = None, **more: Any) -> Any:
+        names = [flag] if flag else []  # A flag that is named has no --no- form.
+        return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=title, **more)
+
+    return option
 
 
-def _debugging(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Debugging (slow; from tokenplane-conformance)", **more)
-
-
-def _sampling(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Sampling", **more)
+_common = help_group(None)
+_sampling = help_group("Sampling")
+_output = help_group("Shaping the output")
+_model = help_group("Model")
+_hardware = help_group("Hardware")
+_memory = help_group("KV cache and batching")
+_debugging = help_group("Debugging (slow; from tokenplane-conformance)")
 
 
 def _engine_settings(
-    revision: Revision = None,
+    backend: Annotated[
+        str, _common("A backend's NAME or NAME:INDEX. `tokenplane backends` lists them.", "NAME")
+    ] = "auto",
+    quantization: Annotated[str | None, _common("Round the weights as they load.", "int8|int4")] = None,
+    max_model_len: Annotated[
+        int | None, _common("The longest prompt plus output, in tokens.", "N", show_default="the model's")
+    ] = None,
+    revision: Annotated[str | None, _model(_REVISION, "REVISION", show_default="main")] = None,
     chat_template: Annotated[
-        str | None, _engine("A Jinja file to use as the chat template.", metavar="FILE", show_default="the model's")
+        str | None, _model("A Jinja file to use as the chat template.", "FILE", show_default="the model's")
     ] = None,
-    backend: Annotated[str, _engine("A backend's NAME or NAME:INDEX. See `tokenplane backends`.")] = "auto",
-    backend_option: Annotated[list[str] | None, _engine("One of the backend's options.", metavar="NAME=VALUE")] = None,
-    threads: Annotated[int | None, _engine("Host threads.", show_default="every core")] = None,
-    tensor_parallel_size: Annotated[
-        int | None, _engine("Shard the model over this many of the backend's chips.", show_default="1")
-    ] = None,
-    fallback: Annotated[bool, _engine("Run a kernel that the backend lacks on the reference backend.")] = True,
-    extension: Annotated[list[str] | None, _engine("An installed extension to load.", metavar="NAME")] = None,
-    check: Annotated[bool, _debugging("Check indices, blocks, copies and values at each kernel.", "--check")] = False,
-    profile: Annotated[str | None, _debugging("Time each kernel, and write a Chrome trace.", metavar="FILE")] = None,
-    quantization: Annotated[str | None, _engine("Round the weights as they load.", metavar="int8|int4")] = None,
-    kv_cache_dtype: Annotated[str | None, _engine("float16, bfloat16, float32 or int8.", metavar="DTYPE")] = None,
-    block_size: Annotated[int | None, _engine("Tokens in a block of the KV cache.")] = None,
-    num_blocks: Annotated[int | None, _engine("Blocks in the KV cache.", show_default="from free memory")] = None,
-    kv_cache_memory_bytes: Annotated[int | None, _engine("The KV cache's size, in place of --num-blocks.")] = None,
-    max_model_len: Annotated[int | None, _engine("The longest prompt plus output.", show_default="the model's")] = None,
-    max_num_seqs: Annotated[int | None, _engine("The most sequences that run at once.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _engine("The most tokens in one step.")] = None,
-    enable_prefix_caching: Annotated[bool, _engine("Reuse the blocks of a prompt's known start.")] = True,
-    trace: Annotated[
-        str | None, _engine("Steps to replay: none, decode_only or all.", metavar="MODE", show_default="the backend's")
-    ] = None,
-    l2_policy: Annotated[str | None, _engine("Keep in fast memory: none, kv or activations.", metavar="WHAT")] = None,
-    max_lora_rank: Annotated[int, _engine("The largest rank of an adapter.", show_default="that of --lora")] = 0,
+    max_lora_rank: Annotated[int, _model("The largest rank of an adapter.", "N", show_default="that of --lora")] = 0,
     speculative: Annotated[
         str | None,
-        _engine(
-            "ngram, draft, medusa, eagle3, redrafter or none, with its options; or all as JSON.",
-            metavar="METHOD[,NAME=VALUE...]",
+        _model(
+            "Decode speculatively: ngram, draft, medusa, eagle3, redrafter or none, with its options; or all as JSON.",
+            "METHOD[,NAME=VALUE...]",
         ),
     ] = None,
+    threads: Annotated[int | None, _hardware("Host threads.", "N", show_default="every core")] = None,
+    tensor_parallel_size: Annotated[
+        int | None, _hardware("Shard the model over this many of the backend's chips.", "N", show_default="1")
+    ] = None,
+    backend_option: Annotated[list[str] | None, _hardware("One of the backend's options.", "NAME=VALUE")] = None,
+    fallback: Annotated[bool, _hardware("Run a kernel that the backend lacks on the reference backend.")] = True,
+    trace: Annotated[
+        str | None, _hardware("Steps to replay: none, decode_only or all.", "MODE", show_default="the backend's")
+    ] = None,
+    l2_policy: Annotated[str | None, _hardware("Keep in fast memory: none, kv or activations.", "WHAT")] = None,
+    extension: Annotated[list[str] | None, _hardware("An installed extension to load.", "NAME")] = None,
+    kv_cache_dtype: Annotated[str | None, _memory("float16, bfloat16, float32 or int8.", "DTYPE")] = None,
+    block_size: Annotated[int | None, _memory("Tokens in a block of the KV cache.", "N")] = None,
+    num_blocks: Annotated[int | None, _memory("Blocks in the KV cache.", "N", show_default="from free memory")] = None,
+    kv_cache_memory_bytes: Annotated[int | None, _memory("The KV cache's size, in place of --num-blocks.", "N")] = None,
+    max_num_seqs: Annotated[int | None, _memory("The most sequences that run at once.", "N")] = None,
+    max_num_batched_tokens: Annotated[int | None, _memory("The most tokens in one step.", "N")] = None,
+    enable_prefix_caching: Annotated[bool, _memory("Reuse the blocks of a prompt's known start.")] = True,
+    check: Annotated[
+        bool, _debugging("Check indices, blocks, copies and values at each kernel.", flag="--check")
+    ] = False,
+    profile: Annotated[str | None, _debugging("Time each kernel, and write a Chrome trace.", "FILE")] = None,
 ) -> dict[str, Any]:
     settings = dict(locals())
     if chat_template is not None:  # Read once, here: replicas on other machines get the text.
@@ -152,23 +164,25 @@ def _engine_settings(
 
 
 def _sampling_params(
-    temperature: Annotated[float | None, _sampling("0 is greedy.", show_default="the model's")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest one's.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("Above 1, tokens seen before get rarer.")] = None,
-    presence_penalty: Annotated[float, _sampling("Taken from the logit of a token in the output.")] = 0.0,
-    frequency_penalty: Annotated[float, _sampling("The same, once for each time that it occurs.")] = 0.0,
-    max_tokens: Annotated[int | None, _sampling("The longest output.", show_default="until it stops")] = None,
-    min_tokens: Annotated[int, _sampling("Do not stop before this many tokens.")] = 0,
-    seed: Annotated[int | None, _sampling("Makes sampling repeat.")] = None,
-    stop: Annotated[list[str] | None, _sampling("End the output at this text. May be repeated.")] = None,
-    ignore_eos: Annotated[bool, _sampling("Go on past the model's end token.", "--ignore-eos")] = False,
-    beam_width: Annotated[
-        list[int] | None, _sampling("Search with this many beams. Repeat it to give one width a step.")
+    temperature: Annotated[
+        float | None, _common("Higher is more random, and 0 is greedy.", "X", show_default="the model's")
     ] = None,
-    length_penalty: Annotated[float, _sampling("A beam's score is divided by its length to this power.")] = 1.0,
-    json_schema: Annotated[str | None, _sampling("Answer in JSON of this schema.", metavar="JSON|FILE")] = None,
+    max_tokens: Annotated[int | None, _common("The longest output.", "N", show_default="until it stops")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens.", "N")] = None,
+    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.", "X")] = None,
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest one's.", "X")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, tokens seen before get rarer.", "X")] = None,
+    presence_penalty: Annotated[float, _sampling("Taken from the logit of a token in the output.", "X")] = 0.0,
+    frequency_penalty: Annotated[float, _sampling("The same, once for each time that it occurs.", "X")] = 0.0,
+    seed: Annotated[int | None, _sampling("Makes sampling repeat.", "N")] = None,
+    beam_width: Annotated[
+        list[int] | None, _sampling("Search with this many beams. Repeat it to give one width a step.", "N")
+    ] = None,
+    length_penalty: Annotated[float, _sampling("A beam's score is divided by its length to this power.", "X")] = 1.0,
+    json_schema: Annotated[str | None, _output("Answer in JSON of this schema.", "JSON|FILE")] = None,
+    stop: Annotated[list[str] | None, _output("End the output at this text. May be repeated.", "TEXT")] = None,
+    min_tokens: Annotated[int, _output("Do not stop before this many tokens.", "N")] = 0,
+    ignore_eos: Annotated[bool, _output("Go on past the model's end token.", flag="--ignore-eos")] = False,
 ) -> SamplingParams:
     given = dict(locals())
     given["json_schema"] = None if json_schema is None else _parse_schema(json_schema)

@@ -16,7 +16,7 @@ from tokenplane_engine.outputs import Stats
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.text.prompts import PromptLike
 
-System = Annotated[str | None, typer.Option(help="A system message.")]
+System = Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")]
 Lora = Annotated[str | None, typer.Option(help="A PEFT adapter: a hub name, or a folder.", metavar="ADAPTER")]
 
 
