@@ -48,6 +48,31 @@ void normalize(const float* x, const float* weight, float* out, int size, float 
   map(x, weight, out, size, [scale](Floats value, Floats gain) { return value * scale * gain; });
 }
 
+// The sum of `term(x)` over a row, in four chains. The last vector is filled with `neutral`, whose term is 0.
+template <class Term>
+TP_INLINE float sum_row(const float* x, int width, float neutral, Term term) {
+  Floats sums[4];
+  clear(sums);
+  int i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+    TP_UNROLL for (int chain = 0; chain < 4; ++chain) sums[chain] += term(load(x + i + chain * kLanes));
+  }
+  for (; i < width; i += kLanes) sums[0] += term(load_first(x + i, width - i, neutral));
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// The variance is summed about the mean, so that a large mean does not cancel it.
+void layer_normalize(const float* x, const float* weight, const float* bias, float* out, int width, float eps) {
+  const float mean = sum_row(x, width, 0, [](Floats value) { return value; }) / width;
+  const float squares = sum_row(x, width, mean, [mean](Floats value) { return (value - mean) * (value - mean); });
+  const float scale = 1 / std::sqrt(squares / width + eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const Floats offset = bias ? load_first(bias + i, left) : Floats{};
+    store_first(out + i, fma((load_first(x + i, left) - mean) * scale, load_first(weight + i, left), offset), left);
+  }
+}
+
 }  // namespace
 
 TP_EXPORT int tp_add_sum(Program* program, Rows rows, int width, const float* x, const float* y, float* out) {
@@ -78,6 +103,13 @@ TP_EXPORT int tp_add_norm(Program* program, Rows rows, int width, int size, floa
     for (int64_t at = start; at < start + width; at += size)
       normalize((update ? sum : x) + at, weight, out + at, size, eps);
   });
+}
+
+TP_EXPORT int tp_add_layer_norm(Program* program, Rows rows, int width, float eps, const float* x, const float* weight,
+                                const float* bias, float* out) {
+  const int64_t cost = int64_t{3} * width;  // It passes over a row three times.
+  return add_rows(program, rows, cost,
+                  [=](int64_t row) { layer_normalize(x + row * width, weight, bias, out + row * width, width, eps); });
 }
 
 TP_EXPORT int tp_add_gather(Program* program, Rows rows, int width, const float* x, const int32_t* indices,

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.conformance_runs import ONE_CHIP_FEATURES
+from tokenplane_cpu.native import Program
 
 
 @pytest.fixture
@@ -21,3 +22,16 @@ def conform(tmp_path):
         return json.loads(report.read_text())
 
     return run
+
+
+@pytest.fixture
+def phases(monkeypatch):
+    """The number of tasks in each phase that has run."""
+    counted = []
+
+    def run(program):
+        for _, tasks in program.run_and_count():
+            counted.extend(tasks)
+
+    monkeypatch.setattr(Program, "run", run)
+    return counted

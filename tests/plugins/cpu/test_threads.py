@@ -12,23 +12,9 @@ from tokenplane import kernels
 from tokenplane_conformance.harness.claim import Claim
 from tokenplane_conformance.harness.pages import Batch, Pool, blocks_for
 from tokenplane_conformance.harness.rig import Rig
-from tokenplane_cpu.native import Program
 from tokenplane_engine import LLM
 
 THREADS = 32
-
-
-@pytest.fixture
-def phases(monkeypatch):
-    """The number of tasks in each phase that has run."""
-    counted = []
-
-    def run(program):
-        for _, tasks in program.run_and_count():
-            counted.extend(tasks)
-
-    monkeypatch.setattr(Program, "run", run)
-    return counted
 
 
 def attend(threads, chunks, group, dtype):

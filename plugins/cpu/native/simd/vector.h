@@ -239,6 +239,18 @@ TP_INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : x > 88.0f ? splat(__builtin_inff()) : value;
 }
 
+// e^x for x of at most 0, in fewer operations than `exp`. Its relative error is under 2e-7 + 2e-8 * |x|, which is less
+// than the rounding of a score causes. It is exactly 0 below -87, and NaN stays NaN.
+TP_INLINE Floats exp_of_negative(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kBiasedRounder = kRounder + 127;
+  const Floats shifted = fma(x, splat(kLog2E), splat(kBiasedRounder));
+  const Floats rest = fma(x, splat(kLog2E), kBiasedRounder - shifted);
+  Floats series = splat(0.00132647273f);  // The polynomial that is nearest to 2^rest, from -0.5 to 0.5.
+  TP_UNROLL for (float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f}) series =
+      fma(series, rest, splat(term));
+  return (Floats)((Ints)(series * (Floats)((Words)shifted << 23)) & ~(x < -87.0f));
+}
+
 // Near zero the form in e^x cancels, so the Taylor series takes over there. NaN stays NaN.
 TP_INLINE Floats tanh(Floats x) {
   const Floats square = x * x;

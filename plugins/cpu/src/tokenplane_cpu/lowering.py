@@ -15,6 +15,7 @@ from tokenplane_cpu.native import (
     Batch,
     Cache,
     Mixture,
+    PackedSequences,
     Pool,
     Program,
     Projection,
@@ -111,6 +112,11 @@ def _norm(program: Program, norm: k.RmsNorm, add: k.Add | None = None) -> None:
     program.add("norm", _rows(norm), *sizes, norm.eps, *sources, *_at(norm.weight, norm.out))
 
 
+def _layer_norm(program: Program, kernel: k.LayerNorm) -> None:
+    buffers = _at(kernel.x, kernel.weight, kernel.bias, kernel.out)
+    program.add("layer_norm", _rows(kernel), kernel.x.shape[1], kernel.eps, *buffers)
+
+
 def _projection(weight: Buffer | None, bias: Buffer | None = None, out: Buffer | None = None) -> Projection:
     return Projection() if weight is None else Projection(weight.handle.matrix, *_at(bias, out))
 
@@ -193,6 +199,19 @@ def _attention(program: Program, kernel: k.PagedAttention) -> None:
     buffers = _at(kernel.sinks, kernel.queries, kernel.out, kernel.mask)
     mask_width = kernel.mask.shape[1] if kernel.mask else 0
     program.add("attention", *_pages(kernel), heads, window, kernel.scale, softcap, *buffers, mask_width)
+
+
+def _packed_attention(program: Program, kernel: k.PackedAttention) -> None:
+    sequences = PackedSequences(
+        *_at(kernel.queries, kernel.keys, kernel.values, kernel.starts, kernel.out),
+        sequences=kernel.starts.shape[0] - 1,
+        heads=kernel.queries.shape[1] // kernel.head_size,
+        kv_heads=kernel.keys.shape[1] // kernel.head_size,
+        head_size=kernel.head_size,
+        causal=kernel.causal,
+        scale=kernel.scale,
+    )
+    program.add("packed_attention", sequences)
 
 
 def _kv_move(program: Program, kernel: k.KVMove) -> None:
@@ -286,6 +305,8 @@ _LOWERINGS: dict[type[k.Kernel], Callable[[Program, Any], None]] = {
     k.SelectiveScan: _selective_scan,
     k.Experts: _experts,
     k.HeadLinear: _head_linear,
+    k.PackedAttention: _packed_attention,
+    k.LayerNorm: _layer_norm,
     k.AddRmsNorm: lambda program, kernel: _norm(program, kernel.norm, kernel.add),
     k.MultiLinear: lambda program, kernel: _linears(program, *kernel.linears),
     k.GatedActivation: lambda program, kernel: _activation(program, kernel.activation, kernel.multiply.y),

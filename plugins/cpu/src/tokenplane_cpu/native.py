@@ -65,6 +65,13 @@ class Batch(ctypes.Structure):
     _fields_ = _fields("positions starts table", "rows sequences width")
 
 
+class PackedSequences(ctypes.Structure):
+    _fields_ = [
+        *_fields("queries keys values starts out", "sequences heads kv_heads head_size causal"),
+        ("scale", c_float),
+    ]
+
+
 class RotaryTables(ctypes.Structure):
     _fields_ = _fields("cos sin", "head_size half")
 
@@ -93,6 +100,7 @@ _TYPES: dict[str, Any] = {
     "i": c_int32, "f": c_float, "p": c_void_p, "R": Rows, "A": POINTER(AdapterPages), "S": POINTER(StateBatch),
     "M": POINTER(Matrix), "J": POINTER(Projection), "C": POINTER(Cache), "B": POINTER(Batch), "X": POINTER(Mixture),
     "Q": POINTER(QuantizedArrays), "D": POINTER(Sampling), "T": POINTER(RotaryTables), "O": POINTER(Rotation),
+    "P": POINTER(PackedSequences),
 }  # fmt: skip
 # Each function's arguments, a letter each.
 _SIGNATURES = {
@@ -105,7 +113,7 @@ _SIGNATURES = {
     "add_top_k": "pRiipppp", "add_kv_write": "pCBippO", "add_attention": "pCBiiffppppi",
     "add_kv_move": "pRCpp", "add_lora": "pRApiiipppp", "add_causal_conv": "pSiippppp",
     "add_gated_delta": "pSiiiippppppp", "add_selective_scan": "pSiiiiffppppppp",
-    "add_head_linear": "pRpJi", "add_experts": "pRXpp",
+    "add_head_linear": "pRpJi", "add_experts": "pRXpp", "add_packed_attention": "pP", "add_layer_norm": "pRifpppp",
     "add_sample": "pRD", "add_log_probabilities": "pRiippppp", "add_scatter": "piiiiippp",
     "add_read_probe": "piiiipp", "add_arithmetic_probe": "piipp",
 }  # fmt: skip
