@@ -14,6 +14,8 @@ MAX_N = 1024
 MAX_BEAM_WIDTH = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 128
 MAX_SCHEMA_LENGTH = 128 << 10
 MAX_GRAMMAR_LENGTH = 1 << 20
 
@@ -101,6 +103,23 @@ _check_stops = checks.rule(
 _check_token_ids = checks.rule(
     lambda ids: isinstance(ids, tuple) and all(map(_is_index, ids)), "a sequence of token ids"
 )
+_check_allowed_token_ids = checks.rule(
+    lambda ids: isinstance(ids, tuple) and bool(ids) and all(map(_is_index, ids)),
+    "a sequence of one or more token ids",
+    optional=True,
+)
+_check_bad_words = checks.rule(
+    lambda words: (
+        isinstance(words, tuple)
+        and len(words) <= MAX_BAD_WORDS
+        and all(isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_LENGTH for word in words)
+    ),
+    f"at most {MAX_BAD_WORDS} strings that are not blank, of at most {MAX_BAD_WORD_LENGTH} characters",
+)
+_check_truncation = checks.rule(
+    lambda count: checks.is_integer(count) and (count > 0 or count == -1), "-1, or an integer above 0", optional=True
+)
+_check_side = checks.rule(lambda side: isinstance(side, str) and side in ("left", "right"), '"left" or "right"')
 _check_beam_widths = checks.rule(
     lambda given: all(checks.is_integer(width) and 0 < width <= MAX_BEAM_WIDTH for width in _one_or_more(given)),
     f"an integer from 1 to {MAX_BEAM_WIDTH}, or a sequence of them",
@@ -169,6 +188,22 @@ class SamplingParams:
     """The output matches this grammar, in llguidance's Lark syntax."""
     shown_token_ids: Sequence[int] = attrs.field(default=(), converter=_as_tuple, validator=_check_token_ids)
     """Special tokens that appear in the text. The others are left out."""
+    skip_special_tokens: bool = attrs.field(default=True, validator=checks.flag)
+    """If false, every special token appears in the text."""
+    include_stop_str_in_output: bool = attrs.field(default=False, validator=checks.flag)
+    """Whether the text keeps the stop string or the stop token that ended it."""
+    allowed_token_ids: Sequence[int] | None = attrs.field(
+        default=None, converter=_as_optional_tuple, validator=_check_allowed_token_ids
+    )
+    """The output has only these tokens."""
+    bad_words: Sequence[str] = attrs.field(default=(), converter=_as_tuple, validator=_check_bad_words)
+    """The output never has the tokens of one of these words, with or without a space before it."""
+    truncate_prompt_tokens: int | None = attrs.field(default=None, validator=_check_truncation)
+    """The prompt is cut to this many tokens. -1 keeps as many as leave room for `max_tokens`."""
+    truncation_side: str = attrs.field(default="left", validator=_check_side)
+    """The side that is cut off. "left" keeps the prompt's end."""
+    priority: int = attrs.field(default=0, validator=checks.integer(-(2**63), 2**63 - 1))
+    """Among one caller's waiting requests, lower starts sooner."""
 
     def __attrs_post_init__(self) -> None:
         structured = [name for name in ("json_schema", "grammar") if getattr(self, name) is not None]
@@ -189,6 +224,12 @@ def beam_widths(params: SamplingParams) -> tuple[int, ...]:
     return widths if max(widths) > 1 else ()
 
 
+def output_count(params: SamplingParams) -> int:
+    """Return how many outputs one prompt gets, at most: `n`, or the last beam width."""
+    widths = beam_widths(params)
+    return widths[-1] if widths else params.n
+
+
 def lm_heads(params: SamplingParams) -> tuple[int, ...]:
     """Return the LM head of each step, or an empty tuple if the request uses the model's own."""
     return () if params.lm_head is None else _each_step(params.lm_head)
@@ -196,7 +237,7 @@ def lm_heads(params: SamplingParams) -> tuple[int, ...]:
 
 def check_vocabulary(params: SamplingParams, size: int) -> None:
     """Refuse the settings that a vocabulary of `size` tokens cannot meet."""
-    for name in ("stop_token_ids", "shown_token_ids", "logit_bias"):
+    for name in ("stop_token_ids", "shown_token_ids", "allowed_token_ids", "logit_bias"):
         largest = max(getattr(params, name) or (), default=0)
         if largest >= size:
             raise InvalidInputError(f"{name} holds token {largest}, outside the vocabulary of {size}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenplane import Array
 from tokenplane_engine.decoding.batch import BatchEntry
 from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.distribution import likeliest, log_probabilities, log_total
@@ -85,17 +86,16 @@ class BeamSearch:
         logits = results.logits(entry.first_output + entry.prompt_rows)
         scores = self._sampler.edits.apply(logits - log_total(logits), sequence.tokens)
 
-        # Take enough tokens that `width` beams can go on, even if every stop token is among the best.
-        count = min(len(scores), width * max(2, 1 + len(self._stops)))
-        tokens = likeliest(scores, count).tolist()
+        tokens = self._best_tokens(scores, width)
         top_count = self._params.logprobs
         known = {} if top_count is None else log_probabilities(logits, tokens[0], top_count, also=tokens)
+        top = dict(sorted(known.items(), key=lambda item: (-item[1], item[0]))[:top_count])
 
         total = self._beams[sequence].total
         candidates = []
         for token in tokens:
             if scores[token] > -np.inf:
-                logprobs = [] if top_count is None else [_token_logprobs(known, token, top_count)]
+                logprobs = [] if top_count is None else [{token: known[token]} | top]
                 candidates.append(Candidate(total + float(scores[token]), sequence, token, logprobs))
         self._candidates[sequence] = candidates
         if len(self._candidates) == len(self._beams):
@@ -120,6 +120,16 @@ class BeamSearch:
             )
             for index, beam in enumerate(self._finished)
         ]
+
+    def _best_tokens(self, scores: Array, width: int) -> list[int]:
+        """Return the tokens that may extend one beam, the best first.
+
+        A stop token counts only if it is among the `width` best. Twice `width` others let `width` beams go on, even if
+        some complete a stop string.
+        """
+        ranked = likeliest(scores, min(len(scores), 2 * width + len(self._stops))).tolist()
+        others = [token for token in ranked[width:] if token not in self._stops]
+        return ranked[:width] + others[: 2 * width]
 
     def _select_beams(self, width: int, length: int, changes: Changes) -> None:
         """Replace the running beams with the best candidates, which have `length` output tokens."""
@@ -184,9 +194,3 @@ class BeamSearch:
                     finish_reason=beam.finish_reason,
                 )
             )
-
-
-def _token_logprobs(known: Logprobs, token: int, count: int) -> Logprobs:
-    """Return the log-probability of `token`, followed by those of the `count` likeliest tokens."""
-    ranked = sorted(known.items(), key=lambda item: (-item[1], item[0]))
-    return {token: known[token]} | dict(ranked[:count])

@@ -1,4 +1,4 @@
-"""The changes that one output's settings make to logits: penalties, biases, a grammar and `min_tokens`."""
+"""The changes that one output's settings make to logits: penalties, biases, a constraint and `min_tokens`."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenplane import Array, InvalidInputError
 from tokenplane_engine.arithmetic import ceil_div
-from tokenplane_engine.decoding.grammar import Constraint
+from tokenplane_engine.decoding.constraint import Constraint
 from tokenplane_engine.params import SamplingParams
 
 _numbers = itertools.count()
@@ -89,7 +89,7 @@ class Edits:
         if allowed is None:
             return others
         both: Array = allowed & others
-        return both if both.any() else allowed  # The grammar has ended, and so must the output.
+        return both if both.any() else allowed  # The constraint allows only an end.
 
 
 @functools.lru_cache(maxsize=64)

@@ -46,8 +46,8 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
-class Constraint:
-    """Says which tokens one output's grammar allows.
+class GrammarConstraint:
+    """Says which tokens one output's grammar allows. It is a `Constraint`.
 
     It finds its place in the grammar from the output's tokens each time, so the beams of a search can share one.
     """
@@ -56,11 +56,11 @@ class Constraint:
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._consumed: list[int] = []
-        self._for_drafts: Constraint | None = None
+        self._for_drafts: GrammarConstraint | None = None
 
-    def copy(self) -> Constraint:
+    def copy(self) -> GrammarConstraint:
         """Return a copy that goes on independently."""
-        other = Constraint(self._matcher.deep_copy(), self._vocab_size)
+        other = GrammarConstraint(self._matcher.deep_copy(), self._vocab_size)
         other._consumed = self._consumed
         return other
 
@@ -113,7 +113,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def constraint(self, params: SamplingParams) -> Constraint | None:
+    def constraint(self, params: SamplingParams) -> GrammarConstraint | None:
         """Compile a request's JSON schema or grammar. Return None if it has neither."""
         if params.json_schema is not None:
             grammar = f"start: {json_rule(params.json_schema)}"
@@ -125,7 +125,7 @@ class Grammars:
         if matcher.is_error():
             _, in_schema, cause = _cause(matcher).rpartition("failed to compile JSON schema: ")
             raise InvalidInputError(f"the {'JSON schema' if in_schema else 'grammar'} cannot be used: {cause}")
-        return Constraint(matcher, self._vocab_size)
+        return GrammarConstraint(matcher, self._vocab_size)
 
     def _compile_with_large_stack(self, grammar: str) -> LLMatcher:
         with ThreadPoolExecutor(1) as thread:

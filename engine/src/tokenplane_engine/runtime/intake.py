@@ -18,6 +18,7 @@ from tokenplane_engine.decoding.output_text import OutputText
 from tokenplane_engine.decoding.sampler import RowSettings, Sampler, scored_on_device
 from tokenplane_engine.decoding.sampling import Sampling
 from tokenplane_engine.decoding.strategy import Strategy
+from tokenplane_engine.decoding.token_filter import filtered
 from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.params import SamplingParams, beam_widths, check_vocabulary, lm_heads
 from tokenplane_engine.running.lm_heads import LMHeads
@@ -26,6 +27,7 @@ from tokenplane_engine.runtime.prompt_embeddings import read_embedded
 from tokenplane_engine.runtime.request import Outbox, Request
 from tokenplane_engine.scheduling.sequence import TokenSequence
 from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_prompt, has_tokens, starts_reply
+from tokenplane_engine.text.truncation import truncated
 
 Lora = str | os.PathLike[str] | Adapter | None
 
@@ -65,9 +67,10 @@ class Intake:
         adapter = None if lora is None else self.adapters.read(lora)
         self.heads.check_bound(lm_heads(params))
         checks.require(has_tokens(prompt) or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
-        tokens = self.encoder.encode(prompt)
+        tokens = self.encoder.encode(truncated(prompt, params, self.encoder))
         embedded = read_embedded(prompt, len(tokens), self.model)
         sequence = TokenSequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
+        sequence.priority = params.priority
         outbox = Outbox(notify)
         strategy = self._strategy(prompt, sequence, params, outbox.put if streamed else None)
         scored = scored_on_device(params.prompt_logprobs, device_samples=self.device_samples)
@@ -86,7 +89,7 @@ class Intake:
         max_tokens = self.generation.max_tokens(params, length) or 2**31
         # The last token is never run, so it needs no room in the KV cache.
         max_length = min(encoder.max_model_len, encoder.pool_tokens + 1, length + max_tokens)
-        constraint = self.grammars.constraint(params)
+        constraint = filtered(self.grammars.constraint(params), params, encoder.tokenizer, encoder.vocab_size)
 
         def make_sampler(index: int) -> Sampler:
             own_constraint = constraint.copy() if constraint and index else constraint

@@ -105,6 +105,8 @@ class Scheduler:
         if self._not_yet_run:
             for sequence in self._not_yet_run.keys() & schedule.sequences:
                 del self._not_yet_run[sequence]
+                if sequence.cached_tokens is None:
+                    sequence.cached_tokens = sequence.computed
         self.allocator.commit(schedule)
 
     def _plan(self) -> Schedule:

@@ -13,16 +13,18 @@ from tokenplane_engine.scheduling.tree import DraftTree
 
 
 class RequestGroup:
-    """The sequences of one caller: a request to the server, a batch job, or one call of `generate` or `submit`.
+    """The sequences of one call: a request to the server, a batch job, or one call of `generate` or `submit`.
 
-    The engine is shared fairly between groups. Within one, sequences are first come, first served.
+    The engine is shared fairly between groups. Within one, sequences are served by priority and then by arrival.
     Only the engine's thread changes it.
     """
 
-    def __init__(self, width: int = 1, *, has_beams: bool = False) -> None:
+    def __init__(self, width: int = 1, *, has_beams: bool = False, caller: str = "") -> None:
         self.width = width
         """How many sequences it could run at once."""
         self.has_beams = has_beams
+        self.caller = caller
+        """Priority orders only the groups of the same caller."""
         self.running = 0
         self.waiting: OrderedDict[TokenSequence, None] = OrderedDict()
         self.has_started = False
@@ -55,6 +57,10 @@ class TokenSequence:
         """The first position whose logits are still wanted. No prefix hit goes past it."""
 
         self.group = RequestGroup()
+        self.priority: float = 0
+        """Lower is admitted sooner."""
+        self.cached_tokens: int | None = None
+        """How much of the prompt came from the prefix cache. None until the sequence has run."""
         self.admitted_at = 0
         """How many sequences the scheduler had admitted before this one."""
         self.adapter = adapter

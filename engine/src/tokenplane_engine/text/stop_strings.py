@@ -14,7 +14,8 @@ class StopStrings:
         self._searches = [(stop, _fallbacks(stop)) for stop in stops]
         self._matched = [0] * len(stops)  # For each stop, how many of its characters the text ends with.
         self._held = ""
-        self.found = False
+        self.found: str | None = None
+        """The stop string that ended the text."""
 
     def push(self, text: str, *, finish_reason: str | None, may_stop: bool) -> str:
         """Return the text that is sure to come before any stop. Without `may_stop`, a stop that ends here is text."""
@@ -26,13 +27,12 @@ class StopStrings:
                 for end, character in enumerate(text, len(self._held) + 1):
                     count = _extend(stop, fallbacks, count, character)
                     if count == len(stop):
-                        matches.append((end, end - count))
+                        matches.append((end, end - count, stop))
                         count = fallbacks[count]
             matched.append(count)
         if matches and may_stop:
             # The stop that is complete first wins, so that the cut does not depend on how tokens split the text.
-            _, start = min(matches)
-            self.found = True
+            _, start, self.found = min(matches)
             return unsent[:start]
         self._matched = matched
         self._held = unsent

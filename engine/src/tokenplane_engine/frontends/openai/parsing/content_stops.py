@@ -15,7 +15,7 @@ class ContentStops:
         self._stops = StopStrings(stops)
         self._unread: deque[str] = deque()  # The characters that the reader has not classified yet.
         self._position = 0
-        self.found = False
+        self.found: str | None = None
 
     def push(self, text: str, *, finish_reason: str | None, may_stop: bool) -> str:
         """Return the text that is sure to come before any stop."""
