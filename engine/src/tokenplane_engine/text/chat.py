@@ -134,6 +134,21 @@ class ChatTemplate:
         return {**special_tokens, **defaults, **variables, "tools": None if tools is None else list(tools)}
 
 
+def with_ending(
+    variables: Mapping[str, Any], *, add_generation_prompt: bool | None, continue_final_message: bool
+) -> dict[str, Any]:
+    """Return a template's variables with the two that say how the prompt ends, where those are set."""
+    checks.require(isinstance(variables, Mapping), f"chat_template_kwargs must be a dict, not {variables!r:.60}")
+    checks.require(isinstance(add_generation_prompt, bool | None), "add_generation_prompt must be True, False or None")
+    checks.require(isinstance(continue_final_message, bool), "continue_final_message must be True or False")
+    ending = {}
+    if add_generation_prompt is not None:
+        ending["add_generation_prompt"] = add_generation_prompt
+    if continue_final_message:
+        ending["continue_final_message"] = True
+    return {**variables, **ending}
+
+
 def _render_any_variant(conversation: list[Message], render: Render) -> str:
     """Render the conversation with the fewest repairs that the template needs."""
     # Many templates pass over a role that they do not know, and the model would never see these.

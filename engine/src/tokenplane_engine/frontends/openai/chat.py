@@ -22,7 +22,7 @@ from tokenplane_engine.frontends.openai.schema import ChatBody
 from tokenplane_engine.frontends.openai.template_gaps import fill_gaps
 from tokenplane_engine.frontends.openai.tools import Tools, offered_tools
 from tokenplane_engine.runtime.request import RequestHandle
-from tokenplane_engine.text.chat import RESERVED_VARIABLES, ChatTemplate
+from tokenplane_engine.text.chat import RESERVED_VARIABLES, ChatTemplate, with_ending
 from tokenplane_engine.text.detokenizer import Detokenizer
 from tokenplane_engine.text.prompts import Prompt, starts_reply
 from tokenplane_engine.text.stop_strings import StopStrings
@@ -111,10 +111,11 @@ class ChatJob:
                 raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         variables: Json = {"verbosity": body.verbosity} if body.verbosity else {}
         variables |= body.chat_template_kwargs
-        if body.continue_final_message:
-            variables["continue_final_message"] = True
-        if body.add_generation_prompt is not None:
-            variables["add_generation_prompt"] = body.add_generation_prompt
+        variables = with_ending(
+            variables,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        )
         if body.documents:
             if "documents" not in source:
                 message = "this model's chat template has no place for documents: put them in a message"
