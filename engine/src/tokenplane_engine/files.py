@@ -46,6 +46,14 @@ def read_json(path: File, *, optional: bool = False) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty one if the file is `optional` and absent."""
     if optional and not path.exists():
         return {}
+    value = read_json_value(path)
+    if not isinstance(value, dict):
+        raise InvalidInputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def read_json_value(path: File) -> Any:
+    """Return whatever a JSON file holds."""
     text = read_text(path)
     try:
         value = json.loads(text)
@@ -53,8 +61,6 @@ def read_json(path: File, *, optional: bool = False) -> dict[str, Any]:
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise InvalidInputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
 
 

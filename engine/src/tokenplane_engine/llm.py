@@ -1,4 +1,4 @@
-"""`LLM`, the class through which a program loads a model and generates text."""
+"""`LLM`, the class through which a program loads a model, and generates, embeds or scores with it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import attrs
 
@@ -19,6 +19,7 @@ from tokenplane import (
     PagedKVCacheConfig,
     TokenplaneError,
     TraceConfig,
+    UnsupportedError,
     WarmupConfig,
     checks,
     open_device,
@@ -28,8 +29,17 @@ from tokenplane_engine.checkpoints.generation_config import GenerationConfig, re
 from tokenplane_engine.checkpoints.hub_cache import commit_of
 from tokenplane_engine.checkpoints.source import find_engine, log_commit
 from tokenplane_engine.models.description import ModelDescription
+from tokenplane_engine.models.gguf_folder import ModelFolder, as_folder
 from tokenplane_engine.models.loading import fetch_model, open_tokenizer, read_model
-from tokenplane_engine.outputs import RequestOutput, Stats
+from tokenplane_engine.models.tasks import Runner, Task, find_task
+from tokenplane_engine.outputs import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    Stats,
+)
 from tokenplane_engine.params import SamplingParams, beam_widths
 from tokenplane_engine.runtime.assembly import assemble
 from tokenplane_engine.runtime.built_engine import BasicKernelsOnly, settings_within
@@ -37,6 +47,9 @@ from tokenplane_engine.runtime.engine import Engine
 from tokenplane_engine.runtime.intake import Intake, Lora
 from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
 from tokenplane_engine.runtime.packed_weights import open_packed
+from tokenplane_engine.runtime.pooling.assembly import assemble_pooling
+from tokenplane_engine.runtime.pooling.engine import PoolingEngine
+from tokenplane_engine.runtime.pooling.request import PoolingHandle, PoolingRequest
 from tokenplane_engine.runtime.request import Request, RequestHandle, Stream
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.runtime.worker import Worker
@@ -52,6 +65,11 @@ Loras = Lora | Sequence[Lora]
 Messages = Sequence[Mapping[str, Any]]
 
 _SETTINGS = attrs.fields_dict(Settings)
+_REMEDIES: dict[Task, str] = {
+    "generate": 'it generates text. To pool its hidden states, open it with runner="pooling"',
+    "embed": "it is an embedding model",
+    "score": "it is a cross-encoder, which scores pairs of texts",
+}
 
 
 class LLM:
@@ -60,6 +78,7 @@ class LLM:
     `model` is a hub name, a model folder, a GGUF file or a built engine. `owner/name:Q4_K_M` is one GGUF model of a
     hub repository. `revision` is a hub model's branch, tag or commit.
     `chat_template` replaces the model's own: it is the path of a Jinja file, or the template's text.
+    `runner` is "generate" or "pooling", for a decoder whose files do not say rightly whether it embeds.
     `tensor_parallel_size` shards the model over so many of the backend's chips.
     A setting left at None is chosen for the backend and the memory.
     """
@@ -70,6 +89,7 @@ class LLM:
         *,
         revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        runner: Runner = "auto",
         backend: str | type[Backend] = "auto",
         backend_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
@@ -111,39 +131,58 @@ class LLM:
                     extensions=extensions,
                 )
             )
-            path = fetch_model(model, revision, self.device.capabilities.tensor_parallel_size)
+            path = fetch_model(model, revision, self.device.capabilities.tensor_parallel_size, runner)
             self.commit = commit_of(path)
             """The hub's commit that the files come from. None for a local model or a built engine."""
             log_commit(model, self.commit)
-            files = read_model(path)
-            packed = open_packed(built, self.device, files, settings) if built else None
-            description = files.description
-            tokenizer = open_tokenizer(files.folder)
-            generation = read_generation_config(files.folder, tokenizer.eos_id)
-            if given_template:
-                generation = _with_end_of_turn(generation, tokenizer, given_template)
-            template = ChatTemplate(files.folder, tokenizer, given_template)
-            files = attrs.evolve(files, folder=path)  # Lets go of a GGUF file's metadata, which holds its vocabulary.
-            self._engine = assemble(self.device, files, tokenizer, settings, packed)
-            adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
-            self._internals = Internals(template, description, tokenizer, self._engine, adapters)
-            self._worker = Worker(self._engine)
+            folder = as_folder(path)
+            self.task = find_task(folder, runner)
+            """What the model does: "generate", "embed" or "score"."""
+            engine: Engine | PoolingEngine
+            if self.task == "generate":
+                files = read_model(folder)
+                packed = open_packed(built, self.device, files, settings) if built else None
+                tokenizer, generation, template = _read_text_files(folder, given_template)
+                files = attrs.evolve(files, folder=path)
+                del folder  # Lets go of a GGUF file's metadata, which holds its vocabulary.
+                engine = self._engine = assemble(self.device, files, tokenizer, settings, packed)
+                adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
+                self._start_generating(files.description, tokenizer, generation, template, adapters)
+            else:
+                checks.require(chat_template is None, "chat_template is of no use to a model that embeds or scores")
+                engine, self._pooling_intake = assemble_pooling(self.device, path, settings)
+                self.max_model_len = self._pooling_intake.max_model_len
+                self.max_num_seqs = engine.max_inputs
+                self._internals = Internals(self._pooling_intake.model.tokenizer)
+            self._any_engine = engine
+            self._worker: Worker[Any] = Worker(engine)
             self._close = weakref.finalize(self, self._worker.close)
             guard.pop_all()
-        cache = self._engine.cache
         self.backend = self.device.name
         """The backend in use, which is how to learn what "auto" chose."""
-        self.max_model_len = settings.context_length(description.max_length)
-        self.max_num_seqs = self._engine.runner.limits.max_sequences
+
+    def _start_generating(
+        self,
+        model: ModelDescription,
+        tokenizer: Tokenizer,
+        generation: GenerationConfig,
+        template: ChatTemplate,
+        adapters: AdapterReader,
+    ) -> None:
+        """Set the attributes that only a model that generates has."""
+        engine, settings = self._engine, self._settings
+        cache = engine.cache
+        self.max_model_len = settings.context_length(model.max_length)
+        self.max_num_seqs = engine.runner.limits.max_sequences
         self.kv_cache = cache.config
         """The cache's configuration, resolved."""
         self.page_layout = cache.layout
-        self.lm_head_shape = self._engine.heads.shape
-        self.lora_cache = self._engine.adapters.tiers
+        self.lm_head_shape = engine.heads.shape
+        self.lora_cache = engine.adapters.tiers
         """The host and the device tier of the adapter cache, resolved."""
         encoder = PromptEncoder(
             tokenizer=tokenizer,
-            vocab_size=description.vocab_size,
+            vocab_size=model.vocab_size,
             max_model_len=self.max_model_len,
             pool_tokens=cache.capacity,
             pool_remedy=cache.growth_remedy,
@@ -151,13 +190,14 @@ class LLM:
         )
         self._intake = Intake(
             encoder=encoder,
-            model=description,
+            model=model,
             generation=generation,
-            heads=self._engine.heads,
-            modes=self._engine.runner.modes,
-            device_samples=self._engine.sampler is not None,
+            heads=engine.heads,
+            modes=engine.runner.modes,
+            device_samples=engine.sampler is not None,
             adapters=adapters,
         )
+        self._internals = Internals(tokenizer, GeneratingParts(template, engine, self._intake))
 
     @overload
     def generate(
@@ -179,6 +219,7 @@ class LLM:
         Every prompt is checked before any work, and the first bad one is raised. With `return_errors`
         an error takes its prompt's place instead, and the others run.
         """
+        self._require_task("generate")
         self._worker.check_waiter()
         batch = as_batch(prompts)
         each_params = _one_per_prompt(params, len(batch), "params")
@@ -239,6 +280,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Render a conversation with the model's chat template, as a prompt for `stream` or `submit`."""
+        self._require_task("generate")
         checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
         return self._internals.chat_template.prompt(messages, tools, chat_template_kwargs or {})
 
@@ -261,8 +303,46 @@ class LLM:
         """Start a request, and return an iterator over the pieces of its output as they are generated."""
         return Stream(self.submit(prompt, params, lora=lora))
 
+    def embed(
+        self,
+        texts: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embed each text or list of token ids, and return the results in the same order.
+
+        `dimensions` keeps only the first numbers of each vector. `prompt_name` puts one of the model's own prompts,
+        such as "query", before each text. An input that is too long is refused, unless `truncate_prompt_tokens` says
+        how many tokens to keep, where -1 means `max_model_len`.
+        """
+        self._worker.check_waiter()
+        handle = submit_embed(
+            self, texts, dimensions=dimensions, truncate_prompt_tokens=truncate_prompt_tokens, prompt_name=prompt_name
+        )
+        return [
+            EmbeddingRequestOutput(prompt_token_ids=ids, outputs=EmbeddingOutput(embedding=vector))
+            for ids, vector in zip(handle.token_ids, handle.result().tolist(), strict=True)
+        ]
+
+    def score(
+        self, query: str | Sequence[str], documents: str | Sequence[str], *, truncate_prompt_tokens: int | None = None
+    ) -> list[ScoringRequestOutput]:
+        """Score how well each document answers `query`, or a query of its own if there is a list of as many.
+
+        `truncate_prompt_tokens` is as in `embed`, and cuts the longer text of a pair first.
+        """
+        self._worker.check_waiter()
+        handle = submit_score(self, query, documents, truncate_prompt_tokens=truncate_prompt_tokens)
+        return [
+            ScoringRequestOutput(prompt_token_ids=ids, outputs=ScoringOutput(score=score))
+            for ids, (score,) in zip(handle.token_ids, handle.result().tolist(), strict=True)
+        ]
+
     def bind_lm_head(self, index: int, weight: Any) -> None:
         """Set the weight of the LM head that `SamplingParams(lm_head=index)` selects. Its shape is `lm_head_shape`."""
+        self._require_task("generate")
         heads = self._engine.heads
         rows = heads.prepare(index, weight)
         self._worker.call(lambda: heads.bind(index, rows))
@@ -270,11 +350,11 @@ class LLM:
     def warmup(self, config: WarmupConfig | None = None) -> None:
         """Run and trace the shapes of steps ahead of use. A repeat does nothing, and a failure can be retried."""
         checks.require(isinstance(config, WarmupConfig | None), f"config must be a WarmupConfig, not {config!r}")
-        self._worker.call(lambda: self._engine.warm_up(config or self._settings.default_warmup()))
+        self._worker.call(lambda: self._any_engine.warm_up(config or self._settings.default_warmup()))
 
     def stats(self) -> Stats:
         """Return the engine's counters."""
-        return self._engine.stats()
+        return self._any_engine.stats()
 
     @property
     def failure(self) -> TokenplaneError | None:
@@ -300,31 +380,64 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _cancel(self, request: Request) -> None:
+    def _require_task(self, task: Task) -> None:
+        if self.task != task:
+            raise UnsupportedError(f"{task} is not supported by this model: {_REMEDIES[self.task]}")
+
+    def _submit_pooling(self, request: PoolingRequest, group: RequestGroup | None) -> PoolingHandle:
+        self._worker.submit([request], group or RequestGroup())
+        return PoolingHandle(request, self._cancel)
+
+    def _cancel(self, request: Request | PoolingRequest) -> None:
         # A handle holds this bound method, and so keeps the engine open.
         self._worker.cancel([request])
 
 
-class Internals:
-    """The parts of an `LLM` that the server and the benchmarks use. They are not public API."""
+class GeneratingParts(NamedTuple):
+    chat_template: ChatTemplate
+    engine: Engine
+    intake: Intake
 
-    def __init__(
-        self,
-        chat_template: ChatTemplate,
-        model: ModelDescription,
-        tokenizer: Tokenizer,
-        engine: Engine,
-        adapters: AdapterReader,
-    ) -> None:
-        self.model = model
-        self.tokenizer = tokenizer
-        self.engine = engine
-        self.adapters = adapters
-        self.chat_template = chat_template
+
+@attrs.frozen
+class Internals:
+    """The parts of an `LLM` that the server and the benchmarks use. They are not public API.
+
+    A model that embeds or scores has only the tokenizer.
+    """
+
+    tokenizer: Tokenizer
+    _generating: GeneratingParts | None = None
 
     @staticmethod
     def of(llm: LLM) -> Internals:
         return llm._internals
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self._parts.chat_template
+
+    @property
+    def engine(self) -> Engine:
+        return self._parts.engine
+
+    @property
+    def model(self) -> ModelDescription:
+        return self._parts.intake.model
+
+    @property
+    def adapters(self) -> AdapterReader:
+        return self._parts.intake.adapters
+
+    @property
+    def encoder(self) -> PromptEncoder:
+        return self._parts.intake.encoder
+
+    @property
+    def _parts(self) -> GeneratingParts:
+        if self._generating is None:
+            raise UnsupportedError("this model embeds or scores, and does not generate text")
+        return self._generating
 
 
 def settings_with_defaults(**given: Any) -> Settings:
@@ -344,11 +457,52 @@ def submit_together(
     group: RequestGroup | None = None,
 ) -> list[RequestHandle]:
     """Start all the prompts, or none. They get one share of the engine, with whatever else is in `group`."""
+    llm._require_task("generate")
     requests = [llm._intake.request(prompt, params, lora, streamed=True, notify=notify) for prompt in prompts]
     for request in requests:
         request.pieces.is_read = keep_pieces
     llm._worker.submit(requests, group or _group_for([params] * len(requests)))
     return [RequestHandle(request, llm._cancel) for request in requests]
+
+
+def submit_embed(
+    llm: LLM,
+    inputs: object,
+    *,
+    dimensions: int | None = None,
+    truncate_prompt_tokens: int | None = None,
+    prompt_name: str | None = None,
+    notify: Callable[[], object] | None = None,
+    group: RequestGroup | None = None,
+) -> PoolingHandle:
+    """Start what `LLM.embed` does, and return at once. `notify` is called at the end."""
+    llm._require_task("embed")
+    request = llm._pooling_intake.embed(inputs, dimensions, truncate_prompt_tokens, prompt_name, notify)
+    return llm._submit_pooling(request, group)
+
+
+def submit_score(
+    llm: LLM,
+    query: object,
+    documents: object,
+    *,
+    truncate_prompt_tokens: int | None = None,
+    notify: Callable[[], object] | None = None,
+    group: RequestGroup | None = None,
+) -> PoolingHandle:
+    """Start what `LLM.score` does, and return at once. `notify` is called at the end."""
+    llm._require_task("score")
+    return llm._submit_pooling(llm._pooling_intake.score(query, documents, truncate_prompt_tokens, notify), group)
+
+
+def _read_text_files(
+    folder: ModelFolder, given_template: str | None
+) -> tuple[Tokenizer, GenerationConfig, ChatTemplate]:
+    tokenizer = open_tokenizer(folder)
+    generation = read_generation_config(folder, tokenizer.eos_id)
+    if given_template:
+        generation = _with_end_of_turn(generation, tokenizer, given_template)
+    return tokenizer, generation, ChatTemplate(folder, tokenizer, given_template)
 
 
 def _with_end_of_turn(generation: GenerationConfig, tokenizer: Tokenizer, template: str) -> GenerationConfig:

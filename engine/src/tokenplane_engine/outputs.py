@@ -37,6 +37,38 @@ class RequestOutput:
 
 
 @attrs.frozen(kw_only=True)
+class EmbeddingOutput:
+    """Holds one input's vector."""
+
+    embedding: list[float]
+
+
+@attrs.frozen(kw_only=True)
+class EmbeddingRequestOutput:
+    """Holds one input of `embed`, and its result."""
+
+    prompt_token_ids: list[int]
+    """The input as the model got it: with its special tokens, and after any truncation."""
+    outputs: EmbeddingOutput
+
+
+@attrs.frozen(kw_only=True)
+class ScoringOutput:
+    """Holds one pair's score. The higher it is, the better the document answers the query."""
+
+    score: float
+
+
+@attrs.frozen(kw_only=True)
+class ScoringRequestOutput:
+    """Holds one pair of `score`, and its result."""
+
+    prompt_token_ids: list[int]
+    """The pair as the model got it: with its special tokens, and after any truncation."""
+    outputs: ScoringOutput
+
+
+@attrs.frozen(kw_only=True)
 class Piece:
     """Holds what one output has gained since its last piece. Joined, the pieces give its text and its tokens."""
 

@@ -178,7 +178,7 @@ def test_mistrals_corrected_rule_for_words(tmp_path):
 @pytest.mark.parametrize(
     ("files", "error", "named"),
     [
-        ({"tokenizer_config.json": {"tokenizer_class": "BertTokenizer"}}, UnsupportedError, "tokenizer_class"),
+        ({"tokenizer_config.json": {"tokenizer_class": "T5Tokenizer"}}, UnsupportedError, "tokenizer_class"),
         ({"tokenizer_config.json": {"added_tokens_decoder": {"x": 1}}}, InvalidInputError, "tokenizer_config.json"),
         ({"added_tokens.json": ["<new>"]}, InvalidInputError, "added_tokens.json"),
     ],

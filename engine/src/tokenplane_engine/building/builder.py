@@ -10,7 +10,7 @@ import attrs
 import msgspec
 import numpy as np
 
-from tokenplane import Array, Backend, InvalidInputError, PluginError, checks, inspect_backend
+from tokenplane import Array, Backend, InvalidInputError, PluginError, UnsupportedError, checks, inspect_backend
 from tokenplane_engine.building.onnx import import_onnx
 from tokenplane_engine.building.packing import add_packed_weights
 from tokenplane_engine.building.placing import check_no_additions, check_replaceable, place, workspace
@@ -35,6 +35,7 @@ from tokenplane_engine.files import File, read_json, read_text
 from tokenplane_engine.models.description import ModelDescription, read_description
 from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
 from tokenplane_engine.models.loading import VOCAB_MAP_FILE, fetch_model, open_tokenizer, read_model
+from tokenplane_engine.models.tasks import find_task
 from tokenplane_engine.runtime.profiles import make_profiles
 
 if TYPE_CHECKING:
@@ -126,14 +127,17 @@ def _find_checkpoint(source: Location, revision: str | None, work: Path) -> Mode
     """Return the checkpoint to build from. An ONNX export is first converted to one, inside `work`."""
     if export := find_onnx(source, revision=revision, check_config=read_description):
         log_commit(source, commit_of(export))
-        folder = work / "imported"
-        folder.mkdir()
-        import_onnx(export, folder)
-        return folder
+        imported = work / "imported"
+        imported.mkdir()
+        import_onnx(export, imported)
+        return imported
     path = fetch_model(source, revision)
     log_commit(source, commit_of(path))
     checks.require(read_engine(path) is None, f"{path} is an engine already: build from its checkpoint")
-    return as_folder(path)
+    folder = as_folder(path)
+    if find_task(folder) != "generate":
+        raise UnsupportedError(f"{source} embeds or scores, and such a model is not built: run its checkpoint")
+    return folder
 
 
 def _copy_text_files(source: ModelFolder, folder: Path) -> None:

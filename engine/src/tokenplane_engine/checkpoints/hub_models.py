@@ -10,14 +10,15 @@ from tokenplane_engine.checkpoints.hub import Repository
 from tokenplane_engine.checkpoints.hub_cache import cached_snapshot, unknown_files
 from tokenplane_engine.checkpoints.layout import GRAPHS, TEXT_FILES, check_weight_format, has_only_onnx
 from tokenplane_engine.checkpoints.safetensors_reader import AWQ_CONFIG, GPTQ_CONFIG, INDEX, weight_files
+from tokenplane_engine.checkpoints.sentence_transformers import MODEL_CONFIG, MODULES, TRANSFORMER_CONFIG, module_files
 from tokenplane_engine.files import read_json
 
 ConfigCheck = Callable[[Path], object]
 """Gets a folder that holds `config.json`, and raises if the model cannot be run."""
 
 _OPTIONAL_FILES = (*TEXT_FILES, "vocab_map.safetensors")
-_SMALL_FILES = ("config.json", *_OPTIONAL_FILES, INDEX, GPTQ_CONFIG, AWQ_CONFIG)
-_OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
+_SMALL_FILES = ("config.json", *_OPTIONAL_FILES, INDEX, GPTQ_CONFIG, AWQ_CONFIG, MODULES)
+_OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 """These are read only if there is no `tokenizer.json`."""
 
 log = logging.getLogger("tokenplane")
@@ -48,6 +49,24 @@ def fetch_onnx(name: str, revision: str | None, check_config: ConfigCheck | None
     graphs_and_their_data = [f"{graph}*" for graph in GRAPHS]
     repository.download([*graphs_and_their_data, "embedding.safetensors", "genai_config.json"])
     return repository.folder
+
+
+def fetch_pooling_files(name: str, revision: str | None, snapshot: Path) -> None:
+    """Download the files that say how a model pools. A copy that transformers has cached lacks them."""
+    configs = [MODULES, TRANSFORMER_CONFIG, MODEL_CONFIG]
+    if not unknown_files(snapshot, [*configs, *module_files(snapshot)]):
+        return
+    try:
+        repository = Repository(name, revision)
+    except TokenplaneError as error:
+        raise TokenplaneError(
+            f"the cached copy of {name} may lack the files that say how it pools, and the hub gave no answer "
+            f"({first_line(error.__cause__ or error)}): load it once with the hub in reach, "
+            f"or name the folder {snapshot} to run it as it is"
+        ) from error
+    repository.pin(snapshot.name)
+    repository.download(configs)
+    repository.download(module_files(snapshot))
 
 
 def _cached_checkpoint(name: str, revision: str | None) -> Path | None:

@@ -10,7 +10,7 @@ from tokenplane_engine.checkpoints.safetensors_reader import INDEX, SINGLE
 
 TEXT_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json",
+    "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
 )  # fmt: skip
 """The files that a model may have beside its configuration and its weights."""

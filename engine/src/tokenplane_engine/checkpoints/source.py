@@ -18,7 +18,7 @@ from tokenplane_engine.checkpoints.gguf.names import all_parts, choose_model, is
 from tokenplane_engine.checkpoints.hub import Repository
 from tokenplane_engine.checkpoints.hub_cache import cached_snapshot, commit_of
 from tokenplane_engine.checkpoints.hub_gguf import GgufCheck, cached_gguf, fetch_gguf, peek_gguf
-from tokenplane_engine.checkpoints.hub_models import ConfigCheck, fetch_checkpoint, fetch_onnx
+from tokenplane_engine.checkpoints.hub_models import ConfigCheck, fetch_checkpoint, fetch_onnx, fetch_pooling_files
 from tokenplane_engine.checkpoints.layout import (
     GRAPHS,
     check_weight_format,
@@ -72,6 +72,12 @@ def find_model(
     if not _is_hub_name(model):
         raise InvalidInputError(f"there is no model folder {path}")
     return fetch_checkpoint(model, revision, check_config, with_weights=with_weights)
+
+
+def find_pooling_files(model: object, revision: str | None, folder: Path) -> None:
+    """Complete the folder that `find_model` gave with sentence-transformers' files, if it is a hub model's."""
+    if _is_hub_name(model):
+        fetch_pooling_files(model, revision, folder)
 
 
 def find_hub_gguf(model: object, revision: str | None) -> GgufFile | None:

@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from tokenplane import Array, Capabilities, InvalidInputError
 from tokenplane_engine.checkpoints.engine_folder import read_engine
 from tokenplane_engine.checkpoints.engine_weights import checked_engine_weights
-from tokenplane_engine.checkpoints.source import find_model
+from tokenplane_engine.checkpoints.source import find_model, find_pooling_files
 from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.parameters import Parameter
@@ -21,6 +22,7 @@ from tokenplane_engine.models.checkpoint_weights import checkpoint_weights, only
 from tokenplane_engine.models.description import ModelDescription, read_description
 from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
 from tokenplane_engine.models.registry import find_family
+from tokenplane_engine.models.tasks import Runner, find_task, read_encoder
 from tokenplane_engine.text.tokenizer import Tokenizer
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 
@@ -66,22 +68,33 @@ class ModelFiles:
         return attrs.evolve(self, description=attrs.evolve(self.description, graph=graph))
 
 
-def fetch_model(model: str | os.PathLike[str], revision: str | None = None, chips: int = 1) -> Path:
+def fetch_model(
+    model: str | os.PathLike[str], revision: str | None = None, chips: int = 1, runner: Runner = "auto"
+) -> Path:
     """Return the folder or the GGUF file that `model` names. A hub model is checked before its weights download."""
 
     def check(folder: ModelFolder) -> None:
-        check_heads(read_description(folder).graph, chips)
+        if find_task(folder, runner) == "generate":
+            check_heads(read_description(folder).graph, chips)
+        elif read_encoder(folder) is None:
+            read_description(folder)
 
-    return find_model(model, revision=revision, check_config=check, check_gguf=lambda gguf: check(GgufFolder(gguf)))
+    path = find_model(model, revision=revision, check_config=check, check_gguf=lambda gguf: check(GgufFolder(gguf)))
+    if path.is_dir() and find_task(path, runner) != "generate":
+        find_pooling_files(model, revision, path)
+    return path
 
 
-def read_model(folder: ModelFolder, vocab_map: Path | None = None) -> ModelFiles:
-    """Check a model's folder or GGUF file. `vocab_map` is a file that reduces the vocabulary, in place of its own."""
+def read_model(folder: ModelFolder, vocab_map: Path | None = None, **overrides: Any) -> ModelFiles:
+    """Check a model's folder or GGUF file. `vocab_map` is a file that reduces the vocabulary, in place of its own.
+
+    `overrides` replace keys of `config.json`.
+    """
     folder = as_folder(folder)
-    model = read_description(folder)
+    model = read_description(folder, **overrides)
     kept = _kept_tokens(folder, model, vocab_map)
     if vocab_map and kept is not None:
-        model = read_description(folder, reduced_vocab_size=len(kept))
+        model = read_description(folder, reduced_vocab_size=len(kept), **overrides)
 
     if isinstance(folder, GgufFolder):
         found = folder.weights(model)
@@ -96,7 +109,7 @@ def read_model(folder: ModelFolder, vocab_map: Path | None = None) -> ModelFiles
     if kept is not None and HEAD in found and found[HEAD].shape[:1] == (model.vocab_size,):
         found[HEAD] = found[HEAD].rows(kept)
 
-    _check_shapes(folder, found, model.tensor_shapes)
+    check_shapes(folder, found, model.tensor_shapes)
     tensors = {name: member.find(found) for name, member in model.network.walk() if isinstance(member, Parameter)}
     return ModelFiles(folder=folder, description=model, tensors=tensors, vocab_map=kept)
 
@@ -104,12 +117,17 @@ def read_model(folder: ModelFolder, vocab_map: Path | None = None) -> ModelFiles
 def open_tokenizer(folder: ModelFolder) -> Tokenizer:
     """Load the tokenizer of a folder or a GGUF file, by the rule of its model's family."""
     folder = as_folder(folder)
+    return Tokenizer(folder, tokenizer_rule(folder))
+
+
+def tokenizer_rule(folder: ModelFolder) -> AutoRule:
+    """Return the rule by which a decoder's family picks its tokenizer class."""
     model_type = read_json(folder / "config.json", optional=True).get("model_type")
     family = find_family(model_type)
     if family is None:
-        return Tokenizer(folder, AutoRule())
+        return AutoRule()
     is_whole = model_type in family.model_types
-    return Tokenizer(folder, family.tokenizer_rule if is_whole else family.text_only_tokenizer_rule)
+    return family.tokenizer_rule if is_whole else family.text_only_tokenizer_rule
 
 
 def _kept_tokens(folder: ModelFolder, model: ModelDescription, vocab_map: Path | None) -> Array | None:
@@ -128,7 +146,8 @@ def _kept_tokens(folder: ModelFolder, model: ModelDescription, vocab_map: Path |
     return kept
 
 
-def _check_shapes(folder: ModelFolder, found: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]]) -> None:
+def check_shapes(folder: ModelFolder, found: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuse a checkpoint that lacks one of the model's tensors, or has it in another shape."""
     config = "its metadata" if isinstance(folder, GgufFolder) else "config.json"
     for name, shape in shapes.items():
         if name not in found:

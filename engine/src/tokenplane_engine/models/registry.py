@@ -12,9 +12,13 @@ import tokenplane_engine.models.families as families
 from tokenplane import PluginError, UnsupportedError, checks
 from tokenplane_engine.checkpoints.prequantized.methods import QUANTIZATION_KEYS, reader_of_config
 from tokenplane_engine.models.causal_lm import CausalLM
+from tokenplane_engine.models.encoders.bert import Bert
+from tokenplane_engine.models.encoders.roberta import Roberta, XlmRoberta
 
 PLUGINS = "tokenplane.models"
 """The entry-point group of families. An entry point is named after a `model_type`."""
+
+ENCODERS = (Bert, Roberta, XlmRoberta)
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _UNSUPPORTED_KEYS = (
@@ -46,6 +50,11 @@ def find_family(model_type: object) -> type[CausalLM] | None:
         if _runs(family, model_type):
             return family
     return _load_plugin(model_type)
+
+
+def find_encoder(model_type: object) -> type[Bert] | None:
+    """Return the encoder family of a model type, if it has one."""
+    return next((family for family in ENCODERS if model_type in family.model_types), None)
 
 
 def _is_family(value: object) -> TypeGuard[type[CausalLM]]:
@@ -90,8 +99,14 @@ def select_family(raw: Mapping[str, Any]) -> tuple[type[CausalLM], dict[str, Any
     if family and family.has_vision_tower:
         keys = _language_model_keys(raw)
         family = family.for_text_config(raw.get("text_config") or {})
+    if family is None and find_encoder(model_type):
+        raise UnsupportedError(
+            f"model_type {model_type} is an encoder, which is not supported here: it embeds or scores from its "
+            "checkpoint, in LLM, the server and batch jobs"
+        )
     if family is None:
         names = {name for family in all_families() for name in family.model_types}
+        names.update(name for encoder in ENCODERS for name in encoder.model_types)
         supported = ", ".join(sorted(names | importlib_metadata.entry_points(group=PLUGINS).names))
         raise UnsupportedError(
             f"model_type {model_type!r:.60} is not supported: install a plugin for it, or use one of {supported}"

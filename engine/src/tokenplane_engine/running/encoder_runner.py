@@ -125,6 +125,16 @@ class EncoderRunner:
         finally:
             store.free()
 
+    def warm_up(self, batch: EncoderBatch, max_rows: int) -> None:
+        """Run a small batch in each size of step up to `max_rows`, which compiles and traces them all."""
+        rows = _FEWEST_ROWS
+        while rows <= padded_rows(max_rows):
+            step = self._step(rows)
+            self._upload(step, batch)
+            step.program.run()
+            rows *= 2
+        self._device.wait()
+
     def check_kernels(self) -> None:
         """With fallbacks off, refuse a graph that needs one now, and not in its first request."""
         for kernel in self._step(_FEWEST_ROWS).compiled.kernels:

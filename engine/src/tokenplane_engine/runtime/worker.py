@@ -8,10 +8,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from typing import Generic, Protocol, TypeVar
 
 from tokenplane import DeviceLostError, TokenplaneError
-from tokenplane_engine.runtime.engine import Engine
-from tokenplane_engine.runtime.request import Request
 from tokenplane_engine.runtime.roster import as_tokenplane_error
 from tokenplane_engine.scheduling.sequence import RequestGroup
 
@@ -22,10 +21,38 @@ _CLOSING_SECONDS = 10
 log = logging.getLogger("tokenplane")
 
 
-class Worker:
+class AnyRequest(Protocol):
+    """What the worker needs of a request to generate, to embed or to score."""
+
+    check_waiter: Callable[[], None]
+
+    def finish(self, error: TokenplaneError | None) -> None: ...
+
+
+Request = TypeVar("Request", bound=AnyRequest)
+
+
+class AnyEngine(Protocol[Request]):
+    """What the worker needs of an engine."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, requests: list[Request], group: RequestGroup) -> None: ...
+
+    def cancel(self, requests: list[Request]) -> None: ...
+
+    def step(self) -> None: ...
+
+    def abandon(self, error: TokenplaneError) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Worker(Generic[Request]):
     """Owns the engine's thread, which runs commands between steps and sleeps when there is no work."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AnyEngine[Request]) -> None:
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # Orders a command against the end of the thread.

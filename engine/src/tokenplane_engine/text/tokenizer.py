@@ -28,7 +28,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + rank): byte for r
 
 
 @contextlib.contextmanager
-def _refusing_unknown_text() -> Iterator[None]:
+def refusing_unknown_text() -> Iterator[None]:
     """Refuse a text that the vocabulary can neither spell nor mark as unknown."""
     try:
         yield
@@ -73,10 +73,10 @@ class Tokenizer:
         """Returns those as text. None for a special token, and for one that holds a part of a character."""
         self._chat_encoders: dict[frozenset[str], ChatEncoder] = {}
 
-    @_refusing_unknown_text()
+    @refusing_unknown_text()
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of `text`. A text that starts with the BOS token is not given a second."""
-        self._check_encodable(text)
+        self.check_encodable(text)
         if len(text) < _LONG_TEXT:
             encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:  # Only a batch lets other threads run meanwhile, the engine's among them.
@@ -85,10 +85,10 @@ class Tokenizer:
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.token_to_sequence(0) is None
         return ids[1:] if doubled else ids
 
-    @_refusing_unknown_text()
+    @refusing_unknown_text()
     def encode_chat(self, text: str, chat: RenderedChat, *, add_special_tokens: bool) -> list[int]:
         """Encode the text of a chat, in which nothing that a request wrote becomes a control token."""
-        self._check_encodable(text)
+        self.check_encodable(text)
         ids = self._chat_encoder(chat).encode(text, chat.origin_of(text))
         if not add_special_tokens:
             return ids
@@ -99,14 +99,14 @@ class Tokenizer:
             return ids + after
         return before + ids + after
 
-    @_refusing_unknown_text()
+    @refusing_unknown_text()
     def is_longer_than(self, text: str, limit: int, chat: RenderedChat | None) -> bool:
         """Return whether `text` certainly has over `limit` tokens. It is encoded in chunks, and only that far."""
         if len(text) <= max(limit, _CHUNK_CHARACTERS):
             return False
         if len(text) > limit * MAX_CHARACTERS_PER_TOKEN and len(text) > limit * self._longest_token:
             return True
-        self._check_encodable(text)
+        self.check_encodable(text)
         origin = chat.origin_of(text) if chat else b""
         longest_added = max((len(token.encode()) for token in self.added_ids), default=0)
         excess = _TOKENS_PER_CUT + longest_added
@@ -173,7 +173,8 @@ class Tokenizer:
             self._chat_encoders[chat.markers] = ChatEncoder(self._backend, chat.markers)
         return self._chat_encoders[chat.markers]
 
-    def _check_encodable(self, text: str) -> None:
+    def check_encodable(self, text: str) -> None:
+        """Refuse a text that is not Unicode, and any text if there is no vocabulary."""
         if self._backend is None:
             raise InvalidInputError(
                 f"this model has none of {', '.join(VOCABULARY_FILES)}, so prompts must be token ids: "

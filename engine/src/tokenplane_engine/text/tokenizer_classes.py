@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
-from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenplane import UnsupportedError
 
@@ -31,6 +31,19 @@ class TokenizerClass:
     """Whether a text starts with BOS. None leaves that to `tokenizer.json`."""
     resets_special_tokens: bool = False
     """Whether special tokens lose options such as `lstrip`."""
+    model_class: type = models.BPE
+    """The kind of vocabulary that it takes."""
+    keeps_character_map: bool = False
+    """Whether it keeps the SentencePiece character map in `tokenizer.json`."""
+    templates: tuple[str, str] | None = None
+    """What it puts around one text, and around a pair, where `{cls_token}` stands for that special token."""
+
+    def post_processor(self, backend: Any, special_tokens: Mapping[str, str]) -> Any:
+        """Make its `templates` for a `tokenizers.Tokenizer` that has all its special tokens."""
+        assert self.templates is not None
+        single, pair = ([piece.format_map(special_tokens) for piece in text.split()] for text in self.templates)
+        ids = [(token, backend.token_to_id(token)) for token in set(special_tokens.values())]
+        return processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
 
 
 def _set_model_options(backend: Any, *, byte_fallback: bool, unk_token: str | None = None) -> None:
@@ -105,6 +118,28 @@ def _qwen_rules(letters: str, backend: Any, settings: Settings) -> None:
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
 
 
+def _bert_rules(backend: Any, settings: Settings) -> None:
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+
+
+def _xlm_roberta_rules(backend: Any, settings: Settings) -> None:
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    marks_words = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks_words])
+    backend.decoder = decoders.Metaspace(SPACE, prepend_scheme=scheme)
+
+
+_BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+_ROBERTA_TOKENS = {
+    "bos_token": "<s>", "eos_token": "</s>", "cls_token": "<s>", "sep_token": "</s>", "unk_token": "<unk>",
+    "pad_token": "<pad>", "mask_token": "<mask>",
+}  # fmt: skip
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _INFILLING_TOKENS = {
     "prefix_token": f"{SPACE}<PRE>",
@@ -118,6 +153,24 @@ _GPT2_TOKENS = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endofte
 _QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
 
 _CLASSES = {
+    "BertTokenizer": TokenizerClass(
+        set_rules=_bert_rules,
+        default_tokens=_BERT_TOKENS,
+        model_class=models.WordPiece,
+        templates=("{cls_token} $A {sep_token}", "{cls_token} $A {sep_token} $B:1 {sep_token}:1"),
+    ),
+    "RobertaTokenizer": TokenizerClass(
+        set_rules=_gpt2_rules,
+        default_tokens=_ROBERTA_TOKENS,
+        templates=("{cls_token} $A {sep_token}", "{cls_token} $A {sep_token} {sep_token} $B {sep_token}"),
+    ),
+    "XLMRobertaTokenizer": TokenizerClass(
+        set_rules=_xlm_roberta_rules,
+        default_tokens=_ROBERTA_TOKENS,
+        model_class=models.Unigram,
+        keeps_character_map=True,
+        templates=("{bos_token} $A {eos_token}", "{bos_token} $A {eos_token} {eos_token} $B {eos_token}"),
+    ),
     "LlamaTokenizer": TokenizerClass(set_rules=_llama_rules, default_tokens=_LLAMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(
         set_rules=_code_llama_rules, default_tokens=_LLAMA_TOKENS | _INFILLING_TOKENS, adds_bos=True
@@ -135,13 +188,13 @@ _CLASSES = {
     ),
 }
 _UNSUPPORTED = """
-    Albert Bart Barthez Bartpho Bert BertGeneration BertJapanese Bertweet BigBird BioGpt Blenderbot BlenderbotSmall
+    Albert Bart Barthez Bartpho BertGeneration BertJapanese Bertweet BigBird BioGpt Blenderbot BlenderbotSmall
     ByT5 CLIP CTRL Camembert Canine Clvp Cohere Cpm CpmAnt DPRQuestionEncoder Deberta DebertaV2 Dia Ergo Esm Esmc
     FNet FSMT Flaubert Funnel GPTNeoXJapanese GPTSw3 Herbert LED Lasr LayoutLMv2 LayoutLMv3 LayoutXLM Luke Lxmert
     M2M100 MBart MBart50 MLuke MPNet Marian MarkupLM Mgpstr MobileBert Mvp MyT5 Nllb Nougat OpenAIGPT PLBart
-    Parakeet Pegasus Perceiver Phobert ProphetNet Rag Reformer RemBert RoCBert RoFormer Roberta SeamlessM4T Siglip
+    Parakeet Pegasus Perceiver Phobert ProphetNet Rag Reformer RemBert RoCBert RoFormer SeamlessM4T Siglip
     Siglip2 Speech2Text SpeechT5 Splinter T5 Tapas Tipsv2 Udop VideoPrism Vits Wav2Vec2CTC Wav2Vec2PhonemeCTC
-    Whisper XGLM XLM XLMRoberta XLNet
+    Whisper XGLM XLM XLNet
 """
 """transformers' other classes, less the word Tokenizer. A name that it does not know stands for the generic class."""
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import models, processors
+from tokenizers import models, normalizers, processors
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.engine_format import is_format_1
@@ -13,7 +13,7 @@ from tokenplane_engine.files import File, Folder, read_json, read_text
 from tokenplane_engine.text.added_tokens import DeclaredTokens, read_declared_tokens
 from tokenplane_engine.text.tokenizer_classes import AutoRule, TokenizerClass, choose_class, fix_mistral_regex
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 log = logging.getLogger("tokenplane")
 
@@ -56,13 +56,17 @@ def _load(folder: Folder, settings: Mapping[str, Any], rule: AutoRule) -> tuple[
     tokenizer_class = choose_class(settings, config, rule, is_byte_level=is_byte_level)
     declared = read_declared_tokens(folder, settings, saved.get_added_tokens_decoder() if saved else {})
 
-    if saved and tokenizer_class and isinstance(saved.model, models.BPE):
+    if saved and tokenizer_class and isinstance(saved.model, tokenizer_class.model_class):
         backend = _with_class(saved.model, tokenizer_class, settings, declared)
         backend.post_processor = saved.post_processor
+        if tokenizer_class.keeps_character_map:
+            backend.normalizer = _character_map(saved.normalizer)
     elif saved:
         backend = saved
     elif (folder / "tokenizer.model").exists():
         backend = _from_sentencepiece(folder / "tokenizer.model", tokenizer_class, settings, declared)
+    elif tokenizer_class and tokenizer_class.model_class is models.WordPiece:
+        backend = _with_class(_read_word_pieces(folder, declared), tokenizer_class, settings, declared)
     elif tokenizer_class:
         backend = _with_class(_read_vocab_and_merges(folder), tokenizer_class, settings, declared)
     else:
@@ -74,7 +78,9 @@ def _load(folder: Folder, settings: Mapping[str, Any], rule: AutoRule) -> tuple[
     special_tokens = declared.special_tokens()
 
     adds_bos = tokenizer_class.adds_bos if tokenizer_class else None
-    if not saved:  # Beside a tokenizer.json, transformers reads neither setting.
+    if tokenizer_class and tokenizer_class.templates and backend is not saved:
+        backend.post_processor = tokenizer_class.post_processor(backend, special_tokens)
+    elif not saved:  # Beside a tokenizer.json, transformers reads neither setting.
         bos = special_tokens.get("bos_token") if settings.get("add_bos_token", adds_bos) else None
         eos = special_tokens.get("eos_token") if settings.get("add_eos_token") else None
         _surround_texts(backend, bos, eos)
@@ -115,6 +121,20 @@ def _read_vocab_and_merges(folder: Folder) -> Any:
         raise InvalidInputError(
             f"vocab.json or merges.txt in {folder} is truncated or damaged ({error}): download both again"
         ) from error
+
+
+def _read_word_pieces(folder: Folder, declared: DeclaredTokens) -> Any:
+    lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")  # A token may be U+2028.
+    vocabulary = {line.rstrip("\r"): id for id, line in enumerate(lines)}
+    unknown = declared.special_tokens().get("unk_token", "[UNK]")
+    checks.require(unknown in vocabulary, f"{folder / 'vocab.txt'} has no line {unknown}: download it again")
+    return models.WordPiece(vocabulary, unk_token=unknown)
+
+
+def _character_map(normalizer: Any) -> Any:
+    """Return the one step of a saved normalizer that came from SentencePiece, or None."""
+    steps = normalizer if isinstance(normalizer, normalizers.Sequence) else [normalizer]
+    return next((steps[i] for i in range(len(steps)) if isinstance(steps[i], normalizers.Precompiled)), None)
 
 
 def _with_class(

@@ -15,7 +15,7 @@ from tokenplane_engine.graph.recording import StepInput
 from tokenplane_engine.models.pooling_model import PoolingModel
 from tokenplane_engine.models.tasks import OUTPUT
 from tokenplane_engine.outputs import Stats
-from tokenplane_engine.running.encoder_runner import EncoderBatch, EncoderRunner, Outputs, padded_rows
+from tokenplane_engine.running.encoder_runner import EncoderBatch, EncoderRunner, Outputs
 from tokenplane_engine.runtime.pooling import pooler
 from tokenplane_engine.runtime.pooling.queue import Entry, InputQueue
 from tokenplane_engine.runtime.pooling.request import Input, PoolingRequest
@@ -75,8 +75,8 @@ class PoolingEngine:
         self._advance_long_input()
 
     def warm_up(self, config: WarmupConfig) -> None:
-        """Run and trace each size of step, with inputs of one token. No field of `config` applies."""
-        self._runner.warm_up(self._batch([Input([0], [0])]), padded_rows(self._max_rows))
+        """Run and trace each size of step, with an input of one token. No field of `config` applies."""
+        self._runner.warm_up(self._batch([Input([0], [0])]), self._max_rows)
 
     def abandon(self, error: TokenplaneError) -> None:
         """End every request with `error`, without touching the device."""
