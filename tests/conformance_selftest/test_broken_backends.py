@@ -8,6 +8,7 @@ from tests.conformance_selftest.backends import (  # noqa: F401  (each adds to B
     broken_allocation,
     broken_dense,
     broken_durations,
+    broken_encoder,
     broken_experts,
     broken_formats,
     broken_head_linear,
@@ -83,6 +84,7 @@ def test_a_sound_backend_earns_the_verdicts_of_what_it_runs_itself(backend, nati
     ("backend", "selector"),
     [
         (sound.Arena, "kernels/test_elementwise.py"),
+        (broken_encoder.MasksOneProduct, broken_encoder.ATTENTION),
         (samplers.Overlapping, "allocation"),
         (samplers.Overlapping, "models/test_sampling.py"),
         (broken_passing.MirrorsItsInputs, "kernels/test_scatter.py"),

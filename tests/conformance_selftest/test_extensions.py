@@ -209,6 +209,30 @@ def test_the_check_sees_experts_and_allows_for_logits_that_are_padding(device):
     assert device.read(kernel.out)[0] == 6
 
 
+def packed(device, rows, starts):
+    x = put(device, rows)
+    bounded = indices(device, starts, range(len(rows) + 1))
+    out = device.allocate(x.spec)
+    return kernels.PackedAttention(queries=x, keys=x, values=x, starts=bounded, out=out, head_size=2, scale=1.0)
+
+
+def test_the_check_allows_for_the_rows_after_the_last_packed_sequence(device):
+    rows = [[1.0, 3.0], [np.nan, np.nan]]
+    with refused(r"PackedAttention gave nan at \[1, 0\]"):
+        device.launch(packed(device, rows, [0, 1, 2]))
+    attention = packed(device, rows, [0, 1, 1])
+    device.write(attention.out, np.full((2, 2), np.nan))
+    device.launch(attention)
+    device.launch(kernels.LayerNorm(x=attention.out, weight=put(device, [1.0, 1.0]), eps=0.0, out=attention.out))
+    assert device.read(attention.out)[0].tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize(("starts", "named"), [([1, 2], "begin at 0, not at 1"), ([0, 2, 1], "1 follows 2")])
+def test_packed_starts_that_are_in_bounds_but_wrong(device, starts, named):
+    with refused(named):
+        device.launch(packed(device, [[1.0, 3.0], [2.0, 0.0]], starts))
+
+
 def test_a_profile_counts_the_kernels_of_version_2(capsys):
     with tp.open_device("reference", extensions=["profile"]) as device:
         x = put(device, [[1.0]])

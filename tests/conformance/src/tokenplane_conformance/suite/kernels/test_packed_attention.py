@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tokenplane import kernels
 from tokenplane_conformance.harness.invariance import expect_same_bits, run_natively
 from tokenplane_conformance.harness.layer import capture
 from tokenplane_conformance.harness.packing import packed_attention, repack
@@ -100,6 +101,26 @@ def test_one_trace_serves_every_packing(rig, causal):
     for lengths in ([128], [1, 2, 3, 4, 5, 6], [], [0, 65, 0, 63], [30, 9], [1, 1, 1, 1, 1, 123]):
         repack(rig, kernel, lengths)
         rig.replay(trace, [kernel])
+
+
+def test_rotary_tables_that_change_with_each_step(rig):
+    """A vision tower gives each row angles of its own, so its tables are activations."""
+    attention = packed_attention(rig, [24, 16], head_size=72)
+    needs(rig.device.supports(attention), "the attention that these rotations feed falls back")
+    rows = attention.out.shape[0]
+    cos, sin = (rig.buffer(np.zeros((rows, 36)), name=name) for name in ("cos", "sin"))
+    positions = rig.indices(np.arange(rows), range(-1, rows), "positions")
+    rotations = [
+        kernels.Rope(x=x, out=x, positions=positions, cos=cos, sin=sin, head_size=72)
+        for x in (attention.queries, attention.keys)
+    ]
+    (trace,) = capture(rig, step := [*rotations, attention])
+    for _ in range(2):
+        angles = rig.normal(*cos.shape, scale=3)
+        rig.write(cos, np.cos(angles))
+        rig.write(sin, np.sin(angles))
+        repack(rig, attention, [24, 16])
+        rig.replay(trace, step)
 
 
 @both_masks
