@@ -54,6 +54,8 @@ def meant(function, macros, target):
         "multiply_by_warp": ["SHFL"],
         "attend_decode": attention,
         "attend_prefill": attention,
+        "attend_packed": attention,
+        "layer_norm": [WIDE_LOAD, WIDE_STORE, "SHFL"],
         "attend_wgmma": [
             rf"HGMMA\.64x{macros.get('KEYS')}x16\.F32\S* R\d+, gdesc",
             rf"HGMMA\.64x{macros.get('HEAD')}x16\.F32\S* R\d+, R\d+, gdesc\S*\.tnspB",

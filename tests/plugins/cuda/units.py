@@ -7,7 +7,7 @@ from tokenplane import QuantFormat
 from tokenplane_cuda.boxes import box_unit
 from tokenplane_cuda.compiler import Unit, sources
 from tokenplane_cuda.planning import sampling, thin, wgmma_product
-from tokenplane_cuda.planning.attention_tilings import TILINGS, WGMMA_TILINGS
+from tokenplane_cuda.planning.attention_tilings import PACKED_TILINGS, TILINGS, WGMMA_TILINGS
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.grouped import TILE_SIDES, with_stored_gates
 from tokenplane_cuda.planning.recurrent import LENGTHS, TAPS, conv_unit, recurrence_unit
@@ -56,7 +56,7 @@ def _variants() -> list[Unit]:
     units += weight_units(HEAVIEST_FORMATS)
     after_a_gate = weight_units([None, HEAVIEST_FORMATS[0]], ["bfloat16"])
     units += [with_stored_gates(unit) for unit in after_a_gate if unit.file.startswith("grouped")]
-    units += [tiling.unit(dtype) for tiling, dtype in product((*TILINGS, *WGMMA_TILINGS), DTYPES)]
+    units += [tiling.unit(dtype) for tiling, dtype in product((*TILINGS, *PACKED_TILINGS, *WGMMA_TILINGS), DTYPES)]
     units += [tiling.int8_unit(dtype) for tiling, dtype in product(TILINGS, DTYPES)]
     units += [*map(conv_unit, TAPS), *map(recurrence_unit, LENGTHS)]
     units += sampling.UNITS

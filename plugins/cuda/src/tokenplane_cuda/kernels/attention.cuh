@@ -1,4 +1,4 @@
-// Attention with mma.sync, for decode and prefill: the products with tiles of keys and values.
+// Attention with mma.sync, for decode, prefill and packed rows: the products with tiles of keys and values.
 //
 // The sums of a head of over 256 do not fit one warp's registers. So its columns are cut into slices, one for each of
 // several neighbouring warps, which add up their shares of each score through shared memory.

@@ -27,22 +27,10 @@ DEVICE void request_tile(char* stage, const Pages& pages, int head_size, const S
   }
 }
 
-// Calls `visit(stage, first position)` for each tile of `span`, while the next one is on its way.
-// `meanwhile` runs while the first one is, and what it stores in shared memory is visible to `visit`.
+// As `pipeline_tiles`, over the cache.
 template <int kThreads, typename Meanwhile, typename Visit>
 DEVICE void walk_tiles(char* stages, const Pages& pages, int head_size, const Span& span, Meanwhile meanwhile,
                        Visit visit) {
-#pragma unroll 1
-  for (int tile = 0, first = span.begin; first - kKeys < span.end; ++tile, first += kKeys) {
-    if (first < span.end) request_tile<kThreads>(stages + tile % 2 * kStageBytes, pages, head_size, span, first);
-    commit_copies();
-    if (tile == 0) {
-      meanwhile();
-      continue;
-    }
-    await_copies<1>();
-    __syncthreads();
-    visit(stages + (tile - 1) % 2 * kStageBytes, first - kKeys);
-    __syncthreads();
-  }
+  const auto request = [&](char* stage, int first) { request_tile<kThreads>(stage, pages, head_size, span, first); };
+  pipeline_tiles(stages, span, request, meanwhile, visit);
 }

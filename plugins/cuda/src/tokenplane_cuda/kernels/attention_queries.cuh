@@ -8,7 +8,7 @@
 #include "pages.cuh"
 
 using Half = HALF;                               // Of the cache, or what an int8 one is widened to.
-constexpr int kHead = HEAD;                      // The head size, padded with zeros to a multiple of 64.
+constexpr int kHead = HEAD;                      // The head size, padded with zeros to a multiple of 16.
 constexpr int kQueries = QUERIES, kKeys = KEYS;  // In a tile.
 
 struct Attention {

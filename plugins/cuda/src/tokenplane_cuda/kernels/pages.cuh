@@ -3,6 +3,21 @@
 
 #include "numbers.cuh"
 
+// The last of `count` indices for which `holds`, or else the first. Once it fails, it must fail for all later ones.
+template <typename Test>
+DEVICE int find_last(int count, Test holds) {
+  int low = 0, high = count - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (holds(middle)) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
 struct Pages {
   Matrix keys, values;  // A row is one head of one slot, in the order [block, KV head, slot].
   const int* starts;
@@ -21,15 +36,6 @@ struct Pages {
   // The last sequence for which `begins_by` holds, or else the first.
   template <typename Test>
   DEVICE int find_sequence(Test begins_by) const {
-    int low = 0, high = sequences - 1;
-    while (low < high) {
-      const int middle = (low + high + 1) / 2;
-      if (begins_by(middle)) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return low;
+    return find_last(sequences, begins_by);
   }
 };

@@ -1,4 +1,4 @@
-"""The kernels that read the paged KV cache."""
+"""Attention, with the paged KV cache or with none, and moves within that cache."""
 
 import math
 from functools import partial
@@ -8,12 +8,13 @@ from tokenplane import kernels
 from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div
-from tokenplane_cuda.planning.arguments import ints, matrix, pages, pointer, real, record, rows
+from tokenplane_cuda.planning.arguments import HALF_TYPES, ints, matrix, pages, pointer, real, record, rows
 from tokenplane_cuda.planning.attention_tilings import (
     BOX_SLOTS,
     PANEL_COLUMNS,
     Tiling,
     WgmmaTiling,
+    packed_tiling_for,
     tiling_for,
     wgmma_tiling_for,
 )
@@ -42,6 +43,34 @@ def paged_attention(k: kernels.PagedAttention, site: Site) -> list[Call]:
     return [_attend(k, tiling_for(k, site.card), site)]
 
 
+def packed_attention(k: kernels.PackedAttention, site: Site) -> list[Call]:
+    dtype, tiling = k.queries.dtype, packed_tiling_for(k)
+    if dtype not in HALF_TYPES or {k.keys.dtype, k.values.dtype} != {dtype}:
+        raise tp.UnsupportedError("PackedAttention takes queries, keys and values of one 16-bit dtype")
+    (count, width), kv_width, sequences = k.queries.shape, k.keys.shape[1], k.starts.shape[0] - 1
+    group = width // kv_width
+    if max(count * group, sequences) > _LARGEST_COUNT:
+        raise tp.UnsupportedError(f"PackedAttention takes up to {_LARGEST_COUNT} queries for a KV head, or sequences")
+    attention = record(
+        *map(matrix, (k.queries, k.out, None)),
+        pointer(None),
+        ints(group, k.head_size, _LARGEST_COUNT),
+        *map(real, _score_factors(k.scale, None)),
+    )
+    packing = record(matrix(k.keys), matrix(k.values), pointer(k.starts), ints(sequences, k.causal))
+    query_tiles = count * group // tiling.queries + sequences  # Enough for any packing.
+    return [
+        Call(
+            unit=tiling.unit(dtype),
+            function=tiling.function,
+            grid=(max(1, query_tiles), kv_width // k.head_size),
+            threads=tiling.threads,
+            shared_bytes=tiling.shared_bytes,
+            arguments=(attention, packing),
+        )
+    ]
+
+
 def _trial(tiling: WgmmaTiling, dtype: str, site: Site, buffers: TrialBuffers) -> Trial:
     k = trial_step(tiling, dtype, buffers)
     return Trial(wgmma=[_attend(k, tiling, site)], reference=[_attend(k, tiling_for(k, site.card), site)], out=k.out)
@@ -57,7 +86,7 @@ def _attend(k: kernels.PagedAttention, tiling: Tiling | WgmmaTiling, site: Site)
         *map(matrix, (k.queries, k.out, k.sinks)),
         pointer(k.batch.positions),
         ints(group, head_size, window),
-        *map(real, _score_factors(k)),
+        *map(real, _score_factors(k.scale, k.softcap)),
     )
     if k.batch.use is tp.PageTableUse.DECODE:  # A mask hides nothing here, since a row always sees itself.
         jobs, masks = count * ceil_div(group, tiling.queries), []
@@ -117,10 +146,10 @@ def _cache_maps(k: kernels.PagedAttention) -> bytes:
     )
 
 
-def _score_factors(k: kernels.PagedAttention) -> tuple[float, float]:
+def _score_factors(scale: float, softcap: float | None) -> tuple[float, float]:
     """`scale` and `cap_slope` of attention.cuh."""
-    scale, cap_slope = k.scale, 0.0
+    cap_slope = 0.0
     # A smaller slope would underflow in float32, and such a cap changes no score under 10^26.
-    if k.softcap is not None and k.scale / k.softcap > 1e-30:
-        scale, cap_slope = k.softcap, k.scale / k.softcap
+    if softcap is not None and scale / softcap > 1e-30:
+        scale, cap_slope = softcap, scale / softcap
     return max(scale * math.log2(math.e), 1e-37), cap_slope

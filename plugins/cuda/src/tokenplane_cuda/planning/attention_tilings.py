@@ -8,6 +8,7 @@ import tokenplane as tp
 from tokenplane import kernels
 from tokenplane_cuda.cards import Card
 from tokenplane_cuda.compiler import Unit
+from tokenplane_cuda.layouts import round_up
 from tokenplane_cuda.planning.arguments import HALF_TYPES
 
 BOX_SLOTS = 16
@@ -21,6 +22,7 @@ class Tiling:
     """How one variant of a kernel with mma.sync shares out its work."""
 
     phase: str
+    """`decode` or `prefill` over a cache, or `packed` with none."""
     head: int
     """The size that a head is padded to."""
     keys: int
@@ -45,7 +47,8 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         """Two stages of keys and values, the queries, and room to align them."""
-        return (4 * self.keys + self.queries) * 2 * self.head + 1024
+        row_bytes = 64 if self.head == 32 else round_up(2 * self.head, 128)  # As in attention_tiles.cuh.
+        return (4 * self.keys + self.queries) * row_bytes + 1024
 
     def fits(self, card: Card) -> bool:
         shares_of_scores = 2 * self.keys * self.threads if self.slices > 1 else 0
@@ -76,6 +79,16 @@ TILINGS = (
     Tiling(phase="prefill", head=576, keys=16, queries=16, slices=4),
 )
 """The first that fits is used. The last for each head fits the 99 KiB of shared memory that every card has."""
+
+PACKED_TILINGS = (
+    Tiling(phase="packed", head=32, keys=64, queries=64),
+    Tiling(phase="packed", head=64, keys=64, queries=64),
+    Tiling(phase="packed", head=80, keys=64, queries=64),
+    Tiling(phase="packed", head=128, keys=64, queries=64),
+    Tiling(phase="packed", head=256, keys=32, queries=64),
+    Tiling(phase="packed", head=576, keys=16, queries=16, slices=4),
+)
+"""For attention with no cache. Each fits every card."""
 
 
 @attrs.frozen(kw_only=True)
@@ -117,6 +130,13 @@ def tiling_for(k: kernels.PagedAttention, card: Card) -> Tiling:
         if tiling.phase == phase and tiling.head >= head_size and tiling.fits(card):
             return tiling
     raise tp.UnsupportedError(f"attention takes heads of up to {TILINGS[-1].head}, not {head_size}")
+
+
+def packed_tiling_for(k: kernels.PackedAttention) -> Tiling:
+    for tiling in PACKED_TILINGS:
+        if tiling.head >= k.head_size:
+            return tiling
+    raise tp.UnsupportedError(f"PackedAttention takes heads of up to {PACKED_TILINGS[-1].head}, not {k.head_size}")
 
 
 def wgmma_tiling_for(k: kernels.PagedAttention, card: Card) -> WgmmaTiling | None:

@@ -6,7 +6,7 @@ from tokenplane_cuda.compiler import Unit
 from tokenplane_cuda.general_layout import PIECE_COLUMNS
 from tokenplane_cuda.launches import Call
 from tokenplane_cuda.layouts import ceil_div, round_up
-from tokenplane_cuda.planning.arguments import activation_code, ints, matrix, pointer, real, rows, weights
+from tokenplane_cuda.planning.arguments import activation_code, ints, matrix, pointer, real, record, rows, weights
 from tokenplane_cuda.planning.decoders import Decoder
 from tokenplane_cuda.planning.site import Site
 
@@ -27,6 +27,20 @@ def rms_norm(k: kernels.RmsNorm, site: Site) -> list[Call]:
 
 def add_rms_norm(k: kernels.AddRmsNorm, site: Site) -> list[Call]:
     return _norm(k.norm, k.add.x, k.add.y)
+
+
+def layer_norm(k: kernels.LayerNorm, site: Site) -> list[Call]:
+    count, width = k.x.shape
+    norm = record(*map(matrix, (k.x, k.weight, k.bias, k.out)), ints(width), real(k.eps))
+    return [
+        Call(
+            unit=Unit("layer_norm.cu"),
+            function="layer_norm",
+            grid=(count,),
+            threads=_norm_threads(width),
+            arguments=(norm, rows(count, k.live)),
+        )
+    ]
 
 
 def activation(k: kernels.Activation, site: Site) -> list[Call]:
@@ -74,10 +88,15 @@ def _norm(k: kernels.RmsNorm, x: tp.Buffer, addend: tp.Buffer | None) -> list[Ca
             unit=Unit("norm.cu"),
             function="rms_norm",
             grid=(count * (width // size),),
-            threads=min(1024, round_up(size if size % 8 else size // 8, 32)),
+            threads=_norm_threads(size),
             arguments=(norm, ints(width // size), rows(count, k.live)),
         )
     ]
+
+
+def _norm_threads(size: int) -> int:
+    """A thread takes 8 columns at a time, or 1 if the size is no multiple of 8."""
+    return min(1024, round_up(size if size % 8 else size // 8, 32))
 
 
 def _elementwise(k: kernels.RowKernel, x: tp.Buffer, function: str | None, y: tp.Buffer | None) -> list[Call]:
