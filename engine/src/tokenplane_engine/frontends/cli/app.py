@@ -21,7 +21,7 @@ COMMANDS = "tokenplane.commands"
 """The entry-point group through which other distributions add a command: a function that Typer can call."""
 
 _MODULES = {
-    "chat": "talk", "generate": "talk", "serve": "serve", "batch": "batch", "build": "build",
+    "chat": "chat.command", "generate": "generate", "serve": "serve", "batch": "batch", "build": "build",
     "inspect": "inspecting", "backends": "backends", "bench": "bench",
 }  # fmt: skip
 _LEAST_ADDRESS_SPACE = 384 << 20

@@ -10,6 +10,7 @@ import typer
 
 from tokenplane import DeviceLostError, Peaks, TokenplaneError, checks
 from tokenplane_engine.frontends import measure
+from tokenplane_engine.frontends.cli.answering import open_generator
 from tokenplane_engine.frontends.cli.options import Model, engine_options
 from tokenplane_engine.llm import LLM, Internals
 
@@ -28,7 +29,7 @@ def bench(
     """Measure tokens a second, beside the device's read bandwidth and multiply-add peak from the same run."""
     for name in work or ():
         checks.require(name in measure.WORKLOADS, f"--work must be one of {', '.join(measure.WORKLOADS)}, not {name}")
-    with LLM(model, **settings) as llm:
+    with open_generator(model, settings) as llm:
         report = {"model": model, **_run(llm, work or list(measure.WORKLOADS), rounds)}
     print(json.dumps(report, indent=2) if as_json else _render(report))
 

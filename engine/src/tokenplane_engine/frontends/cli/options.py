@@ -76,7 +76,7 @@ def _parse_speculative(text: str) -> Any:
         raise InvalidInputError(f"--speculative is not valid JSON: {error}") from None
 
 
-def _parse_schema(text: str) -> Any:
+def parse_schema(text: str) -> Any:
     """Parse a JSON schema, or read the file that `text` names."""
     if not text.lstrip().startswith("{"):
         return read_json(Path(text))
@@ -185,7 +185,7 @@ def _sampling_params(
     ignore_eos: Annotated[bool, _output("Go on past the model's end token.", flag="--ignore-eos")] = False,
 ) -> SamplingParams:
     given = dict(locals())
-    given["json_schema"] = None if json_schema is None else _parse_schema(json_schema)
+    given["json_schema"] = None if json_schema is None else parse_schema(json_schema)
     given["beam_width"] = beam_width or 1
     return SamplingParams(**given)
 
@@ -205,3 +205,5 @@ engine_options = option_group("settings", _engine_settings)
 """Adds `LLM`'s options to a command, which gets them as the dict `settings`."""
 sampling_options = option_group("params", _sampling_params)
 """Adds the sampling options to a command, which gets them as the `SamplingParams` named `params`."""
+SAMPLING_NAMES = tuple(inspect.signature(_sampling_params).parameters)
+"""The fields of `SamplingParams` that have an option."""

@@ -1,0 +1,1 @@
+"""`tokenplane chat`: a conversation with a model in the terminal."""
