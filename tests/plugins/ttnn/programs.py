@@ -30,6 +30,18 @@ def device_programs(shadow):
             programs[counted["params"]["name"].removesuffix("DeviceOperation")] += 1
 
 
+def host_transfers(ttnn, device, kernel):
+    """The transfers in ttnn's own record of the functions that a launch runs."""
+    graph = ttnn.real._ttnn.graph  # The Python wrapper of this module needs torch.
+    graph.begin_graph_capture(graph.RunMode.NORMAL)
+    try:
+        device.launch(kernel)
+    finally:
+        nodes = graph.end_graph_capture()
+    names = {node["params"]["name"] for node in nodes if node["node_type"] == "function_start"}
+    return {name for name in names if any(word in name for word in ("to_device", "cpu", "to_host"))}
+
+
 class ProgramCounter:
     """An extension that counts the programs of a model's last step, on whichever thread that is launched."""
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tokenplane as tp
+from tests.plugins.ttnn.programs import host_transfers
 from tests.plugins.ttnn.shadow import ops
 from tests.plugins.ttnn.shadow.ops import products
 from tests.plugins.ttnn.test_device import indices, put, used
@@ -168,18 +169,6 @@ def test_ttnn_accepts_the_per_head_products_of_deepseek_v3(ttnn, device, inputs,
     x, out = empty(device, rows, 128 * inputs), empty(device, rows, 128 * outputs)
     device.launch(kernels.HeadLinear(x=x, weight=weight, out=out))
     assert ttnn.calls["matmul"] == 1
-
-
-def host_transfers(ttnn, device, kernel):
-    """The transfers in ttnn's own record of the functions that a launch runs."""
-    graph = ttnn.real._ttnn.graph  # The Python wrapper of this module needs torch.
-    graph.begin_graph_capture(graph.RunMode.NORMAL)
-    try:
-        device.launch(kernel)
-    finally:
-        nodes = graph.end_graph_capture()
-    names = {node["params"]["name"] for node in nodes if node["node_type"] == "function_start"}
-    return {name for name in names if any(word in name for word in ("to_device", "cpu", "to_host"))}
 
 
 @pytest.mark.usefixtures("no_values")

@@ -99,6 +99,7 @@ SAME_CALL = {
     "gelu tanh": ((X,), {"variant": GeluVariant.Tanh}),
     "indexed_fill": ((np.array([[[[2, 0]]]]), normal(3, 1, 2, 4), normal(2, 1, 2, 4)), {}),
     "isfinite": ((np.array([[1, np.nan, np.inf, -np.inf]], np.float32),), {}),
+    "layer_norm": ((X + 1,), {"weight": normal(1, 1, 1, 64), "bias": normal(1, 1, 1, 64), "epsilon": 0.5}),
     "linear": ((X, normal(1, 1, 64, 7)), {}),
     "linear with a bias": ((X, normal(1, 1, 64, 7)), {"bias": normal(1, 1, 1, 7)}),
     "linear with a transposed weight": ((X, normal(1, 1, 7, 64)), {"transpose_b": True}),
@@ -216,3 +217,12 @@ def test_chunked_attention(golden, sinks, block, start, window):
     options |= {"program_config": chunks_of(block), "attention_sink": sinks}
     expected = golden("transformer.chunked_scaled_dot_product_attention", *arguments, **options)
     np.testing.assert_allclose(attention.chunked_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_windowed_attention(golden, is_causal):
+    arguments = (normal(1, 6, 192, 32), normal(1, 2, 192, 32), normal(1, 2, 192, 32))
+    options = {"cu_window_seqlens": np.array([0, 1, 1, 31, 64, 150, 192, 192]), "is_causal": is_causal}
+    options |= {"scale": 0.2, "program_config": chunks_of(64)}
+    expected = golden("transformer.scaled_dot_product_attention", *arguments, **options)
+    np.testing.assert_allclose(attention.windowed_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)

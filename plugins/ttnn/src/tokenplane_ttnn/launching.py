@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenplane import Buffer, PageTableUse, kernels
-from tokenplane_ttnn import experts, limits, norms, paged, products, rotary, rowwise
+from tokenplane_ttnn import experts, limits, norms, packed, paged, products, rotary, rowwise
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.kernel_families import FAMILIES
 from tokenplane_ttnn.mesh.share import fused_share, is_sharded, shares_of
@@ -16,6 +16,7 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.Embedding: rowwise.embedding,
     kernels.Gather: rowwise.gather,
     kernels.RmsNorm: norms.rms_norm,
+    kernels.LayerNorm: norms.layer_norm,
     kernels.Linear: products.linear,
     kernels.HeadLinear: products.head_linear,
     kernels.Activation: rowwise.activation,
@@ -25,6 +26,7 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.Argmax: rowwise.argmax,
     kernels.KVWrite: paged.kv_write,
     kernels.PagedAttention: paged.attention,
+    kernels.PackedAttention: packed.attention,
     kernels.Experts: experts.experts,
     kernels.AddRmsNorm: norms.add_rms_norm,
     kernels.MultiLinear: products.multi_linear,
@@ -32,7 +34,7 @@ _IMPLEMENTATIONS: dict[type[kernels.Kernel], Callable[[Chip, Any], None]] = {
     kernels.RopeKVWrite: rotary.rope_kv_write,
     **{kind: run for family in FAMILIES for kind, run in family.IMPLEMENTATIONS.items()},
 }
-_FEATURES = ("dense", "sinks", "head_linear", "experts")
+_FEATURES = ("dense", "sinks", "head_linear", "experts", "encoder")
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
 _SCORINGS = ("softmax", "sigmoid")
 _TABLE_USES = (PageTableUse.PREFILL_WRITE, PageTableUse.PREFILL_READ, PageTableUse.DECODE)
@@ -66,14 +68,14 @@ def _supports(k: kernels.Kernel) -> bool:
         return k.function in _FUNCTIONS and k.routing.scoring in _SCORINGS and isinstance(k.routing.logits.handle, Rows)
     if isinstance(k, kernels.PagedAttention) and not _can_attend(k):
         return False
+    if isinstance(k, kernels.PackedAttention):
+        return packed.can_attend(k)
     if isinstance(k, kernels.Embedding):
         return not isinstance(k.table.handle, Matrix)
     if isinstance(k, kernels.RmsNorm):
         return k.weight.shape[0] % limits.TILE == 0
     if isinstance(k, kernels.Rope):
-        if k.cos.shape[1] % limits.TILE and any(isinstance(table.handle, Rows) for table in (k.cos, k.sin)):
-            return False  # The chip joins two halves of whole tiles only.
-        return k.head_size in limits.HEAD_SIZES
+        return k.head_size <= max(limits.HEAD_SIZES)
     return not isinstance(k, kernels.PagedKernel) or _batch_fits(k)
 
 

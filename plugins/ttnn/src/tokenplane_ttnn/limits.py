@@ -29,6 +29,12 @@ MAX_MERGED_WIDTH = 8192
 PREFILL_LENGTHS = (64, 128, 256, 512, 1024, 2048)
 MAX_PREFILL_SEQUENCES = 4
 """Chunked attention takes one start for its whole batch, so each sequence costs a call of its own."""
+WINDOW_BOUNDS = 1024
+"""Windowed attention reads one tile of cumulative lengths. The first is 0, and one more ends the padding."""
+MAX_PACKED_HEAD_SIZE = 256
+"""Windowed attention keeps chunks of queries, keys, values and results in one core's L1."""
+LONG_PACKED_ROWS = 2048
+"""From so many rows on, windowed attention takes large chunks."""
 MAX_EXPERT_ROWS = 256
 """The rows of one sparse product. A core keeps a column of tiles for all of them in L1."""
 MAX_EXPERT_RESULTS = 1 << 25

@@ -1,4 +1,4 @@
-"""The RMS norm, alone or after a sum."""
+"""The RMS norm, alone or after a sum, and the layer norm."""
 
 from tokenplane import kernels
 from tokenplane_ttnn import cores
@@ -31,6 +31,21 @@ def add_rms_norm(chip: Chip, k: kernels.AddRmsNorm) -> None:
     else:
         add(chip, k.add)
     rms_norm(chip, k.norm)
+
+
+def layer_norm(chip: Chip, k: kernels.LayerNorm) -> None:
+    x = k.x.handle.rows()
+    if k.x.shape[1] % TILE:  # The op multiplies the rest of the last tile by 0, so that must be finite.
+        x = ttnn.fill_implicit_tile_padding(x, 0.0)
+    normed = ttnn.layer_norm(
+        x,
+        weight=k.weight.handle.form(ROW),
+        bias=None if k.bias is None else k.bias.handle.form(ROW),
+        epsilon=float(k.eps),
+        compute_kernel_config=chip.float32_sums,
+        memory_config=chip.memories[k.out.handle.memory],
+    )
+    k.out.handle.store(normed)
 
 
 def _sharing_cores(chip: Chip, k: kernels.RmsNorm) -> tuple[int, int] | None:

@@ -7,8 +7,8 @@ import numpy as np
 from tokenplane import Buffer, kernels
 from tokenplane_ttnn import cores, paged
 from tokenplane_ttnn.chip import Chip
-from tokenplane_ttnn.limits import SHARDED_HEAD_SIZES, TILE
-from tokenplane_ttnn.partial_rotary import rotate_partly
+from tokenplane_ttnn.limits import HEAD_SIZES, SHARDED_HEAD_SIZES, TILE
+from tokenplane_ttnn.partial_rotary import doubled, rotate_partly
 from tokenplane_ttnn.rowwise import look_up
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form, Rows
@@ -31,7 +31,7 @@ def rope_kv_write(chip: Chip, k: kernels.RopeKVWrite) -> None:
 
 def _rotate(chip: Chip, k: kernels.Rope, group: int) -> None:
     """`group` names the cores for row heads that are on none yet."""
-    if 2 * k.cos.shape[1] < k.head_size:
+    if 2 * k.cos.shape[1] < k.head_size or k.head_size not in HEAD_SIZES:
         rotate_partly(chip, k)
         return
     if not _fits_decode_mode(chip, k):
@@ -63,8 +63,7 @@ def _fits_decode_mode(chip: Chip, k: kernels.Rope) -> bool:
 def _angles(chip: Chip, table: Buffer, positions: Buffer) -> Tensor:
     """Each row's cosines or sines, as [1, 1, rows, head size]."""
     if isinstance(table.handle, Rows):  # A kernel may write it, so its lookup is not shared.
-        half = look_up(positions, table.handle.rows(), chip.dram)
-        return ttnn.concat([half, half], dim=3)
+        return doubled(chip, look_up(positions, table.handle.rows(), chip.dram))
     return chip.shared(
         ("angles", table, positions), lambda: look_up(positions, table.handle.form(_FOR_BOTH_HALVES), chip.dram)
     )

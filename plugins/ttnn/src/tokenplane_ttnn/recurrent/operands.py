@@ -5,6 +5,7 @@ import numpy as np
 from tokenplane import Buffer, kernels
 from tokenplane_ttnn.chip import Chip
 from tokenplane_ttnn.limits import TILE
+from tokenplane_ttnn.padding import grown
 from tokenplane_ttnn.sdk import Tensor, ttnn
 from tokenplane_ttnn.storage import Form
 
@@ -22,14 +23,6 @@ def cut(x: Tensor, axis: int, start: int, count: int) -> Tensor:
     starts, stops = [0] * len(x.shape), list(x.shape)
     starts[axis], stops[axis] = start, start + count
     return ttnn.slice(x, starts, stops)
-
-
-def grown(x: Tensor, height: int, width: int) -> Tensor:
-    """`x` with zeros after its rows and its columns, up to that size."""
-    _, _, rows, columns = x.shape
-    if (rows, columns) == (height, width):
-        return x
-    return ttnn.pad(x, [(0, 0), (0, 0), (0, height - rows), (0, width - columns)], 0.0)
 
 
 def padded_heads(x: Tensor, start: int, heads: int, size: int, padded_size: int) -> Tensor:

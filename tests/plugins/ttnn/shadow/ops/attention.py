@@ -1,4 +1,4 @@
-"""Attention over a paged KV cache: which positions each op reads, and with what arithmetic."""
+"""Attention over a paged KV cache or over windows: which positions each op reads, and with what arithmetic."""
 
 import math
 
@@ -62,13 +62,7 @@ def chunked_attention(
 ):
     (start,), step, chunk = chunk_start_idx_tensor, program_config.q_chunk_size, program_config.k_chunk_size
     require(start >= 0 and start % step == start % chunk == 0, "a chunk starts at a multiple of both chunk sizes")
-    flash = Flash(chunk, scale, arithmetic=Arithmetic.of(call, DEFAULT))
-    if call is not None:
-        flash = flash._replace(
-            has_fast_exp=program_config.exp_approx_mode is not False,
-            score_dtype="float32" if flash.arithmetic.float32_sums else "bfloat16",
-            output_dtype="bfloat16",
-        )
+    flash = _prefill_flash(scale, program_config, call)
     # Only the kernel for bfloat16 sums skips the chunks before a window.
     reads_all = flash.arithmetic.float32_sums
     out = np.empty_like(queries)
@@ -79,6 +73,41 @@ def chunked_attention(
                 flash, queries[rows], start + row, pages, sliding_window_size, attention_sink, reads_all
             )
     return out
+
+
+def windowed_attention(queries, keys, values, *, cu_window_seqlens, is_causal, scale, program_config, call=None):
+    """A chunk of queries reads every chunk of keys that one of its windows reaches into."""
+    (batch, heads, rows, size), kv_heads, bounds = queries.shape, keys.shape[1], cu_window_seqlens
+    require(batch == 1, "the shadow has windows for one batch")
+    is_whole = bounds[0] == 0 and bounds[-1] == rows and (np.diff(bounds) >= 0).all()
+    require(is_whole, "windows rise from 0 and hold every row")
+    flash, step = _prefill_flash(scale, program_config, call), program_config.q_chunk_size
+    places = np.arange(rows)
+    windows = np.searchsorted(bounds, places, side="right") - 1
+    out = np.empty_like(queries)
+    for first in range(0, rows, step):
+        own = slice(first, first + step)
+        start, stop = bounds[windows[first]], first + step if is_causal else bounds[windows[own][-1] + 1]
+        read = slice(start - start % flash.chunk, stop + -stop % flash.chunk)
+        is_seen = windows[own, None] == windows[read]
+        if is_causal:
+            is_seen &= places[own, None] >= places[read]
+        mask = np.tile(np.where(is_seen, np.float32(0), np.float32(-np.inf)), (heads // kv_heads, 1))
+        grouped = queries[0, :, own].reshape(kv_heads, -1, size)
+        attended = flash.attend(grouped, keys[0, :, read], values[0, :, read], mask, sinks=None)
+        out[0, :, own] = attended.reshape(heads, step, size)
+    return out
+
+
+def _prefill_flash(scale, program_config, call):
+    flash = Flash(program_config.k_chunk_size, scale, arithmetic=Arithmetic.of(call, DEFAULT))
+    if call is None:
+        return flash
+    return flash._replace(
+        has_fast_exp=program_config.exp_approx_mode is not False,
+        score_dtype="float32" if flash.arithmetic.float32_sums else "bfloat16",
+        output_dtype="bfloat16",
+    )
 
 
 def _cores_per_head(program_config, rows, kv_heads):
@@ -132,11 +161,20 @@ def check_chunked(queries, keys, *_, compute_kernel_config=None, device, **__):
     Arithmetic.asked(compute_kernel_config, DEFAULT).check(device, keys.dtype)
 
 
+def check_windowed(queries, keys, values, *, program_config, device, **options):
+    check_chunked(queries, keys, device=device, **options)
+    rows = queries.shape[2]
+    is_whole = rows % program_config.q_chunk_size == rows % program_config.k_chunk_size == 0
+    require(is_whole, "windowed attention takes whole chunks, since the padding of a tile may hold NaN")
+
+
 RETURNING = {
+    "transformer.scaled_dot_product_attention": windowed_attention,
     "transformer.chunked_scaled_dot_product_attention": chunked_attention,
     "transformer.paged_scaled_dot_product_attention_decode": decode_attention,
 }
 RULES = {
+    "transformer.scaled_dot_product_attention": check_windowed,
     "transformer.chunked_scaled_dot_product_attention": check_chunked,
     "transformer.paged_scaled_dot_product_attention_decode": check_decode,
 }

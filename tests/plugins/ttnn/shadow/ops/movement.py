@@ -37,6 +37,7 @@ def _unchanged(x, *_):
 RETURNING = {
     "concat": lambda parts, *, dim: np.concatenate(parts, axis=dim),
     "embedding": embedding,
+    "fill_implicit_tile_padding": _unchanged,  # The shadow holds no values for that padding.
     "permute": np.transpose,
     "reshape": np.reshape,
     "scatter": scatter,

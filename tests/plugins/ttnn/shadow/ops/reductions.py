@@ -46,14 +46,22 @@ def rms_norm(x, *, weight=None, bias=None, residual_input_tensor=None, epsilon=1
     return normed if bias is None else normed + bias.reshape(-1)
 
 
+def layer_norm(x, *, weight=None, bias=None, epsilon=1e-12, call=None):
+    """The default kernel takes two passes: it subtracts the mean, and goes on as the RMS norm does."""
+    arithmetic = Arithmetic.of(call, DEFAULT)
+    mean = arithmetic.row_sums(x) / np.float32(x.shape[-1])
+    return rms_norm(arithmetic.add(x, -mean), weight=weight, bias=bias, epsilon=epsilon, call=call)
+
+
 def check_norm(x, *, compute_kernel_config=None, **_):
     passes = Arithmetic.asked(compute_kernel_config, DEFAULT).passes
     require(passes > PASSES["LoFi"], "a norm at LoFi reads 5 bits of its input")
 
 
-RULES = {"rms_norm": check_norm}
+RULES = {"layer_norm": check_norm, "rms_norm": check_norm}
 RETURNING = {
     "argmax": lambda x, *, dim, keepdim: x.argmax(axis=dim, keepdims=keepdim),
+    "layer_norm": layer_norm,
     "max": lambda x, *, dim, keepdim: x.max(axis=dim, keepdims=keepdim),
     "min": lambda x, *, dim, keepdim: x.min(axis=dim, keepdims=keepdim),
     "rms_norm": rms_norm,
