@@ -7,7 +7,7 @@ TTNN_PYTHON ?= $(shell for python in python3.12 "$$(pyenv root 2>/dev/null)"/ver
 
 TTNN_BIN := $(TTNN_VENV)/bin
 TTNN_PARTS := core engine plugins/reference plugins/ttnn tests/conformance
-TTNN_NATIVE := dense,experts,head_linear,sinks,sampling,lora,recurrent
+TTNN_NATIVE := dense,experts,head_linear,sinks,sampling,lora,recurrent,encoder
 TTNN_MESH_TESTS := tests/plugins/ttnn/test_mesh.py tests/plugins/ttnn/test_shadow_mesh.py
 TTNN_MISSING := ttnn needs Python 3.12 on Linux x86_64, and none was found: name one in TTNN_PYTHON
 TTNN_PYTEST := OPENBLAS_NUM_THREADS=1 CPU_PYTHON=$(BIN)/python $(TTNN_BIN)/pytest -p no:cacheprovider
@@ -34,8 +34,9 @@ ttnn-quick-tests: $(TTNN_VENV)/.installed ## Test the ttnn plugin on the mock de
 	TTNN_VENV=$(TTNN_VENV) $(BIN)/pytest -p no:cacheprovider tests/plugins/ttnn/test_goldens.py
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn tests/core
 	TTNN_CHIP=t3k $(TTNN_PYTEST) $(TTNN_MESH_TESTS)
-	$(call ttnn-conform,wormhole,ttnn-wormhole) --envelope small --require dense -m "dense or (essential and not models)"
-	$(call ttnn-conform,p300,ttnn-p300) --tensor-parallel-size 2 -m "(dense or tensor_parallel) and essential"
+	$(call ttnn-conform,wormhole,ttnn-wormhole) --require dense -m "dense or (essential and not models)"
+	$(call ttnn-conform,p300,ttnn-p300) --tensor-parallel-size 2 \
+		-m "essential and (tensor_parallel or (dense or encoder) and not models)"
 
 ttnn-slow-tests: $(TTNN_VENV)/.installed ## Run its slow tests on both chips and three meshes, and the whole envelope
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn -m slow
@@ -44,6 +45,7 @@ ttnn-slow-tests: $(TTNN_VENV)/.installed ## Run its slow tests on both chips and
 	$(call ttnn-conform,wormhole,ttnn-wormhole) --envelope small --require $(TTNN_NATIVE),softcap=fallback
 	$(call ttnn-conform,blackhole,ttnn-blackhole) --envelope small --require $(TTNN_NATIVE),softcap=fallback
 	$(call ttnn-conform,n300,ttnn-n300) --envelope small --tensor-parallel-size 2 --require $(TTNN_NATIVE),tensor_parallel
+	$(call ttnn-conform,p300,ttnn-p300) --tensor-parallel-size 2 -m "(dense or tensor_parallel) and essential"
 	$(call ttnn-conform,wormhole,ttnn-envelope) envelope --dimension-seconds 10
 
 $(TTNN_VENV)/.installed: requirements/ttnn.txt $(TTNN_PARTS:%=%/pyproject.toml)

@@ -18,6 +18,8 @@ from tokenplane_conformance.oracle.decoder import Noise, log_probabilities
 from tokenplane_engine import LLM, SamplingParams
 
 PROMPTS = [np.random.default_rng(length).integers(0, VOCABULARY, length).tolist() for length in (150, 31, 64, 3)]
+FEWEST_SHAPES = {"max_num_seqs": 1, "max_num_batched_tokens": 64}
+"""Settings for the shortest warm-up."""
 
 
 def greedy(tokens, **more):
@@ -42,7 +44,7 @@ def test_this_environment_has_numpy_1_and_no_torch():
     [
         {"trace": "none"},
         {"trace": "all", "block_size": 64},
-        {"trace": "all", "l2_policy": "activations"},
+        pytest.param({"trace": "all", "l2_policy": "activations"}, marks=pytest.mark.slow),
         {"trace": "all", "backend_options": {"activation_memory": "l1"}},
     ],
     ids=json.dumps,
@@ -63,7 +65,7 @@ def matrix_dtypes(llm):
 
 def test_a_model_that_is_quantised_already_is_widened_and_runs_with_no_fallback(open_llm, tmp_path):
     model = save_quantized_llama(tmp_path)
-    with open_llm(model.folder, backend_options={"weight_dtype": "bfloat16"}) as llm:
+    with open_llm(model.folder, backend_options={"weight_dtype": "bfloat16"}, **FEWEST_SHAPES) as llm:
         results = llm.generate(PROMPTS[1:2], greedy(2, logprobs=VOCABULARY))
         assert matrix_dtypes(llm) == {"bfloat16"}
     assert mean_error(model, results) < 0.02
@@ -71,7 +73,7 @@ def test_a_model_that_is_quantised_already_is_widened_and_runs_with_no_fallback(
 
 def test_by_default_it_is_kept_in_the_nearest_format_of_the_chip(open_llm, tmp_path, caplog):
     model = save_quantized_llama(tmp_path)
-    with open_llm(model.folder, max_num_seqs=1, max_num_batched_tokens=64) as llm:
+    with open_llm(model.folder, **FEWEST_SHAPES) as llm:
         results = llm.generate(PROMPTS[1:2], greedy(2, logprobs=VOCABULARY))
         assert matrix_dtypes(llm) == {"bfloat4_b", "bfloat8_b"}
     assert "1 from int4 to bfloat8_b, 1 from int4 to bfloat4_b" in caplog.text
@@ -84,7 +86,7 @@ def test_bfloat8_b_weights_and_pages_cost_little_and_double_the_pool(open_llm, t
     errors, blocks = [], []
     for dtype in ("bfloat16", "bfloat8_b"):
         options = {"weight_dtype": dtype, "kv_dtype": dtype}
-        with open_llm(backend_options=options, num_blocks=None, kv_cache_memory_bytes=17 << 16) as llm:
+        with open_llm(backend_options=options, num_blocks=None, kv_cache_memory_bytes=17 << 16, **FEWEST_SHAPES) as llm:
             errors.append(mean_error(tiny, llm.generate(PROMPTS, greedy(4, logprobs=VOCABULARY))))
             blocks.append(llm.kv_cache.num_blocks)
     assert blocks == [34, 64]
@@ -110,7 +112,7 @@ def test_after_the_warm_up_nothing_is_compiled_allocated_or_captured(ttnn, open_
 
 
 def test_a_shape_outside_the_warm_up_costs_one_more_capture(ttnn, open_llm, tiny):
-    with open_llm() as llm:
+    with open_llm(**FEWEST_SHAPES) as llm:
         ttnn.calls.clear()
         results = llm.generate(PROMPTS[0], greedy(5, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY))
     assert mean_error(tiny, results) < 0.02
@@ -175,7 +177,7 @@ def test_beams_share_and_copy_pages(open_llm, tiny):
 
 
 def test_a_policy_on_the_cache_says_that_it_got_nothing(open_llm, caplog):
-    open_llm(l2_policy="kv", max_num_seqs=1, max_num_batched_tokens=64).close()
+    open_llm(l2_policy="kv", **FEWEST_SHAPES).close()
     assert "ttnn granted nothing" in caplog.text
 
 

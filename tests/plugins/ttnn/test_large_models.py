@@ -6,6 +6,7 @@ import tokenplane as tp
 from tests.plugins.ttnn.large_models import MODELS, check_whole_model, programs_of_a_step, serve
 
 
+@pytest.mark.slow
 def test_one_layer_of_llama_8b(ttnn, open_model):
     with open_model("Llama-3.1-8B", 1, backend_options={"weight_dtype": "bfloat8_b"}, num_blocks=4096) as llm:
         serve(ttnn, llm)

@@ -87,6 +87,7 @@ class TestOnABoard:
 class TestOnEightChips:
     __test__ = CHIPS == 8
 
+    @pytest.mark.slow
     def test_one_layer_of_llama_70b(self, ttnn, open_model):
         with open_model("Llama-3.3-70B", 1, tensor_parallel_size=8, backend_options=BFLOAT8, num_blocks=4096) as llm:
             serve(ttnn, llm)

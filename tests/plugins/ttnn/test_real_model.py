@@ -45,17 +45,18 @@ def choices():
     return json.loads(run_on_cpu("cpu_choices.py", ROOT / "tests/data/passage.txt"))
 
 
-def test_its_top_token_is_the_cpu_backends(ttnn, open_llm, choices):
+@pytest.mark.parametrize("positions", [30, pytest.param(POSITIONS, marks=pytest.mark.slow)])
+def test_its_top_token_is_the_cpu_backends(ttnn, open_llm, choices, positions):
     ids, expected = choices
     dictation = Dictation(ids[PROMPT:])
     with open_llm(SMOLLM, extensions=[dictation], **SETTINGS) as llm:
         ttnn.calls.clear()
-        llm.generate([ids[:PROMPT]], SamplingParams(temperature=0, max_tokens=POSITIONS, ignore_eos=True))
+        llm.generate([ids[:PROMPT]], SamplingParams(temperature=0, max_tokens=positions, ignore_eos=True))
         assert llm.page_layout.decode_width == 104
-        assert ttnn.calls["execute_trace"] == llm.stats().steps == POSITIONS + 1  # The prompt takes two chunks.
-    agreed = np.equal(dictation.chosen, expected[PROMPT - 1 :][:POSITIONS]).sum()
-    print(f"{agreed} of {POSITIONS} top tokens agree")
-    assert agreed >= 0.9 * POSITIONS
+        assert ttnn.calls["execute_trace"] == llm.stats().steps == positions + 1  # The prompt takes two chunks.
+    agreed = np.equal(dictation.chosen, expected[PROMPT - 1 :][:positions]).sum()
+    print(f"{agreed} of {positions} top tokens agree")
+    assert agreed >= 0.9 * positions
 
 
 @pytest.fixture(scope="module")

@@ -236,7 +236,7 @@ def test_a_large_step_whose_rows_are_searched_draws_what_the_reference_does(devi
         assert tokens(device) == tokens(reference)
 
 
-@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("rows", [1, pytest.param(32, marks=pytest.mark.slow)])
 def test_no_mix_of_decided_and_searched_rows_differs_from_the_reference_or_compiles(ttnn, device, rows):
     """From launch to launch the rows grow flatter, their cuts move past the candidates, and their tables move."""
     width = 300
