@@ -25,7 +25,17 @@ def assert_as_expected(result, name):
 
 
 def test_the_plugin_conforms(command):  # noqa: F811
-    newer = ["experts", "head_linear", "softcap", "sinks", "sampling", "int8_kv", "packed", "tensor_parallel"]
+    newer = [
+        "experts",
+        "head_linear",
+        "softcap",
+        "sinks",
+        "sampling",
+        "int8_kv",
+        "packed",
+        "tensor_parallel",
+        "encoder",
+    ]
     options = ["--require", "dense", "-m", " or ".join(["dense", *newer]), "--envelope", "small"]
     options += [word for feature in newer for word in ("--require", f"{feature}=fallback")]
     done = command("conform", "--backend", f"{FROZEN / 'plugin.py'}:Version1", *options)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE, read_tensors
-from tokenplane_engine.files import check_type, read_json, read_json_value
+from tokenplane_engine.files import Folder, check_type, read_json, read_json_value
 
 MODULES = "modules.json"
 TRANSFORMER_CONFIG = "sentence_bert_config.json"
@@ -107,6 +107,11 @@ class SentenceConfig:
     score_function: Function = "sigmoid"
 
 
+def lists_pooling(folder: Folder) -> bool:
+    """Whether `modules.json` has a pooling module. A reranker that answers through its LM head has none."""
+    return any(module.type.endswith("Pooling") for module in _listed_modules(folder))
+
+
 def module_files(folder: Path) -> list[str]:
     """Return the files, in subfolders, of the modules that `modules.json` lists."""
     return [f"{module.path}/{name}" for module in _modules(folder) for name in _FILES_OF_MODULE.get(module.kind, ())]
@@ -132,12 +137,17 @@ def read_sentence_config(folder: Path) -> SentenceConfig:
     return config
 
 
-def _modules(folder: Path) -> list[_Module]:
+def _listed_modules(folder: Folder) -> list[_Module]:
     path = folder / MODULES
     if not path.exists():
         return []
     modules: list[_Module] = check_type(str(path), read_json_value(path), list[_Module])
-    if not modules or (modules[0].kind, modules[0].path) != ("Transformer", ""):
+    return modules
+
+
+def _modules(folder: Path) -> list[_Module]:
+    path, modules = folder / MODULES, _listed_modules(folder)
+    if modules and (modules[0].kind, modules[0].path) != ("Transformer", ""):
         raise UnsupportedError(f"{path} must start with the library's own Transformer, saved in the folder itself")
     for module in modules[1:]:
         checks.require(_SUBFOLDER.fullmatch(module.path), f"{path} names {module.path!r:.60}, which is no subfolder")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError
-from tokenplane_engine.checkpoints.sentence_transformers import MODULES
+from tokenplane_engine.checkpoints.sentence_transformers import lists_pooling
 from tokenplane_engine.files import Folder, read_json
 from tokenplane_engine.graph.recording import Graph, Recorder
 from tokenplane_engine.models.encoders.bert import Bert
@@ -21,7 +21,7 @@ _EMBEDDING_ARCHITECTURES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
 def find_task(folder: Folder, runner: Runner = "auto") -> Task:
-    """Return a model's task. A decoder embeds if sentence-transformers saved it, or if `runner` is "pooling"."""
+    """Return a model's task. A decoder embeds if its files name a pooling, or if `runner` is "pooling"."""
     if runner not in ("auto", "generate", "pooling"):
         raise InvalidInputError(f"runner must be one of auto, generate, pooling, not {runner!r:.40}")
     raw = read_json(folder / "config.json")
@@ -29,7 +29,7 @@ def find_task(folder: Folder, runner: Runner = "auto") -> Task:
         return "generate"
     if find_encoder(raw.get("model_type")):
         return "score" if _has_classifier(raw) else "embed"
-    return "embed" if runner == "pooling" or (folder / MODULES).exists() else "generate"
+    return "embed" if runner == "pooling" or lists_pooling(folder) else "generate"
 
 
 def read_encoder(folder: Folder) -> tuple[Bert, Graph] | None:
