@@ -54,7 +54,7 @@ from tokenplane_engine.runtime.request import Request, RequestHandle, Stream
 from tokenplane_engine.runtime.settings import Settings
 from tokenplane_engine.runtime.worker import Worker
 from tokenplane_engine.scheduling.sequence import RequestGroup
-from tokenplane_engine.text.chat import ChatTemplate
+from tokenplane_engine.text.chat import ChatTemplate, with_ending
 from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_batch
 from tokenplane_engine.text.template_files import read_given_template
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -262,12 +262,20 @@ class LLM:
         lora: Loras = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if is_batch else [messages]
         prompts = [
-            self.chat_prompt(conversation, tools=tools, chat_template_kwargs=chat_template_kwargs)
+            self.chat_prompt(
+                conversation,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
             for conversation in conversations
         ]
         return self.generate(prompts, params, lora=lora)
@@ -278,11 +286,22 @@ class LLM:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> Prompt:
-        """Render a conversation with the model's chat template, as a prompt for `stream` or `submit`."""
+        """Render a conversation with the model's chat template, as a prompt for `stream` or `submit`.
+
+        With `continue_final_message` the output goes on from the last message's text. Otherwise the prompt ends with
+        the start of a reply, unless `add_generation_prompt` is False.
+        """
         self._require_task("generate")
         checks.require(isinstance(messages, list | tuple) and messages, "messages must be a non-empty list")
-        return self._internals.chat_template.prompt(messages, tools, chat_template_kwargs or {})
+        variables = with_ending(
+            chat_template_kwargs or {},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        return self._internals.chat_template.prompt(messages, tools, variables)
 
     def submit(
         self,
@@ -455,13 +474,17 @@ def submit_together(
     notify: Callable[[], object] | None,
     keep_pieces: bool = True,
     group: RequestGroup | None = None,
+    caller: str = "",
 ) -> list[RequestHandle]:
-    """Start all the prompts, or none. They get one share of the engine, with whatever else is in `group`."""
+    """Start all the prompts, or none. They get one share of the engine, with whatever else is in `group`.
+
+    Their priority counts only against the requests of the same `caller`.
+    """
     llm._require_task("generate")
     requests = [llm._intake.request(prompt, params, lora, streamed=True, notify=notify) for prompt in prompts]
     for request in requests:
         request.pieces.is_read = keep_pieces
-    llm._worker.submit(requests, group or _group_for([params] * len(requests)))
+    llm._worker.submit(requests, group or _group_for([params] * len(requests), caller))
     return [RequestHandle(request, llm._cancel) for request in requests]
 
 
@@ -512,7 +535,7 @@ def _with_end_of_turn(generation: GenerationConfig, tokenizer: Tokenizer, templa
     return attrs.evolve(generation, eos_token_ids=generation.eos_token_ids | {tokenizer.eos_id})
 
 
-def _group_for(params: Sequence[SamplingParams | None]) -> RequestGroup:
+def _group_for(params: Sequence[SamplingParams | None], caller: str = "") -> RequestGroup:
     """Return the scheduling group of one call, from the settings of each of its prompts."""
     sequences = 0
     has_beams = False
@@ -524,7 +547,7 @@ def _group_for(params: Sequence[SamplingParams | None]) -> RequestGroup:
         sequences += max([settings.n, *widths])
         if widths:
             has_beams = True
-    return RequestGroup(sequences, has_beams=has_beams)
+    return RequestGroup(sequences, has_beams=has_beams, caller=caller)
 
 
 def _one_per_prompt(given: Any, prompts: int, what: str) -> Sequence[Any]:

@@ -20,6 +20,8 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: str
     """"stop", "length" or "cancelled"."""
+    stop_reason: str | int | None = None
+    """The one of `stop` or `stop_token_ids` that ended the output. None for any other end."""
     score: float | None = None
     """A beam's log-probability, divided by its length to the power of `length_penalty`."""
 
@@ -34,6 +36,8 @@ class RequestOutput:
     prompt_logprobs: list[Logprobs | None] | None
     """One entry for each prompt token. The first is None, because nothing predicts it."""
     outputs: list[CompletionOutput]
+    num_cached_tokens: int = attrs.field(default=0, eq=False)
+    """How many of the prompt's tokens came from the prefix cache."""
 
 
 @attrs.frozen(kw_only=True)
@@ -78,6 +82,8 @@ class Piece:
     logprobs: list[Logprobs] | None
     finish_reason: str | None
     """Set on an output's last piece."""
+    stop_reason: str | int | None = None
+    """As in `CompletionOutput`, on the last piece."""
 
 
 @attrs.frozen(kw_only=True)
