@@ -19,11 +19,16 @@ def conform(
     backend: Annotated[str | None, typer.Option(help=_NAMES, metavar="NAME")] = None,
     backend_option: BackendOptions = None,
     tensor_parallel_size: Annotated[
-        int | None, typer.Option(help="Run every test on so many chips, as one device.", min=1, metavar="N")
+        int | None,
+        typer.Option(
+            help="Run every test on so many chips, as one device.", min=1, metavar="N", rich_help_panel="Coverage"
+        ),
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write the JSON report.", metavar="FILE")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the matrix as one page.", metavar="FILE")] = None,
-    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML.", metavar="FILE")] = None,
+    junit: Annotated[
+        Path | None, typer.Option(help="Write JUnit XML.", metavar="FILE", rich_help_panel="Reports")
+    ] = None,
     require: Annotated[
         list[str] | None,
         typer.Option(
@@ -33,28 +38,55 @@ def conform(
         ),
     ] = None,
     known_failures: Annotated[
-        Path | None, typer.Option(help="Tests that may fail, one a line. It never raises a verdict.", metavar="FILE")
+        Path | None,
+        typer.Option(
+            help="Tests that may fail, one a line. It never raises a verdict.",
+            metavar="FILE",
+            rich_help_panel="Reports",
+        ),
     ] = None,
-    timeout: Annotated[float, typer.Option(help="For each test.", metavar="SECONDS")] = 300,
+    timeout: Annotated[float, typer.Option(help="For each test.", metavar="SECONDS", rich_help_panel="Running")] = 300,
     envelope: Annotated[
-        str, typer.Option(help="How far each dimension goes. `small` suits an emulator.", metavar="whole|small")
+        str,
+        typer.Option(
+            help="How far each dimension goes. `small` suits an emulator.",
+            metavar="whole|small",
+            rich_help_panel="Coverage",
+        ),
     ] = "whole",
     dimension_seconds: Annotated[
-        float, typer.Option(help="For each dimension; at most a third of --timeout.", metavar="SECONDS")
+        float,
+        typer.Option(
+            help="For each dimension; at most a third of --timeout.", metavar="SECONDS", rich_help_panel="Coverage"
+        ),
     ] = DIMENSION_SECONDS,
-    seed: Annotated[int, typer.Option(help="Draw other data and schedules.", min=0, metavar="N")] = 0,
+    seed: Annotated[
+        int, typer.Option(help="Draw other data and schedules.", min=0, metavar="N", rich_help_panel="Coverage")
+    ] = 0,
     stand_in: Annotated[
-        str | None, typer.Option(help="Python that sets up an emulator or mock, if there is no device.", metavar="FILE")
+        str | None,
+        typer.Option(
+            help="Python that sets up an emulator or mock, if there is no device.",
+            metavar="FILE",
+            rich_help_panel="Running",
+        ),
     ] = None,
     in_process: Annotated[
-        bool, typer.Option("--in-process", help="For a debugger. A crash or a hang then ends the run.")
+        bool,
+        typer.Option(
+            "--in-process", help="For a debugger. A crash or a hang then ends the run.", rich_help_panel="Running"
+        ),
     ] = False,
     one_worker: Annotated[
-        bool, typer.Option("--one-worker", help="Never share the envelope between two processes.")
+        bool,
+        typer.Option("--one-worker", help="Never share the envelope between two processes.", rich_help_panel="Running"),
     ] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Print the ids of the selected tests.")] = False,
     stored: Annotated[
-        Path | None, typer.Option("--open", help="Run nothing: show and judge this report.", metavar="FILE")
+        Path | None,
+        typer.Option(
+            "--open", help="Run nothing: show and judge this report.", metavar="FILE", rich_help_panel="Reports"
+        ),
     ] = None,
 ) -> None:
     """Test a backend against the contract.
