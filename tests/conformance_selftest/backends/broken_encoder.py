@@ -199,3 +199,13 @@ def adds_eps_to_the_deviation(k):
 def takes_the_variance_of_8192_columns(k):
     mean = row_means(held(k.x))
     normalize(k, mean, row_means((held(k.x)[:, :8192] - mean) ** 2))
+
+
+@wrong_norm("models/test_encoders.py")
+def keeps_the_first_norms_weight_for_every_layer(k):
+    run(k, weight=vars(k.x.device.backend).setdefault("packed", held(k.weight)))
+
+
+@wrong_attention("models/test_encoders.py", base=TiledWithoutWarmUp)
+def keeps_the_first_packing_of_each_size_behind_low_precision(k):
+    run(k, starts=vars(k.starts.handle).setdefault("packed", held(k.starts).copy()))

@@ -71,8 +71,7 @@ def _draw_starts(rig: Rig, shape: Shape) -> Array:
     length, others = shape["length"], shape["sequences"] - 1
     if shape["rows"] > length + others * _OTHER_LENGTH:
         # Many short sequences, since the work of one grows with the square of its length.
-        most_sequences = rig.capabilities.max_sequences or shape["rows"]
-        others = min(max(others, shape["rows"] // (4 * _OTHER_LENGTH)), most_sequences - 1)
+        others = max(1, others, shape["rows"] // (4 * _OTHER_LENGTH))
         starts = np.linspace(0, shape["rows"] - length, others + 1).astype(np.int64)
     else:
         lengths = rig.rng.integers(1, min(length, _OTHER_LENGTH) + 1, others)

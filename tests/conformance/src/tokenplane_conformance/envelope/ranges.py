@@ -130,7 +130,8 @@ DECODES = _count(2**9 + 1, 33, declared=lambda capabilities: capabilities.max_se
 PREFILLS = attrs.evolve(DECODES, small=17, fit=_fit_prefills)
 PACKED_LENGTH = attrs.evolve(ROWS, largest=2**14 + 1, small=160)
 """The rows of one sequence in attention with no cache."""
-PACKED_SEQUENCES = _count(2**12 + 1, 33, declared=lambda capabilities: capabilities.max_sequences)
+PACKED_SEQUENCES = _count(2**12 + 1, 33)
+"""`max_sequences` does not limit these, which have no cache."""
 CONTEXT = _count(2**17 + 2, 2**12 + 2, first=32, edges=partial(thinned, past=2))
 WINDOW = attrs.evolve(CONTEXT, largest=2**15 + 2)
 TREE_NODES = _count(2**10 + 1, 65)

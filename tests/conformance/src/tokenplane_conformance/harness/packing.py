@@ -9,8 +9,8 @@ from tokenplane_conformance.harness.rig import Rig
 
 
 def starts_of(rig: Rig, lengths: Sequence[int]) -> Array:
-    """Where each sequence starts, and where the last one ends. What is past a declared limit is cut off."""
-    ends = np.cumsum([0, *lengths[: rig.capabilities.max_sequences]])
+    """Where each sequence starts, and where the last one ends. Rows past the declared limit are cut off."""
+    ends = np.cumsum([0, *lengths])
     return np.asarray(np.minimum(ends, rig.rows(int(ends[-1]))))
 
 

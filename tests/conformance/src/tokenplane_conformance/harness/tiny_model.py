@@ -22,7 +22,8 @@ from tokenplane_conformance.rules import expect
 from tokenplane_engine import LLM, RequestOutput
 
 VOCABULARY = 160
-_MARGIN = 4  # Times the worst error that random roundings at the declared precision cause.
+MARGIN = 4
+"""A model may be off by this many times the worst error that random roundings at the declared precision cause."""
 
 
 class _PoisonNewMemory:
@@ -87,7 +88,7 @@ class TinyModel:
         texts = [[*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]] for result in results]
         exact = [self.oracle(self.config, self.weights, text, Noise()) for text in texts]
         noisy = [self.oracle(self.config, self.weights, text, noise) for text in texts]
-        return exact, _MARGIN * max(np.abs(a - b).max() for a, b in zip(exact, noisy, strict=True))
+        return exact, MARGIN * max(np.abs(a - b).max() for a, b in zip(exact, noisy, strict=True))
 
     def verify(
         self, llm: LLM, results: Sequence[RequestOutput], *, quantized: bool = False, greedy: bool = True

@@ -128,7 +128,7 @@ def test_rotary_tables_that_change_with_each_step(rig):
 def test_a_sequence_has_the_same_bits_wherever_it_is_packed(rig, group, head_size, causal):
     needs(rig.capabilities.batch_invariant, "it does not declare batch_invariant")
     length, settings = 83, {"group": group, "head_size": head_size, "causal": causal}
-    needs(rig.rows(256) == 256 and (rig.capabilities.max_sequences or 4) >= 4, "it declares too small a step")
+    needs(rig.rows(256) == 256, "it declares too small a step")
     alone = packed_attention(rig, [length], **settings)
     expected = run_natively(rig, alone)
     for before, after, padding in (([], [], 45), ([1], [], 0), ([0, 37], [100], 3), ([64], [1, 2], 0)):
