@@ -2,19 +2,23 @@
 
 import re
 import threading
+from contextlib import closing
 
 import attrs
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.conformance_selftest.backends import broken_paged, broken_passing, broken_traces, samplers
+from tests.conformance_selftest.backends import broken_encoder, broken_paged, broken_passing, broken_traces, samplers
 from tests.conformance_selftest.near_ties import FavoursTheRunnerUp, tie_experts
 from tests.support import sound_backends as sound
 from tests.support.sound_backends import Plain, held
 from tests.support.stand_ins import limited
 from tests.support.tiny_families import save_family
 from tokenplane import hookimpl, kernels
+from tokenplane_conformance.harness.claim import Claim
+from tokenplane_conformance.harness.rig import Rig
+from tokenplane_conformance.harness.tiny_encoder import TinyBert
 from tokenplane_conformance.tools import comparison_progress
 from tokenplane_conformance.tools.comparison import compare_with_reference
 
@@ -107,6 +111,45 @@ def test_experts_per_head_products_softcap_and_sinks_are_checked(tmp_path, famil
     folder = save_family(tmp_path, family)
     assert compare_with_reference(folder, PROMPT, backend=Plain).divergence is None
     assert f"layer 1, {named}" in compare_with_reference(folder, PROMPT, backend=WrongInLayer1).divergence
+
+
+@pytest.fixture(scope="module")
+def bert_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    with closing(Claim(Plain, {})) as claim:
+        TinyBert(Rig(claim, [0]), "mean").save(folder)
+    return folder
+
+
+class NormGivesNanInLayer1(Plain):
+    def compute(self, kernel):
+        super().compute(kernel)
+        if isinstance(kernel, kernels.LayerNorm) and kernel.label.startswith("layers.1."):
+            held(kernel.out)[2, 5] = np.nan
+
+
+class ReplaysWithNoAttention(Plain):
+    @hookimpl
+    def capture_trace(self, step):
+        return [kernel for kernel in step.kernels if not isinstance(kernel, kernels.PackedAttention)]
+
+
+def test_a_sound_backend_does_not_diverge_on_an_encoder(bert_folder):
+    comparison = compare_with_reference(bert_folder, PROMPT, backend=sound.Tiled)
+    assert comparison.divergence is None
+    assert "traced     the embeddings differ from the reference's by at most" in str(comparison)
+
+
+@pytest.mark.parametrize(
+    ("backend", "named"),
+    [
+        (broken_encoder.attends_across_sequences, "layer 0, kernel PackedAttention"),
+        (NormGivesNanInLayer1, "layer 1, kernel LayerNorm"),
+        (ReplaysWithNoAttention, "suspect trace capture"),
+    ],
+)
+def test_the_first_divergence_of_an_encoder_is_named(bert_folder, backend, named):
+    assert named in compare_with_reference(bert_folder, PROMPT, backend=backend).divergence
 
 
 def test_a_routers_near_tie_is_not_blamed_on_the_page_tables(tmp_path):

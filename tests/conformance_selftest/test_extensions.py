@@ -13,7 +13,7 @@ from tests.conformance_selftest.backends.samplers import Overlapping
 from tests.support import sound_backends as sound
 from tests.support.fake_backends import indices, paged_batch, put
 from tokenplane import PageTableUse, Purpose, hookimpl, kernels
-from tokenplane_conformance.tools.comparison import KernelJudge
+from tokenplane_conformance.tools.kernel_judge import KernelJudge
 from tokenplane_engine import LLM, SamplingParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
