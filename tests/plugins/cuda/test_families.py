@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModel
 
+from tests.support.tiny_encoders import MINILM
 from tests.support.tiny_families import MULTIMODAL, TINY, family_oracle, save_family
 from tests.support.tiny_models import VOCAB, greedy, oracle_logprobs, random_tokens
 from tokenplane_engine import LLM
@@ -50,3 +52,22 @@ def test_quantised_experts_give_the_same_bits_with_and_without_a_graph_for_the_p
     eager, traced = (run(folder, quantization=quantization, trace=trace)[1] for trace in ("decode_only", "all"))
     assert np.isfinite(eager).all()
     np.testing.assert_array_equal(traced, eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_minilm_is_as_near_to_float32_as_transformers_is_in_16_bits(card, dtype):
+    card()
+    texts = ["The lighthouse keeper lit the lamp every evening.", "Paris", "Whales sing to each other. " * 12]
+    with LLM(MINILM, backend="cuda", backend_options={"dtype": dtype}, fallback=False) as llm:
+        results = llm.embed(texts)
+        assert llm.stats().trace_replays
+
+    def embed(model):
+        states = (model(torch.tensor([result.prompt_token_ids])).last_hidden_state[0].detach() for result in results)
+        return torch.nn.functional.normalize(torch.stack([rows.double().mean(0) for rows in states])).numpy()
+
+    model = AutoModel.from_pretrained(MINILM, dtype=torch.float32)
+    exact, rounded = embed(model), embed(model.to(getattr(torch, dtype)))
+    found = np.array([result.outputs.embedding for result in results])
+    assert np.abs(found - exact).max() <= 2 * np.abs(rounded - exact).max()
