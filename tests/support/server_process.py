@@ -10,6 +10,7 @@ import sys
 import time
 
 PATIENCE = 120
+_READY = r'Serving .* at http://127.0.0.1:(\d+)/v1("})?\n'
 
 
 def until(condition, patience=PATIENCE):
@@ -35,8 +36,8 @@ class Server:
 
     def __enter__(self):
         try:
-            until(lambda: "/v1\n" in self.log or self.process.poll() is not None, self._patience)
-            found = re.search(r"^Serving .* at http://127.0.0.1:(\d+)/v1$", self.log, re.MULTILINE)
+            until(lambda: re.search(_READY, self.log) or self.process.poll() is not None, self._patience)
+            found = re.search(_READY, self.log)
             assert found, self.log
         except BaseException:
             self.__exit__()
@@ -87,15 +88,18 @@ class Server:
     def ask(self, *request, **more):
         return answer(self.send(*request, **more))
 
-    def metrics(self):
+    def metrics(self, model=None):
+        """The samples of one model, or the sums over all, by their name and their other labels."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
-        return {
-            " ".join([sample.name.removeprefix("tokenplane_"), *sample.labels.values()]): sample.value
-            for family in families
-            for sample in family.samples
-        }
+        totals = {}
+        for family in text_string_to_metric_families(self.ask("/metrics")[1]):
+            for sample in family.samples:
+                labels = dict(sample.labels)
+                if labels.pop("model", None) == model or model is None:
+                    key = " ".join([sample.name.removeprefix("tokenplane_"), *labels.values()])
+                    totals[key] = totals.get(key, 0) + sample.value
+        return totals
 
     def is_idle(self):
         now = self.metrics()

@@ -36,10 +36,11 @@ def running(tmp_path_factory, folder, adapter):
 
 @pytest.fixture
 def server(running):
-    """One process for most tests. Each must leave it idle, with every page free and no traceback in its log."""
+    """One process for most tests. Each must leave it idle, with every page free and no crash in its log."""
     yield running[0]
     until(running[0].is_idle)
     assert "Traceback" not in running[0].log
+    assert "an unexpected" not in running[0].log
 
 
 @pytest.fixture

@@ -12,10 +12,11 @@ import attrs
 from tokenplane import TokenplaneError, checks
 from tokenplane_engine.frontends.openai.answer import Answer, Json
 from tokenplane_engine.frontends.openai.context import RequestContext
-from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error
+from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error, stopped_error
 from tokenplane_engine.frontends.openai.served_adapters import ServedAdapters
+from tokenplane_engine.frontends.openai.template_faults import find_template_fault, is_from_template
 from tokenplane_engine.frontends.routes import ROUTES
-from tokenplane_engine.llm import LLM
+from tokenplane_engine.llm import LLM, Internals
 from tokenplane_engine.scheduling.sequence import RequestGroup
 
 
@@ -58,6 +59,21 @@ class Service:
     def failure(self) -> TokenplaneError | None:
         return self.llm.failure
 
+    @property
+    def engines(self) -> dict[str, LLM]:
+        """Each model, under its served name."""
+        return {self.name: self.llm}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every name that a request may give."""
+        return (self.name, *self.adapters.names)
+
+    def chosen_name(self, path: str, body: Any) -> str | None:
+        """Return the served name that a body chooses, even one that is invalid. None if it chooses none of them."""
+        name = body.get("model") if isinstance(body, dict) else None
+        return name if name in self.names else None
+
     def models(self) -> list[Json]:
         """Return the entries of `/v1/models`: the model, and then each adapter."""
         return [self.describe(name) for name in (self.name, *self.adapters.names)]
@@ -99,9 +115,10 @@ class Service:
             context = RequestContext(model=name, llm=llm, lora=lora, caller=caller, notify=notify, group=group)
             return route.start(checked, context)
         except TokenplaneError as error:
-            if llm.failure:
-                raise ApiError(503, str(llm.failure)) from error
-            raise as_api_error(error) from error
+            refusal = _start_error(llm, body, error)
+            if refusal is error:
+                raise
+            raise refusal from error
 
     def close(self) -> None:
         self._resources.close()
@@ -111,3 +128,14 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _start_error(llm: LLM, body: Json, error: TokenplaneError) -> ApiError:
+    """Return the error for a request that did not start, with the blame where it belongs."""
+    if llm.failure:
+        return stopped_error(llm.failure)
+    if is_from_template(error):
+        with_tools = bool(body.get("tools") or body.get("functions"))
+        if fault := find_template_fault(Internals.of(llm).chat_template, with_tools=with_tools):
+            return fault
+    return as_api_error(error)

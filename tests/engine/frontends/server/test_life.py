@@ -82,7 +82,7 @@ def test_a_lost_device_fails_the_requests_and_ends_the_server(start, strings):
         with strings.hold():
             connections = two_in_flight(server, strings)
             strings.pull("lose")
-        assert_both_fail(connections, "fell off the bus")
+        assert_both_fail(connections, "engine has stopped")
         assert server.process.wait(PATIENCE) == 1
         assert server.log.endswith("error: the card fell off the bus\n")
 
@@ -90,8 +90,9 @@ def test_a_lost_device_fails_the_requests_and_ends_the_server(start, strings):
 def test_a_step_that_never_ends_does_the_same(start, strings):
     with start("--step-timeout", 0.5) as server, strings.hold():
         status, body = server.ask(TEXT, REQUEST)
-        assert (status, check(body)["error"]["message"]) == (503, "a step took more than the limit of 0.5 seconds")
+        assert (status, "engine has stopped" in check(body)["error"]["message"]) == (503, True)
         assert server.process.wait(PATIENCE) == 1
+        assert "cause='a step took more than the limit of 0.5 seconds'" in server.log
 
 
 @pytest.mark.slow
@@ -160,6 +161,8 @@ def test_a_request_whose_task_is_cancelled_ends(folder, tmp_path, strings):
         (["--allowed-hosts", "https://example.com"], "like example.com"),
         (["--client-timeout", "0"], "client_timeout must be"),
         (["--step-timeout", "0"], "step_timeout must be"),
+        (["--log-level", "loud"], "log_level must be one of debug, info, warning, error"),
+        (["--log-format", "xml"], "log_format must be one of text, json"),
         (["--lora", "folder"], "NAME=FOLDER"),
         (["--lora", "a=x", "--lora", "a=y"], "twice"),
         (["--lora", "a=x", "--served-model-name", "a"], "own name"),

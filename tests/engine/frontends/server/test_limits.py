@@ -1,6 +1,7 @@
 """What the server refuses, and how it treats clients that misbehave."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -193,12 +194,13 @@ def test_clients_that_stall_hold_no_one_up(server, client):
 
 def test_a_step_that_fails_costs_only_its_requests(server, strings, client):
     strings.pull("fail")
-    with pytest.raises(openai.InternalServerError, match="misfired") as caught:
+    with pytest.raises(openai.InternalServerError, match="the server failed") as caught:
         client.completions.create(model=MODEL, prompt="Hi")
     assert check(caught.value.response.json())["error"]["type"] == "server_error"
     strings.pull("fail")
-    with pytest.raises(openai.APIError, match="misfired"):
+    with pytest.raises(openai.APIError, match="the server failed"):
         list(client.completions.create(model=MODEL, prompt="Hi", stream=True))
+    until(lambda: re.search(f"ERROR POST {TEXT} 500 id={caught.value.request_id} .*a kernel misfired", server.log))
     assert server.ask("/health")[0] == server.ask(TEXT, USUAL[TEXT])[0] == 200
 
 

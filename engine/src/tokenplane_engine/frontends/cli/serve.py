@@ -6,9 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from tokenplane import checks
-from tokenplane_engine.frontends.cli.options import Model, engine_options, option_group
+from tokenplane_engine.frontends.cli.config_file import use_config_file
+from tokenplane_engine.frontends.cli.options import Model, engine_options, help_group, option_group
 
 _KEY_VARIABLE = "TOKENPLANE_API_KEY"
+
+_common = help_group(None)
+_access = help_group("Web pages and proxies")
+_limits = help_group("Limits")
+_logging = help_group("Logging")
+_replicas = help_group("Replicas")
 
 
 @engine_options
@@ -35,33 +42,41 @@ service_options = option_group("served", _served)
 """Adds the names and the engine's options to a command, which gets `ServiceConfig`'s keywords as the dict `served`."""
 
 
-def _server(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Server", **more)
-
-
 @service_options
 def serve(
     model: Model,
     served: dict[str, Any],
-    host: Annotated[str, _server("The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
-    port: Annotated[int, _server("0 takes a free one.")] = 8000,
+    host: Annotated[str, _common("The address to listen on. 0.0.0.0 opens it to the network.", "HOST")] = "127.0.0.1",
+    port: Annotated[int, _common("The port to listen on. 0 takes a free one.", "N")] = 8000,
     api_key: Annotated[
-        list[str] | None,
-        _server("Require this key. May be repeated.", metavar="KEY", show_default=f"${_KEY_VARIABLE}"),
+        list[str] | None, _common("Require this key. May be repeated.", "KEY", show_default=f"${_KEY_VARIABLE}")
     ] = None,
+    config: Annotated[
+        str | None,
+        _common(
+            "A YAML file of these options, and of MODEL as `model`. The command line wins.",
+            "FILE",
+            is_eager=True,
+            callback=use_config_file,
+        ),
+    ] = None,
+    log_level: Annotated[str, _logging("debug, info, warning or error.", "LEVEL")] = "info",
+    log_format: Annotated[str, _logging("text, or json for one object a line.", "FORMAT")] = "text",
     allowed_origins: Annotated[
-        list[str] | None, _server("Let web pages of this origin in, or * for all. May be repeated.", metavar="ORIGIN")
+        list[str] | None, _access("Let web pages of this origin in, or * for all. May be repeated.", "ORIGIN")
     ] = None,
     allowed_hosts: Annotated[
-        list[str] | None, _server("A name that clients reach the server by, or *. May be repeated.", metavar="NAME")
+        list[str] | None, _access("A name that clients reach the server by, or *. May be repeated.", "NAME")
     ] = None,
-    max_body_bytes: Annotated[int, _server("A larger request gets 413.")] = 4 << 20,
-    max_queue: Annotated[int, _server("Requests taken on beyond --max-num-seqs. The next gets 429.")] = 256,
-    client_timeout: Annotated[float, _server("The seconds that a client may stop sending or reading for.")] = 60.0,
-    step_timeout: Annotated[float, _server("A step of more seconds ends the server with an error.")] = 300.0,
-    drain_timeout: Annotated[float, _server("The seconds that requests have to finish after SIGTERM.")] = 30.0,
-    replicas: Annotated[int | None, _server("Run this many engines on Ray Serve.")] = None,
-    ray_address: Annotated[str | None, _server("A Ray cluster to join.", show_default="a local Ray")] = None,
+    max_body_bytes: Annotated[int, _limits("A larger request gets 413.", "N")] = 4 << 20,
+    max_queue: Annotated[int, _limits("Requests taken on beyond --max-num-seqs. The next gets 429.", "N")] = 256,
+    client_timeout: Annotated[float, _limits("How long a client may stop sending or reading.", "SECONDS")] = 60.0,
+    step_timeout: Annotated[float, _limits("A longer step ends the server with an error.", "SECONDS")] = 300.0,
+    drain_timeout: Annotated[float, _limits("How long requests have to finish after SIGTERM.", "SECONDS")] = 30.0,
+    replicas: Annotated[int | None, _replicas("Run this many engines on Ray Serve.", "N")] = None,
+    ray_address: Annotated[
+        str | None, _replicas("A Ray cluster to join.", "HOST:PORT", show_default="a local Ray")
+    ] = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
     from tokenplane_engine.frontends.server.config import ServerConfig
@@ -83,6 +98,8 @@ def serve(
         client_timeout=client_timeout,
         step_timeout=step_timeout,
         drain_timeout=drain_timeout,
+        log_level=log_level,
+        log_format=log_format,
     )
     if replicas is None:
         run_server(service, server)

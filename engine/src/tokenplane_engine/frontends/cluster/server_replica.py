@@ -1,5 +1,6 @@
 """What runs in each replica of Ray Serve."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenplane_engine.frontends.cluster.placement import Placement
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
+from tokenplane_engine.frontends.server.logs import logging_to_stderr
 from tokenplane_engine.frontends.service import Service
 
 _METRICS_SECONDS = 5.0
@@ -24,7 +26,9 @@ class ServerReplica:
 
     def __init__(self, placement: Placement, server: ServerConfig) -> None:
         _listen_as_the_node_does()
-        self._service = Service(placement.config_here())
+        self._resources = ExitStack()
+        self._resources.enter_context(logging_to_stderr(server))
+        self._service = self._resources.enter_context(Service(placement.config_here()))
         self._app = create_app(self._service, server)
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
@@ -61,8 +65,8 @@ class ServerReplica:
 
     def __del__(self) -> None:
         """Close the engine. Serve calls this after the drain, and then kills the process."""
-        if hasattr(self, "_service"):
-            self._service.close()
+        if hasattr(self, "_resources"):
+            self._resources.close()
 
 
 class _Forward(Response):

@@ -1,11 +1,15 @@
 """Reports failures as OpenAI does: with an HTTP status, and a body of four fields."""
 
+import re
 from typing import Any
 
 from tokenplane import DeviceLostError, InvalidInputError, OutOfMemoryError, TokenplaneError, UnsupportedError
+from tokenplane_engine.running.results import NotFiniteError
 
+_SEE_LOG = "its log has the cause, under this request's id"
 _LONGEST_MESSAGE = 1000
 _LONGEST_PARAM = 200
+_TOO_LONG = re.compile(r"(\w+ \d+: )?the prompt is too long")
 
 
 class ApiError(TokenplaneError):
@@ -33,14 +37,64 @@ class ApiError(TokenplaneError):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
+class ServerFault(ApiError):
+    """Describes a failure that is not the client's. `detail` may name the server's files, so only the log gets it."""
+
+    def __init__(self, status: int, message: str, detail: str) -> None:
+        super().__init__(status, message)
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
 def as_api_error(error: TokenplaneError) -> ApiError:
-    """Return an engine's error as an `ApiError`, with the status that fits its kind."""
+    """Return the `ApiError` for an error that came as a request was checked and submitted."""
     if isinstance(error, ApiError):
         return error
     message = str(error)
     if isinstance(error, InvalidInputError):
-        too_long = message.startswith("the prompt is too long")
-        return ApiError(400, message, code="context_length_exceeded" if too_long else None)
+        return ApiError(400, message, code="context_length_exceeded" if _TOO_LONG.match(message) else None)
     if isinstance(error, UnsupportedError):
         return ApiError(400, message, code="unsupported_value")
-    return ApiError(503 if isinstance(error, DeviceLostError | OutOfMemoryError) else 500, message)
+    return _server_fault(error)
+
+
+def as_run_error(error: TokenplaneError) -> ApiError:
+    """Return the `ApiError` for an error that ended a request in the engine.
+
+    The request had passed its checks. So it is at fault only if its own constraints left the output no way to go on.
+    """
+    if isinstance(error, InvalidInputError) and "output cannot go on" in str(error):
+        return as_api_error(error)
+    return _server_fault(error)
+
+
+def stopped_error(failure: TokenplaneError) -> ServerFault:
+    """Return the error for a request to an engine that `failure` has stopped."""
+    return ServerFault(503, f"the server's engine has stopped: {_SEE_LOG}", _detail(failure))
+
+
+def crash_error(crash: Exception) -> ServerFault:
+    """Return the error for an exception that nothing expected. Its message is left out, since it may quote text."""
+    fault = ServerFault(500, f"the server failed: {_SEE_LOG}", f"an unexpected {type(crash).__name__}")
+    fault.__cause__ = crash
+    return fault
+
+
+def _server_fault(error: TokenplaneError) -> ServerFault:
+    if isinstance(error, DeviceLostError):
+        return stopped_error(error)
+    if isinstance(error, OutOfMemoryError):
+        return ServerFault(503, "the server has too little memory for this request now: try again", _detail(error))
+    if isinstance(error, NotFiniteError):
+        return ServerFault(500, str(error), str(error))
+    return ServerFault(500, f"the server failed: {_SEE_LOG}", _detail(error))
+
+
+def _detail(error: TokenplaneError) -> str:
+    """Return an engine's message, without that of a wrapped exception of a kind that quotes values."""
+    cause = error.__cause__
+    if isinstance(cause, LookupError | ValueError | AssertionError) and not isinstance(cause, TokenplaneError):
+        return str(error).removesuffix(f": {cause}")
+    return str(error)

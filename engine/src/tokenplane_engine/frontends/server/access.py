@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.server.config import ServerConfig
-from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.frontends.server.request_record import record_of
 from tokenplane_engine.frontends.server.responses import error_response
 
 _CALLER = "tokenplane.caller"
@@ -20,11 +20,10 @@ _PORT = re.compile(r":[0-9]*$")
 class AccessMiddleware:
     """Guards every path, known or not, before any body is read. Only `/health` needs no key."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig, metrics: Metrics, is_private: bool) -> None:
+    def __init__(self, app: ASGIApp, config: ServerConfig, is_private: bool) -> None:
         """`is_private` says that the server listens on loopback."""
         self._app = app
         self._config = config
-        self._metrics = metrics
         self._digests = [hashlib.sha256(key.encode()).digest() for key in config.api_keys]
         self._is_private = is_private
         self._own_names = {"localhost", config.host.lower(), *config.allowed_hosts}
@@ -34,7 +33,7 @@ class AccessMiddleware:
             if scope["type"] == "http":
                 self._check(scope)
         except ApiError as error:
-            self._metrics.count(scope["path"], error.status)
+            record_of(scope).note_error(error)
             await error_response(scope["path"], error)(scope, receive, send)
         else:
             await self._app(scope, receive, send)

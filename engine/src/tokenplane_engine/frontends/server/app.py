@@ -10,15 +10,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tokenplane import TokenplaneError
-from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.errors import ApiError, stopped_error
 from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.frontends.server.access import AccessMiddleware
 from tokenplane_engine.frontends.server.body_reader import BodyReader
-from tokenplane_engine.frontends.server.completion_handler import CompletionHandler, HandlerContext
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.in_flight import InFlightRequests
 from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.frontends.server.request_record import RecordMiddleware, record_of
 from tokenplane_engine.frontends.server.responses import error_response, json_response
+from tokenplane_engine.frontends.server.route_handler import HandlerContext, RouteHandler
 from tokenplane_engine.frontends.server.thread_pools import ThreadPools
 from tokenplane_engine.frontends.service import Service
 
@@ -30,41 +31,43 @@ def create_app(
 ) -> FastAPI:
     """Return the application that serves `service`. It needs no lifespan events.
 
-    `on_failure` is called if the engine stops, as in `LLM.supervise`.
+    `on_failure` is called if an engine stops, as in `LLM.supervise`.
     """
     app = _App(
         title="Tokenplane", version=importlib.metadata.version("tokenplane-engine"), docs_url=None, redoc_url=None
     )
     app.router.redirect_slashes = False
-    metrics = Metrics(service.llm.stats)
+    metrics = Metrics(service)
     in_flight = InFlightRequests(service.llm.max_num_seqs + config.max_queue)
     app.state.in_flight = in_flight
     app.state.health = service
     metrics.in_flight.set_function(in_flight.__len__)
-    service.llm.supervise(on_failure or (lambda _: None), step_timeout=config.step_timeout)
+    for llm in service.engines.values():
+        llm.supervise(on_failure or (lambda _: None), step_timeout=config.step_timeout)
     context = HandlerContext(
         service=service, in_flight=in_flight, metrics=metrics, body_reader=BodyReader(config), threads=ThreadPools()
     )
-    app.add_middleware(AccessMiddleware, config=config, metrics=metrics, is_private=config.is_private())
-    if config.allowed_origins:  # It is added last, so it runs first: a browser sends no key with its preflight.
+    app.add_middleware(AccessMiddleware, config=config, is_private=config.is_private())
+    if config.allowed_origins:  # It is added later, so it runs earlier: a browser sends no key with its preflight.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=config.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["retry-after", "x-request-id"],
+            expose_headers=["retry-after", "x-request-id", "request-id"],
         )
+    app.add_middleware(RecordMiddleware, metrics=metrics)
 
-    def add_completions(route: str, body: type) -> None:
+    def add_route(route: str, body: type) -> None:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
 
         @app.post(route, openapi_extra={"requestBody": {"required": True, "content": content}})
-        async def complete() -> Response:
-            return CompletionHandler(route, context)
+        async def handle(request: Request) -> Response:
+            return RouteHandler(record_of(request.scope), context)
 
     for path, route in ROUTES.items():
-        add_completions(path, route.body)
+        add_route(path, route.body)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -76,8 +79,8 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        if service.failure:  # It needs no key, so the cause is left to the log.
-            raise ApiError(503, "the engine has stopped")
+        if service.failure:
+            raise stopped_error(service.failure)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -86,19 +89,15 @@ def create_app(
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
+        record_of(request.scope).note_error(error)
         return error_response(request.scope["path"], error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"there is no route {request.method} {request.scope['path']!r:.80}"
-        response = error_response(request.scope["path"], ApiError(error.status_code, message, code="unknown_url"))
+        response = await refuse(request, ApiError(error.status_code, message, code="unknown_url"))
         response.headers.update(error.headers or {})
         return response
-
-    @app.exception_handler(Exception)
-    async def report_crash(request: Request, error: Exception) -> Response:
-        message = f"the server failed with {type(error).__name__}: its log has the details"
-        return error_response(request.scope["path"], ApiError(500, message))
 
     return app
 

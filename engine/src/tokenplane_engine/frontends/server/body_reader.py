@@ -29,7 +29,8 @@ class BodyReader:
         try:
             return await asyncio.wait_for(self._read(receive), self._seconds)
         except asyncio.TimeoutError:
-            raise ApiError(408, f"the request's body did not arrive in {self._seconds:g} seconds") from None
+            message = f"the request's body did not arrive in {self._seconds:g} seconds"
+            raise ApiError(408, message, code="request_timeout") from None
 
     async def _read(self, receive: Receive) -> bytes:
         data = bytearray()

@@ -13,6 +13,8 @@ from tokenplane import InvalidInputError, checks
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _HOST = re.compile(r"(?P<name>\*|[a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+LOG_LEVELS = ("debug", "info", "warning", "error")
+LOG_FORMATS = ("text", "json")
 
 
 def _split_commas(given: Iterable[str]) -> list[str]:
@@ -55,8 +57,13 @@ class ServerConfig:
     """How long a client may take over a request's headers, over its body, or to read more of a response."""
     step_timeout: float = attrs.field(default=300.0, validator=checks.number(0, 1e6, above=True))
     drain_timeout: float = attrs.field(default=30.0, validator=checks.number(0, 1e6))
+    log_level: str = attrs.field(default="info", converter=str.lower)
+    log_format: str = attrs.field(default="text", converter=str.lower)
 
     def __attrs_post_init__(self) -> None:
+        for name, choices in (("log_level", LOG_LEVELS), ("log_format", LOG_FORMATS)):
+            value = getattr(self, name)
+            checks.require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
         # An empty key is most likely a variable that was never set, and must not open the server to all.
         valid = all(re.fullmatch("[!-~]+", key) for key in self.api_keys)
         checks.require(valid, "api_key must be one or more printable ASCII characters, with no spaces")

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tokenplane_engine.frontends.server.completion_handler import HELD_BYTES
+from tokenplane_engine.frontends.server.request_record import RequestRecord, id_headers, log_record, new_request_id
+from tokenplane_engine.frontends.server.route_handler import HELD_BYTES
 
 SWEEP_SECONDS = 0.5
 MAX_BACKLOG_BYTES = 256 << 20
@@ -30,6 +33,17 @@ class Connection(H11Protocol):
         """Count a sign that the client is reading. asyncio calls it when the write buffer has drained."""
         self._resumes += 1
         super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        """Refuse what is not HTTP, as uvicorn does, but with an id."""
+        record = RequestRecord(request_id=new_request_id(), method="other", route="other", status=400, cause="not HTTP")
+        log_record(record)
+        headers = [(b"content-type", b"text/plain"), (b"connection", b"close"), *id_headers(record.request_id)]
+        with suppress(h11.LocalProtocolError):  # A response has begun already.
+            start = h11.Response(status_code=400, headers=headers, reason=b"Bad Request")
+            for event in (start, h11.Data(data=msg.encode()), h11.EndOfMessage()):
+                self.transport.write(self.conn.send(event) or b"")
+        self.transport.close()
 
     def note_progress(self) -> None:
         """Count how long the server has waited for the client to read, or to send a request's headers."""

@@ -12,6 +12,7 @@ from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.bounds import check_containers
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.schema import parse_json
+from tokenplane_engine.frontends.server.request_record import RequestRecord
 from tokenplane_engine.frontends.server.responses import client_gone
 from tokenplane_engine.frontends.service import Service
 
@@ -41,11 +42,13 @@ class InFlightRequest:
         self._is_cancelled = False
         self._is_disconnected = False
 
-    def submit(self, service: Service, route: str, data: bytes, caller: str) -> Answer:
+    def submit(self, service: Service, record: RequestRecord, data: bytes, caller: str) -> Answer:
         """Start the request. Templates, tokenising and grammars take time, so call it on a thread."""
         self.check_client()
         check_containers(data.decode(errors="replace"))
-        call = service.submit(route, parse_json(data), self._notify, caller=caller)
+        body = parse_json(data)
+        record.model = service.chosen_name(record.route, body)
+        call = service.submit(record.route, body, self._notify, caller=caller)
         self.call = call
         if self._is_cancelled:
             call.cancel()

@@ -1,13 +1,12 @@
-"""Collects the metrics that Prometheus reads. No name or label comes from a request."""
+"""Collects the metrics that Prometheus reads. A label holds only the server's own names, never a request's text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenplane_engine.frontends.routes import ROUTES
-from tokenplane_engine.outputs import Stats
+from tokenplane_engine.frontends.service import Service
 
 _COUNTERS = {
     "steps": "Steps of the model",
@@ -36,49 +35,61 @@ _BUCKET_SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for st
 
 
 class _EngineCollector(Collector):
-    def __init__(self, stats: Callable[[], Stats]) -> None:
-        self._stats = stats
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
-        for name, text in _COUNTERS.items():
-            yield CounterMetricFamily(f"tokenplane_{name}", text, getattr(stats, name))
-        for name, (field, text) in _GAUGES.items():
-            yield GaugeMetricFamily(f"tokenplane_{name}", text, getattr(stats, field))
+        all_stats = {model: llm.stats() for model, llm in self._service.engines.items()}
+        kinds: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str, str]] = []
+        kinds += [(CounterMetricFamily, name, name, text) for name, text in _COUNTERS.items()]
+        kinds += [(GaugeMetricFamily, name, field, text) for name, (field, text) in _GAUGES.items()]
+        for kind, name, field, text in kinds:
+            family = kind(f"tokenplane_{name}", text, labels=["model"])
+            for model, stats in all_stats.items():
+                family.add_metric([model], getattr(stats, field))
+            yield family
 
 
 class Metrics:
-    """Holds the server's own metrics, beside those of the engine and the process."""
+    """Holds the server's own metrics, beside those of the engines and the process."""
 
-    def __init__(self, stats: Callable[[], Stats]) -> None:
+    def __init__(self, service: Service) -> None:
         registry = prometheus.CollectorRegistry()
         self._registry = registry
-        registry.register(_EngineCollector(stats))
+        registry.register(_EngineCollector(service))
         prometheus.ProcessCollector(registry=registry)
 
         def histogram(name: str, text: str) -> prometheus.Histogram:
-            return prometheus.Histogram(f"tokenplane_{name}_seconds", text, registry=registry, buckets=_BUCKET_SECONDS)
+            name = f"tokenplane_{name}_seconds"
+            return prometheus.Histogram(name, text, ["model"], registry=registry, buckets=_BUCKET_SECONDS)
+
+        def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"tokenplane_{name}", text, [*labels, "model"], registry=registry)
 
         self._time_to_first_token = histogram("time_to_first_token", "From a request's body to its first token")
         self._time_per_token = histogram("time_per_output_token", "A request's mean time from one token to the next")
         self._duration = histogram("request_duration", "From a request's body to its last token")
-        self._prompt_tokens = prometheus.Counter("tokenplane_prompt_tokens", "Of answered requests", registry=registry)
-        self._requests = prometheus.Counter(
-            "tokenplane_requests", "Requests that have ended", ("route", "status"), registry=registry
-        )
+        self._prompt_tokens = counter("prompt_tokens", "Of answered requests")
+        self._requests = counter("requests", "Requests that have ended", "route", "status")
         self.in_flight = prometheus.Gauge("tokenplane_requests_in_flight", "Taken on, and not done", registry=registry)
+        for metric in (self._time_to_first_token, self._time_per_token, self._duration, self._prompt_tokens):
+            for model in service.names:  # A series that starts at zero has a rate from its first request on.
+                metric.labels(model)
 
-    def count(self, path: str, status: int) -> None:
-        """Count a request that has ended."""
-        self._requests.labels(path if path in ROUTES else "other", status).inc()
+    def count(self, route: str, status: int, model: str | None) -> None:
+        """Count a request that has ended. `model` is a served name, or None if the request got no further."""
+        self._requests.labels(route, status, model or "").inc()
 
-    def observe(self, first: float, last: float, prompt_tokens: int, tokens_per_choice: float) -> None:
-        """Record an answered request. `first` and `last` are the seconds until its first and last token."""
-        self._time_to_first_token.observe(first)
-        self._duration.observe(last)
-        self._prompt_tokens.inc(prompt_tokens)
+    def observe_answer(self, model: str, seconds: float, prompt_tokens: int) -> None:
+        """Record a request that an engine has answered."""
+        self._duration.labels(model).observe(seconds)
+        self._prompt_tokens.labels(model).inc(prompt_tokens)
+
+    def observe_tokens(self, model: str, first: float, last: float, tokens_per_choice: float) -> None:
+        """Record a request's generation. `first` and `last` are the seconds until its first and last token."""
+        self._time_to_first_token.labels(model).observe(first)
         if tokens_per_choice > 1:
-            self._time_per_token.observe((last - first) / (tokens_per_choice - 1))
+            self._time_per_token.labels(model).observe((last - first) / (tokens_per_choice - 1))
 
     def render(self) -> bytes:
         """Return every metric in Prometheus's text format."""

@@ -17,6 +17,7 @@ from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.connections import SWEEP_SECONDS, Connection, sweep
+from tokenplane_engine.frontends.server.logs import announce, logging_to_stderr
 from tokenplane_engine.frontends.service import Service, ServiceConfig
 
 _UNHEALTHY_SECONDS = 2
@@ -38,10 +39,9 @@ log = logging.getLogger("tokenplane.server")
 def run_server(served: ServiceConfig, config: ServerConfig) -> None:
     """Serve until SIGTERM or Ctrl-C. If the engine fails, the process ends with status 1."""
     # The port is claimed before the model loads, and only listens after.
-    with _bind(config) as listener, Service(served) as service:
+    with logging_to_stderr(config), _bind(config) as listener, Service(served) as service:
         with _address_errors(config):  # Another server may have claimed it too, and been quicker.
             listener.listen()
-        _log_to_stderr()
         sys.setswitchinterval(_SWITCH_SECONDS)
         server = _Server(service, config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained.
@@ -49,7 +49,7 @@ def run_server(served: ServiceConfig, config: ServerConfig) -> None:
         server.run([listener])
     faulthandler.cancel_dump_traceback_later()
     if service.failure:
-        print("error:", " ".join(str(service.failure).split()), file=sys.stderr, flush=True)
+        announce(config, logging.ERROR, " ".join(["error:", *str(service.failure).split()]))
         os._exit(1)  # An ordinary exit would call on the device, which may never answer.
 
 
@@ -85,7 +85,8 @@ class _Server(uvicorn.Server):
         if ":" in host:
             host = f"[{host}]"
         url = f"http://{host}:{port}/v1"
-        print(f"Serving {self._service.name} on {self._service.llm.backend} at {url}", file=sys.stderr, flush=True)
+        names = ", ".join(self._service.engines)
+        announce(self._server_config, logging.INFO, f"Serving {names} on {self._service.llm.backend} at {url}")
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether the server should stop, and renew the timer that ends a frozen process."""
@@ -127,18 +128,6 @@ class _Server(uvicorn.Server):
         A native call that hangs while it holds the GIL stops the watchdog too. This timer needs no GIL.
         """
         faulthandler.dump_traceback_later(seconds + _FROZEN_SECONDS, exit=True)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    for logger, level in ((log, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
-        logger.handlers = [handler]
-        logger.propagate = False
-        logger.setLevel(level)
-    # A client's offer of another protocol is simply not taken up, and uvicorn's advice on it does not apply.
-    advice = ("Unsupported upgrade request", "No supported WebSocket library")
-    logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(advice))
 
 
 def _bind(config: ServerConfig) -> socket.socket:

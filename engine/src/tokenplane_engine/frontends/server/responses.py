@@ -39,7 +39,7 @@ def error_response(path: str, error: ApiError) -> Response:
 
 def client_gone() -> ApiError:
     """Return the error that ends a request whose client has disconnected."""
-    return ApiError(CLIENT_GONE, "the client has gone")
+    return ApiError(CLIENT_GONE, "the client has gone", code="client_gone")
 
 
 def json_text(value: Any) -> Iterator[str]:

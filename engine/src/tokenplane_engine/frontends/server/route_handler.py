@@ -1,25 +1,25 @@
-"""Handles one completion request, from its first byte to its last. It takes no thread while it waits."""
+"""Handles one request to a route of the table, from its first byte to its last. It takes no thread while it waits."""
 
 import asyncio
 import functools
-import logging
-import secrets
 from contextlib import suppress
 
 import attrs
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenplane_engine.frontends.openai.answer import Answer
-from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.errors import ApiError, crash_error
 from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.frontends.server.access import caller_of
 from tokenplane_engine.frontends.server.body_reader import BodyReader
 from tokenplane_engine.frontends.server.in_flight import InFlightRequest, InFlightRequests
 from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.frontends.server.request_record import RequestRecord
 from tokenplane_engine.frontends.server.responses import (
     CLIENT_GONE,
     LAST_EVENT,
+    client_gone,
     error_response,
     events,
     json_text,
@@ -37,8 +37,6 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-log = logging.getLogger("tokenplane.server")
-
 
 @attrs.frozen(kw_only=True)
 class HandlerContext:
@@ -51,43 +49,41 @@ class HandlerContext:
     threads: ThreadPools
 
 
-class CompletionHandler(Response):
+class RouteHandler(Response):
     """Reads a request's body, runs it, and sends the response.
 
     It is a `Response` that reads its own request, so that one place sees everything that can end either.
     """
 
-    def __init__(self, route: str, context: HandlerContext) -> None:
+    def __init__(self, record: RequestRecord, context: HandlerContext) -> None:
         super().__init__()
-        self._route = route
+        self._record = record
         self._context = context
-        self._status = CLIENT_GONE
-        self._names_events = ROUTES[route].names_events
+        self._names_events = ROUTES[record.route].names_events
+        self._has_begun = False
         self._stream: Answer | None = None
-        self._id = f"req_{secrets.token_hex(12)}"
-        self._log_detail = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await self._serve(scope, receive, send)
+            await self._serve(scope, receive, functools.partial(_send_or_leave, send))
         except ApiError as error:
-            self._status = error.status
-            self._log_detail = f" {error.message!a}" if error.status >= 500 else ""
-            with suppress(OSError):
-                if self._stream:
-                    text = "".join(events(self._stream.error_chunks(error), named=self._names_events))
-                    await _send_body(send, text.encode(), is_last=True)
-                elif error.status != CLIENT_GONE:
-                    await error_response(self._route, error)(scope, receive, send)
-        except OSError:  # This is how some ASGI servers report that the client has gone.
-            pass
-        except Exception:
-            self._status = 500
-            raise
+            await self._fail(error, scope, receive, send)
+        except Exception as crash:
+            await self._fail(crash_error(crash), scope, receive, send)
         finally:
             scope.get("state", {}).pop(HELD_BYTES, None)
-            self._context.metrics.count(self._route, self._status)
-            log.info("%s %d%s", self._route, self._status, self._log_detail)
+
+    async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+        """Report an error in the way that is still open. A whole response that has begun is just cut short."""
+        self._record.note_error(error)
+        if error.status == CLIENT_GONE:
+            return
+        with suppress(OSError):
+            if self._stream:
+                text = "".join(events(self._stream.error_chunks(error), named=self._names_events))
+                await _send_body(send, text.encode(), is_last=True)
+            elif not self._has_begun:
+                await error_response(self._record.route, error)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = self._context
@@ -97,7 +93,7 @@ class CompletionHandler(Response):
         disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         disconnect.add_done_callback(lambda _: request.note_disconnect())
         try:
-            submit = functools.partial(request.submit, context.service, self._route, data, caller_of(scope))
+            submit = functools.partial(request.submit, context.service, self._record, data, caller_of(scope))
             call = await context.threads.run_intake(data, submit)
             del data, submit  # A large body should not stay in memory while the response is made.
             scope.get("state", {})[HELD_BYTES] = lambda: call.held_bytes(request.pieces)
@@ -115,12 +111,13 @@ class CompletionHandler(Response):
         while not call.done():
             await request.wait()
         threads = self._context.threads
-        text = json_text(call.response())
+        text = json_text(await threads.run_response(call.response))
         data, is_last = await threads.run_response(lambda: next_slice(text))
-        headers = [(b"content-type", b"application/json"), (b"x-request-id", self._id.encode())]
+        headers = [(b"content-type", b"application/json")]
         if is_last:
             headers.append((b"content-length", b"%d" % len(data)))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._has_begun = True
         while not is_last:
             await _send_body(send, data, is_last=False)
             request.check_client()
@@ -130,8 +127,7 @@ class CompletionHandler(Response):
 
     async def _send_stream(self, call: Answer, request: InFlightRequest, send: Send) -> None:
         """Send events as tokens come. A slow reader blocks only this task's `send`, and its pieces wait."""
-        headers = [*_STREAM_HEADERS, (b"x-request-id", self._id.encode())]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._stream = call
         while not call.ended:
             if not call.done():
@@ -148,14 +144,24 @@ class CompletionHandler(Response):
 
     def _record_success(self, call: Answer, request: InFlightRequest) -> None:
         usage = call.usage()
-        prompt_tokens = usage["prompt_tokens"]
-        output_tokens = usage["completion_tokens"]
-        seconds = request.seconds_to_last_token
+        record = self._record
+        record.prompt_tokens = usage["prompt_tokens"]
+        record.completion_tokens = usage["completion_tokens"]
+        if not (record.model and request.pieces):  # No engine had a part in it.
+            return
+        metrics = self._context.metrics
+        last = request.seconds_to_last_token
+        metrics.observe_answer(record.model, last, usage["prompt_tokens"])
         if call.choices:
-            first = request.seconds_to_first_token
-            self._context.metrics.observe(first, seconds, prompt_tokens, output_tokens / call.choices)
-        self._status = 200
-        self._log_detail = f" {self._id}: {prompt_tokens} + {output_tokens} tokens in {seconds:.2f} s"
+            tokens_per_choice = usage["completion_tokens"] / call.choices
+            metrics.observe_tokens(record.model, request.seconds_to_first_token, last, tokens_per_choice)
+
+
+async def _send_or_leave(send: Send, message: Message) -> None:
+    try:
+        await send(message)
+    except OSError:  # This is how some ASGI servers report that the client has gone.
+        raise client_gone() from None
 
 
 async def _send_body(send: Send, data: bytes, *, is_last: bool) -> None:
