@@ -93,7 +93,7 @@ class Capabilities:
     head_sizes: tuple[int, ...] | None = None
     """The head sizes that its KV cache can have. None: any."""
     max_sequences: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
-    """The most sequences in one step, padding included."""
+    """The most sequences in a decoder's step, padding included. It does not limit `PackedAttention`."""
     max_prefill_sequences: int | None = attrs.field(default=None, validator=checks.integer(optional=True))
     """The most sequences in a prefill step. It needs `mixed_steps=False`."""
     max_rows: int | None = attrs.field(default=None, validator=checks.integer(optional=True))

@@ -12,7 +12,7 @@ from tokenplane_engine.graph.compiler import CompiledStep, Compiler, Labels, Ste
 from tokenplane_engine.graph.recording import Graph, StepInput
 from tokenplane_engine.layers.rope import RotaryTable
 from tokenplane_engine.running.buffer_store import BufferStore
-from tokenplane_engine.running.program import Program
+from tokenplane_engine.running.program import Program, capture_all
 from tokenplane_engine.running.rotary_tables import upload_rotary_table
 from tokenplane_engine.weights.split_matrix import Matrix
 
@@ -110,15 +110,17 @@ class EncoderRunner:
     def run_by_layer(self, batch: EncoderBatch) -> Generator[None, None, Outputs]:
         """Run a step that takes long, and pause after each attention so that others can run. Return its outputs.
 
-        Its buffers are its own, and are freed when the generator ends or is closed.
+        Its buffers are its own, and are freed when the generator ends or is closed. It does not pause on a device
+        that captures only before serving, since a replay there may overwrite buffers that came later.
         """
+        may_pause = self._device.capabilities.capture_anytime
         store = _LastingStore(self._device)
         try:
             step = self._build(store, padded_rows(sum(batch.lengths)), len(batch.lengths))
             self._upload(step, batch)
             for kernel in step.compiled.kernels:
                 self._device.launch(kernel)
-                if isinstance(kernel, kernels.PackedAttention):
+                if may_pause and isinstance(kernel, kernels.PackedAttention):
                     self._device.wait()
                     yield
             return self._read(step, batch)
@@ -133,6 +135,8 @@ class EncoderRunner:
             self._upload(step, batch)
             step.program.run()
             rows *= 2
+        if not self._device.capabilities.capture_anytime:  # Only now has every step its buffers, and has run.
+            capture_all([step.program for step in self._steps.values()], may_fail=True)
         self._device.wait()
 
     def check_kernels(self) -> None:

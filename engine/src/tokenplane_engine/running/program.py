@@ -36,3 +36,18 @@ class Program:
 
     def capture(self) -> None:
         self.trace = self._device.capture(self.kernels)
+
+
+def capture_all(programs: Sequence[Program], *, may_fail: bool) -> None:
+    """Trace those that should be. If `may_fail`, a step whose trace has no room runs eagerly."""
+    failures = []
+    for program in programs:
+        if program.traced and program.trace is None:
+            try:
+                program.capture()
+            except OutOfMemoryError as error:
+                if not may_fail:
+                    raise
+                failures.append(str(error))
+    if failures:
+        log.warning("%d steps will run eagerly, because their capture failed: %s", len(failures), failures[0])

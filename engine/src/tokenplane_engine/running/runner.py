@@ -11,7 +11,6 @@ from tokenplane import (
     Buffer,
     Device,
     L2Policy,
-    OutOfMemoryError,
     Purpose,
     TraceConfig,
     UnsupportedError,
@@ -25,7 +24,7 @@ from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.advance import Advance
 from tokenplane_engine.running.patches import may_patch_inputs
 from tokenplane_engine.running.plan import make_plan
-from tokenplane_engine.running.program import Program
+from tokenplane_engine.running.program import Program, capture_all
 from tokenplane_engine.running.results import Reduction, StepOutputs, StepResults
 from tokenplane_engine.running.shapes import DraftKind, Feed, SamplingMode, Shape, Shapes
 from tokenplane_engine.running.step_inputs import StepBuffers, StepInputs
@@ -167,7 +166,7 @@ class Runner:
             if prepare_sampler and cold:
                 every = [self._outputs(shape, {LOGITS: self._logits(shape)}, None) for shape in self._shapes.every()]
                 prepare_sampler(every, [steps[key].outputs for key in cold])
-        self._capture([step.program for step in steps.values()])
+        capture_all([step.program for step in steps.values()], may_fail=not capture_anytime)
         for step in steps.values():
             if advance := self._advance_of(step):
                 advance.warm_up()
@@ -197,20 +196,6 @@ class Runner:
 
     def close(self) -> None:
         self._policies.close()
-
-    def _capture(self, programs: Sequence[Program]) -> None:
-        """Trace those that should be. In a warm-up that is part of the start, a step with no room runs eagerly."""
-        failures = []
-        for program in programs:
-            if program.traced and program.trace is None:
-                try:
-                    program.capture()
-                except OutOfMemoryError as error:
-                    if self._device.capabilities.capture_anytime:
-                        raise
-                    failures.append(str(error))
-        if failures:
-            log.warning("%d steps will run eagerly, because their capture failed: %s", len(failures), failures[0])
 
     def _start(self, step: _Step) -> StepResults:
         if step.program.run():

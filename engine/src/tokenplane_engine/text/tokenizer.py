@@ -155,6 +155,10 @@ class Tokenizer:
         """Return the tokenizer in the format of `tokenizer.json`."""
         return str(self._backend and self._backend.to_str())
 
+    def spellings(self, ids: list[int]) -> list[str]:
+        """Return how the vocabulary spells each of these tokens, which the tokenizer has made."""
+        return list(map(self._backend.id_to_token, ids))
+
     def vocabulary(self) -> dict[int, str]:
         """Return each token's spelling in the vocabulary, by id."""
         return {} if self._backend is None else {id: token for token, id in self._backend.get_vocab().items()}

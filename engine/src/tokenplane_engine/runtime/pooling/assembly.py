@@ -1,5 +1,6 @@
 """Puts a pooling model's engine together from its files, its settings and an open device."""
 
+import logging
 import math
 from pathlib import Path
 
@@ -15,6 +16,8 @@ _DEFAULT_INPUTS = 128
 """The inputs in one step. Each costs only its rows, so it can be far more than a decoder's sequences."""
 _FOR_GENERATING = ("speculative", "max_lora_rank", "max_lm_heads")
 
+log = logging.getLogger("tokenplane")
+
 
 def assemble_pooling(device: Device, folder: Path, settings: Settings) -> tuple[PoolingEngine, PoolingIntake]:
     """Build an engine and its intake. All that can be refused is refused before the weights are loaded."""
@@ -24,6 +27,8 @@ def assemble_pooling(device: Device, folder: Path, settings: Settings) -> tuple[
     capabilities = device.capabilities
     model = read_pooling_model(folder, capabilities, settings.quantization)
     settings.check_quantization(capabilities, device.name)
+    if capabilities.tensor_parallel_size > 1:
+        log.warning("a model that embeds or scores is not sharded: each chip does all of its work")
     max_length = _max_length(device, model, settings)
     row_work = sum(math.prod(weight.shape) for weight in model.weights.values() if not weight.is_table)
     _, max_rows = settings.step_size(capabilities, device.name, row_work, affordable=_DEFAULT_INPUTS)
@@ -41,8 +46,8 @@ def assemble_pooling(device: Device, folder: Path, settings: Settings) -> tuple[
     if not device.allows_fallback:
         runner.check_kernels()
     engine = PoolingEngine(device, model, runner, max_inputs=max_inputs, max_rows=max_rows)
-    if settings.warmup is not None:
-        engine.warm_up(settings.warmup)
+    if settings.warmup is not None or not capabilities.capture_anytime:  # There a step is captured now or never.
+        engine.warm_up(settings.default_warmup())
     return engine, PoolingIntake(model=model, max_model_len=max_length)
 
 
