@@ -29,6 +29,13 @@ def test_the_examples_run(page, tiny, tmp_path, monkeypatch):
         assert names["llm"].stats().generated_tokens > 0
 
 
+def test_the_embeddings_example_runs_on_real_models():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/embeddings.md").read_text("utf-8"), re.DOTALL)
+    exec(example, names := {})
+    assert names["similarities"][0] > names["similarities"][1]
+    assert names["scores"][0] > names["scores"][1]
+
+
 @pytest.mark.parametrize(
     ("page", "names"),
     [
