@@ -11,6 +11,9 @@ from tokenplane_engine.frontends.openai.context import RequestContext
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.generation import start_chat, start_completion
 from tokenplane_engine.frontends.openai.schema import ChatBody, CompletionBody, read_body
+from tokenplane_engine.frontends.retrieval.embeddings import EmbeddingBody, start_embedding
+from tokenplane_engine.frontends.retrieval.rerank import RerankBody, start_rerank
+from tokenplane_engine.models.tasks import Task
 
 
 def _openai_error(error: ApiError) -> Json:
@@ -25,7 +28,7 @@ class Route:
     """It has the field `model`. Where that may be None, None chooses the first model that has the route's task."""
     start: Callable[[Any, RequestContext], Answer]
     """Starts a request from its checked body. It runs on a thread, and may raise any `TokenplaneError`."""
-    task: str | None = "generate"
+    task: Task | None = "generate"
     """The `LLM.task` that the model must have, or None if any model will do."""
     read: Callable[[Any, Any], Any] = read_body
     """Checks parsed JSON as a `body`, or raises `ApiError`."""
@@ -34,9 +37,15 @@ class Route:
     """Whether a stream names each event by its chunk's `type`. Otherwise events have no names, and `[DONE]` ends it."""
 
 
+_RERANK = Route(body=RerankBody, start=start_rerank, task="score")
+
 ROUTES = {
     "/v1/chat/completions": Route(body=ChatBody, start=start_chat),
     "/v1/completions": Route(body=CompletionBody, start=start_completion),
+    "/v1/embeddings": Route(body=EmbeddingBody, start=start_embedding, task="embed"),
+    "/v1/rerank": _RERANK,
+    "/v2/rerank": _RERANK,  # Cohere's client calls this one, and LiteLLM's provider for vLLM may call the next.
+    "/rerank": _RERANK,
 }
 
 

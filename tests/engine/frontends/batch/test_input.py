@@ -48,7 +48,7 @@ def test_a_file_reads_alike_however_it_was_saved(source, target, encoding, end):
         (request(5)["body"], "missing_required_parameter", "custom_id is missing", None),
         (request(5) | {"custom_id": 5}, "invalid_value", "custom_id must be a string, not 5", None),
         (request(5) | {"method": "GET"}, "invalid_value", "method must be POST, not 'GET'", "id-5"),
-        (request(5) | {"url": "/v1/embeddings"}, "invalid_value", f"url must be {CHAT} or", "id-5"),
+        (request(5) | {"url": "/v1/moderations"}, "invalid_value", f"url must be one of {CHAT}", "id-5"),
         (request(5) | {"url": {}}, "invalid_value", "url must be", "id-5"),
         (request(5) | {"body": "{}"}, "invalid_value", "body must be an object", "id-5"),
         (request(0), "duplicate_custom_id", "already that of line 1", "id-0"),

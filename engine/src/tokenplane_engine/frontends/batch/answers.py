@@ -15,7 +15,7 @@ from tokenplane_engine.frontends.batch.records import Record, make_record
 from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.service import Service
-from tokenplane_engine.llm import Internals
+from tokenplane_engine.llm import LLM, Internals
 from tokenplane_engine.running.results import NotFiniteError
 from tokenplane_engine.scheduling.sequence import RequestGroup
 
@@ -56,6 +56,14 @@ def answer(
         window.cancel()
 
 
+def _small_cache_tokens(llm: LLM) -> int | None:
+    """Return the tokens that the KV cache holds, if there is one and it is too small for the longest request."""
+    if llm.task != "generate":
+        return None
+    capacity = Internals.of(llm).engine.cache.capacity
+    return capacity if capacity + 1 < llm.max_model_len else None
+
+
 class _Window:
     """Holds the entries that have started, by line number, until their records are yielded."""
 
@@ -69,9 +77,7 @@ class _Window:
         self._finished: dict[int, Record] = {}
         self._held_bytes = 0
         self._pauses: tuple[float, ...] = RETRY_PAUSES
-        capacity = Internals.of(service.llm).engine.cache.capacity
-        is_small = not cache_is_given and capacity + 1 < service.llm.max_model_len
-        self._small_cache_tokens = capacity if is_small else None
+        self._small_cache_tokens = None if cache_is_given else _small_cache_tokens(service.llm)
         self.wake_up = threading.Event()
 
     @property
@@ -114,8 +120,8 @@ class _Window:
         entry = self._failed.pop(min(self._failed))
         pauses = list(self._pauses)
         while True:
-            stats = self._service.llm.stats()
-            was_alone = not (stats.running or stats.waiting)  # On Ray, other chunks share the engine.
+            all_stats = [llm.stats() for llm in self._service.engines.values()]
+            was_alone = not any(stats.running or stats.waiting for stats in all_stats)  # On Ray it is shared.
             outcome = self._run_and_wait(entry)
             if not self._is_transient(outcome):
                 return self._record(entry, outcome)

@@ -18,7 +18,7 @@ from tokenplane_engine.frontends.routes import ROUTES
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "custom_id": ("a string", lambda value: isinstance(value, str)),
     "method": ("POST", lambda value: value == "POST"),
-    "url": (" or ".join(ROUTES), lambda value: isinstance(value, str) and value in ROUTES),
+    "url": (f"one of {', '.join(ROUTES)}", lambda value: isinstance(value, str) and value in ROUTES),
     "body": ("an object", lambda value: isinstance(value, dict)),
 }
 

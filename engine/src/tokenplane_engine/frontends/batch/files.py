@@ -14,6 +14,7 @@ from tokenplane_engine.adapters.peft import find_adapter
 from tokenplane_engine.checkpoints.gguf.names import all_parts
 from tokenplane_engine.checkpoints.layout import TEXT_FILES
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
+from tokenplane_engine.checkpoints.sentence_transformers import MODULES, module_files
 from tokenplane_engine.checkpoints.stamps import Stamp, stamp
 from tokenplane_engine.frontends.service import ServiceConfig
 from tokenplane_engine.models.loading import fetch_model
@@ -57,8 +58,12 @@ def changed(name: str) -> InvalidInputError:
 
 
 def _find_files(config: ServiceConfig) -> dict[str, Path]:
-    """Return the files of the model and its adapters, under the names that the job file gives them."""
-    paths = _model_files(fetch_model(config.model, config.settings.get("revision")))
+    """Return the files of the models and the adapters, under the names that the job file gives them."""
+    runner = config.settings.get("runner", "auto")
+    paths = _model_files(fetch_model(config.model, config.settings.get("revision"), runner=runner))
+    for side in config.side_models:
+        files = _model_files(fetch_model(side.model, side.revision, runner="pooling"))
+        paths |= {f"{side.name}:{name}": path for name, path in files.items()}
     for name, source in config.adapters.items():
         adapter = find_adapter(source)
         paths |= {f"{name}:{file}": adapter / file for file in (CONFIG, WEIGHTS)}
@@ -68,14 +73,17 @@ def _find_files(config: ServiceConfig) -> dict[str, Path]:
 def _model_files(model: Path) -> dict[str, Path]:
     """Return the files of a model's folder, or the parts of a GGUF model, whose names do not matter."""
     if model.is_dir():
-        return {str(path.relative_to(model)): path for pattern in _MODEL_FILES for path in model.glob(pattern)}
+        files = {str(path.relative_to(model)): path for pattern in _MODEL_FILES for path in model.glob(pattern)}
+        if MODULES in files:
+            files |= {name: model / name for name in module_files(model)}
+        return files
     parts = all_parts(model.name)
     return {f"GGUF file {number} of {len(parts)}": model.with_name(name) for number, name in enumerate(parts, 1)}
 
 
 def _is_loaded(name: str) -> bool:
     """Whether the engine would read such a file, if it appeared in the model's folder."""
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in (SINGLE, *TEXT_FILES))
+    return any(fnmatch.fnmatchcase(name.rpartition(":")[2], pattern) for pattern in (SINGLE, MODULES, *TEXT_FILES))
 
 
 def _digest(path: Path) -> str:

@@ -69,6 +69,9 @@ def identify(input_digest: str, config: ServiceConfig, files: Mapping[str, Diges
     if template := settings.get("chat_template"):  # Like the model, it is known by its contents.
         settings["chat_template"] = "sha256:" + hashlib.sha256(read_given_template(template).encode()).hexdigest()
     settings["served_model_name"] = config.name or config.model
+    settings["side_models"] = [[side.name, side.task] for side in config.side_models]
+    if settings.get("runner") == "auto":
+        del settings["runner"]
     # What is not set is left out, so that a release with a new setting can resume an older one's job.
     given = json.loads(json.dumps({name: value for name, value in settings.items() if value not in (None, [], {})}))
     digests = dict.fromkeys(_LATER_FILES, "") | {name: file.digest for name, file in files.items()}

@@ -7,6 +7,7 @@ import attrs
 
 from tokenplane_engine.frontends.batch.entries import Entry, Problem
 from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.routes import error_body
 
 
 @attrs.frozen(kw_only=True)
@@ -31,10 +32,14 @@ def make_record(job: str, entry: Entry, outcome: dict[str, Any] | ApiError | Pro
     if isinstance(outcome, Problem):
         problem = outcome
     else:
-        status, body = (outcome.status, outcome.body) if isinstance(outcome, ApiError) else (200, outcome)
+        if isinstance(outcome, ApiError):
+            status, body = outcome.status, error_body(entry.url, outcome)
+            problem = Problem(
+                code=outcome.code or outcome.body["error"]["type"], message=outcome.message, param=outcome.param
+            )
+        else:
+            status, body = 200, outcome
         response = {"status_code": status, "request_id": f"req_{job}_{entry.line}", "body": body}
-        if cause := body.get("error"):
-            problem = Problem(code=cause["code"] or cause["type"], message=cause["message"], param=cause["param"])
     message = None
     error = None
     if problem:

@@ -3,8 +3,6 @@
 import os
 from typing import Annotated, Any
 
-import typer
-
 from tokenplane import checks
 from tokenplane_engine.frontends.cli.config_file import use_config_file
 from tokenplane_engine.frontends.cli.options import Model, engine_options, help_group, option_group
@@ -21,21 +19,42 @@ _replicas = help_group("Replicas")
 @engine_options
 def _served(
     settings: dict[str, Any],
+    embedding_model: Annotated[
+        list[str] | None, _common("Also serve this embedding model. May be repeated.", "[NAME=]MODEL")
+    ] = None,
+    rerank_model: Annotated[
+        list[str] | None, _common("Also serve this cross-encoder. May be repeated.", "[NAME=]MODEL")
+    ] = None,
     served_model_name: Annotated[
-        str | None, typer.Option(help="What requests call the model.", metavar="NAME", show_default="MODEL")
+        str | None, _common("What requests call the model.", "NAME", show_default="MODEL")
     ] = None,
     lora: Annotated[
-        list[str] | None,
-        typer.Option(help="An adapter that requests choose as their model. May be repeated.", metavar="NAME=FOLDER"),
+        list[str] | None, _common("An adapter that requests choose as their model. May be repeated.", "NAME=FOLDER")
     ] = None,
 ) -> dict[str, Any]:
+    from tokenplane_engine.frontends.service import SideModel
+
+    side_models = []
+    for task, words in (("embed", embedding_model), ("score", rerank_model)):
+        for word in words or ():
+            name, model = _split_name(word)
+            side_models.append(SideModel(name=name, model=model, task=task))
     adapters: dict[str, str] = {}
     for pair in lora or ():
         name, _, folder = pair.partition("=")
         checks.require(name and folder, f"--lora takes NAME=FOLDER, not {pair!r}")
         checks.require(name not in adapters, f"--lora has the name {name} twice")
         adapters[name] = folder
-    return {"settings": settings, "name": served_model_name, "adapters": adapters}
+    return {"settings": settings, "name": served_model_name, "adapters": adapters, "side_models": tuple(side_models)}
+
+
+def _split_name(word: str) -> tuple[str, str]:
+    """Read [NAME=]MODEL. A model with no name is called as it was typed."""
+    name, equals, model = word.partition("=")
+    if not equals or os.path.exists(word):
+        name = model = word
+    checks.require(name and model, f"--embedding-model and --rerank-model take MODEL or NAME=MODEL, not {word!r}")
+    return name, model
 
 
 service_options = option_group("served", _served)
@@ -78,7 +97,7 @@ def serve(
         str | None, _replicas("A Ray cluster to join.", "HOST:PORT", show_default="a local Ray")
     ] = None,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve models through OpenAI's and Anthropic's APIs."""
     from tokenplane_engine.frontends.server.config import ServerConfig
     from tokenplane_engine.frontends.server.process import run_server
     from tokenplane_engine.frontends.service import ServiceConfig

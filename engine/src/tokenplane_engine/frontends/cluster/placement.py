@@ -115,16 +115,25 @@ def cpus_each(
 
 
 def _at_one_commit(config: ServiceConfig) -> ServiceConfig:
-    """Put a hub model's commit in place of its branch or tag, which may differ between nodes, or move meanwhile."""
+    """Put each hub model's commit in place of its branch or tag, which may differ between nodes, or move meanwhile."""
+    settings = dict(config.settings)
+    if commit := _commit_of(config.model, settings.get("revision")):
+        settings["revision"] = commit
+    sides = [
+        attrs.evolve(side, revision=_commit_of(side.model, side.revision) or side.revision)
+        for side in config.side_models
+    ]
+    return attrs.evolve(config, settings=settings, side_models=tuple(sides))
+
+
+def _commit_of(model: str, revision: str | None) -> str | None:
     try:
-        commit = find_commit(config.model, config.settings.get("revision"))
+        commit = find_commit(model, revision)
     except TokenplaneError as error:  # The other nodes may have the model, or the means to download it.
         log.warning("each replica finds the model by itself, because this node could not: %s", error)
-        return config
-    if commit is None:
-        return config
-    log_commit(config.model, commit)
-    return attrs.evolve(config, settings={**config.settings, "revision": commit})
+        return None
+    log_commit(model, commit)
+    return commit
 
 
 def _declared_device(name: str, *, local: bool) -> tuple[str | None, int]:
@@ -166,4 +175,6 @@ def _with_absolute_paths(config: ServiceConfig) -> ServiceConfig:
         settings["speculative"] = speculative | {"model": absolute(speculative["model"])}
     adapters = {name: absolute(source) for name, source in config.adapters.items()}
     name = config.name or config.model
-    return attrs.evolve(config, model=absolute(config.model), name=name, adapters=adapters, settings=settings)
+    sides = tuple(attrs.evolve(side, model=absolute(side.model)) for side in config.side_models)
+    model = absolute(config.model)
+    return attrs.evolve(config, model=model, name=name, adapters=adapters, settings=settings, side_models=sides)

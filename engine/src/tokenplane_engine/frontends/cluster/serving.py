@@ -30,7 +30,9 @@ def serve_replicas(config: ServiceConfig, server: ServerConfig, *, replicas: int
     """Serve until SIGTERM or Ctrl-C, and then drain."""
     require_ray()
     if address is None:  # Download once for all the replicas, and report any error before Ray starts.
-        fetch_model(config.model, config.settings.get("revision"))
+        fetch_model(config.model, config.settings.get("revision"), runner=config.settings.get("runner", "auto"))
+        for side in config.side_models:
+            fetch_model(side.model, side.revision, runner="pooling")
     port = server.port
     if address is None or port == 0:
         port = _free_port(server.host, port)

@@ -70,6 +70,11 @@ def as_run_error(error: TokenplaneError) -> ApiError:
     return _server_fault(error)
 
 
+def cancelled_error() -> ApiError:
+    """Return the error for a request that the server cancelled, as it does when it shuts down."""
+    return ApiError(503, "the request was cancelled before it finished: send it again", code="cancelled")
+
+
 def stopped_error(failure: TokenplaneError) -> ServerFault:
     """Return the error for a request to an engine that `failure` has stopped."""
     return ServerFault(503, f"the server's engine has stopped: {_SEE_LOG}", _detail(failure))
