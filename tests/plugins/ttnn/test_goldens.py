@@ -221,8 +221,10 @@ def test_chunked_attention(golden, sinks, block, start, window):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_windowed_attention(golden, is_causal):
+    """With windows the golden function ignores `is_causal`, which the op documents and its kernel honours."""
     arguments = (normal(1, 6, 192, 32), normal(1, 2, 192, 32), normal(1, 2, 192, 32))
     options = {"cu_window_seqlens": np.array([0, 1, 1, 31, 64, 150, 192, 192]), "is_causal": is_causal}
     options |= {"scale": 0.2, "program_config": chunks_of(64)}
-    expected = golden("transformer.scaled_dot_product_attention", *arguments, **options)
+    mask = np.tri(192, dtype=bool) if is_causal else None
+    expected = golden("transformer.scaled_dot_product_attention", *arguments, **options, attn_mask=mask)
     np.testing.assert_allclose(attention.windowed_attention(*arguments, **options), expected, atol=ATTENTION_ERROR)

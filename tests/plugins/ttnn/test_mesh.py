@@ -7,9 +7,11 @@ import pytest
 import tokenplane as tp
 from tests.plugins.ttnn.large_models import check_whole_model, programs_of_a_step, serve
 from tests.plugins.ttnn.shadow.boards import MACHINES
+from tests.plugins.ttnn.test_encoder_models import embeddings, on_reference, smallest_cosine
 from tests.plugins.ttnn.test_engine import PROMPTS, greedy, mean_error
 from tests.plugins.ttnn.test_fast_forms import FAST_OPS, wide_model
 from tokenplane_conformance.harness.tiny_model import VOCABULARY
+from tokenplane_engine import LLM
 
 CHIPS = sum(map(len, MACHINES[os.environ.get("TTNN_CHIP", "wormhole")].boards))
 BFLOAT8 = {"weight_dtype": "bfloat8_b", "kv_dtype": "bfloat8_b"}
@@ -65,6 +67,15 @@ class TestOnABoard:
             assert ttnn.calls["execute_trace"] == 2
             assert ttnn.calls["begin_trace_capture"] == 0
         assert mean_error(model, results) < 0.02
+
+    @pytest.mark.slow
+    def test_a_model_that_embeds_runs_on_a_mesh(self, ttnn, tmp_path):
+        wide_model(tmp_path, "qwen3", heads=16, kv_heads=4)
+        with LLM(tmp_path, backend="ttnn", fallback=False, runner="pooling", **SMALL) as llm:
+            found = embeddings(llm, PROMPTS)
+            assert ttnn.device.get_num_devices() == 2
+        expected = on_reference(tmp_path, lambda llm: embeddings(llm, PROMPTS), runner="pooling")
+        assert smallest_cosine(found, expected) > 0.999
 
     @pytest.mark.slow
     def test_a_lone_kv_head_is_kept_on_both_chips(self, open_llm, tmp_path):
