@@ -116,6 +116,7 @@ class BeamSearch:
                 token_ids=beam.tokens,
                 logprobs=None if self._params.logprobs is None else beam.logprobs,
                 finish_reason=beam.output_text.finish_reason or "cancelled",
+                stop_reason=beam.output_text.stop_reason,
                 score=self._score(beam),
             )
             for index, beam in enumerate(self._finished)
@@ -192,5 +193,6 @@ class BeamSearch:
                     token_ids=beam.token_ids,
                     logprobs=beam.logprobs,
                     finish_reason=beam.finish_reason,
+                    stop_reason=beam.stop_reason,
                 )
             )

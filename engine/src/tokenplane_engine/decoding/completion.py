@@ -76,7 +76,7 @@ class Completion:
         self._texts.append(text)
         if self._emit:
             logprobs = self.logprobs and self.logprobs[-1:]
-            self._emit(Piece(index=self._index, text=text, token_ids=[token], logprobs=logprobs, finish_reason=reason))
+            self._emit(self._piece(text, [token], logprobs))
         return reason is not None
 
     def cancel(self) -> None:
@@ -85,11 +85,11 @@ class Completion:
         if undecoded := self.sequence.tokens[self._decoded :]:
             self._texts.append(self._text.push_many(undecoded))
         text = self._text.finish("cancelled")
-        self.finish_reason = reason = self._text.finish_reason
+        self.finish_reason = self._text.finish_reason
         self._texts.append(text)
         if self._emit:
             logprobs: list[Logprobs] | None = None if self.logprobs is None else []
-            self._emit(Piece(index=self._index, text=text, token_ids=[], logprobs=logprobs, finish_reason=reason))
+            self._emit(self._piece(text, [], logprobs))
 
     def output(self) -> CompletionOutput:
         """Return the whole output, which must have ended."""
@@ -100,4 +100,15 @@ class Completion:
             token_ids=self.sequence.tokens[self._prompt_length :],
             logprobs=self.logprobs,
             finish_reason=self.finish_reason,
+            stop_reason=self._text.stop_reason,
+        )
+
+    def _piece(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Piece:
+        return Piece(
+            index=self._index,
+            text=text,
+            token_ids=token_ids,
+            logprobs=logprobs,
+            finish_reason=self.finish_reason,
+            stop_reason=self._text.stop_reason,
         )

@@ -11,6 +11,7 @@ from tokenplane_engine.frontends.openai.context import RequestContext
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.generation import start_chat, start_completion
 from tokenplane_engine.frontends.openai.schema import ChatBody, CompletionBody, read_body
+from tokenplane_engine.frontends.openai.tokenizing import DetokenizeBody, TokenizeBody, start_detokenize, start_tokenize
 from tokenplane_engine.frontends.retrieval.embeddings import EmbeddingBody, start_embedding
 from tokenplane_engine.frontends.retrieval.rerank import RerankBody, start_rerank
 from tokenplane_engine.models.tasks import Task
@@ -46,6 +47,8 @@ ROUTES = {
     "/v1/rerank": _RERANK,
     "/v2/rerank": _RERANK,  # Cohere's client calls this one, and LiteLLM's provider for vLLM may call the next.
     "/rerank": _RERANK,
+    "/tokenize": Route(body=TokenizeBody, start=start_tokenize, task=None),
+    "/detokenize": Route(body=DetokenizeBody, start=start_detokenize, task=None),
 }
 
 

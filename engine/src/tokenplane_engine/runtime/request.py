@@ -120,6 +120,7 @@ class Request:
             prompt_token_ids=self.token_ids,
             prompt_logprobs=self.prompt_logprobs,
             outputs=self.strategy.outputs(),
+            num_cached_tokens=self.prompt.cached_tokens or 0,
         )
         self.done.set()
         self.pieces.put(None)
@@ -163,6 +164,11 @@ class RequestHandle:
     def prompt_logprobs(self) -> list[Logprobs | None] | None:
         """The log-probabilities of the prompt's tokens. They are complete once the first piece has come."""
         return self._request.prompt_logprobs
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the prefix cache. It is known once the first piece has come."""
+        return self._request.prompt.cached_tokens or 0
 
     def poll(self) -> list[Piece]:
         """Return the pieces that have come and have not been read yet. It never waits, and never raises."""

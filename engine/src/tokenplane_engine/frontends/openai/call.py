@@ -10,7 +10,7 @@ from tokenplane_engine.frontends.openai.answer import Answer
 from tokenplane_engine.frontends.openai.errors import ApiError, as_run_error
 from tokenplane_engine.frontends.openai.schema import Body
 from tokenplane_engine.outputs import Piece, RequestOutput
-from tokenplane_engine.params import SamplingParams
+from tokenplane_engine.params import SamplingParams, output_count
 from tokenplane_engine.runtime.request import RequestHandle
 from tokenplane_engine.text.prompts import Prompt
 
@@ -54,35 +54,39 @@ class Job(Protocol):
     def choice(self, prompt: int, handle: RequestHandle) -> Choice:
         """Return a formatter for one output of the prompt with this index. The prompt must have run."""
 
+    def prompt_fields(self, handles: list[RequestHandle]) -> Json:
+        """Return what a response, or a stream's first chunk, says of the prompts at its top level."""
+
 
 class Call(Answer):
     """Represents a chat or a completion request in flight."""
 
     def __init__(self, body: Body, job: Job, handles: list[RequestHandle]) -> None:
-        self.id = job.names.id_prefix + secrets.token_hex(12)
+        self.id = job.names.id_prefix + (body.request_id or secrets.token_hex(12))
         self.model = body.model
         self.streamed = body.stream
-        self.choices = len(handles) * body.n
+        self.choices = len(handles) * output_count(job.params)
         self._job = job
-        self._handles = handles
+        self.handles = handles
         self._with_usage = bool(body.stream_options.include_usage)
         self._created = int(time.time())
         self._choices: dict[int, Choice] = {}
         self._pieces_read = 0
+        self._has_begun = False
 
     def done(self) -> bool:
         """Return whether the engine has finished with every prompt."""
-        return all(handle.done() for handle in self._handles)
+        return all(handle.done() for handle in self.handles)
 
     def cancel(self) -> None:
         """Cancel every prompt that is still running."""
-        for handle in self._handles:
+        for handle in self.handles:
             handle.cancel()
 
     def held_bytes(self, pieces: int) -> int:
         """Estimate the memory that the call holds, given how many pieces the engine has made for it."""
         params = self._job.params
-        prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self._handles)
+        prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self.handles)
         unread = pieces - self._pieces_read if self.streamed else 0
         held = (prompt_tokens + pieces) * _TOKEN_BYTES + unread * _PIECE_BYTES
         for tokens, top in ((pieces, params.logprobs), (prompt_tokens, params.prompt_logprobs)):
@@ -92,7 +96,8 @@ class Call(Answer):
 
     def response(self) -> Json:
         """Wait for the whole response. Its `choices` is an iterator, which builds each choice as it is read."""
-        return self._envelope(self._job.names.response, self._whole_choices()) | {"usage": self.usage()}
+        response = self._envelope(self._job.names.response, self._whole_choices()) | {"usage": self.usage()}
+        return response | self._job.prompt_fields(self.handles)
 
     def chunks(self) -> Iterator[Json]:
         """Yield the chunks that are ready, without waiting. Exhaust the iterator before calling this again.
@@ -101,7 +106,7 @@ class Call(Answer):
         """
         done = self.done()
         read_before = self._pieces_read
-        for prompt, handle in enumerate(self._handles):
+        for prompt, handle in enumerate(self.handles):
             for piece in handle.poll():
                 self._pieces_read += 1
                 yield from self._chunks_of(prompt, piece)
@@ -134,25 +139,29 @@ class Call(Answer):
                 token_ids=output.token_ids,
                 logprobs=output.logprobs,
                 finish_reason=output.finish_reason,
+                stop_reason=output.stop_reason,
             )
-            yield {"index": index} | self._job.choice(prompt, self._handles[prompt]).whole(piece)
+            yield {"index": index} | self._job.choice(prompt, self.handles[prompt]).whole(piece)
 
     def _chunks_of(self, prompt: int, piece: Piece) -> Iterator[Json]:
         if piece.finish_reason == "cancelled":
             return
-        index = prompt * self._job.params.n + piece.index
+        index = prompt * output_count(self._job.params) + piece.index
         if index not in self._choices:
-            self._choices[index] = self._job.choice(prompt, self._handles[prompt])
+            self._choices[index] = self._job.choice(prompt, self.handles[prompt])
         for delta in self._choices[index].deltas(piece):
             chunk = self._envelope(self._job.names.chunk, [{"index": index} | delta])
             if self._with_usage:
                 chunk["usage"] = None
+            if not self._has_begun:
+                self._has_begun = True
+                chunk |= self._job.prompt_fields(self.handles)
             yield chunk
 
     def results(self) -> list[RequestOutput]:
         """Wait for each prompt's output, or raise `ApiError`."""
         try:
-            results = [handle.result() for handle in self._handles]
+            results = [handle.result() for handle in self.handles]
         except TokenplaneError as error:
             self.cancel()
             raise as_run_error(error) from error

@@ -5,25 +5,27 @@ from collections.abc import Iterable
 import attrs
 
 from tokenplane_engine.decoding.grammar import json_rule
-from tokenplane_engine.decoding.output_text import FilteredParams
+from tokenplane_engine.decoding.output_text import FilteredParams, output_detokenizer
 from tokenplane_engine.frontends.openai import harmony
-from tokenplane_engine.frontends.openai.call import Json, ResponseNames
+from tokenplane_engine.frontends.openai.call import Choice, Json, ResponseNames
 from tokenplane_engine.frontends.openai.chat_choice import ChatChoice
 from tokenplane_engine.frontends.openai.conversation import read_messages
 from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.extra_fields import ExtendedChatChoice
 from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar, leading_tag
-from tokenplane_engine.frontends.openai.logprobs import LogprobAligner
+from tokenplane_engine.frontends.openai.logprobs import LogprobAligner, prompt_logprobs
 from tokenplane_engine.frontends.openai.parsing.content_stops import ContentStops
 from tokenplane_engine.frontends.openai.parsing.harmony import HarmonyReader
 from tokenplane_engine.frontends.openai.parsing.reply import Reader, ReplyReader
 from tokenplane_engine.frontends.openai.reasoning import prompt_for_effort, reasoning_state
 from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
-from tokenplane_engine.frontends.openai.schema import ChatBody
+from tokenplane_engine.frontends.openai.schema import ChatBody, TextPart
+from tokenplane_engine.frontends.openai.structured import output_structure
 from tokenplane_engine.frontends.openai.template_gaps import fill_gaps
 from tokenplane_engine.frontends.openai.tools import Tools, offered_tools
+from tokenplane_engine.params import beam_widths
 from tokenplane_engine.runtime.request import RequestHandle
 from tokenplane_engine.text.chat import RESERVED_VARIABLES, ChatTemplate, with_ending
-from tokenplane_engine.text.detokenizer import Detokenizer
 from tokenplane_engine.text.prompts import Prompt, starts_reply
 from tokenplane_engine.text.stop_strings import StopStrings
 from tokenplane_engine.text.tokenizer import Tokenizer
@@ -41,39 +43,46 @@ class ChatJob:
         self._body = body
         self._tokenizer = tokenizer
         self._reply_format = ReplyFormat.of(template.source(with_tools=bool(body.tools or body.functions)))
+        schema, grammar = output_structure(body)
         tools = offered_tools(body, self._reply_format)
+        if tools and (schema is not None or grammar is not None):  # Otherwise the grammar would allow no call.
+            tools = attrs.evolve(tools, is_enforced=True)
         self._tools = tools
         source = template.source(with_tools=bool(tools))
         knows_developer = "developer" in source
         messages = read_messages(body.messages, knows_developer=knows_developer, short_ids=self._reply_format.short_ids)
         messages, definitions = fill_gaps(messages, tools.definitions if tools else None, template, self._reply_format)
         prompt = self._prompt(template, source, messages, definitions)
-        self.prompts = [prompt]
+        self.prompts = [attrs.evolve(prompt, add_special_tokens=body.add_special_tokens)]
 
         state = reasoning_state(prompt, self._reply_format.thinking, messages[-1])
         self._thinking = None if state == "closed" else self._reply_format.thinking
         self._is_thinking = state == "open"
 
         has_markup = bool(tools or self._thinking or self._reply_format.is_harmony)
-        schema = body.output_schema()
-        grammar = self._grammar(schema) if has_markup else None
+        if has_markup:
+            grammar = self._grammar(_answer_rule(schema, grammar))
         params = body.sampling(
             FilteredParams,
             stop_filter=(lambda stops: ContentStops(self._new_reader(), stops)) if has_markup else StopStrings,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
+            prompt_logprobs=body.scored_count(),
             json_schema=None if grammar else schema,
             grammar=grammar,
             shown_token_ids=self._token_ids(self._markers()),  # The reader needs them, even if they are special.
         )
+        if has_markup and params.stop and beam_widths(params):
+            message = "stop cannot be set for a beam search in a chat that may have reasoning or tool calls"
+            raise ApiError(400, message, "stop", "unsupported_value")
         ends = [] if body.ignore_eos else self._token_ids(self._end_markers())
         self.params = attrs.evolve(params, stop_token_ids=[*params.stop_token_ids, *ends]) if ends else params
 
-    def choice(self, prompt: int, handle: RequestHandle) -> ChatChoice:
+    def choice(self, prompt: int, handle: RequestHandle) -> Choice:
         """Return a formatter for one of the replies."""
         context = [] if starts_reply(self.prompts[prompt]) else handle.prompt_token_ids
-        aligner = LogprobAligner(self._tokenizer, Detokenizer(self._tokenizer, context, self.params.shown_token_ids))
-        return ChatChoice(
+        aligner = LogprobAligner(self._tokenizer, output_detokenizer(self._tokenizer, self.params, context))
+        choice = ChatChoice(
             self._body,
             self._tokenizer,
             self._new_reader(),
@@ -81,6 +90,30 @@ class ChatJob:
             self._tools,
             short_ids=self._reply_format.short_ids,
         )
+        return ExtendedChatChoice(choice, self._body, self._echo())
+
+    def prompt_fields(self, handles: list[RequestHandle]) -> Json:
+        """Return the prompt's text, token ids and log-probabilities, where they were asked for."""
+        body = self._body
+        (handle,) = handles
+        fields: Json = {}
+        if body.return_prompt_text:
+            fields["prompt_text"] = self.prompts[0].text
+        if body.return_token_ids:
+            fields["prompt_token_ids"] = handle.prompt_token_ids
+        if body.prompt_logprobs is not None:
+            scored = self.params.prompt_logprobs or 0
+            fields["prompt_logprobs"] = prompt_logprobs(self._tokenizer, handle, body.prompt_logprobs, scored)
+        return fields
+
+    def _echo(self) -> str:
+        """Return the text that `echo` puts before the reply: that of the last message, if it is the assistant's."""
+        last = self._body.messages[-1]
+        if not (self._body.echo and last.role == "assistant" and last.content):
+            return ""
+        if isinstance(last.content, str):
+            return last.content
+        return "\n".join(part.text or "" for part in last.content if isinstance(part, TextPart))
 
     def _new_reader(self) -> Reader:
         if self._reply_format.is_harmony:
@@ -139,11 +172,10 @@ class ChatJob:
             source=source,
         )
 
-    def _grammar(self, schema: Json | None) -> str | None:
-        """Return the grammar of the whole reply, if it needs one. Only what follows the reasoning is constrained."""
+    def _grammar(self, reply: str | None) -> str | None:
+        """Return the grammar of the whole reply, if it needs one. `reply` is for what follows the reasoning."""
         lark = LarkGrammar(self._tokenizer)
         tools = self._tools if self._tools and self._tools.is_enforced else None
-        reply = None if schema is None else json_rule(schema)
         if self._reply_format.is_harmony:
             return self._harmony_grammar(lark, tools, reply) if tools or reply else None
         calls = ""
@@ -178,3 +210,10 @@ class ChatJob:
         return lark.text(
             harmony.reply_grammar(lark, calls, final if may_answer else None, is_thinking=self._is_thinking)
         )
+
+
+def _answer_rule(schema: Json | None, grammar: str | None) -> str | None:
+    """Return the expression that matches an answer of this schema or grammar, or None for any text."""
+    if schema is not None:
+        return json_rule(schema)
+    return None if grammar is None else f"%lark {{\n{grammar}\n}}"

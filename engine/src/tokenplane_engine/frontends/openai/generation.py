@@ -5,13 +5,15 @@ import json
 
 import attrs
 
-from tokenplane_engine.frontends.openai.bounds import within_bounds
+from tokenplane_engine.frontends.openai.bounds import check_prompt_logprobs, within_bounds
 from tokenplane_engine.frontends.openai.call import Call, Job
 from tokenplane_engine.frontends.openai.chat import ChatJob
 from tokenplane_engine.frontends.openai.completions import CompletionJob
 from tokenplane_engine.frontends.openai.context import RequestContext
 from tokenplane_engine.frontends.openai.schema import Body, ChatBody, CompletionBody
-from tokenplane_engine.llm import Internals, submit_together
+from tokenplane_engine.frontends.openai.tokenizing import prompt_tokens
+from tokenplane_engine.llm import LLM, Internals, submit_together
+from tokenplane_engine.params import output_count
 
 
 def chat_job(body: ChatBody, context: RequestContext) -> ChatJob:
@@ -33,6 +35,8 @@ def start_completion(body: CompletionBody, context: RequestContext) -> Call:
 
 def start_job(body: Body, job: Job, context: RequestContext) -> Call:
     """Submit all of a job's prompts to the engine."""
+    if body.prompt_logprobs is not None:
+        _check_scored_prompts(body, job, context.llm)
     salt = _cache_salt(context.caller, body)
     handles = submit_together(
         context.llm,
@@ -42,8 +46,18 @@ def start_job(body: Body, job: Job, context: RequestContext) -> Call:
         notify=context.notify,
         keep_pieces=body.stream,
         group=context.group,
+        caller=context.caller,
     )
     return Call(body, job, handles)
+
+
+def _check_scored_prompts(body: Body, job: Job, llm: LLM) -> None:
+    copies = output_count(job.params) if isinstance(body, CompletionBody) else 1  # There, each choice has its own.
+    longest = llm.max_model_len
+    if body.truncate_prompt_tokens not in (None, -1):
+        longest = min(longest, body.truncate_prompt_tokens)
+    lengths = (min(len(prompt_tokens(llm, prompt)), longest) for prompt in job.prompts)
+    check_prompt_logprobs(lengths, copies * ((body.prompt_logprobs or 0) + 1))
 
 
 def _cache_salt(caller: str, body: Body) -> str:

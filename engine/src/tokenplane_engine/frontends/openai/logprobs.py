@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tokenplane_engine.outputs import Logprobs, Piece
+from tokenplane_engine.runtime.request import RequestHandle
 from tokenplane_engine.text.detokenizer import Detokenizer
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -84,36 +85,81 @@ def prompt_entries(tokenizer: Tokenizer, scored: Iterable[ScoredToken], text: st
     return entries
 
 
-def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[TokenEntry], count: int) -> dict[str, Any]:
-    """Return a chat choice's `logprobs`, with the `count` likeliest alternatives for each token."""
+def chat_logprobs(
+    tokenizer: Tokenizer, entries: Sequence[TokenEntry], count: int, *, as_ids: bool = False
+) -> dict[str, Any]:
+    """Return a chat choice's `logprobs`, with the `count` likeliest alternatives for each token.
 
-    def describe(data: bytes, value: float) -> dict[str, Any]:
-        return {"token": data.decode(errors="backslashreplace"), "logprob": _finite(value), "bytes": list(data)}
+    `as_ids` names each token by its id, and not by its text.
+    """
+
+    def describe(token: int, data: bytes, value: float) -> dict[str, Any]:
+        name = _id_name(token) if as_ids else data.decode(errors="backslashreplace")
+        return {"token": name, "logprob": _finite(value), "bytes": list(data)}
 
     content = []
     for entry in entries:
         assert entry.logprobs is not None
-        top = [describe(tokenizer.token_bytes(token), value) for token, value in _ranked(entry.logprobs)[:count]]
-        content.append(describe(entry.data, entry.logprobs[entry.token]) | {"top_logprobs": top})
+        likeliest = _ranked(entry.logprobs)[:count]
+        top = [describe(token, tokenizer.token_bytes(token), value) for token, value in likeliest]
+        content.append(describe(entry.token, entry.data, entry.logprobs[entry.token]) | {"top_logprobs": top})
     return {"content": content, "refusal": None}
 
 
-def completion_logprobs(tokenizer: Tokenizer, entries: Sequence[TokenEntry]) -> dict[str, Any]:
-    """Return a text completion's `logprobs`."""
+def completion_logprobs(
+    tokenizer: Tokenizer, entries: Sequence[TokenEntry], count: int, *, as_ids: bool
+) -> dict[str, Any]:
+    """Return a text completion's `logprobs`. The arguments are as for `chat_logprobs`."""
+
+    def name(token: int, data: bytes) -> str:
+        return _id_name(token) if as_ids else _name(data)
 
     def top(entry: TokenEntry, logprobs: Logprobs) -> dict[str, float]:
         names: dict[str, float] = {}
-        for token, value in _ranked(logprobs):
+        for token, value in _likeliest_and(entry.token, logprobs, count):
             data = entry.data if token == entry.token else tokenizer.token_bytes(token)
-            names.setdefault(_name(data), _finite(value))  # If two tokens have one text, the likelier stays.
+            names.setdefault(name(token, data), _finite(value))  # If two tokens have one text, the likelier stays.
         return names
 
     return {
-        "tokens": [_name(entry.data) for entry in entries],
+        "tokens": [name(entry.token, entry.data) for entry in entries],
         "token_logprobs": [_finite(entry.logprobs[entry.token]) if entry.logprobs else None for entry in entries],
         "top_logprobs": [top(entry, entry.logprobs) if entry.logprobs else None for entry in entries],
         "text_offset": [entry.offset for entry in entries],
     }
+
+
+def prompt_logprobs(
+    tokenizer: Tokenizer, handle: RequestHandle, count: int, scored_count: int
+) -> list[dict[str, Any] | None]:
+    """Return vLLM's `prompt_logprobs`: each of a prompt's tokens with the `count` likeliest in its place, by id.
+
+    The engine has scored the `scored_count` likeliest tokens. The rank of any other is not known.
+    """
+
+    def describe(token: int, logprobs: Logprobs) -> dict[str, Any]:
+        ranks = {id: rank for rank, (id, _) in enumerate(_ranked(logprobs)[:scored_count], start=1)}
+        listed = {token: logprobs[token]} | dict(_ranked(logprobs)[:count])
+        return {
+            str(id): {
+                "logprob": _finite(value),
+                "rank": ranks.get(id),
+                "decoded_token": tokenizer.token_bytes(id).decode(errors="replace"),
+            }
+            for id, value in listed.items()
+        }
+
+    scored = zip(handle.prompt_token_ids, handle.prompt_logprobs or (), strict=True)
+    return [describe(token, logprobs) if logprobs else None for token, logprobs in scored]
+
+
+def _likeliest_and(token: int, logprobs: Logprobs, count: int) -> list[tuple[int, float]]:
+    """Return the `count` likeliest tokens and `token`, in order."""
+    return [item for index, item in enumerate(_ranked(logprobs)) if index < count or item[0] == token]
+
+
+def _id_name(token: int) -> str:
+    return f"token_id:{token}"
 
 
 def _name(data: bytes) -> str:

@@ -7,9 +7,15 @@ import pydantic
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from tokenplane_engine.decoding.schemas import best_effort
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.params import MAX_STOP_LENGTH, MAX_STOPS, SamplingParams, find_non_finite, schema_fault
+from tokenplane_engine.params import (
+    MAX_BAD_WORDS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    SamplingParams,
+    find_non_finite,
+    schema_fault,
+)
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -17,6 +23,24 @@ MAX_TOOLS = 128
 MAX_MESSAGES = 16384
 MAX_TOKEN_IDS = 1024
 """The limit for `logit_bias`, and for `stop_token_ids`."""
+MAX_ALLOWED_TOKEN_IDS = 16384
+MAX_BEAMS = 32
+"""The engine's thread reads a row of logits for each beam, while every request waits."""
+MAX_BEAM_WIDTHS = 1024
+MAX_GRAMMAR_CHARACTERS = 16384
+"""The limit for a grammar or a regular expression. One mask's time can grow with the square of a rule's length."""
+MAX_CHOICE_STRINGS = 4096
+
+_REMEDIES = {
+    "guided_json": "use structured_outputs.json",
+    "guided_regex": "use structured_outputs.regex",
+    "guided_choice": "use structured_outputs.choice",
+    "guided_grammar": "use structured_outputs.grammar",
+    "chat_template": "start the server with --chat-template",
+    "logprob_token_ids": "ask for the top log-probabilities instead",
+    "thinking_token_budget": "use reasoning_effort or max_tokens",
+}
+"""What to do about some of vLLM's fields that are refused."""
 
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -24,9 +48,22 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Grammar = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
+BeamWidth = Annotated[int, Field(ge=1, le=MAX_BEAMS)]
 # A long list stops at its first bad item: an error for each would take far more memory than the body.
 _FAIL_FAST = Field(fail_fast=True)
 Tokens = Annotated[list[Count], _FAIL_FAST]
+
+
+def _list_tag(value: Any) -> str:
+    return "<list>" if isinstance(value, list) else "<one>"
+
+
+BeamWidths = Annotated[
+    Annotated[BeamWidth, Tag("<one>")]
+    | Annotated[list[BeamWidth], Field(min_length=1, max_length=MAX_BEAM_WIDTHS), _FAIL_FAST, Tag("<list>")],
+    Discriminator(_list_tag),
+]
 
 
 def _tag(value: Any) -> str:
@@ -57,6 +94,23 @@ class ResponseFormat(_Part):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(_Part):
+    """Says what the output must match, as vLLM's field of this name does."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: TextOr[dict[str, Any]] | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: Grammar | None = None
+    choice: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICE_STRINGS), _FAIL_FAST] | None = None
+    grammar: Grammar | None = None
+    disable_any_whitespace: bool | None = None  # JSON always has a fixed layout.
+    # These are refused if they are set:
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
 
 
 class StreamOptions(_Part):
@@ -94,42 +148,84 @@ class Body(_Part):
     ignore_eos: bool = False
     stop_token_ids: Annotated[Tokens, Field(max_length=MAX_TOKEN_IDS)] = []
     cache_salt: str = ""
-
-    def output_schema(self) -> dict[str, Any] | None:
-        """Return the JSON schema that the output must match, or None for free text."""
-        wanted = self.response_format
-        if wanted.type == "text":
-            return None
-        if wanted.type == "json_object":
-            return {"type": "object"}
-        if wanted.json_schema is None:
-            raise ApiError(400, "response_format needs a json_schema", "response_format.json_schema")
-        schema = wanted.json_schema.definition
-        if schema is None:
-            return {"type": "object"}
-        check_schema(schema, "response_format")
-        return schema if wanted.json_schema.strict else best_effort(schema)
+    structured_outputs: StructuredOutputs | None = None
+    grammar: Grammar | None = None
+    allowed_token_ids: Annotated[Tokens, Field(min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS)] | None = None
+    bad_words: Annotated[list[str], Field(max_length=MAX_BAD_WORDS), _FAIL_FAST] = []
+    use_beam_search: bool = False
+    beam_width: BeamWidths | None = None
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    prompt_logprobs: TopLogprobs | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
+    # These have no effect:
+    session_id: str = ""
+    spaces_between_special_tokens: bool = True
+    stream_interval: Annotated[int, Field(ge=1)] = 1
 
     def sampling(self, kind: Callable[..., SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
         """Return the body's sampling settings as a `kind`, with the route's own in `more`."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return kind(
-            n=self.n,
-            temperature=self.temperature,
-            top_p=None if self.top_p is None else max(self.top_p, 1e-9),  # 0 keeps the likeliest token.
+            **self._search_settings(),
             seed=self.seed,
             stop=[stop for stop in stops if stop],
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            top_k=self.top_k,
-            min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
             stop_token_ids=self.stop_token_ids,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            priority=self.priority,
             **more,
         )
+
+    def scored_count(self) -> int | None:
+        """Return `SamplingParams.prompt_logprobs`. It is never 0, so that the likeliest token has its rank."""
+        if self.prompt_logprobs is None:
+            return None
+        if self.stream:
+            raise ApiError(400, "prompt_logprobs cannot be set with stream", "prompt_logprobs", "invalid_value")
+        return max(self.prompt_logprobs, 1)
+
+    def _search_settings(self) -> dict[str, Any]:
+        """Return the settings of a beam search if the body asks for one, and otherwise those of sampling."""
+        if not self.use_beam_search and self.beam_width is None:
+            top_p = None if self.top_p is None else max(self.top_p, 1e-9)  # 0 keeps the likeliest token.
+            return {
+                "n": self.n,
+                "temperature": self.temperature,
+                "top_p": top_p,
+                "top_k": self.top_k,
+                "min_p": self.min_p,
+            }
+
+        for name, neutral in (("temperature", (0, 1)), ("top_p", (1,)), ("top_k", (-1, 0)), ("min_p", (0,))):
+            if getattr(self, name) not in (None, *neutral):
+                raise ApiError(
+                    400, f"{name} cannot be set for a beam search, which does not sample", name, "invalid_value"
+                )
+        widths = self.beam_width or self.n
+        last_width = widths[-1] if isinstance(widths, list) else widths
+        if last_width > MAX_BEAMS:
+            raise ApiError(400, f"n may be at most {MAX_BEAMS} for a beam search", "n", "invalid_value")
+        if self.n not in (1, last_width):
+            message = f"n is {self.n}, but a search returns all its {last_width} beams: leave n out"
+            raise ApiError(400, message, "n", "invalid_value")
+        return {"beam_width": widths, "length_penalty": self.length_penalty, "temperature": 0}
 
 
 class CompletionBody(Body):
@@ -141,6 +237,7 @@ class CompletionBody(Body):
     echo: bool = False
     best_of: Count = 1
     suffix: Literal[""] = ""
+    add_special_tokens: bool = True
 
 
 class ImageUrl(_Part):
@@ -272,27 +369,43 @@ class ToolChoice(_Part):
     allowed_tools: AllowedTools | None = None
 
 
-class ChatBody(Body):
-    """Holds a request to `/v1/chat/completions`."""
+class PromptFields(_Part):
+    """Holds the fields, beside `messages`, that change a chat's prompt."""
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), _FAIL_FAST]
-    max_tokens: Annotated[Count, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: TextOr[ToolChoice] = "auto"
-    parallel_tool_calls: bool = True
     functions: Annotated[list[Function], Field(max_length=MAX_TOOLS)] = []
     function_call: TextOr[Function] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    # These go beyond OpenAI's API:
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     documents: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), _FAIL_FAST]
+
+
+class ChatBody(PromptFields, Body):
+    """Holds a request to `/v1/chat/completions`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    messages: Messages
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    parallel_tool_calls: bool = True
     safety_identifier: str = ""
     prompt_cache_key: str = ""
+    # These go beyond OpenAI's API:
+    add_special_tokens: bool = False
+    echo: bool = False
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
     # These have no effect:
     modalities: Annotated[list[Literal["text"]], _FAIL_FAST] = []
     metadata: dict[str, Any] = {}
@@ -303,7 +416,7 @@ class ChatBody(Body):
     prompt_cache_options: dict[str, Any] = {}
 
 
-_Body = TypeVar("_Body", bound=Body)
+_Body = TypeVar("_Body", bound=BaseModel)
 
 
 def parse_json(data: bytes | str) -> Any:
@@ -327,7 +440,8 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
     given = {name: int(value) if _is_whole(value) else value for name, value in body.items() if value is not None}
     for name in given:
         if name not in kind.model_fields:
-            raise ApiError(400, f"{name!r:.80} is not a supported parameter", str(name), "unknown_parameter")
+            remedy = f": {_REMEDIES[name]}" if name in _REMEDIES else ""
+            raise ApiError(400, f"{name!r:.80} is not a supported parameter{remedy}", str(name), "unknown_parameter")
     biases = given.get("logit_bias")
     if isinstance(biases, dict) and len(biases) > MAX_TOKEN_IDS:  # Pydantic cannot fail fast on a dict.
         raise ApiError(400, f"logit_bias has over {MAX_TOKEN_IDS:,} tokens", "logit_bias", "invalid_value")
