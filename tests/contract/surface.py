@@ -16,13 +16,13 @@ from pathlib import Path
 import attrs
 import importlib_metadata
 import typer
+from tokenplane_engine.frontends.openai.service import BODIES, Service, ServiceConfig
 
 from tests.contract.manual import current_names, shown_lines
 from tests.support.paths import ROOT
 from tests.support.tiny_chat_model import save_model
 from tokenplane import Backend, discovery, hookspecs
 from tokenplane_engine.frontends.cli import app
-from tokenplane_engine.frontends.openai.service import BODIES, Service, ServiceConfig
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.metrics import Metrics

@@ -1,13 +1,13 @@
 """No signature, hook, option or route that the manual shows changes incompatibly, and nothing else is promised."""
 
 import pytest
+from tokenplane_engine.frontends.openai.service import BODIES
 
 from tests.contract.manual import current_names, names_in, names_needed, released_names, shown_lines
 from tests.contract.surface import breaks, describe, read_record, surface
 from tokenplane import hookspecs
 from tokenplane_engine.frontends.cli import app
 from tokenplane_engine.frontends.openai.schema import CompletionBody
-from tokenplane_engine.frontends.openai.service import BODIES
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""A tiny Qwen3-VL, prompts with pictures for it, and transformers' results for those."""
+"""A tiny Qwen3-VL, prompts with the embeddings of pictures for it, and transformers' results for those."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from tests.support.tiny_models import (
     random_tokens,
     save_random,
 )
+from tokenplane_engine import Prompt
 
 START, PAD, END, SIZE = range(VOCAB, VOCAB + 4)
 HIDDEN = SIZES["hidden_size"]
@@ -49,6 +50,21 @@ def scene(seed, *sizes, tail=5):
     grid = torch.tensor([[1, 2 * rows, 2 * columns] for rows, columns in sizes])
     generator = torch.Generator().manual_seed(seed)
     return ids, torch.randn(int(grid.prod(1).sum()), 3 * 2 * 4 * 4, generator=generator), grid
+
+
+def embedded_prompt(model, ids, pixels, grid):
+    """A prompt whose image tokens are embedded by transformers' tower."""
+    tokens = torch.tensor([ids])
+    with torch.no_grad():
+        seen = model.visual(pixels, grid_thw=grid)
+    positions, _ = model.get_rope_index(tokens, mm_token_type_ids=(tokens == PAD).int(), image_grid_thw=grid)
+    return Prompt(
+        token_ids=ids,
+        embeddings=seen.pooler_output,
+        embedding_mask=tokens[0] == PAD,
+        deepstack=seen.deepstack_features,
+        positions=positions[:, 0],
+    )
 
 
 def expected_logprobs(model, ids, pixels, grid):

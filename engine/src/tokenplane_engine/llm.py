@@ -80,6 +80,7 @@ class LLM:
     `chat_template` replaces the model's own: it is the path of a Jinja file, or the template's text.
     `runner` is "generate" or "pooling", for a decoder whose files do not say rightly whether it embeds.
     `tensor_parallel_size` shards the model over so many of the backend's chips.
+    `limit_mm_per_prompt={"image": N}` limits a request's pictures, and `mm_processor_kwargs` overrides their settings.
     A setting left at None is chosen for the backend and the memory.
     """
 
@@ -113,6 +114,8 @@ class LLM:
         lora_cache: LoraCacheConfig | Sequence[LoraCacheConfig] | None = None,
         speculative: Mapping[str, Any] | None = None,
         max_lm_heads: int = 0,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _SETTINGS}
         given_template = None if chat_template is None else read_given_template(chat_template)
@@ -188,6 +191,7 @@ class LLM:
             pool_remedy=cache.growth_remedy,
             max_input_len=settings.profiles.input_length if settings.profiles else None,
         )
+        template.pictures = engine.picture_intake.model
         self._intake = Intake(
             encoder=encoder,
             model=model,
@@ -196,6 +200,7 @@ class LLM:
             modes=engine.runner.modes,
             device_samples=engine.sampler is not None,
             adapters=adapters,
+            pictures=engine.picture_intake,
         )
         self._internals = Internals(tokenizer, GeneratingParts(template, engine, self._intake))
 

@@ -48,7 +48,7 @@ def all_logprobs(result):
 
 def test_every_family_has_a_tiny_model():
     tested = {name.partition("/")[0].removesuffix("_text") for name in EVERY}
-    elsewhere = {"llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl", "qwen3_5"}
+    elsewhere = {"llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl", "qwen3_5", "idefics3", "smolvlm"}
     assert tested | elsewhere == {name for family in all_families() for name in family.model_types}
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from examples import qwen3_vl
 from tests.support.beams import STOPS, beams, transformers_beams
 from tests.support.comparison import assert_matches
 from tests.support.lm_heads import HEADS, predict
@@ -26,7 +25,7 @@ from tests.support.tiny_models import (
     save_model,
     tokens_of,
 )
-from tests.support.tiny_vision_model import every_logprob, expected_logprobs, scene
+from tests.support.tiny_vision_model import embedded_prompt, every_logprob, expected_logprobs, scene
 from tokenplane import (
     InvalidInputError,
     LoraCacheConfig,
@@ -73,7 +72,7 @@ def test_each_family_matches_transformers_with_its_matrices_split(open_llm, tmp_
 
 def test_a_picture_matches_transformers(open_limited, vl, model):
     ids, pixels, grid = scene(0, (4, 6), (3, 5))
-    new, found = every_logprob(open_limited(vl), qwen3_vl.picture_prompt(model.model, ids, pixels, grid), 4)
+    new, found = every_logprob(open_limited(vl), embedded_prompt(model.model, ids, pixels, grid), 4)
     np.testing.assert_allclose(found, expected_logprobs(model, ids + new[:-1], pixels, grid), atol=2e-4)
 
 

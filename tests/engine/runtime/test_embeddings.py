@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
 
-from examples import qwen3_vl
 from tests.support.beams import beams
 from tests.support.stand_ins import Rigid
 from tests.support.tiny_models import (
@@ -23,6 +21,7 @@ from tests.support.tiny_vision_model import (
     PAD,
     SIZE,
     TOWER,
+    embedded_prompt,
     every_logprob,
     expected_logprobs,
     scene,
@@ -35,7 +34,7 @@ from tokenplane_engine import Prompt, SamplingParams
 def test_two_pictures_match_transformers_at_every_position_of_the_prompt_and_the_output(open_llm, vl, model, backend):
     ids, pixels, grid = scene(0, (4, 6), (3, 5), tail=7)  # Its last token is a chunk by itself.
     llm = open_llm(vl, backend=backend, kv_cache_dtype="float32", max_num_batched_tokens=64, fallback=False)
-    new, found = every_logprob(llm, qwen3_vl.picture_prompt(model.model, [*ids, 1], pixels, grid), 10)
+    new, found = every_logprob(llm, embedded_prompt(model.model, [*ids, 1], pixels, grid), 10)
     assert len(ids) == 64
     np.testing.assert_allclose(found, expected_logprobs(model, [*ids, 1, *new[:-1]], pixels, grid), atol=2e-4)
 
@@ -67,8 +66,8 @@ def test_a_hybrid_takes_a_picture_too(open_llm, tmp_path):
 )
 def test_pictures_and_texts_share_steps_and_pages_and_keep_their_bits(open_llm, vl, model, settings):
     ids, pixels, grid = scene(1, (3, 4))
-    same_tokens = [qwen3_vl.picture_prompt(model.model, ids, own, grid) for own in (pixels, -pixels, pixels)]
-    prompts = [*same_tokens, ids, [1, 2, 3] * 8, qwen3_vl.picture_prompt(model.model, *scene(2, (5, 2)))]
+    same_tokens = [embedded_prompt(model.model, ids, own, grid) for own in (pixels, -pixels, pixels)]
+    prompts = [*same_tokens, ids, [1, 2, 3] * 8, embedded_prompt(model.model, *scene(2, (5, 2)))]
     params = [greedy(20, logprobs=1), greedy(20, temperature=1.0, seed=0, n=2), beams(2)] * 2
     alone = open_llm(vl, enable_prefix_caching=False)
     expected = [alone.generate([prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
@@ -81,24 +80,8 @@ def test_pictures_and_texts_share_steps_and_pages_and_keep_their_bits(open_llm, 
 
 def test_a_warm_up_covers_the_steps_of_a_picture(open_llm, vl, model):
     llm = open_llm(vl, backend=Rigid, trace="all")
-    llm.generate(qwen3_vl.picture_prompt(model.model, *scene(0, (3, 3))), greedy(4))
+    llm.generate(embedded_prompt(model.model, *scene(0, (3, 3))), greedy(4))
     assert (llm.stats().trace_replays, llm.stats().trace_misses) == (4, 0)
-
-
-def test_the_example_answers_as_transformers_does(vl, model, tmp_path, capsys):
-    Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 32, 3), dtype=np.uint8)).save(tmp_path / "a.png")
-    processor = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 4096})
-    processor.save_pretrained(vl)
-    qwen3_vl.main(str(vl), str(tmp_path / "a.png"), "What?")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(vl / "tokenizer.json"))
-    ids = tokenizer(
-        f"user: <|vision_start|>{'<|image_pad|>' * 12}<|vision_end|>What?\nbot:", return_tensors="pt"
-    ).input_ids
-    image = processor(Image.open(tmp_path / "a.png"), return_tensors="pt")
-    answer = model.generate(ids, **image, mm_token_type_ids=(ids == PAD).int(), max_new_tokens=8, do_sample=False)
-    expected = tokenizer.decode(answer[0, ids.shape[1] :], skip_special_tokens=True).rstrip("\ufffd")
-    assert expected
-    assert capsys.readouterr().out.startswith(expected)
 
 
 @pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")

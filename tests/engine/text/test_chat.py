@@ -74,5 +74,5 @@ def test_what_a_template_would_drop_is_refused(open_llm, editable):
     llm = open_llm(editable)
     with pytest.raises(UnsupportedError, match="tools"):
         llm.chat(HELLO, tools=[{"name": "f"}])
-    with pytest.raises(UnsupportedError, match="only text"):
+    with pytest.raises(UnsupportedError, match="pictures are not supported for this model: it has no vision tower"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])

@@ -71,6 +71,9 @@ class Adapter:
     save: Save | None = attrs.field(eq=False)
     """The files that its matrices are read from. None for a snapshot, which cannot change."""
     modules: tuple[ModuleWeights, ...] = attrs.field(eq=False)
+    """Those of the language model. It has none if it only `changes_tower`."""
+    changes_tower: bool = attrs.field(default=False, eq=False)
+    """Whether it has tensors for a vision tower. They are never applied, so it cannot be used with pictures."""
 
     def read(self, matrix: Matrix, dtype: str) -> Array:
         """Load one of the adapter's matrices, and refuse it unless all its values are finite in `dtype`."""

@@ -38,7 +38,7 @@ class ModuleMatcher:
         targets = read_targets(options, list(modules), [names.of_module(module) for module in _OTHER_LAYERS])
         check_saved(listed(options, "modules_to_save"), tensors)
 
-        # The engine runs no vision tower, so that part of an adapter is for the program that does.
+        # No adapter is applied to a vision tower. Text needs none of that part, and pictures are refused.
         in_tower = [name for name in tensors if TOWER.search(name)]
         if in_tower and model.network.has_vision_tower:
             for name in in_tower:

@@ -19,10 +19,12 @@ class PeftNames:
         self._published = published
         names = [name.removeprefix(_WRAPPER) for name in tensors]
         self._stored_prefix = DECODER_PREFIX
-        for prefix in (published.prefix, BESIDE_A_TOWER, _BESIDE_A_TOWER_IN_CHECKPOINTS):
+        inner_prefix = DECODER_PREFIX + published.prefix  # Such as SmolVLM's "model.text_model.".
+        for prefix in (published.prefix, inner_prefix, BESIDE_A_TOWER, _BESIDE_A_TOWER_IN_CHECKPOINTS):
             if prefix != DECODER_PREFIX and any(name.startswith(prefix) for name in names):
                 self._stored_prefix = prefix
-        if self._stored_prefix != DECODER_PREFIX and _patterns_mention(options, self._stored_prefix.removesuffix(".")):
+        is_mentioned = _patterns_mention(options, self._stored_prefix.removesuffix("."))
+        if self._stored_prefix == inner_prefix or (self._stored_prefix != DECODER_PREFIX and is_mentioned):
             self._prefix = self._stored_prefix
         elif any("language_model." in name or TOWER.search(name) for name in names):
             self._prefix = BESIDE_A_TOWER

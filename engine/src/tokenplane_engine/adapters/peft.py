@@ -25,19 +25,19 @@ class AdapterReader:
         self._remedy = "build it again with --max-lora-rank" if built else "give LLM a max_lora_rank"
         self._read_cached = functools.lru_cache(_CACHED_ADAPTERS)(self._read)
 
-    def read(self, source: str | os.PathLike[str] | Adapter) -> Adapter | None:
-        """Return the adapter that a folder or a hub name holds now, or None if it adapts only a vision tower."""
+    def read(self, source: str | os.PathLike[str] | Adapter) -> Adapter:
+        """Return the adapter that a folder or a hub name holds now."""
         if isinstance(source, Adapter):
             return source
         return self.read_save(Save.current(find_adapter(source).resolve()))
 
-    def read_save(self, save: Save) -> Adapter | None:
-        """Return the adapter in one saved version of a folder, or None if it adapts only a vision tower."""
+    def read_save(self, save: Save) -> Adapter:
+        """Return the adapter in one saved version of a folder."""
         if not self._max_rank:
             raise InvalidInputError(f"this engine takes no adapter: {self._remedy}")
         return self._read_cached(save)
 
-    def _read(self, save: Save) -> Adapter | None:
+    def _read(self, save: Save) -> Adapter:
         from tokenplane_engine.adapters.matching import ModuleMatcher  # An engine with no adapters starts without it.
 
         options = read_json(save.folder / CONFIG)
@@ -46,9 +46,8 @@ class AdapterReader:
             modules = ModuleMatcher(self._model, self._max_rank, self._remedy).match(options, stored)
         except TokenplaneError as error:
             raise type(error)(f"the adapter {save.folder}: {error}") from None
-        if not modules:
-            return None
-        return Adapter(key=repr(save), name=str(save.folder), save=save, modules=modules)
+        changes_tower = any(TOWER.search(name) for name in stored)
+        return Adapter(key=repr(save), name=str(save.folder), save=save, modules=modules, changes_tower=changes_tower)
 
 
 def find_adapter(source: str | os.PathLike[str]) -> Path:

@@ -38,7 +38,7 @@ class SnapshotFile:
             modules.append(weights._replace(a=copies[weights.a.name], b=copies[weights.b.name]))
         if adapter.save:
             adapter.save.check_unchanged()
-        return Adapter(key=adapter.key, name=name, save=None, modules=tuple(modules))
+        return attrs.evolve(adapter, name=name, save=None, modules=tuple(modules))
 
     def read(self, offset: int, count: int) -> bytes:
         """Return `count` bytes from `offset`. Any thread may call it."""

@@ -26,7 +26,7 @@ from tokenplane_engine.checkpoints.engine_folder import (
 from tokenplane_engine.checkpoints.engine_weights import write_engine_weights
 from tokenplane_engine.checkpoints.generation_config import read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
-from tokenplane_engine.checkpoints.layout import TEXT_FILES
+from tokenplane_engine.checkpoints.layout import PICTURE_FILES, TEXT_FILES
 from tokenplane_engine.checkpoints.quantize import refuse_second_rounding
 from tokenplane_engine.checkpoints.safetensors_reader import SINGLE
 from tokenplane_engine.checkpoints.safetensors_writer import Pending, write_tensors
@@ -36,6 +36,7 @@ from tokenplane_engine.models.description import ModelDescription, read_descript
 from tokenplane_engine.models.gguf_folder import GgufFolder, ModelFolder, as_folder
 from tokenplane_engine.models.loading import VOCAB_MAP_FILE, fetch_model, open_tokenizer, read_model
 from tokenplane_engine.models.tasks import find_task
+from tokenplane_engine.models.tower_files import copy_tower
 from tokenplane_engine.runtime.profiles import make_profiles
 
 if TYPE_CHECKING:
@@ -144,7 +145,8 @@ def _copy_text_files(source: ModelFolder, folder: Path) -> None:
     if isinstance(source, GgufFolder):
         names = list(source.text_files)
     else:
-        names = [path.relative_to(source).as_posix() for pattern in TEXT_FILES for path in source.glob(pattern)]
+        patterns = (*TEXT_FILES, *PICTURE_FILES)
+        names = [path.relative_to(source).as_posix() for pattern in patterns for path in source.glob(pattern)]
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(_stored_form(name, source / name))
@@ -178,6 +180,7 @@ def _write_engine(
         tensors, report = calibration.run(model, folder.parent)
         about["calibration"] = msgspec.to_builtins(report)
     write_engine_weights(folder, tensors, quantization)
+    copy_tower(source, model.description, folder)
     _seal(folder, raw, builder, make_profiles(builder, model.description).to_dict(), **about)
     return builder
 

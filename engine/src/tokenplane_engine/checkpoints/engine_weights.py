@@ -26,6 +26,8 @@ from tokenplane_engine.checkpoints.tensors import EMBEDDING, HEAD, Weight
 from tokenplane_engine.checkpoints.weight_ranges import outside_float16
 
 EMBEDDING_FILE = "embedding.safetensors"
+TOWER_FILE = "tower.safetensors"
+"""A vision tower's tensors. They are verified when they are loaded, for the first picture."""
 
 _FORMATS = tuple(QuantFormat(bits=bits, group_size=size) for bits, size in ((8, 64), (8, 32), (4, 32)))
 _PARTS = tuple(f".{field.name}" for field in attrs.fields(QuantizedArray))
@@ -69,9 +71,9 @@ def checked_engine_weights(engine: EngineFolder) -> dict[str, Weight]:
     Beside packed weights they may never be needed, so the check then waits for the first one that loads.
     """
     if not engine.has_packed_weights:
-        engine.verify()
+        engine.verify(skip=(TOWER_FILE,))
         return read_engine_weights(engine.path)
-    engine.verify(skip=(SINGLE, EMBEDDING_FILE))  # Any other tensors, such as the vocabulary's map, are used now.
+    engine.verify(skip=(SINGLE, EMBEDDING_FILE, TOWER_FILE))  # Any others, such as the vocabulary's map, are used now.
     try:
         weights = read_engine_weights(engine.path)
     except TokenplaneError:

@@ -8,7 +8,7 @@ from tokenplane import InvalidInputError, TokenplaneError
 from tokenplane_engine.checkpoints.downloads import first_line
 from tokenplane_engine.checkpoints.hub import Repository
 from tokenplane_engine.checkpoints.hub_cache import cached_snapshot, unknown_files
-from tokenplane_engine.checkpoints.layout import GRAPHS, TEXT_FILES, check_weight_format, has_only_onnx
+from tokenplane_engine.checkpoints.layout import GRAPHS, PICTURE_FILES, TEXT_FILES, check_weight_format, has_only_onnx
 from tokenplane_engine.checkpoints.safetensors_reader import AWQ_CONFIG, GPTQ_CONFIG, INDEX, weight_files
 from tokenplane_engine.checkpoints.sentence_transformers import MODEL_CONFIG, MODULES, TRANSFORMER_CONFIG, module_files
 from tokenplane_engine.files import read_json
@@ -16,7 +16,7 @@ from tokenplane_engine.files import read_json
 ConfigCheck = Callable[[Path], object]
 """Gets a folder that holds `config.json`, and raises if the model cannot be run."""
 
-_OPTIONAL_FILES = (*TEXT_FILES, "vocab_map.safetensors")
+_OPTIONAL_FILES = (*TEXT_FILES, *PICTURE_FILES, "vocab_map.safetensors")
 _SMALL_FILES = ("config.json", *_OPTIONAL_FILES, INDEX, GPTQ_CONFIG, AWQ_CONFIG, MODULES)
 _OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 """These are read only if there is no `tokenizer.json`."""
@@ -126,6 +126,8 @@ def _unknown_text_files(snapshot: Path) -> list[str]:
     wanted = [name for name in TEXT_FILES if "*" not in name]
     if (snapshot / "tokenizer.json").exists():
         wanted = [name for name in wanted if name not in _OTHER_VOCABULARIES]
+    if "vision_config" in read_json(snapshot / "config.json"):
+        wanted += PICTURE_FILES
     unknown = unknown_files(snapshot, wanted)
     # transformers' tokenizers never ask for this file. It only stands in for a template that is nowhere else.
     if "chat_template.json" in unknown and _has_template(snapshot):

@@ -15,6 +15,9 @@ TEXT_FILES = (
 )  # fmt: skip
 """The files that a model may have beside its configuration and its weights."""
 
+PICTURE_FILES = ("preprocessor_config.json", "processor_config.json")
+"""These say how pictures are prepared, for a model with a vision tower."""
+
 GRAPHS = ("model.onnx", "onnx/model.onnx")
 """Where a folder may keep an ONNX graph. The second is the hub's custom."""
 

@@ -15,11 +15,15 @@ from tokenplane_engine.layers.module import Module
 from tokenplane_engine.models.config import ModelConfig
 from tokenplane_engine.models.gguf.layout import GgufLayout
 from tokenplane_engine.models.gguf.tensors import GgufTensors
+from tokenplane_engine.models.vision_tower import VisionTower
 from tokenplane_engine.text.tokenizer_classes import AutoRule
 
 DECODER_PREFIX = "model."
 """What the name of every tensor starts with, but for the LM head's."""
-TOWER = re.compile(r"(^|model\.)(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+TOWER = re.compile(
+    r"(^|model\.)(visual|vision_tower|vision_model|connector|audio_tower|multi_modal_projector|embed_vision"
+    r"|embed_audio)\."
+)
 """It is found in the names of the tensors that take in pictures or sound."""
 BESIDE_A_TOWER = "model.language_model."
 """What stands in the place of `DECODER_PREFIX` in a checkpoint that has a vision tower."""
@@ -71,6 +75,8 @@ class CausalLM(Module):
     """The same for a language model that was saved without its vision tower."""
     has_vision_tower: ClassVar[bool] = False
     """Whether its checkpoints may hold one. The language model's keys are then in `text_config`."""
+    vision_tower: ClassVar[type[VisionTower] | None] = None
+    """That tower, if the engine can run it."""
     onnx_operators: ClassVar[tuple[str, ...] | None] = None
     """The fused operators that an ONNX export must have used to be imported. None if no export is imported."""
     gguf_layout: ClassVar[GgufLayout | None] = None

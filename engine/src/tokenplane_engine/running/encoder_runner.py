@@ -139,6 +139,11 @@ class EncoderRunner:
             capture_all([step.program for step in self._steps.values()], may_fail=True)
         self._device.wait()
 
+    def reserve(self, max_rows: int) -> None:
+        """Allocate the buffers of each size of step up to `max_rows`, and run none."""
+        for power in range(_FEWEST_ROWS.bit_length() - 1, padded_rows(max_rows).bit_length()):
+            self._step(1 << power)
+
     def check_kernels(self) -> None:
         """With fallbacks off, refuse a graph that needs one now, and not in its first request."""
         for kernel in self._step(_FEWEST_ROWS).compiled.kernels:

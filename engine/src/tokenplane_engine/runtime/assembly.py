@@ -22,14 +22,19 @@ from tokenplane_engine.graph.compiler import Compiler
 from tokenplane_engine.graph.passes import Adapted
 from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.models.loading import ModelFiles
+from tokenplane_engine.pictures.feature_cache import CACHE_BYTES, FeatureCache
+from tokenplane_engine.pictures.prompting import NoPictures
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.patches import SAMPLING_VERSION, may_patch_inputs
 from tokenplane_engine.running.runner import Runner
 from tokenplane_engine.running.shapes import Shapes
 from tokenplane_engine.runtime.engine import Engine
 from tokenplane_engine.runtime.packed_weights import PackedWeights
+from tokenplane_engine.runtime.picture_queue import PictureQueue
 from tokenplane_engine.runtime.planning import asked_cache_bytes, plan_cache, plan_shapes
+from tokenplane_engine.runtime.prompt_pictures import PictureIntake
 from tokenplane_engine.runtime.settings import Settings
+from tokenplane_engine.runtime.tower import Tower, TowerPlan, plan_tower
 from tokenplane_engine.scheduling.adapters import Adapters
 from tokenplane_engine.scheduling.allocator import CacheAllocator
 from tokenplane_engine.scheduling.limits import StepLimits
@@ -61,6 +66,7 @@ def assemble(
     settings = _without_impossible_speculation(device, settings)
     max_length = settings.context_length(model.max_length)
     drafter = _plan_drafter(tokenizer, model, settings)
+    tower = plan_tower(device, files, tokenizer, settings)
     shapes = plan_shapes(device, model, drafter, tensors, settings)
     limits = shapes.limits
     settings.check_quantization(capabilities, device.name)
@@ -87,6 +93,10 @@ def assemble(
     sampler = _open_sampler(device, files, limits.max_sequences, promised_bytes, drafts=drafter is not None)
     if sampler:
         reserved_bytes += capabilities.sampling_bytes_per_column * model.vocab_size
+    if isinstance(tower, TowerPlan):
+        tower = tower.within_memory(device, reserved_bytes + asked_cache_bytes(capabilities, model, drafter, settings))
+    if isinstance(tower, TowerPlan):
+        reserved_bytes += tower.nbytes
     cache = Cache(
         sizing,
         model.states,
@@ -115,7 +125,20 @@ def assemble(
     # A drafter needs each step's tokens on the host. With `finite_kv`, a row that is run in vain must be checked too.
     overlaps = bool(capabilities.overlaps_steps and sampler and not drafter and not capabilities.finite_kv)
     overlaps = overlaps and may_patch_inputs(device)
-    engine = Engine(device, cache, heads, scheduler, runner, adapters, speculation, sampler, overlaps=overlaps)
+    picture_intake, pictures = _connect_tower(device, tower, settings)
+    engine = Engine(
+        device,
+        cache,
+        heads,
+        scheduler,
+        runner,
+        adapters,
+        speculation,
+        sampler,
+        overlaps=overlaps,
+        picture_intake=picture_intake,
+        pictures=pictures,
+    )
 
     if packed:
         packed.verify()  # As late as can be, since its threads have been at work meanwhile, but before any step.
@@ -170,6 +193,19 @@ def _make_adapter_cache(
     sequences, _ = settings.usual_step(limits.max_sequences, limits.max_rows)
     cache = AdapterCache(device, sizes, settings.max_lora_rank, settings.lora_cache, sequences)
     return cache, Adapted(cache.pages, {weight.name: number for number, weight in enumerate(weights)})
+
+
+def _connect_tower(
+    device: Device, plan: TowerPlan | NoPictures, settings: Settings
+) -> tuple[PictureIntake, PictureQueue | None]:
+    """Return what checks pictures on the callers' threads, and what runs them on the engine's."""
+    if isinstance(plan, NoPictures):
+        return PictureIntake(plan), None
+    if not settings.reads_weights:  # A dry run only counts the tower's memory.
+        return PictureIntake(plan.pictures), None
+    features = FeatureCache(CACHE_BYTES if settings.enable_prefix_caching else 0)
+    queue = PictureQueue(Tower(device, plan.files, settings.labels), plan.pictures.processor, features)
+    return PictureIntake(plan.pictures, features), queue
 
 
 def _open_sampler(

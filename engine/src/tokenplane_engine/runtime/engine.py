@@ -9,7 +9,9 @@ from tokenplane_engine.outputs import Stats
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.pinned_results import PinnedResults
 from tokenplane_engine.running.runner import Runner
+from tokenplane_engine.runtime.picture_queue import PictureQueue
 from tokenplane_engine.runtime.pipeline import Pipeline
+from tokenplane_engine.runtime.prompt_pictures import PictureIntake
 from tokenplane_engine.runtime.request import Request
 from tokenplane_engine.runtime.roster import Roster
 from tokenplane_engine.scheduling.adapters import Adapters
@@ -34,6 +36,8 @@ class Engine:
         sampler: DeviceSampler | None,
         *,
         overlaps: bool,
+        picture_intake: PictureIntake,
+        pictures: PictureQueue | None,
     ) -> None:
         """Without a `sampler`, the host samples. If it `overlaps` steps, one may be in flight between two calls."""
         self.cache = cache
@@ -41,10 +45,12 @@ class Engine:
         self.runner = runner
         self.adapters = adapters
         self.sampler = sampler
+        self.picture_intake = picture_intake
         self.scheduler = scheduler
         """It is public for a tool that runs the steps itself, in place of `step`."""
         self._device = device
-        self._roster = Roster(scheduler, adapters, device.name)
+        self._pictures = pictures
+        self._roster = Roster(scheduler, adapters, pictures, device.name)
         self._pipeline = Pipeline(
             roster=self._roster,
             scheduler=scheduler,
@@ -58,7 +64,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._roster.owners or self._pipeline.in_flight)
+        return bool(self._roster.owners or self._pipeline.in_flight or (self._pictures and self._pictures.has_work))
 
     def add(self, requests: list[Request], group: RequestGroup) -> None:
         for request in requests:
@@ -75,6 +81,8 @@ class Engine:
         pipeline = self._pipeline
         if self._roster.loading:
             self._roster.start_loaded()
+        if self._pictures and self._pictures.has_work:
+            self._run_tower(self._pictures)
         if not pipeline.repeat():
             if schedule := self._schedule():
                 pipeline.run(schedule)
@@ -86,6 +94,8 @@ class Engine:
     def warm_up(self, config: WarmupConfig) -> None:
         self._pipeline.drain()
         self._pipeline.forget()
+        if self._pictures:
+            self._pictures.load_tower()
         if self.sampler:
             self.sampler.warm_up()
         self.runner.warm_up(config, self.sampler.prepare if self.sampler else None)
@@ -108,7 +118,7 @@ class Engine:
             trace_misses=runner.misses,
             fallbacks=sum(self._device.fallbacks.values()),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._roster.loading),
+            waiting=len(scheduler.waiting) + len({*self._roster.loading, *self._roster.in_tower}),
             total_blocks=scheduler.allocator.total_blocks,
             free_blocks=scheduler.allocator.free_blocks,
             drafted_tokens=pipeline.speculation.drafted,
@@ -120,7 +130,14 @@ class Engine:
         with ExitStack() as steps:
             steps.callback(self._device.close)
             steps.callback(self.runner.close)
+            if self._pictures:
+                steps.callback(self._pictures.close)
             self.adapters.close()
+
+    def _run_tower(self, pictures: PictureQueue) -> None:
+        scheduler = self.scheduler
+        is_idle = not (scheduler.running or scheduler.waiting or self._pipeline.in_flight)
+        self._roster.start_seen(pictures.advance(scheduler_is_full=bool(scheduler.waiting), may_wait=is_idle))
 
     def _schedule(self) -> Schedule | None:
         """Return the next step, with the cache made ready for it. None if there is nothing to run."""

@@ -21,12 +21,23 @@ from tokenplane_engine.decoding.strategy import Strategy
 from tokenplane_engine.decoding.token_filter import filtered
 from tokenplane_engine.models.description import ModelDescription
 from tokenplane_engine.params import SamplingParams, beam_widths, check_vocabulary, lm_heads
+from tokenplane_engine.pictures.prompting import NoPictures
 from tokenplane_engine.running.lm_heads import LMHeads
 from tokenplane_engine.running.shapes import SamplingMode
 from tokenplane_engine.runtime.prompt_embeddings import read_embedded
+from tokenplane_engine.runtime.prompt_pictures import PictureIntake
 from tokenplane_engine.runtime.request import Outbox, Request
+from tokenplane_engine.scheduling.embedded import Embedded
 from tokenplane_engine.scheduling.sequence import TokenSequence
-from tokenplane_engine.text.prompts import Prompt, PromptEncoder, PromptLike, as_prompt, has_tokens, starts_reply
+from tokenplane_engine.text.prompts import (
+    Prompt,
+    PromptEncoder,
+    PromptLike,
+    as_prompt,
+    has_tokens,
+    pictures_of,
+    starts_reply,
+)
 from tokenplane_engine.text.truncation import truncated
 
 Lora = str | os.PathLike[str] | Adapter | None
@@ -43,6 +54,7 @@ class Intake:
     modes: Set[SamplingMode]
     device_samples: bool
     adapters: AdapterReader
+    pictures: PictureIntake = attrs.Factory(lambda: PictureIntake(NoPictures()))
     grammars: Grammars = attrs.field(init=False)
 
     @grammars.default
@@ -68,14 +80,22 @@ class Intake:
         self.heads.check_bound(lm_heads(params))
         checks.require(has_tokens(prompt) or params.prompt_logprobs is None, "prompt_logprobs needs text or token_ids")
         tokens = self.encoder.encode(truncated(prompt, params, self.encoder))
-        embedded = read_embedded(prompt, len(tokens), self.model)
+        if pictures_of(prompt):
+            embedded: Embedded | None = self.pictures.place(prompt, tokens, adapter)
+        else:
+            embedded = read_embedded(prompt, len(tokens), self.model)
+        if adapter and not adapter.modules:  # It changes only the vision tower.
+            adapter = None
         sequence = TokenSequence(tokens, prompt.cache_salt, adapter, embedded, lm_heads(params))
         sequence.priority = params.priority
         outbox = Outbox(notify)
         strategy = self._strategy(prompt, sequence, params, outbox.put if streamed else None)
         scored = scored_on_device(params.prompt_logprobs, device_samples=self.device_samples)
         scoring = RowSettings(mode=SamplingMode.ARGMAX, logprobs=scored) if scored >= 0 else RowSettings()
-        return Request(prompt.text, sequence, strategy, outbox, params.prompt_logprobs, scoring)
+        request = Request(prompt.text, sequence, strategy, outbox, params.prompt_logprobs, scoring)
+        request.pictures = self.pictures.checked(prompt)  # Last, since it takes longest.
+        request.cache_salt = prompt.cache_salt
+        return request
 
     def _strategy(self, prompt: Prompt, sequence: TokenSequence, params: SamplingParams, emit: Any) -> Strategy:
         """Return the request's decoding strategy: a beam search, or `params.n` sampled completions."""

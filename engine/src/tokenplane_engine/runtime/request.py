@@ -17,6 +17,7 @@ from tokenplane_engine.decoding.completion import Completion
 from tokenplane_engine.decoding.sampler import RowSettings, read_logprobs
 from tokenplane_engine.decoding.strategy import Changes, Strategy
 from tokenplane_engine.outputs import Logprobs, Piece, RequestOutput
+from tokenplane_engine.pictures.picture import Picture
 from tokenplane_engine.running.results import StepResults
 from tokenplane_engine.scheduling.sequence import TokenSequence
 
@@ -71,6 +72,9 @@ class Request:
         self.token_ids = list(prompt.tokens)
         self.prompt = prompt
         self.adapter = prompt.adapter
+        self.pictures: list[Picture] = []
+        """The tower must see these before the prompt can run."""
+        self.cache_salt = ""
         self.strategy = strategy
         self.sequences: dict[TokenSequence, None] = {}
         """The request's sequences that the engine has and that have not ended, as an ordered set."""

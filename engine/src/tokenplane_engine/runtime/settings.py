@@ -1,5 +1,6 @@
 """Checks `LLM`'s settings before anything is loaded, and fills in their defaults for the device and the model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -35,6 +36,17 @@ def rebuild_with(key: str, value: object) -> str:
 
 def _instance(kind: type) -> checks.Validator:
     return checks.rule(lambda value: isinstance(value, kind), f"a {kind.__name__}", optional=True)
+
+
+def _picture_limit(_: object, __: object, limits: Any) -> None:
+    """Check vLLM's form of the limit. Its users often turn videos off in it, which changes nothing here."""
+    if limits is None:
+        return
+    is_counts = isinstance(limits, Mapping) and all(checks.is_integer(most) and most >= 0 for most in limits.values())
+    checks.require(
+        is_counts and all(kind == "image" or most == 0 for kind, most in limits.items()),
+        f'limit_mm_per_prompt must be like {{"image": 8}}, not {limits!r:.60}',
+    )
 
 
 def _as_trace(value: Any) -> TraceConfig | None:
@@ -73,6 +85,8 @@ class Settings:
     lora_cache: tuple[LoraCacheConfig, ...] = attrs.field(converter=_as_tiers)
     speculative: SpeculativeConfig | None = attrs.field(converter=read_speculative)
     max_lm_heads: int = attrs.field(validator=checks.integer(0, MAX_LM_HEADS))
+    limit_mm_per_prompt: Mapping[str, int] | None = attrs.field(default=None, validator=_picture_limit)
+    mm_processor_kwargs: Mapping[str, Any] | None = attrs.field(default=None, validator=_instance(Mapping))
 
     reads_weights: bool = True
     """False in the dry run of `tokenplane inspect`, which only allocates the weights' buffers."""

@@ -7,15 +7,20 @@ import numpy as np
 
 from tokenplane import Array
 
+NO_ROWS = np.zeros((1, 0, 0), np.float32)
 
-@attrs.frozen(kw_only=True, eq=False)
+
+@attrs.define(kw_only=True, eq=False)
 class Embedded:
     length: int
     """Of the whole prompt."""
     indices: Array
     """The places in the prompt that `rows` stand for, in order."""
-    rows: Array
-    """float32 [1 + deepstack features, indices, hidden size]: the embeddings, then each feature."""
+    rows: Array = NO_ROWS
+    """float32 [1 + deepstack features, indices, hidden size]: the embeddings, then each feature.
+
+    A prompt with pictures has them from when the tower has run until its request ends.
+    """
     positions: Array | None
     """[3, length]: time, height and width."""
     shift: int

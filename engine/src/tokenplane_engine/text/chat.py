@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.files import Folder
+from tokenplane_engine.pictures.prompting import NoPictures, PictureInput
 from tokenplane_engine.text import history
+from tokenplane_engine.text.chat_pictures import expand_image_tokens, in_order_of, take_pictures
 from tokenplane_engine.text.control_tokens import RenderedChat, find_markers
 from tokenplane_engine.text.history import Message
 from tokenplane_engine.text.prompts import Prompt
@@ -40,11 +42,17 @@ class ChatTemplate:
 
     def __init__(self, folder: Folder, tokenizer: Tokenizer, replacement: str | None = None) -> None:
         """`replacement` is the source of a template to use in place of all the folder's."""
+        self.pictures: PictureInput | NoPictures = NoPictures()
+        """How the model takes pictures. That is known once its engine has been assembled."""
         self._tokenizer = tokenizer
         self._folder_sources = read_folder_templates(folder, tokenizer.settings)
         self._sources = self._folder_sources if replacement is None else {"default": replacement}
         self._trials: dict[str, str | None] = {}
         self._compiled: dict[str, tuple[SandboxedTemplate, frozenset[str]]] = {}
+
+    @property
+    def takes_pictures(self) -> bool:
+        return isinstance(self.pictures, PictureInput)
 
     def source(self, *, with_tools: bool) -> str:
         """Return the Jinja source of the template for a chat with tools, or without."""
@@ -63,10 +71,12 @@ class ChatTemplate:
         source = self.source(with_tools=tools is not None)
         template, markers = self._compile(source)
         try:
-            conversation = [history.read_message(message) for message in history.as_data(list(messages))]
+            messages, picture_parts = take_pictures(messages)
+            conversation = [history.read_message(message) for message in history.as_data(messages)]
             all_variables = self._template_variables(history.as_data(tools), history.as_data(variables))
         except RecursionError:
             raise InvalidInputError("the messages, tools or chat_template_kwargs are nested too deeply") from None
+        pictures = self.pictures.read(picture_parts)
         if tools and "tools" not in source:
             raise UnsupportedError("this model's chat template has no place for tools")
         continued = all_variables.pop("continue_final_message", False)
@@ -80,11 +90,18 @@ class ChatTemplate:
         if continued:
             field = continued if isinstance(continued, str) else "content"
             tagged = _with_end_tag(conversation, field)
-            text = _cut_at_end_tag(_render_any_variant(tagged, render))
+            text, rendered = _render_any_variant(tagged, render)
+            text = _cut_at_end_tag(text)
         else:
-            text = _render_any_variant(conversation, render)
+            text, rendered = _render_any_variant(conversation, render)
+        if pictures and isinstance(self.pictures, PictureInput):
+            pictures = in_order_of(rendered, pictures)
+            text = expand_image_tokens(text, self.pictures.image_token, pictures)
+            markers |= {self.pictures.image_token}
         chat = RenderedChat(text=plain(text), origin=origin(text), markers=markers)
-        return Prompt(text=chat.text, add_special_tokens=False, _chat=chat, _starts_reply=not continued)
+        return Prompt(
+            text=chat.text, add_special_tokens=False, _chat=chat, _starts_reply=not continued, _pictures=tuple(pictures)
+        )
 
     def trial(self, messages: Sequence[Any], tools: Sequence[Mapping[str, Any]] | None) -> str | None:
         """Return the text of a fixed sample conversation, or None if it is refused. Each result is kept."""
@@ -149,11 +166,11 @@ def with_ending(
     return {**variables, **ending}
 
 
-def _render_any_variant(conversation: list[Message], render: Render) -> str:
-    """Render the conversation with the fewest repairs that the template needs."""
+def _render_any_variant(conversation: list[Message], render: Render) -> tuple[str, list[Message]]:
+    """Render the conversation with the fewest repairs that the template needs. Return it so repaired, too."""
     # Many templates pass over a role that they do not know, and the model would never see these.
     instructions = [_first_line(message) for message in conversation if message["role"] == "developer"]
-    refusals: list[str] = []
+    refusals: list[Exception] = []
     first_incomplete = None
     for variant in history.variants(conversation):
         try:
@@ -161,15 +178,15 @@ def _render_any_variant(conversation: list[Message], render: Render) -> str:
         except (TemplateLimitError, MemoryError):
             raise
         except Exception as error:  # A template is a program, and may raise anything.
-            refusals.append(f"{error!s:.500}")
+            refusals.append(error)
             continue
         if all(line in text for line in instructions):
-            return text
+            return text, variant
         if first_incomplete is None:
-            first_incomplete = text
+            first_incomplete = text, variant
     if first_incomplete is not None:
         return first_incomplete
-    raise InvalidInputError(f"the chat template refused these messages: {refusals[0]}")
+    raise InvalidInputError(f"the chat template refused these messages: {refusals[0]!s:.500}") from refusals[0]
 
 
 def _first_line(message: Message) -> str:
@@ -214,7 +231,8 @@ def _with_end_tag(conversation: list[Message], field: str) -> list[Message]:
     """Return the conversation with `_END_TAG` after the text in this field of its last message."""
     *earlier, last = conversation
     value = last.get(field)
-    if field == "content" and history.has_parts(last) and value:
+    is_list = history.has_parts(last) or history.has_pictures(last)
+    if field == "content" and is_list and value and "text" in value[-1]:
         *earlier_parts, last_part = value
         tagged_part = {**last_part, "text": last_part["text"] + _END_TAG}
         return [*earlier, {**last, field: [*earlier_parts, tagged_part]}]

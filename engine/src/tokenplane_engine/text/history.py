@@ -15,6 +15,8 @@ from tokenplane_engine.text.template_text import TemplateText, concatenate
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+PICTURE = "image"
+"""The type of the part that a template sees in the place of a picture."""
 _INSTRUCTING_ROLES = ("system", "developer")
 
 
@@ -65,8 +67,10 @@ def _check_content(message: Message) -> None:
     content = message.get("content")
     if isinstance(content, str) or has_parts(message):
         return
-    if isinstance(content, list | tuple) and (role != "tool" or any(map(_is_media_part, content))):
-        raise UnsupportedError("only text is supported in a message's content")
+    if isinstance(content, list | tuple) and (role != "tool" or any(map(is_media_part, content))):
+        if all(_is_text_part(part) or is_picture_part(part) for part in content):
+            return
+        raise UnsupportedError("only text and pictures are supported in a message's content")
     may_be_empty = role == "assistant" or bool(message.get("tool_calls"))
     may_be_json = role == "tool"  # A tool's result may be any JSON value.
     is_allowed = may_be_empty if content is None else may_be_json
@@ -79,8 +83,21 @@ def has_parts(message: Message) -> bool:
     return isinstance(content, list | tuple) and all(map(_is_text_part, content))
 
 
+def has_pictures(message: Message) -> bool:
+    """Return whether a message's content is a list of parts, of which some are pictures."""
+    content = message.get("content")
+    return isinstance(content, list | tuple) and any(map(is_picture_part, content))
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    """Return a message's content as a list of parts."""
+    return list(message["content"]) if has_pictures(message) else [{"type": "text", "text": text_of(message)}]
+
+
 def text_of(message: Message) -> str:
     """Return a message's content as one string."""
+    if has_pictures(message):
+        raise UnsupportedError(f"a picture is not supported here under the role {message['role']!r:.40}")
     content = message.get("content", "")
     if has_parts(message):
         return "\n".join(part["text"] for part in content)
@@ -124,14 +141,21 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
-def _is_media_part(part: Any) -> bool:
-    return isinstance(part, dict) and bool(re.search("image|audio|video", str(part.get("type"))))
+def is_picture_part(part: Any) -> bool:
+    """Return whether a part is a picture, as the server passes it on or as a template sees it."""
+    return isinstance(part, dict) and part.get("type") in ("image_url", PICTURE)
+
+
+def is_media_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and bool(re.search("image|audio|video", str(part.get("type"))))
 
 
 def _content_as_text(messages: list[Message]) -> list[Message]:
-    """Give every message a string as its content, and no empty list of calls."""
-    repaired = [{**message, "content": text_of(message)} for message in messages]
+    """Give every message without pictures a string as its content, and no empty list of calls."""
+    repaired = [dict(message) for message in messages]
     for message in repaired:
+        if not has_pictures(message):
+            message["content"] = text_of(message)
         if not message.get("tool_calls"):
             message.pop("tool_calls", None)
     return repaired
@@ -155,6 +179,9 @@ def system_into_user(messages: list[Message]) -> list[Message]:
     first, *others = one_system_message(messages)
     if not others or others[0]["role"] != "user":
         return [{"role": "user", "content": text_of(first)}, *others]
+    if has_pictures(others[0]):
+        instructions = {"type": "text", "text": join_paragraphs(text_of(first), "")}
+        return [{**others[0], "content": [instructions, *others[0]["content"]]}, *others[1:]]
     return [{**others[0], "content": join_paragraphs(text_of(first), text_of(others[0]))}, *others[1:]]
 
 

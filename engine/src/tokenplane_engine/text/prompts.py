@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from tokenplane import Array, InvalidInputError, checks
+from tokenplane_engine.pictures.prompting import PlacedPicture
 from tokenplane_engine.text.control_tokens import RenderedChat
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -57,6 +58,8 @@ class Prompt:
     _chat: RenderedChat | None = attrs.field(default=None, alias="_chat", repr=False)
     """For a text from a chat template: which parts of it a request wrote, and so are never control tokens."""
     _starts_reply: bool = attrs.field(default=False, alias="_starts_reply", repr=False)
+    _pictures: tuple[PlacedPicture, ...] = attrs.field(default=(), alias="_pictures", repr=False)
+    """A chat's pictures, in the order of their tokens."""
 
     def __attrs_post_init__(self) -> None:
         given = (self.text is not None) + (self.token_ids is not None)
@@ -79,6 +82,11 @@ def has_tokens(prompt: Prompt) -> bool:
 def starts_reply(prompt: Prompt) -> bool:
     """Return whether the output is a new message of a chat, and does not continue a text."""
     return prompt._starts_reply
+
+
+def pictures_of(prompt: Prompt) -> tuple[PlacedPicture, ...]:
+    """Return the pictures of a prompt that a chat template made."""
+    return prompt._pictures
 
 
 def as_prompt(prompt: Any) -> Prompt:
@@ -113,6 +121,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Return a prompt's checked token ids. A prompt that is only embeddings has a 0 for each row."""
+        self._check_picture_tokens(prompt)
         ids: Any = prompt.token_ids if has_tokens(prompt) else [0] * len(prompt.embeddings)
         if prompt.text is not None:
             ids = self._encode_text(prompt.text, prompt)
@@ -138,6 +147,14 @@ class PromptEncoder:
             if not (checks.is_integer(token) and 0 <= token < self.vocab_size):
                 raise InvalidInputError(f"token id {token!r:.40} is not in the vocabulary, 0 to {self.vocab_size - 1}")
         return list(map(int, ids))
+
+    def _check_picture_tokens(self, prompt: Prompt) -> None:
+        tokens = sum(layout.tokens for _, layout in prompt._pictures)
+        if tokens >= self.max_model_len:
+            raise InvalidInputError(
+                f"the prompt is too long: its pictures alone take {tokens:,} tokens, and max_model_len is "
+                f"{self.max_model_len}: send fewer, or give them the detail low"
+            )
 
     def _encode_text(self, text: str, prompt: Prompt) -> list[int]:
         if self.tokenizer.is_longer_than(text, self.max_model_len, prompt._chat):

@@ -6,7 +6,7 @@ from typing import Any
 from tokenplane_engine.frontends.openai.bounds import check_containers
 from tokenplane_engine.frontends.openai.call import Json
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.schema import CalledFunction, Message, PastCall, TextPart, parse_json
+from tokenplane_engine.frontends.openai.schema import CalledFunction, ImagePart, Message, PastCall, TextPart, parse_json
 from tokenplane_engine.frontends.openai.tools import CUSTOM_INPUT
 from tokenplane_engine.text.history import short_call_id
 
@@ -51,10 +51,12 @@ def _content(message: Message, place: str) -> str | list[Json]:
         return message.refusal or ""
     if isinstance(content, str):
         return content
-    return [_text_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)]
+    return [_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)]
 
 
-def _text_part(part: TextPart, place: str) -> Json:
+def _part(part: TextPart | ImagePart, place: str) -> Json:
+    if isinstance(part, ImagePart):
+        return part.model_dump()
     text = part.text if part.type == "text" else part.refusal
     if text is None:
         raise _missing(f"{place}.{part.type}")

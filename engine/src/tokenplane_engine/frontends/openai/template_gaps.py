@@ -174,14 +174,22 @@ def _with_results_as(role: str, messages: list[Json]) -> list[Json]:
     for _, group in itertools.groupby(messages, lambda message: message["role"] in ("tool", "user")):
         run = list(group)
         if any(message["role"] == "tool" for message in run):
-            run = [{"role": "user", "content": "\n\n".join(map(_labelled_text, run))}]
+            run = [{"role": "user", "content": _joined_content(run)}]
         joined += run
     return joined
 
 
-def _labelled_text(message: Json) -> str:
-    text = history.text_of(message)
-    return f"Result of {message.get('name', 'the tool')}:\n{text}" if message["role"] == "tool" else text
+def _joined_content(messages: list[Json]) -> str | list[Json]:
+    """Join the contents of users' and tools' messages. The result is a list of parts only if it has pictures."""
+    parts: list[Json] = []
+    for message in messages:
+        label = "\n\n" if parts else ""
+        if message["role"] == "tool":
+            label += f"Result of {message.get('name', 'the tool')}:\n"
+        parts += [{"type": "text", "text": label}, *history.parts_of(message)]
+    if any(map(history.has_pictures, messages)):
+        return parts
+    return "".join(part["text"] for part in parts)
 
 
 def _with_text_as_reasoning(message: Json) -> Json:

@@ -21,8 +21,8 @@ class LlamaConfig(TransformerConfig, frozen=True):
 class Llama(Transformer):
     model_types: ClassVar[tuple[str, ...]] = ("llama",)
     config_class = LlamaConfig
-    onnx_operators = ()
-    gguf_layout = GgufLayout("llama", interleaved=True)
+    onnx_operators: ClassVar[tuple[str, ...] | None] = ()
+    gguf_layout: ClassVar[GgufLayout | None] = GgufLayout("llama", interleaved=True)
     config: LlamaConfig
 
     def make_layer(self, index: int) -> Module:

@@ -23,6 +23,7 @@ from tokenplane_engine.models import (
     ZeroCenteredRMSNorm,
 )
 from tokenplane_engine.models.config import FULL_ATTENTION, RECURRENT, require_attention, require_silu
+from tokenplane_engine.models.families.qwen3_vl_tower import Qwen35Tower
 from tokenplane_engine.models.gguf.delta_net import group_value_heads
 from tokenplane_engine.models.gguf.settings import recurrent_head_size
 
@@ -125,6 +126,7 @@ class Qwen35(CausalLM):
     tokenizer_rule = AutoRule(imposed_class="Qwen3_5Tokenizer")
     text_only_tokenizer_rule = AutoRule(default_class="Qwen3_5Tokenizer")
     has_vision_tower = True
+    vision_tower = Qwen35Tower
     onnx_operators: ClassVar[tuple[str, ...] | None] = ("LinearAttention",)
     gguf_layout = GgufLayout("qwen35", settings=gguf_delta_net, names=GGUF_NAMES, renames=GGUF_RENAMES)
 

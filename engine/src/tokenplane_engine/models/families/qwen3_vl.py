@@ -6,6 +6,7 @@ from tokenplane import checks
 from tokenplane_engine.layers.embedding import deepstack_features
 from tokenplane_engine.models import Attention, GgufKeys, GgufLayout, Module, Positions, PreNormLayer, Value
 from tokenplane_engine.models.families.qwen3 import Qwen3, Qwen3Config, qwen3_attention
+from tokenplane_engine.models.families.qwen3_vl_tower import Qwen3VLTower
 from tokenplane_engine.models.validation import Section
 
 
@@ -50,6 +51,7 @@ class Qwen3VL(Qwen3):
     model_types = ("qwen3_vl",)
     config_class = Qwen3VLConfig
     has_vision_tower = True
+    vision_tower = Qwen3VLTower
     gguf_layout = GgufLayout("qwen3vl", settings=_gguf_settings)
     config: Qwen3VLConfig
 
