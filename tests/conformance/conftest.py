@@ -15,6 +15,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if case and case.id.startswith("sharding/test_models.py") and not case.essential:
             item.add_marker(pytest.mark.slow)
+        if case and case.feature == "encoder" and _encoder_test_can_wait(case, item.callspec.params["rig"]):
+            item.add_marker(pytest.mark.slow)
+
+
+def _encoder_test_can_wait(case, backend):
+    if backend == "torch":  # Both kernels fall back to the reference, which has a run of its own.
+        return not case.essential
+    is_longest = case.parameters.get("dimension") == "length" or case.function == "test_several_dimensions_at_once"
+    return backend == "cpu" and is_longest
 
 
 def _has_a_general_format(case):
