@@ -22,7 +22,7 @@ class Llama(Transformer):
     model_types: ClassVar[tuple[str, ...]] = ("llama",)
     config_class = LlamaConfig
     onnx_operators: ClassVar[tuple[str, ...] | None] = ()
-    gguf_layout: ClassVar[GgufLayout | None] = GgufLayout("llama", interleaved=True)
+    gguf_layout = GgufLayout("llama", interleaved=True)
     config: LlamaConfig
 
     def make_layer(self, index: int) -> Module:

@@ -230,7 +230,6 @@ class Idefics3(Llama):
     has_vision_tower = True
     vision_tower = SmolVLMTower
     onnx_operators = None
-    gguf_layout = None  # A GGUF file of its language model is a Llama's.
 
     @classmethod
     def for_text_config(cls, text_config: Mapping[str, Any]) -> type[CausalLM]:
