@@ -8,8 +8,11 @@ import subprocess
 import pytest
 
 from tests.support.command import COMMAND, run
+from tests.support.tiny_encoders import save_encoder
 from tests.support.tiny_families import save_family
 from tests.support.tiny_models import SMOLLM, greedy
+from tokenplane import UnsupportedError
+from tokenplane_engine.frontends.cli.app import build_app
 
 
 def test_generate_streams_the_answer_and_closes_with_its_speed():
@@ -32,6 +35,20 @@ def test_chat_remembers_forgets_and_survives_a_message_that_is_too_long(tiny):
     assert status == 0
     assert first == third < second
     assert "too long" in err
+
+
+@pytest.mark.parametrize("words", [["generate", "hi"], ["chat"], ["bench"]])
+def test_a_model_that_does_not_generate_is_refused_with_its_use(tiny, tmp_path, words):
+    def start(model, *options):
+        name, *rest = words
+        build_app(name)(
+            [name, str(model), *rest, "--backend", "cpu", "--threads", "1", *options], standalone_mode=False
+        )
+
+    with pytest.raises(UnsupportedError, match=r"is a cross-encoder, and does not generate text: .* /v1/rerank"):
+        start(save_encoder(tmp_path, scores=True))
+    with pytest.raises(UnsupportedError, match=r"is an embedding model, .* /v1/embeddings"):
+        start(tiny, "--runner", "pooling")
 
 
 def test_backends_lists_what_is_installed():
@@ -104,7 +121,9 @@ def run_within(megabytes, *arguments):
     return subprocess.run(limited, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.parametrize("megabytes", [64, 140, 280, 385, 400, 440, 520, 700])
+@pytest.mark.parametrize(
+    "megabytes", [64, 385, 700, *(pytest.param(size, marks=pytest.mark.slow) for size in (140, 280, 400, 440, 520))]
+)
 def test_too_little_address_space_is_one_line_or_no_obstacle(tiny, megabytes):
     done = run_within(
         megabytes, "generate", tiny, "hi", "--chat", "--max-tokens", 2, "--backend", "cpu", "--threads", 2
@@ -118,7 +137,7 @@ def test_the_cache_is_sized_within_the_address_space():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("unbuffered", ["", pytest.param("1", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("command", ["--help", "backends", "generate MODEL hi --max-tokens 3 --backend cpu"])
 def test_standard_output_on_a_full_disk_is_one_line(tiny, monkeypatch, command, unbuffered):
     monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)

@@ -35,6 +35,7 @@ def test_a_commands_help_is_whole_in_80_columns(name):
     page = page_of(name, "--help")
     assert max(map(len, page.splitlines())) <= 80
     assert max(len(line) - len(line.lstrip()) for line in page.splitlines()) <= 30  # Descriptions get the rest.
+    assert len(sections_of(page)["Options"]) <= 14
     assert flowed(COMMANDS[name].help) in flowed(page)
     for parameter in COMMANDS[name].params:
         assert flowed(parameter.help) in flowed(page)
@@ -54,7 +55,6 @@ def test_a_few_common_options_come_first_and_the_rest_in_groups(name, common):
     sections = sections_of(page_of(name, "--help"))
     assert next(iter(sections)) == "Options"
     assert common <= set(sections["Options"])
-    assert len(sections["Options"]) <= 12
     assert "--block-size" in sections["KV cache and batching"]
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenplane import UnsupportedError
 from tokenplane_engine.adapters.peft import largest_rank
 from tokenplane_engine.llm import LLM
 from tokenplane_engine.outputs import RequestOutput, Stats
@@ -19,13 +20,24 @@ Lora = Annotated[str | None, typer.Option(help="A PEFT adapter: a hub name, or a
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """Any but the tab and the line feed. Every escape code starts with one, however it is split between tokens."""
+_POOLING_USES = {
+    "embed": ("an embedding model", "llm.embed", "/v1/embeddings"),
+    "score": ("a cross-encoder", "llm.score", "/v1/rerank"),
+}
 
 
 def open_generator(model: str, settings: dict[str, Any], lora: str | None = None) -> LLM:
     """Open a model that generates text, with room for the adapter if there is one."""
     if lora and not settings["max_lora_rank"]:
         settings = settings | {"max_lora_rank": largest_rank(lora)}
-    return LLM(model, **settings)
+    llm = LLM(model, **settings)
+    if llm.task != "generate":
+        llm.close()
+        kind, method, route = _POOLING_USES[llm.task]
+        raise UnsupportedError(
+            f"{model} is {kind}, and does not generate text: use it through {method}, or {route} of `tokenplane serve`"
+        )
+    return llm
 
 
 def stream_answer(

@@ -62,6 +62,18 @@ def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
     return parsed
 
 
+def _parse_object(option: str, text: str | None) -> Any:
+    """Parse NAME=VALUE[,NAME=VALUE...], or a JSON object."""
+    if text is None:
+        return None
+    if not text.lstrip().startswith("{"):
+        return parse_pairs(option, text.split(","))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{option} is not valid JSON: {error}") from None
+
+
 def _parse_speculative(text: str) -> Any:
     """Parse METHOD[,NAME=VALUE...], or a JSON object."""
     if not text.lstrip().startswith("{"):
@@ -114,6 +126,9 @@ def _engine_settings(
         int | None, _common("The longest prompt plus output, in tokens.", "N", show_default="the model's")
     ] = None,
     revision: Annotated[str | None, _model(_REVISION, "REVISION", show_default="main")] = None,
+    runner: Annotated[
+        str, _model("Whether a decoder generates or embeds, if its files do not say rightly.", "auto|generate|pooling")
+    ] = "auto",
     chat_template: Annotated[
         str | None, _model("A Jinja file to use as the chat template.", "FILE", show_default="the model's")
     ] = None,
@@ -124,6 +139,12 @@ def _engine_settings(
             "Decode speculatively: ngram, draft, medusa, eagle3, redrafter or none, with its options; or all as JSON.",
             "METHOD[,NAME=VALUE...]",
         ),
+    ] = None,
+    limit_mm_per_prompt: Annotated[
+        str | None, _model("The most pictures in a request. 0 saves the tower's memory.", "image=N", show_default="32")
+    ] = None,
+    mm_processor_kwargs: Annotated[
+        str | None, _model("Override the model's settings for pictures, such as max_pixels.", "NAME=VALUE|JSON")
     ] = None,
     threads: Annotated[int | None, _hardware("Host threads.", "N", show_default="every core")] = None,
     tensor_parallel_size: Annotated[
@@ -153,6 +174,8 @@ def _engine_settings(
         settings["chat_template"] = read_given_template(chat_template)
     if speculative:
         settings["speculative"] = _parse_speculative(speculative)
+    settings["limit_mm_per_prompt"] = _parse_object("--limit-mm-per-prompt", limit_mm_per_prompt)
+    settings["mm_processor_kwargs"] = _parse_object("--mm-processor-kwargs", mm_processor_kwargs)
     settings["backend_options"] = parse_pairs("--backend-option", settings.pop("backend_option"))
     extensions = list(settings.pop("extension") or ())
     if settings.pop("profile") is not None:

@@ -4,7 +4,7 @@ import bisect
 from typing import Any
 
 from tokenplane import InvalidInputError
-from tokenplane_engine.llm import LLM
+from tokenplane_engine.llm import LLM, Internals
 from tokenplane_engine.text.prompts import Prompt
 
 Message = dict[str, Any]
@@ -18,7 +18,7 @@ class Conversation:
 
     def __init__(self, llm: LLM, system: str | None) -> None:
         self._llm = llm
-        self._encoder = llm._intake.encoder
+        self._encoder = Internals.of(llm).encoder
         self._turns: list[tuple[Message, Message]] = []
         self.max_length = min(self._encoder.max_model_len, self._encoder.pool_tokens + 1)
         """The most tokens in a prompt and its answer. The last token needs no room in the KV cache."""
