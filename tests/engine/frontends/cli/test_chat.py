@@ -6,6 +6,7 @@ import sys
 import attrs
 import pytest
 
+from tests.support.tiny_picture_models import draw, save_picture_model, url_part
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 from tokenplane_engine.frontends.cli.app import build_app
 from tokenplane_engine.frontends.cli.chat import session
@@ -96,6 +97,8 @@ def test_set_alone_shows_the_settings(start):
         ("/set colour red", "unknown setting 'colour'"),
         ("/set json_schema missing.json", "missing.json"),
         ("/sett top_p 1", "unknown command /sett"),
+        ("/image missing.png", "missing.png is not a file"),
+        (f"/image {__file__}", "pictures are not supported for this model"),
         ("/clear my name", "takes no argument"),
         ("/system " + "x" * 200, "too long"),
         ("x" * 200, "this message was not sent: the prompt is too long"),
@@ -120,6 +123,21 @@ def test_a_message_may_start_with_a_slash_or_an_indent(start, text, sent):
     chat = start()
     chat.enter(text)
     assert chat.prompts == [prompt_of(sent)]
+
+
+def test_a_picture_goes_with_the_next_message_and_stays_in_the_conversation(start, open_llm, tmp_path):
+    llm = open_llm(save_picture_model(tmp_path / "model", "qwen3_vl"))
+    picture = draw(64, 64)
+    picture.save(tmp_path / "my picture.jpg")
+    chat = start(llm)
+    assert "JPEG, PNG" in chat.enter(f"/image {__file__}").err
+    chat.enter(f"/image '{tmp_path}/my picture.jpg'", "a", "b")
+    messages = [
+        {"role": "user", "content": [url_part(picture), {"type": "text", "text": "a"}]},
+        {"role": "assistant", "content": "ok"},
+        {"role": "user", "content": "b"},
+    ]
+    assert chat.prompts[-1] == llm.chat_prompt(messages).text
 
 
 def test_help_lists_every_command_in_80_columns(start):

@@ -7,6 +7,7 @@ from tokenplane import InvalidInputError, UnsupportedError, checks
 from tokenplane_engine.frontends.cli.answering import note, printable, stream_answer
 from tokenplane_engine.frontends.cli.chat import settings
 from tokenplane_engine.frontends.cli.chat.conversation import Conversation
+from tokenplane_engine.frontends.cli.chat.picture_file import picture_part
 from tokenplane_engine.frontends.cli.options import SAMPLING_NAMES
 from tokenplane_engine.llm import LLM
 from tokenplane_engine.params import SamplingParams
@@ -21,6 +22,7 @@ HELP = """\
 /set NAME VALUE    Change one. The value `default` resets it.
 /system            Show the system message.
 /system TEXT       Replace it. The text `default` removes it.
+/image FILE        Add a picture to the next message.
 /clear             Forget the conversation, but not the system message.
 /help              Show this list.
 /bye, /exit        Leave.
@@ -45,6 +47,7 @@ class Session:
         self._commands: dict[str, Callable[[str], None]] = {
             "/set": self._set,
             "/system": self._system,
+            "/image": self._image,
             "/clear": self._clear,
             "/help": self._help,
             "/bye": self._leave,
@@ -52,7 +55,7 @@ class Session:
         }
 
     def enter(self, text: str) -> None:
-        """Act on a message or a command. One that is refused changes nothing, and the chat goes on."""
+        """Act on a message or a command. If it is refused, say why, and let the chat go on."""
         text = _trim(text)
         try:
             if command := _COMMAND.fullmatch(text):
@@ -64,17 +67,18 @@ class Session:
         except (InvalidInputError, UnsupportedError) as error:
             note(f"error: {error}")
 
-    def _answer(self, message: str) -> None:
+    def _answer(self, text: str) -> None:
         conversation = self._conversation
+        message = conversation.compose(text)
         prompt, dropped = conversation.fit(message, self._params.max_tokens)
         if dropped:
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             note(f"[the context of {conversation.max_length:,} tokens is full: dropped the oldest {turns}]")
         pieces = []
 
-        def show(text: str) -> None:
-            pieces.append(text)
-            print(printable(text), end="", flush=True)
+        def show(piece: str) -> None:
+            pieces.append(piece)
+            print(printable(piece), end="", flush=True)
 
         try:
             result = stream_answer(self._llm, prompt, self._params, self._lora, show)
@@ -114,6 +118,11 @@ class Session:
         else:
             self._conversation.set_system(argument)
             note("[the system message is set]")
+
+    def _image(self, argument: str) -> None:
+        checks.require(argument, "/image takes the name of a file")
+        self._conversation.attach(picture_part(argument))
+        note("[the picture goes with your next message]")
 
     def _clear(self, argument: str) -> None:
         checks.require(not argument, "/clear takes no argument")
