@@ -6,11 +6,12 @@ from tokenplane_engine.outputs import Piece
 
 
 def output_fields(body: Body, piece: Piece) -> Json:
-    """Return a piece's `token_ids` if they were asked for, and its `stop_reason` if it has one."""
+    """Return a piece's `token_ids` if they were asked for, and its `stop_reason` if it is the last."""
     fields: Json = {"token_ids": piece.token_ids} if body.return_token_ids else {}
-    # A chat format may add stop tokens of its own, and those count as the model's end.
-    if isinstance(piece.stop_reason, str) or piece.stop_reason in body.stop_token_ids:
-        fields["stop_reason"] = piece.stop_reason
+    if piece.finish_reason:
+        # A chat format may add stop tokens of its own, and those count as the model's end.
+        is_requested = isinstance(piece.stop_reason, str) or piece.stop_reason in body.stop_token_ids
+        fields["stop_reason"] = piece.stop_reason if is_requested else None
     return fields
 
 
