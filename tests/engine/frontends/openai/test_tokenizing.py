@@ -6,6 +6,7 @@ import transformers
 from tests.engine.frontends.openai.test_generation import CHAT, CLOCK, HELLO, MODEL, whole
 from tests.support.tiny_chat_model import CONTEXT, VOCAB
 from tests.support.tiny_encoders import save_encoder
+from tests.support.tiny_picture_models import draw, processed, save_picture_model, says
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.tokenizing import MAX_TEXT_BYTES
 from tokenplane_engine.frontends.service import Service, ServiceConfig
@@ -59,6 +60,16 @@ def test_a_bad_request_is_refused(server, route, body, message):
     status, response = server.ask(route, body)
     assert status == 400
     assert message in response["error"]["message"]
+
+
+def test_pictures_count_as_in_a_chat_and_as_in_transformers(tmp_path):
+    save_picture_model(tmp_path, "idefics3")
+    picture = draw(30, 50)
+    body = {"model": "m", "messages": [says("Look:", picture)]}
+    with Service(ServiceConfig(model=str(tmp_path), name="m", settings={"backend": "cpu", "threads": 1})) as service:
+        counted = service.submit("/tokenize", body).result()
+        assert counted["count"] == service.submit(CHAT, body | {"max_tokens": 1}).usage()["prompt_tokens"]
+    assert counted["tokens"] == processed(tmp_path, body["messages"], [picture])["input_ids"][0].tolist()
 
 
 def test_an_embedding_model_counts_its_inputs_up_to_the_limit(tmp_path):

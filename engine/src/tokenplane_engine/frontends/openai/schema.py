@@ -274,7 +274,7 @@ ContentPart = Annotated[
     Discriminator(
         _part_tag,
         custom_error_type="part_type",
-        custom_error_message="a part must be an object whose type is text, refusal or image_url",
+        custom_error_message="Input should be 'text', 'refusal' or 'image_url'",
     ),
 ]
 
@@ -452,6 +452,8 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
     # Steps in angle or square brackets name a side of a union, not a place in the body.
     steps = [step for step in first["loc"] if isinstance(step, int) or not {"<", "["} & set(step)]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    if first["type"] == "part_type":
+        param += ".type"
     if first["type"] == "missing":
         raise ApiError(400, f"{param} is required", param, "missing_required_parameter")
     raise ApiError(400, f"{param:.200}: {first['msg']}", param, "invalid_value")
