@@ -6,12 +6,17 @@ from typing import Any
 import attrs
 from pydantic import BaseModel
 
+from tokenplane_engine.frontends.anthropic.errors import error_body as anthropic_error
+from tokenplane_engine.frontends.anthropic.request import count_tokens, start_message
+from tokenplane_engine.frontends.anthropic.schema import CountTokensBody, MessagesBody
 from tokenplane_engine.frontends.openai.answer import Answer, Json
 from tokenplane_engine.frontends.openai.context import RequestContext
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.generation import start_chat, start_completion
 from tokenplane_engine.frontends.openai.schema import ChatBody, CompletionBody, read_body
 from tokenplane_engine.frontends.openai.tokenizing import DetokenizeBody, TokenizeBody, start_detokenize, start_tokenize
+from tokenplane_engine.frontends.responses.request import start_response
+from tokenplane_engine.frontends.responses.schema import ResponsesBody
 from tokenplane_engine.frontends.retrieval.embeddings import EmbeddingBody, start_embedding
 from tokenplane_engine.frontends.retrieval.rerank import RerankBody, start_rerank
 from tokenplane_engine.models.tasks import Task
@@ -49,6 +54,9 @@ ROUTES = {
     "/rerank": _RERANK,
     "/tokenize": Route(body=TokenizeBody, start=start_tokenize, task=None),
     "/detokenize": Route(body=DetokenizeBody, start=start_detokenize, task=None),
+    "/v1/responses": Route(body=ResponsesBody, start=start_response, names_events=True),
+    "/v1/messages": Route(body=MessagesBody, start=start_message, error_body=anthropic_error, names_events=True),
+    "/v1/messages/count_tokens": Route(body=CountTokensBody, start=count_tokens, error_body=anthropic_error),
 }
 
 

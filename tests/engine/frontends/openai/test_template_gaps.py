@@ -96,3 +96,9 @@ def test_a_second_system_message_is_not_dropped(tmp_path):
     chat = Chat(tmp_path, "{{ messages[0].content }}|{{ messages[-1].content }}")
     messages = [{"role": "system", "content": "A"}, {"role": "system", "content": "B"}, QUESTION]
     assert chat.text(messages=messages) == "A\n\nB|?"
+
+
+def test_the_users_messages_in_a_row_are_joined_only_if_turns_must_alternate(tmp_path):
+    messages = [{"role": "user", "content": "A"}, {"role": "user", "content": [{"type": "text", "text": "B"}]}]
+    assert Chat(tmp_path, ALTERNATING).text(messages=messages) == "[user:A\nB]"
+    assert Chat(tmp_path, ANY_ROLE).text(messages=messages) == "[user:A][user:B]"

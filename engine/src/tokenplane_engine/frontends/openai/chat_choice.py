@@ -77,7 +77,8 @@ class ChatChoice:
     def _logprobs(self, piece: Piece) -> Json | None:
         if not self._body.logprobs:
             return None
-        return chat_logprobs(self._tokenizer, self._aligner.push(piece), self._body.top_logprobs)
+        as_ids = self._body.return_tokens_as_token_ids
+        return chat_logprobs(self._tokenizer, self._aligner.push(piece), self._body.top_logprobs, as_ids=as_ids)
 
     def _finish_reason(self, piece: Piece) -> str | None:
         if piece.finish_reason == "stop" and self._calls and self._calls.has_complete_call:

@@ -75,11 +75,15 @@ def _with_off_command(messages: list[Json]) -> list[Json]:
     changed = list(messages)
     for index, message in reversed(list(enumerate(messages))):
         if message["role"] in ("user", "system"):
-            changed[index] = message | {"content": f"{_text(message)} {_OFF_COMMAND}"}
+            content = message["content"]
+            if isinstance(content, list) and any(part["type"] != "text" for part in content):
+                changed[index] = message | {"content": [*content, {"type": "text", "text": _OFF_COMMAND}]}
+            else:
+                changed[index] = message | {"content": f"{_text(message)} {_OFF_COMMAND}"}
             break
     return changed
 
 
 def _text(message: Json) -> str:
     content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)

@@ -28,6 +28,10 @@ def fill_gaps(
     if any(message["role"] == "system" for message in messages[1:]) and samples.drops_later_system_message():
         messages = history.one_system_message(messages)
 
+    roles = [message["role"] for message in messages]
+    if ("user", "user") in itertools.pairwise(roles) and samples.needs_alternating_turns():
+        messages = _with_user_turns_joined(messages)
+
     has_calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
     if has_calls and samples.drops_calls():
         messages = _with_calls_as_text(messages, reply_format)
@@ -51,6 +55,14 @@ def fill_gaps(
     if samples.needs_descriptions():
         tools = [tool | {"function": _described(tool["function"])} for tool in tools]
     return messages, tools
+
+
+def keeps_later_system_message(template: ChatTemplate) -> bool:
+    """Return whether the template shows a system message in the middle of a conversation, and leaves it there."""
+    system = {"role": "system", "content": "!"}
+    earlier = {"role": "user", "content": "earlier_text"}
+    text = template.trial([system, earlier, _ANSWER, _QUESTION, system | {"content": _SAMPLE}], None) or ""
+    return _SAMPLE in text.partition(earlier["content"])[2]
 
 
 class _Samples:
@@ -79,6 +91,9 @@ class _Samples:
     def drops_later_system_message(self) -> bool:
         system = {"role": "system", "content": _SAMPLE}
         return self.shows([system, _QUESTION, _ANSWER, system, _QUESTION], times=2) is False
+
+    def needs_alternating_turns(self) -> bool:
+        return self.shows([_QUESTION, _QUESTION]) is None and self.shows([_QUESTION]) is not None
 
     def shows_role(self, role: str) -> bool:
         return bool(self.shows([_QUESTION, _ANSWER, {"role": role, "content": _SAMPLE}]))
@@ -141,6 +156,22 @@ def _tool_fields(tools: list[Json]) -> list[Json]:
     """Return the system message's field for the tools as GLM-4 takes it, as Phi-4-mini does, and as OLMo 3 does."""
     functions = [tool["function"] for tool in tools]
     return [{"tools": tools}, {"tools": json_text(functions)}, {"functions": json_text(tools)}]
+
+
+def _with_user_turns_joined(messages: list[Json]) -> list[Json]:
+    """Join the user's messages that follow each other. Coding agents send their context as such a message."""
+    joined = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "user" and len(run) > 1:
+            run = [{"role": "user", "content": [part for message in run for part in _parts(message)]}]
+        joined += run
+    return joined
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _with_calls_as_text(messages: list[Json], reply_format: ReplyFormat) -> list[Json]:

@@ -4,9 +4,11 @@ from typing import Any
 
 import attrs
 
+from tokenplane import InvalidInputError
 from tokenplane_engine.decoding.schemas import best_effort
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.lark_grammar import LarkGrammar
+from tokenplane_engine.frontends.openai.lark_regex import lark_regex
 from tokenplane_engine.frontends.openai.reply_format import ReplyFormat
 from tokenplane_engine.frontends.openai.schema import ChatBody, CustomTool, Function, Tool, ToolChoice, check_schema
 from tokenplane_engine.frontends.openai.tool_formats import PLAIN_CALLS, Functions, ToolFormat
@@ -73,9 +75,10 @@ def offered_tools(body: ChatBody, reply_format: ReplyFormat) -> Tools | None:
         raise ApiError(400, message, param)
     check_schema([function.parameters for function in given], param)
     is_limited = len(set(names)) < len(functions) or any(function.strict for function in given)
+    lark_tools = {tool.custom.name for tool in body.tools if tool.custom and _has_lark_grammar(tool)}
     return Tools(
         format=reply_format.calls or PLAIN_CALLS,
-        definitions=[_definition(function) for function in given],
+        definitions=[_definition(function, hides_pattern=function.name in lark_tools) for function in given],
         functions={name: Parameters(_schema(functions[name])) for name in names},
         custom=frozenset(tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom),
         required=is_required,
@@ -124,20 +127,40 @@ def _function(tool: Tool | ToolChoice, place: str) -> Function:
 
 
 def _custom_as_function(tool: CustomTool, place: str) -> Function:
-    text: dict[str, Any] = {"type": "string"}
     grammar = tool.format and tool.format.grammar
-    if grammar and grammar.syntax != "regex":
-        message = f"{place}: a custom tool's Lark grammar is not supported: use a regex, or text"
-        raise ApiError(400, message, f"{place}.custom.format", "unsupported_value")
-    if grammar:
-        text["pattern"] = f"^(?:{grammar.definition.removeprefix('^').removesuffix('$')})$"
-    parameters: dict[str, Any] = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
-    parameters["additionalProperties"] = False
-    return Function(name=tool.name, description=tool.description, parameters=parameters, strict=bool(grammar))
+    if not grammar:
+        return Function(name=tool.name, description=tool.description, parameters=_input_schema(), strict=False)
+    description = tool.description
+    if grammar.syntax == "regex":
+        pattern = grammar.definition.removeprefix("^").removesuffix("$")
+    else:
+        try:
+            pattern = lark_regex(grammar.definition)
+        except InvalidInputError as error:
+            message = f"{place}: a custom tool's Lark grammar cannot be enforced: {error}"
+            raise ApiError(400, message, f"{place}.custom.format", "unsupported_value") from None
+        note = f"The {CUSTOM_INPUT} follows this Lark grammar:\n{grammar.definition}"
+        description = f"{description}\n{note}" if description else note
+    parameters = _input_schema(pattern=f"^(?:{pattern})$")
+    return Function(name=tool.name, description=description, parameters=parameters, strict=True)
 
 
-def _definition(function: Function) -> dict[str, Any]:
-    return {"type": "function", "function": function.model_dump(exclude_none=True, exclude={"strict"})}
+def _input_schema(**keywords: str) -> dict[str, Any]:
+    properties = {CUSTOM_INPUT: {"type": "string", **keywords}}
+    return {"type": "object", "properties": properties, "required": [CUSTOM_INPUT], "additionalProperties": False}
+
+
+def _has_lark_grammar(tool: Tool) -> bool:
+    grammar = tool.custom.format.grammar if tool.custom and tool.custom.format else None
+    return tool.type == "custom" and grammar is not None and grammar.syntax == "lark"
+
+
+def _definition(function: Function, *, hides_pattern: bool) -> dict[str, Any]:
+    """`hides_pattern` is for a tool whose description has its grammar, which is far easier to read."""
+    shown = function.model_dump(exclude_none=True, exclude={"strict"})
+    if hides_pattern:
+        shown["parameters"] = _input_schema()
+    return {"type": "function", "function": shown}
 
 
 def _schema(function: Function) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Translates Anthropic's Messages API to and from chat completions."""

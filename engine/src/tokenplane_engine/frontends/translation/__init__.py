@@ -1,0 +1,1 @@
+"""Holds what the APIs that are translated into chat requests share."""
