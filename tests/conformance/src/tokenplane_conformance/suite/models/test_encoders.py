@@ -20,8 +20,7 @@ def test_bert(rig, pooling, trace):
     with model.engine(max_num_batched_tokens=rig.rows(64), trace=trace, warmup=warmup) as llm:
         for lengths in ([37, 1, 20], [2, 3, 30, 9, 5], [70, 1, 33]):
             model.embed_and_verify(llm, [min(length, llm.max_model_len) for length in lengths])
-        if trace == "all" and rig.capabilities.capture_anytime:
-            expect(llm.stats().trace_replays, "an encoder's step can be traced", llm.stats())
+        expect(llm.stats().trace_replays or trace == "none", "an encoder's step can be traced", llm.stats())
 
 
 def test_the_same_bits_however_texts_are_packed(rig):
