@@ -11,19 +11,17 @@ GENERAL_FORMATS = ("affine", "codebook", "float8", "reordered")
 def pytest_collection_modifyitems(items):
     for item in items:
         case = item.stash.get(CASE, None)
-        if case and _has_a_general_format(case) and _can_wait(case, item.callspec.params["rig"]):
-            item.add_marker(pytest.mark.slow)
-        if case and case.id.startswith("sharding/test_models.py") and not case.essential:
-            item.add_marker(pytest.mark.slow)
-        if case and case.feature == "encoder" and _encoder_test_can_wait(case, item.callspec.params["rig"]):
+        if case and _can_wait(case, item.callspec.params["rig"]):
             item.add_marker(pytest.mark.slow)
 
 
-def _encoder_test_can_wait(case, backend):
-    if backend == "torch":  # Both kernels fall back to the reference, which has a run of its own.
+def _can_wait(case, backend):
+    if backend == "torch" or case.id.startswith("sharding/test_models.py"):
         return not case.essential
-    is_longest = case.parameters.get("dimension") == "length" or case.function == "test_several_dimensions_at_once"
-    return backend == "cpu" and is_longest
+    if case.feature == "encoder":
+        is_long = case.parameters.get("dimension") == "length" or case.function == "test_several_dimensions_at_once"
+        return backend == "cpu" and is_long
+    return _has_a_general_format(case) and _general_format_can_wait(case, backend)
 
 
 def _has_a_general_format(case):
@@ -31,7 +29,7 @@ def _has_a_general_format(case):
     return any(name == case.feature or name in case.id for name in GENERAL_FORMATS)
 
 
-def _can_wait(case, backend):
-    if backend in ("reference", "torch", "cuda"):  # The first two only widen such a weight, and cuda has its own tests.
+def _general_format_can_wait(case, backend):
+    if backend in ("reference", "cuda"):  # The first only widens such a weight, and cuda has its own tests.
         return not case.essential
     return case.family == "envelope" and case.function != "test_a_format_of_real_files"
