@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 import attrs
 
-from tokenplane import InvalidInputError, TokenplaneError, checks
+from tokenplane import InvalidInputError, PluginError, TokenplaneError, checks, find_backend
 from tokenplane_engine.frontends.openai.answer import Answer, Json
 from tokenplane_engine.frontends.openai.context import RequestContext
 from tokenplane_engine.frontends.openai.errors import ApiError, as_api_error, stopped_error
@@ -20,8 +20,9 @@ from tokenplane_engine.llm import LLM, Internals
 from tokenplane_engine.models.tasks import Task
 from tokenplane_engine.scheduling.sequence import RequestGroup
 
-_SHARED_SETTINGS = ("backend", "backend_options", "threads", "fallback")
-"""The settings that reach the side models too. The others describe the main model."""
+_SHARED_SETTINGS = ("threads", "fallback")
+_DEVICE_SETTINGS = ("backend", "backend_options")
+"""These two kinds of setting reach the side models too. The others describe the main model."""
 
 
 class _Kind(NamedTuple):
@@ -48,6 +49,8 @@ class SideModel:
     model: str
     task: Task
     revision: str | None = None
+    backend: str | None = None
+    """None: the main model's, with its options."""
 
 
 @attrs.frozen(kw_only=True)
@@ -86,9 +89,14 @@ class Service:
             self.adapters = adapters = guard.enter_context(closing(ServedAdapters(config.adapters)))
             if adapters.names and not settings.get("max_lora_rank"):
                 settings["max_lora_rank"] = adapters.largest_rank()
+            if config.side_models and settings.get("backend", "auto") == "auto":  # Choose, and warn, only once.
+                settings["backend"] = find_backend("auto").name
             # These open first, because the main model sizes its KV cache from the memory that is left.
-            sides = {side.name: guard.enter_context(_open_side(side, settings)) for side in config.side_models}
-            self.llm = guard.enter_context(LLM(config.model, **settings))
+            sides: dict[str, LLM] = {}
+            with _explaining_shared_device(sides):
+                for side in config.side_models:
+                    sides[side.name] = guard.enter_context(_open_side(side, settings))
+                self.llm = guard.enter_context(LLM(config.model, **settings))
             adapters.start(self.llm)
             self._resources = guard.pop_all()
         self.engines = {self.name: self.llm, **sides}
@@ -100,6 +108,11 @@ class Service:
     def failure(self) -> TokenplaneError | None:
         """The error that has stopped one of the engines, or None while all run."""
         return next((llm.failure for llm in self.engines.values() if llm.failure), None)
+
+    @property
+    def takes_pictures(self) -> bool:
+        """Whether the main model's conversations may hold pictures."""
+        return self.llm.task == "generate" and Internals.of(self.llm).chat_template.takes_pictures
 
     def chosen_name(self, path: str, body: Any) -> str | None:
         """Return the served name that a body chooses, even one that is invalid. None if it chooses none of them."""
@@ -188,8 +201,24 @@ class Service:
         raise ApiError(400, message, "model", "wrong_kind_of_model")
 
 
+@contextmanager
+def _explaining_shared_device(opened: Mapping[str, LLM]) -> Iterator[None]:
+    """Add the remedy to the error of a backend, such as ttnn, that gives a device to only one model."""
+    try:
+        yield
+    except PluginError as error:
+        if not opened:
+            raise
+        remedy = "If this backend gives a device to only one model, add --retrieval-backend cpu"
+        raise PluginError(f"{error}. {remedy}") from error
+
+
 def _open_side(side: SideModel, settings: Mapping[str, Any]) -> LLM:
     shared = {name: settings[name] for name in _SHARED_SETTINGS if name in settings}
+    if side.backend:
+        shared["backend"] = side.backend
+    else:
+        shared |= {name: settings[name] for name in _DEVICE_SETTINGS if name in settings}
     wanted = _KINDS[side.task].name
     try:
         llm = LLM(side.model, revision=side.revision, runner="pooling", **shared)

@@ -8,6 +8,7 @@ import subprocess
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import attrs
 import openai
@@ -15,10 +16,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engine.frontends.cluster.conftest import HERE, PATIENCE
-from tests.support.batch_files import answers, config, request, write_lines
+from tests.support.batch_files import answers, config, read_records, request, write_lines
 from tests.support.mock_hub import NAME, hub_in_use
 from tests.support.tiny_chat_model import save_adapter
+from tests.support.tiny_encoders import save_encoder
 from tokenplane import host_threads
+from tokenplane_engine import LLM
 from tokenplane_engine.frontends.batch.job import run_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_target, pytest.mark.timeout(1200)]
@@ -148,6 +151,35 @@ def test_a_new_replica_serves_the_same_commit_after_the_branch_has_moved(hub, sc
         os.kill(pid, signal.SIGKILL)
     scene.wait(server.process, lambda: len(scene.pids("opened")) == 4 and len(server.metric(RUNNING)) == 2)
     assert {server.client.models.list().data[0].commit for _ in range(8)} == {commit}
+
+
+def test_replicas_embed_and_rerank_as_one_engine_does_and_keep_the_request_id(scene, model, source, target, tmp_path):
+    embedder, reranker = save_encoder(tmp_path / "e"), save_encoder(tmp_path / "r", scores=True)
+    with LLM(embedder, backend="cpu", threads=1) as one, LLM(reranker, backend="cpu", threads=1) as other:
+        vector = pytest.approx(one.embed("a cat")[0].outputs.embedding, abs=1e-5)
+        score = pytest.approx(other.score("cat?", "a cat")[0].outputs.score, abs=1e-5)
+    options = ["--backend", "cpu", "--embedding-model", "e", "--rerank-model", "r"]
+    pair = {"model": "r", "query": "cat?", "documents": ["a cat"]}
+    server = Server(scene, model, *options, cwd=tmp_path)
+    embeddings = server.client.embeddings.with_raw_response
+    raw = embeddings.create(model="e", input="a cat", extra_headers={"x-request-id": "mine"})
+    assert raw.parse().data[0].embedding == vector
+    assert raw.headers["x-request-id"] == raw.headers["request-id"] == "mine"
+    made = embeddings.create(model="e", input="a cat").headers
+    assert made["x-request-id"] == made["request-id"]
+    assert server.client.post("/rerank", body=pair, cast_to=object)["results"][0]["relevance_score"] == score
+    logs = Path(scene.environment["RAY_TMPDIR"]).glob("ray/session_latest/logs/worker-*.err")
+    assert "POST /v1/embeddings 200 id=mine model=e" in "".join(path.read_text() for path in logs)
+    server.process.terminate()
+    assert scene.finish(server.process)[0] == 0
+
+    bodies = {"/v1/embeddings": {"model": "e", "input": "a cat"}, "/v1/rerank": pair}
+    write_lines(source, [{"custom_id": url, "method": "POST", "url": url, "body": bodies[url]} for url in bodies])
+    code, said = scene.finish(scene.tokenplane("batch", model, source, target, *options, "--replicas", 2, cwd=tmp_path))
+    assert code == 0, said
+    embedded, ranked = (record["response"]["body"] for record in read_records(target))
+    assert (embedded["data"][0]["embedding"], ranked["results"][0]["relevance_score"]) == (vector, score)
+    scene.check_gone()
 
 
 def test_a_server_outlives_a_killed_replica_and_a_lost_device_and_then_drains(scene, model, expected):

@@ -22,6 +22,13 @@ def test_the_examples_run(server, monkeypatch):
     until(lambda: server.log.count("/v1/chat/completions 200") == before + len(examples) > before)
 
 
+def test_every_route_and_every_field_for_retrieval_is_named():
+    page = (DOCS / "retrieval.md").read_text(encoding="utf-8")
+    fields = [name for path in ("/v1/embeddings", "/v1/rerank") for name in ROUTES[path].body.model_fields]
+    assert [name for name in fields if f"`{name}`" not in page] == []
+    assert [path for path in ROUTES if f"`POST {path}`" not in PAGE] == []
+
+
 def test_every_option_field_and_metric_is_named(server):
     shared = inspect.signature(engine_options(lambda model, settings: None)).parameters
     options = [f"--{name.replace('_', '-')}" for name in inspect.signature(serve).parameters if name not in shared]

@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import threading
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -223,8 +224,25 @@ def test_large_bodies_that_never_end_keep_out_no_small_one():
         stalled[0].cancel()
         await asyncio.wait(stalled[:1])
         assert len(await upload(100_000, ends=True)) == 100_000
+        with uploads.parsing(b" " * 100_000), pytest.raises(ApiError, match="too many large bodies"):
+            await upload(100_000, ends=True)
 
     asyncio.run(flood())
+
+
+@pytest.mark.parametrize(
+    ("parts", "fits"),
+    [
+        ([{"url": "data:image/png;base64," + "A" * 2000}, "a" * 900, {"data": "A/" * 1000}], True),
+        (["a" * 500, {"url": "data:image/png;base64," + "A" * 2000}, "a" * 500], False),
+        ([{"data": [1] * 2000}], False),
+        ([{"data": "A"}] * 200, False),
+    ],
+)
+def test_only_pictures_may_take_a_body_over_the_limit(parts, fits):
+    reader = BodyReader(ServerConfig(max_body_bytes=1000, max_picture_bytes=9000), takes_pictures=True)
+    with nullcontext() if fits else pytest.raises(ApiError, match="1,000 bytes, and 9,000 more for pictures"):
+        reader.check_text(json.dumps(parts).encode())
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]], ids=["drain", "forced"])

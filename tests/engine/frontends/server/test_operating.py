@@ -195,6 +195,8 @@ def test_a_crash_is_logged_with_its_frames_and_not_its_message(
 @pytest.mark.parametrize(
     ("template", "tools", "status", "cause"),
     [
+        ("{{ messages }}{% if tools %}{{ tools | nofilter }}{% endif %}", TOOLS, 500, "No filter named 'nofilter'"),
+        ("{{ messages }}{{ raise_exception('no tools') if tools }}", TOOLS, 400, "invalid"),
         ("{% for m in messages %}", [], 500, "not valid Jinja"),
         ("{{ messages[0].content + missing.name }}", [], 500, "'missing' is undefined"),
         ("{{ raise_exception(messages[0].content) if 'words' in messages[0].content else 'ok' }}", [], 400, "invalid"),

@@ -209,6 +209,7 @@ def test_the_main_model_may_embed_and_a_cancelled_request_gets_503(tmp_path):
         ("--rerank-model e={embedder}", "cannot open e as a reranker: it has no head"),
         ("--rerank-model r={reranker}/gone", "cannot open r as a reranker"),
         ("--embedding-model a={embedder} --rerank-model a={reranker}", "two models have the name a"),
+        ("--retrieval-backend cpu", "needs --embedding-model"),
         ("--embedding-model e=", "MODEL or NAME=MODEL"),
     ],
 )
@@ -216,6 +217,14 @@ def test_a_wrong_side_model_fails_the_start(folder, embedder, reranker, options,
     words = options.format(embedder=embedder, reranker=reranker).split()
     with pytest.raises(TokenplaneError, match=cause):
         build_app("serve")(["serve", str(folder), "--backend", "cpu", "--port", "0", *words])
+
+
+def test_side_models_get_the_main_backend_or_their_own(folder, embedder):
+    sides = [
+        SideModel(name=name, model=str(embedder), task="embed", backend=name or None) for name in ("reference", "")
+    ]
+    with Service(attrs.evolve(config(folder, num_blocks=8), side_models=tuple(sides))) as service:
+        assert [llm.backend for llm in service.engines.values()] == ["cpu", "reference", "cpu"]
 
 
 @pytest.mark.parametrize("embedder_is_main", [False, True])

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from tokenplane import find_backend
+from tokenplane_engine.checkpoints.layout import PICTURE_FILES
 from tokenplane_engine.frontends.batch.files import DigestedFile
 from tokenplane_engine.frontends.service import ServiceConfig
 from tokenplane_engine.text.template_files import read_given_template
@@ -21,8 +22,8 @@ FREE_SETTINGS = frozenset({
 _COMPARED_BY_FILES = frozenset({"revision"})
 """A revision is told by the hashes of its files. A branch that has moved keeps its name, and a commit has several."""
 
-_LATER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
-"""The first release did not read or download these. Its job files may not list them, and then they are not compared.
+_LATER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", *PICTURE_FILES)
+"""Earlier releases did not read or download these. Their job files may not list them, and then they are not compared.
 Later job files list all of them, with an empty digest for one that is absent."""
 
 
@@ -69,7 +70,9 @@ def identify(input_digest: str, config: ServiceConfig, files: Mapping[str, Diges
     if template := settings.get("chat_template"):  # Like the model, it is known by its contents.
         settings["chat_template"] = "sha256:" + hashlib.sha256(read_given_template(template).encode()).hexdigest()
     settings["served_model_name"] = config.name or config.model
-    settings["side_models"] = [[side.name, side.task] for side in config.side_models]
+    settings["side_models"] = [
+        [side.name, side.task, (side.backend or settings["backend"]).partition(":")[0]] for side in config.side_models
+    ]
     if settings.get("runner") == "auto":
         del settings["runner"]
     # What is not set is left out, so that a release with a new setting can resume an older one's job.

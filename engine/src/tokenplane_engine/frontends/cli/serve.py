@@ -10,6 +10,7 @@ from tokenplane_engine.frontends.cli.options import Model, engine_options, help_
 _KEY_VARIABLE = "TOKENPLANE_API_KEY"
 
 _common = help_group(None)
+_hardware = help_group("Hardware")
 _access = help_group("Web pages and proxies")
 _limits = help_group("Limits")
 _logging = help_group("Logging")
@@ -25,6 +26,9 @@ def _served(
     rerank_model: Annotated[
         list[str] | None, _common("Also serve this cross-encoder. May be repeated.", "[NAME=]MODEL")
     ] = None,
+    retrieval_backend: Annotated[
+        str | None, _hardware("The backend of the embedding and rerank models.", "NAME", show_default="--backend")
+    ] = None,
     served_model_name: Annotated[
         str | None, _common("What requests call the model.", "NAME", show_default="MODEL")
     ] = None,
@@ -33,12 +37,17 @@ def _served(
     ] = None,
 ) -> dict[str, Any]:
     from tokenplane_engine.frontends.service import SideModel
+    from tokenplane_engine.models.tasks import Task
 
     side_models = []
-    for task, words in (("embed", embedding_model), ("score", rerank_model)):
+    by_task: dict[Task, list[str] | None] = {"embed": embedding_model, "score": rerank_model}
+    for task, words in by_task.items():
         for word in words or ():
             name, model = _split_name(word)
-            side_models.append(SideModel(name=name, model=model, task=task))
+            side_models.append(SideModel(name=name, model=model, task=task, backend=retrieval_backend))
+    checks.require(
+        side_models or not retrieval_backend, "--retrieval-backend needs --embedding-model or --rerank-model"
+    )
     adapters: dict[str, str] = {}
     for pair in lora or ():
         name, _, folder = pair.partition("=")
@@ -87,7 +96,8 @@ def serve(
     allowed_hosts: Annotated[
         list[str] | None, _access("A name that clients reach the server by, or *. May be repeated.", "NAME")
     ] = None,
-    max_body_bytes: Annotated[int, _limits("A larger request gets 413.", "N")] = 4 << 20,
+    max_body_bytes: Annotated[int, _limits("A larger request gets 413. Pictures do not count.", "N")] = 4 << 20,
+    max_picture_bytes: Annotated[int, _limits("The most bytes of base64 pictures in a request.", "N")] = 32 << 20,
     max_queue: Annotated[int, _limits("Requests taken on beyond --max-num-seqs. The next gets 429.", "N")] = 256,
     client_timeout: Annotated[float, _limits("How long a client may stop sending or reading.", "SECONDS")] = 60.0,
     step_timeout: Annotated[float, _limits("A longer step ends the server with an error.", "SECONDS")] = 300.0,
@@ -113,6 +123,7 @@ def serve(
         allowed_origins=allowed_origins or (),
         allowed_hosts=allowed_hosts or (),
         max_body_bytes=max_body_bytes,
+        max_picture_bytes=max_picture_bytes,
         max_queue=max_queue,
         client_timeout=client_timeout,
         step_timeout=step_timeout,

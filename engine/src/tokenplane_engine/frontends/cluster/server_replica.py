@@ -77,7 +77,13 @@ class _Forward(Response):
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        async def send_without_id(message: Message) -> None:
+            """Ray's proxy adds this header itself, with the same id."""
+            if message["type"] == "http.response.start":
+                message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
+            await send(message)
+
+        await self._app(scope, receive, send_without_id)
 
 
 def merge_metrics(texts: dict[str, str]) -> bytes:

@@ -44,8 +44,9 @@ def create_app(
     metrics.in_flight.set_function(in_flight.__len__)
     for llm in service.engines.values():
         llm.supervise(on_failure or (lambda _: None), step_timeout=config.step_timeout)
+    body_reader = BodyReader(config, takes_pictures=service.takes_pictures)
     context = HandlerContext(
-        service=service, in_flight=in_flight, metrics=metrics, body_reader=BodyReader(config), threads=ThreadPools()
+        service=service, in_flight=in_flight, metrics=metrics, body_reader=body_reader, threads=ThreadPools()
     )
     app.add_middleware(AccessMiddleware, config=config, is_private=config.is_private())
     if config.allowed_origins:  # It is added later, so it runs earlier: a browser sends no key with its preflight.

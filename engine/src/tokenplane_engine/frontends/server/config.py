@@ -51,6 +51,8 @@ class ServerConfig:
     allowed_origins: tuple[str, ...] = attrs.field(default=(), converter=_as_origins)
     allowed_hosts: tuple[str, ...] = attrs.field(default=(), converter=_as_hosts)
     max_body_bytes: int = attrs.field(default=4 << 20, validator=checks.integer())
+    max_picture_bytes: int = attrs.field(default=32 << 20, validator=checks.integer(0))
+    """How many bytes of base64 a body may have beyond `max_body_bytes`, if the model takes pictures."""
     max_queue: int = attrs.field(default=256, validator=checks.integer(0))
     """How many requests are accepted beyond the engine's `max_num_seqs`."""
     client_timeout: float = attrs.field(default=60.0, validator=checks.number(0, 1e6, above=True))

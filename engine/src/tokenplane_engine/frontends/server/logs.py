@@ -12,7 +12,7 @@ from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.error_causes import traceback_of
 
 FIELDS = "tokenplane_fields"
-"""The key, in a log call's `extra`, of a dict that the JSON format writes beside the message."""
+"""The key, in a log call's `extra`, of a dict that the JSON format adds to its own keys."""
 
 _DROPPED = ("Unsupported upgrade request", "No supported WebSocket library", "Invalid HTTP request received")
 """Lines of uvicorn's. An offer of another protocol is simply not taken up, and an invalid request has our own line."""

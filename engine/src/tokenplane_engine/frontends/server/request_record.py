@@ -119,7 +119,7 @@ def log_record(record: RequestRecord) -> None:
     else:
         level = logging.INFO
     if log.isEnabledFor(level):
-        log.log(level, "%s", record.text(), extra={FIELDS: attrs.asdict(record)})
+        log.log(level, "%s", record.text(), extra={FIELDS: {"message": "request", **attrs.asdict(record)}})
 
 
 def record_of(scope: Scope) -> RequestRecord:

@@ -93,8 +93,9 @@ class RouteHandler(Response):
         disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         disconnect.add_done_callback(lambda _: request.note_disconnect())
         try:
-            submit = functools.partial(request.submit, context.service, self._record, data, caller_of(scope))
-            call = await context.threads.run_intake(data, submit)
+            with context.body_reader.parsing(data):
+                submit = functools.partial(self._submit, request, data, caller_of(scope))
+                call = await context.threads.run_intake(data, submit)
             del data, submit  # A large body should not stay in memory while the response is made.
             scope.get("state", {})[HELD_BYTES] = lambda: call.held_bytes(request.pieces)
             if call.streamed:
@@ -105,6 +106,10 @@ class RouteHandler(Response):
             disconnect.cancel()
             request.cancel()
             context.in_flight.release(request)
+
+    def _submit(self, request: InFlightRequest, data: bytes, caller: str) -> Answer:
+        self._context.body_reader.check_text(data)
+        return request.submit(self._context.service, self._record, data, caller)
 
     async def _send_whole(self, call: Answer, request: InFlightRequest, send: Send) -> None:
         """Send the whole response. A large one is made as it is read, and so has no stated length."""
