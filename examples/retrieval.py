@@ -8,6 +8,7 @@ python examples/retrieval.py "Which bird makes the longest migration?"
 
 import argparse
 import os
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -30,14 +31,16 @@ CANDIDATES = 4
 def embed(client: OpenAI, model: str, texts: list[str]) -> npt.NDArray[np.float64]:
     """Return a unit vector for each text."""
     vectors = np.array([item.embedding for item in client.embeddings.create(model=model, input=texts).data])
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors
 
 
 def rerank(client: OpenAI, model: str, question: str, documents: list[str]) -> str:
     """Return the document that answers the question best. OpenAI has no such route, so its client has no method."""
     body = {"model": model, "query": question, "documents": documents, "top_n": 1}
-    (best,) = client.post("/rerank", body=body, cast_to=object)["results"]
-    return documents[best["index"]]
+    response: Any = client.post("/rerank", body=body, cast_to=object)
+    best: int = response["results"][0]["index"]
+    return documents[best]
 
 
 def answer(client: OpenAI, model: str, question: str, source: str) -> str | None:

@@ -10,20 +10,42 @@ from hypothesis import strategies as st
 
 from tests.support.replies import SIGNS, choices, open_service, template_with, tokenizer_of, tool
 from tests.support.server_process import Server, until
+from tests.support.tiny_encoders import save_encoder
 from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.routes import ROUTES
 
 pytestmark = pytest.mark.slow
+MODELS = {"generate": ["tiny"], "embed": ["e"], "score": ["r"], None: ["tiny", "e"]}
+MAXIMA = {
+    "n": 3,
+    "min_tokens": 20,
+    "stop_token_ids": 300,
+    "tokens": 300,
+    "dimensions": 80,
+    "truncate_prompt_tokens": 90,
+}
+
+
+def limit(schema, maximum):
+    """Bound each integer in a field's schema."""
+    if schema.get("type") == "integer":
+        schema["maximum"] = maximum
+    for inner in [*schema.get("anyOf", ()), *([schema["items"]] if "items" in schema else ())]:
+        limit(inner, maximum)
 
 
 def test_schemathesis_finds_no_server_error(folder, tmp_path):
-    with Server(tmp_path, folder, "--served-model-name", "tiny", "--max-model-len", 192, key="secret") as server:
+    options = ["--served-model-name", "tiny", "--max-model-len", 192]
+    options += ["--embedding-model", f"e={save_encoder(tmp_path / 'e')}"]
+    options += ["--rerank-model", f"r={save_encoder(tmp_path / 'r', scores=True)}"]
+    with Server(tmp_path, folder, *options, key="secret") as server:
         document = server.ask("/openapi.json")[1]
         # Left to chance, next to no request would name the model or stay in the vocabulary, and none would run.
-        for body in (document["components"]["schemas"][name]["properties"] for name in ("ChatBody", "CompletionBody")):
-            body["model"]["enum"] = ["tiny"]
-            body["n"]["maximum"] = 3
-            body["stop_token_ids"]["items"]["maximum"] = 300
-            body["min_tokens"]["maximum"] = 20
+        for route in ROUTES.values():
+            body = document["components"]["schemas"][route.body.__name__]["properties"]
+            body["model"] = {"enum": MODELS[route.task]}
+            for name in body.keys() & MAXIMA.keys():
+                limit(body[name], MAXIMA[name])
         (tmp_path / "openapi.json").write_text(json.dumps(document))
         options = ["--url", server.url, "--header", "Authorization: Bearer secret", "--checks", "not_a_server_error"]
         options += ["--seed", "1", "--max-examples", "150", "--phases", "coverage,fuzzing", "--no-color"]
@@ -35,9 +57,10 @@ def test_schemathesis_finds_no_server_error(folder, tmp_path):
         counts = {name: count for name, count in server.metrics().items() if name.startswith("requests_total")}
         print(counts)
         assert not [name for name in counts if name.split()[-1].startswith("5")]  # Those inside a stream too.
-        for route in ("/v1/completions", "/v1/chat/completions"):
-            assert min(counts[f"requests_total {route} {status}"] for status in (200, 400)) >= 30
-        assert "Traceback" not in server.log
+        for route in ROUTES:
+            least = 30 if route.endswith("completions") else 10
+            assert min(counts[f"requests_total {route} {status}"] for status in (200, 400)) >= least, route
+        assert " ERROR " not in server.log
 
 
 KEYWORDS = "type properties required items enum const anyOf oneOf allOf $ref $defs pattern format minimum maxItems"

@@ -205,8 +205,8 @@ def test_a_crash_is_logged_with_its_frames_and_not_its_message(
 def test_a_broken_template_is_the_servers_fault(folder, tmp_path, ask, template, tools, status, cause):
     (shutil.copytree(folder, tmp_path / "model") / "chat_template.jinja").write_text(template)
     with open_service(tmp_path / "model") as service:
-        got, text, (line,) = ask(service, CHAT, TALK | {"tools": tools})
-    assert (got, str(tmp_path) in text) == (status, False)
+        got, text, (line,) = ask(service, CHAT, TALK | {"tools": tools, "tool_choice": "required" if tools else None})
+    assert (got, str(tmp_path) in text) == (status, False), text
     assert cause in line["cause"]
 
 

@@ -17,6 +17,10 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
 
 
+def _lower(text: str) -> str:
+    return text.lower()
+
+
 def _split_commas(given: Iterable[str]) -> list[str]:
     return [item.strip().lower() for items in given for item in items.split(",")]
 
@@ -59,8 +63,8 @@ class ServerConfig:
     """How long a client may take over a request's headers, over its body, or to read more of a response."""
     step_timeout: float = attrs.field(default=300.0, validator=checks.number(0, 1e6, above=True))
     drain_timeout: float = attrs.field(default=30.0, validator=checks.number(0, 1e6))
-    log_level: str = attrs.field(default="info", converter=str.lower)
-    log_format: str = attrs.field(default="text", converter=str.lower)
+    log_level: str = attrs.field(default="info", converter=_lower)
+    log_format: str = attrs.field(default="text", converter=_lower)
 
     def __attrs_post_init__(self) -> None:
         for name, choices in (("log_level", LOG_LEVELS), ("log_format", LOG_FORMATS)):
