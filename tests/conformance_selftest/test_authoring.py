@@ -15,14 +15,22 @@ from tests.support.paths import ROOT
 from tokenplane_conformance.tools.scaffold import write_scaffold
 
 
-def test_the_scaffold_is_short_and_conforms_with_fallbacks(command, conform, tmp_path):
+@pytest.mark.parametrize(
+    ("selection", "verdict"),
+    [
+        (["-m", "dense and essential"], None),
+        pytest.param(["-m", "dense", "--require", "dense=fallback"], "fallback", marks=pytest.mark.slow),
+    ],
+    ids=["essential", "dense"],
+)
+def test_the_scaffold_is_short_and_conforms_with_fallbacks(command, conform, tmp_path, selection, verdict):
     assert command("new-backend", "my-npu").status == 0
     folder = tmp_path / "tokenplane-my-npu"
     assert sum(len(path.read_text().splitlines()) for path in folder.rglob("*.py")) < 150
     assert 'my-npu = "tokenplane_my_npu:MyNpuBackend"' in (folder / "pyproject.toml").read_text()
-    options = ["-m", "dense", "--require", "dense=fallback", "--envelope", "small"]
-    done = conform("tokenplane_my_npu:MyNpuBackend", *options, path=[folder / "src"])
-    assert (done.status, done.report["verdict"]) == (0, "fallback"), done.output
+    done = conform("tokenplane_my_npu:MyNpuBackend", *selection, "--envelope", "small", path=[folder / "src"])
+    assert (done.status, done.report["verdict"]) == (0, verdict), done.output
+    assert done.report["counts"]["fell_back"]
 
 
 @pytest.mark.parametrize("name", ["", "Acme", "9x", "a b", "../x", "a--b", "auto", "engine", "reference"])

@@ -64,19 +64,26 @@ def test_every_kernel_has_a_definition_and_every_feature_set_has_essential_tests
     assert {case.feature for case in all_cases() if case.essential} == set(FEATURES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "native"),
     [
-        pytest.param(sound.Plain, ONE_CHIP_FEATURES, marks=pytest.mark.slow),
-        pytest.param(sound.Queued, ONE_CHIP_FEATURES, marks=pytest.mark.slow),
+        (sound.Plain, ONE_CHIP_FEATURES),
+        (sound.Queued, ONE_CHIP_FEATURES),
         (sound.Tiled, ["dense", "experts", "head_linear", "softcap", "sinks", "sampling", "packed", "encoder"]),
-        pytest.param(sound.Idle, [], marks=pytest.mark.slow),
+        (sound.Idle, []),
     ],
 )
 def test_a_sound_backend_earns_the_verdicts_of_what_it_runs_itself(backend, native):
     report = run_suite(backend)
     assert failures(report) == {}
     assert verdicts(report) == {feature: "native" if feature in native else "fallback" for feature in FEATURES}
+    assert report["ran_on"] == "mock"
+
+
+def test_a_sound_tiled_backend_passes_the_essential_dense_tests_itself():
+    report = run_suite(sound.Tiled, *(case.id for case in all_cases() if case.essential and case.feature == "dense"))
+    assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
     assert report["ran_on"] == "mock"
 
 

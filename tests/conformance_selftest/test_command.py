@@ -26,29 +26,32 @@ def statuses(report):
     return [test["status"] for test in report["tests"] if test["status"] != "not_run"]
 
 
-def test_a_whole_run_writes_every_report(conform, tmp_path):
-    (tmp_path / "conftest.py").write_text("raise SystemExit('the folder must not matter')")
-    files = ["--html", "out/page.html", "--junit", "out/junit.xml"]
-    done = conform("reference", *files, "--require", "dense,tree", "--envelope", "small")
+def run_with_every_report(conform, folder, *words):
+    """Run the suite on the reference, and check what the reports of any run hold."""
+    (folder / "conftest.py").write_text("raise SystemExit('the folder must not matter')")
+    done = conform("reference", "--html", "out/page.html", "--junit", "out/junit.xml", "--envelope", "small", *words)
     report, counts = done.report, done.report["counts"]
     assert done.status == 0, done.output
-    assert (report["format_version"], report["backend"], report["ran_on"], report["verdict"]) == (
-        2,
-        "reference",
-        "hardware",
-        "native",
-    )
+    assert (report["format_version"], report["backend"], report["ran_on"]) == (2, "reference", "hardware")
     assert list(counts) == ["passed", "failed", "unsupported", "fell_back", "partial", "not_run"]
-    assert counts["passed"] + counts["unsupported"] + counts["partial"] == len(all_cases())
+    ran = counts["passed"] + counts["unsupported"] + counts["partial"]
+    assert ran + counts["not_run"] == len(all_cases())
     assert report["versions"]["sdk"].startswith("NumPy")
     assert report["versions"]["plugin"].startswith("tokenplane-reference")
     assert "float32 activations, float32 accumulation" in done.output
-    junit = ElementTree.parse(tmp_path / "out/junit.xml").find("testsuite")
-    assert int(junit.get("tests")) == len(all_cases())
+    junit = ElementTree.parse(folder / "out/junit.xml").find("testsuite")
+    assert int(junit.get("tests")) == ran
     assert int(junit.get("skipped")) == counts["unsupported"] + counts["partial"]
-    page = (tmp_path / "out/page.html").read_text(encoding="utf-8")
+    page = (folder / "out/page.html").read_text(encoding="utf-8")
     assert page.count('<a class="cell ') == len(all_cases()) + len(report["envelope"]["dimensions"])
     assert not any(outside in page for outside in ("http:", "https:", "src="))
+    return report
+
+
+@pytest.mark.slow
+def test_a_whole_run_writes_every_report(conform, tmp_path):
+    report = run_with_every_report(conform, tmp_path, "--require", "dense,tree")
+    assert (report["verdict"], report["counts"]["not_run"]) == ("native", 0)
 
 
 def test_a_failure_gives_the_rule_the_worst_element_and_a_command_that_repeats_it(conform, command):
@@ -151,10 +154,10 @@ def test_known_failures_change_the_exit_but_never_the_verdict(conform, tmp_path)
     assert conform(BAD_EPS, EPS, "--known-failures", "known.txt", "--require", "dense=fallback").status == 4
 
 
-def test_a_part_of_the_suite_earns_no_verdict_for_the_rest(conform):
-    done = conform("reference", "-m", "tree", "--require", "tree", "--envelope", "small")
-    assert (done.status, done.report["verdict"], done.report["features"]["tree"]["verdict"]) == (0, None, "native")
-    assert done.report["counts"]["not_run"] == sum(case.feature != "tree" for case in all_cases())
+def test_a_part_of_the_suite_writes_every_report_and_earns_no_verdict_for_the_rest(conform, tmp_path):
+    report = run_with_every_report(conform, tmp_path, "-m", "tree", "--require", "tree")
+    assert (report["verdict"], report["features"]["tree"]["verdict"]) == (None, "native")
+    assert report["counts"]["not_run"] == sum(case.feature != "tree" for case in all_cases())
 
 
 def test_falling_back_does_not_meet_a_requirement_to_be_native(conform):
@@ -168,14 +171,16 @@ def test_falling_back_does_not_meet_a_requirement_to_be_native(conform):
     ("words", "status", "said"),
     [
         ([f"{BACKENDS}.unruly:NeedsADriver"], 3, "no driver: install it"),
-        (["reference:1"], 3, "it has 1 devices"),
+        pytest.param(["reference:1"], 3, "it has 1 devices", marks=pytest.mark.slow),
         ([f"{BACKENDS}.unruly:FailsToOpen"], 1, "the firmware is too old"),
         (["reference", "-k", "no_such_test"], 5, "deselected"),
-        (["reference", "kernels/test_invariance.py"], 5, "unsupported"),
+        pytest.param(["reference", "kernels/test_invariance.py"], 5, "unsupported", marks=pytest.mark.slow),
         (["acme"], 2, "'acme' is not installed"),
-        (["reference", "--backend-option", "speed=9"], 2, "no option 'speed'"),
-        (["reference", "kernels/test_gone.py"], 2, "no test is named kernels/test_gone.py"),
-        (["reference", "--no-such-option"], 2, "--no-such-option"),
+        pytest.param(["reference", "--backend-option", "speed=9"], 2, "no option 'speed'", marks=pytest.mark.slow),
+        pytest.param(
+            ["reference", "kernels/test_gone.py"], 2, "no test is named kernels/test_gone.py", marks=pytest.mark.slow
+        ),
+        pytest.param(["reference", "--no-such-option"], 2, "--no-such-option", marks=pytest.mark.slow),
         (["reference", "--require", "int3"], 2, "--require takes"),
         (["reference", "--timeout", "0"], 2, "--timeout must be"),
         (["reference", "--envelope", "huge"], 2, "--envelope is whole or small"),

@@ -14,25 +14,27 @@ from tests.support.stand_ins import OlderExtension
 from tokenplane import InvalidInputError, hookimpl
 from tokenplane_engine import LLM, BuilderConfig, SamplingParams, build
 
+PAIRS = [
+    ("llama", "none"), ("llama", "ngram"), ("llama", "draft"), ("llama", "medusa"), ("llama", "eagle3"),
+    ("llama", "redrafter"), ("mistral", "draft"), ("mistral", "medusa"), ("mistral", "eagle3"),
+    ("qwen3_5_text", "ngram"), ("qwen3_5_text", "medusa"), ("nemotron_h", "draft"), ("nemotron_h", "eagle3"),
+]  # fmt: skip
 EACH_METHOD_ONCE = [
-    ("llama", "none"), ("llama", "eagle3"), ("llama", "redrafter"), ("mistral", "medusa"), ("qwen3_5_text", "ngram"),
-    ("nemotron_h", "draft"),
+    ("llama", "eagle3", 4), ("llama", "redrafter", 2), ("mistral", "medusa", 2), ("qwen3_5_text", "ngram", 4),
+    ("nemotron_h", "draft", 2),
 ]  # fmt: skip
-OTHER_PAIRS = [
-    ("llama", "ngram"), ("llama", "draft"), ("llama", "medusa"), ("mistral", "draft"), ("mistral", "eagle3"),
-    ("qwen3_5_text", "medusa"), ("nemotron_h", "eagle3"),
-]  # fmt: skip
-CASES = [*EACH_METHOD_ONCE, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in OTHER_PAIRS)]
-OVERLAPPED = [
-    "llama", "mistral", "qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.slow),
-]  # fmt: skip
+"""Each with enough seeds to meet every event that its test asks for."""
+FAMILIES = ["llama", "mistral", "qwen3_5_text", "nemotron_h"]
 REFUSED_PAIRS = [
     ("temperature", "beam_width"), ("top_p", "beam_width"), ("n", "beam_width"),
     ("ignore_eos", "json_schema"), ("ignore_eos", "grammar"),
 ]  # fmt: skip
 PLAIN = {"threads": 1, "trace": "none", "enable_prefix_caching": False, "max_num_seqs": 8, "num_blocks": 64}
 LIMITS = {"max_lora_rank": 8, "max_lm_heads": 1}
-MANY_SEEDS = pytest.param(range(4, 60), marks=[pytest.mark.slow, pytest.mark.timeout(1800)])
+
+
+def with_many_seeds(*case):
+    return pytest.param(*case, 60, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])
 
 
 class Canceller:
@@ -124,25 +126,24 @@ def run_mix(model, method, seed, scratch, backend="cpu", *, host_samples=False):
     return seen + collections.Counter(attrs.asdict(stats), refused=len(asks) - len(allowed))
 
 
-@pytest.mark.parametrize("seeds", [range(4), MANY_SEEDS], ids=["few", "many"])
-@pytest.mark.parametrize(("family", "method"), CASES)
+@pytest.mark.parametrize(
+    ("family", "method", "seeds"), [*EACH_METHOD_ONCE, *(with_many_seeds(*pair) for pair in PAIRS)]
+)
 def test_each_request_gives_what_it_gives_alone(models, family, method, seeds, tmp_path):
-    seen = sum((run_mix(models[family], method, seed, tmp_path) for seed in seeds), collections.Counter())
+    seen = sum((run_mix(models[family], method, seed, tmp_path) for seed in range(seeds)), collections.Counter())
     wanted = {"cancelled", "refused", "preemptions", "adapter_evictions", "trace_replays"}
     if family == "llama":
         wanted |= {"prefix_hit_tokens", "accepted_tokens"} if method != "none" else {"prefix_hit_tokens"}
     assert wanted <= seen.keys()
 
 
-@pytest.mark.parametrize("seeds", [range(4), MANY_SEEDS], ids=["few", "many"])
-@pytest.mark.parametrize("family", OVERLAPPED)
+@pytest.mark.parametrize(("family", "seeds"), [("llama", 4), *map(with_many_seeds, FAMILIES)])
 def test_each_request_gives_what_it_gives_alone_when_steps_overlap(models, family, seeds, tmp_path):
-    runs = (run_mix(models[family], "none", seed, tmp_path, Overlapping) for seed in seeds)
+    runs = (run_mix(models[family], "none", seed, tmp_path, Overlapping) for seed in range(seeds))
     assert {"overlapped", "cancelled", "preemptions", "adapter_evictions"} <= sum(runs, collections.Counter()).keys()
 
 
-@pytest.mark.parametrize("seeds", [range(2), MANY_SEEDS], ids=["few", "many"])
-@pytest.mark.parametrize("method", ["none", "medusa"])
+@pytest.mark.parametrize(("method", "seeds"), [("none", 2), ("medusa", 2), *map(with_many_seeds, ["none", "medusa"])])
 def test_each_request_gives_what_it_gives_alone_when_the_host_samples(models, method, seeds, tmp_path):
-    runs = (run_mix(models["llama"], method, seed, tmp_path, host_samples=True) for seed in seeds)
+    runs = (run_mix(models["llama"], method, seed, tmp_path, host_samples=True) for seed in range(seeds))
     assert {"cancelled", "preemptions"} <= sum(runs, collections.Counter()).keys()

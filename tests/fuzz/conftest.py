@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(params=[20, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.fixture(params=[8, *(pytest.param(count, marks=pytest.mark.slow) for count in (20, 120))])
 def count(request):
     """Of the faults that each test tries."""
     return request.param

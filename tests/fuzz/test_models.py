@@ -93,7 +93,8 @@ def test_a_drafter(method, name, count, tmp_path):
         "logit_scale",
         "layer_types",
     ]
-    assert fuzz(tmp_path / name, lambda: talk(model, speculative=speculative), count // 2, more_keys=keys)["refused"]
+    trials = max(count // 2, 6)  # Most of a drafter's keys may change with no harm.
+    assert fuzz(tmp_path / name, lambda: talk(model, speculative=speculative), trials, more_keys=keys)["refused"]
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,8 @@ def errors(rows, ids, expected):
     return worst, mean
 
 
-@pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM3-3B"])
 def test_a_dense_model_matches(name):
     ids = passage(name)
     expected = oracle_logprobs(oracle(name), ids)
