@@ -185,6 +185,7 @@ def test_a_final_assistant_message_is_continued(speaker):
     messages = [QUESTION, {"role": "assistant", "content": "It is"}]
     assert prompt_of(speaker, ROUTE, ASK | {"messages": messages}) == "[user|||?][assistant|||It is"
     assert respond(speaker, " so.", messages=messages)["content"] == [{"type": "text", "text": " so."}]
+    assert "It is][user|||]" in prompt_of(speaker, ROUTE, ASK | {"messages": [*messages, QUESTION | {"content": []}]})
 
 
 @pytest.mark.parametrize(

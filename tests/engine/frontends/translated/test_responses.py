@@ -207,6 +207,7 @@ def user(**part):
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search'"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "not in tools"),
         ({"text": {"format": {"type": "json_schema", "schema": {"title": "x" * 200_000}}}}, "text.format", "text.f"),
+        ({"tools": [WEATHER | {"parameters": {"maximum": 1e999}}], "tool_choice": "none"}, "tools", "Infinity"),
         ({"temperature": 3}, "temperature", "less than or equal to 2"),
     ],
 )

@@ -73,7 +73,7 @@ def _add_user_turn(conversation: Conversation, placed: Sequence[tuple[Block, str
             conversation.add_result(required(block.tool_use_id, f"{place}.tool_use_id"), _result_parts(block, place))
         else:
             parts.append(_part(block, place))
-    if parts:
+    if parts or not placed:  # An empty turn still ends the assistant's, which would otherwise be continued.
         conversation.add_message("user", parts)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenplane_engine.frontends.openai.answer import Json
 from tokenplane_engine.frontends.openai.context import RequestContext
+from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.generation import start_chat
 from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
 from tokenplane_engine.frontends.responses.answer import ResponsesAnswer
@@ -13,6 +14,7 @@ from tokenplane_engine.frontends.translation.conversation import Conversation, p
 from tokenplane_engine.frontends.translation.packed_reasoning import unpack
 from tokenplane_engine.frontends.translation.validation import renaming_errors, required, unsupported
 from tokenplane_engine.llm import Internals
+from tokenplane_engine.params import find_non_finite
 
 _PASSED_ON = {
     "model",
@@ -54,6 +56,9 @@ def start_response(body: ResponsesBody, context: RequestContext) -> ResponsesAns
     for name, reason in _STATEFUL.items():
         if getattr(body, name):
             raise unsupported(name, reason)
+    for name, value in body.model_dump(include={"tools", "text"}).items():
+        if fault := find_non_finite(value):  # The response repeats these, even the parts that chat does not read.
+            raise ApiError(400, f"{name} {fault}", name, "invalid_value")
     toolbox = Toolbox(body.tools)
     chat = {name: getattr(body, name) for name in _PASSED_ON} | {
         "stream": True,
