@@ -1,5 +1,7 @@
 """What the conformance suite leaves open about the kernels of encoders: NaN in a sequence, limits and real sizes."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -135,3 +137,22 @@ def test_ttnn_accepts_a_real_step_and_a_trace_could_hold_it(ttnn, device, rows, 
         programs = ttnn.device.num_program_cache_entries()
         assert not host_transfers(ttnn, device, kernel)
         assert ttnn.device.num_program_cache_entries() == programs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "widths"),
+    [(16_384, (1536, 1152, 4304, 1152)), (16_384, (1024, 4096, 1024)), (4096, (4608, 4608, 4096)), (32, (768, 768, 1))],
+    ids=["Qwen3-VL-8B's tower", "Qwen3-VL-2B's tower", "a merger", "a classifier"],
+)
+def test_ttnn_accepts_the_norms_and_products_of_a_real_encoder(ttnn, device, rows, widths):
+    ttnn.traces.computes = False
+    x = empty(device, rows, widths[0])
+    for inputs, outputs in pairwise(widths):
+        scales, bias = (empty(device, width, purpose=Purpose.CONSTANT) for width in (inputs, outputs))
+        weight, out = empty(device, outputs, inputs, purpose=Purpose.WEIGHT), empty(device, rows, outputs)
+        device.launch(kernels.LayerNorm(x=x, weight=scales, bias=scales, eps=1e-6, out=x))
+        device.launch(kernels.Linear(x=x, weight=weight, bias=bias, out=out))
+        device.launch(kernels.Activation(x=out, function="gelu", out=out))
+        x = out
+    assert [ttnn.calls[name] for name in ("layer_norm", "linear", "gelu")] == [len(widths) - 1] * 3
