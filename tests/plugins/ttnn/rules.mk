@@ -34,7 +34,7 @@ ttnn-quick-tests: $(TTNN_VENV)/.installed ## Test the ttnn plugin on the mock de
 	TTNN_VENV=$(TTNN_VENV) $(BIN)/pytest -p no:cacheprovider tests/plugins/ttnn/test_goldens.py
 	TTNN_CHIP=wormhole $(TTNN_PYTEST) tests/plugins/ttnn tests/core
 	TTNN_CHIP=t3k $(TTNN_PYTEST) $(TTNN_MESH_TESTS)
-	$(call ttnn-conform,wormhole,ttnn-wormhole) --require dense -m "dense or essential and (encoder or not models)"
+	$(call ttnn-conform,wormhole,ttnn-wormhole) --envelope small --require dense -m "dense or essential and (encoder or not models)"
 	$(call ttnn-conform,p300,ttnn-p300) --tensor-parallel-size 2 \
 		-m "essential and (tensor_parallel or (dense or encoder) and not models)"
 
