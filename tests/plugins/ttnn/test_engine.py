@@ -43,7 +43,7 @@ def test_this_environment_has_numpy_1_and_no_torch():
     "settings",
     [
         {"trace": "none"},
-        {"trace": "all", "block_size": 64},
+        pytest.param({"trace": "all", "block_size": 64}, marks=pytest.mark.slow),
         pytest.param({"trace": "all", "l2_policy": "activations"}, marks=pytest.mark.slow),
         {"trace": "all", "backend_options": {"activation_memory": "l1"}},
     ],
@@ -93,7 +93,7 @@ def test_bfloat8_b_weights_and_pages_cost_little_and_double_the_pool(open_llm, t
     assert errors[0] < errors[1] < 4 * errors[0]
 
 
-@pytest.mark.parametrize("trace", ["decode_only", "all"])
+@pytest.mark.parametrize("trace", [pytest.param("decode_only", marks=pytest.mark.slow), "all"])
 def test_after_the_warm_up_nothing_is_compiled_allocated_or_captured(ttnn, open_llm, trace):
     with open_llm(trace=trace) as llm:
         assert (llm.kv_cache.num_blocks, llm.page_layout.decode_width) == (100, 104)

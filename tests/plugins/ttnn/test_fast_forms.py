@@ -35,7 +35,7 @@ def wide_model(folder, family, heads=8, kv_heads=2, head_size=64, window=None):
     ("shape", "sequences", "trace"),
     [
         ({"family": "llama"}, 3, "all"),
-        ({"family": "qwen3", "kv_heads": 1, "head_size": 128}, 1, "none"),
+        pytest.param({"family": "qwen3", "kv_heads": 1, "head_size": 128}, 1, "none", marks=pytest.mark.slow),
         pytest.param({"family": "qwen2"}, 3, "decode_only", marks=pytest.mark.slow),
         pytest.param({"family": "qwen3"}, 9, "decode_only", marks=pytest.mark.slow),
         pytest.param(

@@ -13,6 +13,8 @@ from tests.support.paths import ROOT
 from tokenplane import hookimpl
 from tokenplane_engine import SamplingParams, build
 
+pytestmark = pytest.mark.slow
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, POSITIONS = 70, 200
 SETTINGS = {"trace": "all", "max_num_seqs": 1, "max_num_batched_tokens": 64, "block_size": None}
@@ -45,18 +47,17 @@ def choices():
     return json.loads(run_on_cpu("cpu_choices.py", ROOT / "tests/data/passage.txt"))
 
 
-@pytest.mark.parametrize("positions", [30, pytest.param(POSITIONS, marks=pytest.mark.slow)])
-def test_its_top_token_is_the_cpu_backends(ttnn, open_llm, choices, positions):
+def test_its_top_token_is_the_cpu_backends(ttnn, open_llm, choices):
     ids, expected = choices
     dictation = Dictation(ids[PROMPT:])
     with open_llm(SMOLLM, extensions=[dictation], **SETTINGS) as llm:
         ttnn.calls.clear()
-        llm.generate([ids[:PROMPT]], SamplingParams(temperature=0, max_tokens=positions, ignore_eos=True))
+        llm.generate([ids[:PROMPT]], SamplingParams(temperature=0, max_tokens=POSITIONS, ignore_eos=True))
         assert llm.page_layout.decode_width == 104
-        assert ttnn.calls["execute_trace"] == llm.stats().steps == positions + 1  # The prompt takes two chunks.
-    agreed = np.equal(dictation.chosen, expected[PROMPT - 1 :][:positions]).sum()
-    print(f"{agreed} of {positions} top tokens agree")
-    assert agreed >= 0.9 * positions
+        assert ttnn.calls["execute_trace"] == llm.stats().steps == POSITIONS + 1  # The prompt takes two chunks.
+    agreed = np.equal(dictation.chosen, expected[PROMPT - 1 :][:POSITIONS]).sum()
+    print(f"{agreed} of {POSITIONS} top tokens agree")
+    assert agreed >= 0.9 * POSITIONS
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,6 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quantization", "weight_dtype", "bound"),
     [
