@@ -3,6 +3,7 @@
 import ctypes
 import time
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -45,16 +46,21 @@ def weight_bytes(path: Path) -> int:
     return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
 
 
+def load_model(path: Path) -> Any:
+    loading = llama_cpp.llama_model_default_params()
+    # Locking keeps every expert in memory, however seldom it is chosen. If the system refuses, it only maps them.
+    loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK
+    model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
+    if not model:
+        raise RuntimeError(f"llama.cpp could not load {path}")
+    return model
+
+
 class LlamaCpp:
     """A model and one context. Its settings are what the benchmark tunes."""
 
     def __init__(self, path: Path, workload: Workload, threads: int, *, flash_attention: bool, unified: bool) -> None:
-        loading = llama_cpp.llama_model_default_params()
-        # Locking keeps every expert in memory, however seldom it is chosen. If the system refuses, it only maps them.
-        loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK
-        self._model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
-        if not self._model:
-            raise RuntimeError(f"llama.cpp could not load {path}")
+        self._model = load_model(path)
         self._new_context(workload, threads, flash_attention, unified)
 
     def configure(self, workload: Workload, threads: int, *, flash_attention: bool, unified: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from benchmarks import overheads
+from benchmarks.embeddings.comparison import measure_embeddings
 from benchmarks.host.comparison import measure_host
 from benchmarks.kv_quality import measure_kv_quality
 from benchmarks.models import CACHE, HEADLINE, PRECISIONS, Model, open_model, title_of
@@ -158,6 +159,10 @@ def _speculation(run: Run) -> Any:
     return measure_speculation(run.options.threads)
 
 
+def _embeddings(run: Run) -> Any:
+    return measure_embeddings(run.options.threads, run.options.rounds)
+
+
 def _host(run: Run) -> Any:
     return measure_host(run.options.rounds, against=run.options.against)
 
@@ -175,6 +180,7 @@ PARTS: dict[str, _EachModel | _OwnModels] = {
     "windows": _EachModel(_windows),
     "phases": _OwnModels(lambda run: measure_phases()),
     "speculation": _OwnModels(_speculation),
+    "embeddings": _OwnModels(_embeddings),
     "host": _OwnModels(_host),
 }
 DEFAULT_PARTS = ("speed", "long", "start")

@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks import phases, start_up
+from benchmarks.embeddings.report import embedding_tables
 from benchmarks.goal import goal_list
 from benchmarks.host.report import host_tables
 from benchmarks.kv_quality import kv_quality_tables
@@ -132,5 +133,6 @@ _PARTS: dict[str, tuple[str, Callable[[Any], Iterator[str]]]] = {
     "windows": ("Sliding windows", _windows),
     "phases": ("Barriers and tasks", phases.tables),
     "speculation": ("Speculation", _speculation),
+    "embeddings": ("Embeddings, all-MiniLM-L6-v2", embedding_tables),
     "host": ("The host's time for a step on cuda", host_tables),
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
+from benchmarks.embeddings.report import embedding_goals
 from benchmarks.goal import Goal, at_least, at_most
 from benchmarks.host.report import host_goals
 from benchmarks.release import RELEASE
@@ -142,5 +143,6 @@ _PARTS: dict[str, Callable[[Any], Iterator[Goal]]] = {
     "serving": _serving,
     "sharing": _sharing,
     "speculation": _speculation,
+    "embeddings": embedding_goals,
     "host": host_goals,
 }

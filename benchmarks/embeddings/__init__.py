@@ -1,0 +1,1 @@
+"""Embeddings of texts of mixed length, against ONNX Runtime and llama.cpp."""
