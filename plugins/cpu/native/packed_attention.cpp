@@ -4,6 +4,7 @@
 // the sequence's start. So a query's bits do not depend on where its sequence lies, or on the task that it is in.
 #include <cmath>
 
+#include "outer_product.h"
 #include "tiles.h"
 
 namespace tp {
@@ -27,77 +28,110 @@ constexpr int kMostTaskQueries = 256, kTasksPerThread = 8;
 // One number for each query of a tile.
 using PerQuery = Floats[2];
 
-// For each of `count` rows, calls `take(row, half, sum)` with the sum over i of scalars[row, i] * vectors[i][half].
-template <class Take>
-TP_INLINE void multiply(const float* scalars, int count, int64_t row_stride, int64_t step_stride,
-                        const PerQuery* vectors, int steps, Take take) {
-  const EvenSplit runs(count, kTileRows);
-  for (int run = 0; run < runs.runs(); ++run) {
-    with_constant<kTileRows>(runs.length(run), [&](auto rows) TP_INLINE_LAMBDA {
-      constexpr int kRows = decltype(rows)::value;
-      const int first = runs.start(run);
-      const float* at = scalars + first * row_stride;
-      PerQuery sums[kRows];
-      clear(sums);
-      _Pragma("GCC unroll 2") for (int i = 0; i < steps; ++i, at += step_stride) {
-        const Floats low = vectors[i][0], high = vectors[i][1];
-        TP_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats scalar = splat(at[r * row_stride]);
-          accumulate(sums[r][0], scalar, low);
-          accumulate(sums[r][1], scalar, high);
-        }
-      }
-      TP_UNROLL for (int r = 0; r < kRows; ++r) take(first + r, 0, sums[r][0]), take(first + r, 1, sums[r][1]);
-    });
+// A small matrix of scalars.
+struct Scalars {
+  const float* data;
+  int64_t row_stride, column_stride;
+};
+
+// out[row] = the sum of scalars[row, i] * vectors[i], plus out[row] * decay if there is a `decay`.
+template <int kRows>
+__attribute__((noinline)) void multiply_rows(const Scalars& scalars, const PerQuery* vectors, int columns,
+                                             const Floats* decay, PerQuery* out) {
+  const int64_t row_stride = scalars.row_stride, column_stride = scalars.column_stride;
+  const float* at = scalars.data;
+  PerQuery sums[kRows];
+  clear(sums);
+  for (const PerQuery* end = vectors + columns; vectors < end; ++vectors, at += column_stride) {
+    add_outer_product(
+        sums, [&](int r) { return splat(at[r * row_stride]); }, [&](int half) { return (*vectors)[half]; });
   }
+  unrolled<2 * kRows>([&](int i) TP_INLINE_LAMBDA {
+    const int r = i / 2, half = i % 2;
+    out[r][half] = decay ? fma(out[r][half], decay[half], sums[r][half]) : sums[r][half];
+  });
+}
+
+void multiply(Scalars scalars, int rows, int columns, const PerQuery* vectors, const Floats* decay, PerQuery* out) {
+  const EvenSplit runs(rows, kTileRows);
+  for (int run = 0; run < runs.runs(); ++run) {
+    with_constant<kTileRows>(runs.length(run), [&](auto count) {
+      multiply_rows<decltype(count)::value>(scalars, vectors, columns, decay, out + runs.start(run));
+    });
+    scalars.data += runs.length(run) * scalars.row_stride;
+  }
+}
+
+// Swaps the corners of ever smaller squares, so that lane j of vector i becomes lane i of vector j.
+template <int kBit = kLanes / 2>
+TP_INLINE void transpose(Floats (&square)[kLanes]) {
+  Ints is_right;
+  TP_UNROLL for (int lane = 0; lane < kLanes; ++lane) is_right[lane] = lane & kBit;
+  TP_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kBit) continue;
+    const Floats upper = square[i], lower = square[i | kBit];
+    const Floats corners = exchange<kBit>(is_right ? upper : lower);
+    square[i] = is_right ? corners : upper;
+    square[i | kBit] = is_right ? lower : corners;
+  }
+  if constexpr (kBit > 1) transpose<kBit / 2>(square);
 }
 
 // The unfinished softmax of up to kTileQueries neighbouring queries of one head, in a thread's own memory.
 class QueryTile {
  public:
-  static size_t bytes(int head_size) { return (2 + size_t{2} * head_size) * sizeof(PerQuery); }
+  static size_t bytes(int head_size) { return (2 + size_t{2} * padded(head_size)) * sizeof(PerQuery); }
 
   QueryTile(char* memory, int head_size)
       : head_size_(head_size),
         peaks_(reinterpret_cast<Floats*>(memory)),
         totals_(peaks_ + 2),
         queries_(reinterpret_cast<PerQuery*>(memory) + 2),
-        sums_(queries_ + head_size) {}
+        sums_(queries_ + padded(head_size)) {}
 
   void begin(const float* queries, int count, int64_t stride, float scale) {
-    std::memset(static_cast<void*>(peaks_), 0, bytes(head_size_));
     peaks_[0] = peaks_[1] = splat(-INFINITY);
-    float* columns = reinterpret_cast<float*>(queries_);
-    for (int q = 0; q < count; ++q, queries += stride) {
-      for (int64_t d = 0; d < head_size_; ++d) columns[d * kTileQueries + q] = queries[d] * scale;
+    totals_[0] = totals_[1] = Floats{};
+    for (int half = 0; half < 2; ++half, count -= kLanes) {
+      for (int d = 0; d < head_size_; d += kLanes) {
+        Floats square[kLanes];
+        TP_UNROLL for (int q = 0; q < kLanes; ++q) {
+          square[q] = q < count ? load_first(queries + (half * kLanes + q) * stride + d, head_size_ - d) : Floats{};
+        }
+        transpose(square);
+        TP_UNROLL for (int i = 0; i < kLanes; ++i) queries_[d + i][half] = square[i] * scale, sums_[d + i][half] = Floats{};
+      }
     }
   }
 
   // Takes in `count` keys and values, each [key][head size]. Query q sees the first `seen_by_first + q` of them.
   void attend(const float* keys, const float* values, int count, int seen_by_first) {
     PerQuery weights[kBlockKeys], decay;
-    multiply(keys, count, head_size_, 1, queries_, head_size_,
-             [&](int key, int half, Floats score) TP_INLINE_LAMBDA { weights[key][half] = score; });
+    multiply({keys, head_size_, 1}, count, head_size_, queries_, nullptr, weights);
     for (int key = std::max(0, seen_by_first); key < count; ++key) {
       std::fill_n(reinterpret_cast<float*>(weights[key]), key - seen_by_first + 1, -INFINITY);
     }
     soften(weights, count, decay);
-    PerQuery* sums = sums_;
-    multiply(values, head_size_, 1, head_size_, weights, count, [&](int d, int half, Floats sum) TP_INLINE_LAMBDA {
-      sums[d][half] = fma(sums[d][half], decay[half], sum);
-    });
+    multiply({values, 1, head_size_}, head_size_, count, weights, decay, sums_);
   }
 
   void finish(float* out, int count, int64_t stride) {
-    const PerQuery factors = {1.0f / totals_[0], 1.0f / totals_[1]};
-    for (int d = 0; d < head_size_; ++d) sums_[d][0] *= factors[0], sums_[d][1] *= factors[1];
-    const float* columns = reinterpret_cast<const float*>(sums_);
-    for (int q = 0; q < count; ++q, out += stride) {
-      for (int64_t d = 0; d < head_size_; ++d) out[d] = columns[d * kTileQueries + q];
+    for (int half = 0; half < 2 && count > 0; ++half, count -= kLanes) {
+      const Floats factors = 1.0f / totals_[half];
+      for (int d = 0; d < head_size_; d += kLanes) {
+        Floats square[kLanes];
+        TP_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = sums_[d + i][half] * factors;
+        transpose(square);
+        TP_UNROLL for (int q = 0; q < kLanes; ++q) {
+          if (q < count) store_first(out + (half * kLanes + q) * stride + d, square[q], head_size_ - d);
+        }
+      }
     }
   }
 
  private:
+  static int padded(int head_size) { return ceil_div(head_size, kLanes) * kLanes; }
+
   // Turns scores into weights. `decay` becomes the factor that brings the earlier sums to the new peaks.
   void soften(PerQuery* scores, int count, PerQuery& decay) {
     PerQuery peaks = {peaks_[0], peaks_[1]}, totals = {};
@@ -119,7 +153,7 @@ class QueryTile {
 
   int head_size_;
   Floats *peaks_, *totals_;
-  PerQuery *queries_, *sums_;  // [head size]
+  PerQuery *queries_, *sums_;  // [head size, padded]
 };
 
 // A task is one head of a run of one sequence's queries.
@@ -193,7 +227,12 @@ class PackedAttention final : public Phase {
   // Where they lie, a head's rows are so far apart that they would share a few sets of the cache.
   void copy_head(const float* from, int rows, float* to) const {
     const int64_t size = batch_.head_size, stride = batch_.kv_heads * size;
-    for (int row = 0; row < rows; ++row) std::copy_n(from + row * stride, size, to + row * size);
+    for (int row = 0; row < rows; ++row, from += stride, to += size) {
+#if PF
+      for (int d = 0; d < size; d += 16) prefetch_near<PF>(from + d, size * 4);
+#endif
+      for (int d = 0; d < size; d += kLanes) store_first(to + d, load_first(from + d, size - d), size - d);
+    }
   }
 
   Pool& pool_;
