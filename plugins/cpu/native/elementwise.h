@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "gelu.h"
 #include "program.h"
 
 namespace tp {
@@ -10,26 +11,13 @@ namespace tp {
 // Numbered as `_FUNCTION_CODES` in lowering.py.
 enum class Function : int32_t { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid };
 
-// The normal distribution's mass below x, for x of at most 0. The polynomial is fitted to its logarithm, within 3e-8 of
-// the mass itself, which is less than rounding adds.
-TP_INLINE Floats normal_tail(Floats x) {
-  Floats series = splat(-1.40611522e-6f);
-  TP_UNROLL for (float term : {-2.08830044e-5f, -1.00217117e-4f, 1.59767256e-4f, 4.97305216e-3f, 3.64344344e-2f,
-                               -0.318286015f, 0.797886456f, -0.693147181f}) series = fma(series, x, splat(term));
-  return exp_of_negative(series);
-}
-
 template <Function kFunction>
 TP_INLINE Floats activate(Floats x) {
   if constexpr (kFunction == Function::kSilu) return x / (1.0f + exp(-x));
   if constexpr (kFunction == Function::kSigmoid) return 1.0f / (1.0f + exp(-x));
   if constexpr (kFunction == Function::kGeluTanh) return x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+  if constexpr (kFunction == Function::kGelu) return gelu(x);
   const Floats positive = x < 0.0f ? Floats{} : x;
-  if constexpr (kFunction == Function::kGelu) {
-    // The tail is exactly 0 from 16 on. The limit keeps an infinite x from making NaN of that.
-    const Floats negative = maximum((Floats)((Words)x | 0x80000000), splat(-16.0f));
-    return fma(negative, normal_tail(negative), positive);
-  }
   return kFunction == Function::kRelu ? positive : positive * positive;
 }
 
@@ -39,6 +27,16 @@ TP_INLINE void map(const float* x, const float* y, float* out, int width, Combin
   int i = 0;
   for (; i + kLanes <= width; i += kLanes) store(out + i, combine(load(x + i), load(y + i)));
   if (i < width) store_first(out + i, combine(load_first(x + i, width - i), load_first(y + i, width - i)), width - i);
+}
+
+// GELU with no gate, as an encoder's MLP has it. `map` takes several vectors of it at once.
+struct PlainGelu {};
+
+TP_INLINE void map(const float* x, const float*, float* out, int width, PlainGelu) {
+  constexpr int kVectors = 4;
+  int i = 0;
+  for (; i + kVectors * kLanes <= width; i += kVectors * kLanes) gelu<kVectors>(x + i, out + i);
+  for (; i < width; i += kLanes) store_first(out + i, gelu(load_first(x + i, width - i)), width - i);
 }
 
 // Calls `action` with a function of two vectors: function(x), times `up` if it is gated.

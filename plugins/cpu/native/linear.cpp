@@ -1,5 +1,7 @@
 // Projections of whole rows, and of each head by a matrix of its own.
-#include "products.h"
+#include <optional>
+
+#include "direct_products.h"
 
 namespace tp {
 namespace {
@@ -10,9 +12,12 @@ class Linear final : public Operation {
       : rows_(rows),
         x_(x),
         width_(projections[0].weight.inputs),
-        products_(Products::make(pool, projections, 1, rows.capacity)) {}
+        products_(Products::make(pool, projections, 1, rows.capacity)) {
+    if (DirectProducts::suits(projections)) direct_.emplace(rows, x, projections, pool.threads());
+  }
 
-  void execute(Pool&) override {
+  void execute(Pool& pool) override {
+    if (direct_ && rows_.count() >= DirectProducts::kLeastRows) return pool.run(*direct_);
     RowGroup all{0, 0, rows_.count()};
     all.stored = true;
     products_->run(&all, 1, [this](const RowGroup&, int row) { return x_ + row * width_; });
@@ -23,6 +28,7 @@ class Linear final : public Operation {
   const float* x_;
   int64_t width_;
   std::unique_ptr<Products> products_;
+  std::optional<DirectProducts> direct_;
 };
 
 // Takes as many heads at once as have kPackedRows rows between them, which bounds the memory for packing.

@@ -117,6 +117,9 @@ TP_EXPORT int tp_add_embedding(Program* program, Rows rows, const Matrix* table,
     if (matrix.quantized()) return decode_row(matrix, ids[row], target);
     with_float_type(matrix.dtype, [&](auto type) {
       using T = decltype(type);
+      if constexpr (std::is_same_v<T, float>) {
+        return read_float_row<T>(matrix, ids[row], [target](int64_t k, float weight) { target[k] = weight; });
+      }
       T lanes[kLanes] = {};
       read_float_row<T>(matrix, ids[row], [&](int64_t k, T weight) {
         const int lane = k % kLanes;

@@ -99,7 +99,8 @@ class QueryTile {
           square[q] = q < count ? load_first(queries + (half * kLanes + q) * stride + d, head_size_ - d) : Floats{};
         }
         transpose(square);
-        TP_UNROLL for (int i = 0; i < kLanes; ++i) queries_[d + i][half] = square[i] * scale, sums_[d + i][half] = Floats{};
+        TP_UNROLL for (int i = 0; i < kLanes; ++i) queries_[d + i][half] = square[i] * scale,
+                                                                sums_[d + i][half] = Floats{};
       }
     }
   }
@@ -228,9 +229,6 @@ class PackedAttention final : public Phase {
   void copy_head(const float* from, int rows, float* to) const {
     const int64_t size = batch_.head_size, stride = batch_.kv_heads * size;
     for (int row = 0; row < rows; ++row, from += stride, to += size) {
-#if PF
-      for (int d = 0; d < size; d += 16) prefetch_near<PF>(from + d, size * 4);
-#endif
       for (int d = 0; d < size; d += kLanes) store_first(to + d, load_first(from + d, size - d), size - d);
     }
   }

@@ -86,6 +86,9 @@ TP_EXPORT int tp_add_product(Program* program, Rows rows, int width, const float
 // out = function(x), times `up` if there is one.
 TP_EXPORT int tp_add_activation(Program* program, Rows rows, int width, int function, const float* x, const float* up,
                                 float* out) {
+  if (Function(function) == Function::kGelu && !up) {
+    return add_map(program, rows, width, kTaskElements, x, x, out, PlainGelu{});
+  }
   int status = 0;
   with_activation(Function(function), up != nullptr, [&](auto combine) {
     status = add_map(program, rows, width, kActivationElements, x, up ? up : x, out, combine);

@@ -67,3 +67,26 @@ def test_a_huge_input_that_meets_zero_weights_costs_the_other_groups_no_precisio
         error = rig.device.read(kernel.out) - expected
     # Eight bits over a peak of about 2.5 leave an error of 2.5 / 127 / sqrt(12), which is 0.6%.
     assert np.linalg.norm(error) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(208, 384), (48, 1536), (40, 384), (32, 200)])
+@each_isa
+def test_float32_rows_have_the_same_bits_in_a_large_step_as_in_a_small_one(isa, outputs, inputs):
+    """With AVX2 and whole panels, a step of 24 rows or more takes other code, which does not pack them."""
+    rng = np.random.default_rng(0)
+    x, weights, bias = (rng.standard_normal(shape, np.float32) for shape in [(277, inputs), (2, outputs, inputs), outputs])
+    results = []
+    for threads, rows in [(1, 277), (9, 277), (2, 25), (2, 23), (1, 1)]:
+        with closing(Claim("cpu", {"isa": isa, "threads": threads})) as claim:
+            rig = Rig(claim, [0])
+            source = rig.buffer(x[:rows])
+            linears = tuple(
+                kernels.Linear(x=source, weight=rig.weight(weight, "float32"), bias=added, out=rig.output(rows, outputs))
+                for weight, added in zip(weights, (rig.constant(bias), None), strict=True)
+            )
+            rig.device.launch(kernels.MultiLinear(linears=linears))
+            results.append(np.hstack([rig.device.read(kernel.out) for kernel in linears]))
+    expected = x.astype(np.float64) @ np.vstack(weights).T + np.pad(bias, (0, outputs))
+    np.testing.assert_allclose(results[0], expected, rtol=0, atol=1e-5 * abs(expected).max())
+    for result in results[1:]:
+        np.testing.assert_array_equal(result, results[0][: len(result)])

@@ -73,6 +73,14 @@ TP_INLINE T* afresh(T* pointer) {
   return pointer;
 }
 
+// The same vector. With AVX2, GCC then keeps interleaved chains interleaved, where it would finish one after another.
+TP_INLINE Floats in_order(Floats value) {
+#if defined(TOKENPLANE_AVX2)
+  asm volatile("" : "+x"(value));
+#endif
+  return value;
+}
+
 // Zeroes an array of vectors one by one, which lets it live in registers. `= {}` goes through memory.
 template <class T>
 TP_INLINE void clear(T& value) {
@@ -239,15 +247,19 @@ TP_INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : x > 88.0f ? splat(__builtin_inff()) : value;
 }
 
+// As kRounder, but the low bits are then the exponent field of 2 to that integer.
+constexpr float kBiasedRounder = kRounder + 127;
+// The polynomial that is nearest to 2^x from -0.5 to 0.5. Its highest term comes first.
+constexpr float kPowerOfTwo[] = {0.00132647273f, 0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f};
+
 // e^x for x of at most 0, in fewer operations than `exp`. Its relative error is under 2e-7 + 2e-8 * |x|, which is less
 // than the rounding of a score causes. It is exactly 0 below -87, and NaN stays NaN.
 TP_INLINE Floats exp_of_negative(Floats x) {
-  constexpr float kLog2E = 1.44269504f, kBiasedRounder = kRounder + 127;
+  constexpr float kLog2E = 1.44269504f;
   const Floats shifted = fma(x, splat(kLog2E), splat(kBiasedRounder));
   const Floats rest = fma(x, splat(kLog2E), kBiasedRounder - shifted);
-  Floats series = splat(0.00132647273f);  // The polynomial that is nearest to 2^rest, from -0.5 to 0.5.
-  TP_UNROLL for (float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f}) series =
-      fma(series, rest, splat(term));
+  Floats series = splat(kPowerOfTwo[0]);
+  TP_UNROLL for (int term = 1; term < 6; ++term) series = fma(series, rest, splat(kPowerOfTwo[term]));
   return (Floats)((Ints)(series * (Floats)((Words)shifted << 23)) & ~(x < -87.0f));
 }
 
