@@ -16,13 +16,14 @@ _DIMENSION_SECONDS = 30
 """A dimension that needs more is reported as partly proven. The slowest takes the host alone about 10 seconds."""
 _FEATURES = (
     "dense,int8,int4,affine,codebook,float8,reordered,tree,lora,recurrent,experts,head_linear,softcap,sinks,sampling,"
-    "int8_kv"
+    "int8_kv,encoder"
 )
 _KERNEL_TESTS = ("tests/plugins/cuda/test_kernels.py", "tests/plugins/cuda/test_grouped_products.py")
 _SAMPLING_TESTS = ("tests/plugins/cuda/test_sampling.py", "tests/plugins/cuda/test_scatter.py")
 _PRODUCT_TESTS = ("tests/plugins/cuda/test_tiled_product.py", "tests/plugins/cuda/test_folding.py")
 _ATTENTION_TESTS = ("tests/plugins/cuda/test_attention_splits.py", "tests/plugins/cuda/test_attention_wgmma.py")
 _INT8_CACHE_TESTS = "tests/plugins/cuda/test_int8_cache.py"
+_ENCODER_TESTS = "tests/plugins/cuda/test_encoder.py"
 _WGMMA_PRODUCT_TESTS = "tests/plugins/cuda/test_wgmma_product.py"
 _FORMAT_TESTS = "tests/plugins/cuda/test_general_formats.py"
 
@@ -79,6 +80,7 @@ def _kernels(commands: Commands) -> list[Step]:
         Step("kernel-tests", commands.pytest(*_KERNEL_TESTS), 120),
         Step("product-tests", commands.pytest(*_PRODUCT_TESTS), 100),
         Step("attention-tests", commands.pytest(*_ATTENTION_TESTS, _INT8_CACHE_TESTS), 90),
+        Step("encoder-tests", commands.pytest(_ENCODER_TESTS, "-m", "slow or not slow"), 25),
         Step("sampling-tests", commands.pytest(*_SAMPLING_TESTS, "-m", "slow or not slow"), 50),
         Step("offset-tests", commands.pytest("tests/plugins/cuda/test_far_offsets.py"), 60),
         Step("box-tests", commands.pytest("tests/plugins/cuda/test_boxes.py"), 60),
@@ -160,7 +162,7 @@ def _sanitizer(commands: Commands) -> list[Step]:
 
 
 def _sanitizer_layers(commands: Commands) -> list[Step]:
-    tests = commands.pytest(*_PRODUCT_TESTS, _WGMMA_PRODUCT_TESTS, *_ATTENTION_TESTS, _INT8_CACHE_TESTS)
+    tests = commands.pytest(*_PRODUCT_TESTS, _WGMMA_PRODUCT_TESTS, *_ATTENTION_TESTS, _INT8_CACHE_TESTS, _ENCODER_TESTS)
     tools = {"layers-memory": "memcheck", "layers-hazards": "racecheck", "layers-barriers": "synccheck"}
     return [Step(name, commands.sanitized(tool, tests), 155) for name, tool in tools.items()]
 
