@@ -74,14 +74,18 @@ def test_a_huge_input_that_meets_zero_weights_costs_the_other_groups_no_precisio
 def test_float32_rows_have_the_same_bits_in_a_large_step_as_in_a_small_one(isa, outputs, inputs):
     """With AVX2 and whole panels, a step of 24 rows or more takes other code, which does not pack them."""
     rng = np.random.default_rng(0)
-    x, weights, bias = (rng.standard_normal(shape, np.float32) for shape in [(277, inputs), (2, outputs, inputs), outputs])
+    x, weights, bias = (
+        rng.standard_normal(shape, np.float32) for shape in [(277, inputs), (2, outputs, inputs), outputs]
+    )
     results = []
     for threads, rows in [(1, 277), (9, 277), (2, 25), (2, 23), (1, 1)]:
         with closing(Claim("cpu", {"isa": isa, "threads": threads})) as claim:
             rig = Rig(claim, [0])
             source = rig.buffer(x[:rows])
             linears = tuple(
-                kernels.Linear(x=source, weight=rig.weight(weight, "float32"), bias=added, out=rig.output(rows, outputs))
+                kernels.Linear(
+                    x=source, weight=rig.weight(weight, "float32"), bias=added, out=rig.output(rows, outputs)
+                )
                 for weight, added in zip(weights, (rig.constant(bias), None), strict=True)
             )
             rig.device.launch(kernels.MultiLinear(linears=linears))
