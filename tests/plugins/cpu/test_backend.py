@@ -33,10 +33,18 @@ def one_token_batch(device, block):
     )
 
 
-@pytest.mark.parametrize("envelope", ["small", pytest.param("whole", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("isa", usable_isas()[1:])
-def test_each_narrower_instruction_set_conforms(conform, isa, envelope):
-    report = conform("cpu", f"--backend-option=isa={isa}", "--backend-option=threads=3", f"--envelope={envelope}")
+def test_each_narrower_instruction_set_conforms_in_the_essential_tests(conform, isa):
+    options = [f"--backend-option=isa={isa}", "--backend-option=threads=3"]
+    report = conform("cpu", *options, "-m", "essential and not tensor_parallel", features=())
+    assert {test["status"] for test in report["tests"]} == {"passed", "not_run"}
+    assert isa in report["capabilities"]["device_name"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", usable_isas()[1:])
+def test_each_narrower_instruction_set_conforms(conform, isa):
+    report = conform("cpu", f"--backend-option=isa={isa}", "--backend-option=threads=3", "--envelope=whole")
     assert isa in report["capabilities"]["device_name"]
 
 
