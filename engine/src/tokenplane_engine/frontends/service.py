@@ -165,7 +165,7 @@ class Service:
             context = RequestContext(model=name, llm=llm, lora=lora, caller=caller, notify=notify, group=group)
             return route.start(checked, context)
         except TokenplaneError as error:
-            refusal = _start_error(llm, body, error)
+            refusal = _start_error(llm, error)
             if refusal is error:
                 raise
             raise refusal from error
@@ -231,12 +231,10 @@ def _open_side(side: SideModel, settings: Mapping[str, Any]) -> LLM:
     return llm
 
 
-def _start_error(llm: LLM, body: Json, error: TokenplaneError) -> ApiError:
+def _start_error(llm: LLM, error: TokenplaneError) -> ApiError:
     """Return the error for a request that did not start, with the blame where it belongs."""
     if llm.failure:
         return stopped_error(llm.failure)
-    if is_from_template(error):
-        with_tools = bool(body.get("tools") or body.get("functions"))
-        if fault := find_template_fault(Internals.of(llm).chat_template, with_tools=with_tools):
-            return fault
+    if is_from_template(error) and (fault := find_template_fault(Internals.of(llm).chat_template)):
+        return fault
     return as_api_error(error)

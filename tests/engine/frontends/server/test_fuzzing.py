@@ -34,6 +34,14 @@ def limit(schema, maximum):
         limit(inner, maximum)
 
 
+def forms_of_tokenize(schema):
+    """It takes a prompt, or else messages with a chat's fields. Its schema does not say so."""
+    fields = schema["properties"]
+    plain = {name: fields[name] for name in ("model", "add_special_tokens", "return_token_strs")}
+    yield schema | {"properties": plain | {"prompt": {"type": "string"}}, "required": ["prompt"]}
+    yield schema | {"properties": fields | {"prompt": {"type": "null"}}, "required": ["messages"]}
+
+
 def test_schemathesis_finds_no_server_error(folder, tmp_path):
     options = ["--served-model-name", "tiny", "--max-model-len", 192]
     options += ["--embedding-model", f"e={save_encoder(tmp_path / 'e')}"]
@@ -46,6 +54,8 @@ def test_schemathesis_finds_no_server_error(folder, tmp_path):
             body["model"] = {"enum": MODELS[route.task]}
             for name in body.keys() & MAXIMA.keys():
                 limit(body[name], MAXIMA[name])
+        schemas = document["components"]["schemas"]
+        schemas["TokenizeBody"] = {"anyOf": list(forms_of_tokenize(schemas["TokenizeBody"]))}
         (tmp_path / "openapi.json").write_text(json.dumps(document))
         options = ["--url", server.url, "--header", "Authorization: Bearer secret", "--checks", "not_a_server_error"]
         options += ["--seed", "1", "--max-examples", "150", "--phases", "coverage,fuzzing", "--no-color"]

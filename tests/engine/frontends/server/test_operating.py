@@ -21,7 +21,6 @@ SECRET = "planted words"
 PROMPT_TOKENS = 1 + len(SECRET)  # The start token, and one for each byte.
 REQUEST = {"model": "tiny", "prompt": SECRET, "max_tokens": 3, "ignore_eos": True}
 TALK = {"model": "tiny", "messages": [{"role": "user", "content": SECRET}], "max_tokens": 1}
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 class Saboteur:
@@ -193,19 +192,17 @@ def test_a_crash_is_logged_with_its_frames_and_not_its_message(
 
 
 @pytest.mark.parametrize(
-    ("template", "tools", "status", "cause"),
+    ("template", "status", "cause"),
     [
-        ("{{ messages }}{% if tools %}{{ tools | nofilter }}{% endif %}", TOOLS, 500, "No filter named 'nofilter'"),
-        ("{{ messages }}{{ raise_exception('no tools') if tools }}", TOOLS, 400, "invalid"),
-        ("{% for m in messages %}", [], 500, "not valid Jinja"),
-        ("{{ messages[0].content + missing.name }}", [], 500, "'missing' is undefined"),
-        ("{{ raise_exception(messages[0].content) if 'words' in messages[0].content else 'ok' }}", [], 400, "invalid"),
+        ("{% for m in messages %}", 500, "not valid Jinja"),
+        ("{{ messages[0].content + missing.name }}", 500, "'missing' is undefined"),
+        ("{{ raise_exception(messages[0].content) if 'words' in messages[0].content else 'ok' }}", 400, "invalid"),
     ],
 )
-def test_a_broken_template_is_the_servers_fault(folder, tmp_path, ask, template, tools, status, cause):
+def test_a_broken_template_is_the_servers_fault(folder, tmp_path, ask, template, status, cause):
     (shutil.copytree(folder, tmp_path / "model") / "chat_template.jinja").write_text(template)
     with open_service(tmp_path / "model") as service:
-        got, text, (line,) = ask(service, CHAT, TALK | {"tools": tools, "tool_choice": "required" if tools else None})
+        got, text, (line,) = ask(service, CHAT, TALK)
     assert (got, str(tmp_path) in text) == (status, False), text
     assert cause in line["cause"]
 
