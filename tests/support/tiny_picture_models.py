@@ -34,7 +34,7 @@ def save_picture_model(folder, family):
         keys = {
             "vision_config": vision | {"image_size": 18, "patch_size": 4}
         }  # As in SmolVLM 2.2B, some pixels are left.
-        text |= {"model_type": "llama"}
+        text |= {"model_type": "llama", "head_dim": 32}
         sizes = {"size": {"longest_edge": 54}, "max_image_size": {"longest_edge": 18}}
         processor = transformers.Idefics3ImageProcessorPil(**sizes, **_COLOURS)
         tokens, picture = SMOL_TOKENS, "<image>"

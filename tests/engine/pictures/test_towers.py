@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 from examples import pictures as example
 from tests.support.mock_hub import NAME, hub_in_use
+from tests.support.published import published_files
 from tests.support.stand_ins import Rigid
 from tests.support.tiny_adapters import adapted, save_adapter
 from tests.support.tiny_models import edit_json, greedy, oracle_logprobs
@@ -205,6 +206,15 @@ def test_the_example_answers_as_transformers_does(smol, tmp_path, capsys):
     expected = tokenizer.decode(answer, skip_special_tokens=True).rstrip("\ufffd")
     assert expected
     assert capsys.readouterr().out.startswith(expected)
+
+
+@pytest.mark.slow
+def test_qwens_published_template_takes_pictures_from_users_and_tools(open_llm, picture_model, tmp_path):
+    folder = shutil.copytree(picture_model("qwen3_5"), tmp_path / "model")
+    shutil.copy(published_files() / "Qwen3.5-4B.jinja", folder / "chat_template.jinja")
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+    chat = [*CHAT[:2], {"role": "assistant", "content": "", "tool_calls": [call]}, says(IMAGES[2], role="tool")]
+    assert_as_transformers(open_llm(folder, **EXACT), folder, chat, IMAGES)
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ def take_pictures(messages: Sequence[Any]) -> tuple[list[Any], list[Mapping[str,
         if not (part and history.is_media_part(part)):
             return given
         if part["type"] not in PICTURE_TYPES:
+            if part["type"] != history.PICTURE and isinstance(part.get("text"), str):  # Such as a video's title.
+                return given
             raise UnsupportedError(
                 f"a part of the type {part['type']!r:.40} is not supported: use text, image_url or image_pil"
             )
