@@ -146,7 +146,9 @@ def test_the_cache_drops_the_picture_that_was_used_longest_ago():
     assert [cache.get("", picture) is not None for picture in pictures] == [True, False, True, False]
 
 
-@pytest.mark.parametrize(("family", "backend"), [("idefics3", "cpu"), ("qwen3_vl", Overlapping)])
+@pytest.mark.parametrize(
+    ("family", "backend"), [("qwen3_vl", "cpu"), pytest.param("idefics3", Overlapping, marks=pytest.mark.slow)]
+)
 def test_requests_keep_their_bits_in_a_crowd_of_like_prompts(open_llm, picture_model, short_turns, family, backend):
     """The first three have the same tokens, so only their pictures tell their cached blocks apart."""
     chats = [ONE, [says(SECOND, "What?")], ONE, [says("Only text.")], [says(draw(50, 20), "and", FIRST)], ONE]

@@ -14,6 +14,7 @@ from tests.support.mock_hub import NAME, hub_in_use
 from tests.support.published import published_files
 from tests.support.stand_ins import Rigid
 from tests.support.tiny_adapters import adapted, save_adapter
+from tests.support.tiny_gguf import save_gguf
 from tests.support.tiny_models import edit_json, greedy, oracle_logprobs
 from tests.support.tiny_picture_models import (
     SIZE,
@@ -53,10 +54,10 @@ class RigidWithEncoders(Rigid):
     [
         ("idefics3", "cpu"),
         ("smolvlm", RigidWithEncoders),
-        ("qwen3_vl", "reference"),
+        pytest.param("qwen3_vl", "reference", marks=pytest.mark.slow),
         ("qwen3_vl", "cpu"),
-        ("qwen3_vl", RigidWithEncoders),
-        ("qwen3_5", "cpu"),
+        pytest.param("qwen3_vl", RigidWithEncoders, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", "cpu", marks=pytest.mark.slow),
     ],
 )
 def test_several_pictures_among_text_match_transformers(open_llm, picture_model, family, backend):
@@ -68,8 +69,14 @@ def test_several_pictures_among_text_match_transformers(open_llm, picture_model,
     ("family", "settings"),
     [
         ("idefics3", {"do_image_splitting": False, "resample": 2, "do_normalize": False}),
-        ("idefics3", {"do_resize": False, "rescale_factor": 0.002, "image_mean": 0.1}),
-        ("idefics3", {"size": {"height": 20, "width": 50}, "do_rescale": False, "image_std": 200}),
+        pytest.param(
+            "idefics3", {"do_resize": False, "rescale_factor": 0.002, "image_mean": 0.1}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "idefics3",
+            {"size": {"height": 20, "width": 50}, "do_rescale": False, "image_std": 200},
+            marks=pytest.mark.slow,
+        ),
         ("qwen3_vl", {"min_pixels": 64, "max_pixels": 640}),
     ],
     ids=str,
@@ -118,6 +125,7 @@ def test_low_detail_is_one_tile(open_llm, smol):
     assert_as_transformers(open_llm(smol, **EXACT), smol, chat, IMAGES[:1], do_image_splitting=False)
 
 
+@pytest.mark.slow
 def test_an_adapter_of_the_language_model_takes_pictures_and_one_of_the_tower_only_text(open_llm, smol, tmp_path):
     llm = open_llm(smol, max_lora_rank=8, lora_cache=[LoraCacheConfig(memory_type="device", dtype="float32")], **EXACT)
     text = save_adapter(
@@ -155,6 +163,12 @@ def test_an_engine_folder_without_a_tower_says_to_build_it_again(open_llm, edita
         open_llm(tmp_path / "engine").chat(ONE)
 
 
+def test_a_gguf_file_refuses_pictures_by_name(open_llm, tmp_path):
+    save_gguf(tmp_path / "model.gguf", tmp_path / "twin")
+    with pytest.raises(UnsupportedError, match="it is a GGUF file, which has no vision tower"):
+        open_llm(tmp_path / "model.gguf", chat_template="{{ messages }}").chat(ONE)
+
+
 def test_a_hub_model_gets_its_processors_files_even_if_the_rest_is_cached(open_llm, smol, tmp_path, monkeypatch):
     with hub_in_use(monkeypatch, tmp_path) as hub:
         hub.publish(smol)
@@ -190,6 +204,7 @@ def test_a_fault_in_the_towers_files_refuses_pictures_and_leaves_text(open_llm, 
         open_llm(editable_smol, limit_mm_per_prompt={"image": 1})
 
 
+@pytest.mark.slow
 def test_a_warm_up_loads_the_tower_so_that_its_files_may_go(open_llm, smol, editable_smol):
     llm = open_llm(editable_smol, **EXACT)
     llm.warmup()

@@ -140,7 +140,7 @@ class PictureQueue:
     def _stop_tile(self) -> None:
         running, self._running = self._running, None
         if running:
-            with suppress(TokenplaneError):  # If the device is lost, the next step finds that out.
+            with suppress(Exception):  # If the device is lost, the next step finds that out.
                 running[1].close()
 
     def _start_waiting(self) -> None:
