@@ -28,6 +28,33 @@ constexpr int kMostTaskQueries = 256, kTasksPerThread = 8;
 // One number for each query of a tile.
 using PerQuery = Floats[2];
 
+// Prefetches the next head of some rows, a row at a time, while this one is computed. A thread usually takes it next.
+class NextHead {
+ public:
+  NextHead(const PackedSequences& batch, int head, int first_row, int rows)
+      : batch_(batch), head_(head + 1), row_(first_row), end_(head_ < batch.heads ? first_row + rows : first_row) {
+    kv_head_ = head_ / (batch.heads / batch.kv_heads);
+  }
+
+  TP_INLINE void fetch_row() {
+    if (row_ == end_) return;
+    const int64_t at = (row_ * batch_.heads + head_) * batch_.head_size;
+    const int64_t kv_at = (row_ * batch_.kv_heads + kv_head_) * batch_.head_size;
+    for (size_t line = 0; line < batch_.head_size * sizeof(float); line += kLine) {
+      prefetch_near<2>(batch_.queries + at, line);
+      prefetch_near<2>(batch_.out + at, line);
+      prefetch_near<2>(batch_.keys + kv_at, line);
+      prefetch_near<2>(batch_.values + kv_at, line);
+    }
+    ++row_;
+  }
+
+ private:
+  const PackedSequences& batch_;
+  int head_, kv_head_;
+  int64_t row_, end_;
+};
+
 // A small matrix of scalars.
 struct Scalars {
   const float* data;
@@ -52,9 +79,11 @@ __attribute__((noinline)) void multiply_rows(const Scalars& scalars, const PerQu
   });
 }
 
-void multiply(Scalars scalars, int rows, int columns, const PerQuery* vectors, const Floats* decay, PerQuery* out) {
+void multiply(Scalars scalars, int rows, int columns, const PerQuery* vectors, const Floats* decay, PerQuery* out,
+              NextHead& next) {
   const EvenSplit runs(rows, kTileRows);
   for (int run = 0; run < runs.runs(); ++run) {
+    next.fetch_row();
     with_constant<kTileRows>(runs.length(run), [&](auto count) {
       multiply_rows<decltype(count)::value>(scalars, vectors, columns, decay, out + runs.start(run));
     });
@@ -106,14 +135,14 @@ class QueryTile {
   }
 
   // Takes in `count` keys and values, each [key][head size]. Query q sees the first `seen_by_first + q` of them.
-  void attend(const float* keys, const float* values, int count, int seen_by_first) {
+  void attend(const float* keys, const float* values, int count, int seen_by_first, NextHead& next) {
     PerQuery weights[kBlockKeys], decay;
-    multiply({keys, head_size_, 1}, count, head_size_, queries_, nullptr, weights);
+    multiply({keys, head_size_, 1}, count, head_size_, queries_, nullptr, weights, next);
     for (int key = std::max(0, seen_by_first); key < count; ++key) {
       std::fill_n(reinterpret_cast<float*>(weights[key]), key - seen_by_first + 1, -INFINITY);
     }
     soften(weights, count, decay);
-    multiply({values, 1, head_size_}, head_size_, count, weights, decay, sums_);
+    multiply({values, 1, head_size_}, head_size_, count, weights, decay, sums_, next);
   }
 
   void finish(float* out, int count, int64_t stride) {
@@ -201,15 +230,16 @@ class PackedAttention final : public Phase {
     for_each_tile([&](QueryTile tile, int first, int count) {
       tile.begin(batch_.queries + origin + first * width, count, width, batch_.scale);
     });
+    NextHead next(batch_, head, run.start + run.first, run.end - run.first);
     const int end = batch_.causal ? run.end : run.length;
     for (int block = 0; block < end; block += kBlockKeys) {
       const int block_keys = std::min(kBlockKeys, end - block);
       copy_head(batch_.keys + kv_origin + block * kv_width, block_keys, keys);
       copy_head(batch_.values + kv_origin + block * kv_width, block_keys, values);
       for_each_tile([&](QueryTile tile, int first, int count) {
-        if (!batch_.causal) return tile.attend(keys, values, block_keys, block_keys);
+        if (!batch_.causal) return tile.attend(keys, values, block_keys, block_keys, next);
         const int seen = std::min(block_keys, first + count - block);
-        if (seen > 0) tile.attend(keys, values, seen, first + 1 - block);
+        if (seen > 0) tile.attend(keys, values, seen, first + 1 - block, next);
       });
     }
     for_each_tile(
