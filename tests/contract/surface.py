@@ -16,16 +16,17 @@ from pathlib import Path
 import attrs
 import importlib_metadata
 import typer
-from tokenplane_engine.frontends.openai.service import BODIES, Service, ServiceConfig
 
 from tests.contract.manual import current_names, shown_lines
 from tests.support.paths import ROOT
 from tests.support.tiny_chat_model import save_model
 from tokenplane import Backend, discovery, hookspecs
 from tokenplane_engine.frontends.cli import app
+from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.frontends.server.app import create_app
 from tokenplane_engine.frontends.server.config import ServerConfig
 from tokenplane_engine.frontends.server.metrics import Metrics
+from tokenplane_engine.frontends.service import Service, ServiceConfig
 from tokenplane_engine.models import registry
 from tokenplane_engine.speculation.config import METHODS
 
@@ -178,12 +179,12 @@ def _routes():
         config = ServiceConfig(model=str(save_model(Path(folder))), settings={"backend": "reference"})
         with Service(config) as service:
             routes = create_app(service, ServerConfig()).routes
-            metrics = Metrics(service.llm.stats).render().decode()
+            metrics = Metrics(service).render().decode()
     for route in routes:
         yield from ((f"route {method} {route.path}", "route") for method in sorted(route.methods - {"HEAD"}))
-    for path, body in BODIES.items():
-        schema = body.model_json_schema()
-        yield from _schema(f"route POST {path}", schema, schema["$defs"], alone=True)
+    for path, route in ROUTES.items():
+        schema = route.body.model_json_schema()
+        yield from _schema(f"route POST {path}", schema, schema.get("$defs", {}), alone=True)
     for words in (line.split() for line in metrics.splitlines() if line.startswith("# TYPE tokenplane_")):
         if not words[2].endswith("_created"):
             yield f"metric {words[2]}", words[3]

@@ -1,13 +1,14 @@
 """No signature, hook, option or route that the manual shows changes incompatibly, and nothing else is promised."""
 
+import attrs
 import pytest
-from tokenplane_engine.frontends.openai.service import BODIES
 
 from tests.contract.manual import current_names, names_in, names_needed, released_names, shown_lines
 from tests.contract.surface import breaks, describe, read_record, surface
 from tokenplane import hookspecs
 from tokenplane_engine.frontends.cli import app
 from tokenplane_engine.frontends.openai.schema import CompletionBody
+from tokenplane_engine.frontends.routes import ROUTES
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,7 @@ def test_a_changed_hook_command_or_route_is_caught(monkeypatch):
     monkeypatch.setattr(hookspecs, "REQUIRED", (*hookspecs.REQUIRED, "launch"))
     monkeypatch.delattr(hookspecs, "measure_peaks")
     monkeypatch.delitem(app._MODULES, "inspect")
-    monkeypatch.setitem(BODIES, "/v1/completions", Stricter)
+    monkeypatch.setitem(ROUTES, "/v1/completions", attrs.evolve(ROUTES["/v1/completions"], body=Stricter))
     assert set(breaks(read_record(), surface())) >= {
         "hook launch was `optional` and is `required`",
         "hook measure_peaks is gone",

@@ -239,7 +239,7 @@ _VERSION_2: Entries = {
     kernels.Scatter: _KERNEL | buffers("out", "updates") | {"source": _buffer_or_none},
     kernels.PackedAttention: _KERNEL | buffers("queries", "keys", "values", "starts", "out") | {
         "head_size": _positive,
-        "scale": _above_zero,
+        "scale": lambda scale: checks.is_number(scale) and scale > 0,
         "causal": _flag,
     },
     kernels.LayerNorm: _ROW_KERNEL | buffers("x", "weight") | {"bias": _buffer_or_none, "eps": numbers(0)},
