@@ -10,6 +10,7 @@ import numpy as np
 import tokenplane as tp
 from tests.support import tiny_drafters
 from tests.support.tiny_adapters import save_adapter
+from tests.support.tiny_encoders import save_encoder
 from tests.support.tiny_families import save_family
 from tests.support.tiny_models import HYBRIDS, SIZES, save_model
 from tokenplane import Purpose, hookimpl
@@ -107,4 +108,7 @@ def observe_engine():
             for quantization in (None, "int8"):
                 with engine(model, quantization=quantization) as llm:
                     llm.generate("ab", greedy)
+
+        with engine(save_encoder(folder / "bert", max_position_embeddings=128)) as llm:
+            llm.embed("ab")
     return usage
