@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenplane import TokenplaneError
 from tokenplane_engine.frontends.openai.answer import Answer
-from tokenplane_engine.frontends.openai.errors import ApiError, as_run_error
+from tokenplane_engine.frontends.openai.errors import as_run_error, cancelled_error
 from tokenplane_engine.frontends.openai.schema import Body
 from tokenplane_engine.outputs import Piece, RequestOutput
 from tokenplane_engine.params import SamplingParams, output_count
@@ -166,7 +166,7 @@ class Call(Answer):
             self.cancel()
             raise as_run_error(error) from error
         if any(output.finish_reason == "cancelled" for result in results for output in result.outputs):
-            raise ApiError(503, "the request was cancelled before it finished: send it again", code="cancelled")
+            raise cancelled_error()
         return results
 
     def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
