@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tests.support.server_process import PATIENCE, Server, answer, until
 from tokenplane_engine import SamplingParams
 from tokenplane_engine.frontends.openai import completions
+from tokenplane_engine.frontends.openai.answer import ReadyAnswer
 from tokenplane_engine.frontends.openai.bounds import check_containers, within_bounds
 from tokenplane_engine.frontends.openai.errors import ApiError
 from tokenplane_engine.frontends.openai.schema import ChatBody, read_body
@@ -37,9 +38,9 @@ def app(folder):
         yield create_app(service, ServerConfig())
 
 
-async def post(app, body):
+async def post(app, body, path=TEXT):
     """The messages that the application sends."""
-    scope = {"type": "http", "method": "POST", "path": TEXT, "query_string": b"", "headers": []}
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
     incoming, sent = asyncio.Queue(), []
     incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
 
@@ -94,6 +95,28 @@ def test_a_small_request_is_taken_in_while_large_ones_wait(app, monkeypatch):
 
     monkeypatch.setattr(Service, "submit", held)
     assert asyncio.run(all_of_them()) == [400] * 8
+
+
+def message_with(part):
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
+def test_a_small_body_that_asks_for_much_work_takes_its_turn_with_the_large_ones(app, monkeypatch):
+    def name_the_thread(*_, **__):
+        return ReadyAnswer({"thread": threading.current_thread().name})
+
+    def is_with_large(path, body):
+        return b"heavy-intake" in asyncio.run(post(app, body, path))[-1]["body"]
+
+    monkeypatch.setattr(Service, "submit", name_the_thread)
+    assert is_with_large("/rerank", {"query": "a" * 500, "documents": ["b"] * 2000})
+    assert not is_with_large("/rerank", {"query": "a" * 50, "documents": ["b" * 500] * 100})
+    assert not is_with_large("/rerank", {"query": 1, "documents": None})
+    assert not is_with_large("/rerank", [])
+    assert is_with_large("/v1/chat/completions", message_with({"type": "image_url"}))
+    assert is_with_large("/v1/responses", {"input": [{"output": [{"type": "input_image"}]}]})
+    assert is_with_large("/v1/messages", message_with({"type": "image"}))
+    assert not is_with_large("/v1/messages", message_with({"type": "text", "text": '{"type": "image"}'}))
 
 
 def test_the_prompts_of_one_request_get_one_share_of_the_engine(server, strings):

@@ -7,11 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from tokenplane_engine.frontends.openai.answer import Answer
-from tokenplane_engine.frontends.openai.bounds import check_containers
 from tokenplane_engine.frontends.openai.errors import ApiError
-from tokenplane_engine.frontends.openai.schema import parse_json
 from tokenplane_engine.frontends.server.request_record import RequestRecord
 from tokenplane_engine.frontends.server.responses import client_gone
 from tokenplane_engine.frontends.service import Service
@@ -42,11 +41,8 @@ class InFlightRequest:
         self._is_cancelled = False
         self._is_disconnected = False
 
-    def submit(self, service: Service, record: RequestRecord, data: bytes, caller: str) -> Answer:
+    def submit(self, service: Service, record: RequestRecord, body: Any, caller: str) -> Answer:
         """Start the request. Templates, tokenising and grammars take time, so call it on a thread."""
-        self.check_client()
-        check_containers(data.decode(errors="replace"))
-        body = parse_json(data)
         record.model = service.chosen_name(record.route, body)
         call = service.submit(record.route, body, self._notify, caller=caller)
         self.call = call

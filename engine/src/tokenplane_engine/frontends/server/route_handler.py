@@ -3,16 +3,20 @@
 import asyncio
 import functools
 from contextlib import suppress
+from typing import Any
 
 import attrs
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenplane_engine.frontends.openai.answer import Answer
+from tokenplane_engine.frontends.openai.bounds import check_containers
 from tokenplane_engine.frontends.openai.errors import ApiError, crash_error
+from tokenplane_engine.frontends.openai.schema import parse_json
 from tokenplane_engine.frontends.routes import ROUTES
 from tokenplane_engine.frontends.server.access import caller_of
 from tokenplane_engine.frontends.server.body_reader import BodyReader
+from tokenplane_engine.frontends.server.heavy_bodies import is_heavy
 from tokenplane_engine.frontends.server.in_flight import InFlightRequest, InFlightRequests
 from tokenplane_engine.frontends.server.metrics import Metrics
 from tokenplane_engine.frontends.server.request_record import RequestRecord
@@ -25,7 +29,7 @@ from tokenplane_engine.frontends.server.responses import (
     json_text,
     next_slice,
 )
-from tokenplane_engine.frontends.server.thread_pools import ThreadPools
+from tokenplane_engine.frontends.server.thread_pools import LARGE_BODY_BYTES, ThreadPools
 from tokenplane_engine.frontends.service import Service
 
 HELD_BYTES = "tokenplane.held_bytes"
@@ -94,9 +98,8 @@ class RouteHandler(Response):
         disconnect.add_done_callback(lambda _: request.note_disconnect())
         try:
             with context.body_reader.parsing(data):
-                submit = functools.partial(self._submit, request, data, caller_of(scope))
-                call = await context.threads.run_intake(data, submit)
-            del data, submit  # A large body should not stay in memory while the response is made.
+                call = await self._take_in(request, data, caller_of(scope))
+            del data  # A large body should not stay in memory while the response is made.
             scope.get("state", {})[HELD_BYTES] = lambda: call.held_bytes(request.pieces)
             if call.streamed:
                 await self._send_stream(call, request, send)
@@ -107,9 +110,28 @@ class RouteHandler(Response):
             request.cancel()
             context.in_flight.release(request)
 
-    def _submit(self, request: InFlightRequest, data: bytes, caller: str) -> Answer:
-        self._context.body_reader.check_text(data)
-        return request.submit(self._context.service, self._record, data, caller)
+    async def _take_in(self, request: InFlightRequest, data: bytes, caller: str) -> Answer:
+        """Parse and submit a request, on the threads that suit the work that it takes."""
+        context = self._context
+
+        def parse() -> Any:
+            request.check_client()
+            context.body_reader.check_text(data)
+            check_containers(data.decode(errors="replace"))
+            return parse_json(data)
+
+        def submit(body: Any) -> Answer:
+            return request.submit(context.service, self._record, body, caller)
+
+        def submit_if_light() -> Answer | None:
+            body = parse()
+            return None if is_heavy(body) else submit(body)
+
+        if len(data) <= LARGE_BODY_BYTES:
+            call = await context.threads.run_light_intake(submit_if_light)
+            if call is not None:
+                return call
+        return await context.threads.run_heavy_intake(lambda: submit(parse()))
 
     async def _send_whole(self, call: Answer, request: InFlightRequest, send: Send) -> None:
         """Send the whole response. A large one is made as it is read, and so has no stated length."""

@@ -14,14 +14,17 @@ class ThreadPools:
     """Keeps a pool of threads for each kind of work, so that no kind can keep another waiting."""
 
     def __init__(self) -> None:
-        self._small_bodies = ThreadPoolExecutor(32, "tokenplane-intake")
-        self._large_bodies = ThreadPoolExecutor(2, "tokenplane-large-intake")  # Few, since each takes much memory.
+        self._light_intake = ThreadPoolExecutor(32, "tokenplane-intake")
+        self._heavy_intake = ThreadPoolExecutor(2, "tokenplane-heavy-intake")  # Few, since each takes much memory.
         self._responses = ThreadPoolExecutor(4, "tokenplane-responses")
 
-    async def run_intake(self, body: bytes, work: Callable[[], _Result]) -> _Result:
-        """Run the parsing, templating and tokenising of a request."""
-        pool = self._large_bodies if len(body) > LARGE_BODY_BYTES else self._small_bodies
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+    async def run_light_intake(self, work: Callable[[], _Result]) -> _Result:
+        """Run the parsing, templating and tokenising of a small request."""
+        return await asyncio.get_running_loop().run_in_executor(self._light_intake, work)
+
+    async def run_heavy_intake(self, work: Callable[[], _Result]) -> _Result:
+        """Run those of a request whose body is large, or expands to much work."""
+        return await asyncio.get_running_loop().run_in_executor(self._heavy_intake, work)
 
     async def run_response(self, work: Callable[[], _Result]) -> _Result:
         """Run the encoding of one slice of a response. Slices are small, so responses take turns."""
