@@ -25,10 +25,15 @@ lora:
 backend-option:
   - spin=3
 speculative: {method: ngram, num_speculative_tokens: 3}
+limit-mm-per-prompt:
+  image: 4
+mm-processor-kwargs: {size: {longest_edge: 512}}
 """
 WORDS = """org/name --port 9000 --api-key 012345 --api-key b#c --served-model-name no --revision 1.10 --trace none
 --allowed-origins https://app.example --max-model-len 4096 --client-timeout 10 --no-enable-prefix-caching --no-fallback
---lora tuned=adapters/one --backend-option spin=3 --speculative ngram,num_speculative_tokens=3"""
+--lora tuned=adapters/one --backend-option spin=3 --speculative ngram,num_speculative_tokens=3
+--limit-mm-per-prompt image=4 --mm-processor-kwargs '{"size": {"longest_edge": 512}}'
+"""
 
 
 @pytest.fixture
@@ -59,6 +64,12 @@ def test_the_command_line_wins_even_with_a_default_value(serve):
     assert service.settings["max_model_len"] == 4096
 
 
+def test_a_file_may_be_named_from_the_home_folder(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.jinja").write_text("{{ messages }}")
+    assert serve("m", "chat-template: ~/mine.jinja") == serve("m --chat-template mine.jinja")
+
+
 def test_a_file_with_only_comments_changes_nothing(serve):
     assert serve("m", "---\n# port: 1\n") == serve("m", "") == serve("m")
 
@@ -76,6 +87,8 @@ def test_a_file_with_only_comments_changes_nothing(serve):
         ("api-key:", "api-key has no value"),
         ("api-key: []", "api-key is empty"),
         ("api-key: !hidden", "put it in quotes"),
+        ("api-key: ${hidden}", "api-key names a variable"),
+        ("api-key: [a, $HIDDEN_KEY]", "api-key names a variable"),
         ("api-key: {a: hidden}", "not a mapping"),
         ('port: 1\napi-key: "hidden', "line 2: this is not valid YAML"),
         ("port: 1\n---\nport: 2", "expected a single document"),

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     import yaml
 
 _NULL = "tag:yaml.org,2002:null"
+_JSON_OPTIONS = ("speculative", "limit_mm_per_prompt", "mm_processor_kwargs")
+"""These take a JSON object on the command line, and so a mapping here."""
+_VARIABLE = re.compile(r"\$\{.+\}|\$[A-Z_][A-Z0-9_]*")
 
 
 def use_config_file(context: typer.Context, path: str | None) -> str | None:
@@ -80,9 +85,12 @@ def _read_value(context: typer.Context, option: Any, node: yaml.Node) -> Any:
     import yaml
 
     if not option.multiple:
-        if isinstance(node, yaml.MappingNode) and option.name == "speculative":
+        if isinstance(node, yaml.MappingNode) and option.name in _JSON_OPTIONS:
             return _as_json(node)
-        return _convert(context, option, _text(node))
+        text = _text(node)
+        if option.metavar == "FILE":  # On the command line, the shell does this.
+            text = os.path.expanduser(text)
+        return _convert(context, option, text)
     if isinstance(node, yaml.MappingNode):
         checks.require("NAME=" in (option.metavar or ""), "takes a value or a list, and not a mapping")
         words = [f"{_text(name)}={_text(value)}" for name, value in node.value]
@@ -99,6 +107,8 @@ def _text(node: yaml.Node) -> str:
     # It is most likely a variable that was never set. Passing over it could leave a server without its key.
     checks.require(node.tag != _NULL, "has no value: give one, or remove the line")
     checks.require(node.tag.startswith("tag:yaml.org,"), "starts with !, which YAML takes for a tag: put it in quotes")
+    # Taken as written, `api-key: ${KEY}` would give the server a key that anyone can guess.
+    checks.require(not _VARIABLE.fullmatch(node.value), "names a variable, and none is expanded: write its value")
     return str(node.value)
 
 
