@@ -136,6 +136,13 @@ def test_beams_are_the_choices_that_transformers_finds(client, server, reference
     assert sorted((chunk["choices"][0] for chunk in chunks), key=lambda c: c["index"]) == [c.to_dict() for c in choices]
 
 
+def test_a_search_that_finds_fewer_beams_leaves_the_next_prompts_indices_alone(client, server):
+    request = {"beam_width": 3, "structured_outputs": {"choice": ["a", "b"]}}
+    indices = [choice.index for choice in complete(client, ["Hi", "Ho"], **request).choices]
+    chunks = streamed(server, TEXT, prompt=["Hi", "Ho"], **request)
+    assert indices == sorted(chunk["choices"][0]["index"] for chunk in chunks) == [0, 1, 3, 4]
+
+
 def test_a_truncated_prompt_is_what_is_counted_and_echoed(client, tokenizer):
     response = complete(client, "x" * 2000 + "end", truncate_prompt_tokens=5, echo=True, max_tokens=0)
     assert (response.choices[0].text, response.usage.prompt_tokens) == ("<s>xend", 5)

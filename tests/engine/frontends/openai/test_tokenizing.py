@@ -1,5 +1,7 @@
 """`/tokenize` and `/detokenize`, against transformers and against what the other routes count."""
 
+import shutil
+
 import pytest
 import transformers
 
@@ -82,3 +84,10 @@ def test_an_embedding_model_counts_its_inputs_up_to_the_limit(tmp_path):
             service.submit("/tokenize", {"prompt": "é " * (MAX_TEXT_BYTES // 3 + 1)})
         with pytest.raises(ApiError, match="does not generate text"):
             service.submit("/tokenize", {"messages": HELLO})
+
+
+def test_a_model_with_no_tokenizer_gives_no_text(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json"))
+    config = ServiceConfig(model=str(model), settings={"backend": "cpu", "threads": 1})
+    with Service(config) as service, pytest.raises(ApiError, match="has no tokenizer"):
+        service.submit("/detokenize", {"tokens": [1]})

@@ -232,6 +232,8 @@ def test_a_model_that_cannot_reason_and_takes_one_system_message_answers_claude_
     speaker = Speaker(tmp_path, template)
     with speaker.service:
         assert prompt_of(speaker, ROUTE, CLAUDE_CODE) == "[A\n\nB][C\n\nD\n\nE]"
+        with_tool = ASK | {"tools": [{"name": "clock", "input_schema": {"type": "object"}}]}
+        assert 'in the Messages API, "any"' in refusal(speaker, ROUTE, with_tool).message
 
 
 def test_a_model_that_always_reasons_shows_no_thinking_unless_asked(tmp_path):

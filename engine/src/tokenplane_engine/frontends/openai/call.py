@@ -132,7 +132,7 @@ class Call(Answer):
 
     def _whole_choices(self) -> Iterator[Json]:
         outputs = ((prompt, output) for prompt, result in enumerate(self.results()) for output in result.outputs)
-        for index, (prompt, output) in enumerate(outputs):
+        for prompt, output in outputs:
             piece = Piece(
                 index=output.index,
                 text=output.text,
@@ -141,12 +141,17 @@ class Call(Answer):
                 finish_reason=output.finish_reason,
                 stop_reason=output.stop_reason,
             )
-            yield {"index": index} | self._job.choice(prompt, self.handles[prompt]).whole(piece)
+            choice = self._job.choice(prompt, self.handles[prompt])
+            yield {"index": self._index(prompt, piece)} | choice.whole(piece)
+
+    def _index(self, prompt: int, piece: Piece) -> int:
+        """Return a choice's index. Each prompt has its own range, even if its search finds fewer beams."""
+        return prompt * output_count(self._job.params) + piece.index
 
     def _chunks_of(self, prompt: int, piece: Piece) -> Iterator[Json]:
         if piece.finish_reason == "cancelled":
             return
-        index = prompt * output_count(self._job.params) + piece.index
+        index = self._index(prompt, piece)
         if index not in self._choices:
             self._choices[index] = self._job.choice(prompt, self.handles[prompt])
         for delta in self._choices[index].deltas(piece):

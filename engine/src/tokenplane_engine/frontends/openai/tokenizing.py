@@ -69,6 +69,8 @@ def start_detokenize(body: DetokenizeBody, context: RequestContext) -> ReadyAnsw
     if len(body.tokens) > limit:
         raise ApiError(400, f"tokens has over {limit:,} items: send fewer at a time", "tokens", "invalid_value")
     size = inner.tokenizer.size
+    if not size:
+        raise ApiError(400, "this model has no tokenizer, so its tokens have no text", "model", "unsupported_value")
     if context.llm.task == "generate":  # The model may sample from more tokens. Those have no text.
         size = max(size, inner.model.vocab_size)
     largest = max(body.tokens, default=0)

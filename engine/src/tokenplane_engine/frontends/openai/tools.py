@@ -70,7 +70,7 @@ def offered_tools(body: ChatBody, reply_format: ReplyFormat) -> Tools | None:
     if reply_format.calls is None and not is_required:
         message = (
             "this model's chat template has no tool calls in a known format, so the model cannot choose whether to "
-            'call one: set tool_choice to "required", a named function or "none"'
+            'call one: set tool_choice to "required" (in the Messages API, "any"), a named tool or "none"'
         )
         raise ApiError(400, message, param)
     check_schema([function.parameters for function in given], param)
