@@ -33,12 +33,13 @@ def make_record(job: str, entry: Entry, outcome: dict[str, Any] | ApiError | Pro
         problem = outcome
     else:
         if isinstance(outcome, ApiError):
-            status, body = outcome.status, error_body(entry.url, outcome)
-            problem = Problem(
-                code=outcome.code or outcome.body["error"]["type"], message=outcome.message, param=outcome.param
-            )
+            status = outcome.status
+            body = error_body(entry.url, outcome)
+            code = outcome.code or outcome.body["error"]["type"]
+            problem = Problem(code=code, message=outcome.message, param=outcome.param)
         else:
-            status, body = 200, outcome
+            status = 200
+            body = outcome
         response = {"status_code": status, "request_id": f"req_{job}_{entry.line}", "body": body}
     message = None
     error = None

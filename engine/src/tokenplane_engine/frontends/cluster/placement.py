@@ -65,7 +65,8 @@ def place(config: ServiceConfig, replicas: int, address: str | None) -> Iterator
         raise InvalidInputError(f"--replicas must be from 1 to {MAX_REPLICAS}, not {replicas}")
     config = _with_absolute_paths(name_backend(config))
     accelerator, devices = _declared_device(config.settings["backend"], local=address is None)
-    threads, chips = _given_count(config, "threads"), _given_count(config, "tensor_parallel_size") or 1
+    threads = _given_count(config, "threads")
+    chips = _given_count(config, "tensor_parallel_size") or 1
     local = {"CPU": max(host_threads(), replicas * (threads or 1))}
     if accelerator:
         local[accelerator] = devices

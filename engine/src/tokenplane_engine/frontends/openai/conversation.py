@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenplane_engine.frontends.openai.bounds import check_containers
 from tokenplane_engine.frontends.openai.call import Json
-from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.errors import ApiError, missing_error
 from tokenplane_engine.frontends.openai.schema import CalledFunction, ImagePart, Message, PastCall, TextPart, parse_json
 from tokenplane_engine.frontends.openai.tools import CUSTOM_INPUT
 from tokenplane_engine.text.history import short_call_id
@@ -46,7 +46,7 @@ def read_messages(messages: Sequence[Message], *, knows_developer: bool, short_i
 def _content(message: Message, place: str) -> str | list[Json]:
     content = message.content
     if content is None and message.role not in ("assistant", "function"):
-        raise _missing(f"{place}.content")
+        raise missing_error(f"{place}.content")
     if not content:
         return message.refusal or ""
     if isinstance(content, str):
@@ -59,7 +59,7 @@ def _part(part: TextPart | ImagePart, place: str) -> Json:
         return part.model_dump()
     text = part.text if part.type == "text" else part.refusal
     if text is None:
-        raise _missing(f"{place}.{part.type}")
+        raise missing_error(f"{place}.{part.type}")
     return {"type": "text", "text": text}
 
 
@@ -69,7 +69,7 @@ def _call(call: PastCall, place: str, *, short_ids: bool) -> Json:
     elif call.custom:
         function = {"name": call.custom.name, "arguments": {CUSTOM_INPUT: call.custom.input}}
     else:
-        raise _missing(f"{place}.tool_calls.function")
+        raise missing_error(f"{place}.tool_calls.function")
     return {"id": _call_id(call.id or "", short_ids=short_ids), "type": "function", "function": function}
 
 
@@ -88,7 +88,3 @@ def _arguments(function: CalledFunction) -> Any:
 
 def _call_id(id: str, *, short_ids: bool) -> str:
     return short_call_id(id) if short_ids else id
-
-
-def _missing(place: str) -> ApiError:
-    return ApiError(400, f"{place} is required", place, "missing_required_parameter")

@@ -26,6 +26,11 @@ class ApiError(TokenplaneError):
         return self.message
 
     @property
+    def field(self) -> str:
+        """The top-level field that `param` lies in, such as `messages` for `messages[0].role`, or ""."""
+        return re.split(r"[.\[]", self.param or "")[0]
+
+    @property
     def body(self) -> dict[str, Any]:
         """The body of the error response."""
         if self.status >= 500:
@@ -68,6 +73,11 @@ def as_run_error(error: TokenplaneError) -> ApiError:
     if isinstance(error, InvalidInputError) and "output cannot go on" in str(error):
         return as_api_error(error)
     return _server_fault(error)
+
+
+def missing_error(param: str) -> ApiError:
+    """Return the error for a request that lacks the field at `param`."""
+    return ApiError(400, f"{param} is required", param, "missing_required_parameter")
 
 
 def cancelled_error() -> ApiError:

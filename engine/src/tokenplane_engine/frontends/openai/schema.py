@@ -7,7 +7,7 @@ import pydantic
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.errors import ApiError, missing_error
 from tokenplane_engine.params import (
     MAX_BAD_WORDS,
     MAX_STOP_LENGTH,
@@ -455,7 +455,7 @@ def read_body(kind: type[_Body], body: Any) -> _Body:
     if first["type"] == "part_type":
         param += ".type"
     if first["type"] == "missing":
-        raise ApiError(400, f"{param} is required", param, "missing_required_parameter")
+        raise missing_error(param)
     raise ApiError(400, f"{param:.200}: {first['msg']}", param, "invalid_value")
 
 

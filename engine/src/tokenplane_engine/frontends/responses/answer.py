@@ -4,7 +4,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenplane_engine.frontends.openai.answer import Json
 from tokenplane_engine.frontends.openai.call import Call
@@ -16,10 +16,19 @@ from tokenplane_engine.frontends.translation.sections import Section, SectionedA
 from tokenplane_engine.text.tokenizer import Tokenizer
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc"}
-# For each kind of call: its item's type, the field that holds its text, and the name of that text's events.
+
+
+class _CallNames(NamedTuple):
+    """Holds the API's words for one kind of call."""
+
+    item_type: str
+    text_field: str
+    text_event: str
+
+
 _CALLS = {
-    "function": ("function_call", "arguments", "function_call_arguments"),
-    "custom": ("custom_tool_call", "input", "custom_tool_call_input"),
+    "function": _CallNames("function_call", "arguments", "function_call_arguments"),
+    "custom": _CallNames("custom_tool_call", "input", "custom_tool_call_input"),
 }
 
 
@@ -49,7 +58,7 @@ class ResponsesAnswer(SectionedAnswer):
         yield self._text_event(section, "delta", {"delta": text}, logprobs)
 
     def close(self, section: Section) -> Iterator[Json]:
-        field = _CALLS[section.kind][1] if section.kind in _CALLS else "text"
+        field = _CALLS[section.kind].text_field if section.kind in _CALLS else "text"
         yield self._text_event(section, "done", {field: section.text}, section.logprobs)
         if section.kind not in _CALLS:
             yield self._part_event(section, "done")
@@ -89,13 +98,16 @@ class ResponsesAnswer(SectionedAnswer):
     def _item(self, section: Section, status: str) -> Json:
         item: Json = {"id": self._item_id(section), "status": status}
         if section.kind in _CALLS:
-            kind, field, _ = _CALLS[section.kind]
-            call = {"type": kind, "call_id": section.call_id, field: section.text}
+            names = _CALLS[section.kind]
+            call = {"type": names.item_type, "call_id": section.call_id, names.text_field: section.text}
             return item | call | self._toolbox.names(section.name)
         parts = [] if status == "in_progress" else [self._part(section)]
         if section.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": parts}
-        item |= {"type": "reasoning", "summary": [], "summary" if self._is_summarised else "content": parts}
+        if self._is_summarised:
+            item |= {"type": "reasoning", "summary": parts}
+        else:
+            item |= {"type": "reasoning", "summary": [], "content": parts}
         if self._packs_reasoning and parts:
             item["encrypted_content"] = pack(section.text)
         return item
@@ -116,7 +128,7 @@ class ResponsesAnswer(SectionedAnswer):
 
     def _text_event(self, section: Section, stage: str, text: Json, logprobs: list[Json]) -> Json:
         if section.kind in _CALLS:
-            return self._item_event(section, f"{_CALLS[section.kind][2]}.{stage}", **text)
+            return self._item_event(section, f"{_CALLS[section.kind].text_event}.{stage}", **text)
         if section.kind == "text":
             return self._item_event(section, f"output_text.{stage}", content_index=0, logprobs=logprobs, **text)
         if self._is_summarised:

@@ -116,9 +116,10 @@ def _refuse_foreign_ids(inputs: list[list[int]], tokenizer: Tokenizer) -> None:
     for index, ids in enumerate(inputs):
         is_framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
         if ids and not is_framed:
+            frame = ", ".join(map(str, [*before, "...", *after]))
             message = (
-                f"input {index} is token ids that do not come from this model's tokenizer, which gives "
-                f"[{', '.join(map(str, [*before, '...', *after]))}]. Send text: in LangChain, give OpenAIEmbeddings "
-                "check_embedding_ctx_length=False. To embed these very ids, set add_special_tokens to false"
+                f"input {index} is token ids that do not come from this model's tokenizer, which gives [{frame}]. "
+                "Send text: in LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. "
+                "To embed these very ids, set add_special_tokens to false"
             )
             raise ApiError(400, message, "input", "foreign_token_ids")

@@ -4,7 +4,6 @@ A refusal's message quotes the request, and an unexpected exception's may. So th
 error's code, the field at fault, and the place in the source.
 """
 
-import re
 import traceback
 from pathlib import PurePath
 
@@ -22,9 +21,8 @@ def describe_cause(error: ApiError, route: Route | None) -> str:
     if error.status >= 500:
         return error.message
     cause = error.code or "invalid_request"
-    field = re.split(r"[.\[]", error.param or "")[0]  # What follows may be a key of the client's.
-    if route and field in route.body.model_fields:
-        cause += f" in {field}"
+    if route and error.field in route.body.model_fields:  # The rest of `param` may be a key of the client's.
+        cause += f" in {error.field}"
     if error.status == 400 and (place := _place_of_refusal(error)):
         cause += f", at {place}"
     return cause

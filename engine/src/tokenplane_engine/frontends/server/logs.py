@@ -65,7 +65,9 @@ def logging_to_stderr(config: ServerConfig) -> Iterator[None]:
 
 @contextmanager
 def _redirected(logger: logging.Logger, handler: logging.Handler, level: int) -> Iterator[None]:
-    old_handlers, old_propagate, old_level = logger.handlers, logger.propagate, logger.level
+    old_handlers = logger.handlers
+    old_propagate = logger.propagate
+    old_level = logger.level
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel(level)

@@ -166,7 +166,8 @@ class SectionedAnswer(TranslatedAnswer):
         section = self.sections[-1]
         logprobs: list[Json] = []
         if section.kind == "text":
-            logprobs, self._logprobs = _spelling(text, self._logprobs), []
+            logprobs = _spelling(text, self._logprobs)
+            self._logprobs = []
         section.pieces.append(text)
         section.logprobs += logprobs
         yield from self.grow(section, text, logprobs)

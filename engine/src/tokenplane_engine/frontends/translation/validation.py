@@ -1,6 +1,5 @@
 """Helps to check the bodies of translated APIs, so that an error names the field that the client wrote."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError, ValidationError
 
-from tokenplane_engine.frontends.openai.errors import ApiError
+from tokenplane_engine.frontends.openai.errors import ApiError, missing_error
 
 _Value = TypeVar("_Value")
 
@@ -44,7 +43,7 @@ Items = Annotated[list[_Value], Field(fail_fast=True)]
 def required(value: _Value | None, place: str) -> _Value:
     """Return `value`, or refuse the request if it is missing. `place` is its path in the body."""
     if value is None:
-        raise ApiError(400, f"{place} is required", place, "missing_required_parameter")
+        raise missing_error(place)
     return value
 
 
@@ -59,10 +58,9 @@ def renaming_errors(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        param = error.param or ""
-        field = re.split(r"[.\[]", param)[0]
-        if field not in names:
+        if error.field not in names:
             raise
+        name = names[error.field]
         # An index into the chat's list would point at the wrong item of the client's.
-        message = error.message.replace(param, names[field], 1)
-        raise ApiError(error.status, message, names[field], error.code) from error
+        message = error.message.replace(error.param or "", name, 1)
+        raise ApiError(error.status, message, name, error.code) from error
