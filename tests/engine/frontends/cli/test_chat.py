@@ -74,6 +74,7 @@ def test_the_system_message_changes_in_place_and_outlasts_clear(start):
         ('stop ["\\n", "x"]', {"stop": ["\n", "x"]}),
         ('json_schema {"type": "null"}', {"json_schema": {"type": "null"}}),
         ("seed default", {"seed": None}),
+        ("ignore_eos True", {"ignore_eos": True}),
     ],
 )
 def test_a_setting_reaches_the_next_request(start, argument, expected):

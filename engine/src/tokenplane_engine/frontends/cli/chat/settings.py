@@ -50,6 +50,8 @@ def _parse(name: str, text: str) -> Any:
             raise InvalidInputError(str(error)) from None
     if name == "stop" and not text.startswith(("[", '"')):
         return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError):
