@@ -100,6 +100,17 @@ def test_parts_are_joined_unless_the_template_reads_them_all(pair_of, template, 
     assert pair_of(template).text([say("user", parts("a", "b"))]) == expected
 
 
+def test_a_template_that_reads_only_parts_gets_a_string_as_one_part(pair_of):
+    """Some revisions of SmolVLM's template are like this, and would drop a string without an error."""
+    pair = pair_of(
+        "{% for m in messages %}[{{ m.role }} {% for part in m.content %}"
+        "{% if part['type'] == 'text' %}{{ part['text'] }}{% endif %}{% endfor %}]{% endfor %}"
+    )
+    chat = [say("system", "Be brief."), say("user", parts("a", "b")), say("assistant", "It is")]
+    assert pair.text(chat) == "[system Be brief.][user ab][assistant It is]"
+    assert pair.text(chat, continue_final_message=True) == "[system Be brief.][user ab][assistant It is"
+
+
 @pytest.mark.parametrize("shown", ["m.content", "m.content | trim"])
 @pytest.mark.parametrize("field", [True, "content", "reasoning_content", "thinking"])
 def test_a_final_message_is_continued_as_in_transformers(pair_of, shown, field):

@@ -35,6 +35,7 @@ _REFUSED_OPTIONS = ("max_length", "padding", "tokenizer_kwargs", "truncation")
 """Options of transformers' `apply_chat_template` that would change the ids."""
 _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 """Marks the end of a message that is to be continued. Some published templates know transformers' spelling."""
+_SAMPLE = "sample-of-content"
 
 
 class ChatTemplate:
@@ -49,6 +50,7 @@ class ChatTemplate:
         self._sources = self._folder_sources if replacement is None else {"default": replacement}
         self._trials: dict[str, str | None] = {}
         self._compiled: dict[str, tuple[SandboxedTemplate, frozenset[str]]] = {}
+        self._needs_parts: dict[str, bool] = {}
 
     @property
     def takes_pictures(self) -> bool:
@@ -80,9 +82,12 @@ class ChatTemplate:
         if tools and "tools" not in source:
             raise UnsupportedError("this model's chat template has no place for tools")
         continued = all_variables.pop("continue_final_message", False)
+        needs_parts = self._reads_only_parts(source)
         budget = Budget()
 
         def render(variant: list[Message]) -> str:
+            if needs_parts:
+                variant = list(map(history.with_parts, variant))
             with_roles = [{**message, "role": _ROLES.get(message["role"], message["role"])} for message in variant]
             return template.render({**all_variables, "messages": with_roles}, budget)
 
@@ -126,6 +131,23 @@ class ChatTemplate:
             checks.require(isinstance(declared, list), "the model's chat_control_tokens must be a list of strings")
             self._compiled[source] = template, markers.union(map(str, declared))
         return self._compiled[source]
+
+    def _reads_only_parts(self, source: str) -> bool:
+        """Whether a template shows a message's text only if it is in a list of parts. It may drop a string silently."""
+        template, _ = self._compile(source)
+
+        def shows(content: object) -> bool:
+            variables = {**self._template_variables(None, {}), "messages": [{"role": "user", "content": content}]}
+            try:
+                return _SAMPLE in template.render(variables, Budget())
+            except (TemplateLimitError, MemoryError):
+                raise
+            except Exception:  # A template is a program, and may raise anything.
+                return False
+
+        if source not in self._needs_parts:
+            self._needs_parts[source] = not shows(_SAMPLE) and shows([{"type": "text", "text": _SAMPLE}])
+        return self._needs_parts[source]
 
     def _template_variables(self, tools: Any, variables: Any) -> dict[str, Any]:
         """Check the request's variables, and return everything that the template can read except the messages."""

@@ -94,6 +94,11 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
     return list(message["content"]) if has_pictures(message) else [{"type": "text", "text": text_of(message)}]
 
 
+def with_parts(message: Message) -> Message:
+    """Return a message whose content is a list of parts."""
+    return message if has_parts(message) else {**message, "content": parts_of(message)}
+
+
 def text_of(message: Message) -> str:
     """Return a message's content as one string."""
     if has_pictures(message):
