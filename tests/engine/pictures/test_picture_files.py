@@ -2,19 +2,25 @@
 
 import base64
 import textwrap
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from tests.support.tiny_picture_models import draw, png_chunk, png_header, saved, url_part
 from tokenplane import InvalidInputError, UnsupportedError
+from tokenplane_engine.pictures import decoding
 from tokenplane_engine.pictures.parts import read_part
 from tokenplane_engine.pictures.picture import Picture
 
 NOISE = draw(24, 40)
 RED, WHITE = (200, 30, 60), (255, 255, 255)
+SCAN = b"\xff\xda\x00\x08\x01\x01\x00\x00\x3f\x00"
+"""The header of a JPEG's scan of one component."""
 
 
 def pixels(part):
@@ -23,6 +29,12 @@ def pixels(part):
     decoded = np.asarray(picture.decode())
     assert decoded.shape == (picture.height, picture.width, 3)
     return decoded
+
+
+def with_chunks(chunks):
+    """A PNG with more chunks after its header."""
+    data = saved(NOISE)
+    return data[:33] + chunks + data[33:]
 
 
 def flat(mode, colour):
@@ -142,7 +154,9 @@ def test_damage_gives_a_picture_or_a_refusal(format):
         (url_part(png_header(8200, 8200)), "8200 x 8200, and the limit is 67,108,864 pixels"),
         (url_part(png_header(40_000, 1)), "32,768 on a side"),
         (url_part(png_header(100_000, 100_000)), "limit of 67,108,864 pixels"),
-        (url_part(saved(NOISE, "JPEG", progressive=True) + b"\xff\xda" * 200), "over 200 scans"),
+        (url_part(saved(NOISE, "JPEG", progressive=True) + SCAN * 200), "over 200 scans"),
+        (url_part(saved(NOISE, "JPEG") + SCAN * 200), "over 200 scans"),
+        (url_part(with_chunks(png_chunk(b"iCCP", b"a\0\0" + zlib.compress(bytes(99))) * 9)), "over 8 colour profiles"),
         *[(url_part(saved(NOISE, format)), "JPEG, PNG, WebP or GIF") for format in ("BMP", "TIFF", "EPS")],
         (url_part(b"<svg xmlns='http://www.w3.org/2000/svg'/>"), "JPEG, PNG, WebP or GIF"),
         (url_part(NOISE, detail="blurred"), "detail must be"),
@@ -157,3 +171,35 @@ def test_damage_gives_a_picture_or_a_refusal(format):
 def test_a_bad_picture_is_refused_before_it_is_decoded(part, named):
     with pytest.raises((InvalidInputError, UnsupportedError), match=named):
         read_part(part)
+
+
+def test_a_film_after_a_jpeg_is_not_taken_for_its_scans():
+    photo = saved(NOISE, "JPEG", progressive=True)
+    np.testing.assert_array_equal(pixels(url_part(photo + b"\xff\xda film" * 300)), pixels(url_part(photo)))
+
+
+def test_a_file_in_very_many_pieces_is_refused(monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_READS", 100)
+    pixels(url_part(with_chunks(png_chunk(b"prVt", b"") * 10)))
+    with pytest.raises(UnsupportedError, match="too many small pieces"):
+        pixels(url_part(with_chunks(png_chunk(b"prVt", b"") * 100)))
+
+
+def test_only_two_large_pictures_are_checked_at_once_and_a_small_one_does_not_wait(monkeypatch):
+    monkeypatch.setattr(decoding, "_LARGE_PIXELS", 200)
+    large, small = Picture.of_file(saved(NOISE)), Picture.of_file(saved(flat("RGB", RED)))
+    started, may_end = threading.Semaphore(0), threading.Event()
+
+    def load(image):
+        if image.size == NOISE.size:
+            started.release()
+            may_end.wait(60)
+
+    monkeypatch.setattr(ImageFile.ImageFile, "load", load)
+    with ThreadPoolExecutor(3) as threads:
+        checks = [threads.submit(large.check_data) for _ in range(3)]
+        begun = [started.acquire(timeout=seconds) for seconds in (60, 60, 0.05)]
+        small.check_data()
+        is_any_done = any(check.done() for check in checks)
+        may_end.set()
+    assert (begun, is_any_done) == ([True, True, False], False)

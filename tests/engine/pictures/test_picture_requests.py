@@ -181,6 +181,22 @@ def test_a_small_picture_does_not_wait_for_another_callers_many(open_llm, smol):
     assert layers_at_answer[0] < 8 * LAYERS_OF_A_PICTURE
 
 
+def test_long_requests_give_up_their_places_between_pictures(open_llm, smol, monkeypatch):
+    monkeypatch.setattr(picture_queue, "_MAX_STARTED", 1)
+    submitted, order = threading.Event(), []
+    llm = open_llm(smol, extensions=[TowerWatch(lambda: submitted.wait(60))])
+    chats = {"many": [says(*[draw(30, 47, seed) for seed in range(3)])], "small": [says(draw(9, 30))]}
+    params = greedy(1, logprobs=1)
+    handles = [
+        llm.submit(llm.chat_prompt(chat), params, notify=lambda name=name: order.append(name))
+        for name, chat in chats.items()
+    ]
+    submitted.set()
+    results = [handle.result() for handle in handles]
+    assert order[0] == "small"
+    assert results == open_llm(smol).chat(list(chats.values()), params)
+
+
 def test_a_request_is_cancelled_in_the_middle_of_a_tile(open_llm, smol, short_turns):
     reached, cancelled = threading.Event(), threading.Event()
     llm = open_llm(smol, extensions=[watch := TowerWatch(lambda: (reached.set(), cancelled.wait(60)))])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -11,21 +10,14 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
+from tokenplane import InvalidInputError, UnsupportedError, checks
+from tokenplane_engine.pictures.decoding import check_repeats, check_size, opened, refusing_bad_data, room_to_decode
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 1 << 26
-"""Of one picture. It allows for a camera of 64 megapixels."""
-MAX_SIDE = 1 << 15
 MAX_PIXELS_IN_REQUEST = 1 << 28
-MAX_JPEG_SCANS = 200
-"""A progressive JPEG has about ten. Each takes a few bytes to write, and a pass over all the pixels to decode."""
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
-"""Pillow's other decoders are seldom needed and less tested, and one of them runs Ghostscript."""
-_START_OF_SCAN = b"\xff\xda"
 _ORIENTATION_TAG = 0x0112
 _CORRECTIONS = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE",
@@ -57,13 +49,10 @@ class Picture:
     @staticmethod
     def of_file(data: bytes, *, low_detail: bool = False) -> Picture:
         """Check a file's header."""
-        with _refusing_bad_data(), _open(data) as image:
-            _check_size(image)
-            if image.info.get("progressive") and data.count(_START_OF_SCAN) > MAX_JPEG_SCANS:
-                raise UnsupportedError(f"it is a progressive JPEG of over {MAX_JPEG_SCANS} scans: save it again")
-            # To look for EXIF data after a PNG's pixels, Pillow decodes them.
-            may_have_exif = image.format != "PNG" or b"eXIf" in data or b"profile type exif" in data
-            orientation = _read_orientation(image) if may_have_exif else 1
+        check_repeats(data)
+        with opened(data) as image:
+            check_size(image)
+            orientation = _file_orientation(image, data)
             return _upright(data, hashlib.sha256(data).digest(), image.size, orientation, low_detail=low_detail)
 
     @staticmethod
@@ -72,8 +61,8 @@ class Picture:
         from PIL import Image
 
         checks.require(isinstance(image, Image.Image), f"image_pil must be a PIL image, not a {type(image).__name__}")
-        with _refusing_bad_data():
-            _check_size(image)
+        with refusing_bad_data():
+            check_size(image)
             copy = _as_rgb(image)
             digest = hashlib.sha256(b"pixels" + copy.tobytes()).digest()
             return _upright(copy, digest, copy.size, _read_orientation(image), low_detail=False)
@@ -81,7 +70,7 @@ class Picture:
     def check_data(self) -> None:
         """Refuse a file that is cut short or damaged. The pixels are not kept, since they may take far more memory."""
         if isinstance(self._source, bytes):
-            with _refusing_bad_data(), _open(self._source) as image:
+            with opened(self._source) as image, room_to_decode(image):
                 image.load()
 
     def decode(self) -> Image:
@@ -90,8 +79,8 @@ class Picture:
 
         image = self._source
         if isinstance(image, bytes):
-            with _refusing_bad_data(), _open(image) as opened:
-                image = _as_rgb(opened)
+            with opened(image) as file:
+                image = _as_rgb(file)
         if self._orientation in _CORRECTIONS:
             return image.transpose(Image.Transpose[_CORRECTIONS[self._orientation]])
         return image
@@ -115,38 +104,14 @@ def _upright(
     )
 
 
-def _open(data: bytes) -> Image:
-    from PIL import Image
-
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
-
-
-@contextmanager
-def _refusing_bad_data() -> Iterator[None]:
-    from PIL import Image, UnidentifiedImageError
-
-    try:
-        yield
-    except TokenplaneError:
-        raise
-    except UnidentifiedImageError:
-        raise InvalidInputError("it is not a whole JPEG, PNG, WebP or GIF file: save it as one of those") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InvalidInputError(f"it has more than the limit of {MAX_PIXELS:,} pixels: scale it down") from None
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders raise errors of many classes.
-        raise InvalidInputError(f"its data is cut short or damaged ({error!s:.100})") from None
-
-
-def _check_size(image: Image) -> None:
-    width, height = image.size
-    checks.require(width and height, "it has no pixels")
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise InvalidInputError(
-            f"it is {width} x {height}, and the limit is {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side: "
-            "scale it down"
-        )
+def _file_orientation(image: Image, data: bytes) -> int:
+    """Return a file's EXIF orientation. To look for one after a PNG's pixels, Pillow decodes them."""
+    if image.format != "PNG":
+        return _read_orientation(image)
+    if b"eXIf" not in data and b"profile type exif" not in data:
+        return 1
+    with room_to_decode(image):
+        return _read_orientation(image)
 
 
 def _read_orientation(image: Image) -> int:

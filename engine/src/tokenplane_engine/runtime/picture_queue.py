@@ -22,9 +22,11 @@ from tokenplane_engine.scheduling.sequence import RequestGroup
 TURN_SECONDS = 0.05
 """After this long, the tower stops at its next pause, and the language model takes a step."""
 _MAX_STARTED = 4
-"""So many requests hold a decoded picture. The others hold only their files' bytes."""
+"""So many requests hold a decoded picture. The others wait for a place."""
 _MAX_HELD_BYTES = 1 << 30
 """While requests hold so many features and some wait for the scheduler, no other request starts."""
+_MAX_UNFINISHED_BYTES = 1 << 29
+"""While the requests in the queue hold so many features, each keeps its place until its last picture."""
 _DECODING_THREADS = 2
 _IDLE_WAIT_SECONDS = 0.01
 
@@ -187,6 +189,18 @@ class PictureQueue:
             features = _joined(job.tile_features)
             self._cache.put(job.request.cache_salt, job.picture, features)
             self._finish_picture(job, features)
+            if not job.is_done:
+                self._make_way(job)
+
+    def _make_way(self, job: _Job) -> None:
+        """Between two of its pictures, give a job's place to a caller that waits and has none."""
+        if self._waiting.keys() <= {other.group for other in self._started}:
+            return
+        if sum(rows.nbytes for other in self._jobs.values() for rows in other.features) > _MAX_UNFINISHED_BYTES:
+            return
+        self._started.remove(job)
+        later_jobs = self._waiting.pop(job.group, ())
+        self._waiting[job.group] = deque([job, *later_jobs])
 
     def _finish_picture(self, job: _Job, features: Array) -> None:
         job.features.append(features)
