@@ -172,6 +172,8 @@ def test_a_special_token_is_in_the_text_only_if_it_is_shown(llm):
         ({"json_schema": {"const": "x" * 200_000}}, "at most 131,072 characters"),
         ({"json_schema": {"const": float("nan")}}, "json_schema has NaN at const"),
         ({"json_schema": "{}"}, "json_schema must be a dict"),
+        ({"grammar": f"start: %json {json.dumps(chain(2000, 1))}"}, "too many references"),
+        ({"grammar": f'start: "%json [" /"/ %json {json.dumps(chain(21, 100))}'}, "too many references"),
         ({"grammar": "start: missing"}, "grammar cannot be used.*missing"),
         ({"grammar": 'start: "\ud800"'}, "Unicode"),
         ({"grammar": GRAMMAR, "json_schema": {}}, "both"),

@@ -14,7 +14,7 @@ import numpy as np
 
 from tokenplane import Array, InvalidInputError, UnsupportedError
 from tokenplane_engine.arithmetic import ceil_div
-from tokenplane_engine.decoding.schemas import MAX_PROPERTIES, as_mapping, check_complexity
+from tokenplane_engine.decoding.schemas import MAX_PROPERTIES, as_mapping, check_complexity, check_inline_schemas
 from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.text.tokenizer import Tokenizer
 
@@ -119,6 +119,7 @@ class Grammars:
             grammar = f"start: {json_rule(params.json_schema)}"
         elif params.grammar is not None:
             grammar = params.grammar
+            check_inline_schemas(grammar)
         else:
             return None
         matcher = self._compile_with_large_stack(grammar)

@@ -1,5 +1,6 @@
 """Prepares JSON schemas for llguidance: it limits their complexity, and relaxes those that are not strict."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -21,6 +22,17 @@ MAX_REFERENCE_DEPTH = 2000
 _SCALAR_TYPES = ("string", "integer", "number", "boolean", "null")
 _HARD_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 """Look-around, back-references and word boundaries, which llguidance's regular expressions lack."""
+_LARK_PIECE = re.compile(
+    r"""
+      (?P<json> %json \s* )
+    | (?: \# | // ) .*                 # A comment.
+    | " (?: \\. | [^"\\] )* "?         # A string.
+    | / (?: \\. | [^/\\] )* /?         # A regular expression.
+    | < [^<>\s]+ >                     # A special token.
+    """,
+    re.VERBOSE,
+)
+"""Finds `%json` in a Lark grammar, and the pieces within which it would be only text."""
 
 
 def check_complexity(schema: Schema) -> None:
@@ -50,6 +62,19 @@ def check_complexity(schema: Schema) -> None:
         raise InvalidInputError(
             f"the JSON schema's unions have over {MAX_ALTERNATIVES} alternatives that are objects or arrays"
         )
+
+
+def check_inline_schemas(grammar: str) -> None:
+    """Hold the schema after each `%json` of a Lark grammar to the same limits."""
+    position = 0
+    while piece := _LARK_PIECE.search(grammar, position):
+        position = piece.end()
+        if piece["json"]:
+            try:
+                schema, position = json.JSONDecoder().raw_decode(grammar, position)
+            except (ValueError, RecursionError):
+                return  # llguidance refuses the grammar, and says where.
+            check_complexity(as_mapping(schema))
 
 
 def best_effort(schema: Schema) -> dict[str, Any]:
