@@ -129,6 +129,13 @@ def test_a_configuration_that_is_not_honoured_is_refused(open_llm, editable_bert
         open_llm(editable_bert)
 
 
+def test_a_decoder_that_embeds_with_code_of_its_own_is_refused(open_llm, tmp_path):
+    """Such code often lets each token see the later ones, and nothing else in the files says so."""
+    edit_json(save_decoder_embedder(tmp_path) / "config.json", auto_map={"AutoModel": "modeling.BothWays"})
+    with pytest.raises(UnsupportedError, match="auto_map"):
+        open_llm(tmp_path)
+
+
 def test_what_only_a_generating_model_has_is_refused(open_llm, bert, tmp_path):
     llm = open_llm(bert)
     for call in (llm.generate, llm.submit, llm.stream, llm.chat, lambda text: llm.score(text, text)):

@@ -10,6 +10,7 @@ from tokenplane_engine.checkpoints.quantize import refuse_second_rounding
 from tokenplane_engine.checkpoints.safetensors_reader import read_checkpoint
 from tokenplane_engine.checkpoints.sentence_transformers import MODULES, SentenceConfig, read_sentence_config
 from tokenplane_engine.checkpoints.tensors import Weight
+from tokenplane_engine.files import read_json
 from tokenplane_engine.graph.recording import FINAL_HIDDEN, Graph
 from tokenplane_engine.graph.uncached import without_cache
 from tokenplane_engine.models.encoders.bert import Bert
@@ -94,6 +95,12 @@ def _encoder(folder: Path, network: Bert, graph: Graph, sentences: SentenceConfi
 
 
 def _decoder(folder: Path, sentences: SentenceConfig, capabilities: Capabilities) -> PoolingModel:
+    own_code = read_json(folder / "config.json").get("auto_map")
+    if isinstance(own_code, dict) and "AutoModel" in own_code:  # Often that code lets a token see the later ones.
+        raise UnsupportedError(
+            f"auto_map in {folder / 'config.json'} is not supported: this model embeds with code of its own, which is "
+            'never run. To generate text with it, open it with runner="generate"'
+        )
     if not sentences.modes:
         sentences = attrs.evolve(sentences, modes=("lasttoken",), normalize=True)
     # An embedding model is often saved without the LM head, which is not used.
