@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import attrs
 
@@ -25,12 +25,11 @@ from tokenplane import (
     open_device,
 )
 from tokenplane_engine.adapters.peft import AdapterReader
-from tokenplane_engine.checkpoints.generation_config import GenerationConfig, read_generation_config
 from tokenplane_engine.checkpoints.hub_cache import commit_of
 from tokenplane_engine.checkpoints.source import find_engine, log_commit
 from tokenplane_engine.models.description import ModelDescription
-from tokenplane_engine.models.gguf_folder import ModelFolder, as_folder
-from tokenplane_engine.models.loading import fetch_model, open_tokenizer, read_model
+from tokenplane_engine.models.gguf_folder import as_folder
+from tokenplane_engine.models.loading import fetch_model, read_model
 from tokenplane_engine.models.tasks import Runner, Task, find_task
 from tokenplane_engine.outputs import (
     EmbeddingOutput,
@@ -40,11 +39,12 @@ from tokenplane_engine.outputs import (
     ScoringRequestOutput,
     Stats,
 )
-from tokenplane_engine.params import SamplingParams, beam_widths
+from tokenplane_engine.params import SamplingParams
 from tokenplane_engine.runtime.assembly import assemble
 from tokenplane_engine.runtime.built_engine import BasicKernelsOnly, settings_within
 from tokenplane_engine.runtime.engine import Engine
-from tokenplane_engine.runtime.intake import Intake, Lora
+from tokenplane_engine.runtime.generating import GeneratingParts, connect, group_for, read_text_files
+from tokenplane_engine.runtime.intake import Lora
 from tokenplane_engine.runtime.memory_errors import explaining_memory_errors
 from tokenplane_engine.runtime.packed_weights import open_packed
 from tokenplane_engine.runtime.pooling.assembly import assemble_pooling
@@ -145,12 +145,11 @@ class LLM:
             if self.task == "generate":
                 files = read_model(folder)
                 packed = open_packed(built, self.device, files, settings) if built else None
-                tokenizer, generation, template = _read_text_files(folder, given_template)
+                text = read_text_files(folder, given_template)
                 files = attrs.evolve(files, folder=path)
                 del folder  # Lets go of a GGUF file's metadata, which holds its vocabulary.
-                engine = self._engine = assemble(self.device, files, tokenizer, settings, packed)
-                adapters = AdapterReader(files, settings.max_lora_rank, built=built is not None)
-                self._start_generating(files.description, tokenizer, generation, template, adapters)
+                engine = assemble(self.device, files, text.tokenizer, settings, packed)
+                self._start_generating(connect(engine, files, text, settings, built=built is not None))
             else:
                 checks.require(chat_template is None, "chat_template is of no use to a model that embeds or scores")
                 engine, self._pooling_intake = assemble_pooling(self.device, path, settings)
@@ -164,45 +163,19 @@ class LLM:
         self.backend = self.device.name
         """The backend in use, which is how to learn what "auto" chose."""
 
-    def _start_generating(
-        self,
-        model: ModelDescription,
-        tokenizer: Tokenizer,
-        generation: GenerationConfig,
-        template: ChatTemplate,
-        adapters: AdapterReader,
-    ) -> None:
+    def _start_generating(self, parts: GeneratingParts) -> None:
         """Set the attributes that only a model that generates has."""
-        engine, settings = self._engine, self._settings
-        cache = engine.cache
-        self.max_model_len = settings.context_length(model.max_length)
+        self._engine = engine = parts.engine
+        self._intake = parts.intake
+        self._internals = Internals(parts.intake.encoder.tokenizer, parts)
+        self.max_model_len = parts.intake.encoder.max_model_len
         self.max_num_seqs = engine.runner.limits.max_sequences
-        self.kv_cache = cache.config
+        self.kv_cache = engine.cache.config
         """The cache's configuration, resolved."""
-        self.page_layout = cache.layout
+        self.page_layout = engine.cache.layout
         self.lm_head_shape = engine.heads.shape
         self.lora_cache = engine.adapters.tiers
         """The host and the device tier of the adapter cache, resolved."""
-        encoder = PromptEncoder(
-            tokenizer=tokenizer,
-            vocab_size=model.vocab_size,
-            max_model_len=self.max_model_len,
-            pool_tokens=cache.capacity,
-            pool_remedy=cache.growth_remedy,
-            max_input_len=settings.profiles.input_length if settings.profiles else None,
-        )
-        template.pictures = engine.picture_intake.model
-        self._intake = Intake(
-            encoder=encoder,
-            model=model,
-            generation=generation,
-            heads=engine.heads,
-            modes=engine.runner.modes,
-            device_samples=engine.sampler is not None,
-            adapters=adapters,
-            pictures=engine.picture_intake,
-        )
-        self._internals = Internals(tokenizer, GeneratingParts(template, engine, self._intake))
 
     @overload
     def generate(
@@ -249,7 +222,7 @@ class LLM:
                 entries.append(return_or_raise(index, error))
         requests = [entry for entry in entries if isinstance(entry, Request)]
         try:
-            self._worker.submit(requests, _group_for(accepted))
+            self._worker.submit(requests, group_for(accepted))
             results = []
             for index, entry in enumerate(entries):
                 outcome = entry.wait() if isinstance(entry, Request) else entry
@@ -417,12 +390,6 @@ class LLM:
         self._worker.cancel([request])
 
 
-class GeneratingParts(NamedTuple):
-    chat_template: ChatTemplate
-    engine: Engine
-    intake: Intake
-
-
 @attrs.frozen
 class Internals:
     """The parts of an `LLM` that the server and the benchmarks use. They are not public API.
@@ -489,7 +456,7 @@ def submit_together(
     requests = [llm._intake.request(prompt, params, lora, streamed=True, notify=notify) for prompt in prompts]
     for request in requests:
         request.pieces.is_read = keep_pieces
-    llm._worker.submit(requests, group or _group_for([params] * len(requests), caller))
+    llm._worker.submit(requests, group or group_for([params] * len(requests), caller))
     return [RequestHandle(request, llm._cancel) for request in requests]
 
 
@@ -521,38 +488,6 @@ def submit_score(
     """Start what `LLM.score` does, and return at once. `notify` is called at the end."""
     llm._require_task("score")
     return llm._submit_pooling(llm._pooling_intake.score(query, documents, truncate_prompt_tokens, notify), group)
-
-
-def _read_text_files(
-    folder: ModelFolder, given_template: str | None
-) -> tuple[Tokenizer, GenerationConfig, ChatTemplate]:
-    tokenizer = open_tokenizer(folder)
-    generation = read_generation_config(folder, tokenizer.eos_id)
-    if given_template:
-        generation = _with_end_of_turn(generation, tokenizer, given_template)
-    return tokenizer, generation, ChatTemplate(folder, tokenizer, given_template)
-
-
-def _with_end_of_turn(generation: GenerationConfig, tokenizer: Tokenizer, template: str) -> GenerationConfig:
-    """Make the tokenizer's end token end an output if a given template writes it, as for a model's own template."""
-    if tokenizer.eos_id is None or not ("eos_token" in template or tokenizer.special_tokens["eos_token"] in template):
-        return generation
-    return attrs.evolve(generation, eos_token_ids=generation.eos_token_ids | {tokenizer.eos_id})
-
-
-def _group_for(params: Sequence[SamplingParams | None], caller: str = "") -> RequestGroup:
-    """Return the scheduling group of one call, from the settings of each of its prompts."""
-    sequences = 0
-    has_beams = False
-    for settings in params:
-        if settings is None:
-            sequences += 1
-            continue
-        widths = beam_widths(settings)
-        sequences += max([settings.n, *widths])
-        if widths:
-            has_beams = True
-    return RequestGroup(sequences, has_beams=has_beams, caller=caller)
 
 
 def _one_per_prompt(given: Any, prompts: int, what: str) -> Sequence[Any]:
