@@ -181,6 +181,7 @@ def test_a_hub_model_gets_its_processors_files_even_if_the_rest_is_cached(open_l
     [
         ("preprocessor_config.json", {"resample": 9}, "resample cannot be 9"),
         ("preprocessor_config.json", {"image_std": [1, 0, 1]}, "image_std cannot be"),
+        ("preprocessor_config.json", {"image_mean": [0, float("nan"), 0]}, "image_mean must be finite"),
         ("preprocessor_config.json", {"image_processor_type": "CLIPImageProcessor"}, "image_processor_type 'CLIP"),
         ("preprocessor_config.json", {"max_image_size": {"longest_edge": 20}}, "max_image_size must"),
         ("preprocessor_config.json", {"size": {"shortest_edge": 20}}, "size must have"),

@@ -97,7 +97,7 @@ def _read_processor(kind: type[PictureProcessor], folder: Path, overrides: Mappi
             known = ", ".join(kind.__struct_fields__)
             raise InvalidInputError(f"mm_processor_kwargs has no {name!r:.40} for this model: use one of {known}")
     processor = validate({**kind.within_limits(read_processor_settings(folder)), **overrides}, kind)
-    processor.check_class()
+    processor.check()
     return processor
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenplane import Array, UnsupportedError
+from tokenplane import Array, UnsupportedError, checks
 from tokenplane_engine.files import Folder, check_type, read_json
 from tokenplane_engine.pictures.picture import Picture
 
@@ -54,8 +54,10 @@ class PictureProcessor(msgspec.Struct, frozen=True):
         """Lower a model's saved settings to our defaults, where they allow too large a picture."""
         return saved
 
-    def check_class(self) -> None:
-        """Refuse settings that are meant for another kind of processor."""
+    def check(self) -> None:
+        """Refuse settings that are not finite, or that are meant for another kind of processor."""
+        for setting in ("rescale_factor", "image_mean", "image_std"):
+            checks.require(np.isfinite(getattr(self, setting)).all(), f"{setting} must be finite")
         name = self.image_processor_type
         if name and name.removesuffix("Fast").removesuffix("Pil") not in self.class_names:
             raise UnsupportedError(
