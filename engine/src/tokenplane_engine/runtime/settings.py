@@ -154,10 +154,13 @@ class Settings:
         if is_missing and remedy:
             raise UnsupportedError(f"quantization {self.quantization} is not supported by {backend}: use {remedy}")
 
-    def step_size(self, capabilities: Capabilities, backend: str, row_work: int, affordable: int) -> tuple[int, int]:
+    def step_size(
+        self, capabilities: Capabilities, backend: str, row_work: int, affordable: int, enough_rows: int = 512
+    ) -> tuple[int, int]:
         """Return the most sequences and the most rows in a step.
 
         `row_work` is the multiply-adds of one row, and `affordable` is how many recurrent states fit in memory.
+        On a device that states its `step_work`, more than `enough_rows` would only make a default step longer.
         """
         most_rows = capabilities.max_rows or MAX_NUM_BATCHED_TOKENS
         largest_decode_batch = max(capabilities.decode_batch_sizes or [most_rows])
@@ -170,7 +173,7 @@ class Settings:
                 raise UnsupportedError(f"{name} {value} is not supported by {backend}: use {most} or less")
         default_sequences = self.profiles.batch if self.profiles else min(capabilities.default_sequences, affordable)
         sequences = self.max_num_seqs or default_sequences
-        rows = self.max_num_batched_tokens or min(self._default_rows(capabilities, row_work), most_rows)
+        rows = self.max_num_batched_tokens or min(self._default_rows(capabilities, row_work, enough_rows), most_rows)
         return min(sequences, most_sequences, rows), rows
 
     def usual_step(self, sequences: int, rows: int) -> tuple[int, int]:
@@ -179,12 +182,12 @@ class Settings:
             sequences = min(sequences, MODEST_SEQUENCES)
         return sequences, rows if self.max_num_batched_tokens else min(rows, MODEST_ROWS)
 
-    def _default_rows(self, capabilities: Capabilities, row_work: int) -> int:
+    def _default_rows(self, capabilities: Capabilities, row_work: int, enough_rows: int) -> int:
         """Choose the rows in a step when `max_num_batched_tokens` is not given."""
         rows = capabilities.default_rows
         if capabilities.step_work:
             affordable_rows = max(64, capabilities.step_work // row_work)
-            rows = min(512, 1 << (affordable_rows.bit_length() - 1))  # Round down to a power of two.
+            rows = min(enough_rows, 1 << (affordable_rows.bit_length() - 1))  # Round down to a power of two.
         if self.profiles:
             rows = min(rows, self.profiles.batch * self.profiles.input_length)
             rows = max(rows, self.profiles.batch * self.profiles.tree_size)

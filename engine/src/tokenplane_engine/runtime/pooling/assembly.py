@@ -14,6 +14,8 @@ from tokenplane_engine.weights.upload import load_weights
 
 _DEFAULT_INPUTS = 128
 """The inputs in one step. Each costs only its rows, so it can be far more than a decoder's sequences."""
+_ENOUGH_ROWS = 1024
+"""It is twice a decoder's, since a small encoder's kernels are short, and whole inputs seldom fill a step."""
 _FOR_GENERATING = ("speculative", "max_lora_rank", "max_lm_heads")
 
 log = logging.getLogger("tokenplane")
@@ -31,7 +33,7 @@ def assemble_pooling(device: Device, folder: Path, settings: Settings) -> tuple[
         log.warning("a model that embeds or scores is not sharded: each chip does all of its work")
     max_length = _max_length(device, model, settings)
     row_work = sum(math.prod(weight.shape) for weight in model.weights.values() if not weight.is_table)
-    _, max_rows = settings.step_size(capabilities, device.name, row_work, affordable=_DEFAULT_INPUTS)
+    _, max_rows = settings.step_size(capabilities, device.name, row_work, _DEFAULT_INPUTS, _ENOUGH_ROWS)
     max_inputs = settings.max_num_seqs or min(_DEFAULT_INPUTS, max_rows)
 
     runner = EncoderRunner(
