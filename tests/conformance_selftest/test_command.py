@@ -92,13 +92,10 @@ def test_a_crash_in_the_envelope_is_reported_with_its_size(conform):
     assert re.search(r"trying Add with rows=257, width=64\s+Fatal Python error", test["message"]), test["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "options", "most"),
-    [
-        ("CountsItsProcesses", [], 2),
-        pytest.param("CountsItsProcesses", ["--one-worker"], 1, marks=pytest.mark.slow),
-        pytest.param("AllowsOneClaim", [], 1, marks=pytest.mark.slow),
-    ],
+    [("CountsItsProcesses", [], 2), ("CountsItsProcesses", ["--one-worker"], 1), ("AllowsOneClaim", [], 1)],
 )
 def test_a_second_worker_shares_the_envelope_where_it_can(conform, tmp_path, backend, options, most):
     done = conform(f"{BACKENDS}.unruly:{backend}", "envelope/test_search.py", *options)
@@ -210,7 +207,7 @@ def test_ids_are_unique_and_the_same_under_plain_pytest(command, tmp_path):
     assert len(set(listed)) == len(listed) == len(all_cases())
     words = ["--pyargs", "tokenplane_conformance", "--conform-backend", BAD_EPS, "--conform-backend", "reference"]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *words, "-k", "test_eps_is_added and 1.0"],
+        [sys.executable, "-m", "pytest", *words, "-k", "test_eps_is_added_to_the_mean and 1.0"],
         cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True,
     )  # fmt: skip
     assert "1 failed, 1 passed" in done.stdout

@@ -125,7 +125,7 @@ def _members(cls):
     for own in (base for base in cls.__mro__ if base.__module__.partition(".")[0] == cls.__module__.partition(".")[0]):
         names |= {*vars(own), *inspect.get_annotations(own)}
         if not attrs.has(own) and "__init__" in vars(own):
-            nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(own.__init__))))
+            nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(own))))
             names |= {
                 node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             }

@@ -24,7 +24,7 @@ class KeepsTheFirstKeysThatItSawInAPage(Plain):
 @wrong(kernels.Linear, "models")
 def keeps_one_packed_weight_for_each_label(k):
     packed = vars(k.x.device.backend).setdefault("packed", {})
-    run(k, weight=packed.setdefault(k.label.rpartition(".")[2], held(k.weight)))
+    run(k, weight=packed.setdefault((k.label.rpartition(".")[2], k.weight.shape), held(k.weight)))
 
 
 @wrong(kernels.Add, "models")

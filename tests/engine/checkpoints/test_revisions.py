@@ -134,7 +134,7 @@ def test_an_engine_is_built_from_a_revision(hub, open_llm, older, tmp_path):
 
 def test_a_server_logs_and_lists_the_commit(hub, tmp_path):
     with Server(tmp_path, NAME, "--revision", "v1") as server:
-        assert f"org/tiny is at commit {hub.refs['v1']}" in server.log.splitlines()
+        assert f" INFO org/tiny is at commit {hub.refs['v1']}\n" in server.log
         _, listed = server.ask("/v1/models")
     assert [(model["id"], model["commit"]) for model in listed["data"]] == [(NAME, hub.refs["v1"])]
 

@@ -1,7 +1,9 @@
 """Structured output. A language of a few words can be scored word by word, with no grammar, for an oracle."""
 
+import itertools
 import json
 import re
+from types import SimpleNamespace
 from typing import Literal
 
 import numpy as np
@@ -193,6 +195,15 @@ def test_a_mask_that_takes_too_long_fails_its_own_request_only(llm, monkeypatch)
     slow, other = llm.generate([PROMPT, PROMPT], params, return_errors=True)
     assert "simplify the schema or the grammar" in str(slow)
     assert len(other.outputs[0].token_ids) == 3
+
+
+def test_masks_that_keep_being_slow_fail_their_own_request(llm, monkeypatch):
+    clock = itertools.count(step=0.5)  # Each mask seems to take half a second.
+    monkeypatch.setattr("tokenplane_engine.decoding.grammar.time", SimpleNamespace(thread_time=lambda: next(clock)))
+    params = [SamplingParams(grammar="start: /a{20}/", max_tokens=tokens) for tokens in (5, 20)]
+    short, long = llm.generate([PROMPT, PROMPT], params, return_errors=True)
+    assert short.outputs[0].text == "aaaaa"
+    assert "keep taking over 25 ms each" in str(long)
 
 
 def test_a_model_with_no_tokenizer_refuses_a_schema(tmp_path):

@@ -74,7 +74,7 @@ FAULTS = {
         "matmul", 80, "tiled_product.cuh", "<kStages - 2>", "<kStages - 1>", "before cp.async.wait_group",
     ),
     "copies_of_other_threads": (
-        "decode", 90, "attention_float_tiles.cuh", "await_copies<1>();\n    __syncthreads();",
+        "decode", 90, "attention_tiles.cuh", "await_copies<1>();\n    __syncthreads();",
         "await_copies<1>();", "race|wait_group|before it is written",
     ),
     "sums_used_too_soon": ("wgmma", 90, "wgmma_matmul.cu", "wgmma_wait<0>", "wgmma_wait<1>", "before wgmma.wait"),

@@ -25,6 +25,9 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 """JSON gets fixed separators, because a model that may write any white space can write it for ever."""
 MAX_MASK_SECONDS = 1.0
 """The processor time that one mask may take. Masks are made on the engine's thread, so every request waits."""
+SUSTAINED_MASK_SECONDS = 0.025
+MAX_EXCESS_SECONDS = 3.0
+"""A request's masks may take this much in all beyond `SUSTAINED_MASK_SECONDS` each. A quicker mask earns time back."""
 _LIMITS: dict[str, Any] = {
     "initial_lexer_fuel": 1_000_000,
     "max_grammar_size": 500_000,
@@ -46,6 +49,24 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
+class _MaskBudget:
+    """Keeps a request whose grammar is slow at every token from slowing all the others for long."""
+
+    def __init__(self) -> None:
+        self._excess = 0.0
+
+    def spend(self, seconds: float) -> None:
+        """Count one mask's time, and raise if that is more than the request may take."""
+        self._excess = max(0.0, self._excess + seconds - SUSTAINED_MASK_SECONDS)
+        if seconds > MAX_MASK_SECONDS:
+            cause = f"one token took over {MAX_MASK_SECONDS:g} s"
+        elif self._excess > MAX_EXCESS_SECONDS:
+            cause = f"its tokens keep taking over {SUSTAINED_MASK_SECONDS * 1000:g} ms each"
+        else:
+            return
+        raise InvalidInputError(f"the structured output cannot go on: {cause}, so simplify the schema or the grammar")
+
+
 class GrammarConstraint:
     """Says which tokens one output's grammar allows. It is a `Constraint`.
 
@@ -57,11 +78,13 @@ class GrammarConstraint:
         self._vocab_size = vocab_size
         self._consumed: list[int] = []
         self._for_drafts: GrammarConstraint | None = None
+        self._budget = _MaskBudget()
 
     def copy(self) -> GrammarConstraint:
         """Return a copy that goes on independently."""
         other = GrammarConstraint(self._matcher.deep_copy(), self._vocab_size)
         other._consumed = self._consumed
+        other._budget = self._budget  # All the outputs of a request share it.
         return other
 
     def allowed(self, output: list[int], draft: Sequence[int] = ()) -> Array:
@@ -78,11 +101,7 @@ class GrammarConstraint:
         bits = matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidInputError(f"the structured output cannot go on: {_cause(matcher)}")
-        if time.thread_time() - started > MAX_MASK_SECONDS:
-            raise InvalidInputError(
-                f"the structured output cannot go on: one token took over {MAX_MASK_SECONDS:g} s, so simplify the "
-                "schema or the grammar"
-            )
+        self._budget.spend(time.thread_time() - started)
         words = np.frombuffer(bits, np.int32, ceil_div(self._vocab_size, 32))
         if spare_bits := self._vocab_size % 32:  # The tokenizer may have tokens that the model lacks.
             words = words.copy()

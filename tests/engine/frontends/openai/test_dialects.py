@@ -194,6 +194,6 @@ def test_a_model_that_cannot_do_what_is_asked_says_so(tmp_path):
 def test_an_impossible_token_has_a_log_probability_that_json_can_carry(tmp_path):
     tokenizer, entry = open_tokenizer(save_model(tmp_path)), {65: float("-inf"), 66: -1.0}
     entries = [TokenEntry(65, entry, b"b", 0)]
-    chat, text = chat_logprobs(tokenizer, entries, 2), completion_logprobs(tokenizer, entries)
+    chat, text = chat_logprobs(tokenizer, entries, 2), completion_logprobs(tokenizer, entries, 2, as_ids=False)
     assert chat["content"][0]["logprob"] == text["token_logprobs"][0] == -9999
     json.dumps([chat, text], allow_nan=False)

@@ -31,7 +31,7 @@ class PooledAnswer(Answer):
         self._handle = handle
         self._is_cancelled = False
         self._result_bytes = 0
-        self.tokens = sum(map(len, handle.token_ids))
+        self.tokens = handle.token_count
 
     def rows(self) -> Array:
         """Wait for the result, or raise `ApiError`."""

@@ -187,9 +187,10 @@ def _gguf_settings(keys: GgufKeys) -> dict[str, Any]:
     keys.expect("expert_gating_func", SIGMOID)
     experts = keys.count("expert_count", 0)
     feed_forward = "moe" if experts else "mlp"
+    mixers = {True: "attention", False: "mamba"}  # By whether a layer has KV heads.
     sizes = zip(keys.counts("feed_forward_length"), keys.counts("attention.head_count_kv"), strict=True)
     return {
-        "layer_types": [feed_forward if inner else "attention" if heads else "mamba" for inner, heads in sizes],
+        "layer_types": [feed_forward if inner else mixers[heads > 0] for inner, heads in sizes],
         "mamba_num_heads": keys.size("ssm.time_step_rank"),
         "mamba_head_dim": recurrent_head_size(keys),
         "ssm_state_size": keys.size("ssm.state_size"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, chain
+from itertools import accumulate
 
 import attrs
 import numpy as np
@@ -76,7 +76,7 @@ class PoolingEngine:
 
     def warm_up(self, config: WarmupConfig) -> None:
         """Run and trace each size of step, with an input of one token. No field of `config` applies."""
-        self._runner.warm_up(self._batch([Input([0], [0])]), self._max_rows)
+        self._runner.warm_up(self._batch([Input.of([0], [0])]), self._max_rows)
 
     def abandon(self, error: TokenplaneError) -> None:
         """End every request with `error`, without touching the device."""
@@ -148,13 +148,13 @@ class PoolingEngine:
         else:
             output_rows = [start + one.unpooled for start, one in zip(starts, inputs, strict=False)]
         ids = {
-            StepInput.TOKENS: np.fromiter(chain.from_iterable(one.token_ids for one in inputs), np.int32),
-            StepInput.TOKEN_TYPES: np.fromiter(chain.from_iterable(one.token_types for one in inputs), np.int32),
+            StepInput.TOKENS: np.concatenate([one.token_ids for one in inputs]),
+            StepInput.TOKEN_TYPES: np.concatenate([one.token_types for one in inputs]),
             StepInput.POSITION_IDS: np.concatenate([self._positions(one.token_ids) for one in inputs]),
         }
         return EncoderBatch(lengths=lengths, ids=ids, output_rows=output_rows)
 
-    def _positions(self, token_ids: list[int]) -> Array:
+    def _positions(self, token_ids: Array) -> Array:
         """Return an input's rows in a learnt table of positions."""
         padding_id = self._model.padding_id
         if padding_id is None:

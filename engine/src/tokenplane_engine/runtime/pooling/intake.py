@@ -139,7 +139,7 @@ class PoolingIntake:
         if self.model.token_types == 1:
             types = [0] * len(ids)
         checks.require(max(types) < self.model.token_types, "the tokenizer gives a token type that the model lacks")
-        return Input(ids, types, unpooled)
+        return Input.of(ids, types, unpooled)
 
     def _input_of_ids(self, ids: Any, truncate: int | None) -> Input:
         is_list = isinstance(ids, list | tuple) or getattr(ids, "ndim", 0) == 1
@@ -147,7 +147,7 @@ class PoolingIntake:
         checks.require(len(ids), "the list of token ids is empty")
         ids = self._kept(ids, self._fitted_length(len(ids), truncate))
         self._check_vocabulary(ids)
-        return Input(list(map(int, ids)), [0] * len(ids))
+        return Input.of(ids, [0] * len(ids))
 
     def _fitted_length(self, length: int, truncate: int | None) -> int:
         """Return how many of an input's tokens are kept, or refuse one that is too long."""

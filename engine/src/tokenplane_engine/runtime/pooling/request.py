@@ -15,12 +15,16 @@ _WAKE_SECONDS = 0.1
 
 
 class Input(NamedTuple):
-    """A text or a pair of texts, as tokens."""
+    """A text or a pair of texts, as tokens. They are arrays, since a full queue may hold many millions."""
 
-    token_ids: list[int]
-    token_types: list[int]
+    token_ids: Array
+    token_types: Array
     unpooled: int = 0
     """How many of its first tokens are a prompt that is left out of the pooling."""
+
+    @staticmethod
+    def of(token_ids: Sequence[int], token_types: Sequence[int], unpooled: int = 0) -> Input:
+        return Input(np.array(token_ids, np.int32), np.array(token_types, np.uint8), unpooled)
 
 
 class PoolingRequest:
@@ -64,7 +68,11 @@ class PoolingHandle:
     @property
     def token_ids(self) -> list[list[int]]:
         """Each input, as the model got it."""
-        return [one.token_ids for one in self._request.inputs]
+        return [one.token_ids.tolist() for one in self._request.inputs]
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(one.token_ids) for one in self._request.inputs)
 
     def done(self) -> bool:
         return self._request.done.is_set()
