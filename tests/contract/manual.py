@@ -10,7 +10,10 @@ from pathlib import Path
 from tests.support.paths import ROOT
 
 RELEASED_NAMES = Path(__file__).with_name("released_names.txt")
-RETURNED = {"CompletionOutput", "Piece", "RequestHandle", "RequestOutput", "Stats", "Stream"}
+RETURNED = {
+    "CompletionOutput", "EmbeddingOutput", "Piece", "RequestHandle", "RequestOutput", "ScoringOutput", "Stats",
+    "Stream",
+}  # fmt: skip
 """The manual shows the members of these on the results of calls, where the class has no need of a name."""
 SETTING_OF_OPTION = {"--extension": "extensions"}
 """The manual shows an engine option by its setting of `LLM`. Only these are spelled differently."""

@@ -34,6 +34,7 @@ RECORD = Path(__file__).with_name("version_1") / "surface.txt"
 MODULES = ["tokenplane", "tokenplane.checks", "tokenplane.kernels", "tokenplane_engine", "tokenplane_engine.models"]
 MODULES += [f"tokenplane_{name}" for name in ("reference", "cpu", "cuda", "ttnn")]
 GIVEN_OUT = {
+    "EmbeddingOutput", "EmbeddingRequestOutput", "ScoringOutput", "ScoringRequestOutput",
     "BackendInfo", "Buffer", "CompletionOutput", "Device", "DriverError", "Piece", "RequestHandle", "RequestOutput",
     "Stats", "Stream", "Heads", "ModelConfig", "tokenplane_engine.models.Rope", "TransformerConfig", "Value", "Weight",
     "GgufKeys", "GgufTensors",
@@ -126,9 +127,8 @@ def _members(cls):
         names |= {*vars(own), *inspect.get_annotations(own)}
         if not attrs.has(own) and "__init__" in vars(own):
             nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(own))))
-            names |= {
-                node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-            }
+            stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+            names |= {node.attr for node in stores if ast.unparse(node.value) == "self"}
     return sorted(name for name in names if not name.startswith("_") or name in _PROTOCOLS)
 
 
