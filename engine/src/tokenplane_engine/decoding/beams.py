@@ -128,7 +128,7 @@ class BeamSearch:
         A stop token counts only if it is among the `width` best. Twice `width` others let `width` beams go on, even if
         some complete a stop string.
         """
-        ranked = likeliest(scores, min(len(scores), 2 * width + len(self._stops))).tolist()
+        ranked: list[int] = likeliest(scores, min(len(scores), 2 * width + len(self._stops))).tolist()
         others = [token for token in ranked[width:] if token not in self._stops]
         return ranked[:width] + others[: 2 * width]
 

@@ -44,7 +44,8 @@ def within_bounds(params: SamplingParams, prompts: int, max_model_len: int) -> S
     if params.logprobs is None:
         return params
     choices = prompts * output_count(params)
-    most_tokens = MAX_LOGPROBS // (choices * (params.logprobs + 1))
+    per_token = params.logprobs + 1
+    most_tokens = MAX_LOGPROBS // (choices * per_token)
     if min(params.max_tokens or max_model_len, max_model_len) <= most_tokens:
         return params
     if params.max_tokens is None and most_tokens >= max(_ENOUGH_TOKENS, params.min_tokens):
@@ -52,7 +53,7 @@ def within_bounds(params: SamplingParams, prompts: int, max_model_len: int) -> S
             params = attrs.evolve(params, truncate_prompt_tokens=max_model_len)
         return attrs.evolve(params, max_tokens=most_tokens)
     message = (
-        f"{choices} choices with {params.logprobs + 1} log-probabilities a token could pass the limit of "
+        f"{choices} choices with {per_token} log-probabilities a token could pass the limit of "
         f"{MAX_LOGPROBS:,}: set max_tokens to {most_tokens:,} or less, or ask for fewer"
     )
     raise ApiError(400, message, "max_tokens", "invalid_value")
