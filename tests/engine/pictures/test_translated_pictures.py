@@ -51,3 +51,14 @@ def test_a_users_picture_and_a_tools_give_chats_prompt_and_reply(service):
     assert tokens_of(service, "/v1/messages") == expected
     counted = service.submit("/v1/messages/count_tokens", {"model": NAME, "messages": CONVERSATIONS["/v1/messages"]})
     assert counted.result() == {"input_tokens": len(expected[0])}
+
+
+def test_a_low_detail_makes_a_picture_as_cheap_as_in_a_chat(service):
+    def prompt_of(route, field, part):
+        body = {"model": NAME, field: [{"role": "user", "content": [part]}]}
+        answer = service.submit(route, body | {"max_tokens" if route == CHAT else "max_output_tokens": 1})
+        return answer.results()[0].prompt_token_ids
+
+    low = prompt_of("/v1/responses", "input", ITEMS[1] | {"detail": "low"})
+    assert low == prompt_of(CHAT, "messages", {"type": "image_url", "image_url": {"url": URL, "detail": "low"}})
+    assert len(low) < len(prompt_of("/v1/responses", "input", ITEMS[1]))

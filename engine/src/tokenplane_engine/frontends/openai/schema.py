@@ -240,11 +240,14 @@ class CompletionBody(Body):
     add_special_tokens: bool = True
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
 class ImageUrl(_Part):
     """Holds a picture, as a `data:` URL."""
 
     url: str
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    detail: Detail | None = None
 
 
 class ImagePart(_Part):

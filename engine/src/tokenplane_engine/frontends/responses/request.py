@@ -139,7 +139,7 @@ def _part(part: Content, place: str) -> Json:
     url = required(part.image_url, f"{place}.image_url")
     if url[:5].lower() != "data:":
         raise unsupported(f"{place}.image_url", "this server fetches nothing, so send the picture as a data: URL")
-    return picture_part(url)
+    return picture_part(url, part.detail)
 
 
 def _texts(content: str | Sequence[Content], place: str) -> list[str]:

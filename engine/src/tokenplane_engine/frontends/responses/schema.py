@@ -8,6 +8,7 @@ from tokenplane_engine.frontends.openai.schema import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Count,
+    Detail,
     Name,
     TextOr,
     TopLogprobs,
@@ -22,6 +23,7 @@ class Content(Part):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    detail: Detail | None = None
     file_id: str | None = None
 
 

@@ -10,9 +10,9 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def picture_part(url: str) -> Json:
+def picture_part(url: str, detail: str | None = None) -> Json:
     """Return the part of a chat message that holds a picture."""
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 class Conversation:
