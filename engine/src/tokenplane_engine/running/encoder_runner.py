@@ -1,18 +1,18 @@
 """Runs a graph that has no cache, such as an embedding model or a vision tower, over sequences that are packed."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from tokenplane import Array, Buffer, Device, UnsupportedError, kernels
+from tokenplane import Array, Buffer, Device, kernels
 from tokenplane_engine.graph.compiler import CompiledStep, Compiler, Labels, StepKind
 from tokenplane_engine.graph.recording import Graph, StepInput
 from tokenplane_engine.layers.rope import RotaryTable
 from tokenplane_engine.running.buffer_store import BufferStore
-from tokenplane_engine.running.program import Program, capture_all
+from tokenplane_engine.running.program import Program, capture_all, require_native
 from tokenplane_engine.running.rotary_tables import upload_rotary_table
 from tokenplane_engine.weights.split_matrix import Matrix
 
@@ -54,6 +54,14 @@ class _LastingStore(BufferStore):
 def padded_rows(rows: int) -> int:
     """Return the size of the step that takes so many rows, which is a power of two."""
     return max(_FEWEST_ROWS, 1 << (rows - 1).bit_length())
+
+
+def _step_sizes(max_rows: int) -> Iterator[int]:
+    """Yield each size of step, up to the one that takes `max_rows`."""
+    rows = _FEWEST_ROWS
+    while rows <= padded_rows(max_rows):
+        yield rows
+        rows *= 2
 
 
 class EncoderRunner:
@@ -129,27 +137,22 @@ class EncoderRunner:
 
     def warm_up(self, batch: EncoderBatch, max_rows: int) -> None:
         """Run a small batch in each size of step up to `max_rows`, which compiles and traces them all."""
-        rows = _FEWEST_ROWS
-        while rows <= padded_rows(max_rows):
+        for rows in _step_sizes(max_rows):
             step = self._step(rows)
             self._upload(step, batch)
             step.program.run()
-            rows *= 2
         if not self._device.capabilities.capture_anytime:  # Only now has every step its buffers, and has run.
             capture_all([step.program for step in self._steps.values()], may_fail=True)
         self._device.wait()
 
     def reserve(self, max_rows: int) -> None:
         """Allocate the buffers of each size of step up to `max_rows`, and run none."""
-        for power in range(_FEWEST_ROWS.bit_length() - 1, padded_rows(max_rows).bit_length()):
-            self._step(1 << power)
+        for rows in _step_sizes(max_rows):
+            self._step(rows)
 
     def check_kernels(self) -> None:
         """With fallbacks off, refuse a graph that needs one now, and not in its first request."""
-        for kernel in self._step(_FEWEST_ROWS).compiled.kernels:
-            if not self._device.supports(kernel):
-                kind = f"{type(kernel).__name__} kernel of {kernel.label}"
-                raise UnsupportedError(f"{self._device.name} does not support the {kind}, and fallback is off")
+        require_native(self._device, self._step(_FEWEST_ROWS).compiled.kernels)
 
     def _step(self, rows: int) -> _Step:
         if rows not in self._steps:

@@ -38,6 +38,14 @@ class Program:
         self.trace = self._device.capture(self.kernels)
 
 
+def require_native(device: Device, step: Sequence[kernels.Kernel]) -> None:
+    """Refuse a step that would need a fallback."""
+    for kernel in step:
+        if not device.supports(kernel):
+            kind = f"{type(kernel).__name__} kernel of {kernel.label}"
+            raise UnsupportedError(f"{device.name} does not support the {kind}, and fallback is off")
+
+
 def capture_all(programs: Sequence[Program], *, may_fail: bool) -> None:
     """Trace those that should be. If `may_fail`, a step whose trace has no room runs eagerly."""
     failures = []

@@ -24,7 +24,7 @@ from tokenplane_engine.models.description import DecoderDescription
 from tokenplane_engine.running.advance import Advance
 from tokenplane_engine.running.patches import may_patch_inputs
 from tokenplane_engine.running.plan import make_plan
-from tokenplane_engine.running.program import Program, capture_all
+from tokenplane_engine.running.program import Program, capture_all, require_native
 from tokenplane_engine.running.results import Reduction, StepOutputs, StepResults
 from tokenplane_engine.running.shapes import DraftKind, Feed, SamplingMode, Shape, Shapes
 from tokenplane_engine.running.step_inputs import StepBuffers, StepInputs
@@ -176,10 +176,7 @@ class Runner:
         """With fallbacks off, refuse a model that needs one now, and not in its first request."""
         largest_prefill = Shape(decode=False, rows=self._shapes.limits.max_rows, sequences=1, outputs=1)
         for shape in (self._shapes.decode[0], largest_prefill):
-            for kernel in self._body(shape).compiled.kernels:
-                if not self._device.supports(kernel):
-                    kind = f"{type(kernel).__name__} kernel of {kernel.label}"
-                    raise UnsupportedError(f"{self._device.name} does not support the {kind}, and fallback is off")
+            require_native(self._device, self._body(shape).compiled.kernels)
 
     def keep_in_fast_memory(self, what: str) -> None:
         """Apply L2 policies over the KV cache ("kv") or the decode steps' hidden state, until `close`."""

@@ -99,6 +99,13 @@ def as_prompt(prompt: Any) -> Prompt:
     return Prompt(token_ids=prompt)
 
 
+def check_token_ids(ids: Sequence[Any], vocab_size: int) -> None:
+    """Refuse anything that is not the id of one of the vocabulary's tokens."""
+    for token in ids:
+        if not (checks.is_integer(token) and 0 <= token < vocab_size):
+            raise InvalidInputError(f"token id {token!r:.40} is not in the vocabulary, 0 to {vocab_size - 1}")
+
+
 def as_batch(prompts: Any) -> list[Any]:
     """Return one prompt, or several, as a list of prompts."""
     is_one = not _is_list(prompts) or (len(prompts) > 0 and checks.is_integer(prompts[0]))
@@ -143,9 +150,7 @@ class PromptEncoder:
                 f"the prompt is too long: {len(ids):,} tokens, and the KV cache holds {self.pool_tokens:,}: "
                 f"{self.pool_remedy}"
             )
-        for token in ids:
-            if not (checks.is_integer(token) and 0 <= token < self.vocab_size):
-                raise InvalidInputError(f"token id {token!r:.40} is not in the vocabulary, 0 to {self.vocab_size - 1}")
+        check_token_ids(ids, self.vocab_size)
         return list(map(int, ids))
 
     def _check_picture_tokens(self, prompt: Prompt) -> None:

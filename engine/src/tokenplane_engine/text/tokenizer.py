@@ -19,7 +19,7 @@ MAX_CHARACTERS_PER_TOKEN = 128
 """A text with more than this for each token of the context is too long, unless the vocabulary has longer tokens."""
 _LONG_TEXT = 16384
 _CHUNK_CHARACTERS = 32768
-_TOKENS_PER_CUT = 128
+TOKENS_PER_CUT = 128
 """A bound on the tokens that a cut between two chunks adds by splitting a word. A split added token may add more."""
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -109,7 +109,7 @@ class Tokenizer:
         self.check_encodable(text)
         origin = chat.origin_of(text) if chat else b""
         longest_added = max((len(token.encode()) for token in self.added_ids), default=0)
-        excess = _TOKENS_PER_CUT + longest_added
+        excess = TOKENS_PER_CUT + longest_added
         count = 0
         for start in range(0, len(text), _CHUNK_CHARACTERS):
             chunk = text[start : start + _CHUNK_CHARACTERS]

@@ -9,14 +9,13 @@ import attrs
 from tokenplane import InvalidInputError, TokenplaneError, UnsupportedError, checks
 from tokenplane_engine.models.pooling_model import PoolingModel
 from tokenplane_engine.runtime.pooling.request import Input, PoolingRequest
-from tokenplane_engine.text.prompts import as_batch
+from tokenplane_engine.text.prompts import as_batch, check_token_ids
+from tokenplane_engine.text.tokenizer import TOKENS_PER_CUT
 
 Notify = Callable[[], object] | None
 
 _FIRST_CHARACTERS = 32768
 """Of a longer text only so much is tokenised, and then twice as much, until that is more than the model takes."""
-_TOKENS_AT_A_CUT = 128
-"""A bound on the tokens that change if a text is cut inside a word."""
 _TEXTS_AT_ONCE = 256
 
 
@@ -116,7 +115,7 @@ class PoolingIntake:
             tokens += tokenizer.encode_texts([self._kept(text, _FIRST_CHARACTERS) for text in some])
         for index, text in enumerate(texts):
             characters = _FIRST_CHARACTERS
-            while characters < len(text) and len(tokens[index]) <= self.max_model_len + _TOKENS_AT_A_CUT:
+            while characters < len(text) and len(tokens[index]) <= self.max_model_len + TOKENS_PER_CUT:
                 characters *= 2
                 (tokens[index],) = tokenizer.encode_texts([self._kept(text, characters)])
         return tokens
@@ -135,7 +134,7 @@ class PoolingIntake:
         ids, types = tokenizer.join(list(map(self._kept, texts, _shares(lengths, room))))
         checks.require(len(ids) > unpooled, "the text is empty: this model needs at least one token")
         self._fitted_length(len(ids), None)  # The special tokens alone may be too many.
-        self._check_vocabulary([max(ids)])
+        check_token_ids([max(ids)], self.model.vocab_size)
         if self.model.token_types == 1:
             types = [0] * len(ids)
         checks.require(max(types) < self.model.token_types, "the tokenizer gives a token type that the model lacks")
@@ -146,7 +145,7 @@ class PoolingIntake:
         checks.require(is_list, f"an input is a str or a list of token ids, not {ids!r:.40}")
         checks.require(len(ids), "the list of token ids is empty")
         ids = self._kept(ids, self._fitted_length(len(ids), truncate))
-        self._check_vocabulary(ids)
+        check_token_ids(ids, self.model.vocab_size)
         return Input.of(ids, [0] * len(ids))
 
     def _fitted_length(self, length: int, truncate: int | None) -> int:
@@ -159,12 +158,6 @@ class PoolingIntake:
                 "split it, or set truncate_prompt_tokens to -1"
             )
         return length
-
-    def _check_vocabulary(self, ids: Sequence[Any]) -> None:
-        size = self.model.vocab_size
-        for token in ids:
-            if not (checks.is_integer(token) and 0 <= token < size):
-                raise InvalidInputError(f"token id {token!r:.40} is not in the vocabulary, 0 to {size - 1}")
 
 
 def _shares(lengths: Sequence[int], room: int) -> list[int]:
